@@ -1,0 +1,46 @@
+# Needs Rust, Python 3.10 or later, and make. Everything is installed into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+# Use the machine's certificates, as pip does.
+export UV_SYSTEM_CERTS ?= 1
+UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+
+.PHONY: demo test lint wheel install develop clean
+
+demo: $(VENV)/.demo install
+	$(BIN)/python examples/cross_validation.py
+
+test: $(VENV)/.dev install
+	cargo test --locked --workspace
+	$(BIN)/pytest --timeout 300
+
+lint: $(VENV)/.dev
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+wheel: $(BIN)/maturin
+	rm -rf dist
+	$(BIN)/maturin build --release --out dist
+
+# Tests and the demo run from the wheel, as users do.
+install: wheel
+	$(UV_INSTALL) --reinstall-package gpud dist/*.whl
+
+# For working on gpud: Python changes apply at once, and Rust changes after running this again.
+develop: $(VENV)/.dev
+	VIRTUAL_ENV=$(abspath $(VENV)) PATH="$(BIN):$$PATH" $(BIN)/maturin develop --uv
+
+$(BIN)/maturin:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv maturin
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/maturin
+	$(UV_INSTALL) --group $*
+	touch $@
+
+clean:
+	rm -rf $(VENV) dist target

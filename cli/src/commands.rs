@@ -1,0 +1,90 @@
+//! The commands that are one call and its rendering.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use gpud_client::{Client, Fault, Target, v1 as pb};
+use gpud_wire::Process;
+
+use crate::render::{self, say};
+
+/// Connects only if that could find a learner: to a daemon, or to what a dead one left.
+pub async fn connect_if_needed(target: &Target) -> Result<Option<Client>, Fault> {
+    match Client::connect_if_running(target).await? {
+        None if target.has_orphans() => Client::connect(target).await.map(Some),
+        client => Ok(client),
+    }
+}
+
+pub async fn status(target: &Target, json: bool) -> Result<ExitCode, Fault> {
+    let status = Client::connect(target).await?.status().await?;
+    say(if json { render::json(&status) } else { render::status(&status) });
+    Ok(ExitCode::SUCCESS)
+}
+
+pub async fn destroy(
+    target: &Target,
+    learner: Option<String>,
+    json: bool,
+) -> Result<ExitCode, Fault> {
+    let ended = match (learner, connect_if_needed(target).await?) {
+        (Some(learner), Some(client)) => vec![client.destroy_learner(&learner).await?],
+        (Some(learner), None) => {
+            return Err(Fault::not_found(
+                format!("no learner has the name or id {learner:?}"),
+                "no daemon is running, so there are none",
+            ));
+        }
+        (None, Some(client)) => {
+            let learners = client.learners().await?;
+            try_join_all(learners.iter().map(|learner| client.destroy_learner(&learner.id))).await?
+        }
+        (None, None) => Vec::new(),
+    };
+    match (json, ended.is_empty()) {
+        (true, _) => say(render::json(&ended)),
+        (false, true) => say("there are no learners"),
+        (false, false) => ended.iter().map(render::ended).for_each(say),
+    }
+    Ok(exit_code(&ended))
+}
+
+pub async fn events(target: &Target, json: bool) -> Result<ExitCode, Fault> {
+    let mut events = Client::connect(target).await?.events().await?;
+    while let Some(event) = events.message().await? {
+        say(if json {
+            serde_json::to_string(&event).unwrap_or_default()
+        } else {
+            render::event(&event)
+        });
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub async fn stop(target: &Target) -> Result<ExitCode, Fault> {
+    let Some(client) = connect_if_needed(target).await? else {
+        say("no daemon is running");
+        return Ok(ExitCode::SUCCESS);
+    };
+    let daemon = Process::open(client.daemon().pid);
+    let ended = client.stop().await?;
+    drop(client);
+    ended.iter().map(render::ended).for_each(say);
+    if let Ok(daemon) = daemon {
+        let late = |_| {
+            Fault::precondition(
+                "the daemon has not exited",
+                format!("kill process {}", daemon.pid()),
+            )
+        };
+        tokio::time::timeout(Duration::from_secs(30), daemon.exited()).await.map_err(late)?;
+    }
+    say("the daemon has stopped");
+    Ok(exit_code(&ended))
+}
+
+fn exit_code(ended: &[pb::Learner]) -> ExitCode {
+    let mut receipts = ended.iter().flat_map(|learner| &learner.receipt);
+    ExitCode::from(u8::from(receipts.any(|receipt| receipt.outcome() == pb::Outcome::NotFreed)))
+}

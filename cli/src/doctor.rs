@@ -1,0 +1,138 @@
+//! `gpud doctor`: reports on the machine, then proves the promise with a probe worker.
+
+use std::process::{ExitCode, Stdio};
+use std::time::Duration;
+
+use gpud_client::{Client, Fault, Target, v1 as pb};
+use gpud_wire::messages::stream;
+use gpud_worker::probe;
+use tokio::time::timeout;
+
+use crate::render::{self, bytes, say};
+
+/// Creating a context can take tens of seconds on a GPU that the driver has to wake.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Reads versions from metadata, since importing torch takes seconds.
+const PYTHON_REPORT: &str = "\
+import importlib.metadata as m, platform, sys
+def version(name):
+    try: return name + ' ' + m.version(name)
+    except m.PackageNotFoundError: return 'no ' + name
+old = ' (too old: gpud needs 3.10)' if sys.version_info < (3, 10) else ''
+print(platform.python_version() + old + ' at ' + sys.executable, *map(version, ['gpud', 'torch']), sep=', ')";
+
+fn row(topic: &str, text: impl std::fmt::Display) {
+    say(format!("{topic:8}{text}"));
+}
+
+pub async fn run(target: &Target, device: Option<String>) -> Result<ExitCode, Fault> {
+    let client = Client::connect(target).await?;
+    let (daemon, status) = (client.daemon(), client.status().await?);
+    row("daemon", format!("gpud {}, pid {}, on {}", daemon.version, daemon.pid, daemon.socket));
+    match (&status.driver_error, &status.driver_version) {
+        (Some(error), _) => row("driver", error),
+        (None, Some(version)) => row("driver", format!("NVIDIA {version}")),
+        (None, None) => row("driver", "no NVIDIA driver, so the device is cpu"),
+    }
+    for device in &status.devices {
+        let figures = format!("{} free of {}", bytes(device.free_bytes), bytes(device.total_bytes));
+        row(
+            "device",
+            format!(
+                "{}: {}, {}",
+                device.name,
+                device.model,
+                device.error.as_ref().unwrap_or(&figures)
+            ),
+        );
+    }
+    match &daemon.cgroup {
+        Some(path) => row("cgroup", format!("workers run below {path}")),
+        None => row(
+            "cgroup",
+            format!("none, so keepers alone end workers: {}", daemon.no_cgroup_reason()),
+        ),
+    }
+    row("python", python().await);
+
+    let receipt = prove(&client, device).await?;
+    row("probe", render::receipt(&receipt));
+    if receipt.outcome() != pb::Outcome::Verified {
+        let hint = "the reason is above; `gpud status` shows what is using the device";
+        return Err(Fault::precondition(
+            "the probe was destroyed, but the return of its memory is not verified",
+            hint,
+        ));
+    }
+    if receipt.freed_bytes < Some(probe::BYTES as u64) {
+        let message = format!(
+            "the probe took {}, but the receipt shows {}",
+            bytes(Some(probe::BYTES as u64)),
+            bytes(receipt.freed_bytes)
+        );
+        return Err(Fault::precondition(message, "try again when the machine is quieter"));
+    }
+    say("ok: destroying a worker gives its memory back");
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The interpreter that this binary was installed for, else the one on `PATH`.
+async fn python() -> String {
+    let beside = crate::own_path().with_file_name("python3");
+    let mut command =
+        tokio::process::Command::new(if beside.exists() { beside } else { "python3".into() });
+    command.args(["-c", PYTHON_REPORT]).stdin(Stdio::null()).kill_on_drop(true);
+    match timeout(Duration::from_secs(30), command.output()).await {
+        Ok(Ok(output)) if output.status.success() => {
+            String::from_utf8_lossy(&output.stdout).trim().into()
+        }
+        _ => "no working python3 was found; the Python package needs 3.10 or later".into(),
+    }
+}
+
+async fn prove(client: &Client, device: Option<String>) -> Result<pb::Receipt, Fault> {
+    let session = client
+        .open_session(pb::OpenSessionRequest { label: "gpud doctor".into(), ..Default::default() })
+        .await?;
+    let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+        name.into_string().ok().zip(value.into_string().ok())
+    };
+    let request = pb::CreateLearnerRequest {
+        session: session.id,
+        label: "probe".into(),
+        device,
+        env: std::env::vars_os().filter_map(text).collect(),
+        command: vec![crate::own_path().to_string_lossy().into(), "probe".into()],
+        ..Default::default()
+    };
+    let id = client.create_learner(request).await?.id;
+    if holds_memory(client, &id).await {
+        return Ok(client.destroy_learner(&id).await?.receipt.unwrap_or_default());
+    }
+    // Its own account of a failure is better than ours, so let it end first if it is ending.
+    let _ = timeout(Duration::from_secs(5), client.wait_learner(&id)).await;
+    let end = client.destroy_learner(&id).await?.end.unwrap_or_default();
+    let why = if end.cause() == pb::Cause::Died { &end.message } else { "it did not answer" };
+    let message = format!("the probe could not take its memory: {why}\n{}", end.stderr_tail);
+    Err(Fault::precondition(
+        message.trim_end(),
+        "check that the device has 2 GiB free, and that `nvidia-smi` works",
+    ))
+}
+
+async fn holds_memory(client: &Client, id: &str) -> bool {
+    let Ok(output) = client.connect_to_learner(id).await else { return false };
+    let ready = tokio::task::spawn_blocking(move || {
+        let mut datagram = [0; 256];
+        while let Ok(length @ 1..) = rustix::io::read(&output, &mut datagram) {
+            if datagram[0] == stream::STDOUT
+                && datagram[1..length].starts_with(probe::READY.as_bytes())
+            {
+                return true;
+            }
+        }
+        false
+    });
+    matches!(timeout(PROBE_TIMEOUT, ready).await, Ok(Ok(true)))
+}

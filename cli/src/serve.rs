@@ -1,0 +1,97 @@
+//! `gpud serve`.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use gpud_client::{Fault, Target};
+use gpud_daemon::Server;
+use gpud_wire::paths;
+use nix::unistd::{ForkResult, fork};
+
+const ON_DEMAND_IDLE_EXIT: Duration = Duration::from_secs(60 * 60);
+
+/// A daemon that starts on demand takes these from its first client's environment.
+#[derive(clap::Args)]
+pub struct Options {
+    /// Exit after this long with no learner and no handle [default: never, or 1h if started on demand]
+    #[arg(long, env = "GPUD_IDLE_EXIT", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    idle_exit: Option<Duration>,
+    /// How long a destroy waits before it reports memory as not freed
+    #[arg(long, env = "GPUD_RECLAIM_TIMEOUT", value_name = "DURATION", value_parser = humantime::parse_duration, default_value = "10s")]
+    reclaim_timeout: Duration,
+    /// Do not put workers into cgroups; keepers alone then end their trees
+    #[arg(long, env = "GPUD_NO_CGROUP", value_parser = clap::builder::FalseyValueParser::new())]
+    no_cgroup: bool,
+    /// Detach, and report the start as JSON on standard output
+    #[arg(long, hide = true)]
+    on_demand: bool,
+}
+
+pub fn run(socket: Option<PathBuf>, options: &Options) -> Result<ExitCode, Fault> {
+    let socket =
+        socket.or(std::env::var_os("GPUD_SOCKET").filter(|path| !path.is_empty()).map(Into::into));
+    let socket = socket.map_or_else(Target::per_user, Target::at)?.socket().to_owned();
+    let &Options { idle_exit, reclaim_timeout, no_cgroup, on_demand } = options;
+    if on_demand && !detach().map_err(|error| Fault::system("start the daemon", error))? {
+        return Ok(ExitCode::SUCCESS);
+    }
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    let idle_exit = idle_exit.or(on_demand.then_some(ON_DEMAND_IDLE_EXIT));
+    let options = gpud_daemon::Options {
+        socket: socket.clone(),
+        on_demand,
+        idle_exit,
+        reclaim_timeout,
+        cgroups: !no_cgroup,
+    };
+    crate::block_on(async {
+        let server = Server::bind(options).await;
+        if on_demand {
+            let _ = serde_json::to_writer(io::stdout(), &server.as_ref().map(drop));
+            let _ = io::stdout().flush();
+            if server.is_ok() {
+                let _ = release_starter(&socket);
+            }
+        }
+        server?.run().await;
+        Ok(ExitCode::SUCCESS)
+    })
+}
+
+/// Leaves the starter's process tree, session and descriptors. Returns false in the parent.
+#[allow(unsafe_code)]
+fn detach() -> io::Result<bool> {
+    // SAFETY: this process has one thread, and owns no descriptor above the standard three.
+    // Inherited ones would keep a pipe of the starter's open for the life of the daemon.
+    unsafe {
+        if let ForkResult::Parent { .. } = fork()? {
+            return Ok(false);
+        }
+        let open = std::fs::read_dir("/proc/self/fd")?.flatten();
+        let open: Vec<i32> =
+            open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        for fd in open.into_iter().filter(|&fd| fd > 2) {
+            nix::libc::close(fd);
+        }
+    }
+    rustix::process::setsid()?;
+    std::env::set_current_dir("/")?;
+    Ok(true)
+}
+
+/// Closes the pipes on which the starter waits, and logs to a file from now on.
+fn release_starter(socket: &Path) -> io::Result<()> {
+    let mut options = File::options();
+    options.write(true).create(true).truncate(true).mode(0o600).custom_flags(nix::libc::O_NOFOLLOW);
+    let log = options.open(paths::log(socket)).or_else(|_| File::create("/dev/null"))?;
+    rustix::stdio::dup2_stdout(&log)?;
+    Ok(rustix::stdio::dup2_stderr(&log)?)
+}

@@ -1,0 +1,80 @@
+//! The gRPC calls. `proto/gpud/v1/gpud.proto` describes each in full.
+
+use gpud_proto::{Fault, v1 as pb};
+
+use crate::Client;
+
+fn learner(id_or_name: &str) -> pb::LearnerRequest {
+    pb::LearnerRequest { learner: id_or_name.into() }
+}
+
+impl Client {
+    /// Devices, learners, handles and sessions.
+    pub async fn status(&self) -> Result<pb::Status, Fault> {
+        Ok(self.grpc.clone().get_status(pb::GetStatusRequest {}).await?.into_inner())
+    }
+
+    /// Opens a session, which ends with this process unless the request says otherwise.
+    pub async fn open_session(
+        &self,
+        request: pb::OpenSessionRequest,
+    ) -> Result<pb::Session, Fault> {
+        Ok(self.grpc.clone().open_session(request).await?.into_inner())
+    }
+
+    /// Ends a session, and returns its learners with their receipts.
+    pub async fn close_session(&self, session: &str) -> Result<Vec<pb::Learner>, Fault> {
+        let request = pb::CloseSessionRequest { session: session.into() };
+        Ok(self.grpc.clone().close_session(request).await?.into_inner().learners)
+    }
+
+    /// Starts a learner and waits until it is ready. Dropping the future destroys it.
+    pub async fn create_learner(
+        &self,
+        request: pb::CreateLearnerRequest,
+    ) -> Result<pb::Learner, Fault> {
+        Ok(self.grpc.clone().create_learner(request).await?.into_inner())
+    }
+
+    /// One learner, with its present memory use.
+    pub async fn learner(&self, id_or_name: &str) -> Result<pb::Learner, Fault> {
+        Ok(self.grpc.clone().get_learner(learner(id_or_name)).await?.into_inner())
+    }
+
+    /// The learners that have not ended.
+    pub async fn learners(&self) -> Result<Vec<pb::Learner>, Fault> {
+        Ok(self
+            .grpc
+            .clone()
+            .list_learners(pb::ListLearnersRequest::default())
+            .await?
+            .into_inner()
+            .learners)
+    }
+
+    /// Waits until a learner has ended.
+    pub async fn wait_learner(&self, id_or_name: &str) -> Result<pb::Learner, Fault> {
+        Ok(self.grpc.clone().wait_learner(learner(id_or_name)).await?.into_inner())
+    }
+
+    /// Destroys a learner, and returns it with its receipt.
+    pub async fn destroy_learner(&self, id_or_name: &str) -> Result<pb::Learner, Fault> {
+        Ok(self.grpc.clone().destroy_learner(learner(id_or_name)).await?.into_inner())
+    }
+
+    /// Drops a handle, and returns whether it existed.
+    pub async fn release_handle(&self, handle: &str) -> Result<bool, Fault> {
+        let request = pb::ReleaseHandleRequest { handle: handle.into() };
+        Ok(self.grpc.clone().release_handle(request).await?.into_inner().released)
+    }
+
+    /// Every change from now on.
+    pub async fn events(&self) -> Result<tonic::Streaming<pb::Event>, Fault> {
+        Ok(self.grpc.clone().watch_events(pb::WatchEventsRequest {}).await?.into_inner())
+    }
+
+    /// Destroys every learner, and makes the daemon exit.
+    pub async fn stop(&self) -> Result<Vec<pb::Learner>, Fault> {
+        Ok(self.grpc.clone().stop(pb::StopRequest {}).await?.into_inner().learners)
+    }
+}

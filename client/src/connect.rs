@@ -1,0 +1,159 @@
+//! Reaching a daemon, and starting one on demand.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use gpud_proto::v1::gpud_client::GpudClient;
+use gpud_proto::{Code, Fault, VERSION, v1 as pb};
+use gpud_wire::paths;
+use hyper_util::rt::TokioIo;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::net::UnixStream;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::Target;
+
+/// How long a daemon may be silent before it counts as hung.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
+
+/// A connection to one daemon. Clones share it. It does not reconnect, and retries nothing.
+#[derive(Clone, Debug)]
+pub struct Client {
+    pub(crate) grpc: GpudClient<Channel>,
+    pub(crate) socket: PathBuf,
+    daemon: pb::Daemon,
+    /// A copy of the connection's descriptor, to see a hang-up without making a call.
+    line: Arc<std::os::fd::OwnedFd>,
+}
+
+impl Client {
+    /// Connects, starting the daemon if there is none and the target allows that.
+    pub async fn connect(target: &Target) -> Result<Self, Fault> {
+        let began = Instant::now();
+        loop {
+            match Self::connect_if_running(target).await {
+                Ok(Some(client)) => return Ok(client),
+                // The daemon may have been exiting just as we reached it.
+                Err(fault) if fault.code() != Code::Unavailable || began.elapsed() > PATIENCE => {
+                    return Err(fault);
+                }
+                Ok(None) if began.elapsed() > PATIENCE => {
+                    let message = format!(
+                        "a daemon holds {} but does not listen",
+                        paths::lock(target.socket()).display()
+                    );
+                    return Err(Fault::precondition(
+                        message,
+                        "end that `gpud serve` process, and try again",
+                    ));
+                }
+                Ok(None) if start(target).await? => continue,
+                _ => tokio::time::sleep(Duration::from_millis(10)).await,
+            }
+        }
+    }
+
+    /// Connects, or returns `None` if no daemon is listening.
+    pub async fn connect_if_running(target: &Target) -> Result<Option<Self>, Fault> {
+        let Some(stream) = dial(target.socket()).await? else { return Ok(None) };
+        let line = rustix::io::fcntl_dupfd_cloexec(&stream, 0)
+            .map_err(|error| Fault::system("connect", error))?;
+        let stream = Mutex::new(Some(stream));
+        let connector = tower::service_fn(move |_| {
+            let stream = stream.lock().ok().and_then(|mut stream| stream.take());
+            async { stream.map(TokioIo::new).ok_or(std::io::Error::from(ErrorKind::NotConnected)) }
+        });
+        let hello = async {
+            // Pings turn a frozen daemon into an error, however long the call that waits on it.
+            let endpoint = Endpoint::from_static("http://localhost")
+                .http2_keep_alive_interval(Duration::from_secs(5));
+            let channel =
+                endpoint.keep_alive_timeout(PATIENCE).connect_with_connector(connector).await;
+            let channel = channel
+                .map_err(|error| Fault::unavailable(format!("cannot reach the daemon: {error}")))?;
+            let mut grpc = GpudClient::new(channel).max_decoding_message_size(usize::MAX);
+            let daemon = grpc
+                .hello(pb::HelloRequest { protocol: target.protocol, version: VERSION.into() })
+                .await?;
+            Ok(Some(Self {
+                grpc,
+                socket: target.socket().into(),
+                daemon: daemon.into_inner(),
+                line: Arc::new(line),
+            }))
+        };
+        tokio::time::timeout(PATIENCE, hello).await.unwrap_or_else(|_| Err(silent(target.socket())))
+    }
+
+    /// What the daemon said of itself.
+    pub fn daemon(&self) -> &pb::Daemon {
+        &self.daemon
+    }
+
+    /// Whether the daemon has not hung up.
+    pub fn is_connected(&self) -> bool {
+        poll(&mut [PollFd::new(&self.line, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(0)
+    }
+}
+
+pub(crate) fn silent(socket: &Path) -> Fault {
+    let message = format!("the daemon on {} does not answer", socket.display());
+    Fault::new(
+        Code::DeadlineExceeded,
+        message,
+        "it may be suspended or not be gpud; kill it, and its successor adopts its learners",
+    )
+}
+
+/// Connects to the socket, unless nothing listens there.
+pub(crate) async fn dial(socket: &Path) -> Result<Option<UnixStream>, Fault> {
+    let refuse = |code, why: String| {
+        let message = format!("cannot connect to {}: {why}", socket.display());
+        Err(Fault::new(code, message, "check GPUD_SOCKET, or unset it to get a daemon of your own"))
+    };
+    match UnixStream::connect(socket).await {
+        // A daemon is sent our environment and code, so it must be ours or the administrator's.
+        Ok(stream) => match stream.peer_cred().map(|peer| peer.uid()) {
+            Ok(uid) if uid == 0 || uid == paths::own_uid() => Ok(Some(stream)),
+            _ => refuse(Code::PermissionDenied, "it belongs to another user".into()),
+        },
+        Err(error) => match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => Ok(None),
+            ErrorKind::WouldBlock => refuse(Code::Unavailable, error.to_string()),
+            ErrorKind::PermissionDenied => refuse(Code::PermissionDenied, error.to_string()),
+            _ => refuse(Code::FailedPrecondition, error.to_string()),
+        },
+    }
+}
+
+/// Starts a daemon. Returns false if another holds the lock: it is starting too, or exiting.
+async fn start(target: &Target) -> Result<bool, Fault> {
+    target.may_start()?;
+    let mut command = tokio::process::Command::new(&target.program);
+    command.args(["serve", "--on-demand", "--socket"]).arg(target.socket()).stdin(Stdio::null());
+    // The daemon closes its pipes once it listens, having written any error to them.
+    let output = tokio::time::timeout(PATIENCE, command.output())
+        .await
+        .map_err(|_| silent(target.socket()))?;
+    let output = output.map_err(|error| {
+        Fault::precondition(
+            format!("cannot run {}: {error}", target.program.display()),
+            "install gpud: `pip install gpud`",
+        )
+    })?;
+    match serde_json::from_slice::<Result<(), Fault>>(&output.stdout) {
+        Ok(Ok(())) => Ok(true),
+        Ok(Err(fault)) if fault.code() == Code::AlreadyExists => Ok(false),
+        Ok(Err(fault)) => Err(fault),
+        Err(_) => {
+            let message = format!(
+                "the daemon did not start: {}",
+                String::from_utf8_lossy(&output.stderr).trim()
+            );
+            Err(Fault::precondition(message, "run `gpud serve` to see more"))
+        }
+    }
+}

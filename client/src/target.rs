@@ -1,0 +1,94 @@
+//! Which daemon a client talks to, and whether it may start that daemon.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use gpud_proto::{Fault, PROTOCOL};
+use gpud_wire::paths;
+
+/// A daemon's socket, and how to reach it.
+#[derive(Clone, Debug)]
+pub struct Target {
+    socket: PathBuf,
+    is_default: bool,
+    pub(crate) program: PathBuf,
+    pub(crate) protocol: u32,
+}
+
+impl Target {
+    /// `GPUD_SOCKET` if it is set, else the system daemon's socket, else this user's own.
+    pub fn from_env() -> Result<Self, Fault> {
+        match env::var_os("GPUD_SOCKET").filter(|path| !path.is_empty()) {
+            Some(path) => Self::at(path),
+            None if Path::new(paths::SYSTEM_SOCKET).exists() => Self::at(paths::SYSTEM_SOCKET),
+            None => Self::per_user(),
+        }
+    }
+
+    /// This user's own daemon.
+    pub fn per_user() -> Result<Self, Fault> {
+        let hint = "set XDG_RUNTIME_DIR or GPUD_SOCKET to a place of your own";
+        let socket =
+            paths::user_socket().map_err(|error| Fault::precondition(error.to_string(), hint))?;
+        Ok(Self { is_default: true, ..Self::at(socket)? })
+    }
+
+    /// The daemon on this socket.
+    pub fn at(socket: impl AsRef<Path>) -> Result<Self, Fault> {
+        let hint = "set GPUD_SOCKET or --socket to a shorter path, such as one in /tmp";
+        let socket = std::path::absolute(socket)
+            .map_err(|error| Fault::invalid(format!("bad socket path: {error}"), hint))?;
+        let (length, most) = (socket.as_os_str().len(), paths::MAX_SOCKET_BYTES);
+        if length > most {
+            let message = format!(
+                "the socket path {} is too long: {length} bytes, and Linux allows {most}",
+                socket.display()
+            );
+            return Err(Fault::invalid(message, hint));
+        }
+        Ok(Self { socket, is_default: false, program: "gpud".into(), protocol: PROTOCOL })
+    }
+
+    /// The `gpud` executable with which to start a daemon. The default is the one on `PATH`.
+    pub fn with_program(self, program: impl Into<PathBuf>) -> Self {
+        Self { program: program.into(), ..self }
+    }
+
+    /// The protocol revision to ask for, when speaking for another client.
+    pub fn with_protocol(self, protocol: u32) -> Self {
+        Self { protocol, ..self }
+    }
+
+    /// The socket's absolute path.
+    pub fn socket(&self) -> &Path {
+        &self.socket
+    }
+
+    /// Whether a daemon here has died and left learners or handles that a new one would adopt.
+    pub fn has_orphans(&self) -> bool {
+        paths::holder(&self.socket).exists()
+    }
+
+    /// Refuses where a daemon with default settings would take the place of someone's own.
+    pub(crate) fn may_start(&self) -> Result<(), Fault> {
+        let shown = self.socket.display();
+        let by_hand = fs::read_to_string(paths::lock(&self.socket))
+            .is_ok_and(|note| note == paths::STARTED_BY_HAND);
+        let hint = if self.is_default {
+            return Ok(());
+        } else if self.socket == Path::new(paths::SYSTEM_SOCKET) {
+            "ask the administrator to start the system daemon, or set GPUD_SOCKET to a path of your own".into()
+        } else if !self.socket.parent().is_some_and(paths::is_own_directory) {
+            format!(
+                "one starts by itself only in a directory that you own; run `gpud serve --socket {shown}`, or unset GPUD_SOCKET"
+            )
+        } else if by_hand {
+            format!(
+                "the last one there was started by hand; run `gpud serve --socket {shown}` again, or unset GPUD_SOCKET"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Fault::precondition(format!("no daemon is listening on {shown}"), hint))
+    }
+}

@@ -1,0 +1,52 @@
+//! The `cpu` device: host memory, and how much of it a process tree has to itself.
+
+use std::collections::HashMap;
+use std::fs;
+
+use super::Memory;
+
+/// The `Name: 123 kB` lines of a file in /proc, in bytes.
+fn sizes(path: &str) -> HashMap<String, u64> {
+    let text = fs::read(path).unwrap_or_default();
+    let size = |line: &str| {
+        let (name, value) = line.strip_suffix(" kB")?.split_once(':')?;
+        Some((name.to_owned(), value.trim().parse::<u64>().ok()? << 10))
+    };
+    String::from_utf8_lossy(&text).lines().filter_map(size).collect()
+}
+
+pub fn memory() -> Option<Memory> {
+    let info = sizes("/proc/meminfo");
+    let (total, free) = (*info.get("MemTotal")?, *info.get("MemAvailable")?);
+    Some(Memory { total, used: total.saturating_sub(free), free })
+}
+
+/// A process's resident memory that no file backs, whether or not others share it.
+pub fn anonymous_bytes(pid: u32) -> Option<u64> {
+    let status = sizes(&format!("/proc/{pid}/status"));
+    status.get("RssAnon").or(status.get("VmRSS")).copied()
+}
+
+/// The memory that only this process maps, without handles, which outlive it.
+fn exclusive_bytes(pid: u32) -> Option<u64> {
+    let rollup = sizes(&format!("/proc/{pid}/smaps_rollup"));
+    Some(rollup.get("Private_Dirty")?.saturating_sub(*rollup.get("Pss_Shmem").unwrap_or(&0)))
+}
+
+/// A lower bound on what the exit of this tree gives back. It walks page tables, so it can be slow.
+///
+/// Pages that a worker shares with its own forked children are exclusive to none of them. They are
+/// counted as the worker's growth over `inherited`, the memory with which it left its fork server.
+pub fn private_bytes(worker: u32, inherited: u64, members: &[u32]) -> Option<u64> {
+    let grown = anonymous_bytes(worker)?.saturating_sub(inherited);
+    let others =
+        members.iter().filter(|&&pid| pid != worker).filter_map(|&pid| exclusive_bytes(pid));
+    Some(grown.max(exclusive_bytes(worker).unwrap_or(0)) + others.sum::<u64>())
+}
+
+/// Whether a process has opened the driver for CUDA, whatever NVML says about it.
+pub fn has_opened_cuda(pid: u32) -> bool {
+    let fds = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let mut targets = fds.filter_map(|fd| fs::read_link(fd.path()).ok());
+    targets.any(|path| matches!(path.to_str(), Some("/dev/nvidia-uvm" | "/dev/dxg")))
+}

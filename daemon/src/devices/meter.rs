@@ -1,0 +1,223 @@
+//! The arithmetic of "verified": what a tree holds on a GPU, and whether that has come back.
+//!
+//! A pid leaving NVML proves nothing, since a forked child keeps its dead parent's memory and the
+//! driver frees late. So the test is on the memory that *no other listed process* accounts for: it
+//! must fall to what it was without the tree. What other processes do cancels out of that figure.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Client, Reading};
+
+/// The driver's own bookkeeping moves by some MiB for each context that anyone opens or closes.
+pub const TOLERANCE: u64 = 32 << 20;
+
+/// What a tree holds on a device.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Held {
+    Bytes(u64),
+    /// The driver does not say, for this reason.
+    Withheld(String),
+}
+
+/// What is known of a tree when a reading is applied to its meter.
+pub struct Subject<'a> {
+    pub keeper: u32,
+    /// Asked only if the driver lists none of the tree.
+    pub has_opened_cuda: &'a dyn Fn() -> bool,
+    /// Memory on the device that other trees, being destroyed, may not have given back yet.
+    pub draining: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    Freed {
+        residual: u64,
+    },
+    /// Not yet: the driver lists the tree, or this much has not come back.
+    Pending {
+        residual: u64,
+        listed: bool,
+    },
+    /// There are no figures to go by. `settled` says whether waiting longer is pointless.
+    Unknown {
+        reason: String,
+        settled: bool,
+    },
+}
+
+/// One tree on one GPU.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Meter {
+    pub held: Held,
+    /// The memory that other listed processes do not account for, without this tree.
+    pub floor: u64,
+    /// The tree's processes that the driver has listed. They stay ours when their parents die.
+    pub pids: BTreeSet<u32>,
+    /// The least memory seen to belong to no visible process since before the tree began.
+    least_unowned: u64,
+    /// When the reading behind `held` was taken.
+    #[serde(skip)]
+    pub taken: Option<Instant>,
+}
+
+/// Used memory, less that of the listed processes that `counts`.
+fn used_beyond(reading: &Reading, counts: impl Fn(&Client) -> bool) -> Option<u64> {
+    let listed = reading.clients.iter().flatten().filter(|client| counts(client));
+    Some(reading.memory?.used.saturating_sub(listed.filter_map(|client| client.bytes).sum()))
+}
+
+fn unowned(reading: &Reading) -> Option<u64> {
+    used_beyond(reading, |client| client.ancestors.is_some())
+}
+
+fn descends_from(client: &Client, keeper: u32) -> bool {
+    client.ancestors.as_ref().is_some_and(|ancestors| ancestors.contains(&keeper))
+}
+
+impl Meter {
+    /// `before` is a reading from before the tree could touch the device.
+    pub fn new(before: Option<&Reading>) -> Self {
+        Self {
+            held: Held::Bytes(0),
+            floor: before.and_then(|reading| used_beyond(reading, |_| true)).unwrap_or(0),
+            pids: BTreeSet::new(),
+            least_unowned: before.and_then(unowned).unwrap_or(0),
+            taken: None,
+        }
+    }
+
+    pub fn bytes(&self) -> Option<u64> {
+        match self.held {
+            Held::Bytes(bytes) => Some(bytes),
+            Held::Withheld(_) => None,
+        }
+    }
+
+    /// Takes in a reading from while the tree was alive.
+    pub fn observe(&mut self, reading: &Reading, tree: &Subject) {
+        if self.taken.is_some_and(|taken| taken >= reading.taken) {
+            return;
+        }
+        let withheld = |reason: &str| Held::Withheld(reason.into());
+        let is_ours = |client: &Client| descends_from(client, tree.keeper);
+        let ours: Vec<_> =
+            reading.clients.iter().flatten().filter(|client| is_ours(client)).collect();
+        let unowned = unowned(reading).unwrap_or(0);
+        self.least_unowned = self.least_unowned.min(unowned);
+        let unexplained = unowned.saturating_sub(tree.draining);
+
+        self.held = if reading.clients.is_none() {
+            withheld("the driver lists no processes for this device")
+        } else if !ours.is_empty() {
+            let sum = ours.iter().map(|client| client.bytes).sum::<Option<u64>>();
+            sum.map_or_else(
+                || withheld("the driver gives no memory figure for each process"),
+                Held::Bytes,
+            )
+        } else if unexplained > self.least_unowned + TOLERANCE && !self.pids.is_empty() {
+            // A listed process has just died and is not freed yet: the last figures still hold.
+            return;
+        } else if unexplained > self.least_unowned + TOLERANCE
+            || (unexplained > TOLERANCE && (tree.has_opened_cuda)())
+        {
+            withheld("the driver does not list this learner's processes, as in some containers")
+        } else {
+            Held::Bytes(0)
+        };
+        self.taken = Some(reading.taken);
+        self.pids = ours.iter().map(|client| client.pid).collect();
+        if let (Held::Bytes(held), Some(beyond)) =
+            (&self.held, used_beyond(reading, |c| !is_ours(c)))
+        {
+            self.floor = beyond.saturating_sub(*held);
+        }
+    }
+
+    /// Judges a reading from after the kill.
+    pub fn judge(&self, reading: &Reading, keeper: u32) -> Verdict {
+        let is_ours =
+            |client: &Client| self.pids.contains(&client.pid) || descends_from(client, keeper);
+        let listed = reading.clients.iter().flatten().any(is_ours);
+        let Some(beyond) = used_beyond(reading, |client| !is_ours(client)) else {
+            let reason = "the driver gives no memory figures for this device".into();
+            return Verdict::Unknown { reason, settled: !listed };
+        };
+        if let Held::Withheld(reason) = &self.held {
+            let back = unowned(reading).is_some_and(|now| now <= self.least_unowned + TOLERANCE);
+            return Verdict::Unknown { reason: reason.clone(), settled: back && !listed };
+        }
+        let residual = beyond.saturating_sub(self.floor);
+        if !listed && residual <= TOLERANCE {
+            return Verdict::Freed { residual };
+        }
+        let vague = reading.clients.iter().flatten().any(|client| client.bytes.is_none());
+        if vague && !listed {
+            let reason = "the driver gives no figures for the device's other processes".into();
+            return Verdict::Unknown { reason, settled: false };
+        }
+        Verdict::Pending { residual, listed }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::devices::Memory;
+
+    const GIB: u64 = 1 << 30;
+    const KEEPER: u32 = 10;
+    const WORKER: u32 = 11;
+
+    /// `clients` are (pid, GiB). Only `WORKER` descends from the keeper.
+    fn reading(used: u64, clients: &[(u32, u64)]) -> Reading {
+        let client = |&(pid, gib): &(u32, u64)| {
+            let parent = if pid == WORKER { KEEPER } else { 1 };
+            Client { pid, bytes: Some(gib * GIB), ancestors: Some(vec![parent]) }
+        };
+        let memory = Some(Memory { total: 80 * GIB, used: used * GIB, free: (80 - used) * GIB });
+        Reading {
+            taken: Instant::now(),
+            memory,
+            clients: Some(clients.iter().map(client).collect()),
+        }
+    }
+
+    fn meter(before: &Reading, during: &Reading, opened_cuda: bool, draining: u64) -> Meter {
+        let mut meter = Meter::new(Some(before));
+        meter.observe(
+            during,
+            &Subject { keeper: KEEPER, has_opened_cuda: &|| opened_cuda, draining },
+        );
+        meter
+    }
+
+    #[test]
+    fn leaving_the_list_is_not_being_freed() {
+        let meter = meter(&reading(0, &[]), &reading(3, &[(WORKER, 3)]), true, 0);
+        let pending = Verdict::Pending { residual: 3 * GIB, listed: false };
+        assert_eq!(meter.judge(&reading(3, &[]), KEEPER), pending);
+        assert_eq!(meter.judge(&reading(0, &[]), KEEPER), Verdict::Freed { residual: 0 });
+    }
+
+    #[test]
+    fn what_other_processes_do_cancels_out() {
+        let meter = meter(&reading(5, &[(99, 5)]), &reading(8, &[(WORKER, 3), (99, 5)]), true, 0);
+        assert_eq!(meter.judge(&reading(20, &[(99, 20)]), KEEPER), Verdict::Freed { residual: 0 });
+        let pending = Verdict::Pending { residual: 3 * GIB, listed: false };
+        assert_eq!(meter.judge(&reading(4, &[(99, 1)]), KEEPER), pending);
+    }
+
+    #[test]
+    fn an_unlisted_tree_holds_nothing_only_if_nothing_suggests_otherwise() {
+        let (idle, hidden) = (reading(0, &[]), reading(2, &[]));
+        assert_eq!(meter(&idle, &idle, true, 0).bytes(), Some(0));
+        assert_eq!(meter(&hidden, &hidden, false, 0).bytes(), Some(0));
+        assert_eq!(meter(&idle, &reading(2, &[]), false, 2 * GIB).bytes(), Some(0));
+        assert_eq!(meter(&idle, &reading(2, &[]), false, 0).bytes(), None);
+        // Another hidden process left as this one grew, so the total did not move.
+        assert_eq!(meter(&hidden, &reading(2, &[]), true, 0).bytes(), None);
+    }
+}

@@ -1,0 +1,66 @@
+//! What the devices hold, and what that proves.
+
+pub mod choice;
+pub mod host;
+pub mod meter;
+pub mod monitor;
+mod nvml;
+pub mod report;
+
+use std::time::Instant;
+
+use gpud_proto::Fault;
+
+/// The GPUs as the driver last described them. With no driver there are none.
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    pub driver_version: Option<String>,
+    pub gpus: Vec<Gpu>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    pub index: u32,
+    pub uuid: String,
+    pub model: String,
+    /// Its memory, or why the device cannot be used.
+    pub reading: Result<Reading, String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Reading {
+    /// When the driver was asked.
+    pub taken: Instant,
+    /// Integrated GPUs have no figures of their own.
+    pub memory: Option<Memory>,
+    /// Some platforms list no processes.
+    pub clients: Option<Vec<Client>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Memory {
+    pub total: u64,
+    pub used: u64,
+    pub free: u64,
+}
+
+/// A process that the driver lists.
+#[derive(Clone, Debug)]
+pub struct Client {
+    pub pid: u32,
+    pub bytes: Option<u64>,
+    /// Its parent, grandparent and so on, or `None` if no such process is visible from here.
+    pub ancestors: Option<Vec<u32>>,
+}
+
+impl Survey {
+    pub fn reading(&self, uuid: &str) -> Result<&Reading, String> {
+        let gpu = self.gpus.iter().find(|gpu| gpu.uuid == uuid);
+        gpu.ok_or("the driver no longer lists the device")?.reading.as_ref().map_err(Clone::clone)
+    }
+}
+
+fn driver_fault(cause: impl std::fmt::Display, remedy: &str) -> Fault {
+    let message = format!("the NVIDIA driver is present but does not work: {cause}");
+    Fault::precondition(message, format!("{remedy}; to run without a GPU, ask for device \"cpu\""))
+}

@@ -1,0 +1,140 @@
+//! Asks NVML. Every call here can block for seconds or for ever, so only the monitor makes them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Instant;
+
+use gpud_proto::Fault;
+use nvml_wrapper::enums::device::UsedGpuMemory;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, Nvml};
+
+use super::{Client, Gpu, Memory, Reading, Survey, driver_fault};
+
+/// How often a reading is repeated when memory changed while it was being taken.
+const ATTEMPTS: usize = 3;
+
+/// The driver, or `None` on a machine that has none.
+pub fn open() -> Result<Option<Nvml>, Fault> {
+    match Nvml::init() {
+        Ok(nvml) => Ok(Some(nvml)),
+        Err(NvmlError::LibloadingError(error)) => {
+            // Any other failure to load means that the file is there and damaged.
+            let absent = error.to_string().contains("No such file");
+            if absent && !Path::new("/dev/nvidiactl").exists() {
+                return Ok(None);
+            }
+            let remedy =
+                "install the driver's utilities, or give the container the `utility` capability";
+            Err(driver_fault(error, remedy))
+        }
+        Err(error @ NvmlError::LibRmVersionMismatch) => {
+            Err(driver_fault(error, "the driver was probably upgraded: reboot"))
+        }
+        Err(error) => Err(failed(error)),
+    }
+}
+
+fn failed(error: NvmlError) -> Fault {
+    driver_fault(error, "check that `nvidia-smi` works")
+}
+
+/// Finds the GPUs that `survey` does not know yet, and reads those that are `wanted`.
+pub fn update(
+    nvml: &Nvml,
+    survey: &mut Survey,
+    wanted: impl Fn(&str) -> bool,
+) -> Result<(), Fault> {
+    if survey.driver_version.is_none() {
+        survey.driver_version = nvml.sys_driver_version().ok();
+    }
+    for index in 0..nvml.device_count().map_err(failed)? {
+        let known = survey.gpus.iter().position(|gpu| gpu.index == index);
+        if let Some(gpu) = known.map(|at| &mut survey.gpus[at]).filter(|gpu| !gpu.uuid.is_empty()) {
+            if wanted(&gpu.uuid) {
+                let reading = nvml.device_by_index(index).and_then(|device| read(&device));
+                gpu.reading = reading.map_err(|error| error.to_string());
+            }
+            continue;
+        }
+        let gpu = match identify(nvml, index) {
+            Ok(gpu) => gpu,
+            // Hidden by a device cgroup, so CUDA does not count it either.
+            Err(NvmlError::NoPermission) => continue,
+            Err(error) => Gpu {
+                index,
+                uuid: String::new(),
+                model: String::new(),
+                reading: Err(error.to_string()),
+            },
+        };
+        survey.gpus.retain(|other| other.index != index);
+        survey.gpus.push(gpu);
+        survey.gpus.sort_by_key(|gpu| gpu.index);
+    }
+    Ok(())
+}
+
+fn identify(nvml: &Nvml, index: u32) -> Result<Gpu, NvmlError> {
+    let device = nvml.device_by_index(index)?;
+    let reading = read(&device).map_err(|error| error.to_string());
+    Ok(Gpu { index, uuid: device.uuid()?, model: device.name().unwrap_or_default(), reading })
+}
+
+fn read(device: &Device) -> Result<Reading, NvmlError> {
+    let taken = Instant::now();
+    // The total and the list are separate calls, and verdicts subtract one from the other.
+    let mut before = memory(device)?;
+    let mut attempt = 1;
+    loop {
+        let clients = clients(device)?;
+        let after = memory(device)?;
+        if after == before || attempt == ATTEMPTS {
+            return Ok(Reading { taken, memory: after, clients });
+        }
+        (before, attempt) = (after, attempt + 1);
+    }
+}
+
+fn memory(device: &Device) -> Result<Option<Memory>, NvmlError> {
+    let info = unless_withheld(device.memory_info())?;
+    Ok(info.map(|info| Memory { total: info.total, used: info.used, free: info.free }))
+}
+
+fn clients(device: &Device) -> Result<Option<Vec<Client>>, NvmlError> {
+    let compute = match device.running_compute_processes() {
+        Err(NvmlError::FailedToLoadSymbol(_)) => device.running_compute_processes_v2(),
+        // More processes arrived between NVML's two calls than there was room for.
+        Err(NvmlError::InsufficientSize(_)) => device.running_compute_processes(),
+        result => result,
+    };
+    let Some(compute) = unless_withheld(compute)? else { return Ok(None) };
+    let graphics = device.running_graphics_processes().unwrap_or_default();
+    let mps = device.mps_running_compute_processes().unwrap_or_default();
+    // A process that both computes and draws is on two lists with the same memory.
+    let mut by_pid = BTreeMap::new();
+    for process in compute.into_iter().chain(graphics).chain(mps) {
+        let bytes = match process.used_gpu_memory {
+            UsedGpuMemory::Used(bytes) => Some(bytes),
+            UsedGpuMemory::Unavailable => None,
+        };
+        let known: &mut Option<u64> = by_pid.entry(process.pid).or_default();
+        *known = bytes.max(*known);
+    }
+    let client = |(pid, bytes)| Client { pid, bytes, ancestors: ancestors(pid) };
+    Ok(Some(by_pid.into_iter().map(client).collect()))
+}
+
+fn ancestors(pid: u32) -> Option<Vec<u32>> {
+    let parent = gpud_wire::parent(pid)?;
+    Some(std::iter::successors(Some(parent), |&pid| gpud_wire::parent(pid)).take(256).collect())
+}
+
+fn unless_withheld<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+    match result {
+        Err(
+            NvmlError::NotSupported | NvmlError::NoPermission | NvmlError::FailedToLoadSymbol(_),
+        ) => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -1,0 +1,58 @@
+//! `gpud holder`, whose standard input is its listening socket.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use gpud_wire::{Channel, Process};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::SocketFlags;
+
+use super::Message;
+
+/// How often owners are looked at while there is no daemon to do so.
+const OWNER_POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
+
+type Records = BTreeMap<String, (Message, Vec<OwnedFd>)>;
+
+/// Serves one daemon after another, until none is left and there is nothing to keep.
+pub fn run() -> io::Result<()> {
+    let listener = io::stdin();
+    let _ = rustix::process::setsid();
+    nix::sys::prctl::set_name(c"gpud-holder")?;
+    let mut records = Records::new();
+    loop {
+        if poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&OWNER_POLL)) == Ok(1) {
+            let daemon = rustix::net::accept_with(&listener, SocketFlags::CLOEXEC)?;
+            let peer = rustix::net::sockopt::socket_peercred(&daemon)?;
+            if peer.uid.as_raw() == gpud_wire::paths::own_uid()
+                && serve(&daemon.into(), &mut records).unwrap_or(false)
+            {
+                return Ok(());
+            }
+        }
+        records.retain(|_, (record, _)| {
+            !matches!(record, Message::Put { owner: Some(owner), .. } if Process::reopen(*owner).has_exited())
+        });
+        if records.is_empty() {
+            return Ok(());
+        }
+    }
+}
+
+/// Returns whether the daemon said to quit.
+fn serve(daemon: &Channel, records: &mut Records) -> io::Result<bool> {
+    for (record, fds) in records.values() {
+        daemon.send(record, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+    }
+    daemon.send(&Message::Done { holder: std::process::id() }, &[])?;
+    while let Some((message, fds)) = daemon.recv()? {
+        match &message {
+            Message::Put { key, .. } => drop(records.insert(key.clone(), (message, fds))),
+            Message::Drop { key } => drop(records.remove(key)),
+            Message::Done { .. } => {}
+            Message::Quit => return Ok(true),
+        }
+    }
+    Ok(false)
+}

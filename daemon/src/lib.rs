@@ -1,0 +1,40 @@
+//! The gpud daemon: devices, sessions, handles, supervision and the gRPC service.
+//!
+//! `ledger` decides, `supervisor` acts and announces, and `service` and `descriptors` translate
+//! requests. The daemon never initialises CUDA and never sees a pickle. It expects a
+//! single-threaded runtime, so that spawning a child cannot race with reaping one.
+
+mod descriptors;
+mod devices;
+pub mod holder;
+mod ledger;
+mod listener;
+mod records;
+mod server;
+mod service;
+mod supervisor;
+mod workers;
+
+pub use server::{Options, Server};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks a mutex. None is held across an await or across code that can panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Seconds since the Unix epoch.
+fn now() -> f64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
+
+/// A new id. It is random, so that a stale one never names something of a later daemon's.
+fn new_id(prefix: char) -> String {
+    format!("{prefix}-{:010x}", fastrand::u64(..1 << 40))
+}
+
+/// Closes a descriptor off the main thread: the last close of 1 GiB takes about 160 ms.
+fn close_in_background(holder: impl Send + 'static) {
+    tokio::task::spawn_blocking(move || drop(holder));
+}

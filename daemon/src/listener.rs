@@ -1,0 +1,112 @@
+//! The daemon's socket: claiming the path, and telling gRPC from descriptor connections.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gpud_proto::{Code, Fault};
+use gpud_wire::messages::DESCRIPTOR_GREETING;
+use gpud_wire::paths;
+use rustix::net::RecvFlags;
+use tokio::io::Interest;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc;
+
+use crate::descriptors;
+use crate::supervisor::Remote;
+
+/// The right to serve on a path. The lock makes racing daemons agree, and dies with its process,
+/// so a socket that is found while it is held is stale.
+pub struct Claim {
+    socket: PathBuf,
+    _lock: File,
+}
+
+impl Claim {
+    pub fn take(socket: &Path, by_hand: bool) -> Result<(Self, UnixListener), Fault> {
+        let hint = "choose a path in a directory that you can write, with --socket or GPUD_SOCKET";
+        let refuse = |error: io::Error| {
+            Fault::precondition(format!("cannot serve on {}: {error}", socket.display()), hint)
+        };
+        if fs::symlink_metadata(socket).is_ok_and(|meta| !meta.file_type().is_socket()) {
+            return Err(refuse(io::Error::other("it exists and is not a socket")));
+        }
+        let mut options = File::options();
+        options.write(true).create(true).mode(0o600).custom_flags(nix::libc::O_NOFOLLOW);
+        let mut lock = options.open(paths::lock(socket)).map_err(refuse)?;
+        let taken = || {
+            let message = format!("a daemon is already serving on {}", socket.display());
+            Fault::new(Code::AlreadyExists, message, "use it, or end it with `gpud stop`")
+        };
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Err(taken()),
+            Err(TryLockError::Error(error)) => return Err(refuse(error)),
+        }
+        // Another program's socket, or that of a daemon whose lock file was cleaned away.
+        if std::os::unix::net::UnixStream::connect(socket).is_ok() {
+            return Err(taken());
+        }
+        let note = if by_hand { paths::STARTED_BY_HAND } else { "" };
+        lock.set_len(0).and_then(|()| lock.write_all(note.as_bytes())).map_err(refuse)?;
+        let _ = fs::remove_file(socket);
+        let listener = UnixListener::bind(socket).map_err(refuse)?;
+        fs::set_permissions(socket, fs::Permissions::from_mode(0o600)).map_err(refuse)?;
+        Ok((Self { socket: socket.into(), _lock: lock }, listener))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.socket);
+    }
+}
+
+/// Accepts for ever. gRPC connections go to `grpc`; the others are served here.
+pub async fn accept(
+    listener: UnixListener,
+    grpc: mpsc::Sender<io::Result<UnixStream>>,
+    supervisor: Remote,
+) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => drop(tokio::spawn(route(stream, grpc.clone(), supervisor.clone()))),
+            Err(error) => {
+                // Out of descriptors, most likely. Running learners must not suffer for it.
+                tracing::warn!(%error, "cannot accept a connection");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+async fn route(
+    stream: UnixStream,
+    grpc: mpsc::Sender<io::Result<UnixStream>>,
+    supervisor: Remote,
+) -> io::Result<()> {
+    let mut first = [0];
+    let peek = || Ok(rustix::net::recv(&stream, &mut first, RecvFlags::PEEK)?.0);
+    tokio::time::timeout(Duration::from_secs(60), stream.async_io(Interest::READABLE, peek))
+        .await??;
+    if first == [DESCRIPTOR_GREETING] {
+        return descriptors::serve(stream, supervisor).await;
+    }
+    grpc.send(Ok(stream)).await.map_err(io::Error::other)
+}
+
+/// Lets in the daemon's own user and no one else, whatever the socket's mode is.
+pub fn authorise(uid: u32) -> Result<(), Fault> {
+    if uid == paths::own_uid() {
+        return Ok(());
+    }
+    let message =
+        format!("this daemon serves only user {}, and you are user {uid}", paths::own_uid());
+    Err(Fault::new(
+        Code::PermissionDenied,
+        message,
+        "unset GPUD_SOCKET to get a daemon of your own",
+    ))
+}

@@ -1,0 +1,116 @@
+//! A cgroup for each tree, where the daemon may make them. `cgroup.kill` cannot be outrun by forks,
+//! and works even if the keeper is gone. gpud touches only directories that it made.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::Access;
+
+/// The directory that holds one daemon's cgroups.
+pub struct Cgroups(pub PathBuf);
+
+pub struct Cgroup(pub PathBuf);
+
+impl Cgroups {
+    /// Makes the directory below the daemon's own cgroup, or says why it cannot.
+    pub fn create(socket: &Path) -> Result<Self, String> {
+        let own = own_cgroup().ok_or("cgroup v2 is not mounted")?;
+        let refuse = |error: std::io::Error| format!("{} is not writable: {error}", own.display());
+        // Moving a process takes write access to the cgroup that holds both its old and new ones.
+        rustix::fs::access(own.join("cgroup.procs"), Access::WRITE_OK)
+            .map_err(|e| refuse(e.into()))?;
+        // Named after the socket, so that a restarted daemon finds what its predecessor left.
+        let mut hasher = DefaultHasher::new();
+        socket.hash(&mut hasher);
+        let root = Self(own.join(format!("gpud-supervisor-{:016x}", hasher.finish())));
+        fs::create_dir_all(&root.0).map_err(refuse)?;
+        root.tidy();
+        if !root.0.join("cgroup.kill").exists() {
+            root.remove();
+            return Err("this kernel has no cgroup.kill, which came with Linux 5.14".into());
+        }
+        Ok(root)
+    }
+
+    /// Puts a process that has not forked yet into a new cgroup.
+    pub async fn enclose(&self, pid: u32) -> Option<Cgroup> {
+        let path = self.0.join(crate::new_id('w'));
+        // The move waits for an RCU grace period, which can take tens of milliseconds.
+        let moved = tokio::task::spawn_blocking(move || {
+            let cgroup = Cgroup(path);
+            let result = fs::create_dir(&cgroup.0)
+                .and_then(|()| fs::write(cgroup.0.join("cgroup.procs"), pid.to_string()));
+            if let Err(error) = &result {
+                tracing::warn!(pid, %error, "the worker runs without a cgroup");
+                cgroup.remove();
+            }
+            result.ok().map(|()| cgroup)
+        });
+        moved.await.ok().flatten()
+    }
+
+    /// Removes the cgroups that are empty. The kernel refuses to remove the others.
+    fn tidy(&self) {
+        subdirectories(&self.0).for_each(|path| Cgroup(path).remove());
+    }
+
+    pub fn remove(&self) {
+        self.tidy();
+        let _ = fs::remove_dir(&self.0);
+    }
+}
+
+impl Cgroup {
+    pub fn kill(&self) {
+        let _ = fs::write(self.0.join("cgroup.kill"), "1");
+    }
+
+    pub fn is_populated(&self) -> bool {
+        self.read("cgroup.events").lines().any(|line| line == "populated 1")
+    }
+
+    pub async fn emptied(&self) {
+        let mut pause = Duration::from_millis(1);
+        while self.is_populated() {
+            tokio::time::sleep(pause).await;
+            pause = Duration::from_millis(100).min(pause * 2);
+        }
+    }
+
+    /// How many of its processes the OOM killer has ended, if the memory controller is on.
+    pub fn oom_kills(&self) -> Option<u64> {
+        self.read("memory.events")
+            .lines()
+            .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    }
+
+    /// Removes it if it is empty, with any cgroups that the worker made inside it.
+    pub fn remove(&self) {
+        if !self.is_populated() {
+            subdirectories(&self.0).for_each(|path| Self(path).remove());
+            let _ = fs::remove_dir(&self.0);
+        }
+    }
+
+    fn read(&self, file: &str) -> String {
+        fs::read_to_string(self.0.join(file)).unwrap_or_default()
+    }
+}
+
+fn subdirectories(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(path).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .map(|entry| entry.path())
+}
+
+fn own_cgroup() -> Option<PathBuf> {
+    let me = procfs::process::Process::myself().ok()?;
+    let path = me.cgroups().ok()?.into_iter().find(|cgroup| cgroup.hierarchy == 0)?.pathname;
+    let mut mounts = me.mountinfo().ok()?.into_iter().filter(|mount| mount.fs_type == "cgroup2");
+    mounts.find_map(|mount| {
+        Some(mount.mount_point.join(Path::new(&path).strip_prefix(&mount.root).ok()?))
+    })
+}

@@ -1,0 +1,127 @@
+//! One fork server: a Python process that has imported the heavy modules and never touched CUDA.
+//!
+//! Its task keeps one tree forked ahead of need, and ends when the server has been unused for a
+//! while, dies, or is retired. Trees that it has handed out do not depend on it.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpud_proto::v1 as pb;
+use gpud_wire::AsyncChannel;
+use gpud_wire::messages::{Env, FromWorker, ToWorker};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{sleep, timeout};
+
+use super::family::Claimed;
+use super::tree::{Nursery, Seed, Tree};
+
+/// Importing torch from a cold network file system can take minutes.
+const IMPORT_TIMEOUT: Duration = Duration::from_secs(600);
+const IDLE_EXIT: Duration = Duration::from_secs(30 * 60);
+/// How long a failure is remembered, so that each learner does not pay for finding it again.
+const FAILURE_MEMORY: Duration = Duration::from_secs(5 * 60);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Condition {
+    Importing,
+    /// With the environment variables that its imports read.
+    Ready(Vec<String>),
+    Unusable(String),
+}
+
+pub type Order = oneshot::Sender<Tree>;
+
+pub struct ForkServer {
+    pub nursery: Arc<Nursery>,
+    pub python: pb::Python,
+    pub env: Env,
+    pub condition: watch::Sender<Condition>,
+    /// Closing it retires the server.
+    pub orders: mpsc::UnboundedReceiver<Order>,
+}
+
+impl ForkServer {
+    pub async fn run(mut self) {
+        let spawned = AsyncChannel::pair().and_then(|(ours, theirs)| {
+            Ok((ours, self.nursery.family.spawn("launch", theirs, None)?))
+        });
+        let Ok((channel, server)) = spawned else { return };
+        let argv = super::python_argv(&self.python, "fork_server");
+        let imports = import(&channel, argv, self.env.clone(), self.python.preload.clone());
+        let imported = tokio::select! {
+            imported = timeout(IMPORT_TIMEOUT, imports) => imported.unwrap_or(Err("its imports hang".into())),
+            None = self.orders.recv() => Err("it was retired".into()),
+        };
+        let failed = match imported {
+            Ok(reads) => {
+                tracing::info!(pid = server.process.pid(), preload = ?self.python.preload, "fork server ready");
+                self.condition.send_replace(Condition::Ready(reads));
+                self.serve(&channel, &server).await;
+                false
+            }
+            Err(reason) => {
+                tracing::warn!(reason, "no fork server, so workers start cold");
+                self.condition.send_replace(Condition::Unusable(reason));
+                true
+            }
+        };
+        server.process.kill();
+        let _ = timeout(Duration::from_secs(10), server.process.exited()).await;
+        if failed {
+            let _ = timeout(FAILURE_MEMORY, self.orders.recv()).await;
+        }
+    }
+
+    async fn serve(&mut self, channel: &AsyncChannel, server: &Claimed) {
+        let family = &self.nursery.family;
+        let mut unwanted = None;
+        loop {
+            let spare = match unwanted.take() {
+                Some(spare) => spare,
+                None => match fork(&self.nursery, channel, server).await {
+                    Ok(spare) => spare,
+                    Err(error) => return tracing::warn!(%error, "the fork server cannot fork"),
+                },
+            };
+            let order = tokio::select! {
+                order = self.orders.recv() => order,
+                () = sleep(IDLE_EXIT) => None,
+                () = server.process.exited() => None,
+                _ = spare.ending() => None,
+            };
+            match order {
+                Some(order) => unwanted = order.send(spare).err(),
+                None => return spare.discard(family).await,
+            }
+        }
+    }
+}
+
+async fn import(
+    channel: &AsyncChannel,
+    argv: Vec<String>,
+    env: Env,
+    modules: Vec<String>,
+) -> Result<Vec<String>, String> {
+    let launch = ToWorker::Launch { argv, env, cwd: "/".into(), keep_channel: true };
+    for order in [launch, ToWorker::Preload { modules }] {
+        // If this fails the process has gone, and may have said why.
+        let _ = channel.send(&order, &[]).await;
+    }
+    match channel.recv().await {
+        Ok(Some((FromWorker::Ready { reads }, _))) => Ok(reads),
+        Ok(Some((FromWorker::Failed { reason }, _))) => Err(reason),
+        _ => Err("the fork server died while it was importing".into()),
+    }
+}
+
+async fn fork(nursery: &Nursery, channel: &AsyncChannel, server: &Claimed) -> io::Result<Tree> {
+    let (seed, [keepers, workers]) = Seed::new()?;
+    let executable = File::open("/proc/self/exe")?;
+    channel.send(&ToWorker::Fork, &[keepers.as_fd(), workers.as_fd(), executable.as_fd()]).await?;
+    drop((keepers, workers));
+    nursery.greet(seed, server.process.pid()).await
+}

@@ -1,0 +1,56 @@
+//! Starting, watching and ending the process trees that hold learners.
+
+pub mod cgroup;
+pub mod family;
+mod fork_server;
+pub mod life;
+pub mod oom;
+pub mod pool;
+pub mod reclaim;
+mod start;
+pub mod tree;
+pub mod worker;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use gpud_proto::v1 as pb;
+use gpud_wire::messages::Env;
+
+use crate::devices::monitor::Monitor;
+
+/// What every worker's task needs of the daemon.
+pub struct Context {
+    pub monitor: Monitor,
+    pub nursery: Arc<tree::Nursery>,
+    pub pool: pool::Pool,
+    pub drains: reclaim::Drains,
+    pub oom: Mutex<oom::OomWatch>,
+    /// How long a destroy waits for processes and memory.
+    pub reclaim_timeout: Duration,
+}
+
+/// What a worker runs.
+#[derive(Clone)]
+pub struct Program {
+    pub kind: Kind,
+    pub env: Env,
+    pub cwd: String,
+}
+
+#[derive(Clone)]
+pub enum Kind {
+    Python(pb::Python),
+    Command(Vec<String>),
+}
+
+/// The command line that makes an interpreter run one of the Python package's entry points.
+fn python_argv(python: &pb::Python, entry: &str) -> Vec<String> {
+    let code = format!(
+        "import sys; sys.path[:] = sys.argv[1:] or sys.path; del sys.argv[1:]\n\
+         from gpud._worker.entry import {entry}; {entry}()"
+    );
+    // Unbuffered, so that what C code prints is live too.
+    let ours = ["-u".into(), "-c".into(), code];
+    [&[python.executable.clone()][..], &python.flags, &ours, &python.library_path].concat()
+}

@@ -1,0 +1,174 @@
+//! Finds or starts the fork server whose workers would be the same as a new process.
+
+use std::sync::{Arc, Mutex};
+
+use gpud_proto::v1 as pb;
+use gpud_wire::messages::Env;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
+
+use super::fork_server::{Condition, ForkServer, Order};
+use super::tree::{Nursery, Tree};
+use crate::lock;
+
+/// Each holds some hundred MiB. The one that was used longest ago makes way.
+const MOST_SERVERS: usize = 4;
+
+/// Prefixes of variables that the loader, the interpreter or C libraries read once, at start-up.
+/// Those that Python code reads while it is imported are observed by the fork server instead.
+const FIXED_AT_START: &[&str] = &[
+    "ATEN_",
+    "BLIS_",
+    "C10_",
+    "CUBLAS",
+    "CUDA_MODULE_",
+    "CUDNN_",
+    "DNNL_",
+    "GLIBC_",
+    "GLOG_",
+    "GOMP_",
+    "GOTO_",
+    "HOME",
+    "KMP_",
+    "LANG",
+    "LC_",
+    "LD_",
+    "MALLOC_",
+    "MKL_",
+    "NPY_",
+    "NUMPY_",
+    "NVIDIA_TF32_",
+    "OMP_",
+    "ONEDNN_",
+    "OPENBLAS_",
+    "OPENSSL_",
+    "PYTHON",
+    "PYTORCH_",
+    "TORCH_",
+    "TZ",
+];
+
+struct Entry {
+    uid: u32,
+    python: pb::Python,
+    env: Env,
+    condition: watch::Receiver<Condition>,
+    orders: mpsc::UnboundedSender<Order>,
+}
+
+/// Names the server that a tree came from.
+pub struct Origin(mpsc::WeakUnboundedSender<Order>);
+
+pub struct Pool {
+    nursery: Arc<Nursery>,
+    /// The one that was used last is last.
+    entries: Mutex<Vec<Entry>>,
+    tasks: Mutex<JoinSet<()>>,
+}
+
+impl Entry {
+    fn suits(&self, uid: u32, python: &pb::Python, env: &Env) -> bool {
+        let condition = self.condition.borrow();
+        let matters = |name: &&String| {
+            FIXED_AT_START.iter().any(|prefix| name.starts_with(prefix))
+                || matches!(&*condition, Condition::Ready(reads) if reads.contains(name))
+        };
+        let mut names = env.keys().chain(self.env.keys()).filter(matters);
+        self.uid == uid
+            && self.python == *python
+            && names.all(|name| env.get(name) == self.env.get(name))
+    }
+}
+
+impl Pool {
+    pub fn new(nursery: Arc<Nursery>) -> Self {
+        Self { nursery, entries: Mutex::default(), tasks: Mutex::default() }
+    }
+
+    /// A tree whose worker waits for `Start`, or the reason to start cold.
+    pub async fn take(
+        &self,
+        uid: u32,
+        python: &pb::Python,
+        env: &Env,
+    ) -> Result<(Tree, Origin), String> {
+        // Each worker sets its own path.
+        let python = pb::Python { path: Vec::new(), ..python.clone() };
+        // A server may turn out to read a variable that differs, or die; then another is tried.
+        for _ in 0..6 {
+            let (mut condition, orders) = self.find(uid, &python, env);
+            let origin = Origin(orders.downgrade());
+            let now = condition.borrow().clone();
+            match now {
+                Condition::Importing => {
+                    drop(orders);
+                    let _ = condition.changed().await;
+                }
+                Condition::Unusable(reason) => return Err(reason),
+                Condition::Ready(_) => {
+                    let (order, tree) = oneshot::channel();
+                    let _ = orders.send(order);
+                    match tree.await {
+                        Ok(tree) => return Ok((tree, origin)),
+                        Err(_) => self.retire(&origin),
+                    }
+                }
+            }
+        }
+        Err("no fork server stayed up".into())
+    }
+
+    pub fn retire(&self, origin: &Origin) {
+        if let Some(orders) = origin.0.upgrade() {
+            lock(&self.entries).retain(|entry| !entry.orders.same_channel(&orders));
+        }
+    }
+
+    /// Ends every server, and waits for them.
+    pub async fn close(&self) {
+        lock(&self.entries).clear();
+        let tasks = std::mem::take(&mut *lock(&self.tasks));
+        tasks.join_all().await;
+    }
+
+    fn find(
+        &self,
+        uid: u32,
+        python: &pb::Python,
+        env: &Env,
+    ) -> (watch::Receiver<Condition>, mpsc::UnboundedSender<Order>) {
+        let mut entries = lock(&self.entries);
+        entries.retain(|entry| !entry.orders.is_closed());
+        let entry = match entries.iter().rposition(|entry| entry.suits(uid, python, env)) {
+            Some(at) => entries.remove(at),
+            None => self.start(uid, python.clone(), env.clone()),
+        };
+        let found = (entry.condition.clone(), entry.orders.clone());
+        // One that is importing has someone waiting for it.
+        let settled = |entry: &Entry| *entry.condition.borrow() != Condition::Importing;
+        while let Some(oldest) =
+            entries.iter().position(settled).filter(|_| entries.len() >= MOST_SERVERS)
+        {
+            entries.remove(oldest);
+        }
+        entries.push(entry);
+        found
+    }
+
+    fn start(&self, uid: u32, python: pb::Python, env: Env) -> Entry {
+        let (announce, condition) = watch::channel(Condition::Importing);
+        let (orders, inbox) = mpsc::unbounded_channel();
+        let nursery = self.nursery.clone();
+        let server = ForkServer {
+            nursery,
+            python: python.clone(),
+            env: env.clone(),
+            condition: announce,
+            orders: inbox,
+        };
+        let mut tasks = lock(&self.tasks);
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(server.run());
+        Entry { uid, python, env, condition, orders }
+    }
+}

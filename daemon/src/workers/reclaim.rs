@@ -1,0 +1,216 @@
+//! Kills a tree, waits for its devices to agree, and writes the receipt.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use gpud_proto::CPU;
+use gpud_proto::v1::{self as pb, Outcome};
+use tokio::time::{sleep, timeout_at};
+
+use super::Context;
+use super::worker::Worker;
+use crate::devices::meter::{Meter, Verdict};
+use crate::lock;
+
+/// How long the kill is held back to see what the tree holds. A driver that is already hanging
+/// does not delay it at all.
+const LAST_LOOK: Duration = Duration::from_millis(250);
+/// With no figures there is nothing to prove, so the wait is only a courtesy to the next learner.
+const BLIND_WAIT: Duration = Duration::from_secs(2);
+const UNMEASURED: &str = "it could not be measured just before it ended";
+
+/// The meters of the trees that are being reclaimed, by GPU and keeper.
+#[derive(Default)]
+pub struct Drains(Mutex<BTreeMap<(String, u32), Meter>>);
+
+impl Drains {
+    pub fn held_on(&self, gpu: &str) -> u64 {
+        lock(&self.0)
+            .iter()
+            .filter(|((id, _), _)| id == gpu)
+            .filter_map(|(_, meter)| meter.bytes())
+            .sum()
+    }
+
+    fn enter(&self, worker: &Worker) {
+        let mut drains = lock(&self.0);
+        for (gpu, meter) in lock(&worker.meters).iter_mut() {
+            // Another tree's unfreed memory is in our floor, and its return would pass for ours.
+            let floors =
+                drains.iter().filter(|((id, _), _)| id == gpu).map(|(_, other)| other.floor);
+            meter.floor = floors.fold(meter.floor, u64::min);
+            drains.insert((gpu.clone(), worker.tree.keeper_pid()), meter.clone());
+        }
+    }
+
+    fn leave(&self, worker: &Worker) {
+        lock(&self.0).retain(|(_, keeper), _| *keeper != worker.tree.keeper_pid());
+    }
+}
+
+fn line(device: &pb::Assignment, outcome: Outcome) -> pb::DeviceReceipt {
+    let (device, id) = (device.name.clone(), device.id.clone());
+    pb::DeviceReceipt { device, id, outcome: outcome.into(), ..Default::default() }
+}
+
+/// The receipt of a learner that never had a process.
+pub fn nothing(devices: &[pb::Assignment]) -> pb::Receipt {
+    let empty = |device| pb::DeviceReceipt {
+        freed_bytes: Some(0),
+        residual_bytes: Some(0),
+        processes: Some(0),
+        ..line(device, Outcome::Verified)
+    };
+    total(devices.iter().map(empty).collect(), 0)
+}
+
+pub async fn reclaim(
+    context: &Context,
+    worker: &Worker,
+    devices: &[pb::Assignment],
+) -> pb::Receipt {
+    let asked = Instant::now();
+    let deadline = asked + context.reclaim_timeout;
+    let gpus = worker.gpus();
+    let mut host_bytes = None;
+    if gpus.is_empty() {
+        host_bytes = worker.host_bytes(LAST_LOOK).await;
+    } else if !worker.tree.worker.has_exited()
+        && let Ok(survey) = context.monitor.read(Some(gpus), LAST_LOOK).await
+    {
+        worker.observe(&survey, context);
+    }
+    let members = worker.tree.members().len() as u32;
+    context.drains.enter(worker);
+    worker.tree.kill();
+
+    let swept = timeout_at(deadline.into(), worker.tree.gone(&context.nursery.family)).await;
+    let survivors = if swept.is_ok() { 0 } else { worker.tree.members().len().max(1) as u32 };
+    let processes = swept.unwrap_or(None).unwrap_or(0).max(members.saturating_sub(survivors));
+    let lines = devices.iter().map(|device| async move {
+        let mut line = match device.id.as_str() {
+            CPU if survivors == 0 => pb::DeviceReceipt {
+                freed_bytes: host_bytes,
+                residual_bytes: Some(0),
+                processes: Some(processes),
+                reason: host_bytes.is_none().then(|| UNMEASURED.into()),
+                ..line(device, Outcome::Verified)
+            },
+            CPU => pb::DeviceReceipt {
+                residual_bytes: worker.host_bytes(LAST_LOOK).await,
+                ..line(device, Outcome::NotFreed)
+            },
+            _ => check_gpu(context, worker, device, asked).await,
+        };
+        if survivors > 0 {
+            line.set_outcome(Outcome::NotFreed);
+            line.reason =
+                Some(format!("{survivors} of its processes have not exited after SIGKILL"));
+        }
+        pb::DeviceReceipt { seconds: asked.elapsed().as_secs_f64(), ..line }
+    });
+    let lines = join_all(lines).await;
+    context.drains.leave(worker);
+    total(lines, processes)
+}
+
+async fn judge(context: &Context, worker: &Worker, gpu: &str, patience: Duration) -> Verdict {
+    let unknown = |reason, settled| Verdict::Unknown { reason, settled };
+    match context.monitor.read(Some(vec![gpu.into()]), patience).await {
+        Err(fault) => unknown(fault.message, false),
+        Ok(survey) => match survey.reading(gpu) {
+            Ok(reading) => lock(&worker.meters)[gpu].judge(reading, worker.tree.keeper_pid()),
+            Err(error) => unknown(format!("the device cannot be read: {error}"), true),
+        },
+    }
+}
+
+async fn check_gpu(
+    context: &Context,
+    worker: &Worker,
+    device: &pb::Assignment,
+    asked: Instant,
+) -> pb::DeviceReceipt {
+    let meter = lock(&worker.meters)[&device.id].clone();
+    let held = meter.bytes().filter(|_| meter.taken >= Some(asked));
+    let patience = if meter.bytes().is_some() {
+        context.reclaim_timeout
+    } else {
+        BLIND_WAIT.min(context.reclaim_timeout)
+    };
+    let mut pause = Duration::from_millis(5);
+    let verdict = loop {
+        let left = patience.saturating_sub(asked.elapsed());
+        let verdict = judge(context, worker, &device.id, left.max(LAST_LOOK)).await;
+        if matches!(verdict, Verdict::Freed { .. } | Verdict::Unknown { settled: true, .. })
+            || asked.elapsed() >= patience
+        {
+            break verdict;
+        }
+        sleep(pause).await;
+        pause = Duration::from_millis(50).min(pause * 2);
+    };
+    let (outcome, residual, reason) = match verdict {
+        Verdict::Freed { residual } => {
+            (Outcome::Verified, Some(residual), held.is_none().then(|| UNMEASURED.into()))
+        }
+        Verdict::Unknown { reason, .. } => (Outcome::Unknown, None, Some(reason)),
+        Verdict::Pending { residual, listed } => {
+            let what = if listed {
+                "the driver still lists its processes"
+            } else {
+                "the driver has not released its memory"
+            };
+            (
+                Outcome::NotFreed,
+                Some(residual),
+                Some(format!("{what} after {:.0} s", patience.as_secs_f64())),
+            )
+        }
+    };
+    // Whatever exceeds what the tree held is someone else's.
+    let residual_bytes = residual.map(|residual| residual.min(held.unwrap_or(u64::MAX)));
+    pb::DeviceReceipt {
+        freed_bytes: held.zip(residual_bytes).map(|(held, residual)| held - residual),
+        residual_bytes,
+        processes: held.map(|_| meter.pids.len() as u32),
+        reason,
+        ..line(device, outcome)
+    }
+}
+
+/// Waits, for as long as it takes, until what a receipt called "not freed" has come back.
+pub async fn recovered(context: &Context, worker: &Worker) {
+    worker.tree.gone(&context.nursery.family).await;
+    for gpu in worker.gpus() {
+        let mut pause = Duration::from_millis(100);
+        while !matches!(
+            judge(context, worker, &gpu, context.reclaim_timeout).await,
+            Verdict::Freed { .. }
+        ) {
+            sleep(pause).await;
+            pause = Duration::from_secs(10).min(pause * 2);
+        }
+    }
+}
+
+fn total(devices: Vec<pb::DeviceReceipt>, processes: u32) -> pb::Receipt {
+    let worst = [Outcome::NotFreed, Outcome::Unknown]
+        .into_iter()
+        .find(|&bad| devices.iter().any(|line| line.outcome() == bad));
+    let outcome = worst.unwrap_or(Outcome::Verified);
+    pb::Receipt {
+        outcome: outcome.into(),
+        reason: devices
+            .iter()
+            .filter(|line| line.outcome() == outcome)
+            .find_map(|line| line.reason.clone()),
+        freed_bytes: devices.iter().map(|line| line.freed_bytes).sum(),
+        residual_bytes: devices.iter().map(|line| line.residual_bytes).sum(),
+        processes,
+        seconds: devices.iter().map(|line| line.seconds).fold(0.0, f64::max),
+        devices,
+    }
+}

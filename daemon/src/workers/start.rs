@@ -1,0 +1,143 @@
+//! From a program to a ready worker: forked if that is the same as a cold start, else cold.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use gpud_proto::v1::{self as pb, Cause};
+use gpud_wire::messages::{FromWorker, ToKeeper, ToWorker};
+use gpud_wire::{Channel, Identity};
+
+use super::tree::Tree;
+use super::worker::{Worker, activity_page};
+use super::{Context, Kind, Program, life, python_argv};
+use crate::devices::host;
+use crate::devices::meter::Meter;
+use crate::lock;
+
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub struct Job {
+    pub program: Program,
+    pub uid: u32,
+    pub owner: Option<Identity>,
+    pub gpus: Vec<String>,
+}
+
+enum Setback {
+    Unfit { reason: String, stale: bool },
+    Failed(pb::End),
+}
+
+impl From<io::Error> for Setback {
+    fn from(error: io::Error) -> Self {
+        Self::Failed(pb::End::new(
+            Cause::FailedToStart,
+            format!("cannot make its processes: {error}"),
+        ))
+    }
+}
+
+/// Starts a worker, and returns why it started cold if it did.
+///
+/// The worker is in `slot` from the moment that it could run anything, so that a caller who gives
+/// up on this future can still reclaim it.
+pub async fn start(
+    context: &Context,
+    job: &Job,
+    slot: &mut Option<Arc<Worker>>,
+) -> Result<Option<String>, pb::End> {
+    let mut cold_reason = None;
+    if let Kind::Python(python) = &job.program.kind {
+        match context.pool.take(job.uid, python, &job.program.env).await {
+            Err(reason) => cold_reason = Some(reason),
+            Ok((tree, origin)) => {
+                cold_reason = match begin(context, job, tree, false, slot).await {
+                    Ok(()) => return Ok(None),
+                    Err(Setback::Unfit { reason, stale }) => {
+                        if stale {
+                            context.pool.retire(&origin);
+                        }
+                        Some(reason)
+                    }
+                    // None of the user's code has run, so a cold start repeats nothing.
+                    Err(Setback::Failed(end)) => {
+                        Some(format!("a forked worker failed: {}", end.message))
+                    }
+                };
+                if let Some(unfit) = slot {
+                    unfit.tree.discard(&context.nursery.family).await;
+                }
+                *slot = None;
+            }
+        }
+    }
+    let cold = async { begin(context, job, context.nursery.cold().await?, true, slot).await };
+    match cold.await {
+        Ok(()) => Ok(cold_reason),
+        Err(Setback::Failed(end)) => Err(end),
+        Err(Setback::Unfit { reason, .. }) => Err(pb::End::new(Cause::FailedToStart, reason)),
+    }
+}
+
+async fn begin(
+    context: &Context,
+    job: &Job,
+    tree: Tree,
+    cold: bool,
+    slot: &mut Option<Arc<Worker>>,
+) -> Result<(), Setback> {
+    let Program { kind, env, cwd } = job.program.clone();
+    let survey = context.monitor.latest();
+    let meters = job.gpus.iter().map(|gpu| (gpu.clone(), Meter::new(survey.reading(gpu).ok())));
+    let worker = slot.insert(Arc::new(Worker {
+        activity: matches!(kind, Kind::Python(_)).then(activity_page).transpose()?,
+        meters: Mutex::new(meters.collect()),
+        inherited: if cold { 0 } else { host::anonymous_bytes(tree.worker.pid()).unwrap_or(0) },
+        began: Instant::now(),
+        tree,
+    }));
+    lock(&context.oom).sample();
+    let tree = &worker.tree;
+
+    let ((stdout_reader, stdout), (stderr_reader, stderr)) = (io::pipe()?, io::pipe()?);
+    let (keepers, workers) = Channel::pair()?;
+    let fds = [stdout_reader.as_fd(), stderr_reader.as_fd(), keepers.as_fd()];
+    tree.to_keeper.send(&ToKeeper::Assign { owner: job.owner }, &fds).await?;
+    if cold {
+        let (argv, keep_channel) = match &kind {
+            Kind::Python(python) => (python_argv(python, "cold_worker"), true),
+            Kind::Command(argv) => (argv.clone(), false),
+        };
+        let launch = ToWorker::Launch { argv, env: env.clone(), cwd: cwd.clone(), keep_channel };
+        tree.to_worker.send(&launch, &[stdout.as_fd(), stderr.as_fd()]).await?;
+    }
+    if let (Kind::Python(python), Some(page)) = (kind, &worker.activity) {
+        let fds = [stdout.as_fd(), stderr.as_fd(), workers.as_fd(), page.as_fd()];
+        // If this fails the worker has gone, and it or its keeper says why below.
+        let _ = tree.to_worker.send(&ToWorker::Start { env, cwd, path: python.path }, &fds).await;
+    }
+    drop((stdout, stderr, workers, stdout_reader, stderr_reader, keepers));
+
+    let failed = |reason| Setback::Failed(pb::End::new(Cause::FailedToStart, reason));
+    let answer = async {
+        match tree.to_worker.recv().await {
+            Ok(Some((FromWorker::Ready { .. }, _))) => Ok(()),
+            Ok(Some((FromWorker::Unfit { reason, stale }, _))) => {
+                Err(Setback::Unfit { reason, stale })
+            }
+            Ok(Some((FromWorker::Failed { reason } | FromWorker::Ruined { reason }, _))) => {
+                Err(failed(reason))
+            }
+            // A command's exec closes the channel.
+            Ok(None) if worker.activity.is_none() => Ok(()),
+            Ok(None) | Err(_) => {
+                let end = life::death(context, worker).await;
+                Err(Setback::Failed(pb::End { cause: Cause::FailedToStart.into(), ..end }))
+            }
+        }
+    };
+    let late = format!("its worker did not answer within {} s", START_TIMEOUT.as_secs());
+    tokio::time::timeout(START_TIMEOUT, answer).await.unwrap_or(Err(failed(late)))
+}

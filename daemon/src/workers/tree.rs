@@ -1,0 +1,155 @@
+//! A keeper with its worker and all that the worker starts: making one, and ending one.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use gpud_wire::messages::{FromKeeper, ToKeeper, Why};
+use gpud_wire::{AsyncChannel, Process};
+use rustix::process::Signal;
+
+use super::cgroup::{Cgroup, Cgroups};
+use super::family::{self, Claimed, Family};
+use crate::lock;
+
+const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What trees are made with.
+pub struct Nursery {
+    pub family: Family,
+    pub cgroups: Result<Cgroups, String>,
+}
+
+/// The channels of a tree that does not exist yet.
+pub struct Seed {
+    to_keeper: AsyncChannel,
+    to_worker: AsyncChannel,
+}
+
+pub struct Tree {
+    pub keeper: Claimed,
+    pub worker: Process,
+    pub cgroup: Option<Cgroup>,
+    pub to_keeper: AsyncChannel,
+    pub to_worker: AsyncChannel,
+    pub reports: Mutex<Reports>,
+}
+
+/// What the keeper has said so far.
+#[derive(Default)]
+pub struct Reports {
+    ending: Option<(Why, String)>,
+    swept: Option<u32>,
+}
+
+impl Seed {
+    /// Also returns the keeper's and the worker's ends.
+    pub fn new() -> io::Result<(Self, [OwnedFd; 2])> {
+        let (to_keeper, keepers) = AsyncChannel::pair()?;
+        let (to_worker, workers) = AsyncChannel::pair()?;
+        Ok((Self { to_keeper, to_worker }, [keepers, workers]))
+    }
+}
+
+impl Nursery {
+    /// A tree whose worker is `gpud launch`.
+    pub async fn cold(&self) -> io::Result<Tree> {
+        let (seed, [keepers, workers]) = Seed::new()?;
+        let _claim = self.family.spawn("keeper", keepers, Some(workers))?;
+        self.greet(seed, std::process::id()).await
+    }
+
+    /// Waits for a new keeper, a child of `parent`, and puts its worker into a cgroup.
+    ///
+    /// The keeper stays outside, so that it survives `cgroup.kill` to reap and to report.
+    pub async fn greet(&self, seed: Seed, parent: u32) -> io::Result<Tree> {
+        let Seed { to_keeper, to_worker } = seed;
+        let hello = tokio::time::timeout(HELLO_TIMEOUT, to_keeper.recv()).await??;
+        let Some((FromKeeper::Hello { keeper, worker }, _)) = hello else {
+            return Err(io::Error::other("the keeper did not start"));
+        };
+        let (keeper, worker) = (Process::open(keeper)?, Process::open(worker)?);
+        // The pids came from outside the daemon, which signals only what descends from it.
+        if gpud_wire::parent(keeper.pid()) != Some(parent)
+            || gpud_wire::parent(worker.pid()) != Some(keeper.pid())
+        {
+            return Err(io::Error::other("the keeper named processes that are not its own"));
+        }
+        let keeper = self.family.claim(keeper);
+        let cgroup = match &self.cgroups {
+            Ok(cgroups) => cgroups.enclose(worker.pid()).await,
+            Err(_) => None,
+        };
+        Ok(Tree { keeper, worker, cgroup, to_keeper, to_worker, reports: Mutex::default() })
+    }
+}
+
+impl Tree {
+    pub fn keeper_pid(&self) -> u32 {
+        self.keeper.process.pid()
+    }
+
+    /// The tree's processes, without the keeper.
+    pub fn members(&self) -> Vec<u32> {
+        match (self.keeper.process.has_exited(), self.worker.has_exited()) {
+            (false, _) => gpud_wire::descendants(self.keeper_pid()),
+            (true, false) => {
+                [vec![self.worker.pid()], gpud_wire::descendants(self.worker.pid())].concat()
+            }
+            (true, true) => Vec::new(),
+        }
+    }
+
+    /// Waits until the keeper says why the tree is ending, with the tail of standard error, or dies.
+    pub async fn ending(&self) -> Option<(Why, String)> {
+        while lock(&self.reports).ending.is_none() && self.hear_keeper().await {}
+        lock(&self.reports).ending.clone()
+    }
+
+    async fn hear_keeper(&self) -> bool {
+        let Ok(Some((report, _))) = self.to_keeper.recv().await else { return false };
+        match report {
+            FromKeeper::Ending { why, stderr_tail } => {
+                lock(&self.reports).ending = Some((why, stderr_tail))
+            }
+            FromKeeper::Swept { processes } => lock(&self.reports).swept = Some(processes),
+            FromKeeper::Hello { .. } => {}
+        }
+        true
+    }
+
+    /// Starts killing everything. This never waits.
+    pub fn kill(&self) {
+        if self.to_keeper.try_send(&ToKeeper::Kill, &[]).is_err() {
+            // There is no keeper to sweep. Find the children while they still have a parent.
+            self.members().into_iter().flat_map(Process::open).for_each(|member| member.kill());
+        }
+        self.cgroup.iter().for_each(Cgroup::kill);
+        self.worker.kill();
+        self.keeper.process.signal(Signal::CONT);
+    }
+
+    /// Waits, after [`Self::kill`], until no process is left. Returns how many the keeper reaped.
+    pub async fn gone(&self, family: &Family) -> Option<u32> {
+        while self.hear_keeper().await {}
+        self.keeper.process.exited().await;
+        self.worker.exited().await;
+        let swept = lock(&self.reports).swept;
+        if swept.is_none() {
+            family.sweep_orphans().await;
+        }
+        if let Some(cgroup) = &self.cgroup {
+            cgroup.emptied().await;
+            cgroup.remove();
+        }
+        family::reap();
+        swept
+    }
+
+    /// Ends a tree that never held a learner.
+    pub async fn discard(&self, family: &Family) {
+        self.kill();
+        let _ = tokio::time::timeout(Duration::from_secs(10), self.gone(family)).await;
+    }
+}

@@ -1,0 +1,100 @@
+//! A tree that holds a learner: what it is doing and what it holds.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use gpud_wire::Channel;
+use gpud_wire::messages::{ToKeeper, ToWorker};
+use rustix::fs::{MemfdFlags, SealFlags};
+
+use super::Context;
+use super::tree::Tree;
+use crate::devices::meter::{Meter, Subject};
+use crate::devices::{Survey, host};
+use crate::lock;
+
+pub struct Worker {
+    pub tree: Tree,
+    /// For a Python worker, a page whose first byte is 1 during a call. A message for each call
+    /// would wake the daemon and more than double the cost of a short one.
+    pub activity: Option<File>,
+    /// One for each of its GPUs, by id. With none, its device is `cpu`.
+    pub meters: Mutex<BTreeMap<String, Meter>>,
+    /// The host memory that it shared with its fork server at the start.
+    pub inherited: u64,
+    pub began: Instant,
+}
+
+pub fn activity_page() -> io::Result<File> {
+    let page = File::from(rustix::fs::memfd_create(
+        "gpud-activity",
+        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+    )?);
+    page.set_len(4096)?;
+    rustix::fs::fcntl_add_seals(&page, SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
+    Ok(page)
+}
+
+impl Worker {
+    pub fn gpus(&self) -> Vec<String> {
+        lock(&self.meters).keys().cloned().collect()
+    }
+
+    pub fn is_busy(&self) -> bool {
+        let mut flag = [0];
+        self.activity
+            .as_ref()
+            .is_none_or(|page| page.read_exact_at(&mut flag, 0).is_ok() && flag[0] == 1)
+    }
+
+    /// A socket for calls to a Python worker, or on which a command's output arrives.
+    pub fn connect(&self) -> io::Result<OwnedFd> {
+        let (workers, clients) = Channel::pair()?;
+        match self.activity {
+            Some(_) => self.tree.to_worker.try_send(&ToWorker::Connect, &[workers.as_fd()])?,
+            None => self.tree.to_keeper.try_send(&ToKeeper::Listen, &[workers.as_fd()])?,
+        }
+        Ok(clients.into())
+    }
+
+    /// Updates the meters, unless the worker has died: from then on the list no longer shows it.
+    pub fn observe(&self, survey: &Survey, context: &Context) {
+        let mut meters = lock(&self.meters);
+        if meters.is_empty() || self.tree.worker.has_exited() {
+            return;
+        }
+        let has_opened_cuda = &|| self.tree.members().into_iter().any(host::has_opened_cuda);
+        for (gpu, meter) in meters.iter_mut() {
+            if let Ok(reading) = survey.reading(gpu) {
+                let draining = context.drains.held_on(gpu);
+                meter.observe(
+                    reading,
+                    &Subject { keeper: self.tree.keeper_pid(), has_opened_cuda, draining },
+                );
+            }
+        }
+    }
+
+    /// What it holds on its GPUs, if each was read at `since` or later.
+    pub fn gpu_bytes(&self, since: Instant) -> Option<u64> {
+        lock(&self.meters)
+            .values()
+            .map(|meter| meter.bytes().filter(|_| meter.taken >= Some(since)))
+            .sum()
+    }
+
+    /// What it holds of host memory.
+    pub async fn host_bytes(&self, patience: Duration) -> Option<u64> {
+        let (worker, inherited, members) =
+            (self.tree.worker.pid(), self.inherited, self.tree.members());
+        let bytes =
+            tokio::task::spawn_blocking(move || host::private_bytes(worker, inherited, &members));
+        let bytes = tokio::time::timeout(patience, bytes).await.ok()?.ok()?;
+        bytes.filter(|_| !self.tree.worker.has_exited())
+    }
+}

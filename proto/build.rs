@@ -1,0 +1,23 @@
+/// Enum fields, which prost stores as integers, and the module that writes each as a word in JSON.
+const ENUM_FIELDS: &[(&str, &str)] = &[
+    ("OpenSessionRequest.tie", "tie"),
+    ("Learner.state", "state"),
+    ("End.cause", "cause"),
+    ("Receipt.outcome", "outcome"),
+    ("DeviceReceipt.outcome", "outcome"),
+    ("Event.kind", "event_kind"),
+];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo:rerun-if-changed=gpud");
+    let mut builder = tonic_prost_build::configure().btree_map(".").message_attribute(
+        ".",
+        "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]",
+    );
+    for (field, module) in ENUM_FIELDS {
+        let attribute = format!("#[serde(with = \"crate::words::{module}\")]");
+        builder = builder.field_attribute(format!(".gpud.v1.{field}"), attribute);
+    }
+    builder.compile_fds(protox::compile(["gpud/v1/gpud.proto"], ["."])?)?;
+    Ok(())
+}

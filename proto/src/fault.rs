@@ -1,0 +1,88 @@
+//! The one shape of an error: what happened, and what to do about it.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+/// An error as users see it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Fault {
+    code: i32,
+    /// What happened.
+    pub message: String,
+    /// What to do about it. Empty if there is nothing useful to say.
+    pub hint: String,
+}
+
+impl Fault {
+    /// An error with a gRPC status code.
+    pub fn new(code: Code, message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { code: code.into(), message: message.into(), hint: hint.into() }
+    }
+
+    /// The request is wrong whatever the state of the machine.
+    pub fn invalid(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::new(Code::InvalidArgument, message, hint)
+    }
+
+    /// The request cannot be served until something about the machine changes.
+    pub fn precondition(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::new(Code::FailedPrecondition, message, hint)
+    }
+
+    /// The thing named does not exist.
+    pub fn not_found(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::new(Code::NotFound, message, hint)
+    }
+
+    /// The daemon is gone or going; a later attempt may work.
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(Code::Unavailable, message, "try again; `gpud doctor` checks the daemon")
+    }
+
+    /// The operating system refused something that gpud needs.
+    pub fn system(doing: &str, error: impl std::fmt::Display) -> Self {
+        let hint = "check free memory, and the limits on processes and open files (`ulimit -a`)";
+        Self::new(Code::Internal, format!("cannot {doing}: {error}"), hint)
+    }
+
+    /// The gRPC status code.
+    pub fn code(&self) -> Code {
+        self.code.into()
+    }
+}
+
+impl From<Fault> for Status {
+    fn from(fault: Fault) -> Self {
+        let code = fault.code();
+        let reason = format!("{code:?}").to_uppercase();
+        let metadata = HashMap::from([("hint".to_owned(), fault.hint)]);
+        let details = ErrorDetails::with_error_info(reason, "gpud", metadata);
+        Status::with_error_details(code, fault.message, details)
+    }
+}
+
+impl From<Status> for Fault {
+    fn from(status: Status) -> Self {
+        match status.get_details_error_info() {
+            Some(mut info) => {
+                let hint = info.metadata.remove("hint").unwrap_or_default();
+                Self::new(status.code(), status.message(), hint)
+            }
+            None if status.code() == Code::Unimplemented => Self::precondition(
+                "the daemon does not know this call: it is another version or another program",
+                "run `gpud stop` with the gpud that started it, or upgrade it",
+            ),
+            None if status.code() == Code::OutOfRange => {
+                Self::invalid(status.message(), "send a smaller request")
+            }
+            // Without details it did not come from the daemon, so the transport failed.
+            None => {
+                Self::unavailable(format!("lost contact with the daemon: {}", status.message()))
+            }
+        }
+    }
+}

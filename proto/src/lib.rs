@@ -1,0 +1,26 @@
+//! The `gpud.v1` schema, and the error type that travels with it.
+
+mod fault;
+mod words;
+
+pub use fault::Fault;
+pub use tonic::Code;
+
+/// Generated from `gpud/v1/gpud.proto`.
+pub mod v1 {
+    tonic::include_proto!("gpud.v1");
+}
+
+/// The protocol revision of this release. It rises when a client needs something new of the daemon.
+pub const PROTOCOL: u32 = 1;
+/// This release.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The id and name of the device whose memory is host RAM.
+pub const CPU: &str = "cpu";
+
+impl v1::End {
+    /// An end with no exit status.
+    pub fn new(cause: v1::Cause, message: impl Into<String>) -> Self {
+        Self { cause: cause.into(), message: message.into(), ..Self::default() }
+    }
+}

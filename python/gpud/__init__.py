@@ -1,0 +1,58 @@
+"""Train in a worker, destroy it, and get every byte of GPU memory back.
+
+learn = gpud.learner(make_trainer, gpud.share(data))
+learn.fit(epochs=3)
+print(learn.destroy())
+"""
+
+from gpud._client.api import apply, destroy, fetch, info, learner, share, status
+from gpud._client.handle import Handle
+from gpud._client.isolated import Isolated, isolated
+from gpud._client.proxy import Proxy
+from gpud._client.receipt import DeviceReceipt, Receipt
+from gpud._client.status import Device, HandleInfo, LearnerInfo, Status, UnmanagedProcess
+from gpud._errors import (
+    DaemonError,
+    Error,
+    HandleReleased,
+    HostMemoryError,
+    InvalidRequest,
+    LearnerDestroyed,
+    RemoteError,
+    TransferError,
+    Warning,
+    WorkerDied,
+)
+from gpud._version import __version__
+
+__all__ = [
+    "DaemonError",
+    "Device",
+    "DeviceReceipt",
+    "Error",
+    "Handle",
+    "HandleInfo",
+    "HandleReleased",
+    "HostMemoryError",
+    "InvalidRequest",
+    "Isolated",
+    "LearnerDestroyed",
+    "LearnerInfo",
+    "Proxy",
+    "Receipt",
+    "RemoteError",
+    "Status",
+    "TransferError",
+    "UnmanagedProcess",
+    "Warning",
+    "WorkerDied",
+    "__version__",
+    "apply",
+    "destroy",
+    "fetch",
+    "info",
+    "isolated",
+    "learner",
+    "share",
+    "status",
+]

@@ -1,0 +1,112 @@
+"""The functions that users call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, overload
+
+from gpud._client import handle, session
+from gpud._client.handle import Handle
+from gpud._client.learner import Learner, Request, label_of
+from gpud._client.options import Options
+from gpud._client.proxy import LearnerProxy, Proxy, State
+from gpud._client.receipt import Receipt
+from gpud._client.status import LearnerInfo, Status, parse_learner, parse_status
+from gpud._errors import InvalidRequest
+from gpud._wire import diagnosis
+from gpud._wire.datagrams import Fd
+from gpud._wire.pickling import Pickler
+from gpud._wire.protocols import is_factory, not_a_factory
+
+T = TypeVar("T")
+
+
+def learner(
+    model: object,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    device: object = None,
+    gpus: int = 1,
+) -> LearnerProxy:
+    """Puts `model` into a new worker process, and returns a proxy for it.
+
+    A function, class or partial is called there with `args` and `kwargs`. Any other object, or the
+    value of a handle, is copied there.
+
+    A learner of this session that already has `name` is destroyed first. `device` is "cpu", "cuda",
+    "cuda:N", a UUID or a list of them; without it, the `gpus` visible GPUs with the most free
+    memory are taken. In the worker they are cuda:0, cuda:1 and so on.
+    """
+    options = Options(name, device, gpus)
+    if (args or kwargs) and not is_factory(model) and not isinstance(model, Handle):
+        raise not_a_factory(model)
+    request = Request(None, "create", model, args, dict(kwargs or {}))
+    made = Learner(options, label_of(model))
+    try:
+        proxy: LearnerProxy = made.send(request)
+    except BaseException:
+        made.destroy()
+        raise
+    return proxy
+
+
+def _state(proxy: object, function: str) -> State:
+    if not isinstance(proxy, Proxy):
+        raise InvalidRequest(
+            f"gpud.{function} takes a proxy, and this {type(proxy).__name__} is in your own process",
+            "pass what gpud.learner returned, or an object reached through it",
+        )
+    return proxy._gpud_state
+
+
+def destroy(learner: Proxy) -> Receipt:
+    """Kills a learner's worker, waits until its memory is back, and says what was freed.
+
+    It works in every state, from any thread, and through any of the learner's proxies. A second
+    destroy returns the same receipt.
+    """
+    return _state(learner, "destroy").learner.destroy()
+
+
+def apply(proxy: Proxy, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs `fn(obj, *args, **kwargs)` in the worker, where `obj` is what `proxy` stands for."""
+    state = _state(proxy, "apply")
+    return state.learner.call("apply", state.key, fn, args, kwargs)
+
+
+def fetch(proxy: Proxy) -> Any:
+    """A copy of a worker's object in this process, with every tensor on the CPU."""
+    state = _state(proxy, "fetch")
+    return state.learner.call("fetch", state.key)
+
+
+@overload
+def share(value: Proxy) -> Handle[Any]: ...
+@overload
+def share(value: T) -> Handle[T]: ...
+def share(value: object) -> Handle[Any]:
+    """Copies a value once into host memory, where every worker can map it.
+
+    Given a proxy, it stores the worker's object without passing it through this process.
+    """
+    if isinstance(value, Handle):
+        return value
+    if isinstance(value, Proxy):
+        state = value._gpud_state
+        memfd = state.learner.exchange(Request(state.learner, "share", state.key))
+        assert isinstance(memfd, Fd)
+        return handle.store(memfd, state.type_name)
+    hint = "share only the data, and create that part inside the worker"
+    pickler = diagnosis.pickle_or_explain(value, Pickler, lambda: [("value", value)], hint)
+    return handle.store(pickler.parts.write_memfd(), label_of(value), pickler.handles)
+
+
+def info(learner: Proxy) -> LearnerInfo:
+    """A learner's id, name, process, state, devices and memory. It never waits for a call."""
+    return parse_learner(_state(learner, "info").learner.describe())
+
+
+def status() -> Status:
+    """The machine: its devices, and everyone's learners and handles."""
+    return parse_status(session.current().ask("status"))

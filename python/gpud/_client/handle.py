@@ -1,0 +1,98 @@
+"""Values that are copied once into host memory, and outlive every worker."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from gpud._client import session
+from gpud._errors import HandleReleased, TransferError
+from gpud._units import format_bytes
+from gpud._wire import pickling
+from gpud._wire.datagrams import Fd
+
+T = TypeVar("T", covariant=True)
+
+
+class Handles:
+    """Resolves the handles in a value that is loaded in a client."""
+
+    def open_handle(self, handle_id: str) -> Fd:
+        try:
+            with session.current().exchange("open", id=handle_id) as (_, fds):
+                return fds[0]
+        except session.NotFound as error:
+            raise HandleReleased(*error.args) from None
+
+    def resolve(self, *reference: Any) -> object:
+        raise TransferError("a shared value cannot hold a proxy")
+
+
+class Handle(Generic[T]):
+    """A value made by `gpud.share`. In a worker, a handle that is passed or captured is the value.
+
+    It lasts until it is released, its last reference is dropped, or its session ends.
+    """
+
+    def __init__(self, id: str, nbytes: int) -> None:
+        self.id = id
+        self.nbytes = nbytes
+        self._released = False
+        self._needs: Sequence[object] = ()
+
+    def get(self) -> T:
+        """The value, in this process. Arrays are mapped, and writes to them stay private."""
+        self._check()
+        value: T = pickling.load_handle(self.id, Handles())
+        return value
+
+    def release(self) -> None:
+        """Frees the memory, once no worker has it mapped. Releasing twice is harmless."""
+        self._released, self._needs = True, ()
+        try:
+            session.current().ask("release", id=self.id)
+        except session.NotFound:
+            return
+
+    def __enter__(self) -> Handle[T]:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def __repr__(self) -> str:
+        size = "released" if self._released else format_bytes(self.nbytes)
+        return f"<gpud handle {self.id}, {size}>"
+
+    def __copy__(self) -> Handle[T]:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Handle[T]:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For other processes of this user. The copy does not keep the value alive."""
+        return Handle, (self.id, self.nbytes)
+
+    def _gpud_reduce_(self, pickler: pickling.Pickler) -> tuple[Any, ...]:
+        self._check()
+        pickler.handles.append(self)
+        return pickling.handle_value, (self.id,)
+
+    def _check(self) -> None:
+        if self._released:
+            raise HandleReleased(f"handle {self.id} has been released", "share the value again")
+
+
+def store(memfd: Fd, label: str, needs: Sequence[object] = ()) -> Handle[Any]:
+    """`needs` are the handles inside the value."""
+    owner = session.current()
+    try:
+        with owner.exchange("store", memfd, label=label) as (stored, _):
+            handle: Handle[Any] = Handle(stored["id"], stored["nbytes"])
+            handle._needs = needs
+            weakref.finalize(handle, owner.notify, "release", handle.id).atexit = False
+    finally:
+        memfd.close()
+    return handle

@@ -1,0 +1,110 @@
+"""Functions that run in a fresh worker each time they are called."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from gpud._client.learner import Learner, Request, label_of
+from gpud._client.options import Options
+from gpud._client.receipt import Receipt
+from gpud._errors import InvalidRequest, warn
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Isolated(Generic[P, R]):
+    """A function made by `gpud.isolated`."""
+
+    __wrapped__: Callable[P, R]
+    #: The receipt of the call that finished last.
+    last_receipt: Receipt | None = None
+
+    def __init__(self, function: Callable[P, R], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._options = options
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> R:
+        function = _Unwrapped(self) if self._is_importable() else self.__wrapped__
+        request = Request(None, "run", function, args, kwargs)
+        label = label_of(self.__wrapped__)
+        learner = Learner(self._options, label, shares_name=True)
+        try:
+            result: R = learner.send(request)
+        finally:
+            self.last_receipt = receipt = learner.destroy()
+            # No one asked for this receipt, so bad news must not depend on its being read.
+            if receipt.outcome == "not freed":
+                warn(f"after {label}: {receipt}")
+        return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., R]:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._is_importable():
+            return _look_up, self._address()
+        # The function may refer to this object, so it comes after this object exists.
+        return object.__new__, (Isolated,), {**vars(self), "last_receipt": None}
+
+    def __repr__(self) -> str:
+        return f"<gpud isolated function {label_of(self.__wrapped__)}>"
+
+    def _address(self) -> tuple[str, str]:
+        return self.__module__, getattr(self, "__qualname__", "")
+
+    def _is_importable(self) -> bool:
+        module, name = self._address()
+        try:
+            return module != "__main__" and module in sys.modules and _look_up(module, name) is self
+        except AttributeError:
+            return False
+
+
+class _Unwrapped:
+    """Pickles as a decorated module-level function, which cannot be found under its own name."""
+
+    def __init__(self, isolated: Isolated[..., Any]) -> None:
+        self._isolated = isolated
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._isolated, "__wrapped__")
+
+
+def _look_up(module: str, name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+
+
+@overload
+def isolated(
+    function: Callable[P, R], /, *, name: str | None = None, device: object = None, gpus: int = 1
+) -> Isolated[P, R]: ...
+@overload
+def isolated(
+    *, name: str | None = None, device: object = None, gpus: int = 1
+) -> Callable[[Callable[P, R]], Isolated[P, R]]: ...
+def isolated(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    device: object = None,
+    gpus: int = 1,
+) -> Any:
+    """Makes each call of a function run in a fresh worker, which is destroyed before it returns.
+
+    The result is a copy, with every tensor on the CPU. The options are those of `gpud.learner`,
+    except that calls never replace each other, whatever their name.
+    """
+    options = Options(name, device, gpus)
+    if function is None:
+        return lambda function: Isolated(function, options)
+    if not callable(function):
+        hint = f"options go by keyword: @gpud.isolated(device={function!r})"
+        raise InvalidRequest(f"gpud.isolated takes a function, not {function!r}", hint)
+    return Isolated(function, options)

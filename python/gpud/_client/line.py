@@ -1,0 +1,181 @@
+"""The socket to one worker: calls, their output, and the Ctrl-C rule."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import logging
+import os
+import select
+import socket
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from typing import TextIO
+
+from gpud._client.context import Context
+from gpud._client.handle import Handles
+from gpud._errors import Error
+from gpud._wire import channel, frames, pickling
+from gpud._wire.datagrams import Fd
+from gpud._wire.frames import Frame
+from gpud._wire.payload import Payload
+
+
+class HungUp(Exception):
+    """The worker has gone. The daemon knows why."""
+
+
+class Line:
+    def __init__(self, sock: socket.socket, context: Context) -> None:
+        self.sock = sock
+        #: Held by whoever reads the socket: a calling thread, or the one that prints idle output.
+        self.lock = threading.RLock()
+        self.in_call = False
+        self._context = context
+        self._number = 0
+        self._released: list[tuple[int, int]] = []
+        #: Replies to abandoned calls. The proxies in them must still be released.
+        self.unclaimed: list[Frame] = []
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {kind: decoder("replace") for kind in (frames.STDOUT, frames.STDERR)}
+        bell, self._bell = map(Fd, os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK))
+        with contextlib.suppress(OSError):
+            frames.send(sock, frames.HELLO, fds=[bell])
+
+    @property
+    def is_open(self) -> bool:
+        return self.sock.fileno() >= 0
+
+    def call(self, body: Payload, on_second_interrupt: Callable[[], None]) -> Frame:
+        """Sends a call and returns its reply."""
+        with self.lock:
+            if self.in_call:
+                raise Error("a learner cannot be called from inside a call to it")
+            self._number = number = self._number + 1
+            try:
+                self.in_call = True
+                self._send_call(number, body)
+                return self._await(number, (frames.RESULT, frames.RAISED))
+            except KeyboardInterrupt:
+                if (reply := self._interrupt(number, on_second_interrupt)) is not None:
+                    return reply
+                raise
+            except HungUp:
+                self.close()
+                raise
+            except BaseException:
+                # Such as a timeout raised by an alarm. The late reply is known by its number.
+                self._ring(number)
+                raise
+            finally:
+                self.in_call = False
+
+    def release(self, key: int, count: int) -> None:
+        """Tells the worker of a dropped proxy. It never blocks, so a finalizer may call it."""
+        try:
+            frames.send(self.sock, frames.RELEASE, body=struct.pack("<QQ", key, count), wait=False)
+        except BlockingIOError:
+            self._released.append((key, count))
+        except OSError:
+            return
+
+    def drain(self, most: int = 64) -> None:
+        """Shows output that has arrived between calls. The caller holds the lock."""
+        with contextlib.suppress(BlockingIOError):
+            for _ in range(most if self.is_open else 0):
+                if (frame := frames.receive(self.sock, wait=False)) is None:
+                    return self.close()
+                self._deal_with(frame)
+
+    def close(self) -> None:
+        self.sock.close()
+        self._bell.close()
+
+    def _send_call(self, number: int, body: Payload) -> None:
+        while self._released:
+            self._send(frames.RELEASE, 0, struct.pack("<QQ", *self._released.pop()))
+        if changes := self._context.changes():
+            self._send(frames.CONTEXT, 0, pickling.Pickler().pickle(changes).pack())
+            self._context.sent(changes)
+        self._send(frames.CALL, number, body)
+        if isinstance(body, Fd):
+            body.close()
+
+    def _send(self, kind: int, number: int, body: Payload = b"") -> None:
+        if not self.is_open:
+            raise HungUp
+        # After a hang-up the worker's last words are still to be read, and then the end is.
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            while True:
+                try:
+                    return frames.send(self.sock, kind, number, body, wait=False)
+                except BlockingIOError:
+                    self._make_room()
+
+    def _make_room(self) -> None:
+        """The worker may be waiting for its output to be read before it reads more from us."""
+        either = select.poll()
+        either.register(self.sock, select.POLLIN | select.POLLOUT)
+        either.poll()
+        self.drain()
+        if not self.is_open:
+            raise HungUp
+
+    def _await(self, number: int, kinds: tuple[int, ...]) -> Frame:
+        while (frame := frames.receive(self.sock)) is not None:
+            if frame.number == number and frame.kind in kinds:
+                return frame
+            self._deal_with(frame)
+        raise HungUp
+
+    def _ring(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._bell.fileno(), frames.CALL_NUMBER.pack(number))
+
+    def _interrupt(self, number: int, on_second_interrupt: Callable[[], None]) -> Frame | None:
+        """Stops the call. Returns its reply only if the user's code handled the interrupt."""
+        try:
+            self._ring(number)
+            # The interrupt may have cost us the reply itself, so wait for one that follows it.
+            self._send(frames.SYNC, number)
+            self._await(number, (frames.SYNC,))
+        except HungUp:
+            self.close()
+        except KeyboardInterrupt:
+            on_second_interrupt()
+            raise
+        last = self.unclaimed[-1] if self.unclaimed else None
+        if last is not None and last.number == number and last.flags & frames.HANDLED_INTERRUPT:
+            return self.unclaimed.pop()
+        return None
+
+    def _deal_with(self, frame: Frame) -> None:
+        if frame.kind in self._decoders:
+            stream = sys.stdout if frame.kind == frames.STDOUT else sys.stderr
+            _show(stream, self._decoders[frame.kind].decode(frame.data))
+        elif frame.kind == frames.NEED_HANDLE:
+            with frame.fds[0].into_socket() as asker, contextlib.suppress(BrokenPipeError):
+                try:
+                    channel.send(asker, "", [Handles().open_handle(frame.data.decode())])
+                except Error as error:
+                    channel.send(asker, str(error))
+        elif frame.kind == frames.LOG:
+            logger, fields = pickling.load(frame.body, Handles())
+            record = logging.makeLogRecord(fields)
+            for handler in logging.getLogger(logger).handlers:
+                if record.levelno >= handler.level:
+                    handler.handle(record)
+        elif frame.kind == frames.RESULT:
+            self.unclaimed.append(frame)
+
+
+def _show(stream: TextIO | None, text: str) -> None:
+    if stream is None or not text:
+        return
+    try:
+        stream.write(text)
+    except UnicodeEncodeError as error:
+        stream.write(text.encode(error.encoding, "replace").decode(error.encoding))
+    stream.flush()

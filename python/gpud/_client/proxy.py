@@ -1,0 +1,178 @@
+"""Stand-ins for objects that live in a worker."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from gpud._client.receipt import Receipt
+from gpud._errors import Error, TransferError
+from gpud._wire import pickling
+from gpud._wire.protocols import ROOT, Marker
+
+if TYPE_CHECKING:
+    from gpud._client.learner import Learner
+
+#: Tools probe objects for special names. Only these are worth a call to a worker that may be busy.
+_FORWARDED_DUNDERS = ("__name__", "__qualname__")
+
+
+@dataclass
+class State:
+    learner: Learner
+    key: int
+    type_name: str
+    #: How many times the worker has sent this object.
+    count: int = 0
+    #: The attributes that are known to be methods.
+    methods: set[str] = field(default_factory=set)
+
+    def __del__(self) -> None:
+        if self.key != ROOT:
+            self.learner.line.release(self.key, self.count)
+
+
+class Proxy:
+    """An object in a worker. Calls, attributes, items and operators are forwarded to it."""
+
+    __slots__ = ("__weakref__", "_gpud_state")
+    _gpud_state: State
+
+    def __getattr__(self, name: str) -> Any:
+        state = self._gpud_state
+        if name not in state.methods:
+            is_special = name.startswith(("__", "_ipython_", "_repr_")) and name.endswith("_")
+            if is_special and name not in _FORWARDED_DUNDERS:
+                raise AttributeError(f"a gpud proxy does not forward {name!r}; use gpud.apply")
+            value = state.learner.call("attribute", state.key, name)
+            if value is not Marker.METHOD:
+                return value
+            state.methods.add(name)
+        return Method(self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        state = self._gpud_state
+        state.methods.discard(name)
+        state.learner.call("apply", state.key, setattr, (name, value), {})
+
+    def __delattr__(self, name: str) -> None:
+        state = self._gpud_state
+        state.methods.discard(name)
+        state.learner.call("apply", state.key, delattr, (name,), {})
+
+    def __dir__(self) -> list[str]:
+        state = self._gpud_state
+        return sorted(
+            {*(state.learner.call_if_idle(dir, state.key) or state.methods), *dir(type(self))}
+        )
+
+    def __repr__(self) -> str:
+        state = self._gpud_state
+        text = state.learner.call_if_idle(repr, state.key)
+        return text or f"<gpud proxy of a {state.type_name} in {state.learner.title}>"
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TransferError(
+            f"this {self._gpud_state.type_name} is in a worker, and cannot be pickled or copied",
+            "gpud.fetch(proxy) copies it here; gpud.apply(proxy, torch.save, path) saves it there",
+        )
+
+    def _gpud_reduce_(self, pickler: pickling.Pickler) -> tuple[Any, ...]:
+        state = self._gpud_state
+        if pickler.destination is not state.learner:
+            raise TransferError(
+                f"this {state.type_name} is in {state.learner.title}, and cannot be sent elsewhere",
+                "send gpud.share(proxy) or gpud.fetch(proxy) instead",
+            )
+        return pickling.resolve, (state.key,)
+
+    if TYPE_CHECKING:
+        # Each proxy's class gets those special methods that its object has.
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+        def __len__(self) -> int: ...
+        def __iter__(self) -> Iterator[Any]: ...
+        def __getitem__(self, key: Any) -> Any: ...
+        def __setitem__(self, key: Any, value: Any) -> None: ...
+
+
+class LearnerProxy(Proxy):
+    """The object that `gpud.learner` made. Of all names it keeps only `destroy` and `purge`."""
+
+    __slots__ = ()
+
+    def destroy(self) -> Receipt:
+        """Kills the worker, waits until its memory is back, and says what was freed."""
+        return self._gpud_state.learner.destroy()
+
+    def purge(self) -> NoReturn:
+        """Reserved for freeing the device while keeping the model."""
+        raise Error(
+            "this release of gpud cannot purge a learner",
+            "use `saved = gpud.share(learn)`, destroy the learner, then `gpud.learner(saved)`",
+        )
+
+    def __enter__(self) -> LearnerProxy:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.destroy()
+
+    def __repr__(self) -> str:
+        state = self._gpud_state
+        devices = ", ".join(device["name"] for device in state.learner.facts["devices"])
+        where = (
+            f"on {devices}"
+            if state.learner.line.is_open and not state.learner.has_ended
+            else "ended"
+        )
+        return f"<gpud {state.learner.title}: {state.type_name}, {where}>"
+
+
+class Method:
+    """A method of an object in a worker."""
+
+    __slots__ = ("__name__", "__self__")
+
+    def __init__(self, owner: Proxy, name: str) -> None:
+        self.__self__, self.__name__ = owner, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        state = self.__self__._gpud_state
+        return state.learner.call("method", state.key, self.__name__, args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"<gpud method {self.__self__._gpud_state.type_name}.{self.__name__}>"
+
+    def _gpud_reduce_(self, pickler: pickling.Pickler) -> tuple[Any, ...]:
+        return getattr, (self.__self__, self.__name__)
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    def special(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
+        if name == "__exit__":
+            args = (*args[:2], None)  # a traceback cannot travel
+        state = self._gpud_state
+        return state.learner.call("method", state.key, name, args, kwargs)
+
+    special.__name__ = special.__qualname__ = name
+    return special
+
+
+@functools.lru_cache(maxsize=256)
+def _proxy_class(base: type[Proxy], special: tuple[str, ...]) -> type[Proxy]:
+    members = {name: _forward(name) for name in special if name not in vars(base)}
+    fixed = {
+        "__slots__": (),
+        "__module__": "gpud",
+        "__doc__": base.__doc__,
+        "__hash__": object.__hash__,
+    }
+    return type(base.__name__, (base,), members | fixed)
+
+
+def make_proxy(learner: Learner, key: int, type_name: str, special: tuple[str, ...]) -> Proxy:
+    proxy = _proxy_class(LearnerProxy if key == ROOT else Proxy, special)()
+    object.__setattr__(proxy, "_gpud_state", State(learner, key, type_name))
+    return proxy

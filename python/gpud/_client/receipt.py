@@ -1,0 +1,69 @@
+"""What a destroy proved."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar
+
+from gpud._units import format_bytes, format_seconds
+
+T = TypeVar("T")
+
+
+def from_json(cls: type[T], message: dict[str, Any], **given: object) -> T:
+    """Builds a dataclass from the fields of the daemon's message that it has."""
+    names = [field.name for field in fields(cls)]  # type: ignore[arg-type]
+    return cls(**{name: given[name] if name in given else message[name] for name in names})
+
+
+@dataclass(frozen=True, repr=False)
+class _Figures:
+    outcome: Literal["verified", "not freed", "unknown"]
+    #: Why the outcome is not verified, or why a figure is missing.
+    reason: str | None
+    freed_bytes: int | None
+    residual_bytes: int | None
+    #: How many processes ended.
+    processes: int | None
+    seconds: float
+
+    @property
+    def verified(self) -> bool:
+        """Whether the processes have exited and the device agrees that their memory is back."""
+        return self.outcome == "verified"
+
+    def _sentence(self, devices: list[str]) -> str:
+        freed = "an unknown amount" if self.freed_bytes is None else format_bytes(self.freed_bytes)
+        place = f" on {', '.join(devices)}" if devices else ""
+        text = f"freed {freed}{place} in {format_seconds(self.seconds)}, {self.outcome}"
+        if self.outcome == "not freed" and self.residual_bytes is not None:
+            text += f" ({format_bytes(self.residual_bytes)} left)"
+        return f"{text}: {self.reason}" if self.reason else text
+
+
+@dataclass(frozen=True, repr=False)
+class DeviceReceipt(_Figures):
+    """What a destroy proved on one device. A figure that is unknown is None."""
+
+    #: "cpu", or "cuda:N" as the learner's creator numbers it.
+    device: str
+    #: "cpu", or the GPU's UUID.
+    id: str
+
+    def __repr__(self) -> str:
+        return self._sentence([self.device])
+
+
+@dataclass(frozen=True, repr=False)
+class Receipt(_Figures):
+    """What a destroy proved, over all of a learner's devices. A figure that is unknown is None."""
+
+    devices: tuple[DeviceReceipt, ...]
+
+    def __repr__(self) -> str:
+        return self._sentence([each.device for each in self.devices])
+
+
+def parse_receipt(message: dict[str, Any]) -> Receipt:
+    devices = tuple(from_json(DeviceReceipt, each) for each in message["devices"])
+    return from_json(Receipt, message, devices=devices)

@@ -1,0 +1,165 @@
+"""This process's session with the daemon, reached through a `gpud bridge` child."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from gpud._client.binary import find_binary
+from gpud._errors import DaemonError, Error, InvalidRequest
+from gpud._version import PROTOCOL
+from gpud._wire import channel, datagrams
+from gpud._wire.datagrams import Fd
+
+_INVALID_ARGUMENT, _NOT_FOUND = 3, 5
+
+
+class NotFound(DaemonError):
+    """The daemon does not know the learner or handle."""
+
+
+class Session:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self._id: str | None = None
+        self._lock = threading.RLock()
+        self._bridge: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        #: One for each request in flight.
+        self._users: set[object] = set()
+        #: Notices that found no bridge.
+        self._unsent: list[dict[str, str]] = []
+
+    def ask(self, op: str, **fields: Any) -> Any:
+        with self.exchange(op, **fields) as (answer, _):
+            return answer
+
+    @contextlib.contextmanager
+    def exchange(
+        self, op: str, attachment: Fd | None = None, **fields: object
+    ) -> Iterator[tuple[Any, list[Fd]]]:
+        """Yields the answer. What the request made is undone unless the block completes."""
+        ours, theirs = datagrams.pair()
+        with ours, self._using():
+            self._send({"op": op, **fields}, [theirs, attachment] if attachment else [theirs])
+            theirs.close()
+            answer, fds = channel.receive(ours)
+            if answer is None:
+                raise DaemonError("gpud's helper process ended during a request", "try again")
+            if "Err" in answer:
+                raise _error(**answer["Err"])
+            if isinstance(answer["Ok"], dict):
+                self._id = answer["Ok"].get("session", self._id)
+            yield answer["Ok"], fds
+            with contextlib.suppress(OSError):
+                channel.send(ours, "kept")
+
+    @contextlib.contextmanager
+    def _using(self) -> Iterator[None]:
+        user = object()
+        self._users.add(user)
+        try:
+            yield
+        except Error:
+            # If nothing depends on this bridge, the next should see a corrected GPUD_SOCKET.
+            with self._lock:
+                if self._id is None and self._users == {user}:
+                    self._dismiss()
+            raise
+        finally:
+            self._users.discard(user)
+
+    def notify(self, op: str, id: str) -> None:
+        """Sends a request that has no answer. It takes no lock, so a finalizer may call it."""
+        if self.pid != os.getpid() or self._bridge is None:
+            return
+        try:
+            channel.send(self._bridge[1], {"op": op, "id": id})
+        except OSError:
+            self._unsent.append({"op": op, "id": id})
+
+    def _send(self, message: object, fds: list[Fd]) -> None:
+        with self._lock:
+            if self._bridge is not None:
+                with contextlib.suppress(BrokenPipeError, ConnectionError):
+                    return channel.send(self._bridge[1], message, fds)
+                self._dismiss()
+            self._bridge = self._start_bridge()
+            while self._unsent:
+                channel.send(self._bridge[1], self._unsent.pop())
+            channel.send(self._bridge[1], message, fds)
+
+    def _start_bridge(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        command = [find_binary(), "bridge", "--protocol", str(PROTOCOL), "--label", _label()]
+        ours, theirs = datagrams.pair()
+        try:
+            # In a session of its own, so that Ctrl-C in the terminal does not reach it.
+            bridge = subprocess.Popen(
+                command + (["--resume", self._id] if self._id else []),
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        except OSError as error:
+            ours.close()
+            hint = "run `pip install --force-reinstall gpud`, and check GPUD_BINARY if it is set"
+            raise DaemonError(f"cannot run {command[0]}: {error.strerror}", hint) from None
+        finally:
+            theirs.close()
+        return bridge, ours
+
+    def _dismiss(self) -> None:
+        if self._bridge is not None:
+            (bridge, sock), self._bridge = self._bridge, None
+            sock.close()
+            bridge.kill()
+            bridge.wait()
+
+    def close(self) -> None:
+        """Waits for the memory, so that the next program in a shell script finds it free."""
+        with contextlib.suppress(Error, OSError):
+            if self._id is not None:
+                self.ask("close")
+        self._dismiss()
+
+    def abandon(self) -> None:
+        """In a forked child, which must neither use nor end its parent's session."""
+        if self._bridge is not None:
+            self._bridge[0].returncode = 0
+            self._bridge[1].close()
+
+
+def _error(code: int, message: str, hint: str) -> Error:
+    return {_INVALID_ARGUMENT: InvalidRequest, _NOT_FOUND: NotFound}.get(code, DaemonError)(
+        message, hint
+    )
+
+
+def _label() -> str:
+    program = os.environ.get("JPY_SESSION_NAME") or next(iter(sys.argv), "")
+    name = os.path.basename(program).encode(errors="replace").decode()
+    return "python" if name in ("", "-", "-c") else name
+
+
+_current = Session()
+
+
+def current() -> Session:
+    return _current
+
+
+def _after_fork() -> None:
+    global _current
+    _current.abandon()
+    _current = Session()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(lambda: _current.close())

@@ -1,0 +1,155 @@
+"""The machine and its learners, as the daemon describes them. A figure that is unknown is None."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpud._client.receipt import Receipt, from_json, parse_receipt
+from gpud._units import format_bytes
+
+
+@dataclass(frozen=True)
+class LearnerInfo:
+    id: str
+    name: str | None
+    #: What it was made from, such as the factory's name.
+    label: str
+    #: The Python worker's process id.
+    pid: int | None
+    #: "queued", "starting", "ready", "busy", "draining" or "ended".
+    state: str
+    #: "cpu", or each "cuda:N" as the learner's creator numbers it.
+    devices: list[str]
+    used_bytes: int | None
+    #: Why it did not come from a fork server, if it did not.
+    cold_reason: str | None
+    #: Why it has ended, if it has.
+    cause: str | None
+    receipt: Receipt | None
+
+
+@dataclass(frozen=True)
+class UnmanagedProcess:
+    """A process on a GPU that gpud did not start."""
+
+    pid: int
+    used_bytes: int | None
+    command: str | None
+    uid: int | None
+
+
+@dataclass(frozen=True)
+class Device:
+    #: "cpu", or the GPU's UUID.
+    id: str
+    #: "cpu", or "cuda:N" as nvidia-smi numbers it.
+    name: str
+    model: str
+    total_bytes: int | None
+    used_bytes: int | None
+    free_bytes: int | None
+    #: Memory of ended learners that has not come back.
+    unreclaimed_bytes: int
+    unmanaged: list[UnmanagedProcess]
+    error: str | None
+
+
+@dataclass(frozen=True)
+class HandleInfo:
+    id: str
+    nbytes: int
+    label: str
+
+
+@dataclass(frozen=True, repr=False)
+class Status:
+    devices: list[Device]
+    learners: list[LearnerInfo]
+    handles: list[HandleInfo]
+    driver_version: str | None
+    #: Why the driver cannot be read, if it is present but broken.
+    driver_error: str | None
+
+    def _tables(self) -> list[list[Sequence[str]]]:
+        devices = [
+            (d.name, d.model, *map(format_bytes, (d.used_bytes, d.free_bytes, d.total_bytes)))
+            for d in self.devices
+        ]
+        learners = [
+            (
+                e.id,
+                e.name or f"({e.label})",
+                e.state,
+                ",".join(e.devices),
+                format_bytes(e.used_bytes),
+                str(e.pid or "-"),
+            )
+            for e in self.learners
+        ]
+        strangers = [
+            (str(p.pid), d.name, format_bytes(p.used_bytes), p.command or "unknown")
+            for d in self.devices
+            for p in d.unmanaged
+        ]
+        handles = [(h.id, h.label, format_bytes(h.nbytes)) for h in self.handles]
+        tables: list[list[Sequence[str]]] = [
+            [("DEVICE", "MODEL", "USED", "FREE", "TOTAL"), *devices],
+            [("LEARNER", "NAME", "STATE", "DEVICE", "MEMORY", "PID"), *learners],
+            [("UNMANAGED", "DEVICE", "MEMORY", "COMMAND"), *strangers],
+            [("HANDLE", "HOLDS", "SIZE"), *handles],
+        ]
+        return [table for table in tables if len(table) > 1]
+
+    def _notes(self) -> Iterable[str]:
+        if not self.learners:
+            yield "no learners"
+        if self.driver_error:
+            yield f"warning: {self.driver_error}"
+        for device in self.devices:
+            if device.error and not self.driver_error:
+                yield f"warning: {device.name} cannot be used: {device.error}"
+            if device.unreclaimed_bytes:
+                amount = format_bytes(device.unreclaimed_bytes)
+                yield f"warning: ended learners have not given back {amount} on {device.name}"
+
+    def __repr__(self) -> str:
+        return "\n\n".join([*map(_align, self._tables()), *self._notes()])
+
+
+def _align(rows: list[Sequence[str]]) -> str:
+    rows = [[cell if cell.isprintable() else repr(cell)[1:-1] for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def parse_learner(message: dict[str, Any]) -> LearnerInfo:
+    return from_json(
+        LearnerInfo,
+        message,
+        devices=[device["name"] for device in message["devices"]],
+        cause=message["end"] and message["end"]["message"],
+        receipt=message["receipt"] and parse_receipt(message["receipt"]),
+    )
+
+
+def parse_status(message: dict[str, Any]) -> Status:
+    devices = [
+        from_json(
+            Device, each, unmanaged=[from_json(UnmanagedProcess, p) for p in each["unmanaged"]]
+        )
+        for each in message["devices"]
+    ]
+    # In a list of everyone's learners, a GPU has the machine's number and not each creator's.
+    names = {device.id: device.name for device in devices}
+    for learner in message["learners"]:
+        for device in learner["devices"]:
+            device["name"] = names.get(device["id"], device["name"])
+    return from_json(
+        Status,
+        message,
+        devices=devices,
+        learners=[parse_learner(each) for each in message["learners"]],
+        handles=[from_json(HandleInfo, each) for each in message["handles"]],
+    )

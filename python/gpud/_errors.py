@@ -1,0 +1,87 @@
+"""Everything that gpud raises or warns of."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import warnings
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpud._client.receipt import Receipt
+
+
+class Error(Exception):
+    """The base of gpud's errors. `hint` says what to do, and is part of the message."""
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(f"{message}\nhint: {hint}" if hint else message)
+        self.hint = hint
+
+
+class InvalidRequest(Error, ValueError):
+    """An argument or setting that cannot work, such as an unknown device."""
+
+
+class DaemonError(Error):
+    """The daemon cannot be reached, or cannot do what was asked."""
+
+
+class LearnerDestroyed(Error):
+    """A learner was used after it had been destroyed or replaced."""
+
+
+class WorkerDied(Error):
+    """A learner's worker crashed, exited or was killed. The session is unharmed."""
+
+    #: What happened, in words.
+    cause: str = ""
+    exit_code: int | None = None
+    signal: int | None = None
+    #: True only on evidence that the kernel's OOM killer sent the signal.
+    out_of_memory: bool = False
+    #: The last of what the worker wrote to standard error.
+    stderr: str = ""
+    receipt: Receipt | None = None
+
+
+class RemoteError(Error):
+    """Stands for an exception from a worker that cannot be rebuilt in this process."""
+
+    #: The original's module and name.
+    type_name: str = ""
+    message: str = ""
+    traceback: str = ""
+
+
+class TransferError(Error, TypeError, pickle.PickleError):
+    """A value cannot cross between this process and a worker."""
+
+
+class HandleReleased(Error):
+    """A handle was used after it had been released."""
+
+
+class HostMemoryError(Error, MemoryError):
+    """There is too little host memory for a value. Nothing was stored."""
+
+    needed_bytes: int = 0
+    free_bytes: int | None = None
+
+
+class Warning(UserWarning):
+    """The category of gpud's warnings."""
+
+
+def warn(message: str) -> None:
+    """Warns at the user's line, however deep inside gpud the cause was found."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, Warning, stacklevel=level)
+
+
+for _public in (Error, Warning, *Error.__subclasses__()):
+    _public.__module__ = "gpud"

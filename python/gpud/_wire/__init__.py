@@ -1,0 +1,1 @@
+"""What the client and the worker share: sockets, and how values cross them."""

@@ -1,0 +1,33 @@
+"""JSON messages to and from gpud's Rust processes. `wire/src/channel.rs` is the other end."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from gpud._wire import datagrams
+from gpud._wire.datagrams import Fd
+
+_SPILLED = b"*"
+
+
+def send(sock: socket.socket, message: object, fds: Sequence[Fd] = (), flags: int = 0) -> None:
+    data = json.dumps(message, ensure_ascii=False).encode(errors="replace")
+    if len(data) > datagrams.INLINE_BYTES:
+        spill = Fd(os.memfd_create("gpud"))
+        with open(spill.fileno(), "wb", closefd=False) as file:
+            file.write(data)
+        data, fds = _SPILLED, [*fds, spill]
+    datagrams.send(sock, data, fds, flags)
+
+
+def receive(sock: socket.socket) -> tuple[Any, list[Fd]]:
+    """One message, or None once the other end has closed."""
+    data, fds = datagrams.receive(sock)
+    if data == _SPILLED:
+        spill = fds.pop()
+        data = os.pread(spill.fileno(), os.fstat(spill.fileno()).st_size, 0)
+    return (json.loads(data) if data else None), fds

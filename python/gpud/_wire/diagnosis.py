@@ -1,0 +1,123 @@
+"""Finds which part of a value is the trouble: the one that cannot be sent, or the huge one."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from gpud._errors import Error, TransferError, warn
+from gpud._units import format_bytes
+from gpud._wire.pickling import Parts, Pickler
+
+_LARGE_CAPTURE_BYTES = 64 << 20
+_DEEPEST = 64
+_warned: set[tuple[str, str]] = set()
+
+Named = Iterable[tuple[str, object]]
+
+
+def pickle_or_explain(
+    value: object, make_pickler: Callable[[], Pickler], parts: Callable[[], Named], hint: str
+) -> Pickler:
+    """Pickles `value`. If that fails, the error gives the path from one of its named `parts`."""
+    pickler = make_pickler()
+    try:
+        pickler.pickle(value)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+
+        def fails(part: object) -> bool:
+            try:
+                make_pickler().pickle(part)
+            except Exception:
+                return True
+            return False
+
+        path = _culprit(parts(), fails, set(), 0) or "the value"
+        raise TransferError(f"cannot send {path}: {error}", hint) from None
+    return pickler
+
+
+def _culprit(
+    parts: Named, fails: Callable[[object], bool], seen: set[int], depth: int
+) -> str | None:
+    """None if nothing fails, and "" if what fails only leads back to something already seen."""
+    found = None
+    for path, part in parts:
+        if not fails(part):
+            continue
+        found = ""
+        if id(part) not in seen:
+            seen.add(id(part))
+            inner = _members(path, part) if depth < _DEEPEST else ()
+            deeper = _culprit(inner, fails, seen, depth + 1)
+            if deeper != "":
+                return deeper or path
+    return found
+
+
+def _members(path: str, value: Any) -> Iterator[tuple[str, object]]:
+    if isinstance(value, types.FunctionType):
+        yield from ((f"{path} -> {name}", each) for name, each in _captured(value))
+    elif isinstance(value, types.MethodType):
+        yield f"{path}.__self__", value.__self__
+    elif isinstance(value, functools.partial):
+        yield from ((f"{path}.{n}", getattr(value, n)) for n in ("func", "args", "keywords"))
+    elif isinstance(value, Mapping):
+        yield from ((f"{path}[{key!r}]", each) for key, each in value.items())
+    elif isinstance(value, list | tuple | set | frozenset):
+        yield from ((f"{path}[{index}]", each) for index, each in enumerate(value))
+    if hasattr(type(value), "_gpud_reduce_"):
+        return
+    attributes = dict(getattr(value, "__dict__", {}))
+    for name in getattr(type(value), "__slots__", ()):
+        attributes[name] = getattr(value, name, None)
+    skipped = ("__dict__", "__weakref__", "_abc_impl")
+    yield from (
+        (f"{path}.{name}", each) for name, each in attributes.items() if name not in skipped
+    )
+    if not isinstance(value, type):
+        yield f"type({path})", type(value)
+
+
+def _captured(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    """The globals, closure variables and defaults that travel with a function."""
+    names: dict[str, None] = {}
+    codes = [function.__code__]
+    for code in codes:
+        codes.extend(each for each in code.co_consts if isinstance(each, types.CodeType))
+        names.update(
+            {op.argval: None for op in dis.get_instructions(code) if "GLOBAL" in op.opname}
+        )
+    yield from (
+        (name, function.__globals__[name]) for name in names if name in function.__globals__
+    )
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:
+            continue
+    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+    yield from zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
+    yield from (function.__kwdefaults__ or {}).items()
+
+
+def warn_of_large_captures(pickler: Pickler, measure: Callable[[object], Parts]) -> None:
+    """Warns once of each large variable that a function takes along every time it is sent."""
+    if not pickler.functions or pickler.parts.nbytes < _LARGE_CAPTURE_BYTES:
+        return
+    for function in pickler.functions:
+        for name, value in _captured(function):
+            key = (function.__qualname__, name)
+            if key in _warned or isinstance(value, types.FunctionType | types.ModuleType | type):
+                continue
+            if (nbytes := measure(value).nbytes) >= _LARGE_CAPTURE_BYTES:
+                _warned.add(key)
+                warn(
+                    f"{function.__qualname__} captures `{name}` ({format_bytes(nbytes)}), which is "
+                    f"copied each time the function is sent; `gpud.share({name})` copies it once"
+                )

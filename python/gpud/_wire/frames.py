@@ -1,0 +1,80 @@
+"""What a client and a worker send each other on their call socket.
+
+The keeper writes the worker's output to the same socket, so the client sees one ordered stream.
+"""
+
+from __future__ import annotations
+
+import socket
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpud._wire import datagrams
+from gpud._wire.datagrams import Fd
+from gpud._wire.payload import Payload
+
+# From the keeper: this one byte, then the output.
+STDOUT, STDERR = 1, 2
+# From the client.
+HELLO = 3  # with the pipe on which it writes the number of a call to interrupt
+CONTEXT = 4  # changes to its directory, path, environment and the like
+CALL = 5
+RELEASE = 6  # proxies that it has dropped
+# Either way: answered in kind once everything before it is done.
+SYNC = 7
+# From the worker.
+RESULT = 8
+RAISED = 9
+NEED_HANDLE = 10  # a handle's id, with a socket on which to send its memfd
+LOG = 11
+
+#: The call was interrupted, and the user's code dealt with that.
+HANDLED_INTERRUPT = 1
+#: The error has ruined the CUDA context, and the learner is being ended.
+FATAL = 2
+_SPILLED = 128
+
+_HEADER = struct.Struct("<BBQ")
+CALL_NUMBER = struct.Struct("<Q")
+
+
+class Frame(NamedTuple):
+    kind: int
+    flags: int
+    number: int
+    body: Payload
+    fds: list[Fd]
+
+    @property
+    def data(self) -> bytes:
+        """The body of a frame that is always short."""
+        assert isinstance(self.body, bytes)
+        return self.body
+
+
+def send(
+    sock: socket.socket,
+    kind: int,
+    number: int = 0,
+    body: Payload = b"",
+    flags: int = 0,
+    fds: Sequence[Fd] = (),
+    wait: bool = True,
+) -> None:
+    if not isinstance(body, bytes):
+        fds = [*fds, body]
+        body, flags = b"", flags | _SPILLED
+    header = _HEADER.pack(kind, flags, number)
+    datagrams.send(sock, header + body, fds, 0 if wait else datagrams.DONTWAIT)
+
+
+def receive(sock: socket.socket, wait: bool = True) -> Frame | None:
+    """One frame, or None once the other end has closed."""
+    data, fds = datagrams.receive(sock, 0 if wait else datagrams.DONTWAIT)
+    if not data:
+        return None
+    if data[0] <= STDERR or len(data) < _HEADER.size:
+        return Frame(data[0], 0, 0, data[1:], fds)
+    kind, flags, number = _HEADER.unpack_from(data)
+    return Frame(kind, flags, number, fds.pop() if flags & _SPILLED else data[_HEADER.size :], fds)

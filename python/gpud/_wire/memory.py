@@ -1,0 +1,105 @@
+"""Host memory: how much is free, and views of it that own no descriptor."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpud._errors import HostMemoryError
+from gpud._units import format_bytes
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_ssize_t
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+_MAP_NORESERVE = 0x4000
+#: Smaller values are not worth the cost of asking.
+_CHECKED_BYTES = 16 << 20
+
+
+class _Region(ctypes.Array[ctypes.c_ubyte]):
+    """Any stretch of memory. One type serves all lengths, since making a type is slow."""
+
+    _type_ = ctypes.c_ubyte
+    _length_ = 1 << 56
+    owner: object
+
+
+class _Mapping:
+    def __init__(self, address: int, length: int) -> None:
+        self.unmap = lambda munmap=libc.munmap: munmap(address, length)
+
+    def __del__(self) -> None:
+        self.unmap()  # type: ignore[no-untyped-call]
+
+
+def view(address: int, length: int, owner: object) -> memoryview:
+    """The bytes at `address`, for as long as which `owner` is kept alive."""
+    region = _Region.from_address(address)
+    region.owner = owner
+    return memoryview(region).cast("B")[:length]
+
+
+def map_copy_on_write(fd: int, length: int) -> memoryview:
+    """Maps a file so that writes stay in this process.
+
+    The mmap module would keep a descriptor for each mapping, and a list of results would run out.
+    """
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    address = libc.mmap(None, length, access, mmap.MAP_PRIVATE | _MAP_NORESERVE, fd, 0)
+    if address == -1:
+        raise shortage(length, os.strerror(ctypes.get_errno()))
+    return view(address, length, _Mapping(address, length))
+
+
+def require(nbytes: int) -> None:
+    """Refuses to start a write that could only end with the OOM killer."""
+    if nbytes >= _CHECKED_BYTES and nbytes > min(_headrooms(), default=nbytes):
+        raise shortage(nbytes)
+
+
+def shortage(nbytes: int, reason: str = "not enough host memory") -> HostMemoryError:
+    free = min(_headrooms(), default=None)
+    error = HostMemoryError(
+        f"{reason}: {format_bytes(nbytes)} is needed, and {format_bytes(free)} is free",
+        "release handles that you no longer need, or send the data in parts",
+    )
+    error.needed_bytes, error.free_bytes = nbytes, free
+    return error
+
+
+def _figures(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in path.read_text().splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows}
+
+
+def _headrooms() -> Iterator[int]:
+    """What the machine has free, then what each memory cgroup above this process allows."""
+    try:
+        machine = _figures(Path("/proc/meminfo"))
+        yield (machine["MemAvailable"] + machine.get("SwapFree", 0)) << 10
+        memberships = Path("/proc/self/cgroup").read_text().splitlines()
+    except (OSError, KeyError):
+        return
+    for _, controllers, path in (line.split(":", 2) for line in memberships):
+        if not controllers:
+            root, limit, usage, prefix = "", "memory.max", "memory.current", ""
+        elif "memory" in controllers.split(","):
+            root, limit, usage = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
+            prefix = "total_"
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for level in (own, *own.parents):
+            group = Path("/sys/fs/cgroup", root, level)
+            try:
+                room = int((group / limit).read_text()) - int((group / usage).read_text())
+                stat = _figures(group / "memory.stat")
+                # The kernel drops cached files before it kills.
+                yield room + stat[prefix + "inactive_file"] + stat[prefix + "active_file"]
+            except (OSError, ValueError, KeyError):
+                continue

@@ -1,0 +1,89 @@
+"""A pickle with its large buffers: as bytes if it is short, else in a sealed memfd.
+
+The memfd holds a header, the place of each buffer, the pickle, and the buffers. Handles are stored
+in this form and outlive a release, so a change to it needs a new magic, with this one still read.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from gpud._errors import TransferError
+from gpud._wire import memory
+from gpud._wire.datagrams import INLINE_BYTES, Fd
+
+Payload: TypeAlias = bytes | Fd
+Bytes: TypeAlias = bytes | bytearray | memoryview
+
+#: In a call, smaller buffers are copied out, so that they are ordinary memory and pin no mapping.
+MAPPED_IN_CALLS = 1 << 20
+
+_MAGIC = b"gpudpy1\n"
+_HEADER = struct.Struct("<8sQQ")
+_PLACE = struct.Struct("<QQ")
+#: What torch's own allocator guarantees.
+_ALIGNMENT = 64
+_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
+
+
+def pack(stream: Sequence[Bytes], buffers: Sequence[memoryview]) -> Payload:
+    if not buffers and sum(map(len, stream)) <= INLINE_BYTES:
+        return b"".join(stream)
+    return write(stream, buffers)
+
+
+def write(stream: Sequence[Bytes], buffers: Sequence[memoryview]) -> Fd:
+    """A memfd has no size limit of its own, unlike /dev/shm, and no name to clean up."""
+    stream_bytes = sum(map(len, stream))
+    end = _HEADER.size + _PLACE.size * len(buffers) + stream_bytes
+    offsets = []
+    for buffer in buffers:
+        offsets.append(end + -end % _ALIGNMENT)
+        end = offsets[-1] + len(buffer)
+    memory.require(end)
+
+    places = b"".join(map(_PLACE.pack, offsets, map(len, buffers)))
+    memfd = Fd(os.memfd_create("gpud", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+    try:
+        # Writing, not mapping: it is twice as fast, and a shortage is an error and not SIGBUS.
+        at = 0
+        for part in (_HEADER.pack(_MAGIC, stream_bytes, len(buffers)) + places, *stream):
+            at = _write_at(memfd, part, at)
+        for offset, buffer in zip(offsets, buffers, strict=True):
+            _write_at(memfd, buffer, offset)
+        fcntl.fcntl(memfd, fcntl.F_ADD_SEALS, _SEALS)
+    except BaseException as error:
+        # A traceback that the user keeps must not keep what was written so far.
+        memfd.close()
+        if isinstance(error, OSError) and error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EFBIG):
+            raise memory.shortage(end, str(error.strerror)) from None
+        raise
+    return memfd
+
+
+def _write_at(fd: Fd, data: Bytes, at: int) -> int:
+    left = memoryview(data)
+    while left:
+        # In slices, so that Ctrl-C is noticed during a long copy.
+        written = os.pwrite(fd.fileno(), left[: 64 << 20], at)
+        left, at = left[written:], at + written
+    return at
+
+
+def unpack(payload: Payload, mapped_from: int) -> tuple[Bytes, Iterator[Bytes] | None]:
+    """The pickle and its buffers. Those of at least `mapped_from` bytes are not copied."""
+    if isinstance(payload, bytes):
+        return payload, None
+    whole = memory.map_copy_on_write(payload.fileno(), os.fstat(payload.fileno()).st_size or 1)
+    if os.pread(payload.fileno(), len(_MAGIC), 0) != _MAGIC:
+        raise TransferError("this handle does not hold a Python value", "make it with gpud.share")
+    _, stream_bytes, count = _HEADER.unpack_from(whole)
+    start = _HEADER.size + _PLACE.size * count
+    views = (whole[at : at + size] for at, size in _PLACE.iter_unpack(whole[_HEADER.size : start]))
+    buffers = (view if len(view) >= mapped_from else bytearray(view) for view in views)
+    return whole[start : start + stream_bytes], buffers

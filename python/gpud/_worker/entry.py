@@ -1,0 +1,69 @@
+"""Where the daemon's interpreters start. Each has its channel to the daemon as standard input."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from typing import NoReturn
+
+from gpud._wire import channel
+from gpud._wire.datagrams import Fd
+from gpud._worker import forking, streams
+from gpud._worker.fitness import Inheritance
+from gpud._worker.loop import Worker
+
+
+def cold_worker() -> NoReturn:
+    _work(_take_channel(), None)
+
+
+def fork_server() -> NoReturn:
+    _work(*forking.serve(_take_channel()))
+
+
+def _take_channel() -> socket.socket:
+    control = Fd(os.dup(0)).into_socket()
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    # Before any import can keep a reference to the interpreter's own streams.
+    streams.install()
+    return control
+
+
+def _work(control: socket.socket, inheritance: Inheritance | None) -> NoReturn:
+    order, fds = channel.receive(control)
+    if order is None:
+        os._exit(0)
+    stdout, stderr, keeper, activity = fds
+    streams.attach(stdout, stderr, keeper.into_socket())
+    refusal = _enter(order["cwd"], order["path"], order["env"], inheritance)
+    worker = Worker(control, activity)
+    channel.send(control, refusal or {"op": "ready"})
+    if refusal is None:
+        worker.serve()
+    else:
+        # The daemon ends us. Exiting first would race with our own explanation.
+        channel.receive(control)
+    os._exit(0)
+
+
+def _enter(
+    cwd: str, path: list[str], env: dict[str, str], inheritance: Inheritance | None
+) -> dict[str, object] | None:
+    """Takes on the caller's surroundings, or says why this worker cannot."""
+    try:
+        os.chdir(cwd)
+    except OSError as error:
+        return {"op": "failed", "reason": f"cannot enter the working directory: {error}"}
+    if inheritance is not None:
+        if reason := inheritance.staleness():
+            return {"op": "unfit", "reason": reason, "stale": True}
+        if reason := inheritance.shadowing(path):
+            return {"op": "unfit", "reason": reason, "stale": False}
+        env = env | inheritance.exported
+    for name in os.environ.keys() - env.keys():
+        del os.environ[name]
+    os.environ.update(env)
+    sys.path[:] = path or sys.path
+    return None

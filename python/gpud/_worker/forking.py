@@ -1,0 +1,81 @@
+"""The fork server: imports the heavy modules once, then forks a keeper and a worker on request."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import signal
+import socket
+from typing import NoReturn
+
+from gpud import _adapters
+from gpud._wire import channel
+from gpud._wire.datagrams import Fd
+from gpud._wire.memory import libc
+from gpud._worker import fitness
+from gpud._worker.fitness import Inheritance
+
+_PR_SET_CHILD_SUBREAPER = 36
+#: Lets an import ask whether there is a GPU without initialising CUDA.
+_HARMLESS_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+def serve(control: socket.socket) -> tuple[socket.socket, Inheritance]:
+    """Returns only in a new worker, with that worker's own channel."""
+    order, _ = channel.receive(control)
+    inheritance = _preload(control, order["modules"] if order else [])
+    # Keepers report to the daemon, so the kernel may reap them.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        order, fds = channel.receive(control)
+        if order is None:
+            os._exit(0)
+        if os.fork() == 0:
+            control.close()
+            return _split(*fds), inheritance
+        del fds
+
+
+def _preload(control: socket.socket, modules: list[str]) -> Inheritance:
+    def give_up(reason: str) -> NoReturn:
+        channel.send(control, {"op": "failed", "reason": reason})
+        os._exit(1)
+
+    os.environ.setdefault(_HARMLESS_CHECK, "1")
+    before = dict(os.environ)
+    with fitness.environment_reads() as reads:
+        try:
+            for module in modules:
+                importlib.import_module(module)
+            for adapter in _adapters.active():
+                adapter.preload()
+        except BaseException as error:
+            give_up(f"importing {', '.join(modules)} failed: {error!r}")
+    if hazard := fitness.fork_hazard():
+        give_up(hazard)
+    inheritance = Inheritance(dict(os.environ.items() - before.items()))
+    # A collection in a worker would otherwise write to, and so copy, every page of these objects.
+    gc.collect()
+    gc.freeze()
+    channel.send(control, {"op": "ready", "reads": sorted(reads)})
+    return inheritance
+
+
+def _split(keepers: Fd, workers: Fd, gpud: Fd) -> socket.socket:
+    """Forks the worker, and turns this process into its keeper."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # Set before the fork, so that no orphan can ever pass the keeper by. It survives exec.
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if (worker := os.fork()) != 0:
+        try:
+            os.dup2(keepers.fileno(), 0)
+            os.execve(gpud.fileno(), ["gpud", "keeper", str(worker)], {})
+        finally:
+            os._exit(1)
+    keepers.close()
+    gpud.close()
+    os.setsid()
+    for adapter in _adapters.active():
+        adapter.reseed()
+    return workers.into_socket()

@@ -1,0 +1,73 @@
+"""Turns a client's Ctrl-C into a KeyboardInterrupt in the call that it was meant for, and no other.
+
+The client writes the call's number to a pipe, and the kernel raises SIGIO. That needs no thread in
+the worker, which would make its forks unsafe, and does not depend on the daemon.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import signal
+from types import FrameType
+
+from gpud._wire.datagrams import Fd
+from gpud._wire.frames import CALL_NUMBER
+
+
+class Doorbell:
+    """One client's pipe."""
+
+    def __init__(self, pipe: Fd) -> None:
+        self._pipe = pipe
+        self._wanted = -1
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)
+
+    def wants(self, number: int) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            if rung := os.read(self._pipe.fileno(), 512 * CALL_NUMBER.size):
+                (self._wanted,) = CALL_NUMBER.unpack(rung[-CALL_NUMBER.size :])
+        return self._wanted >= number
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        #: The call that may be interrupted now. Outside the user's code it is None.
+        self.call: tuple[Doorbell, int] | None = None
+        self.delivered = False
+        # A client may have rung before its pipe could signal.
+        self._rung = True
+        signal.signal(signal.SIGIO, self._on_ring)
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        os.register_at_fork(after_in_child=self._forget)
+
+    def listen(self, pipe: Fd) -> Doorbell:
+        doorbell = Doorbell(pipe)
+        self._rung = True
+        return doorbell
+
+    def begin(self, doorbell: Doorbell, number: int) -> None:
+        self.delivered = False
+        self.call = (doorbell, number)
+        if self._rung:
+            self._rung = False
+            if doorbell.wants(number):
+                raise KeyboardInterrupt
+
+    def _on_ring(self, number: int, frame: FrameType | None) -> None:
+        self._rung = True
+        if self.call is not None and not self.delivered and self.call[0].wants(self.call[1]):
+            self.delivered = True
+            # As SIGINT, so that a handler of the user's or a framework's sees it.
+            signal.raise_signal(signal.SIGINT)
+
+    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
+        if self.call is not None:
+            raise KeyboardInterrupt
+
+    def _forget(self) -> None:
+        self.call = None
+        if signal.getsignal(signal.SIGINT) == self._on_interrupt:
+            signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,121 @@
+"""Which parts of a result are copied to the client, and which stay here behind proxies.
+
+Data is copied. Containers keep their type and go element by element. Everything else stays.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import itertools
+import numbers
+import pathlib
+import re
+import types
+import uuid
+from collections.abc import Iterable
+from typing import Any
+
+from gpud import _adapters
+from gpud._wire import pickling
+from gpud._wire.protocols import ROOT, SPECIAL_METHODS
+
+#: pickle writes these without asking.
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_DATA = (
+    *(numbers.Number, decimal.Decimal, str, bytes, bytearray, range, slice, enum.Enum, type),
+    *(pathlib.PurePath, datetime.date, datetime.time, datetime.timedelta, uuid.UUID, re.Pattern),
+    *(BaseException, types.NotImplementedType, types.EllipsisType),
+)
+_SEQUENCES = (list, tuple, set, frozenset, collections.deque, collections.UserList)
+_MAPPINGS = (dict, collections.UserDict)
+
+
+def _is_data(cls: type) -> bool:
+    if issubclass(cls, _DATA) or hasattr(cls, "_gpud_reduce_"):
+        return True
+    adapter = _adapters.for_type(cls)
+    return adapter is not None and adapter.is_data(cls)
+
+
+def _is_record(value: object) -> bool:
+    """Whether it is only a bundle of fields. A dataclass that is also a model is not."""
+    is_bundle = dataclasses.is_dataclass(value) or type(value) is types.SimpleNamespace
+    return is_bundle and not callable(value)
+
+
+class Objects:
+    """The objects that one client has proxies for."""
+
+    def __init__(self, root: list[object]) -> None:
+        #: The learner's own object, once it has been made. All clients share it.
+        self._root = root
+        #: By id: the object, and how many references to it have been sent and not released.
+        self._held: dict[int, tuple[object, int]] = {}
+
+    def get(self, key: int) -> Any:
+        return self._root[0] if key == ROOT else self._held[key][0]
+
+    def hold(self, objects: Iterable[object]) -> None:
+        for each in objects:
+            if not self._is_root(each):
+                self._held[id(each)] = (each, self._held.get(id(each), (each, 0))[1] + 1)
+
+    def release(self, key: int, count: int) -> None:
+        each, sent = self._held.pop(key, (None, 0))
+        if sent > count:
+            self._held[key] = (each, sent - count)
+
+    def staying(self, result: object, copy_records: bool) -> dict[int, object]:
+        """The parts of a result that become proxies, by id."""
+        found: dict[int, object] = {}
+        seen: set[int] = set()
+        pending = [result]
+        while pending:
+            value: Any = pending.pop()
+            cls = type(value)
+            if cls in _PLAIN or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if id(value) in self._held or (
+                self._is_root(value) and cls not in (list, dict, set, tuple)
+            ):
+                found[id(value)] = value
+            elif _is_data(cls):
+                continue
+            elif issubclass(cls, _MAPPINGS):
+                pending.extend(itertools.chain(value.keys(), value.values()))
+            elif issubclass(cls, _SEQUENCES):
+                pending.extend(value)
+            elif copy_records and _is_record(value):
+                fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+                pending.extend(getattr(value, field.name, None) for field in fields)
+                pending.extend(getattr(value, "__dict__", {}).values())
+            else:
+                found[id(value)] = value
+        return found
+
+    def reference(self, value: object) -> Any:
+        """How an object that stays is pickled."""
+        cls = type(value)
+        special = tuple(
+            name
+            for name in SPECIAL_METHODS
+            if (method := _look_up(cls, name)) is not None and method is not vars(object).get(name)
+        )
+        return pickling.resolve, (
+            ROOT if self._is_root(value) else id(value),
+            cls.__name__,
+            special,
+        )
+
+    def _is_root(self, value: object) -> bool:
+        return bool(self._root) and self._root[0] is value
+
+
+def _look_up(cls: type, name: str) -> object:
+    """As Python finds a special method: on the class and its bases, never on the metaclass."""
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)

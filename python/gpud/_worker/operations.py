@@ -1,0 +1,101 @@
+"""What each kind of call does, and how its result is sent."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from gpud._errors import InvalidRequest
+from gpud._wire import diagnosis
+from gpud._wire.payload import Payload
+from gpud._wire.pickling import Pickler
+from gpud._wire.protocols import Marker, is_factory, not_a_factory
+from gpud._worker.objects import Objects
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+_UNSENDABLE = "return only the parts that you need, or remove that part first"
+
+
+class _Root:
+    """Pickles as a reference to the learner's object, even if that is a list or a number."""
+
+    def __init__(self, reference: Any) -> None:
+        self._reference = reference
+
+    def __reduce__(self) -> Any:
+        return self._reference
+
+
+class Operations:
+    """One client's calls. Each public method is one that a client can name."""
+
+    def __init__(self, root: list[object]) -> None:
+        self._root = root
+        self.objects = Objects(root)
+        #: Handles in the last result, kept until the client has had time to open them.
+        self._handles: list[object] = []
+
+    def create(self, model: Any, args: Arguments, kwargs: Keywords) -> Payload:
+        if is_factory(model):
+            model = model(*args, **kwargs)
+            if model is None:
+                raise InvalidRequest(
+                    "the learner's factory returned None",
+                    "return the object to keep, or use @gpud.isolated to run a function once",
+                )
+        elif args or kwargs:
+            raise not_a_factory(model)
+        self._root[:] = [model]
+        return Pickler().pickle(_Root(self.objects.reference(model))).pack()
+
+    def run(self, function: Callable[..., object], args: Arguments, kwargs: Keywords) -> Payload:
+        return self._pickle(function(*args, **kwargs), "result").parts.pack()
+
+    def apply(self, key: int, function: Any, args: Arguments, kwargs: Keywords) -> Payload:
+        return self._export(function(self.objects.get(key), *args, **kwargs))
+
+    def method(self, key: int, name: str, args: Arguments, kwargs: Keywords) -> Payload:
+        result = getattr(self.objects.get(key), name)(*args, **kwargs)
+        return self._export(result, copy_records=name != "__getitem__")
+
+    def attribute(self, key: int, name: str) -> Payload:
+        owner = self.objects.get(key)
+        value = getattr(owner, name)
+        is_method = inspect.ismethod(value) or inspect.isbuiltin(value)
+        if is_method and inspect.isroutine(getattr(type(owner), name, None)):
+            value = Marker.METHOD
+        # A record that the object keeps, such as its settings, must take the caller's writes.
+        return self._export(value, copy_records=False)
+
+    def fetch(self, key: int) -> Payload:
+        value = self.objects.get(key)
+        return self._pickle(value, type(value).__name__).parts.pack()
+
+    def share(self, key: int) -> Payload:
+        value = self.objects.get(key)
+        return self._pickle(value, type(value).__name__).parts.write_memfd()
+
+    def _export(self, result: object, copy_records: bool = True) -> Payload:
+        staying = self.objects.staying(result, copy_records)
+        sent: dict[int, object] = {}
+
+        def refer(value: object) -> Any:
+            sent[id(value)] = value
+            return self.objects.reference(value)
+
+        def make_pickler() -> Pickler:
+            pickler = Pickler()
+            pickler.referenced, pickler.refer = staying, refer
+            return pickler
+
+        payload = self._pickle(result, "result", make_pickler).parts.pack()
+        self.objects.hold(sent.values())
+        return payload
+
+    def _pickle(self, value: object, name: str, make: Callable[[], Pickler] = Pickler) -> Pickler:
+        pickler = diagnosis.pickle_or_explain(value, make, lambda: [(name, value)], _UNSENDABLE)
+        self._handles = pickler.handles
+        return pickler

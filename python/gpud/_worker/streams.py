@@ -1,0 +1,115 @@
+"""The worker's standard output and error: unbuffered, in order with each other and with replies.
+
+Both are pipes that the keeper reads. Order across two pipes has to be made: the keeper reads
+standard output first, and a write that could overtake another waits for the keeper to catch up.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import fcntl
+import io
+import os
+import select
+import socket
+import sys
+import termios
+import threading
+from typing import Any
+
+from gpud._wire import channel
+from gpud._wire.datagrams import Fd
+
+_EMPTY = bytes(4)
+
+
+class _Keeper:
+    def __init__(self, stdout: Fd, stderr: Fd, sock: socket.socket) -> None:
+        # Our own copies, since the user may point descriptors 1 and 2 elsewhere.
+        self.stdout, self.stderr, self.sock = stdout, stderr, sock
+        self._notices = select.poll()
+        self._notices.register(sock, select.POLLIN)
+        self._lock = threading.RLock()
+        self._asked = self._done = 0
+
+    def is_behind(self) -> bool:
+        # The pipes first: the keeper sends its notice before it empties one.
+        if _holds_data(self.stdout) or _holds_data(self.stderr):
+            return True
+        with self._lock:
+            return self._done < self._asked or bool(self._notices.poll(0))
+
+    def flush(self) -> None:
+        with self._lock:
+            self._asked = ticket = self._asked + 1
+            try:
+                channel.send(self.sock, {"op": "flush", "ticket": ticket})
+            except OSError:
+                return
+            while self._done < ticket:
+                # With a timeout, because a signal handler that prints may take our answer.
+                waiting = select.poll()
+                waiting.register(self.sock, select.POLLIN)
+                if waiting.poll(100):
+                    answer, _ = channel.receive(self.sock)
+                    self._done = ticket if answer is None else answer.get("ticket", self._done)
+
+
+_keeper: _Keeper | None = None
+
+
+def _holds_data(pipe: Fd) -> bool:
+    return fcntl.ioctl(pipe.fileno(), termios.FIONREAD, _EMPTY) != _EMPTY
+
+
+class _Ordered(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        keeper, is_stdout = _keeper, self.fileno() == 1
+        if keeper and is_stdout and _holds_data(keeper.stderr):
+            keeper.flush()
+        left = whole = memoryview(data).cast("B")
+        while left:
+            left = left[super().write(left) or 0 :]
+        if keeper and not is_stdout:
+            keeper.flush()
+        return len(whole)
+
+
+def install() -> None:
+    for number, name in ((1, "stdout"), (2, "stderr")):
+        raw = _Ordered(number, "w", closefd=False)
+        raw.name = f"<{name}>"
+        text = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+        setattr(sys, name, text)
+        setattr(sys, f"__{name}__", text)
+
+
+def attach(stdout: Fd, stderr: Fd, sock: socket.socket) -> None:
+    global _keeper
+    os.dup2(stdout.fileno(), 1)
+    os.dup2(stderr.fileno(), 2)
+    _keeper = _Keeper(stdout, stderr, sock)
+    os.register_at_fork(after_in_child=_detach)
+    # A segfault's Python traceback then reaches the error that the caller gets.
+    faulthandler.enable(2)
+
+
+def _detach() -> None:
+    """A forked child prints to the same pipes, but must not take the keeper's answers."""
+    global _keeper
+    if _keeper is not None:
+        _keeper.sock.close()
+    _keeper = None
+
+
+def redirect(client: socket.socket) -> None:
+    """Sends later output to this client."""
+    if _keeper is not None:
+        channel.send(_keeper.sock, {"op": "sink"}, [Fd(os.dup(client.fileno()))])
+        _keeper.flush()
+
+
+def settle() -> None:
+    """Returns once all that has been written is on its way to the client."""
+    if _keeper is not None and _keeper.is_behind():
+        _keeper.flush()

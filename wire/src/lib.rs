@@ -1,0 +1,10 @@
+//! What gpud's own processes share below gRPC: channels that carry descriptors, the messages on
+//! them, handles on processes, and where sockets live.
+
+mod channel;
+pub mod messages;
+pub mod paths;
+mod process;
+
+pub use channel::{AsyncChannel, Channel, Received};
+pub use process::{Identity, Process, children, descendants, parent};

@@ -1,0 +1,197 @@
+//! Every message on a [`crate::Channel`] that crosses a crate or a language.
+//!
+//! Keepers and workers outlive the daemon that started them, so a later daemon must go on
+//! understanding these: add fields with defaults, and never change the meaning of one.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Identity;
+
+/// Environment variables.
+pub type Env = BTreeMap<String, String>;
+
+/// The first byte on the daemon's socket from a client that wants a descriptor channel, not gRPC.
+/// HTTP/2 always starts with `P`. The daemon answers with one byte and the channel.
+pub const DESCRIPTOR_GREETING: u8 = b'F';
+
+/// From the daemon to a keeper.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum ToKeeper {
+    /// The tree now holds a learner. Descriptors: the read ends of its standard output and error,
+    /// and the channel on which the worker sends [`FromWorkerToKeeper`].
+    Assign {
+        /// The process whose exit ends the learner.
+        owner: Option<Identity>,
+    },
+    /// Send the output so far, and all later output, to the socket in this message.
+    Listen,
+    /// Kill the tree.
+    Kill,
+}
+
+/// From a keeper to the daemon, in this order.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum FromKeeper {
+    /// The tree exists, and its worker waits for orders.
+    Hello {
+        /// The keeper's pid.
+        keeper: u32,
+        /// The worker's pid.
+        worker: u32,
+    },
+    /// The keeper is about to kill whatever is left.
+    Ending {
+        /// Why.
+        why: Why,
+        /// The last of what the tree wrote to standard error.
+        stderr_tail: String,
+    },
+    /// No process of the tree is left.
+    Swept {
+        /// How many the sweep reaped.
+        processes: u32,
+    },
+}
+
+/// Why a keeper ends its tree.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Why {
+    /// The worker exited with this code.
+    Exited(i32),
+    /// The worker was killed by this signal.
+    Killed(i32),
+    /// The daemon said so.
+    Ordered,
+    /// The owner's process has exited.
+    OwnerGone,
+    /// The keeper was sent this signal.
+    Signalled(i32),
+}
+
+/// From a Python worker to its keeper.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum FromWorkerToKeeper {
+    /// Later output goes to the socket in this message.
+    Sink,
+    /// Forward all output written so far, then answer [`FromKeeperToWorker::Flushed`].
+    Flush {
+        /// Repeated in the answer.
+        ticket: u64,
+    },
+}
+
+/// From a keeper to its Python worker.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum FromKeeperToWorker {
+    /// Output has been read since the last flush, so empty pipes do not mean that it has been sent.
+    Dirty,
+    /// The flush is done.
+    Flushed {
+        /// From the request.
+        ticket: u64,
+    },
+}
+
+/// From the daemon to a worker or a fork server.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum ToWorker {
+    /// To `gpud launch`: become this program. Descriptors, if any: its standard output and error.
+    Launch {
+        /// The program and its arguments.
+        argv: Vec<String>,
+        /// Its whole environment.
+        env: Env,
+        /// Its working directory.
+        cwd: String,
+        /// Whether it takes over this channel, as its standard input.
+        keep_channel: bool,
+    },
+    /// To a fork server: import these modules.
+    Preload {
+        /// Their names.
+        modules: Vec<String>,
+    },
+    /// To a fork server: make a tree. Descriptors: the keeper's channel, the worker's channel, and
+    /// the gpud executable.
+    Fork,
+    /// To a Python worker: hold a learner. Descriptors: standard output and error, the channel to
+    /// the keeper, and the activity page.
+    Start {
+        /// Its whole environment.
+        env: Env,
+        /// Its working directory.
+        cwd: String,
+        /// Its `sys.path`, unless empty.
+        path: Vec<String>,
+    },
+    /// To a Python worker: serve calls on the socket in this message.
+    Connect,
+}
+
+/// From a worker or a fork server to the daemon.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum FromWorker {
+    /// It has done what it was told.
+    Ready {
+        /// From a fork server: the environment variables that its imports read.
+        #[serde(default)]
+        reads: Vec<String>,
+    },
+    /// It cannot start.
+    Failed {
+        /// Why.
+        reason: String,
+    },
+    /// A forked worker would not behave as a new process does.
+    Unfit {
+        /// Why.
+        reason: String,
+        /// Whether that is so for all its server's workers, because files have changed.
+        stale: bool,
+    },
+    /// Its CUDA context is beyond use.
+    Ruined {
+        /// The first error.
+        reason: String,
+    },
+}
+
+/// A request on a descriptor channel. The answer is a `Result` with a `Fault`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum DescriptorRequest {
+    /// Keep the sealed memfd in this message. The answer is the `Handle`.
+    StoreHandle {
+        /// The session that owns it.
+        session: String,
+        /// What it holds.
+        label: String,
+    },
+    /// The answer is the `Handle`, with its memfd.
+    OpenHandle {
+        /// Its id.
+        handle: String,
+    },
+    /// The answer carries a socket: for calls to a Python worker, or with a command's output.
+    Connect {
+        /// The learner's id.
+        learner: String,
+    },
+}
+
+/// The first byte of a datagram of output that a keeper sends to a client.
+pub mod stream {
+    /// Standard output.
+    pub const STDOUT: u8 = 1;
+    /// Standard error.
+    pub const STDERR: u8 = 2;
+}

@@ -1,0 +1,151 @@
+//! `gpud keeper`: the small resident parent of one worker.
+//!
+//! It is the subreaper of the worker's tree, so nothing in the tree can leave it. It ends the tree
+//! when the worker dies, the daemon says so, or the owner exits. It does not end the tree when the
+//! daemon dies: training goes on, and the next daemon takes over the same channel.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use gpud_wire::messages::{FromKeeper, ToKeeper, Why};
+use gpud_wire::{Channel, Process};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, waitid, waitpid};
+
+use crate::output::{Output, is_readable};
+use crate::sweep::sweep;
+
+struct Keeper {
+    worker: u32,
+    daemon: Option<Channel>,
+    assigned: bool,
+    owner: Option<Process>,
+    signals: SignalFd,
+    output: Output,
+}
+
+/// Keeps `worker`, a child that a fork server made before it became this program. With none, it
+/// starts `gpud launch` on the channel that is its standard output.
+pub fn run(worker: Option<u32>) -> io::Result<()> {
+    let daemon = Channel::from_stdin()?;
+    let _ = rustix::process::setsid();
+    prctl::set_name(c"gpud-keeper")?;
+    prctl::set_child_subreaper(true)?;
+    let worker = worker.map_or_else(spawn_launcher, Ok)?;
+
+    let heard =
+        SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
+    heard.thread_block()?;
+    let signals = SignalFd::with_flags(&heard, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    let output = Output::default();
+    let mut keeper =
+        Keeper { worker, daemon: Some(daemon), assigned: false, owner: None, signals, output };
+    keeper.tell(&FromKeeper::Hello { keeper: std::process::id(), worker });
+
+    let why = keeper.watch();
+    let stderr_tail = keeper.output.stderr_tail();
+    keeper.tell(&FromKeeper::Ending { why, stderr_tail });
+    let processes = sweep(worker, &keeper.signals);
+    keeper.tell(&FromKeeper::Swept { processes });
+    // A crash's last words are worth waiting for; a destroy should not be held up by them.
+    let crashed = matches!(why, Why::Exited(_) | Why::Killed(_));
+    keeper.output.finish(Duration::from_millis(if crashed { 2000 } else { 100 }));
+    Ok(())
+}
+
+fn spawn_launcher() -> io::Result<u32> {
+    use std::os::unix::process::CommandExt;
+    let channel = io::stdout().as_fd().try_clone_to_owned()?;
+    rustix::stdio::dup2_stdout(std::fs::File::create("/dev/null")?)?;
+    let mut command = Command::new("/proc/self/exe");
+    Ok(command.arg0("gpud").arg("launch").stdin(channel).stdout(Stdio::null()).spawn()?.id())
+}
+
+impl Keeper {
+    fn tell(&self, message: &FromKeeper) {
+        if let Some(daemon) = &self.daemon {
+            let _ = daemon.send(message, &[]);
+        }
+    }
+
+    fn watch(&mut self) -> Why {
+        // The worker may have died before signals were blocked, so look once without one.
+        let mut why = self.reap();
+        loop {
+            if let Some(why) = why {
+                return why;
+            }
+            self.wait();
+            // Orders come first: a destroy also kills the worker, which is then not a crash.
+            why = self.hear_daemon().or_else(|| self.hear_signals()).or_else(|| {
+                self.owner.as_ref().is_some_and(Process::has_exited).then_some(Why::OwnerGone)
+            });
+            self.output.step();
+        }
+    }
+
+    fn wait(&self) {
+        let owner = self.owner.as_ref().map(Process::pidfd);
+        let own =
+            [Some(self.signals.as_fd()), self.daemon.as_ref().map(AsFd::as_fd), owner.flatten()];
+        let own = own.into_iter().flatten().map(|fd| (fd, PollFlags::IN));
+        let all = own.chain(self.output.interests());
+        let mut fds: Vec<_> = all.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
+        let timeout =
+            Timespec::try_from(Process::POLL).ok().filter(|_| matches!(owner, Some(None)));
+        let _ = poll(&mut fds, timeout.as_ref());
+    }
+
+    fn hear_daemon(&mut self) -> Option<Why> {
+        while let Some(daemon) = self.daemon.as_ref().filter(|daemon| is_readable(daemon.as_fd())) {
+            match daemon.recv() {
+                Ok(Some((ToKeeper::Assign { owner }, fds))) => {
+                    self.assigned = true;
+                    self.owner = owner.map(Process::reopen);
+                    match fds.try_into() {
+                        Ok(fds) => self.output.assign(fds),
+                        Err(_) => return Some(Why::Ordered),
+                    }
+                }
+                Ok(Some((ToKeeper::Listen, mut fds))) => self.output.set_sink(fds.pop()),
+                Ok(Some((ToKeeper::Kill, _))) => return Some(Why::Ordered),
+                // A message from a later release, which this keeper predates.
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {}
+                Ok(None) | Err(_) if self.assigned => self.daemon = None,
+                Ok(None) | Err(_) => return Some(Why::Ordered),
+            }
+        }
+        None
+    }
+
+    fn hear_signals(&self) -> Option<Why> {
+        let mut child_changed = false;
+        while let Ok(Some(signal)) = self.signals.read_signal() {
+            if signal.ssi_signo != Signal::SIGCHLD as u32 {
+                return Some(Why::Signalled(signal.ssi_signo as i32));
+            }
+            child_changed = true;
+        }
+        child_changed.then(|| self.reap()).flatten()
+    }
+
+    /// Reaps orphans, and says how the worker ended if it has. The worker is left for the sweep.
+    fn reap(&self) -> Option<Why> {
+        let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        if let Ok(Some(status)) = waitid(WaitId::Pid(Pid::from_raw(self.worker as i32)?), peek) {
+            let killed = status.terminating_signal().map(Why::Killed);
+            return killed.or(status.exit_status().map(Why::Exited));
+        }
+        for orphan in gpud_wire::children(std::process::id()) {
+            if orphan != self.worker {
+                let _ = waitpid(Some(Pid::from_raw(orphan as i32)?), WaitOptions::NOHANG);
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,7 @@
+//! What runs on the worker's side in Rust. None of it starts a runtime or a thread.
+
+pub mod keeper;
+pub mod launch;
+mod output;
+pub mod probe;
+mod sweep;

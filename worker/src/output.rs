@@ -1,0 +1,195 @@
+//! Carries a tree's standard output and error to whoever is calling it.
+//!
+//! The keeper does this because the worker cannot: C code that fills a pipe while it holds the GIL
+//! would deadlock a Python thread, and a crash's last words must outlive the worker. Nothing here
+//! blocks. A slow reader stops the pipes from being read, which slows the writer as a terminal does.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use gpud_wire::Channel;
+use gpud_wire::messages::{FromKeeperToWorker, FromWorkerToKeeper, stream};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, ioctl_fionread};
+use rustix::net::{SendFlags, Shutdown};
+
+const CHUNK_BYTES: usize = 32 << 10;
+/// How much is kept for a reader that has not arrived yet.
+const BACKLOG_BYTES: usize = 64 << 10;
+const TAIL_BYTES: usize = 4 << 10;
+
+#[derive(Default)]
+pub struct Output {
+    stdout: Option<OwnedFd>,
+    stderr: Option<OwnedFd>,
+    worker: Option<Channel>,
+    sink: Option<OwnedFd>,
+    /// Datagrams that the sink has not taken yet.
+    backlog: VecDeque<Vec<u8>>,
+    backlog_bytes: usize,
+    stderr_tail: VecDeque<u8>,
+    /// Whether the worker has been told `Dirty` since the last `Flushed`.
+    dirty: bool,
+    flush: Option<u64>,
+}
+
+impl Output {
+    pub fn assign(&mut self, [stdout, stderr, worker]: [OwnedFd; 3]) {
+        (self.stdout, self.stderr, self.worker) = (Some(stdout), Some(stderr), Some(worker.into()));
+    }
+
+    pub fn set_sink(&mut self, sink: Option<OwnedFd>) {
+        self.sink = sink;
+    }
+
+    /// What to wait for before the next [`Self::step`].
+    pub fn interests(&self) -> Vec<(BorrowedFd<'_>, PollFlags)> {
+        let mut wanted: Vec<_> = self.worker.iter().map(|c| (c.as_fd(), PollFlags::IN)).collect();
+        match &self.sink {
+            Some(sink) if !self.backlog.is_empty() => wanted.push((sink.as_fd(), PollFlags::OUT)),
+            _ => wanted.extend(
+                self.stdout.iter().chain(&self.stderr).map(|fd| (fd.as_fd(), PollFlags::IN)),
+            ),
+        }
+        wanted
+    }
+
+    /// Does whatever can be done now.
+    pub fn step(&mut self) {
+        let asked = self.hear_worker();
+        if asked || self.is_settled() {
+            self.read_pipes();
+        }
+        self.forward();
+        if self.is_settled()
+            && let Some(ticket) = self.flush.take()
+        {
+            self.dirty = false;
+            self.tell(&FromKeeperToWorker::Flushed { ticket });
+        }
+    }
+
+    /// The last of standard error, including what is still in the pipe.
+    pub fn stderr_tail(&mut self) -> String {
+        self.read_pipes();
+        String::from_utf8_lossy(self.stderr_tail.make_contiguous()).into_owned()
+    }
+
+    /// Delivers what is left to a reader that takes it within `patience`, then hangs up on it.
+    pub fn finish(&mut self, patience: Duration) {
+        let deadline = Instant::now() + patience;
+        self.read_pipes();
+        loop {
+            self.forward();
+            let Some(sink) = &self.sink else { return };
+            let left = deadline.saturating_duration_since(Instant::now());
+            if self.backlog.is_empty() || left.is_zero() {
+                // Closing is not enough while a process that cannot be killed holds a copy.
+                let _ = rustix::net::shutdown(sink, Shutdown::Both);
+                return;
+            }
+            let left = Timespec::try_from(left).ok();
+            let _ = poll(&mut [PollFd::new(sink, PollFlags::OUT)], left.as_ref());
+        }
+    }
+
+    fn is_settled(&self) -> bool {
+        self.sink.is_none() || self.backlog.is_empty()
+    }
+
+    /// Returns whether the worker has just asked for a flush.
+    fn hear_worker(&mut self) -> bool {
+        let Some(worker) = self.worker.as_ref().filter(|worker| is_readable(worker.as_fd())) else {
+            return false;
+        };
+        match worker.recv() {
+            Ok(Some((FromWorkerToKeeper::Sink, mut fds))) => self.sink = fds.pop(),
+            Ok(Some((FromWorkerToKeeper::Flush { ticket }, _))) => {
+                self.flush = Some(ticket);
+                return true;
+            }
+            Ok(None) | Err(_) => self.worker = None,
+        }
+        false
+    }
+
+    fn tell(&self, message: &FromKeeperToWorker) {
+        // At most two are unread at a time, unless the worker misbehaves; then it must not stall us.
+        if let Some(worker) = self.worker.as_ref().filter(|w| is_ready(w.as_fd(), PollFlags::OUT)) {
+            let _ = worker.send(message, &[]);
+        }
+    }
+
+    fn read_pipes(&mut self) {
+        // Python flushes through us after writing to stderr, so stdout in the pipe now came first.
+        // Measuring stderr first keeps that true of what arrives while we look.
+        let errors = waiting(&mut self.stderr);
+        let prints = waiting(&mut self.stdout);
+        if errors + prints > 0 && !self.dirty {
+            self.dirty = true;
+            self.tell(&FromKeeperToWorker::Dirty);
+        }
+        self.read(stream::STDOUT, prints);
+        self.read(stream::STDERR, errors);
+    }
+
+    fn read(&mut self, kind: u8, mut length: usize) {
+        let pipe = if kind == stream::STDOUT { &self.stdout } else { &self.stderr };
+        while let Some(pipe) = pipe.as_ref().filter(|_| length > 0) {
+            let mut datagram = vec![kind; 1 + length.min(CHUNK_BYTES)];
+            let Ok(count @ 1..) = rustix::io::read(pipe, &mut datagram[1..]) else { return };
+            datagram.truncate(1 + count);
+            length -= count;
+            if kind == stream::STDERR {
+                self.stderr_tail.extend(&datagram[1..]);
+                self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(TAIL_BYTES));
+            }
+            self.backlog_bytes += datagram.len();
+            self.backlog.push_back(datagram);
+        }
+    }
+
+    fn forward(&mut self) {
+        while let Some(datagram) = self.backlog.front() {
+            match &self.sink {
+                None if self.backlog_bytes <= BACKLOG_BYTES => return,
+                None => {}
+                Some(sink) => {
+                    match rustix::net::send(
+                        sink,
+                        datagram,
+                        SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+                    ) {
+                        Ok(_) => {}
+                        Err(Errno::AGAIN | Errno::INTR) => return,
+                        Err(_) => {
+                            self.sink = None;
+                            continue;
+                        }
+                    }
+                }
+            }
+            self.backlog_bytes -= datagram.len();
+            self.backlog.pop_front();
+        }
+    }
+}
+
+/// How many bytes a pipe holds. It is closed once it is empty and has no writer.
+fn waiting(pipe: &mut Option<OwnedFd>) -> usize {
+    let Some(fd) = pipe.as_ref().filter(|fd| is_readable(fd.as_fd())) else { return 0 };
+    let length = ioctl_fionread(fd).unwrap_or(0) as usize;
+    if length == 0 {
+        *pipe = None;
+    }
+    length
+}
+
+pub fn is_readable(fd: BorrowedFd) -> bool {
+    is_ready(fd, PollFlags::IN)
+}
+
+fn is_ready(fd: BorrowedFd, flags: PollFlags) -> bool {
+    poll(&mut [PollFd::new(&fd, flags)], Some(&Timespec::default())) == Ok(1)
+}
