@@ -1,11 +1,10 @@
 """Five-fold cross-validation of a small convolutional net, with a worker for each fold."""
 
+import gpud
 import torch
 from sklearn.datasets import load_digits
 from sklearn.model_selection import StratifiedKFold
 from torch import nn
-
-import gpud
 
 
 class Trainer:

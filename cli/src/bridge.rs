@@ -71,12 +71,11 @@ pub async fn run(target: Result<Target, Fault>, options: Options) -> Result<Exit
         let (request, mut fds) = tokio::select! {
             received = requests.recv::<Value>() => match received {
                 Ok(Some(received)) => received,
-                // The parent has called exec, or is exiting.
-                Ok(None) => return bridge.answer(Request::Close, None).await.map(|_| ExitCode::SUCCESS),
+                Ok(None) => break,
                 Err(_) => continue,
             },
             // A forked child of the parent may hold the channel open.
-            () = parent.exited() => return Ok(ExitCode::SUCCESS),
+            () = parent.exited() => break,
         };
         let reply =
             (!fds.is_empty()).then(|| fds.remove(0)).and_then(|fd| AsyncChannel::new(fd).ok());
@@ -98,6 +97,12 @@ pub async fn run(target: Result<Target, Fault>, options: Options) -> Result<Exit
             (None, Err(_)) => {}
         }
     }
+    // A parent that has called exec keeps its pid, so the daemon would not see its session end.
+    let link = bridge.link.lock().await;
+    if let Some((client, session)) = link.client.as_ref().zip(link.session.as_ref()) {
+        client.close_session(session).await?;
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn value(message: impl serde::Serialize) -> (Value, Option<OwnedFd>) {
@@ -147,6 +152,15 @@ impl Bridge {
     }
 
     async fn answer(&self, request: Request, fd: Option<OwnedFd>) -> Answer {
+        let answer = self.forward(request, fd).await;
+        // A connection that has timed out stays useless, though the daemon may have recovered.
+        if answer.as_ref().is_err_and(|fault| fault.code() == Code::Unavailable) {
+            self.link.lock().await.client = None;
+        }
+        answer
+    }
+
+    async fn forward(&self, request: Request, fd: Option<OwnedFd>) -> Answer {
         match request {
             Request::Status => Ok(value(self.client(true).await?.status().await?)),
             Request::Create { request } => {

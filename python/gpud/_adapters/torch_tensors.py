@@ -6,8 +6,9 @@ tensor back on its GPU in the receiver, which gives the notebook a CUDA context.
 
 from __future__ import annotations
 
+import contextlib
 import pickle
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -40,13 +41,14 @@ def reduce(obj: Any, pickler: Pickler) -> Any:
         return _span(_torch.UntypedStorage.cpu(obj), 0, obj.nbytes(), pickler)[1].reduced
     if not isinstance(obj, torch.Tensor) or _torch.nn.parameter.is_lazy(obj):
         return NotImplemented
-    with _torch._C.DisableTorchFunctionSubclass():
+    # A subclass with its own dispatch holds other tensors, and knows how to rebuild itself.
+    # Any other is read as a plain tensor.
+    wraps = type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    with contextlib.nullcontext() if wraps else _torch._C.DisableTorchFunctionSubclass():
         data = _on_cpu(obj, pickler)
         on_gpu = pickler.keep_devices and obj.is_cuda
         requires_grad = obj.requires_grad and obj.is_leaf
         grad = obj.grad if obj.is_leaf or obj.retains_grad else None
-        # A subclass with its own dispatch holds other tensors, and knows how to rebuild itself.
-        wraps = type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         state = None if wraps else _torch._utils._get_obj_state(obj)
         arguments = (_body(data, pickler), None if wraps else type(obj), requires_grad, on_gpu)
     extras = (state, grad) if state or grad is not None else None
@@ -80,7 +82,7 @@ def _body(data: torch.Tensor, pickler: Pickler) -> _Recipe:
         return _Recipe(_to_mkldnn, (data.to_dense(),))
     if not _is_dense(data):
         # The tensors and storages inside come back through `reduce`.
-        return _Recipe(*_torch.Tensor.__reduce_ex__(data, 2))
+        return _Recipe(*cast(Any, data).__reduce_ex__(2))
     item = data.element_size()
     if _extent(data) * item > max(2 * data.numel() * item, _SMALL_BYTES):
         data = data.clone()

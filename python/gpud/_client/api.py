@@ -54,7 +54,7 @@ def learner(
 def _state(proxy: object, function: str) -> State:
     if not isinstance(proxy, Proxy):
         raise InvalidRequest(
-            f"gpud.{function} takes a proxy, and this {type(proxy).__name__} is in your own process",
+            f"gpud.{function} takes a proxy, and this {type(proxy).__name__} is a local object",
             "pass what gpud.learner returned, or an object reached through it",
         )
     return proxy._gpud_state

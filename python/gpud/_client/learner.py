@@ -199,6 +199,12 @@ def _forgotten(facts: dict[str, Any]) -> dict[str, Any]:
     """What can be said of a learner that the daemon does not know."""
     reason = "the daemon has no record of it: it was stopped, or the learner ended long ago"
     figures = dict.fromkeys(("freed_bytes", "residual_bytes", "processes"))
-    receipt: dict[str, Any] = {"outcome": "unknown", "reason": reason, "seconds": 0.0, "devices": [], **figures}
+    receipt: dict[str, Any] = {
+        "outcome": "unknown",
+        "reason": reason,
+        "seconds": 0.0,
+        "devices": [],
+        **figures,
+    }
     end = {"cause": "stopped", "message": reason}
     return {**facts, "state": "ended", "used_bytes": None, "end": end, "receipt": receipt}

@@ -84,11 +84,12 @@ def _try_dumps_without_obstacles(error: BaseException) -> bytes | None:
 def revive(failure: Failure) -> BaseException:
     errors = [_revive(link, failure.traceback) for link in failure.chain]
     for error, link, earlier in zip(errors, failure.chain, errors[1:], strict=False):
-        setattr(error, "__cause__" if link.caused else "__context__", earlier)
+        exceptions.fill(error, {"__cause__" if link.caused else "__context__": earlier})
     if failure.traceback:
         # Causes that the user gave stay as they are; the traceback goes after the last of them.
         last = next((e for e in errors if e.__cause__ is None), errors[-1])
-        last.__cause__ = RemoteTraceback("in the worker:\n" + failure.traceback.rstrip())
+        shown = RemoteTraceback("in the worker:\n" + failure.traceback.rstrip())
+        exceptions.fill(last, {"__cause__": shown})
     return errors[0]
 
 
