@@ -10,7 +10,7 @@ import select
 import socket
 import struct
 import traceback
-from typing import Any
+from typing import Any, NoReturn
 
 from gpud import _adapters
 from gpud._errors import HandleReleased
@@ -80,7 +80,28 @@ class Worker:
             client = Client(fds[0].into_socket(), self._root)
             self._clients[client.sock.fileno()] = client
             self._poll.register(client.sock, select.POLLIN)
+        elif order is not None and order["op"] == "job":
+            self._run_job(order, fds)
         return order is not None
+
+    def _run_job(self, order: dict[str, Any], fds: list[Fd]) -> None:
+        """A typed call of the gRPC API. Its code is imported only by workers that get one."""
+        from gpud import _training
+
+        self._activity[0] = 1
+        try:
+            ruin = _training.run_job(self._root, order, fds)
+        finally:
+            self._activity[0] = 0
+        if ruin:
+            self._give_up(ruin)
+
+    def _give_up(self, ruin: str) -> NoReturn:
+        channel.send(self._control, {"op": "ruined", "reason": ruin})
+        # The daemon now measures this worker and ends it.
+        while channel.receive(self._control)[0] is not None:
+            pass
+        os._exit(1)
 
     def _hear(self, client: Client) -> None:
         frame = frames.receive(client.sock)
@@ -129,11 +150,7 @@ class Worker:
         self._activity[0] = 0
         _reply(client, kind, frame.number, body, flags)
         if ruin:
-            channel.send(self._control, {"op": "ruined", "reason": ruin})
-            # The daemon now measures this worker and ends it.
-            while channel.receive(self._control)[0] is not None:
-                pass
-            os._exit(1)
+            self._give_up(ruin)
 
     def _run(self, client: Client, frame: Frame) -> Payload:
         assert client.doorbell is not None
