@@ -32,6 +32,7 @@ pub struct Options {
 enum Request {
     Status,
     Create { request: Box<pb::CreateLearnerRequest> },
+    Attach { name: String },
     Info { id: String },
     Wait { id: String },
     Destroy { id: String },
@@ -109,6 +110,11 @@ fn value(message: impl serde::Serialize) -> (Value, Option<OwnedFd>) {
     (json!(message), None)
 }
 
+/// If the learner has ended already, Python finds that out by the missing socket.
+async fn with_socket(client: &Client, learner: pb::Learner) -> (Value, Option<OwnedFd>) {
+    (json!(learner), client.connect_to_learner(&learner.id).await.ok())
+}
+
 impl Bridge {
     /// A package that does not match this binary is refused, in the daemon's words if it objects too.
     async fn check(&self, mismatched: bool) -> Result<(), Fault> {
@@ -132,7 +138,10 @@ impl Bridge {
             Request::Store { .. } => Some(|id| Request::Release { id }),
             _ => None,
         };
-        let cancellable = matches!(request, Request::Create { .. } | Request::Wait { .. });
+        let cancellable = matches!(
+            request,
+            Request::Create { .. } | Request::Attach { .. } | Request::Wait { .. }
+        );
         let answer = tokio::select! {
             answer = self.answer(request, fd) => answer,
             _ = reply.recv::<Value>(), if cancellable => return,
@@ -152,7 +161,13 @@ impl Bridge {
     }
 
     async fn answer(&self, request: Request, fd: Option<OwnedFd>) -> Answer {
-        let answer = self.forward(request, fd).await;
+        let mut answer = self.forward(request, fd).await;
+        // Python takes the session of any answer for its own.
+        if let Ok((message, _)) = &mut answer
+            && message["kept"] == true
+        {
+            message["session"] = json!(self.link.lock().await.session);
+        }
         // A connection that has timed out stays useless, though the daemon may have recovered.
         if answer.as_ref().is_err_and(|fault| fault.code() == Code::Unavailable) {
             self.link.lock().await.client = None;
@@ -168,8 +183,17 @@ impl Bridge {
                 let (client, session) = self.session().await?;
                 let learner =
                     client.create_learner(pb::CreateLearnerRequest { session, ..*request }).await?;
-                // If it has ended already, Python finds that out by the missing socket.
-                Ok((json!(learner), client.connect_to_learner(&learner.id).await.ok()))
+                Ok(with_socket(&client, learner).await)
+            }
+            Request::Attach { name } => {
+                let (client, _) = self.session().await?;
+                let mut learner = client.kept_learner(&name).await?;
+                // One that is still starting has no socket yet.
+                while learner.pid.is_none() && learner.end.is_none() {
+                    tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+                    learner = client.learner(&learner.id).await?;
+                }
+                Ok(with_socket(&client, learner).await)
             }
             Request::Info { id } => Ok(value(self.client(false).await?.learner(&id).await?)),
             Request::Wait { id } => Ok(value(self.client(false).await?.wait_learner(&id).await?)),
@@ -227,6 +251,7 @@ impl Bridge {
                 label: self.label.clone(),
                 tie: pb::Tie::Parent.into(),
                 resume: link.session.clone(),
+                lease_seconds: None,
             };
             (link.session, link.joined) = (Some(client.open_session(request).await?.id), true);
         }

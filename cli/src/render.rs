@@ -52,6 +52,15 @@ fn user(uid: u32) -> String {
     User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or(uid.to_string(), |user| user.name)
 }
 
+/// The notebook or script behind a session.
+pub fn client(session: &pb::Session) -> String {
+    match session.pid {
+        0 if session.kept => "kept".into(),
+        0 => format!("{} (detached)", session.label).trim_start().into(),
+        pid => format!("{} ({pid})", session.label),
+    }
+}
+
 fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows = rows.into_iter().map(|row| row.map(|cell| plain(&cell)));
     let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
@@ -95,7 +104,7 @@ pub fn status(status: &pb::Status) -> String {
             bytes(learner.used_bytes),
             learner.pid.map_or("-".into(), |pid| pid.to_string()),
             user(learner.uid),
-            session.map_or("-".into(), |session| format!("{} ({})", session.label, session.pid)),
+            session.map_or("-".into(), client),
         ]
     };
     let mut parts = vec![table(

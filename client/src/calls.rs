@@ -1,6 +1,7 @@
 //! The gRPC calls. `proto/gpud/v1/gpud.proto` describes each in full.
 
 use gpud_proto::{Fault, v1 as pb};
+use gpud_wire::paths;
 
 use crate::Client;
 
@@ -50,6 +51,21 @@ impl Client {
             .await?
             .into_inner()
             .learners)
+    }
+
+    /// This user's kept learner of this name.
+    pub async fn kept_learner(&self, name: &str) -> Result<pb::Learner, Fault> {
+        let mut kept = self.learners().await?;
+        kept.retain(|each| each.kept && each.uid == paths::own_uid() && each.end.is_none());
+        if let Some(found) = kept.iter().find(|each| each.name() == name) {
+            return Ok(found.clone());
+        }
+        let names: Vec<_> = kept.iter().map(|each| format!("{:?}", each.name())).collect();
+        let hint = match names.is_empty() {
+            true => "there are no kept learners".into(),
+            false => format!("the kept learners are {}", names.join(", ")),
+        };
+        Err(Fault::not_found(format!("no kept learner is named {name:?}"), hint))
     }
 
     /// Waits until a learner has ended.

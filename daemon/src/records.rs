@@ -29,18 +29,13 @@ const FORMAT: u64 = 1;
 pub enum Record {
     Session {
         session: pb::Session,
-        owner: Identity,
+        /// A detached session has none.
+        owner: Option<Identity>,
     },
     /// With its memfd.
-    Handle {
-        handle: pb::Handle,
-    },
+    Handle { handle: pb::Handle },
     /// With the keeper's channel, the worker's channel and, for Python, the activity page.
-    Learner {
-        learner: Box<pb::Learner>,
-        shares_name: bool,
-        worker: WorkerRecord,
-    },
+    Learner { learner: Box<pb::Learner>, shares_name: bool, worker: WorkerRecord },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

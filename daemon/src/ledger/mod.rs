@@ -186,6 +186,10 @@ impl Ledger {
         self.sessions.values()
     }
 
+    pub fn session(&self, id: &str) -> Option<&pb::Session> {
+        self.sessions.get(id)
+    }
+
     pub fn handles(&self) -> impl Iterator<Item = &pb::Handle> {
         self.handles.values()
     }
@@ -229,7 +233,9 @@ impl Ledger {
     }
 
     pub fn holds_nothing(&self) -> bool {
-        self.live.is_empty() && self.handles.is_empty()
+        // No process stands behind a detached session to open it again.
+        let detached = self.sessions().any(|session| session.lease_seconds.is_some());
+        self.live.is_empty() && self.handles.is_empty() && !detached
     }
 
     fn state(&self, id: &str) -> Option<&State> {
@@ -240,7 +246,7 @@ impl Ledger {
         if self.stopping { Err(Fault::unavailable("the daemon is stopping")) } else { Ok(()) }
     }
 
-    fn check_session(&self, id: &str) -> Result<(), Fault> {
+    pub fn check_session(&self, id: &str) -> Result<(), Fault> {
         self.check_running()?;
         let missing =
             || Fault::not_found(format!("there is no session {id:?}"), "open a new session");

@@ -8,7 +8,7 @@ use gpud_proto::{Code, Fault};
 use super::{Service, label, until};
 use crate::devices::choice::{Choice, VISIBLE};
 use crate::ledger::{Event, Want};
-use crate::supervisor::Remote;
+use crate::supervisor::{Remote, Supervisor};
 use crate::workers::{Kind, Program};
 
 const MAX_NAME_CHARS: usize = 128;
@@ -45,9 +45,9 @@ impl Service {
             choice => choice
                 .resolve(&*self.context.monitor.read(None, DRIVER_PATIENCE).await?, visible)?,
         };
-        let pb::CreateLearnerRequest { session, name, shares_name, .. } = request;
+        let pb::CreateLearnerRequest { session, name, shares_name, keep, replace, .. } = request;
         let (id, label) = (crate::new_id('l'), label(request.label));
-        let learner = pb::Learner {
+        let mut learner = pb::Learner {
             id: id.clone(),
             name,
             label,
@@ -58,9 +58,19 @@ impl Service {
         };
 
         let mut abandoned = Abandoned(&self.supervisor, Some(id));
-        let view = self
-            .supervisor
-            .ask(move |supervisor| supervisor.create(learner, shares_name, want, program))
+        let (view, _in_use) = (self.supervisor)
+            .ask(move |supervisor| {
+                if keep {
+                    learner.session = supervisor.kept_session(uid)?.id;
+                }
+                supervisor.admit_to(&learner.session, uid)?;
+                learner.kept = supervisor.ledger.session(&learner.session).is_some_and(|s| s.kept);
+                if learner.kept {
+                    check_kept(supervisor, &learner, shares_name, replace)?;
+                }
+                let in_use = supervisor.use_session(&learner.session);
+                Ok((supervisor.create(learner, shares_name, want, program)?, in_use))
+            })
             .await?;
         let learner = until(view, |learner| {
             matches!(learner.state(), State::Ready | State::Busy | State::Ended)
@@ -73,6 +83,26 @@ impl Service {
             _ => Ok(learner),
         }
     }
+}
+
+/// Its name is the only way back to a kept learner, and hours of training may hang on that name.
+fn check_kept(
+    supervisor: &Supervisor,
+    new: &pb::Learner,
+    shares_name: bool,
+    replace: bool,
+) -> Result<(), Fault> {
+    let Some(name) = new.name.as_ref().filter(|_| !shares_name) else {
+        let message = "a kept learner needs a name of its own";
+        return Err(Fault::invalid(message, "give it a name, by which it is found again"));
+    };
+    let has_it =
+        |old: &pb::Learner| old.session == new.session && old.name == new.name && old.end.is_none();
+    if !replace && supervisor.ledger.learners().iter().any(has_it) {
+        let message = format!("a kept learner is already named {name:?}");
+        return Err(Fault::new(Code::AlreadyExists, message, "pass replace=True, or attach to it"));
+    }
+    Ok(())
 }
 
 fn never_started(end: &pb::End) -> Fault {

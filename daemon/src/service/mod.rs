@@ -1,6 +1,7 @@
 //! `gpud.v1.Gpud`: turns calls into errands for the supervisor, and waits for their results.
 
 mod create;
+mod sessions;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,7 +11,6 @@ use futures_util::future::try_join_all;
 use gpud_proto::v1::gpud_server::Gpud;
 use gpud_proto::v1::{self as pb, Cause, EventKind};
 use gpud_proto::{Code, Fault, PROTOCOL, VERSION};
-use gpud_wire::Process;
 use tokio::sync::{Notify, watch};
 use tokio_stream::wrappers::BroadcastStream;
 use tokio_stream::{Stream, StreamExt};
@@ -173,27 +173,8 @@ impl Gpud for Service {
     }
 
     async fn open_session(&self, request: Request<pb::OpenSessionRequest>) -> Reply<pb::Session> {
-        let Caller { uid, pid } = caller(&request)?;
-        let request = request.into_inner();
-        let pid =
-            if request.tie() == pb::Tie::Parent { pid.and_then(gpud_wire::parent) } else { pid };
-        let process = pid.and_then(|pid| Process::open(pid).ok()).ok_or_else(|| {
-            let hint = "run the daemon in the same container as the client";
-            Fault::precondition("the daemon cannot see the client's process", hint)
-        })?;
-        let session = self.supervisor.ask(move |supervisor| {
-            let pid = process.pid();
-            let earlier = |session: &&pb::Session| {
-                Some(&session.id) == request.resume.as_ref() && session.pid == pid
-            };
-            if let Some(session) = supervisor.ledger.sessions().find(earlier) {
-                return Ok(session.clone());
-            }
-            let session =
-                pb::Session { id: crate::new_id('s'), label: label(request.label), pid, uid };
-            supervisor.open_session(session.clone(), process).map(|()| session)
-        });
-        Ok(Response::new(session.await?))
+        let caller = caller(&request)?;
+        Ok(Response::new(self.open(request.into_inner(), caller).await?))
     }
 
     async fn close_session(

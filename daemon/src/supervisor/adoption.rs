@@ -24,7 +24,7 @@ impl Supervisor {
         for (record, mut fds) in records {
             let (key, adopted) = match record {
                 Record::Session { session, owner } => {
-                    (session.id.clone(), self.open_session(session, Process::reopen(owner)))
+                    (session.id.clone(), self.open_session(session, owner.map(Process::reopen)))
                 }
                 Record::Handle { handle } => {
                     let memfd =
@@ -60,6 +60,7 @@ impl Supervisor {
         worker: Worker,
     ) -> Result<(), Fault> {
         let (id, worker) = (learner.id.clone(), Arc::new(worker));
+        self.admit_to(&learner.session, learner.uid)?;
         // Its session is missing if the last daemon died while it was ending that session.
         self.apply(Event::Adopt { learner, shares_name }).inspect_err(|_| worker.tree.kill())?;
         let view = watch::Sender::new(self.ledger.find(&id)?);

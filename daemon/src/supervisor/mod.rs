@@ -5,6 +5,7 @@
 
 mod adoption;
 mod observe;
+mod sessions;
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -12,9 +13,7 @@ use std::sync::Arc;
 
 use gpud_proto::v1::{self as pb, EventKind};
 use gpud_proto::{CPU, Fault};
-use gpud_wire::{Identity, Process};
 use tokio::sync::{Notify, broadcast, mpsc, oneshot, watch};
-use tokio::task::AbortHandle;
 
 use crate::devices::choice::VISIBLE;
 use crate::holder::{Kept, Link};
@@ -59,8 +58,7 @@ pub struct Supervisor {
     remote: Remote,
     holder: Link,
     posts: BTreeMap<String, Post>,
-    /// For each session, its process and the task that waits for that to exit.
-    owners: BTreeMap<String, (Identity, AbortHandle)>,
+    tethers: BTreeMap<String, sessions::Tether>,
     memfds: BTreeMap<String, Arc<OwnedFd>>,
     events: broadcast::Sender<pb::Event>,
     load: watch::Sender<Load>,
@@ -97,7 +95,7 @@ impl Supervisor {
             remote: remote.clone(),
             holder,
             posts: BTreeMap::new(),
-            owners: BTreeMap::new(),
+            tethers: BTreeMap::new(),
             memfds: BTreeMap::new(),
             events: broadcast::Sender::new(EVENT_BACKLOG),
             load,
@@ -110,20 +108,8 @@ impl Supervisor {
         (remote, loads)
     }
 
-    pub fn open_session(&mut self, session: pb::Session, process: Process) -> Result<(), Fault> {
-        self.apply(Event::OpenSession(session.clone()))?;
-        let (id, owner, remote) = (session.id.clone(), process.identity(), self.remote.clone());
-        self.holder.put(&id, Some(owner), Record::Session { session, owner }.encode(), None);
-        let ended = Event::EndSession(id.clone());
-        let watcher = tokio::spawn(async move {
-            process.exited().await;
-            remote.send(ended);
-        });
-        self.owners.insert(id, (owner, watcher.abort_handle()));
-        Ok(())
-    }
-
     pub fn store_handle(&mut self, handle: pb::Handle, memfd: Arc<OwnedFd>) -> Result<(), Fault> {
+        self.admit_to(&handle.session, handle.uid)?;
         self.apply(Event::StoreHandle(handle.clone()))?;
         self.memfds.insert(handle.id.clone(), memfd.clone());
         self.record(&handle.id.clone(), &handle.session.clone(), &Record::Handle { handle }, memfd);
@@ -239,7 +225,7 @@ impl Supervisor {
             learner.devices.iter().map(|device| device.id.clone()).filter(|id| id != CPU).collect();
         // UUIDs, because CUDA and NVML may number the same GPUs differently.
         program.env.insert(VISIBLE.into(), gpus.join(","));
-        let owner = self.owners.get(&learner.session).map(|(owner, _)| *owner);
+        let owner = self.tethers.get(&learner.session).and_then(|tether| tether.owner);
         tokio::spawn(life.begin(Job { program, uid: learner.uid, owner, gpus }));
     }
 
@@ -258,15 +244,14 @@ impl Supervisor {
     }
 
     fn record(&self, key: &str, session: &str, record: &Record, kept: Arc<dyn Kept>) {
-        let owner = self.owners.get(session).map(|(owner, _)| *owner);
-        self.holder.put(key, owner, record.encode(), Some(kept));
+        self.holder.put(key, self.owner(session), record.encode(), Some(kept));
     }
 
     fn announce(&mut self, event: pb::Event) {
         match (event.kind(), &event.session, &event.learner, &event.handle) {
             (EventKind::LearnerChanged, _, Some(learner), _) => self.changed(learner),
             (EventKind::SessionEnded, Some(session), ..) => {
-                self.owners.remove(&session.id).iter().for_each(|(_, watcher)| watcher.abort());
+                self.tethers.remove(&session.id);
                 self.holder.forget(&session.id);
             }
             (EventKind::HandleReleased, .., Some(handle)) => {

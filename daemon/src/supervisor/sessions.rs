@@ -1,0 +1,97 @@
+//! What ends a session: its process, its lease, or nothing but a request.
+
+use std::time::Duration;
+
+use gpud_proto::{Fault, v1 as pb};
+use gpud_wire::{Identity, Process};
+use tokio::sync::watch;
+use tokio::task::AbortHandle;
+use tokio::time::timeout;
+
+use super::Supervisor;
+use crate::ledger::Event;
+use crate::records::Record;
+
+/// What watches over a session that can end by itself.
+pub struct Tether {
+    pub owner: Option<Identity>,
+    /// How many calls are using the session. A lease runs only while there is none.
+    calls: watch::Sender<usize>,
+    watcher: AbortHandle,
+}
+
+impl Drop for Tether {
+    fn drop(&mut self) {
+        self.watcher.abort();
+    }
+}
+
+/// Keeps a session's lease from running, and starts it afresh when it is dropped.
+pub struct InUse(watch::Sender<usize>);
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.0.send_modify(|calls| *calls -= 1);
+    }
+}
+
+fn kept_id(uid: u32) -> String {
+    format!("s-kept-{uid}")
+}
+
+impl Supervisor {
+    /// Opens a session that ends with `process` or, with none, when its lease runs out.
+    pub fn open_session(
+        &mut self,
+        session: pb::Session,
+        process: Option<Process>,
+    ) -> Result<(), Fault> {
+        self.apply(Event::OpenSession(session.clone()))?;
+        let (id, remote) = (session.id.clone(), self.remote.clone());
+        let owner = process.as_ref().map(Process::identity);
+        let lease = Duration::try_from_secs_f64(session.lease_seconds()).unwrap_or_default();
+        self.holder.put(&id, owner, Record::Session { session, owner }.encode(), None);
+        let (calls, mut count) = watch::channel(0);
+        let ended = Event::EndSession(id.clone());
+        let watcher = tokio::spawn(async move {
+            match process {
+                Some(process) => process.exited().await,
+                None => {
+                    while count.wait_for(|calls| *calls == 0).await.is_ok()
+                        && timeout(lease, count.changed()).await.is_ok()
+                    {}
+                }
+            }
+            remote.send(ended);
+        });
+        self.tethers.insert(id, Tether { owner, calls, watcher: watcher.abort_handle() });
+        Ok(())
+    }
+
+    /// A user's session with no owner and no lease, opened if need be.
+    ///
+    /// It has no record, which would keep an otherwise empty holder alive for ever.
+    pub fn kept_session(&mut self, uid: u32) -> Result<pb::Session, Fault> {
+        let (id, label) = (kept_id(uid), "kept".into());
+        let session = pb::Session { id, label, uid, kept: true, ..Default::default() };
+        if self.ledger.session(&session.id).is_none() {
+            self.apply(Event::OpenSession(session.clone()))?;
+        }
+        Ok(session)
+    }
+
+    /// Opens the kept session if `id` names it, since it is open whenever it is wanted.
+    pub fn admit_to(&mut self, id: &str, uid: u32) -> Result<(), Fault> {
+        if id == kept_id(uid) { self.kept_session(uid).map(drop) } else { Ok(()) }
+    }
+
+    pub fn use_session(&self, id: &str) -> Option<InUse> {
+        let calls = self.tethers.get(id)?.calls.clone();
+        calls.send_modify(|calls| *calls += 1);
+        Some(InUse(calls))
+    }
+
+    pub(super) fn owner(&self, session: &str) -> Option<Identity> {
+        self.tethers.get(session)?.owner
+    }
+}
