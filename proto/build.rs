@@ -6,6 +6,8 @@ const ENUM_FIELDS: &[(&str, &str)] = &[
     ("Receipt.outcome", "outcome"),
     ("DeviceReceipt.outcome", "outcome"),
     ("Event.kind", "event_kind"),
+    ("Optimizer.kind", "optimizer_kind"),
+    ("Model.precision", "precision"),
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -18,6 +20,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let attribute = format!("#[serde(with = \"crate::words::{module}\")]");
         builder = builder.field_attribute(format!(".gpud.v1.{field}"), attribute);
     }
-    builder.compile_fds(protox::compile(["gpud/v1/gpud.proto"], ["."])?)?;
+    let descriptors = protox::compile(["gpud/v1/gpud.proto"], ["."])?;
+    let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(out.join("descriptors.bin"), prost::Message::encode_to_vec(&descriptors))?;
+    builder.compile_fds(descriptors)?;
     Ok(())
 }

@@ -1,8 +1,10 @@
 //! The commands that are one call and its rendering.
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
 use gpud_client::{Client, Fault, Target, v1 as pb};
 use gpud_wire::Process;
@@ -62,15 +64,29 @@ pub async fn events(target: &Target, json: bool) -> Result<ExitCode, Fault> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub async fn stop(target: &Target) -> Result<ExitCode, Fault> {
+/// Passes bytes on as they are, each to the stream that it was written to.
+pub async fn logs(target: &Target, learner: &str, follow: bool) -> Result<ExitCode, Fault> {
+    let learner = Client::connect(target).await?.find_learner(learner).await?;
+    let mut outputs = std::pin::pin!(learner.logs(follow).await?);
+    while let Some(pb::Output { data, stderr, after_gap }) = outputs.try_next().await? {
+        if after_gap {
+            let _ = writeln!(io::stderr(), "[gpud: some output is no longer kept]");
+        }
+        let out: &mut dyn Write = if stderr { &mut io::stderr() } else { &mut io::stdout() };
+        render::check_written(out.write_all(&data).and_then(|()| out.flush()));
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub async fn stop(target: &Target, json: bool) -> Result<ExitCode, Fault> {
     let Some(client) = connect_if_needed(target).await? else {
-        say("no daemon is running");
+        say(if json { "[]" } else { "no daemon is running" });
         return Ok(ExitCode::SUCCESS);
     };
     let daemon = Process::open(client.daemon().pid);
     let ended = client.stop().await?;
     drop(client);
-    ended.iter().map(render::ended).for_each(say);
+    ended.iter().filter(|_| !json).map(render::ended).for_each(say);
     if let Ok(daemon) = daemon {
         let late = |_| {
             Fault::precondition(
@@ -80,7 +96,7 @@ pub async fn stop(target: &Target) -> Result<ExitCode, Fault> {
         };
         tokio::time::timeout(Duration::from_secs(30), daemon.exited()).await.map_err(late)?;
     }
-    say("the daemon has stopped");
+    say(if json { render::json(&ended) } else { "the daemon has stopped".into() });
     Ok(exit_code(&ended))
 }
 

@@ -22,18 +22,19 @@ def version(name):
 old = ' (too old: gpud needs 3.10)' if sys.version_info < (3, 10) else ''
 print(platform.python_version() + old + ' at ' + sys.executable, *map(version, ['gpud', 'torch']), sep=', ')";
 
-fn row(topic: &str, text: impl std::fmt::Display) {
-    say(format!("{topic:8}{text}"));
-}
-
-pub async fn run(target: &Target, device: Option<String>) -> Result<ExitCode, Fault> {
+pub async fn run(target: &Target, device: Option<String>, json: bool) -> Result<ExitCode, Fault> {
+    let row = |topic: &str, text: String| {
+        if !json {
+            say(format!("{topic:8}{text}"));
+        }
+    };
     let client = Client::connect(target).await?;
     let (daemon, status) = (client.daemon(), client.status().await?);
     row("daemon", format!("gpud {}, pid {}, on {}", daemon.version, daemon.pid, daemon.socket));
     match (&status.driver_error, &status.driver_version) {
-        (Some(error), _) => row("driver", error),
+        (Some(error), _) => row("driver", error.clone()),
         (None, Some(version)) => row("driver", format!("NVIDIA {version}")),
-        (None, None) => row("driver", "no NVIDIA driver, so the device is cpu"),
+        (None, None) => row("driver", "no NVIDIA driver, so the device is cpu".into()),
     }
     for device in &status.devices {
         let figures = format!("{} free of {}", bytes(device.free_bytes), bytes(device.total_bytes));
@@ -54,10 +55,16 @@ pub async fn run(target: &Target, device: Option<String>) -> Result<ExitCode, Fa
             format!("none, so keepers alone end workers: {}", daemon.no_cgroup_reason()),
         ),
     }
-    row("python", python().await);
+    let python = python().await;
+    row("python", python.clone());
 
     let receipt = prove(&client, device).await?;
     row("probe", render::receipt(&receipt));
+    if json {
+        say(render::json(
+            &serde_json::json!({"status": status, "python": python, "probe": receipt}),
+        ));
+    }
     if receipt.outcome() != pb::Outcome::Verified {
         let hint = "the reason is above; `gpud status` shows what is using the device";
         return Err(Fault::precondition(
@@ -73,15 +80,16 @@ pub async fn run(target: &Target, device: Option<String>) -> Result<ExitCode, Fa
         );
         return Err(Fault::precondition(message, "try again when the machine is quieter"));
     }
-    say("ok: destroying a worker gives its memory back");
+    if !json {
+        say("ok: destroying a worker gives its memory back");
+    }
     Ok(ExitCode::SUCCESS)
 }
 
 /// The interpreter that this binary was installed for, else the one on `PATH`.
 async fn python() -> String {
-    let beside = crate::own_path().with_file_name("python3");
-    let mut command =
-        tokio::process::Command::new(if beside.exists() { beside } else { "python3".into() });
+    let python = gpud_wire::paths::default_python(&crate::own_path());
+    let mut command = tokio::process::Command::new(python.unwrap_or("python3".into()));
     command.args(["-c", PYTHON_REPORT]).stdin(Stdio::null()).kill_on_drop(true);
     match timeout(Duration::from_secs(30), command.output()).await {
         Ok(Ok(output)) if output.status.success() => {
@@ -95,14 +103,11 @@ async fn prove(client: &Client, device: Option<String>) -> Result<pb::Receipt, F
     let session = client
         .open_session(pb::OpenSessionRequest { label: "gpud doctor".into(), ..Default::default() })
         .await?;
-    let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-        name.into_string().ok().zip(value.into_string().ok())
-    };
     let request = pb::CreateLearnerRequest {
         session: session.id,
         label: "probe".into(),
         device,
-        env: std::env::vars_os().filter_map(text).collect(),
+        env: gpud_wire::own_environment(),
         command: vec![crate::own_path().to_string_lossy().into(), "probe".into()],
         ..Default::default()
     };

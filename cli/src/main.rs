@@ -2,15 +2,22 @@
 
 mod bridge;
 mod commands;
+mod create;
 mod doctor;
+mod files;
+mod model;
+mod progress;
 mod render;
+mod run;
 mod serve;
+mod top;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use gpud_client::{Fault, Target};
+use tokio::signal::unix::{SignalKind, signal};
 
 /// Train in a worker, destroy it, and get every byte of GPU memory back.
 #[derive(Parser)]
@@ -30,6 +37,63 @@ enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+    },
+    /// Watch devices and learners live
+    Top,
+    /// Store a file as a handle, and print its id
+    Put {
+        /// The file, or - for standard input
+        file: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write a handle to a file
+    Get {
+        /// The handle's id
+        id: String,
+        /// The file to write, or - for standard output
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove handles
+    Rm {
+        /// Their ids
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the handles
+    Handles {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Make a learner of a model; it stays until it is destroyed
+    Create(create::Options),
+    /// Train a learner, from where it last stopped
+    Train(model::Train),
+    /// Show a learner's loss and accuracy on some data
+    Evaluate(model::Examples),
+    /// Save a learner's outputs for some inputs
+    Predict(model::Predict),
+    /// Save a learner's weights
+    Export(model::Export),
+    /// Run any command, and reclaim all that it started when it exits
+    Run(run::Options),
+    /// Print a learner's recent output
+    Logs {
+        /// The learner's name or id
+        #[arg(value_name = "NAME")]
+        learner: String,
+        /// Go on until the learner ends
+        #[arg(short, long)]
+        follow: bool,
     },
     /// Destroy learners, and show what that freed
     #[command(group = clap::ArgGroup::new("which").required(true))]
@@ -55,11 +119,23 @@ enum Command {
         /// The device to test [default: the GPU with the most free memory, or cpu]
         #[arg(long)]
         device: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
     },
     /// Run the daemon in the foreground; clients otherwise start it by themselves
     Serve(serve::Options),
     /// Destroy every learner, release every handle, and end the daemon
-    Stop,
+    Stop {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
     #[command(hide = true)]
     Bridge(bridge::Options),
 }
@@ -98,8 +174,28 @@ fn run(Arguments { socket, command }: Arguments) -> Result<ExitCode, Fault> {
             block_on(commands::destroy(&target()?, learner, json))
         }
         Command::Events { json } => block_on(commands::events(&target()?, json)),
-        Command::Doctor { device } => block_on(doctor::run(&target()?, device)),
-        Command::Stop => block_on(commands::stop(&target()?)),
+        Command::Top => until_signalled(top::run(&target()?)),
+        Command::Put { file, json } => block_on(files::put(&target()?, &file, json)),
+        Command::Get { id, output, json } => {
+            until_signalled(files::get(&target()?, &id, &output, json))
+        }
+        Command::Rm { ids, json } => block_on(files::remove(&target()?, &ids, json)),
+        Command::Handles { json } => block_on(files::list(&target()?, json)),
+        Command::Create(options) => block_on(create::run(&target()?, options)),
+        Command::Train(options) => until_signalled(model::train(&target()?, options)),
+        Command::Evaluate(options) => block_on(model::evaluate(&target()?, options)),
+        Command::Predict(options) => until_signalled(model::predict(&target()?, options)),
+        Command::Export(options) => until_signalled(model::export(&target()?, options)),
+        Command::Run(options) => block_on(run::run(&target()?, options)),
+        Command::Logs { learner, follow } => block_on(commands::logs(&target()?, &learner, follow)),
+        Command::Doctor { device, json } => block_on(doctor::run(&target()?, device, json)),
+        Command::Stop { json } => block_on(commands::stop(&target()?, json)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "gpud", &mut script);
+            render::say(String::from_utf8_lossy(&script).trim_end());
+            Ok(ExitCode::SUCCESS)
+        }
         Command::Serve(options) => serve::run(socket, &options),
         Command::Bridge(options) => block_on(bridge::run(target(), options)),
     }
@@ -111,6 +207,32 @@ fn own_path() -> PathBuf {
         .ok()
         .filter(|path| path.exists())
         .unwrap_or_else(|| format!("/proc/{}/exe", std::process::id()).into())
+}
+
+/// For work that has a draft file to remove or a terminal to restore: a signal drops it first.
+fn until_signalled(work: impl Future<Output = Result<ExitCode, Fault>>) -> Result<ExitCode, Fault> {
+    let heard = block_on(async {
+        let listen = |kind| signal(kind).map_err(|error| Fault::system("start", error));
+        let (mut interrupt, mut terminate) =
+            (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+        tokio::select! {
+            done = work => done.map(Ok),
+            _ = interrupt.recv() => Ok(Err(SignalKind::interrupt())),
+            _ = terminate.recv() => Ok(Err(SignalKind::terminate())),
+        }
+    })?;
+    Ok(heard.unwrap_or_else(|kind| die_of(kind.as_raw_value())))
+}
+
+/// A shell stops a loop or a script for Ctrl-C only if the command died of it.
+#[allow(unsafe_code)]
+fn die_of(signal: i32) -> ExitCode {
+    // SAFETY: the default disposition runs no code in this process.
+    unsafe {
+        nix::libc::signal(signal, nix::libc::SIG_DFL);
+        nix::libc::raise(signal);
+    }
+    ExitCode::from(128 + signal as u8)
 }
 
 fn block_on<T>(work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {

@@ -7,9 +7,13 @@ use std::process::ExitCode;
 use gpud_client::{Fault, v1 as pb};
 use nix::unistd::{Uid, User};
 
-/// Prints a line. A reader that has gone, such as `head`, ends the program quietly.
 pub fn say(text: impl Display) {
-    if let Err(error) = writeln!(io::stdout(), "{text}") {
+    check_written(writeln!(io::stdout(), "{text}"));
+}
+
+/// A reader that has gone, such as `head`, ends the program quietly.
+pub fn check_written(written: io::Result<()>) {
+    if let Err(error) = written {
         if error.kind() == io::ErrorKind::BrokenPipe {
             std::process::exit(0);
         }
@@ -32,7 +36,7 @@ pub fn json(value: &impl serde::Serialize) -> String {
 }
 
 /// Text from users, with no way left to steer the terminal.
-fn plain(text: &str) -> String {
+pub fn plain(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() })
         .collect()
@@ -53,7 +57,10 @@ fn user(uid: u32) -> String {
 }
 
 /// The notebook or script behind a session.
-pub fn client(session: &pb::Session) -> String {
+fn client(status: &pb::Status, id: &str) -> String {
+    let Some(session) = status.sessions.iter().find(|session| session.id == id) else {
+        return "-".into();
+    };
     match session.pid {
         0 if session.kept => "kept".into(),
         0 => format!("{} (detached)", session.label).trim_start().into(),
@@ -75,10 +82,9 @@ fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [Stri
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
+pub const STRANGER_COLUMNS: [&str; 5] = ["UNMANAGED", "DEVICE", "MEMORY", "USER", "COMMAND"];
+
 pub fn status(status: &pb::Status) -> String {
-    let device_name = |id: &str| {
-        status.devices.iter().find(|device| device.id == id).map_or(id.into(), |d| d.name.clone())
-    };
     let device_row = |d: &pb::Device| {
         [
             d.name.clone(),
@@ -86,25 +92,6 @@ pub fn status(status: &pb::Status) -> String {
             bytes(d.used_bytes),
             bytes(d.free_bytes),
             bytes(d.total_bytes),
-        ]
-    };
-    let learner_row = |learner: &pb::Learner| {
-        let session = status.sessions.iter().find(|session| session.id == learner.session);
-        [
-            learner.id.clone(),
-            learner.name.clone().unwrap_or_else(|| format!("({})", learner.label)),
-            learner.state().to_string(),
-            // The machine's numbering, which may differ from the creator's.
-            learner
-                .devices
-                .iter()
-                .map(|device| device_name(&device.id))
-                .collect::<Vec<_>>()
-                .join(","),
-            bytes(learner.used_bytes),
-            learner.pid.map_or("-".into(), |pid| pid.to_string()),
-            user(learner.uid),
-            session.map_or("-".into(), client),
         ]
     };
     let mut parts = vec![table(
@@ -115,47 +102,79 @@ pub fn status(status: &pb::Status) -> String {
         true => "no learners".into(),
         false => table(
             ["LEARNER", "NAME", "STATE", "DEVICE", "MEMORY", "PID", "USER", "SESSION"],
-            status.learners.iter().map(learner_row),
+            status.learners.iter().map(|learner| learner_row(status, learner)),
         ),
     });
-    let strangers = status
-        .devices
-        .iter()
-        .flat_map(|device| device.unmanaged.iter().map(move |process| (device, process)));
-    let strangers: Vec<_> = strangers
-        .map(|(device, process)| {
-            let unknown = || "unknown".to_owned();
-            let command = process.command.clone().unwrap_or_else(unknown);
-            [
-                process.pid.to_string(),
-                device.name.clone(),
-                bytes(process.used_bytes),
-                process.uid.map_or_else(unknown, user),
-                command,
-            ]
-        })
-        .collect();
+    let strangers = strangers(status);
     if !strangers.is_empty() {
-        parts.push(table(["UNMANAGED", "DEVICE", "MEMORY", "USER", "COMMAND"], strangers));
+        parts.push(table(STRANGER_COLUMNS, strangers));
     }
     if !status.handles.is_empty() {
         let total = bytes(Some(status.handles.iter().map(|handle| handle.nbytes).sum()));
         parts.push(format!("handles: {}, holding {total} of host memory", status.handles.len()));
     }
-    parts.extend(status.driver_error.iter().map(|error| format!("warning: {error}")));
+    parts.extend(warnings(status));
+    parts.join("\n\n")
+}
+
+pub fn learner_row(status: &pb::Status, learner: &pb::Learner) -> [String; 8] {
+    // The machine's numbering, which may differ from the creator's.
+    let device_name = |given: &pb::Assignment| {
+        let device = status.devices.iter().find(|device| device.id == given.id);
+        device.map_or(given.id.clone(), |device| device.name.clone())
+    };
+    [
+        learner.id.clone(),
+        learner.name.clone().unwrap_or_else(|| format!("({})", learner.label)),
+        learner.state().to_string(),
+        learner.devices.iter().map(device_name).collect::<Vec<_>>().join(","),
+        bytes(learner.used_bytes),
+        learner.pid.map_or("-".into(), |pid| pid.to_string()),
+        user(learner.uid),
+        client(status, &learner.session),
+    ]
+}
+
+pub fn strangers(status: &pb::Status) -> Vec<[String; 5]> {
+    let row = |device: &pb::Device, process: &pb::UnmanagedProcess| {
+        let unknown = || "unknown".to_owned();
+        [
+            process.pid.to_string(),
+            device.name.clone(),
+            bytes(process.used_bytes),
+            process.uid.map_or_else(unknown, user),
+            process.command.clone().unwrap_or_else(unknown),
+        ]
+    };
+    let devices = status.devices.iter();
+    devices.flat_map(|device| device.unmanaged.iter().map(move |each| row(device, each))).collect()
+}
+
+pub fn warnings(status: &pb::Status) -> Vec<String> {
+    let mut warnings: Vec<_> = status.driver_error.iter().cloned().collect();
     for device in &status.devices {
         let error = device.error.iter().filter(|_| status.driver_error.is_none());
-        parts
-            .extend(error.map(|error| format!("warning: {} cannot be used: {error}", device.name)));
+        warnings.extend(error.map(|error| format!("{} cannot be used: {error}", device.name)));
         if device.unreclaimed_bytes > 0 {
             let amount = bytes(Some(device.unreclaimed_bytes));
-            parts.push(format!(
-                "warning: ended learners have not given back {amount} on {}",
-                device.name
-            ));
+            warnings
+                .push(format!("ended learners have not given back {amount} on {}", device.name));
         }
     }
-    parts.join("\n\n")
+    warnings.iter().map(|warning| format!("warning: {warning}")).collect()
+}
+
+pub fn handles(status: &pb::Status) -> String {
+    let row = |handle: &pb::Handle| {
+        let (id, label) = (handle.id.clone(), handle.label.clone());
+        [id, label, bytes(Some(handle.nbytes)), user(handle.uid), client(status, &handle.session)]
+    };
+    match status.handles.is_empty() {
+        true => "no handles".into(),
+        false => {
+            table(["HANDLE", "LABEL", "SIZE", "USER", "SESSION"], status.handles.iter().map(row))
+        }
+    }
 }
 
 /// The same sentence as the Python package's `Receipt`.
@@ -173,7 +192,7 @@ pub fn receipt(receipt: &pb::Receipt) -> String {
     format!("freed {freed}{place} in {seconds} s, {}{left}{reason}", receipt.outcome())
 }
 
-fn title(learner: &pb::Learner) -> String {
+pub fn title(learner: &pb::Learner) -> String {
     plain(
         &learner
             .name

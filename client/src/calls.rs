@@ -78,6 +78,12 @@ impl Client {
         Ok(self.grpc.clone().destroy_learner(learner(id_or_name)).await?.into_inner())
     }
 
+    /// The handles of one session, or of all.
+    pub async fn handles(&self, session: Option<&str>) -> Result<Vec<pb::Handle>, Fault> {
+        let request = pb::ListHandlesRequest { session: session.map(Into::into) };
+        Ok(self.grpc.clone().list_handles(request).await?.into_inner().handles)
+    }
+
     /// Drops a handle, and returns whether it existed.
     pub async fn release_handle(&self, handle: &str) -> Result<bool, Fault> {
         let request = pb::ReleaseHandleRequest { handle: handle.into() };

@@ -42,6 +42,16 @@ impl Client {
             .ok_or_else(incomplete)
     }
 
+    /// Gives standard output, error and input to the session's next command with `lent_streams`.
+    pub async fn lend_streams(
+        &self,
+        session: &str,
+        streams: [BorrowedFd<'_>; 3],
+    ) -> Result<(), Fault> {
+        let request = DescriptorRequest::LendStreams { session: session.into() };
+        self.exchange(&request, &streams).await.map(drop)
+    }
+
     async fn exchange(
         &self,
         request: &DescriptorRequest,

@@ -38,22 +38,19 @@ async fn answer(
     crate::listener::authorise(uid)?;
     match request {
         DescriptorRequest::StoreHandle { session, label } => {
-            let unsealed = || {
-                Fault::invalid(
-                    "a handle must be a sealed memfd",
-                    "seal it against writing and resizing",
-                )
-            };
-            let memfd = fds.pop().filter(is_immutable).ok_or_else(unsealed)?;
-            let nbytes = rustix::fs::fstat(&memfd)
-                .map_err(|error| Fault::system("read a handle", error))?
-                .st_size;
-            let label = crate::service::label(label);
-            let handle =
-                pb::Handle { id: crate::new_id('h'), session, nbytes: nbytes as u64, label, uid };
-            let stored = handle.clone();
-            supervisor.ask(|supervisor| supervisor.store_handle(stored, Arc::new(memfd))).await?;
-            Ok((Some(handle), None))
+            Ok((Some(store(supervisor, fds.pop(), session, label, uid).await?), None))
+        }
+        DescriptorRequest::LendStreams { session } => {
+            let refusal = Fault::invalid(
+                "streams are lent as three descriptors, to an open session that can end",
+                "send standard output, error and input",
+            );
+            let streams = fds.try_into().map_err(|_| refusal.clone())?;
+            let lent = supervisor.ask(move |supervisor| {
+                *supervisor.lent_streams(&session).ok_or(refusal)? = Some(streams);
+                Ok((None, None))
+            });
+            lent.await
         }
         DescriptorRequest::OpenHandle { handle } => {
             let (handle, memfd) =
@@ -71,6 +68,29 @@ async fn answer(
             Ok((None, Some(Arc::new(socket.await?))))
         }
     }
+}
+
+/// Makes a handle of a memfd, which must be sealed.
+pub async fn store(
+    supervisor: &Remote,
+    memfd: Option<OwnedFd>,
+    session: String,
+    label: String,
+    uid: u32,
+) -> Result<pb::Handle, Fault> {
+    let unsealed = || {
+        Fault::invalid("a handle must be a sealed memfd", "seal it against writing and resizing")
+    };
+    let memfd = Arc::new(memfd.filter(is_immutable).ok_or_else(unsealed)?);
+    let stat = rustix::fs::fstat(&memfd).map_err(|error| Fault::system("read a handle", error))?;
+    let (id, label) = (crate::new_id('h'), crate::service::label(label));
+    let handle = pb::Handle { id, session, nbytes: stat.st_size as u64, label, uid };
+    let stored = supervisor.ask(move |supervisor| {
+        let stored = supervisor.store_handle(handle.clone(), memfd.clone());
+        crate::close_in_background(memfd);
+        stored.map(|()| handle)
+    });
+    stored.await
 }
 
 fn is_immutable(memfd: &OwnedFd) -> bool {

@@ -45,6 +45,8 @@ pub struct WorkerRecord {
     cgroup: Option<PathBuf>,
     meters: BTreeMap<String, Meter>,
     inherited: u64,
+    #[serde(default)]
+    has_lent_streams: bool,
 }
 
 impl Record {
@@ -70,6 +72,7 @@ impl WorkerRecord {
             cgroup: worker.tree.cgroup.as_ref().map(|cgroup| cgroup.0.clone()),
             meters: lock(&worker.meters).clone(),
             inherited: worker.inherited,
+            has_lent_streams: worker.has_lent_streams,
         }
     }
 
@@ -85,7 +88,15 @@ impl WorkerRecord {
             reports: Mutex::default(),
         };
         let (activity, meters) = (fds.next().map(Into::into), Mutex::new(self.meters));
-        Ok(Worker { tree, activity, meters, inherited: self.inherited, began: Instant::now() })
+        Ok(Worker {
+            tree,
+            activity,
+            meters,
+            inherited: self.inherited,
+            began: Instant::now(),
+            stirred: Mutex::default(),
+            has_lent_streams: self.has_lent_streams,
+        })
     }
 }
 

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use gpud_proto::v1::gpud_server::GpudServer;
 use gpud_proto::{Fault, PROTOCOL, VERSION, v1 as pb};
 use gpud_wire::paths;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -14,6 +13,7 @@ use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::service::InterceptorLayer;
 
 use crate::devices::monitor::Monitor;
 use crate::holder::Link;
@@ -147,7 +147,8 @@ impl Server {
         let accepting = tokio::spawn(listener::accept(listener, connections, supervisor.clone()));
         let serving = tokio::spawn(
             tonic::transport::Server::builder()
-                .add_service(GpudServer::with_interceptor(service, service::intercept))
+                .layer(InterceptorLayer::new(service::intercept))
+                .add_routes(service.routes().await)
                 .serve_with_incoming_shutdown(ReceiverStream::new(incoming), async {
                     drop(closed.await)
                 }),

@@ -11,6 +11,10 @@ pub mod v1 {
     tonic::include_proto!("gpud.v1");
 }
 
+/// The schema as an encoded `FileDescriptorSet`, for server reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+/// The size of the pieces in which gpud sends a handle. gRPC libraries take 4 MiB by default.
+pub const CHUNK_BYTES: usize = 1 << 20;
 /// The protocol revision of this release. It rises when a client needs something new of the daemon.
 pub const PROTOCOL: u32 = 1;
 /// This release.

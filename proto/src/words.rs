@@ -32,3 +32,5 @@ words!(state, State, "STATE_");
 words!(cause, Cause, "CAUSE_");
 words!(outcome, Outcome, "OUTCOME_");
 words!(event_kind, EventKind, "EVENT_KIND_");
+words!(optimizer_kind, OptimizerKind, "OPTIMIZER_KIND_");
+words!(precision, Precision, "PRECISION_");

@@ -7,4 +7,4 @@ pub mod paths;
 mod process;
 
 pub use channel::{AsyncChannel, Channel, Received};
-pub use process::{Identity, Process, children, descendants, parent};
+pub use process::{Identity, Process, children, descendants, own_environment, parent};

@@ -28,6 +28,11 @@ pub enum ToKeeper {
     },
     /// Send the output so far, and all later output, to the socket in this message.
     Listen,
+    /// Send a copy of the recent output to the socket in this message, and then close it.
+    Watch {
+        /// Whether to send later output too.
+        follow: bool,
+    },
     /// Kill the tree.
     Kill,
 }
@@ -103,7 +108,8 @@ pub enum FromKeeperToWorker {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 pub enum ToWorker {
-    /// To `gpud launch`: become this program. Descriptors, if any: its standard output and error.
+    /// To `gpud launch`: become this program. Descriptors, if any: its standard output and error,
+    /// and perhaps its standard input.
     Launch {
         /// The program and its arguments.
         argv: Vec<String>,
@@ -134,6 +140,37 @@ pub enum ToWorker {
     },
     /// To a Python worker: serve calls on the socket in this message.
     Connect,
+    /// To a Python worker: do this job. Descriptors: the job's own channel, on which the worker
+    /// sends [`FromJob`] and whose closing cancels the job, and then the memfd of each handle.
+    Job {
+        /// "build", "train", "evaluate", "predict" or "export".
+        kind: String,
+        /// The request of that call, or the `Model` to build.
+        request: serde_json::Value,
+        /// The id and label of each handle, in the order of the descriptors.
+        handles: Vec<(String, String)>,
+    },
+}
+
+/// From a worker to the daemon, on a job's channel.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum FromJob {
+    /// A step was taken.
+    Progress {
+        /// The `Progress`.
+        progress: serde_json::Value,
+    },
+    /// The job is done. If it made a file, that is the sealed memfd in this message.
+    Done {
+        /// The `Metrics` of an evaluation.
+        result: serde_json::Value,
+    },
+    /// The job has failed.
+    Failed {
+        /// The `Fault`.
+        fault: serde_json::Value,
+    },
 }
 
 /// From a worker or a fork server to the daemon.
@@ -181,6 +218,12 @@ pub enum DescriptorRequest {
         /// Its id.
         handle: String,
     },
+    /// Keep the standard output, error and input in this message for the session's next command
+    /// that asks for them.
+    LendStreams {
+        /// The session.
+        session: String,
+    },
     /// The answer carries a socket: for calls to a Python worker, or with a command's output.
     Connect {
         /// The learner's id.
@@ -194,4 +237,6 @@ pub mod stream {
     pub const STDOUT: u8 = 1;
     /// Standard error.
     pub const STDERR: u8 = 2;
+    /// Added to either for a watcher that has missed output before this datagram.
+    pub const AFTER_GAP: u8 = 0x80;
 }

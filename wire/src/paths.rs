@@ -38,6 +38,27 @@ pub fn user_socket() -> io::Result<PathBuf> {
     Ok(directory.join("gpud.sock"))
 }
 
+/// The interpreter that this `gpud` executable was installed for, else the one on `PATH`.
+pub fn default_python(gpud: &Path) -> Option<PathBuf> {
+    let beside = gpud.parent().filter(|directory| directory.is_absolute()).map(Path::to_owned);
+    let directories = beside.into_iter().chain(path_directories());
+    directories.map(|directory| directory.join("python3")).find(|python| python.is_file())
+}
+
+/// Where a shell would find this program. Links are kept, since a virtualenv is told by them.
+pub fn find_program(program: &Path) -> Option<PathBuf> {
+    let found = match program.as_os_str().as_encoded_bytes().contains(&b'/') {
+        true => Some(program.to_owned()),
+        false => path_directories().map(|each| each.join(program)).find(|each| each.is_file()),
+    };
+    std::path::absolute(found.filter(|path| path.is_file())?).ok()
+}
+
+fn path_directories() -> impl Iterator<Item = PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path).flat_map(std::path::absolute).collect::<Vec<_>>().into_iter()
+}
+
 /// The file that a running daemon keeps locked.
 pub fn lock(socket: &Path) -> PathBuf {
     beside(socket, ".lock")

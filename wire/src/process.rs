@@ -121,6 +121,14 @@ fn numbered_entries(directory: &str) -> impl Iterator<Item = u32> + use<> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
+/// This process's environment, without the variables that are not UTF-8, which gRPC cannot carry.
+pub fn own_environment() -> crate::messages::Env {
+    let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+        name.into_string().ok().zip(value.into_string().ok())
+    };
+    std::env::vars_os().filter_map(text).collect()
+}
+
 /// A process's parent, if the process is visible.
 pub fn parent(pid: u32) -> Option<u32> {
     stat(pid).map(|stat| stat.ppid as u32)

@@ -113,6 +113,9 @@ impl Keeper {
                     }
                 }
                 Ok(Some((ToKeeper::Listen, mut fds))) => self.output.set_sink(fds.pop()),
+                Ok(Some((ToKeeper::Watch { follow }, fds))) => {
+                    fds.into_iter().for_each(|socket| self.output.watch(socket, follow))
+                }
                 Ok(Some((ToKeeper::Kill, _))) => return Some(Why::Ordered),
                 // A message from a later release, which this keeper predates.
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {}

@@ -20,9 +20,10 @@ pub fn run() -> io::Result<()> {
         return Ok(());
     };
     let (program, arguments) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-    if let [stdout, stderr] = &streams[..] {
+    if let [stdout, stderr, stdin @ ..] = &streams[..] {
         rustix::stdio::dup2_stdout(stdout)?;
         rustix::stdio::dup2_stderr(stderr)?;
+        stdin.iter().try_for_each(rustix::stdio::dup2_stdin)?;
     }
     if keep_channel {
         rustix::stdio::dup2_stdin(&channel)?;

@@ -1,5 +1,6 @@
 //! What runs on the worker's side in Rust. None of it starts a runtime or a thread.
 
+mod history;
 pub mod keeper;
 pub mod launch;
 mod output;

@@ -14,6 +14,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::net::{SendFlags, Shutdown};
 
+use crate::history::History;
+
 const CHUNK_BYTES: usize = 32 << 10;
 /// How much is kept for a reader that has not arrived yet.
 const BACKLOG_BYTES: usize = 64 << 10;
@@ -29,6 +31,7 @@ pub struct Output {
     backlog: VecDeque<Vec<u8>>,
     backlog_bytes: usize,
     stderr_tail: VecDeque<u8>,
+    history: History,
     /// Whether the worker has been told `Dirty` since the last `Flushed`.
     dirty: bool,
     flush: Option<u64>,
@@ -43,6 +46,13 @@ impl Output {
         self.sink = sink;
     }
 
+    pub fn watch(&mut self, socket: OwnedFd, follow: bool) {
+        if self.is_settled() {
+            self.read_pipes();
+        }
+        self.history.watch(socket, follow);
+    }
+
     /// What to wait for before the next [`Self::step`].
     pub fn interests(&self) -> Vec<(BorrowedFd<'_>, PollFlags)> {
         let mut wanted: Vec<_> = self.worker.iter().map(|c| (c.as_fd(), PollFlags::IN)).collect();
@@ -52,6 +62,7 @@ impl Output {
                 self.stdout.iter().chain(&self.stderr).map(|fd| (fd.as_fd(), PollFlags::IN)),
             ),
         }
+        wanted.extend(self.history.interests());
         wanted
     }
 
@@ -62,6 +73,7 @@ impl Output {
             self.read_pipes();
         }
         self.forward();
+        self.history.step();
         if self.is_settled()
             && let Some(ticket) = self.flush.take()
         {
@@ -80,6 +92,7 @@ impl Output {
     pub fn finish(&mut self, patience: Duration) {
         let deadline = Instant::now() + patience;
         self.read_pipes();
+        self.history.step();
         loop {
             self.forward();
             let Some(sink) = &self.sink else { return };
@@ -145,6 +158,7 @@ impl Output {
                 self.stderr_tail.extend(&datagram[1..]);
                 self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(TAIL_BYTES));
             }
+            self.history.push(&datagram);
             self.backlog_bytes += datagram.len();
             self.backlog.push_back(datagram);
         }

@@ -1,11 +1,12 @@
 //! `CreateLearner`. Everything that can be checked is checked before a namesake is destroyed.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use gpud_proto::v1::{self as pb, Cause, State};
 use gpud_proto::{Code, Fault};
 
-use super::{Service, label, until};
+use super::{Service, label, model, until};
 use crate::devices::choice::{Choice, VISIBLE};
 use crate::ledger::{Event, Want};
 use crate::supervisor::{Remote, Supervisor};
@@ -32,11 +33,16 @@ impl Drop for Abandoned<'_> {
 impl Service {
     pub(super) async fn create(
         &self,
-        request: pb::CreateLearnerRequest,
+        mut request: pb::CreateLearnerRequest,
         uid: u32,
     ) -> Result<pb::Learner, Fault> {
         request.name.as_deref().map(check_name).transpose()?;
-        let program = program(&request)?;
+        model::complete(&mut request, uid)?;
+        let mut program = program(&request)?;
+        let build = match &request.model {
+            Some(model) => Some(self.order("build", model, model::handles(model)).await?),
+            None => None,
+        };
         let visible = request.env.get(VISIBLE).map(String::as_str);
         let want = match Choice::parse(request.device.as_deref(), request.gpus)? {
             // Neither needs the driver, so both work when it is broken.
@@ -45,7 +51,15 @@ impl Service {
             choice => choice
                 .resolve(&*self.context.monitor.read(None, DRIVER_PATIENCE).await?, visible)?,
         };
-        let pb::CreateLearnerRequest { session, name, shares_name, keep, replace, .. } = request;
+        let pb::CreateLearnerRequest {
+            session,
+            name,
+            shares_name,
+            keep,
+            replace,
+            lent_streams,
+            ..
+        } = request;
         let (id, label) = (crate::new_id('l'), label(request.label));
         let mut learner = pb::Learner {
             id: id.clone(),
@@ -68,14 +82,30 @@ impl Service {
                 if learner.kept {
                     check_kept(supervisor, &learner, shares_name, replace)?;
                 }
+                if lent_streams {
+                    let lent = supervisor.lent_streams(&learner.session).and_then(Option::take);
+                    let hint = "leave `lent_streams` unset, and read the output with ReadLogs";
+                    let none = || Fault::invalid("no streams were lent to this session", hint);
+                    program.streams = Some(Arc::new(lent.ok_or_else(none)?));
+                }
                 let in_use = supervisor.use_session(&learner.session);
                 Ok((supervisor.create(learner, shares_name, want, program)?, in_use))
             })
             .await?;
-        let learner = until(view, |learner| {
+        let learner = until(view.clone(), |learner| {
             matches!(learner.state(), State::Ready | State::Busy | State::Ended)
         })
         .await?;
+        if let Some(build) = build.filter(|_| learner.pid.is_some()) {
+            let built = async { self.start(learner.id.clone(), build).await?.finish().await };
+            if let Err(fault) = built.await {
+                let end = pb::End::new(Cause::FailedToStart, "its model could not be built");
+                self.supervisor.send(Event::End { id: learner.id, end });
+                // A corrected request then finds the name and the memory free.
+                super::ended(view).await?;
+                return Err(fault);
+            }
+        }
         abandoned.1 = None;
         match &learner.end {
             // A short command can start and finish before we look.
@@ -142,17 +172,17 @@ fn program(request: &pb::CreateLearnerRequest) -> Result<Program, Fault> {
     let cwd = if request.cwd.is_empty() { "/" } else { &request.cwd };
     absolute("the working directory", cwd)?;
     let kind = match (&request.python, &request.command[..]) {
-        (Some(python), []) => {
+        (Some(python), []) if !request.lent_streams => {
             absolute("the interpreter", &python.executable)?;
             Kind::Python(python.clone())
         }
-        (None, [_, ..]) => Kind::Command(request.command.clone()),
+        (None, [_, ..]) if request.model.is_none() => Kind::Command(request.command.clone()),
         _ => {
             return Err(Fault::invalid(
                 "a learner runs either `python` or `command`",
-                "set exactly one of them",
+                "set exactly one of them; `model` goes with the first, and `lent_streams` with the second",
             ));
         }
     };
-    Ok(Program { kind, env: request.env.clone(), cwd: cwd.into() })
+    Ok(Program { kind, env: request.env.clone(), cwd: cwd.into(), streams: None })
 }

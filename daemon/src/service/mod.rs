@@ -1,6 +1,10 @@
 //! `gpud.v1.Gpud`: turns calls into errands for the supervisor, and waits for their results.
 
 mod create;
+mod handles;
+mod jobs;
+mod logs;
+mod model;
 mod sessions;
 
 use std::pin::Pin;
@@ -8,18 +12,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
-use gpud_proto::v1::gpud_server::Gpud;
+use gpud_proto::v1::gpud_server::{Gpud, GpudServer};
 use gpud_proto::v1::{self as pb, Cause, EventKind};
 use gpud_proto::{Code, Fault, PROTOCOL, VERSION};
 use tokio::sync::{Notify, watch};
 use tokio_stream::wrappers::BroadcastStream;
 use tokio_stream::{Stream, StreamExt};
+use tonic::service::Routes;
 use tonic::transport::server::UdsConnectInfo;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 use crate::devices::{Survey, report};
 use crate::ledger::Event;
-use crate::supervisor::Remote;
+use crate::supervisor::{InUse, Remote};
 use crate::workers::Context;
 
 /// The oldest protocol revision that this daemon serves.
@@ -27,6 +32,10 @@ const OLDEST_PROTOCOL: u32 = 1;
 /// How long a question waits for the driver before it is answered without it.
 const DRIVER_PATIENCE: Duration = Duration::from_secs(5);
 
+/// The longest request. Longer data is a stream of them.
+const MOST_MESSAGE_BYTES: usize = (64 << 20) + 4096;
+
+type Flow<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Service {
@@ -83,6 +92,27 @@ pub async fn stop(supervisor: &Remote) -> Result<Vec<pb::Learner>, Fault> {
 }
 
 impl Service {
+    /// This service, with gRPC health and both versions of server reflection.
+    pub async fn routes(self) -> Routes {
+        let (reporter, health) = tonic_health::server::health_reporter();
+        reporter.set_serving::<GpudServer<Self>>().await;
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(gpud_proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let built_in = "the schema is compiled into this binary";
+        Routes::new(GpudServer::new(self).max_decoding_message_size(MOST_MESSAGE_BYTES))
+            .add_service(health)
+            .add_service(reflection().build_v1().expect(built_in))
+            .add_service(reflection().build_v1alpha().expect(built_in))
+    }
+
+    /// Keeps a session's lease from running while a call lasts.
+    async fn hold(&self, session: Option<String>) -> Result<Option<InUse>, Fault> {
+        self.supervisor.ask(|s| Ok(session.and_then(|id| s.use_session(&id)))).await
+    }
+
     async fn devices(&self, survey: &Survey) -> Result<Vec<pb::Device>, Fault> {
         let survey = survey.clone();
         let devices = self.supervisor.ask(move |supervisor| {
@@ -109,7 +139,7 @@ impl Service {
     }
 
     async fn find(&self, wanted: String) -> Result<pb::Learner, Fault> {
-        self.supervisor.ask(move |supervisor| supervisor.ledger.find(&wanted)).await
+        self.supervisor.ask(move |supervisor| Ok(supervisor.watch(&wanted)?.borrow().clone())).await
     }
 }
 
@@ -210,6 +240,7 @@ impl Gpud for Service {
         request: Request<pb::ListLearnersRequest>,
     ) -> Reply<pb::ListLearnersResponse> {
         let session = request.into_inner().session;
+        self.hold(session.clone()).await?;
         let learners = self
             .learners(|learner| session.as_ref().is_none_or(|id| *id == learner.session))
             .await?;
@@ -221,6 +252,8 @@ impl Gpud for Service {
             .supervisor
             .ask(move |supervisor| supervisor.watch(&request.get_ref().learner))
             .await?;
+        let session = view.borrow().session.clone();
+        let _in_use = self.hold(Some(session)).await?;
         Ok(Response::new(ended(view).await?))
     }
 
@@ -235,11 +268,61 @@ impl Gpud for Service {
         Ok(Response::new(ended(view.await?).await?))
     }
 
+    type TrainStream = Flow<pb::Progress>;
+
+    async fn train(&self, request: Request<pb::TrainRequest>) -> Reply<Self::TrainStream> {
+        Ok(Response::new(self.train_model(request.into_inner()).await?))
+    }
+
+    async fn evaluate(&self, request: Request<pb::EvaluateRequest>) -> Reply<pb::Metrics> {
+        Ok(Response::new(self.evaluate_model(request.into_inner()).await?))
+    }
+
+    async fn predict(&self, request: Request<pb::PredictRequest>) -> Reply<pb::Handle> {
+        Ok(Response::new(self.predict_with_model(request.into_inner()).await?))
+    }
+
+    async fn export(&self, request: Request<pb::ExportRequest>) -> Reply<pb::Handle> {
+        Ok(Response::new(self.export_model(request.into_inner()).await?))
+    }
+
+    type ReadLogsStream = Flow<pb::Output>;
+
+    async fn read_logs(
+        &self,
+        request: Request<pb::ReadLogsRequest>,
+    ) -> Reply<Self::ReadLogsStream> {
+        Ok(Response::new(self.logs(request.into_inner()).await?))
+    }
+
+    async fn upload_handle(
+        &self,
+        request: Request<Streaming<pb::UploadRequest>>,
+    ) -> Reply<pb::Handle> {
+        let uid = caller(&request)?.uid;
+        Ok(Response::new(self.upload(request.into_inner(), uid).await?))
+    }
+
+    type DownloadHandleStream = Flow<pb::Chunk>;
+
+    async fn download_handle(
+        &self,
+        request: Request<pb::HandleRequest>,
+    ) -> Reply<Self::DownloadHandleStream> {
+        Ok(Response::new(self.download(request.into_inner().handle).await?))
+    }
+
+    async fn get_handle(&self, request: Request<pb::HandleRequest>) -> Reply<pb::Handle> {
+        let id = request.into_inner().handle;
+        Ok(Response::new(self.supervisor.ask(move |s| Ok(s.open_handle(&id)?.0)).await?))
+    }
+
     async fn list_handles(
         &self,
         request: Request<pb::ListHandlesRequest>,
     ) -> Reply<pb::ListHandlesResponse> {
         let session = request.into_inner().session;
+        self.hold(session.clone()).await?;
         let wanted =
             move |handle: &&pb::Handle| session.as_ref().is_none_or(|id| *id == handle.session);
         let handles = self
@@ -255,14 +338,14 @@ impl Gpud for Service {
     ) -> Reply<pb::ReleaseHandleResponse> {
         let id = request.into_inner().handle;
         let released = self.supervisor.ask(|supervisor| {
-            let existed = supervisor.ledger.handle(&id).is_some();
+            let existed = supervisor.open_handle(&id).is_ok();
             supervisor.report(Event::ReleaseHandle(id));
             Ok(existed)
         });
         Ok(Response::new(pb::ReleaseHandleResponse { released: released.await? }))
     }
 
-    type WatchEventsStream = Pin<Box<dyn Stream<Item = Result<pb::Event, Status>> + Send>>;
+    type WatchEventsStream = Flow<pb::Event>;
 
     async fn watch_events(
         &self,

@@ -24,6 +24,7 @@ use crate::workers::worker::Worker;
 use crate::workers::{Context, Program};
 
 pub use observe::tick;
+pub use sessions::InUse;
 
 /// How far a reader of events may fall behind.
 const EVENT_BACKLOG: usize = 1024;
@@ -118,7 +119,9 @@ impl Supervisor {
 
     pub fn open_handle(&self, id: &str) -> Result<(pb::Handle, Arc<OwnedFd>), Fault> {
         let found = self.ledger.handle(id).cloned().zip(self.memfds.get(id).cloned());
-        let hint = "it was released, or its session ended; share the value again";
+        drop(found.as_ref().map(|(handle, _)| self.use_session(&handle.session)));
+        let hint =
+            "it was released, or its session ended; upload the file or share the value again";
         found.ok_or_else(|| Fault::not_found(format!("there is no handle {id}"), hint))
     }
 
@@ -147,6 +150,7 @@ impl Supervisor {
     /// Follows the learner with this id or name.
     pub fn watch(&self, wanted: &str) -> Result<watch::Receiver<pb::Learner>, Fault> {
         let learner = self.ledger.find(wanted)?;
+        drop(self.use_session(&learner.session));
         Ok(self
             .posts
             .get(&learner.id)

@@ -30,7 +30,9 @@ impl Supervisor {
         }
         let sighting = |learner: pb::Learner| {
             let worker = self.worker(&learner.id);
-            (learner, worker)
+            let idle = worker.as_ref().map(|worker| worker.idle_for().as_secs_f64());
+            let idle_seconds = idle.filter(|_| learner.state() == pb::State::Ready);
+            (pb::Learner { idle_seconds, ..learner }, worker)
         };
         self.ledger.learners().into_iter().map(sighting).collect()
     }

@@ -1,5 +1,6 @@
 //! What ends a session: its process, its lease, or nothing but a request.
 
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use gpud_proto::{Fault, v1 as pb};
@@ -18,6 +19,8 @@ pub struct Tether {
     /// How many calls are using the session. A lease runs only while there is none.
     calls: watch::Sender<usize>,
     watcher: AbortHandle,
+    /// Standard streams that wait for the session's next command.
+    lent: Option<[OwnedFd; 3]>,
 }
 
 impl Drop for Tether {
@@ -64,7 +67,8 @@ impl Supervisor {
             }
             remote.send(ended);
         });
-        self.tethers.insert(id, Tether { owner, calls, watcher: watcher.abort_handle() });
+        self.tethers
+            .insert(id, Tether { owner, calls, watcher: watcher.abort_handle(), lent: None });
         Ok(())
     }
 
@@ -89,6 +93,11 @@ impl Supervisor {
         let calls = self.tethers.get(id)?.calls.clone();
         calls.send_modify(|calls| *calls += 1);
         Some(InUse(calls))
+    }
+
+    /// Where a session keeps lent streams. The kept session has no such place.
+    pub fn lent_streams(&mut self, session: &str) -> Option<&mut Option<[OwnedFd; 3]>> {
+        Some(&mut self.tethers.get_mut(session)?.lent)
     }
 
     pub(super) fn owner(&self, session: &str) -> Option<Identity> {

@@ -11,6 +11,7 @@ mod start;
 pub mod tree;
 pub mod worker;
 
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -36,6 +37,8 @@ pub struct Program {
     pub kind: Kind,
     pub env: Env,
     pub cwd: String,
+    /// A client's standard output, error and input, for a command.
+    pub streams: Option<Arc<[OwnedFd; 3]>>,
 }
 
 #[derive(Clone)]

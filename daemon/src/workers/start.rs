@@ -88,7 +88,7 @@ async fn begin(
     cold: bool,
     slot: &mut Option<Arc<Worker>>,
 ) -> Result<(), Setback> {
-    let Program { kind, env, cwd } = job.program.clone();
+    let Program { kind, env, cwd, streams } = job.program.clone();
     let survey = context.monitor.latest();
     let meters = job.gpus.iter().map(|gpu| (gpu.clone(), Meter::new(survey.reading(gpu).ok())));
     let worker = slot.insert(Arc::new(Worker {
@@ -96,6 +96,8 @@ async fn begin(
         meters: Mutex::new(meters.collect()),
         inherited: if cold { 0 } else { host::anonymous_bytes(tree.worker.pid()).unwrap_or(0) },
         began: Instant::now(),
+        stirred: Mutex::default(),
+        has_lent_streams: streams.is_some(),
         tree,
     }));
     lock(&context.oom).sample();
@@ -111,7 +113,11 @@ async fn begin(
             Kind::Command(argv) => (argv.clone(), false),
         };
         let launch = ToWorker::Launch { argv, env: env.clone(), cwd: cwd.clone(), keep_channel };
-        tree.to_worker.send(&launch, &[stdout.as_fd(), stderr.as_fd()]).await?;
+        let fds = match &streams {
+            Some(lent) => lent.iter().map(AsFd::as_fd).collect(),
+            None => vec![stdout.as_fd(), stderr.as_fd()],
+        };
+        tree.to_worker.send(&launch, &fds).await?;
     }
     if let (Kind::Python(python), Some(page)) = (kind, &worker.activity) {
         let fds = [stdout.as_fd(), stderr.as_fd(), workers.as_fd(), page.as_fd()];

@@ -28,6 +28,10 @@ pub struct Worker {
     /// The host memory that it shared with its fork server at the start.
     pub inherited: u64,
     pub began: Instant,
+    /// How often its main thread had gone to sleep when that last changed, and when that was seen.
+    pub stirred: Mutex<Option<(u64, Instant)>>,
+    /// Whether it writes straight to a client's streams, so that its keeper sees no output.
+    pub has_lent_streams: bool,
 }
 
 pub fn activity_page() -> io::Result<File> {
@@ -50,6 +54,17 @@ impl Worker {
         self.activity
             .as_ref()
             .is_none_or(|page| page.read_exact_at(&mut flag, 0).is_ok() && flag[0] == 1)
+    }
+
+    /// The time since it was last seen to work. Sampling the activity page would miss short calls,
+    /// but each one wakes the main thread, and the kernel counts that.
+    pub fn idle_for(&self) -> Duration {
+        let path = format!("/proc/{}/status", self.tree.worker.pid());
+        let status: Option<procfs::process::Status> = procfs::FromRead::from_file(path).ok();
+        let sleeps = status.and_then(|status| status.voluntary_ctxt_switches).unwrap_or(0);
+        let mut stirred = lock(&self.stirred);
+        stirred.take_if(|(before, _)| *before != sleeps || self.is_busy());
+        stirred.get_or_insert((sleeps, Instant::now())).1.elapsed()
     }
 
     /// A socket for calls to a Python worker, or on which a command's output arrives.

@@ -1,0 +1,154 @@
+//! `gpud create`.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use gpud_client::{Error, Fault, Target, v1 as pb};
+use gpud_wire::paths;
+
+use crate::files::Scratch;
+use crate::render::{self, say};
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Options {
+    /// The learner's name
+    name: String,
+    /// Python source, and the function in it that returns an nn.Module [default entry: build]
+    #[arg(long, value_name = "FILE|ID[:ENTRY]")]
+    model: String,
+    /// A safetensors file; one that has optimiser state resumes exactly
+    #[arg(long, value_name = "FILE|ID")]
+    weights: Option<PathBuf>,
+    /// cross-entropy, mse, bce, or a function in the source [default: cross-entropy]
+    #[arg(long)]
+    loss: Option<String>,
+    /// The optimiser [default: adam]
+    #[arg(long, ignore_case = true, value_parser = ["sgd", "adam", "adamw"])]
+    optimizer: Option<String>,
+    /// The learning rate [default: 0.001]
+    #[arg(long, value_name = "X")]
+    lr: Option<f64>,
+    /// The weight decay [default: 0, or 0.01 for adamw]
+    #[arg(long, value_name = "X")]
+    weight_decay: Option<f64>,
+    /// For sgd: the momentum [default: 0]
+    #[arg(long, value_name = "X")]
+    momentum: Option<f64>,
+    /// For sgd: use Nesterov's momentum
+    #[arg(long)]
+    nesterov: bool,
+    /// For adam and adamw [default: 0.9]
+    #[arg(long, value_name = "X")]
+    beta1: Option<f64>,
+    /// For adam and adamw [default: 0.999]
+    #[arg(long, value_name = "X")]
+    beta2: Option<f64>,
+    /// For adam and adamw [default: 1e-8]
+    #[arg(long, value_name = "X")]
+    eps: Option<f64>,
+    /// The precision of the forward pass [default: fp32]
+    #[arg(long, ignore_case = true, value_parser = ["fp32", "bf16", "fp16"])]
+    precision: Option<String>,
+    /// Seeds the first weights, dropout and shuffling
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// An interpreter with gpud, torch and numpy [default: the python3 beside gpud, else on PATH]
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
+    /// cpu, cuda, cuda:N or a UUID [default: the GPU with the most free memory, or cpu]
+    #[arg(long)]
+    device: Option<String>,
+    /// Destroy the learner that has this name first
+    #[arg(long)]
+    replace: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(target: &Target, options: Options) -> Result<ExitCode, Fault> {
+    let python = interpreter(options.python.as_deref())?;
+    let scratch = Scratch::open(target, "gpud create").await?;
+    let (file, entry) = split(&options.model);
+    let source = scratch.handle(file).await?;
+    let weights = match &options.weights {
+        Some(weights) => Some(scratch.handle(weights).await?.id().into()),
+        None => None,
+    };
+    let named = |prefix: &str, word: Option<String>| {
+        format!("{prefix}_{}", word.unwrap_or_default().to_uppercase())
+    };
+    let kind = pb::OptimizerKind::from_str_name(&named("OPTIMIZER_KIND", options.optimizer));
+    let precision = pb::Precision::from_str_name(&named("PRECISION", options.precision));
+    let Options { lr, weight_decay, momentum, beta1, beta2, eps, .. } = options;
+    let (kind, nesterov) = (kind.unwrap_or_default().into(), options.nesterov.then_some(true));
+    // As `python model.py` would, so that the source can import its neighbours.
+    let directory =
+        std::fs::canonicalize(file).ok().and_then(|file| Some(file.parent()?.to_str()?.to_owned()));
+    let model = pb::Model {
+        weights,
+        loss: options.loss,
+        optimizer: Some(pb::Optimizer {
+            kind,
+            lr,
+            weight_decay,
+            momentum,
+            nesterov,
+            beta1,
+            beta2,
+            eps,
+        }),
+        precision: precision.unwrap_or_default().into(),
+        seed: options.seed,
+        import_path: directory.into_iter().collect(),
+        ..source.model(entry)
+    };
+    let request = pb::CreateLearnerRequest {
+        name: Some(options.name),
+        label: format!("{}:{entry}", source.info().label),
+        device: options.device,
+        python: Some(pb::Python { executable: python, ..Default::default() }),
+        model: Some(model),
+        keep: true,
+        replace: options.replace,
+        ..Default::default()
+    };
+    let learner = scratch.session.create_with(request).await.map_err(|error| match error {
+        Error::AlreadyExists(mut fault) => {
+            fault.hint = "pass --replace to destroy it first, or choose another name".into();
+            fault
+        }
+        other => other.into(),
+    })?;
+    let learner = learner.info();
+    let devices: Vec<_> = learner.devices.iter().map(|device| device.name.as_str()).collect();
+    say(match options.json {
+        true => render::json(learner),
+        false => format!("{}: ready on {}", render::title(learner), devices.join(", ")),
+    });
+    Ok(ExitCode::SUCCESS)
+}
+
+/// `model.py:build`. A path may have colons of its own.
+fn split(model: &str) -> (&Path, &str) {
+    let is_name =
+        |entry: &str| !entry.is_empty() && entry.chars().all(|c| c.is_alphanumeric() || c == '_');
+    match model.rsplit_once(':') {
+        Some((file, entry)) if is_name(entry) && !Path::new(model).exists() => {
+            (Path::new(file), entry)
+        }
+        _ => (Path::new(model), "build"),
+    }
+}
+
+fn interpreter(given: Option<&Path>) -> Result<String, Fault> {
+    let found =
+        given.map_or_else(|| paths::default_python(&crate::own_path()), paths::find_program);
+    found.map(|python| python.to_string_lossy().into()).ok_or_else(|| {
+        Fault::invalid(
+            format!("there is no interpreter {}", given.unwrap_or(Path::new("python3")).display()),
+            "give --python the path of one that has gpud, torch and numpy",
+        )
+    })
+}

@@ -1,0 +1,147 @@
+//! `gpud run`: a command as a learner.
+//!
+//! The command gets this process's own standard streams, so a terminal stays a terminal and no
+//! output is copied. It is in a session of its own, so the terminal's signals are passed on to it.
+
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::ExitCode;
+
+use futures_util::stream::{self, Stream, StreamExt};
+use gpud_client::{Client, Code, Fault, Target, v1 as pb};
+use gpud_wire::{Process, paths};
+use nix::sys::signal::{self, Signal};
+use nix::unistd::Pid;
+use tokio::signal::unix::SignalKind;
+
+use crate::render;
+
+/// A terminal sends these to a whole process group.
+const FOR_THE_GROUP: [Signal; 6] = [
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGHUP,
+    Signal::SIGWINCH,
+    Signal::SIGTSTP,
+    Signal::SIGCONT,
+];
+const FOR_THE_COMMAND: [Signal; 3] = [Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2];
+/// What a shell returns for a command that it cannot run, or cannot find.
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The learner's name
+    #[arg(long)]
+    name: Option<String>,
+    /// cpu, cuda, cuda:N or a UUID, or several joined by commas [default: the freest GPU, or cpu]
+    #[arg(long)]
+    device: Option<String>,
+    /// How many GPUs to choose [default: 1]
+    #[arg(long, value_name = "N")]
+    gpus: Option<u32>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+pub async fn run(target: &Target, options: Options) -> Result<ExitCode, Fault> {
+    let Options { name, device, gpus, command } = options;
+    if paths::find_program(Path::new(&command[0])).is_none() {
+        let message = format!("there is no program {:?}", command[0]);
+        render::fail(&Fault::invalid(message, "check its name and PATH"));
+        return Ok(NOT_FOUND.into());
+    }
+    let client = Client::connect(target).await?;
+    let session = client.session("gpud run").await?;
+    let (stdout, stderr, stdin) = (io::stdout(), io::stderr(), io::stdin());
+    client.lend_streams(session.id(), [stdout.as_fd(), stderr.as_fd(), stdin.as_fd()]).await?;
+    // From before it starts: a signal that comes early waits for it.
+    let mut signals = signals().map_err(|error| Fault::system("listen for signals", error))?;
+    let request = pb::CreateLearnerRequest {
+        name,
+        label: command.join(" "),
+        device,
+        gpus,
+        command,
+        lent_streams: true,
+        ..Default::default()
+    };
+    let learner = match session.create_with(request).await.map_err(Fault::from) {
+        Err(mut fault) if fault.message.contains("cannot run ") => {
+            fault.hint = "check that it is executable, and that its interpreter exists".into();
+            render::fail(&fault);
+            return Ok(CANNOT_RUN.into());
+        }
+        created => created?,
+    };
+    let process = learner.info().pid.and_then(|pid| Process::open(pid).ok());
+    let mut ended = std::pin::pin!(wait(target, client, learner.id()));
+    loop {
+        tokio::select! {
+            ended = &mut ended => return Ok(conclude(&ended?)),
+            Some(signal) = signals.next() => process.iter().for_each(|process| pass_on(signal, process)),
+        }
+    }
+}
+
+fn signals() -> io::Result<impl Stream<Item = Signal> + Unpin> {
+    // Under nohup, or in a script's background, some are meant to be ignored.
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
+    let listen = |signal: Signal| {
+        let mut heard = tokio::signal::unix::signal(SignalKind::from_raw(signal as i32))?;
+        Ok(stream::poll_fn(move |context| heard.poll_recv(context)).map(move |()| signal))
+    };
+    let wanted = FOR_THE_GROUP.into_iter().chain(FOR_THE_COMMAND);
+    let wanted = wanted.filter(|&signal| ignored >> (signal as i32 - 1) & 1 == 0);
+    Ok(stream::select_all(wanted.map(listen).collect::<io::Result<Vec<_>>>()?))
+}
+
+fn pass_on(signal: Signal, process: &Process) {
+    let pid = Pid::from_raw(process.pid() as i32);
+    let _ = match signal {
+        _ if process.has_exited() => Ok(()),
+        // The kernel discards SIGTSTP for a group that has no parent in its session.
+        Signal::SIGTSTP => signal::killpg(pid, Signal::SIGSTOP).and(signal::raise(Signal::SIGSTOP)),
+        _ if FOR_THE_GROUP.contains(&signal) => signal::killpg(pid, signal),
+        _ => signal::kill(pid, signal),
+    };
+}
+
+/// Leaving would end the command, so this outlasts a restart of the daemon.
+async fn wait(target: &Target, mut client: Client, id: &str) -> Result<pb::Learner, Fault> {
+    loop {
+        match client.wait_learner(id).await {
+            Err(fault) if fault.code() == Code::Unavailable => {}
+            ended => return ended,
+        }
+        client = loop {
+            tokio::time::sleep(Process::POLL).await;
+            match Client::connect(target).await {
+                Ok(client) => break client,
+                Err(fault) if !target.has_orphans() => return Err(fault),
+                Err(_) => {}
+            }
+        };
+    }
+}
+
+fn conclude(learner: &pb::Learner) -> ExitCode {
+    let end = learner.end.clone().unwrap_or_default();
+    let status = end.exit_code.or(end.signal.map(|signal| 128 + signal));
+    let is_freed = learner.receipt.as_ref().is_some_and(|r| r.outcome() != pb::Outcome::NotFreed);
+    if status.is_none() || end.out_of_memory {
+        let _ = writeln!(io::stderr(), "gpud: the command ended: {}", render::plain(&end.message));
+    }
+    if io::stderr().is_terminal() || !is_freed {
+        let _ = writeln!(io::stderr(), "gpud: {}", render::ended(learner));
+    }
+    if end.signal == Some(Signal::SIGINT as i32) {
+        return crate::die_of(Signal::SIGINT as i32);
+    }
+    ExitCode::from(status.unwrap_or(128 + Signal::SIGKILL as i32) as u8)
+}

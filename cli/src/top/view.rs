@@ -1,0 +1,137 @@
+//! Draws `gpud top`.
+
+use gpud_client::v1 as pb;
+use ratatui::Frame;
+use ratatui::layout::Constraint::{Fill, Length, Max};
+use ratatui::layout::{Layout, Rect};
+use ratatui::style::{Color, Style};
+use ratatui::text::Line;
+use ratatui::widgets::{Block, Gauge, RenderDirection, Row, Sparkline, Table, TableState};
+
+use super::Screen;
+use crate::render::{self, bytes, plain};
+
+const KEYS: &str = "up/down: choose   d: destroy   q: quit";
+
+pub fn share(device: &pb::Device) -> Option<f64> {
+    let (used, total) = device.used_bytes.zip(device.total_bytes.filter(|&total| total > 0))?;
+    Some((used as f64 / total as f64).min(1.0))
+}
+
+fn coloured(colour: Color) -> Style {
+    let is_wanted = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    if is_wanted { Style::new().fg(colour) } else { Style::new() }
+}
+
+pub fn draw(frame: &mut Frame, screen: &Screen) {
+    let status = &screen.status;
+    let strangers = render::strangers(status);
+    let warnings = screen.trouble.iter().map(|why| format!("out of date: {why}"));
+    let warnings: Vec<_> = warnings.chain(render::warnings(status)).collect();
+    let [devices, learners, unmanaged, notes, footer] = Layout::vertical([
+        Length(status.devices.len() as u16 + 2),
+        Fill(1),
+        Max(if strangers.is_empty() { 0 } else { strangers.len().min(8) as u16 + 3 }),
+        Length(warnings.len() as u16),
+        Length(1),
+    ])
+    .areas(frame.area());
+
+    draw_devices(frame, devices, screen);
+    draw_learners(frame, learners, screen);
+    let title = format!(" Processes that gpud did not start: {} ", strangers.len());
+    frame.render_widget(table(title, render::STRANGER_COLUMNS, strangers), unmanaged);
+    for (warning, area) in warnings.iter().zip(notes.rows()) {
+        frame.render_widget(Line::styled(plain(warning), coloured(Color::Yellow)), area);
+    }
+    let line = match &screen.doomed {
+        Some(learner) => {
+            let question =
+                format!("Destroy {}? Its weights will be lost. [y/N]", render::title(learner));
+            Line::styled(question, coloured(Color::Red).bold())
+        }
+        None if screen.notice.is_empty() => Line::from(KEYS),
+        None => Line::from(format!("{}   q: quit", plain(&screen.notice))),
+    };
+    frame.render_widget(line, footer);
+}
+
+fn draw_devices(frame: &mut Frame, area: Rect, screen: &Screen) {
+    let block = Block::bordered().title(" Devices: memory now, and each second before ");
+    for (device, row) in screen.status.devices.iter().zip(block.inner(area).rows()) {
+        let [name, bar, history] =
+            Layout::horizontal([Fill(2), Fill(3), Fill(2)]).spacing(1).areas(row);
+        let share = share(device).unwrap_or(0.0);
+        let style = coloured(match share {
+            ..0.6 => Color::Green,
+            ..0.9 => Color::Yellow,
+            _ => Color::Red,
+        });
+        frame
+            .render_widget(Line::from(plain(&format!("{:6} {}", device.name, device.model))), name);
+        let label = format!("{} / {}", bytes(device.used_bytes), bytes(device.total_bytes));
+        frame.render_widget(Gauge::default().ratio(share).label(label).gauge_style(style), bar);
+        // The lowest of a cell's eight levels is blank, which would hide a device in light use.
+        let past = screen.history.get(&device.id).into_iter().flatten();
+        let past = past
+            .map(|percent| percent.map(|percent| if percent > 0 { percent.max(13) } else { 0 }));
+        let line = Sparkline::default().data(past).max(100).direction(RenderDirection::RightToLeft);
+        frame.render_widget(line.style(style), history);
+    }
+    frame.render_widget(block, area);
+}
+
+fn draw_learners(frame: &mut Frame, area: Rect, screen: &Screen) {
+    let status = &screen.status;
+    let row = |learner: &pb::Learner| {
+        let [_, name, state, device, memory, pid, user, session] =
+            render::learner_row(status, learner);
+        [
+            name,
+            state,
+            learner.idle_seconds.map_or("-".into(), idle),
+            device,
+            memory,
+            pid,
+            user,
+            session,
+        ]
+    };
+    let held = bytes(Some(status.handles.iter().map(|handle| handle.nbytes).sum()));
+    let title =
+        format!(" Learners: {}; handles: {}, {held} ", status.learners.len(), status.handles.len());
+    let header = ["NAME", "STATE", "IDLE", "DEVICE", "MEMORY", "PID", "USER", "SESSION"];
+    let table = table(title, header, status.learners.iter().map(row).collect());
+    let mut state = TableState::default().with_selected(screen.row());
+    let table = table.row_highlight_style(Style::new().reversed()).highlight_symbol("> ");
+    frame.render_stateful_widget(table, area, &mut state);
+}
+
+fn table<const N: usize>(
+    title: String,
+    header: [&'static str; N],
+    rows: Vec<[String; N]>,
+) -> Table<'static> {
+    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| plain(&cell))).collect();
+    let width = |column: usize| {
+        let widest = rows.iter().map(|row| Line::from(row[column].as_str()).width()).max();
+        match widest.unwrap_or(0).max(header[column].len()) as u16 {
+            _ if column == N - 1 => Fill(1),
+            widest => Length(widest.min(24)),
+        }
+    };
+    let widths: [_; N] = std::array::from_fn(width);
+    Table::new(rows.into_iter().map(Row::new), widths)
+        .header(Row::new(header).style(Style::new().bold()))
+        .column_spacing(2)
+        .block(Block::bordered().title(title))
+}
+
+fn idle(seconds: f64) -> String {
+    match seconds as u64 {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m", seconds / 60),
+        seconds @ ..86400 => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{}d{:02}h", seconds / 86400, seconds / 3600 % 24),
+    }
+}

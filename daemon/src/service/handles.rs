@@ -1,0 +1,131 @@
+//! `UploadHandle` and `DownloadHandle`. Copies and last closes happen off the main thread.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use gpud_proto::{CHUNK_BYTES, Code, Fault, v1 as pb};
+use rustix::fs::{MemfdFlags, SealFlags};
+use tokio::task::spawn_blocking;
+use tonic::{Status, Streaming};
+
+use super::{Flow, Service};
+use crate::devices::host;
+
+/// An upload stops while the machine still has this much, so that the OOM killer is not the limit.
+const SPARE_BYTES: u64 = 256 << 20;
+
+/// A reference to memory that may be the last, and is therefore dropped in the background.
+pub struct Heavy<T: Send + 'static>(Option<T>);
+
+impl<T: Send + 'static> Heavy<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+
+    pub fn get(&self) -> &T {
+        self.0.as_ref().expect("it is taken only by drop")
+    }
+}
+
+impl<T: Send + 'static> Drop for Heavy<T> {
+    fn drop(&mut self) {
+        crate::close_in_background(self.0.take());
+    }
+}
+
+impl Service {
+    pub(super) async fn upload(
+        &self,
+        mut pieces: Streaming<pb::UploadRequest>,
+        uid: u32,
+    ) -> Result<pb::Handle, Fault> {
+        let mut piece = next(&mut pieces).await?;
+        let (session, label) = (piece.session.clone(), piece.label.clone());
+        let _in_use = self.claim(session.clone(), uid).await?;
+        let failed = |error| Fault::system("store a handle", error);
+        let memfd =
+            rustix::fs::memfd_create("gpud", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);
+        let memfd = Heavy::new(Arc::new(File::from(memfd.map_err(|e| failed(e.into()))?)));
+        loop {
+            let (file, last) = (memfd.get().clone(), piece.last);
+            let written = spawn_blocking(move || append(&file, &piece.data));
+            written.await.map_err(|error| failed(error.into()))??;
+            if last {
+                break;
+            }
+            piece = next(&mut pieces).await?;
+        }
+        if let Ok(Some(_)) = pieces.message().await {
+            let message = "the upload went on after its last piece";
+            return Err(Fault::invalid(message, "set `last` on the last piece only"));
+        }
+        let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
+        let file = memfd.get().clone();
+        // Sealing visits every page.
+        let sealed = spawn_blocking(move || {
+            rustix::fs::fcntl_add_seals(&file, seals)?;
+            file.try_clone()
+        });
+        let sealed = sealed.await.map_err(io::Error::from).flatten().map_err(failed)?;
+        crate::descriptors::store(&self.supervisor, Some(sealed.into()), session, label, uid).await
+    }
+
+    pub(super) async fn download(&self, id: String) -> Result<Flow<pb::Chunk>, Fault> {
+        let (handle, memfd) = self.supervisor.ask(move |s| s.open_handle(&id)).await?;
+        let held = (Heavy::new(memfd), self.hold(Some(handle.session)).await?);
+        let chunks = futures_util::stream::try_unfold((0, held), move |(at, held)| async move {
+            if at == handle.nbytes {
+                return Ok::<_, Status>(None);
+            }
+            let memfd = held.0.get().clone();
+            let data = spawn_blocking(move || read(&memfd, at)).await.map_err(io::Error::from);
+            let data = data.flatten().map_err(|error| Fault::system("read a handle", error))?;
+            let next = at + data.len() as u64;
+            Ok(Some((pb::Chunk { data }, (next, held))))
+        });
+        Ok(Box::pin(chunks))
+    }
+
+    /// Checks, before any work is done, that a session can take a new handle, and holds it open.
+    pub(super) async fn claim(
+        &self,
+        session: String,
+        uid: u32,
+    ) -> Result<Option<crate::supervisor::InUse>, Fault> {
+        let claimed = self.supervisor.ask(move |supervisor| {
+            supervisor.admit_to(&session, uid)?;
+            supervisor.ledger.check_session(&session)?;
+            Ok(supervisor.use_session(&session))
+        });
+        claimed.await
+    }
+}
+
+async fn next(pieces: &mut Streaming<pb::UploadRequest>) -> Result<pb::UploadRequest, Fault> {
+    // A cancelled stream looks like one that has ended.
+    pieces.message().await?.ok_or_else(|| {
+        Fault::invalid("the upload ended before its last piece", "set `last` on the last piece")
+    })
+}
+
+fn append(mut file: &File, data: &[u8]) -> Result<(), Fault> {
+    let shortage = |why: &dyn std::fmt::Display| {
+        let hint = "release handles that you no longer need, or send the data in parts";
+        Fault::new(Code::ResourceExhausted, format!("cannot store the upload: {why}"), hint)
+    };
+    if host::memory().is_some_and(|memory| memory.free < SPARE_BYTES + data.len() as u64) {
+        return Err(shortage(&"host memory has run out"));
+    }
+    file.write_all(data).map_err(|error| shortage(&error))
+}
+
+fn read(memfd: &OwnedFd, at: u64) -> io::Result<Vec<u8>> {
+    let mut data = vec![0; CHUNK_BYTES];
+    match rustix::io::pread(memfd, &mut data, at)? {
+        0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+        length => data.truncate(length),
+    }
+    Ok(data)
+}

@@ -1,0 +1,66 @@
+//! `ReadLogs`. The keeper has the output; this passes a copy on.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use gpud_proto::{Fault, v1 as pb};
+use gpud_wire::Channel;
+use gpud_wire::messages::{ToKeeper, stream};
+use tokio::io::Interest;
+use tokio::net::UnixStream;
+
+use super::{Flow, Service, until};
+use crate::workers::worker::Worker;
+
+/// More than a keeper puts into one datagram.
+const DATAGRAM_BYTES: usize = 64 << 10;
+
+impl Service {
+    pub(super) async fn logs(
+        &self,
+        request: pb::ReadLogsRequest,
+    ) -> Result<Flow<pb::Output>, Fault> {
+        let view = self.supervisor.ask(move |s| s.watch(&request.learner)).await?;
+        let learner = until(view, |learner| learner.pid.is_some() || learner.end.is_some()).await?;
+        let in_use = self.hold(Some(learner.session)).await?;
+        let worker = self.supervisor.ask(move |s| Ok(s.worker(&learner.id))).await?;
+        let Some(worker) = worker.filter(|_| learner.end.is_none()) else {
+            // The rest went with its keeper.
+            let data = learner.end.unwrap_or_default().stderr_tail.into_bytes();
+            let last_words = pb::Output { data, stderr: true, after_gap: true };
+            return Ok(Box::pin(tokio_stream::once(Ok(last_words))));
+        };
+        if worker.has_lent_streams {
+            return Err(Fault::precondition(
+                "this command writes straight to the streams of its `gpud run`, so there is no log",
+                "to keep its output, redirect that: `gpud run -- COMMAND 2>&1 | tee FILE`",
+            ));
+        }
+        let socket = watch(&worker, request.follow).await;
+        let socket = socket.map_err(|error| Fault::system("reach the keeper", error))?;
+        let outputs = futures_util::stream::unfold((socket, in_use), |state| async {
+            Some((Ok(next(&state.0).await?), state))
+        });
+        Ok(Box::pin(outputs))
+    }
+}
+
+async fn watch(worker: &Worker, follow: bool) -> io::Result<UnixStream> {
+    let (ours, keepers) = Channel::pair()?;
+    worker.tree.to_keeper.send(&ToKeeper::Watch { follow }, &[keepers.as_fd()]).await?;
+    let ours = std::os::unix::net::UnixStream::from(OwnedFd::from(ours));
+    ours.set_nonblocking(true)?;
+    UnixStream::from_std(ours)
+}
+
+async fn next(socket: &UnixStream) -> Option<pb::Output> {
+    let mut datagram = vec![0; DATAGRAM_BYTES];
+    let read = || Ok(rustix::io::read(socket, &mut datagram)?);
+    let length = socket.async_io(Interest::READABLE, read).await.ok()?;
+    let (kind, data) = datagram[..length].split_first()?;
+    Some(pb::Output {
+        data: data.into(),
+        stderr: kind & !stream::AFTER_GAP == stream::STDERR,
+        after_gap: kind & stream::AFTER_GAP != 0,
+    })
+}

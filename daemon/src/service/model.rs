@@ -1,0 +1,174 @@
+//! The calls on a learner that has a model. Requests are checked here, and files in the worker.
+
+use gpud_proto::Fault;
+use gpud_proto::v1::{self as pb, OptimizerKind};
+use gpud_wire::paths;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::jobs::{Job, Order, Report, parse};
+use super::{Flow, Service};
+
+/// How many reports wait for a slow reader. The second half is kept for the ends of epochs.
+const BACKLOG: usize = 8192;
+
+/// Checks a request for a model, and fills in the interpreter and environment that it leaves out.
+pub fn complete(request: &mut pb::CreateLearnerRequest, uid: u32) -> Result<(), Fault> {
+    let Some(model) = request.model.as_ref().filter(|_| request.command.is_empty()) else {
+        return Ok(());
+    };
+    if model.source.is_empty() {
+        let hint = "upload the model's Python source, and give that handle's id as `source`";
+        return Err(Fault::invalid("the model has no source", hint));
+    }
+    if pb::Precision::try_from(model.precision).is_err() {
+        return Err(Fault::invalid("the precision is unknown", "use FP32, BF16 or FP16"));
+    }
+    model.optimizer.as_ref().map(check_optimizer).transpose()?;
+    let python = request.python.get_or_insert_default();
+    if python.executable.is_empty() {
+        let found = paths::default_python(&std::env::current_exe().unwrap_or_default());
+        let hint = "name an interpreter that has gpud, torch and numpy";
+        let found =
+            found.ok_or_else(|| Fault::precondition("the daemon finds no python3", hint))?;
+        python.executable = found.to_string_lossy().into();
+    }
+    if python.preload.is_empty() {
+        python.preload = vec!["numpy".into(), "torch".into()];
+    }
+    if request.env.is_empty() && uid == paths::own_uid() {
+        request.env = gpud_wire::own_environment();
+    }
+    Ok(())
+}
+
+fn check_optimizer(optimizer: &pb::Optimizer) -> Result<(), Fault> {
+    if OptimizerKind::try_from(optimizer.kind).is_err() {
+        return Err(Fault::invalid("the optimiser is unknown", "use SGD, Adam or AdamW"));
+    }
+    let &pb::Optimizer { lr, weight_decay, momentum, beta1, beta2, eps, .. } = optimizer;
+    let open = [("lr", lr), ("weight_decay", weight_decay), ("momentum", momentum), ("eps", eps)];
+    let open = open.map(|(name, value)| (name, value, f64::INFINITY, "a finite number, 0 or more"));
+    let betas = [("beta1", beta1), ("beta2", beta2)];
+    let betas = betas.map(|(name, value)| (name, value, 1.0, "at least 0 and less than 1"));
+    for (name, value, limit, allowed) in open.into_iter().chain(betas) {
+        if let Some(value) = value.filter(|value| !(0.0..limit).contains(value)) {
+            return Err(Fault::invalid(
+                format!("{name} cannot be {value}"),
+                format!("give {allowed}"),
+            ));
+        }
+    }
+    Ok(())
+}
+
+pub fn handles(model: &pb::Model) -> Vec<String> {
+    [model.source.clone()].into_iter().chain(model.weights.clone()).collect()
+}
+
+fn data_handles(data: Option<&pb::Data>) -> Result<Vec<String>, Fault> {
+    let hint = "upload an .npz, .npy or safetensors file, and give its id as the data's `handle`";
+    let data = data.filter(|data| !data.handle.is_empty());
+    let data = data.ok_or_else(|| Fault::invalid("the request names no data", hint))?;
+    Ok([data.handle.clone()].into_iter().chain(data.targets_handle.clone()).collect())
+}
+
+fn check_count(name: &str, count: Option<impl Into<u64>>) -> Result<(), Fault> {
+    match count.map(Into::into) {
+        Some(0) => Err(Fault::invalid(format!("{name} cannot be 0"), "give 1 or more")),
+        Some(count) if count > u32::MAX.into() => {
+            Err(Fault::invalid(format!("{name} cannot be {count}"), "give less than 2^32"))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Service {
+    pub(super) async fn train_model(
+        &self,
+        request: pb::TrainRequest,
+    ) -> Result<Flow<pb::Progress>, Fault> {
+        if request.steps.is_some() && request.epochs.is_some() {
+            return Err(Fault::invalid("both steps and epochs are given", "give one of them"));
+        }
+        check_count("the number of steps", request.steps)?;
+        check_count("the number of epochs", request.epochs)?;
+        check_count("the batch size", request.batch_size)?;
+        let mut ids = data_handles(request.data.as_ref())?;
+        if request.validation.is_some() {
+            ids.extend(data_handles(request.validation.as_ref())?);
+        }
+        let order = self.order("train", &request, ids).await?;
+        let job = self.start(request.learner, order).await?;
+        let (reader, reports) = mpsc::channel(BACKLOG);
+        tokio::spawn(async move {
+            let last = tokio::select! {
+                last = relay(job, &reader) => last,
+                () = reader.closed() => return,
+            };
+            if let Some(last) = last.transpose() {
+                let _ = reader.send(last.map_err(Into::into)).await;
+            }
+        });
+        Ok(Box::pin(ReceiverStream::new(reports)))
+    }
+
+    pub(super) async fn evaluate_model(
+        &self,
+        request: pb::EvaluateRequest,
+    ) -> Result<pb::Metrics, Fault> {
+        check_count("the batch size", request.batch_size)?;
+        let order = self.order("evaluate", &request, data_handles(request.data.as_ref())?).await?;
+        parse(self.start(request.learner, order).await?.finish().await?.0)
+    }
+
+    pub(super) async fn predict_with_model(
+        &self,
+        request: pb::PredictRequest,
+    ) -> Result<pb::Handle, Fault> {
+        check_count("the batch size", request.batch_size)?;
+        let order = self.order("predict", &request, data_handles(request.data.as_ref())?).await?;
+        self.produce(request.learner, order, request.session, "predictions.npy").await
+    }
+
+    pub(super) async fn export_model(
+        &self,
+        request: pb::ExportRequest,
+    ) -> Result<pb::Handle, Fault> {
+        let order = self.order("export", &request, Vec::new()).await?;
+        self.produce(request.learner, order, request.session, "weights.safetensors").await
+    }
+
+    /// Runs a job that makes a file, and stores that as a handle.
+    async fn produce(
+        &self,
+        learner: String,
+        order: Order,
+        session: Option<String>,
+        label: &str,
+    ) -> Result<pb::Handle, Fault> {
+        let learner = self.find(learner).await?;
+        let session = session.unwrap_or(learner.session);
+        let _in_use = self.claim(session.clone(), learner.uid).await?;
+        let (_, memfd) = self.start(learner.id, order).await?.finish().await?;
+        crate::descriptors::store(&self.supervisor, memfd, session, label.into(), learner.uid).await
+    }
+}
+
+/// Passes reports on without ever waiting for the reader, and returns the last one, which must
+/// not be dropped and must not arrive before the job is done.
+async fn relay(
+    job: Job,
+    reader: &mpsc::Sender<Result<pb::Progress, Status>>,
+) -> Result<Option<pb::Progress>, Fault> {
+    let mut last = None;
+    while let Report::Progress(progress) = job.next().await? {
+        if progress.steps_done == progress.steps_total {
+            last = Some(progress);
+        } else if progress.epoch_loss.is_some() || reader.capacity() > BACKLOG / 2 {
+            let _ = reader.try_send(Ok(progress));
+        }
+    }
+    Ok(last)
+}

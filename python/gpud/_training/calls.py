@@ -1,0 +1,89 @@
+"""What each kind of job does."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from gpud._training import checkpoint, data, formats, inference, loop, randomness
+from gpud._training.checkpoint import Checkpoint
+from gpud._training.faults import FAILED_PRECONDITION, Refusal
+from gpud._training.feed import Examples, Inputs
+from gpud._training.job import Job, seal
+from gpud._training.learner import Learner, Settings
+from gpud._training.source import Source
+from gpud._wire.datagrams import Fd
+
+_BATCH_SIZE = 32
+_UNSET = (None, "unspecified")
+
+
+def perform(root: list[object], job: Job) -> tuple[object, Fd | None]:
+    """The job's result, and the file that it made."""
+    if job.kind == "build":
+        root[:] = [_build(job)]
+        return None, None
+    learner, request = next(iter(root), None), job.request
+    if not isinstance(learner, Learner):
+        raise Refusal(
+            "this learner was not made from a model's source",
+            "call it from the Python program that made it, or make one with `gpud create`",
+            FAILED_PRECONDITION,
+        )
+    batch_size = request.get("batch_size") or _BATCH_SIZE
+
+    def examples(which: str) -> Examples:
+        return Examples(learner, *data.read_examples(request[which], job.files))
+
+    match job.kind:
+        case "train":
+            training, validation = (
+                examples("data"),
+                request["validation"] and examples("validation"),
+            )
+            loop.train(learner, job, training, validation, batch_size)
+            return None, None
+        case "evaluate":
+            return examples("data").evaluate(batch_size, job.check), None
+        case "predict":
+            inputs = Inputs(learner, data.read_inputs(request["data"], job.files))
+            batches = map(inputs.take, inputs.in_order(batch_size, job.check))
+            with randomness.preserved(learner.device):
+                outputs = inference.predict(
+                    learner.model, batches, len(inputs.column), learner.forward
+                )
+            return None, seal(formats.write_npy(outputs))
+        case "export":
+            return None, seal(checkpoint.export(learner, request["optimizer_state"]))
+    hint = "upgrade gpud for the learner's interpreter"
+    raise Refusal(f"this worker does not know the job {job.kind}", hint, FAILED_PRECONDITION)
+
+
+def _build(job: Job) -> Learner:
+    model = job.request
+    sys.path[:0] = model["import_path"]
+    saved = Checkpoint(job.files[model["weights"]]) if model["weights"] else None
+    settings = _settings(model, saved)
+    if model["seed"] is not None:
+        # The source may draw numbers as it runs, before the entry point is called.
+        randomness.seed(model["seed"])
+    source = Source(job.files[model["source"]])
+    learner = Learner(source, model["entry"] or "build", settings, model["seed"])
+    if saved:
+        saved.load_into(learner)
+    return learner
+
+
+def _settings(model: dict[str, Any], saved: Checkpoint | None) -> Settings:
+    """What the request gives, else what the resumed learner had, else the default."""
+    defaults = {"loss": "cross-entropy", "precision": "fp32", "optimizer": {"kind": "adam"}}
+    settings: dict[str, Any] = defaults | (saved.settings if saved else {})
+    given = {key: value for key, value in (model["optimizer"] or {}).items() if value not in _UNSET}
+    kind = settings["optimizer"]["kind"]
+    if saved and saved.settings and given.get("kind", kind) != kind:
+        raise Refusal(
+            f"{saved.name} holds the state of the optimiser {kind}, not {given['kind']}",
+            "leave the optimiser unset, or export the weights without optimiser state",
+        )
+    settings |= {key: model[key] for key in ("loss", "precision") if model[key] not in _UNSET}
+    return Settings(**settings | {"optimizer": settings["optimizer"] | given})

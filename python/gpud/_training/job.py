@@ -1,0 +1,83 @@
+"""One job: its request, its handles, and its channel to the daemon."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import select
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from gpud._wire import channel, memory
+from gpud._wire.datagrams import Fd
+
+_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
+
+
+class Cancelled(BaseException):
+    """The caller has gone."""
+
+
+@dataclass
+class File:
+    """A handle."""
+
+    #: What errors call it.
+    name: str
+    fd: Fd
+
+    def open(self) -> BinaryIO:
+        # Opened anew, since other processes share the descriptor's position.
+        return open(f"/proc/self/fd/{self.fd.fileno()}", "rb")
+
+    def map(self) -> memoryview:
+        size = os.fstat(self.fd.fileno()).st_size
+        return memory.map_copy_on_write(self.fd.fileno(), size) if size else memoryview(b"")
+
+
+def seal(parts: Iterable[bytes | memoryview]) -> Fd:
+    """A memfd of these bytes, fit to become a handle."""
+    memfd = Fd(os.memfd_create("gpud", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+    with open(memfd.fileno(), "wb", closefd=False) as file:
+        for part in parts:
+            memory.require(len(part))
+            file.write(part)
+    fcntl.fcntl(memfd, fcntl.F_ADD_SEALS, _SEALS)
+    return memfd
+
+
+class Job:
+    def __init__(self, order: dict[str, Any], fds: list[Fd]) -> None:
+        self.kind: str = order["kind"]
+        self.request: dict[str, Any] = order["request"]
+        self.files = {
+            id: File(label or id, fd)
+            for (id, label), fd in zip(order["handles"], fds[1:], strict=True)
+        }
+        self._sock = fds[0].into_socket()
+        self._hangup = select.poll()
+        self._hangup.register(self._sock, select.POLLIN)
+
+    def check(self) -> None:
+        """Raises if the caller has gone. The daemon never writes, so any event means that."""
+        if self._hangup.poll(0):
+            raise Cancelled
+
+    def report(self, progress: dict[str, Any]) -> None:
+        self._send({"op": "progress", "progress": progress})
+
+    def finish(self, result: object, file: Fd | None) -> None:
+        self._send({"op": "done", "result": result}, [file] if file else [])
+
+    def fail(self, fault: dict[str, Any]) -> None:
+        self._send({"op": "failed", "fault": fault})
+
+    def close(self) -> None:
+        self._sock.close()
+
+    def _send(self, message: object, fds: Iterable[Fd] = ()) -> None:
+        # A caller that has gone is noticed at the next step boundary.
+        with contextlib.suppress(BrokenPipeError, ConnectionError):
+            channel.send(self._sock, message, list(fds))

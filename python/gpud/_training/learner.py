@@ -1,0 +1,121 @@
+"""A model with its loss, its optimiser and its place in the data."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gpud._training import inference, losses, randomness
+from gpud._training.faults import FAILED_PRECONDITION, Refusal
+from gpud._training.source import Source
+
+_ADAM = {"lr", "weight_decay", "beta1", "beta2", "eps"}
+_OPTIMIZERS: dict[str, tuple[Any, set[str]]] = {
+    "sgd": (torch.optim.SGD, {"lr", "weight_decay", "momentum", "nesterov"}),
+    "adam": (torch.optim.Adam, _ADAM),
+    "adamw": (torch.optim.AdamW, _ADAM),
+}
+_AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Settings:
+    loss: str
+    precision: str
+    #: Its "kind", and the settings that were given.
+    optimizer: dict[str, Any]
+
+
+@dataclass
+class Place:
+    """How far training has come."""
+
+    step: int = 0
+    #: How many have ended or been abandoned.
+    epochs: int = 0
+    #: The examples of the present epoch that have been seen, and the sum of their losses.
+    seen: int = 0
+    loss_sum: float = 0.0
+    #: What the present epoch was begun with.
+    examples: int = 0
+    shuffle: bool = True
+
+
+class Learner:
+    def __init__(self, source: Source, entry: str, settings: Settings, seed: int | None) -> None:
+        self.settings, self.place = settings, Place()
+        self.device = _device()
+        self.loss = losses.named(settings.loss, source)
+        if seed is not None:
+            randomness.seed(seed)
+        #: The state from which the present epoch's order is drawn.
+        self.shuffler = (
+            torch.Generator()
+            .manual_seed(secrets.randbits(63) if seed is None else seed)
+            .get_state()
+        )
+        self.model = source.build(entry).to(self.device).train()
+        self.optimizer = _optimizer(self.model, **settings.optimizer)
+        self.scaler = None
+        if settings.precision == "fp16":
+            self.scaler = torch.amp.grad_scaler.GradScaler(self.device.type)
+
+    @property
+    def float_type(self) -> torch.dtype:
+        floats = (each.dtype for each in self.model.parameters() if each.is_floating_point())
+        return next(floats, torch.get_default_dtype())
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        dtype = _AUTOCAST[self.settings.precision]
+        return torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
+
+    def forward(self, inputs: torch.Tensor) -> Any:
+        with self.autocast():
+            outputs = self.model(inputs)
+        if isinstance(outputs, torch.Tensor):
+            return inference.with_batch_axis(outputs, len(inputs))
+        return outputs
+
+    def score(self, inputs: torch.Tensor, targets: torch.Tensor) -> tuple[Any, torch.Tensor]:
+        """The outputs and the loss."""
+        outputs = self.forward(inputs)
+        with self.autocast():
+            return outputs, self.loss(outputs, targets)
+
+
+def _device() -> torch.device:
+    # The daemon sets this to the learner's GPUs.
+    if not os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise Refusal(
+            f"the learner has a GPU, but torch {torch.__version__} of {sys.executable} "
+            "cannot use CUDA",
+            'install a build of torch that suits the driver, or ask for the device "cpu"',
+            FAILED_PRECONDITION,
+        )
+    return torch.device("cuda")
+
+
+def _optimizer(model: torch.nn.Module, kind: str, **given: Any) -> torch.optim.Optimizer | None:
+    """None for a model with nothing to train, which can still predict."""
+    make, allowed = _OPTIMIZERS[kind]
+    if foreign := sorted(given.keys() - allowed):
+        raise Refusal(
+            f"{make.__name__} has no setting {foreign[0]}",
+            f"its settings are {', '.join(sorted(allowed))}",
+        )
+    if given.get("nesterov") and not given.get("momentum"):
+        raise Refusal("nesterov needs a momentum", "give one, such as 0.9")
+    if "beta1" in allowed:
+        given["betas"] = given.pop("beta1", 0.9), given.pop("beta2", 0.999)
+    if not any(each.requires_grad for each in model.parameters()):
+        return None
+    optimizer: torch.optim.Optimizer = make(model.parameters(), **{"lr": 1e-3} | given)
+    return optimizer

@@ -1,0 +1,172 @@
+"""The losses. Each checks all its targets before the first step, and shapes them as it needs.
+
+On a GPU a label out of range would ruin the context, and a column of targets against a row of
+outputs would broadcast into a wrong loss without any error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from gpud._training.data import Column
+from gpud._training.faults import Refusal
+from gpud._training.source import Source
+
+#: The label that PyTorch leaves out of the loss.
+_IGNORED = -100
+
+
+class Loss:
+    def prepare(self, sample: Any, targets: Column) -> tuple[Column, bool]:
+        """Checks targets against a sample of outputs. Also says whether they are integers."""
+        raise NotImplementedError
+
+    def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def weight(self, targets: torch.Tensor) -> int:
+        """What a batch's loss counts for in a mean."""
+        return len(targets)
+
+    def hits(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor | None:
+        """For each answer, whether it is right, if this loss has such a thing."""
+        return None
+
+
+class _MeanSquaredError(Loss):
+    def prepare(self, sample: Any, targets: Column) -> tuple[Column, bool]:
+        shape = _shape(sample)
+        if not _fits(targets, shape):
+            raise _mismatch(shape, targets, "this loss needs one target for each output")
+        targets.refuse_where(~np.isfinite(targets.array), "which is not finite", "drop that row")
+        return _reshaped(targets, shape), False
+
+    def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
+        return functional.mse_loss(outputs, targets)
+
+
+class _BinaryCrossEntropy(_MeanSquaredError):
+    def prepare(self, sample: Any, targets: Column) -> tuple[Column, bool]:
+        prepared = super().prepare(sample, targets)
+        _check_probabilities(targets, "BCE needs targets from 0 to 1")
+        return prepared
+
+    def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
+        return functional.binary_cross_entropy_with_logits(outputs, targets)
+
+    def hits(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
+        return torch.eq(outputs > 0, targets > 0.5)
+
+
+class _CrossEntropy(Loss):
+    def prepare(self, sample: Any, targets: Column) -> tuple[Column, bool]:
+        shape = _shape(sample)
+        if not shape or shape[0] < 2:
+            raise Refusal(
+                "cross-entropy needs an output for each of two or more classes, "
+                f"but the model's outputs have the shape {_batch(shape)}",
+                'for one output, use the loss "bce" or "mse"',
+            )
+        if targets.array.shape[1:] == shape:
+            _check_probabilities(targets, "give a label or a probability of each class")
+            return targets, False
+        if not _fits(targets, shape[1:]):
+            raise _mismatch(shape, targets, "cross-entropy needs one label for each example")
+        labels = targets.array
+        if labels.dtype.kind == "f":
+            hint = 'labels are whole numbers; for regression, use the loss "mse"'
+            targets.refuse_where(labels != np.floor(labels), "which is not a label", hint)
+        is_bad = (labels < 0) | (labels >= np.int64(shape[0]))
+        targets.refuse_where(
+            is_bad & (labels != np.int64(_IGNORED)),
+            f"which is out of range: the model has {shape[0]} classes, 0 to {shape[0] - 1}",
+            "number the labels from 0, and give the model an output for each",
+        )
+        return _reshaped(targets, shape[1:]), True
+
+    def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(outputs, targets)
+
+    def weight(self, targets: torch.Tensor) -> int:
+        return len(targets) if targets.is_floating_point() else int((targets != _IGNORED).sum())
+
+    def hits(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
+        labels = targets.argmax(1) if targets.is_floating_point() else targets
+        return torch.eq(outputs.argmax(1), labels)[labels != _IGNORED]
+
+
+class _Function(Loss):
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self._name, self._function = name, function
+
+    def prepare(self, sample: Any, targets: Column) -> tuple[Column, bool]:
+        if isinstance(sample, torch.Tensor) and _fits(targets, _shape(sample)):
+            targets = _reshaped(targets, _shape(sample))
+        elif _fits(targets, ()):
+            targets = _reshaped(targets, ())
+        return targets, targets.array.dtype.kind in "iu"
+
+    def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
+        loss = self._function(outputs, targets)
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            return loss
+        is_tensor = isinstance(loss, torch.Tensor)
+        what = f"the shape {tuple(loss.shape)}" if is_tensor else type(loss).__name__
+        raise Refusal(
+            f"the loss {self._name}() returned {what}, not a tensor with one number",
+            "return the mean over the batch",
+        )
+
+
+def named(name: str, source: Source) -> Loss:
+    built_in = {
+        "cross-entropy": _CrossEntropy,
+        "mse": _MeanSquaredError,
+        "bce": _BinaryCrossEntropy,
+    }
+    # The source's own `mse` is meant, if it has one.
+    if not source.defines(name) and (found := built_in.get(name.lower().replace("_", "-"))):
+        return found()
+    hint = 'the loss is "cross-entropy", "mse", "bce", or a function in the source'
+    return _Function(name, source.function(name, hint))
+
+
+def _shape(sample: Any) -> tuple[int, ...]:
+    """That of one example's outputs."""
+    if not isinstance(sample, torch.Tensor):
+        raise Refusal(
+            f"the model returned {type(sample).__name__}, and this loss needs one tensor",
+            "return the tensor, or use a loss function of your own",
+        )
+    return tuple(sample.shape[1:])
+
+
+def _batch(shape: tuple[int, ...]) -> str:
+    return f"({', '.join(['N', *map(str, shape)])})"
+
+
+def _fits(targets: Column, shape: tuple[int, ...]) -> bool:
+    """Whether the shapes differ only in axes of length one."""
+    return [n for n in targets.array.shape[1:] if n != 1] == [n for n in shape if n != 1]
+
+
+def _reshaped(targets: Column, shape: tuple[int, ...]) -> Column:
+    return Column(targets.title, targets.array.reshape(len(targets), *shape))
+
+
+def _mismatch(shape: tuple[int, ...], targets: Column, hint: str) -> Refusal:
+    return Refusal(
+        f"{targets.title} has the shape {targets.array.shape}, "
+        f"which does not go with the model's outputs, of shape {_batch(shape)}",
+        hint,
+    )
+
+
+def _check_probabilities(targets: Column, hint: str) -> None:
+    is_good = (targets.array >= 0) & (targets.array <= 1)
+    targets.refuse_where(~is_good, "which is out of the range 0 to 1", hint)

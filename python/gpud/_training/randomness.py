@@ -1,0 +1,52 @@
+"""The global random generators: seeding them, and saving and restoring their state as tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def seed(value: int) -> None:
+    random.seed(value)
+    np.random.seed(value % 2**32)
+    torch.manual_seed(value)
+
+
+def save(device: torch.device) -> dict[str, torch.Tensor]:
+    _, words, gauss = random.getstate()
+    legacy: Any = np.random.get_state()
+    # Each number here is exact as a float64.
+    state = {
+        "torch": torch.get_rng_state(),
+        "python": torch.tensor([*words, gauss is not None, gauss or 0], dtype=torch.float64),
+        "numpy": torch.tensor([*legacy[1].tolist(), *legacy[2:]], dtype=torch.float64),
+    }
+    if device.type == "cuda":
+        state["cuda"] = torch.cuda.get_rng_state(device)
+    return state
+
+
+def restore(state: Mapping[str, torch.Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state["torch"].clone())
+    *words, has_gauss, gauss = state["python"].tolist()
+    random.setstate((3, tuple(map(int, words)), gauss if has_gauss else None))
+    *words, position, has_gauss, gauss = state["numpy"].tolist()
+    keys = np.array(words, np.uint32)
+    np.random.set_state(("MT19937", keys, int(position), int(has_gauss), gauss))
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"].clone(), device)
+
+
+@contextlib.contextmanager
+def preserved(device: torch.device) -> Iterator[None]:
+    """Looking at a model must not change how it goes on to train."""
+    state = save(device)
+    try:
+        yield
+    finally:
+        restore(state, device)
