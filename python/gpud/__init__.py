@@ -5,7 +5,19 @@ learn.fit(epochs=3)
 print(learn.destroy())
 """
 
-from gpud._client.api import apply, destroy, fetch, info, learner, share, status
+from gpud._client.api import (
+    apply,
+    attach,
+    destroy,
+    fetch,
+    hide_gpus,
+    info,
+    learner,
+    ref,
+    share,
+    status,
+)
+from gpud._client.executor import Executor
 from gpud._client.handle import Handle
 from gpud._client.isolated import Isolated, isolated
 from gpud._client.proxy import Proxy
@@ -18,6 +30,7 @@ from gpud._errors import (
     HostMemoryError,
     InvalidRequest,
     LearnerDestroyed,
+    NoSuchLearner,
     RemoteError,
     TransferError,
     Warning,
@@ -30,6 +43,7 @@ __all__ = [
     "Device",
     "DeviceReceipt",
     "Error",
+    "Executor",
     "Handle",
     "HandleInfo",
     "HandleReleased",
@@ -38,6 +52,7 @@ __all__ = [
     "Isolated",
     "LearnerDestroyed",
     "LearnerInfo",
+    "NoSuchLearner",
     "Proxy",
     "Receipt",
     "RemoteError",
@@ -48,11 +63,21 @@ __all__ = [
     "WorkerDied",
     "__version__",
     "apply",
+    "attach",
     "destroy",
     "fetch",
+    "hide_gpus",
     "info",
     "isolated",
     "learner",
+    "ref",
     "share",
     "status",
 ]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """What `%load_ext gpud` calls."""
+    from gpud._client import magic
+
+    magic.load_ipython_extension(shell)

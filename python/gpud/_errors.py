@@ -32,6 +32,10 @@ class LearnerDestroyed(Error):
     """A learner was used after it had been destroyed or replaced."""
 
 
+class NoSuchLearner(Error, LookupError):
+    """`gpud.attach` found no learner of that name."""
+
+
 class WorkerDied(Error):
     """A learner's worker crashed, exited or was killed. The session is unharmed."""
 

@@ -90,7 +90,7 @@ def test_looking_at_a_busy_or_ended_learner_does_not_wait(fifo, background):
     assert repr(learn) == "<gpud learner 'net': Box, on cpu>"
     assert repr(part) == "<gpud proxy of a Box in learner 'net'>"
     assert "destroy" in dir(learn)
-    assert not hasattr(learn, "_repr_html_")
+    assert not hasattr(learn, "_repr_mimebundle_")
     learn.destroy()
     assert repr(learn) == "<gpud learner 'net': Box, ended>"
     assert isinstance(call.exception(), gpud.LearnerDestroyed)

@@ -14,6 +14,9 @@ use super::{Client, Reading};
 /// The driver's own bookkeeping moves by some MiB for each context that anyone opens or closes.
 pub const TOLERANCE: u64 = 32 << 20;
 
+/// More unlisted memory than this is a hidden process, and not the driver's own.
+const STRANGER: u64 = 256 << 20;
+
 /// What a tree holds on a device.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Held {
@@ -58,6 +61,12 @@ pub struct Meter {
     pub pids: BTreeSet<u32>,
     /// The least memory seen to belong to no visible process since before the tree began.
     least_unowned: u64,
+    /// The least memory seen in use since before the tree began.
+    #[serde(default)]
+    least_used: u64,
+    /// Whether memory that belongs to no visible process has come or gone while the tree lived.
+    #[serde(default)]
+    restless: bool,
     /// When the reading behind `held` was taken.
     #[serde(skip)]
     pub taken: Option<Instant>,
@@ -85,6 +94,8 @@ impl Meter {
             floor: before.and_then(|reading| used_beyond(reading, |_| true)).unwrap_or(0),
             pids: BTreeSet::new(),
             least_unowned: before.and_then(unowned).unwrap_or(0),
+            least_used: before.and_then(|reading| reading.memory).map_or(0, |memory| memory.used),
+            restless: false,
             taken: None,
         }
     }
@@ -106,7 +117,13 @@ impl Meter {
         let ours: Vec<_> =
             reading.clients.iter().flatten().filter(|client| is_ours(client)).collect();
         let unowned = unowned(reading).unwrap_or(0);
+        let used = reading.memory.map_or(0, |memory| memory.used);
+        let moved = unowned.saturating_sub(tree.draining).abs_diff(self.least_unowned) > STRANGER;
+        self.restless |= moved && !ours.is_empty();
         self.least_unowned = self.least_unowned.min(unowned);
+        self.least_used = self.least_used.min(used);
+        // Some sandboxes list everything under one visible pid, so growth of any kind is suspect.
+        let grown = used.saturating_sub(tree.draining) > self.least_used + TOLERANCE;
         let unexplained = unowned.saturating_sub(tree.draining);
 
         self.held = if reading.clients.is_none() {
@@ -121,7 +138,7 @@ impl Meter {
             // A listed process has just died and is not freed yet: the last figures still hold.
             return;
         } else if unexplained > self.least_unowned + TOLERANCE
-            || (unexplained > TOLERANCE && (tree.has_opened_cuda)())
+            || ((unexplained > TOLERANCE || grown) && (tree.has_opened_cuda)())
         {
             withheld("the driver does not list this learner's processes, as in some containers")
         } else {
@@ -136,8 +153,8 @@ impl Meter {
         }
     }
 
-    /// Judges a reading from after the kill.
-    pub fn judge(&self, reading: &Reading, keeper: u32) -> Verdict {
+    /// Judges a reading from after the kill. `is_fresh` says whether the tree was read just before.
+    pub fn judge(&self, reading: &Reading, keeper: u32, is_fresh: bool) -> Verdict {
         let is_ours =
             |client: &Client| self.pids.contains(&client.pid) || descends_from(client, keeper);
         let listed = reading.clients.iter().flatten().any(is_ours);
@@ -147,10 +164,20 @@ impl Meter {
         };
         if let Held::Withheld(reason) = &self.held {
             let back = unowned(reading).is_some_and(|now| now <= self.least_unowned + TOLERANCE);
+            let used = reading.memory.map_or(0, |memory| memory.used);
+            let back = back && (!self.pids.is_empty() || used <= self.least_used + TOLERANCE);
             return Verdict::Unknown { reason: reason.clone(), settled: back && !listed };
         }
         let residual = beyond.saturating_sub(self.floor);
-        if !listed && residual <= TOLERANCE {
+        let is_back = !listed && residual <= TOLERANCE;
+        // A hidden process may have left since an old floor was taken, or be growing now.
+        let is_doubtful =
+            if is_back { !is_fresh && self.floor > STRANGER } else { self.restless && !listed };
+        if is_doubtful {
+            let reason = "the driver hides other processes whose memory comes and goes".into();
+            return Verdict::Unknown { reason, settled: is_back };
+        }
+        if is_back {
             return Verdict::Freed { residual };
         }
         let vague = reading.clients.iter().flatten().any(|client| client.bytes.is_none());
@@ -198,16 +225,37 @@ mod tests {
     fn leaving_the_list_is_not_being_freed() {
         let meter = meter(&reading(0, &[]), &reading(3, &[(WORKER, 3)]), true, 0);
         let pending = Verdict::Pending { residual: 3 * GIB, listed: false };
-        assert_eq!(meter.judge(&reading(3, &[]), KEEPER), pending);
-        assert_eq!(meter.judge(&reading(0, &[]), KEEPER), Verdict::Freed { residual: 0 });
+        assert_eq!(meter.judge(&reading(3, &[]), KEEPER, true), pending);
+        assert_eq!(meter.judge(&reading(0, &[]), KEEPER, true), Verdict::Freed { residual: 0 });
     }
 
     #[test]
     fn what_other_processes_do_cancels_out() {
         let meter = meter(&reading(5, &[(99, 5)]), &reading(8, &[(WORKER, 3), (99, 5)]), true, 0);
-        assert_eq!(meter.judge(&reading(20, &[(99, 20)]), KEEPER), Verdict::Freed { residual: 0 });
+        assert_eq!(
+            meter.judge(&reading(20, &[(99, 20)]), KEEPER, true),
+            Verdict::Freed { residual: 0 }
+        );
         let pending = Verdict::Pending { residual: 3 * GIB, listed: false };
-        assert_eq!(meter.judge(&reading(4, &[(99, 1)]), KEEPER), pending);
+        assert_eq!(meter.judge(&reading(4, &[(99, 1)]), KEEPER, true), pending);
+    }
+
+    #[test]
+    fn a_hidden_neighbour_makes_a_doubtful_verdict_unknown() {
+        let is_unknown = |verdict| matches!(verdict, Verdict::Unknown { .. });
+        let growing = meter(&reading(1, &[]), &reading(5, &[(WORKER, 3)]), true, 0);
+        assert!(is_unknown(growing.judge(&reading(4, &[]), KEEPER, true)));
+        assert_eq!(growing.judge(&reading(2, &[]), KEEPER, true), Verdict::Freed { residual: 0 });
+        // After a crash: the neighbour may have left, and what remains may be the tree's.
+        assert!(is_unknown(growing.judge(&reading(2, &[]), KEEPER, false)));
+    }
+
+    #[test]
+    fn memory_listed_under_another_pid_is_not_taken_for_none() {
+        let meter = meter(&reading(0, &[]), &reading(3, &[(1, 3)]), true, 0);
+        assert_eq!(meter.bytes(), None);
+        let verdict = meter.judge(&reading(3, &[(1, 3)]), KEEPER, true);
+        assert!(matches!(verdict, Verdict::Unknown { settled: false, .. }));
     }
 
     #[test]

@@ -116,12 +116,20 @@ pub async fn reclaim(
     total(lines, processes)
 }
 
-async fn judge(context: &Context, worker: &Worker, gpu: &str, patience: Duration) -> Verdict {
+async fn judge(
+    context: &Context,
+    worker: &Worker,
+    gpu: &str,
+    is_fresh: bool,
+    patience: Duration,
+) -> Verdict {
     let unknown = |reason, settled| Verdict::Unknown { reason, settled };
     match context.monitor.read(Some(vec![gpu.into()]), patience).await {
         Err(fault) => unknown(fault.message, false),
         Ok(survey) => match survey.reading(gpu) {
-            Ok(reading) => lock(&worker.meters)[gpu].judge(reading, worker.tree.keeper_pid()),
+            Ok(reading) => {
+                lock(&worker.meters)[gpu].judge(reading, worker.tree.keeper_pid(), is_fresh)
+            }
             Err(error) => unknown(format!("the device cannot be read: {error}"), true),
         },
     }
@@ -143,7 +151,7 @@ async fn check_gpu(
     let mut pause = Duration::from_millis(5);
     let verdict = loop {
         let left = patience.saturating_sub(asked.elapsed());
-        let verdict = judge(context, worker, &device.id, left.max(LAST_LOOK)).await;
+        let verdict = judge(context, worker, &device.id, held.is_some(), left.max(LAST_LOOK)).await;
         if matches!(verdict, Verdict::Freed { .. } | Verdict::Unknown { settled: true, .. })
             || asked.elapsed() >= patience
         {
@@ -187,7 +195,7 @@ pub async fn recovered(context: &Context, worker: &Worker) {
     for gpu in worker.gpus() {
         let mut pause = Duration::from_millis(100);
         while !matches!(
-            judge(context, worker, &gpu, context.reclaim_timeout).await,
+            judge(context, worker, &gpu, true, context.reclaim_timeout).await,
             Verdict::Freed { .. }
         ) {
             sleep(pause).await;

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gpud._wire.pickling import Pickler
+    from gpud._wire.randomness import Generator
 
 #: For each top-level package, the module here whose `ADAPTER` knows it.
 _MODULES = {
@@ -21,16 +22,57 @@ _MODULES = {
     "polars": "data",
     "scipy": "data",
     "PIL": "data",
+    "fastcore": "fastai",
+    "fastai": "fastai",
+    "matplotlib": "matplotlib",
+    "optuna": "optuna",
 }
 
 
 class Adapter:
+    #: The module that must have been imported before `apply_settings` can work.
+    module = ""
+
     def reduce(self, obj: Any, pickler: Pickler) -> Any:
         """How to pickle one of the library's objects, or NotImplemented for the usual way."""
         return NotImplemented
 
     def is_data(self, cls: type) -> bool:
         """Whether a worker returns this type as a copy, and not as a proxy."""
+        return False
+
+    def elements(self, obj: Any) -> list[Any] | None:
+        """The list inside one of the library's containers, which go element by element."""
+        return None
+
+    def fingerprint(self, obj: Any, modes: bool) -> tuple[object, bool] | None:
+        """Something that differs once `obj` has changed, and whether it always does."""
+        return None
+
+    def snapshot(self, obj: Any) -> object:
+        """For a copy of a worker's mutable data: what `edit_since` needs. None if it has none."""
+        return None
+
+    def edit_since(self, obj: Any, snapshot: Any) -> str | None:
+        """If the copy has changed, whether to "overwrite" or to "replace" the worker's."""
+        return None
+
+    def overwrite(self, target: Any, source: Any) -> None:
+        target[...] = source
+
+    def settings(self) -> dict[str, Any]:
+        """The library's global settings, which follow the caller. Read before every call."""
+        return {}
+
+    def apply_settings(self, changed: dict[str, Any]) -> None:
+        """In a worker."""
+
+    def generator(self) -> Generator | None:
+        """The library's global random generator."""
+        return None
+
+    def holds_a_context(self) -> bool:
+        """Whether the library has initialised CUDA in this process."""
         return False
 
     def preload(self) -> None:
@@ -72,7 +114,24 @@ def for_type(cls: type) -> Adapter | None:
         return None
 
 
+_active: tuple[int, list[Adapter]] = (0, [])
+
+
 def active() -> list[Adapter]:
     """The adapters of the libraries that this process has imported."""
-    modules = {module: None for package, module in _MODULES.items() if sys.modules.get(package)}
-    return [_load(module) for module in modules]
+    global _active
+    if _active[0] != len(sys.modules):
+        # Another thread may be in the middle of importing one.
+        ready = {package: _is_imported(package) for package in _MODULES if package in sys.modules}
+        adapters = [_load(module) for module in {_MODULES[p]: None for p in ready if ready[p]}]
+        _active = (len(sys.modules) if all(ready.values()) else 0, adapters)
+    return _active[1]
+
+
+def _is_imported(package: str) -> bool:
+    module = sys.modules[package]
+    return module is not None and not getattr(module.__spec__, "_initializing", False)
+
+
+def for_module(module: str) -> Adapter:
+    return _load(_MODULES[module.partition(".")[0]])

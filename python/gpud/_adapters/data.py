@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from gpud._adapters import Adapter
 
+#: A larger table would slow every call for as long as the user holds it.
+_MOST_CELLS = 1_000_000
 _NAMES = {
     *("NDFrame", "Index", "ExtensionArray", "ExtensionDtype", "Interval", "Period", "NAType"),
     *("DataFrame", "Series"),
@@ -15,6 +19,14 @@ _NAMES = {
 class Data(Adapter):
     def is_data(self, cls: type) -> bool:
         return any(base.__name__ in _NAMES for base in cls.__mro__)
+
+    def snapshot(self, obj: Any) -> object:
+        if hasattr(obj, "equals") and hasattr(obj, "iloc") and obj.size <= _MOST_CELLS:
+            return obj.copy()
+        return None
+
+    def edit_since(self, obj: Any, snapshot: Any) -> str | None:
+        return None if obj.equals(snapshot) else "replace"
 
 
 ADAPTER = Data()

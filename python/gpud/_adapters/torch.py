@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gpud._adapters import Adapter, torch_tensors
+from gpud._adapters import Adapter, torch_settings, torch_tensors
 
 if TYPE_CHECKING:
     from gpud._wire.pickling import Pickler
@@ -18,7 +18,16 @@ _FROM_CUDA = re.compile(
 )
 
 
+def _version(tensor: torch.Tensor) -> object:
+    with torch._C.DisableTorchFunctionSubclass():
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference():
+            return id(tensor)
+        return id(tensor), tensor._version
+
+
 class Torch(Adapter):
+    module = "torch"
+
     def is_data(self, cls: type) -> bool:
         if issubclass(cls, torch.Tensor):
             return not issubclass(cls, torch.nn.Parameter)
@@ -34,6 +43,36 @@ class Torch(Adapter):
                 "a generator on a GPU would create a context here; send its get_state()"
             )
         return torch_tensors.reduce(obj, pickler)
+
+    def fingerprint(self, obj: Any, modes: bool) -> tuple[object, bool] | None:
+        if isinstance(obj, torch.Tensor):
+            return _version(obj), True
+        if isinstance(obj, torch.nn.Module):
+            weights = [(_version(each), modes and each.requires_grad) for each in obj.parameters()]
+            return (weights, [modes and each.training for each in obj.modules()]), True
+        return (obj, True) if isinstance(obj, torch.dtype | torch.device) else None
+
+    def snapshot(self, obj: Any) -> object:
+        return _version(obj) if isinstance(obj, torch.Tensor) else None
+
+    def edit_since(self, obj: Any, snapshot: Any) -> str | None:
+        return None if _version(obj) == snapshot else "overwrite"
+
+    def overwrite(self, target: Any, source: Any) -> None:
+        with torch.no_grad():
+            target.copy_(source)
+
+    def settings(self) -> dict[str, Any]:
+        return torch_settings.read()
+
+    def apply_settings(self, changed: dict[str, Any]) -> None:
+        torch_settings.apply(changed)
+
+    def generator(self) -> torch_settings.Generator:
+        return torch_settings.GENERATOR
+
+    def holds_a_context(self) -> bool:
+        return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call,unused-ignore]
 
     def preload(self) -> None:
         # The first optimiser imports the compiler's front end, which takes as long as torch itself.

@@ -7,6 +7,7 @@ tensor back on its GPU in the receiver, which gives the notebook a CUDA context.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
 from typing import TYPE_CHECKING, Any, cast
 
@@ -22,6 +23,8 @@ _torch: Any = torch
 
 #: A view's gaps are sent, to keep its strides, unless they are most of it and more than this.
 _SMALL_BYTES = 64 << 10
+#: Keys in the pickler's scratch: the stretches sent of each storage, and those to send whole.
+_STRETCHES, _SHARED = "stretches", "shared"
 
 
 class _Recipe:
@@ -100,24 +103,31 @@ def _extent(data: torch.Tensor) -> int:
 
 
 def _span(storage: Any, start: int, end: int, pickler: Pickler) -> tuple[int, _Recipe]:
-    """A stretch of the storage that covers these bytes, and where it starts.
-
-    A view that lies within one that has been sent reuses it, and so still shares its memory.
-    """
-    if storage.nbytes() <= 4096 or (end - start) * 10 >= storage.nbytes() * 9:
+    """A stretch of the storage that covers these bytes, and where it starts."""
+    seen = pickler.scratch.setdefault(_STRETCHES, {}).setdefault(storage._cdata, set())
+    is_shared = storage._cdata in pickler.scratch.get(_SHARED, ())
+    if is_shared or storage.nbytes() <= 4096 or (end - start) * 10 >= storage.nbytes() * 9:
         start, end = 0, storage.nbytes()
+    seen.add((start, end))
+    if len(seen) > 1:
+        pickler.is_wrong = _find_overlaps
     # Any element type then starts at a whole number of elements.
     start -= start % 64
-    widest = pickler.scratch.get(storage._cdata)
-    if widest is not None and widest[0] <= start and end <= widest[1]:
-        return widest[0], widest[2]
     key = (storage._cdata, start, end)
     if key not in pickler.scratch:
         buffer = memory.view(storage.data_ptr() + start, end - start, storage)
         pickler.scratch[key] = _Recipe(_storage, (pickle.PickleBuffer(buffer),))
-    if widest is None or end - start > widest[1] - widest[0]:
-        pickler.scratch[storage._cdata] = (start, end, pickler.scratch[key])
     return start, pickler.scratch[key]
+
+
+def _find_overlaps(scratch: dict[object, Any]) -> bool:
+    """Views that overlap must still share memory when they arrive, so their storage goes whole."""
+    scratch[_SHARED] = {
+        storage
+        for storage, stretches in scratch[_STRETCHES].items()
+        if any(later[0] < earlier[1] for earlier, later in itertools.pairwise(sorted(stretches)))
+    }
+    return bool(scratch[_SHARED])
 
 
 def _storage(buffer: bytearray | memoryview) -> Any:

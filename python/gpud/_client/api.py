@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import os
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
-from gpud._client import handle, session
+from gpud import _adapters
+from gpud._client import handle, session, surroundings
+from gpud._client.context import Context
 from gpud._client.handle import Handle
-from gpud._client.learner import Learner, Request, label_of
+from gpud._client.launch import Launch
+from gpud._client.learner import Learner
 from gpud._client.options import Options
 from gpud._client.proxy import LearnerProxy, Proxy, State
 from gpud._client.receipt import Receipt
+from gpud._client.request import label_of
 from gpud._client.status import LearnerInfo, Status, parse_learner, parse_status
-from gpud._errors import InvalidRequest
+from gpud._errors import InvalidRequest, NoSuchLearner, TransferError
 from gpud._wire import diagnosis
 from gpud._wire.datagrams import Fd
 from gpud._wire.pickling import Pickler
 from gpud._wire.protocols import is_factory, not_a_factory
 
 T = TypeVar("T")
+
+_named: weakref.WeakValueDictionary[str, LearnerProxy] = weakref.WeakValueDictionary()
 
 
 def learner(
@@ -28,6 +36,9 @@ def learner(
     name: str | None = None,
     device: object = None,
     gpus: int = 1,
+    seed: int | None = None,
+    keep: bool = False,
+    replace: bool = False,
 ) -> LearnerProxy:
     """Puts `model` into a new worker process, and returns a proxy for it.
 
@@ -37,18 +48,63 @@ def learner(
     A learner of this session that already has `name` is destroyed first. `device` is "cpu", "cuda",
     "cuda:N", a UUID or a list of them; without it, the `gpus` visible GPUs with the most free
     memory are taken. In the worker they are cuda:0, cuda:1 and so on.
+
+    Calls draw from this process's random generators, unless `seed` gives the learner its own. With
+    `keep` it outlives this process, and `gpud.attach(name)` finds it; taking the name of a kept
+    learner needs `replace`.
     """
-    options = Options(name, device, gpus)
+    options = Options(name, device, gpus, seed)
     if (args or kwargs) and not is_factory(model) and not isinstance(model, Handle):
         raise not_a_factory(model)
-    request = Request(None, "create", model, args, dict(kwargs or {}))
-    made = Learner(options, label_of(model))
-    try:
-        proxy: LearnerProxy = made.send(request)
-    except BaseException:
-        made.destroy()
-        raise
+    if keep and name is None:
+        raise InvalidRequest("a kept learner needs a name", "add name=..., for gpud.attach to find")
+    launch = Launch(options, label_of(model), "create", model, args, dict(kwargs or {}))
+    proxy: LearnerProxy = launch.start(keep=bool(keep), replace=bool(replace))
+    if name is not None:
+        _named[name] = proxy
     return proxy
+
+
+def attach(name: str) -> LearnerProxy:
+    """The learner with this name: one of this session's, or one that was made with `keep=True`."""
+    proxy = _named.get(name)
+    if proxy is None or info(proxy).state == "ended":
+        try:
+            proxy = _named[name] = Learner(Context(), "attach", name=name).call("root")
+        except session.NotFound as error:
+            raise NoSuchLearner(*error.args) from None
+    return proxy
+
+
+def ref(obj: T) -> T:
+    """Marks an argument to stay in this process. The worker gets a proxy that calls back to it."""
+    return cast(T, _Ref(obj))
+
+
+class _Ref:
+    def __init__(self, obj: object) -> None:
+        self._obj = obj
+
+    def _gpud_reduce_(self, pickler: Pickler) -> Any:
+        if pickler.lend is None:
+            raise TransferError(
+                "a gpud.ref can only be passed to a call", "share the object itself"
+            )
+        return pickler.lend(self._obj)
+
+
+def hide_gpus() -> None:
+    """Keeps this process off CUDA, while its workers still get their GPUs. Call it first of all.
+
+    fastai data loaders that are built here afterwards move to the GPU when they reach a worker.
+    """
+    if any(adapter.holds_a_context() for adapter in _adapters.active()):
+        hint = "restart, and call gpud.hide_gpus() before anything uses the GPU"
+        raise InvalidRequest("this process has already initialised CUDA", hint)
+    os.environ.setdefault(
+        surroundings.HIDDEN, os.environ.get("CUDA_VISIBLE_DEVICES", surroundings.ALL)
+    )
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def _state(proxy: object, function: str) -> State:
@@ -94,7 +150,7 @@ def share(value: object) -> Handle[Any]:
         return value
     if isinstance(value, Proxy):
         state = value._gpud_state
-        memfd = state.learner.exchange(Request(state.learner, "share", state.key))
+        memfd = state.learner.call_unloaded("share", state.key)
         assert isinstance(memfd, Fd)
         return handle.store(memfd, state.type_name)
     hint = "share only the data, and create that part inside the worker"

@@ -1,148 +1,131 @@
-"""The caller's surroundings: described for a new worker, and followed from call to call."""
+"""Everything that follows the caller into one worker, sent only when it has changed."""
 
 from __future__ import annotations
 
-import contextlib
-import importlib.util
-import logging
-import os
-import subprocess
-import sys
-from pathlib import Path
+import itertools
+import threading
+import warnings
 from typing import Any
 
-from gpud._errors import InvalidRequest
+from gpud import _adapters
+from gpud._client import notebook
+from gpud._client.imports import Imports
+from gpud._client.namespace import PROCESS, Namespace
+from gpud._client.patches import Patches
+from gpud._client.surroundings import Surroundings
+from gpud._client.write_back import Copies
+from gpud._errors import warn
+from gpud._wire import randomness
+from gpud._wire.pickling import dumps
 
-#: What a fork server imports if it is installed, unless GPUD_PRELOAD lists other modules.
-_PRELOAD = ("numpy", "torch")
-#: The daemon sets this for each worker.
-_VISIBLE = b"CUDA_VISIBLE_DEVICES"
+Seeds = dict[str, int]
+
+#: Held by the one call that is drawing from this process's generators.
+_turn = threading.RLock()
+_overlaps = itertools.count(1)
 
 
-def _is_text(text: str) -> bool:
-    """gRPC cannot carry bytes that are not UTF-8, so those follow with the first call."""
-    return text.isascii() or not any("\ud800" <= char <= "\udfff" for char in text)
+def derive_seeds() -> Seeds:
+    """Seeds for a call that runs beside others. Drawing them makes a seeded program repeatable."""
+    return {name: generator.draw() for name, generator in randomness.generators().items()}
 
 
-def _cwd() -> str | None:
+def _differs(now: object, before: object) -> bool:
     try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None
+        return now is not before and bool(now != before)
+    except Exception:
+        return True
 
 
 class Context:
-    """What one worker has been told."""
+    def __init__(self, seeds: Seeds | None = None) -> None:
+        """With `seeds`, the worker has a random stream of its own."""
+        self.surroundings = Surroundings()
+        self.namespace = Namespace()
+        self.patches = Patches()
+        self.copies = Copies()
+        self.stream = randomness.Stream()
+        #: The names of values whose copies the worker has changed, not yet warned of.
+        self.diverged: list[str] = []
+        #: The shared memory and semaphores that the worker has made, with the kind of each.
+        self.resources: dict[str, str] = {}
+        self._imports = Imports()
+        self._seeds, self._is_private = seeds, seeds is not None
+        self._follows = False
+        self._settings: dict[str, dict[str, Any]] = {}
+        self._filters: list[Any] | None = None
+        self._cell: object = None
+        #: News that has been gathered and has not reached the worker.
+        self._unsent: list[dict[str, Any]] = [{"home": PROCESS}]
 
-    def __init__(self) -> None:
-        env = {k: v for k, v in os.environ.items() if k and _is_text(k) and _is_text(v)}
-        cwd = _cwd()
-        self._cwd: str | None = cwd if cwd and _is_text(cwd) else "/"
-        self._path: list[str] = [
-            each for each in sys.path if isinstance(each, str) and _is_text(each)
-        ]
-        self._env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
-        self._logging: object = None
-        self._is_new = True
-        #: The fields of a CreateLearnerRequest.
-        self.request = {"env": env, "cwd": self._cwd, "python": _python(self._path)}
+    def take_turn(self) -> bool:
+        """Whether the coming call draws from the caller's generators. Then `end_turn`."""
+        return not self._is_private and _turn.acquire(blocking=False)
 
-    def changes(self) -> dict[str, Any]:
-        """What differs from last time. Only changes are sent, so a worker keeps its own."""
-        changes: dict[str, Any] = {}
-        if (cwd := _cwd()) != self._cwd and cwd is not None:
-            changes["cwd"] = cwd
-        if sys.path != self._path:
-            changes["path"] = list(sys.path)
-        # The encoded copy: comparing it costs microseconds, and decoding it far more.
-        env: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
-        if env != self._env:
-            names = {name for name, _ in env.items() ^ self._env.items()} - {_VISIBLE, b""}
-            changes["env"] = {name: env.get(name) for name in names}
-        if _logging_state() != self._logging:
-            changes["loggers"] = _loggers()
-        if self._is_new:
-            changes["process"] = {
-                "argv": sys.argv,
-                "umask": _umask(),
-                "cpus": os.sched_getaffinity(0),
-            }
-        return changes
+    def end_turn(self, follows: bool) -> None:
+        if follows:
+            _turn.release()
 
-    def sent(self, changes: dict[str, Any]) -> None:
-        self._cwd = changes.get("cwd", self._cwd)
-        self._path = changes.get("path", self._path)
-        self._env = dict(os.environ._data)  # type: ignore[attr-defined]
-        self._logging, self._is_new = _logging_state(), False
+    def news(self, title: str, follows: bool) -> list[dict[str, Any]]:
+        """What the worker must apply before it can load a call. Kept until `delivered`."""
+        news = self.surroundings.changes()
+        if news:
+            self.surroundings.sent(news)
+        if modules := self._imports.news(title):
+            news["imports"] = modules
+        if (cell := notebook.cell()) is not self._cell:
+            news["cell"] = self._cell = cell
+        if warnings.filters != self._filters:
+            self._filters = list(warnings.filters)
+            news["filters"] = _portable(self._filters)
+        if settings := self._changed_settings():
+            news["settings"] = settings
+        self._add_randomness(news, follows)
+        if news:
+            self._unsent.append(news)
+        return self._unsent
 
+    def delivered(self) -> None:
+        self._unsent = []
 
-def _python(path: list[str]) -> dict[str, object]:
-    if not os.access(sys.executable or "", os.X_OK):
-        raise InvalidRequest(
-            f"the interpreter {sys.executable!r} is missing, so no worker can be started with it",
-            "restore that environment, or restart Python from one that exists",
-        )
-    listed = os.environ.get("GPUD_PRELOAD")
-    wanted = _PRELOAD if listed is None else listed.replace(",", " ").split()
-    homes = {name: _home(name) for name in ("gpud", "cloudpickle", *wanted)}
-    if listed is not None and (missing := [name for name in wanted if homes[name] is None]):
-        raise InvalidRequest(
-            f"GPUD_PRELOAD names {', '.join(missing)}, which cannot be imported",
-            "list installed modules, separated by commas",
-        )
-    # Without the project's own directories, one fork server serves every script and notebook.
-    absolute = dict.fromkeys(os.path.abspath(each) if _cwd() else each for each in path)
-    libraries = [each for each in absolute if _is_library(each) or each in homes.values()]
-    return {
-        "executable": os.path.abspath(sys.executable),
-        "flags": subprocess._args_from_interpreter_flags(),  # type: ignore[attr-defined]
-        "library_path": libraries,
-        "path": path,
-        "preload": [name for name in wanted if homes[name] is not None],
-    }
+    def warn_of_divergence(self) -> None:
+        while self.diverged:
+            warn(
+                f"the worker changed its copy of `{self.diverged.pop()}`, and yours is as it was; "
+                "read it from the learner, return it, or pass gpud.ref(...) to keep it here"
+            )
 
+    def _changed_settings(self) -> dict[str, bytes]:
+        found = {}
+        for adapter in _adapters.active():
+            now, before = adapter.settings(), self._settings.get(adapter.module, {})
+            if _differs(now, before):
+                self._settings[adapter.module] = now
+                changed = {
+                    k: v for k, v in now.items() if k not in before or _differs(v, before[k])
+                }
+                try:
+                    # Pickled apart, so that a worker need not import a library to be told of it.
+                    found[adapter.module] = dumps(changed)
+                except Exception as error:
+                    warn(f"the settings of {adapter.module} cannot be sent to the worker: {error}")
+        return found
 
-def _is_library(directory: str) -> bool:
-    standard = os.path.dirname(os.__file__)
-    return (
-        "-packages" in directory
-        or directory.startswith(standard)
-        or directory.endswith("lib-dynload")
-    )
-
-
-def _home(module: str) -> str | None:
-    """The entry of sys.path on which a module is found. Nothing is imported to find it."""
-    try:
-        spec = importlib.util.find_spec(module.partition(".")[0])
-    except (ImportError, ValueError):
-        return None
-    if spec is None or not spec.has_location or spec.origin is None:
-        return None if spec is None or spec.origin is None else ""
-    directory = os.path.dirname(spec.origin)
-    return os.path.dirname(directory) if spec.submodule_search_locations else directory
+    def _add_randomness(self, news: dict[str, Any], follows: bool) -> None:
+        if follows != self._follows:
+            news["follows"] = self._follows = follows
+        if follows:
+            if states := self.stream.news():
+                news["states"] = states
+        elif not self._is_private:
+            # The call whose turn it is will put the generators back, so the same draws may recur.
+            overlap = next(_overlaps)
+            news["seeds"] = {n: hash((s, overlap)) % (1 << 62) for n, s in derive_seeds().items()}
+            self.stream.marks.clear()
+        elif self._seeds is not None:
+            news["seeds"], self._seeds = self._seeds, None
 
 
-def _umask() -> int | None:
-    # os.umask can only be read by setting it, which other threads would notice.
-    with contextlib.suppress(OSError, IndexError):
-        return int(Path("/proc/self/status").read_bytes().split(b"Umask:")[1].split()[0], 8)
-    return None
-
-
-def _logging_state() -> object:
-    """Cheap to compare before each call, and different after most changes to logging."""
-    root = logging.root
-    return root.level, bool(root.handlers), len(root.manager.loggerDict)
-
-
-def _loggers() -> dict[str, tuple[int, bool, bool]]:
-    """The loggers that have been set up. Libraries give theirs handlers in the worker too."""
-    found = {"root": (logging.root.level, bool(logging.root.handlers), True)}
-    for name, logger in list(logging.root.manager.loggerDict.items()):
-        if isinstance(logger, logging.Logger) and (logger.level or logger.handlers):
-            module = sys.modules.get(name.partition(".")[0])
-            is_own = not _is_library(getattr(module, "__file__", None) or "")
-            if is_own or not logger.handlers:
-                found[name] = (logger.level, bool(logger.handlers), logger.propagate)
-    return found
+def _portable(filters: list[Any]) -> list[Any]:
+    """With each category as a name, so that a worker need not import its module."""
+    return [(*each[:2], (each[2].__module__, each[2].__qualname__), *each[3:]) for each in filters]

@@ -11,6 +11,7 @@ from gpud._client.line import Line
 
 #: How long a line that is in a call is left alone, so that calls do not keep waking the thread.
 _RETRY_MS = 100
+_CHORE_MS = 250
 
 
 class _Watcher:
@@ -31,7 +32,10 @@ class _Watcher:
         for fd in (self.wake, *by_fd):
             if fd >= 0:
                 poll.register(fd, select.POLLIN)
-        ready = poll.poll(_RETRY_MS if busy else None)
+        has_chores = any(line.chore for line in list(self.lines))
+        ready = poll.poll(_RETRY_MS if busy else _CHORE_MS if has_chores else None)
+        for line in [] if ready else list(self.lines):
+            _do_chore(line)
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self.wake)
         return {by_fd[fd] for fd, _ in ready if fd in by_fd and not show(by_fd[fd])}
@@ -53,6 +57,17 @@ def show(line: Line, most: int = 64) -> bool:
     finally:
         line.lock.release()
     return True
+
+
+def _do_chore(line: Line) -> None:
+    if line.chore is not None and line.lock.acquire(blocking=False):
+        try:
+            chore, line.chore = line.chore, None
+            # The user may be changing what it looks at, which the next call deals with.
+            with contextlib.suppress(Exception):
+                line.chore = chore if chore() else None
+        finally:
+            line.lock.release()
 
 
 def watch(line: Line) -> None:

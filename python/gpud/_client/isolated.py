@@ -6,13 +6,15 @@ import functools
 import importlib
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from gpud._client.learner import Learner, Request, label_of
+from gpud._client.executor import Executor, sweep
+from gpud._client.launch import Launch
 from gpud._client.options import Options
 from gpud._client.receipt import Receipt
-from gpud._errors import InvalidRequest, warn
+from gpud._client.request import label_of
+from gpud._errors import InvalidRequest
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,18 +32,26 @@ class Isolated(Generic[P, R]):
         self._options = options
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
-        function = _Unwrapped(self) if self._is_importable() else self.__wrapped__
-        request = Request(None, "run", function, args, kwargs)
-        label = label_of(self.__wrapped__)
-        learner = Learner(self._options, label, shares_name=True)
+        launch = Launch(self._options, label_of(self), "run", self._gpud_plain_, args, kwargs)
         try:
-            result: R = learner.send(request)
+            result: R = launch.run_once()
         finally:
-            self.last_receipt = receipt = learner.destroy()
-            # No one asked for this receipt, so bad news must not depend on its being read.
-            if receipt.outcome == "not freed":
-                warn(f"after {label}: {receipt}")
+            self.last_receipt = launch.receipt or self.last_receipt
         return result
+
+    def map(
+        self, items: Iterable[Any], *, max_workers: int | None = None, progress: bool = True
+    ) -> list[R]:
+        """Calls the function with each item, each time in a fresh worker, and lists the results.
+
+        `max_workers` run at once: by default, one for each GPU. The first failure ends the sweep.
+        """
+        return sweep(Executor(max_workers, **self._options.given), self, items, progress)
+
+    @property
+    def _gpud_plain_(self) -> Any:
+        """What to send so that the worker gets the function itself."""
+        return _Unwrapped(self) if self._is_importable() else self.__wrapped__
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., R]:
         return self if instance is None else types.MethodType(self, instance)
@@ -82,11 +92,17 @@ def _look_up(module: str, name: str) -> Any:
 
 @overload
 def isolated(
-    function: Callable[P, R], /, *, name: str | None = None, device: object = None, gpus: int = 1
+    function: Callable[P, R],
+    /,
+    *,
+    name: str | None = None,
+    device: object = None,
+    gpus: int = 1,
+    seed: int | None = None,
 ) -> Isolated[P, R]: ...
 @overload
 def isolated(
-    *, name: str | None = None, device: object = None, gpus: int = 1
+    *, name: str | None = None, device: object = None, gpus: int = 1, seed: int | None = None
 ) -> Callable[[Callable[P, R]], Isolated[P, R]]: ...
 def isolated(
     function: Callable[..., Any] | None = None,
@@ -95,13 +111,14 @@ def isolated(
     name: str | None = None,
     device: object = None,
     gpus: int = 1,
+    seed: int | None = None,
 ) -> Any:
     """Makes each call of a function run in a fresh worker, which is destroyed before it returns.
 
     The result is a copy, with every tensor on the CPU. The options are those of `gpud.learner`,
     except that calls never replace each other, whatever their name.
     """
-    options = Options(name, device, gpus)
+    options = Options(name, device, gpus, seed)
     if function is None:
         return lambda function: Isolated(function, options)
     if not callable(function):

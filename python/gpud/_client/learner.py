@@ -3,76 +3,50 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from gpud._client import idle_output, session
+from gpud._client import idle_output, notices, session
 from gpud._client.context import Context
 from gpud._client.handle import Handles
 from gpud._client.line import HungUp, Line
-from gpud._client.options import Options
-from gpud._client.proxy import Proxy, make_proxy
+from gpud._client.proxy import Lease, Proxy, make_proxy
 from gpud._client.receipt import Receipt, parse_receipt
+from gpud._client.request import Request
 from gpud._errors import Error, LearnerDestroyed, TransferError, WorkerDied
-from gpud._wire import datagrams, diagnosis, failures, frames, pickling
+from gpud._wire import datagrams, failures, frames, pickling
+from gpud._wire.edits import Step
+from gpud._wire.frames import Frame
+from gpud._wire.operations import Operations
 from gpud._wire.payload import Payload
 from gpud._wire.pickling import Pickler
 
-_UNSENDABLE = "create it inside the worker instead, or leave it out of what is sent"
-
-
-class Request:
-    """A call, pickled. It is made before anything is sent, so a failure costs nothing."""
-
-    def __init__(self, destination: Learner | None, operation: str, *arguments: Any) -> None:
-        def make_pickler() -> Pickler:
-            pickler = Pickler()
-            pickler.destination, pickler.keep_devices = destination, True
-            return pickler
-
-        message = (operation, *arguments)
-        pickler = diagnosis.pickle_or_explain(
-            message, make_pickler, lambda: _named(arguments), _UNSENDABLE
-        )
-        diagnosis.warn_of_large_captures(pickler, lambda value: make_pickler().pickle(value))
-        self.payload = pickler.parts.pack()
-        self._handles = pickler.handles
-
-
-def _named(arguments: tuple[Any, ...]) -> Iterator[tuple[str, object]]:
-    for each in arguments:
-        if type(each) is tuple:
-            yield from ((f"args[{index}]", value) for index, value in enumerate(each))
-        elif type(each) is dict:
-            yield from ((str(name), value) for name, value in each.items())
-        else:
-            yield label_of(each), each
-
-
-def label_of(model: object) -> str:
-    model = getattr(model, "func", model) if type(model).__name__ == "partial" else model
-    is_named = isinstance(model, type) or type(model).__name__ in ("function", "method")
-    return str(getattr(model, "__name__", "")) if is_named else type(model).__name__
-
 
 class Learner(Handles):
-    def __init__(self, options: Options, label: str, shares_name: bool = False) -> None:
+    def __init__(self, context: Context, op: str, **fields: Any) -> None:
+        """Has the daemon "create" a learner, or "attach" to one."""
         self._session = session.current()
+        self._context = context
         self._proxies: weakref.WeakValueDictionary[int, Proxy] = weakref.WeakValueDictionary()
         self._resolving = threading.RLock()
-        context = Context()
-        request = {**context.request, **options.request, "label": label, "shares_name": shares_name}
-        with self._session.exchange("create", request=request) as (facts, fds):
+        #: Serves the worker's calls to objects that have stayed here.
+        self._operations = Operations([], self)
+        with self._session.exchange(op, **fields) as (facts, fds):
             #: The daemon's last word on it.
             self.facts: dict[str, Any] = facts
             self.id: str = facts["id"]
             # With no socket it has died already, and a closed one leads a call to the cause.
-            self.line = Line(fds[0].into_socket() if fds else datagrams.pair()[0], context)
-            self._finalizer = weakref.finalize(self, self._session.notify, "destroy", self.id)
+            self.line = Line(fds[0].into_socket() if fds else datagrams.pair()[0])
+            self.line.on_frame = functools.partial(_on_frame, weakref.ref(self))
+            if facts.get("kept"):
+                self._finalizer = weakref.finalize(self, self.line.hang_up)
+            else:
+                self._finalizer = weakref.finalize(self, self._session.notify, "destroy", self.id)
             self._finalizer.atexit = False
         idle_output.watch(self.line)
 
@@ -86,10 +60,37 @@ class Learner(Handles):
         return self.facts["receipt"] is not None
 
     def call(self, operation: str, *arguments: Any) -> Any:
-        return self.send(Request(self, operation, *arguments))
+        return self.load(self.call_unloaded(operation, *arguments))
 
-    def send(self, request: Request) -> Any:
-        body = self.exchange(request)
+    def read(self, owner: Lease, step: Step, operation: str, *arguments: Any) -> Any:
+        value = self.call(operation, *arguments)
+        with self.line.lock:
+            self._context.copies.follow(value, owner, (step,))
+            if self._context.copies and self.line.chore is None:
+                # A copy can hold proxies, and they would keep this learner alive.
+                self.line.chore = functools.partial(_forget_copies, weakref.ref(self))
+                idle_output.watch(self.line)
+        return value
+
+    def call_unloaded(self, operation: str, *arguments: Any) -> Payload:
+        if self._session.pid != os.getpid():
+            raise Error(
+                f"{self.title} belongs to process {self._session.pid}, of which this is a fork",
+                "create a learner in this process, or use gpud.fetch before forking",
+            )
+        with self.line.lock:
+            if self.line.in_call:
+                raise Error(f"{self.title} cannot be called from inside a call to it")
+            if self.has_ended:
+                raise self._why_ended()
+            follows = self._context.take_turn()
+            try:
+                request = Request(self._context, self, self.title, follows, operation, *arguments)
+                return self.exchange(request)
+            finally:
+                self._context.end_turn(follows)
+
+    def load(self, body: Payload) -> Any:
         try:
             return pickling.load(body, self)
         except (Error, MemoryError):
@@ -100,14 +101,9 @@ class Learner(Handles):
 
     def exchange(self, request: Request) -> Payload:
         """The reply to a call, not yet loaded."""
-        if self._session.pid != os.getpid():
-            hint = "create a learner in this process, or use gpud.fetch before forking"
-            raise Error(
-                f"{self.title} belongs to process {self._session.pid}, of which this is a fork",
-                hint,
-            )
+        self._operations.objects.hold(request.lent.values())
         try:
-            reply = None if self.has_ended else self.line.call(request.payload, self._give_up)
+            reply = self.line.call(request.preludes, request.payload, self._give_up)
         except HungUp:
             reply = None
         finally:
@@ -116,7 +112,9 @@ class Learner(Handles):
                     pickling.load(self.line.unclaimed.pop().body, self)
         if reply is None:
             raise self._why_ended()
+        request.arrived(reply.kind == frames.RESULT or bool(reply.flags & frames.LOADED))
         if reply.kind == frames.RESULT:
+            self._context.warn_of_divergence()
             return reply.body
         if reply.flags & frames.FATAL:
             self._settle("wait")
@@ -132,12 +130,16 @@ class Learner(Handles):
             return None
 
     def resolve(self, *reference: Any) -> object:
+        if len(reference) == 1:
+            return self._operations.objects.get(reference[0])
         key, type_name, special = reference
         with self._resolving:
             proxy = self._proxies.get(key)
             if proxy is None:
-                proxy = self._proxies[key] = make_proxy(self, key, type_name, special)
-            proxy._gpud_state.count += 1
+                proxy = self._proxies[key] = make_proxy(
+                    self, Lease(key, self.line.release), type_name, special
+                )
+            proxy._gpud_state.lease.count += 1
         return proxy
 
     def destroy(self) -> Receipt:
@@ -148,6 +150,17 @@ class Learner(Handles):
         if not self.has_ended:
             self._ask("info")
         return self.facts
+
+    def _answer(self, frame: Frame) -> None:
+        """Runs the worker's call to one of this process's objects."""
+        with frame.fds[0].into_socket() as asker:
+            try:
+                operation, *arguments = pickling.load(frame.body, self)
+                kind, body = frames.RESULT, getattr(self._operations, operation)(*arguments)
+            except Exception as error:
+                kind, body = frames.RAISED, Pickler().pickle(failures.describe(error)).pack()
+            with contextlib.suppress(BrokenPipeError):
+                frames.send(asker, kind, body=body)
 
     def _ask(self, op: str) -> None:
         try:
@@ -163,6 +176,7 @@ class Learner(Handles):
             self._ask(op)
         self._finalizer.detach()
         idle_output.show(self.line, most=4096)
+        notices.remove_resources(self._context)
 
     def _give_up(self) -> None:
         receipt = self.destroy()
@@ -193,6 +207,22 @@ class Learner(Handles):
         error.exit_code, error.signal = end["exit_code"], end["signal"]
         error.out_of_memory, error.receipt = end["out_of_memory"], self.destroy()
         return error
+
+
+def _on_frame(reference: weakref.ref[Learner], frame: Frame) -> None:
+    if (learner := reference()) is None:
+        return
+    if frame.kind == frames.CALLBACK:
+        learner._answer(frame)
+    else:
+        notices.take(*pickling.load(frame.body, learner), learner._context)
+
+
+def _forget_copies(reference: weakref.ref[Learner]) -> bool:
+    if (learner := reference()) is None:
+        return False
+    learner._context.copies.forget_dropped()
+    return bool(learner._context.copies)
 
 
 def _forgotten(facts: dict[str, Any]) -> dict[str, Any]:

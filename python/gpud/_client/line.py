@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import logging
 import os
 import select
 import socket
@@ -14,10 +13,9 @@ import threading
 from collections.abc import Callable
 from typing import TextIO
 
-from gpud._client.context import Context
 from gpud._client.handle import Handles
 from gpud._errors import Error
-from gpud._wire import channel, frames, pickling
+from gpud._wire import channel, frames
 from gpud._wire.datagrams import Fd
 from gpud._wire.frames import Frame
 from gpud._wire.payload import Payload
@@ -28,12 +26,15 @@ class HungUp(Exception):
 
 
 class Line:
-    def __init__(self, sock: socket.socket, context: Context) -> None:
+    def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         #: Held by whoever reads the socket: a calling thread, or the one that prints idle output.
         self.lock = threading.RLock()
         self.in_call = False
-        self._context = context
+        #: Takes the frames that are neither output nor replies. It must not keep the learner alive.
+        self.on_frame: Callable[[Frame], None] = lambda frame: None
+        #: Housekeeping for when there is no call. It returns whether to go on with it.
+        self.chore: Callable[[], bool] | None = None
         self._number = 0
         self._released: list[tuple[int, int]] = []
         #: Replies to abandoned calls. The proxies in them must still be released.
@@ -48,15 +49,15 @@ class Line:
     def is_open(self) -> bool:
         return self.sock.fileno() >= 0
 
-    def call(self, body: Payload, on_second_interrupt: Callable[[], None]) -> Frame:
+    def call(
+        self, preludes: list[Payload], body: Payload, on_second_interrupt: Callable[[], None]
+    ) -> Frame:
         """Sends a call and returns its reply."""
         with self.lock:
-            if self.in_call:
-                raise Error("a learner cannot be called from inside a call to it")
             self._number = number = self._number + 1
             try:
                 self.in_call = True
-                self._send_call(number, body)
+                self._send_call(number, preludes, body)
                 return self._await(number, (frames.RESULT, frames.RAISED))
             except KeyboardInterrupt:
                 if (reply := self._interrupt(number, on_second_interrupt)) is not None:
@@ -89,16 +90,20 @@ class Line:
                     return self.close()
                 self._deal_with(frame)
 
+    def hang_up(self) -> None:
+        """Lets go of a learner that lives on. Whoever reads the socket then closes it."""
+        with contextlib.suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RDWR)
+
     def close(self) -> None:
         self.sock.close()
         self._bell.close()
 
-    def _send_call(self, number: int, body: Payload) -> None:
+    def _send_call(self, number: int, preludes: list[Payload], body: Payload) -> None:
         while self._released:
             self._send(frames.RELEASE, 0, struct.pack("<QQ", *self._released.pop()))
-        if changes := self._context.changes():
-            self._send(frames.CONTEXT, 0, pickling.Pickler().pickle(changes).pack())
-            self._context.sent(changes)
+        for prelude in preludes:
+            self._send(frames.CONTEXT, 0, prelude)
         self._send(frames.CALL, number, body)
         if isinstance(body, Fd):
             body.close()
@@ -161,12 +166,8 @@ class Line:
                     channel.send(asker, "", [Handles().open_handle(frame.data.decode())])
                 except Error as error:
                     channel.send(asker, str(error))
-        elif frame.kind == frames.LOG:
-            logger, fields = pickling.load(frame.body, Handles())
-            record = logging.makeLogRecord(fields)
-            for handler in logging.getLogger(logger).handlers:
-                if record.levelno >= handler.level:
-                    handler.handle(record)
+        elif frame.kind in (frames.NOTICE, frames.CALLBACK):
+            self.on_frame(frame)
         elif frame.kind == frames.RESULT:
             self.unclaimed.append(frame)
 

@@ -6,6 +6,7 @@ import numbers
 from typing import Any
 
 from gpud._errors import InvalidRequest
+from gpud._wire import randomness
 
 
 def _is_count(value: object) -> bool:
@@ -15,7 +16,13 @@ def _is_count(value: object) -> bool:
 class Options:
     """Checks their types. The daemon checks their values."""
 
-    def __init__(self, name: str | None, device: object, gpus: int) -> None:
+    def __init__(
+        self, name: str | None, device: object, gpus: int, seed: int | None = None
+    ) -> None:
+        if seed is not None and not (_is_count(seed) and 0 <= seed < 1 << 63):
+            raise InvalidRequest(f"seed={seed!r} is not a seed", "give a whole number, 0 or more")
+        self.given: dict[str, Any] = {"name": name, "device": device, "gpus": gpus, "seed": seed}
+        self.seeds = None if seed is None else dict.fromkeys(randomness.MODULES, int(seed))
         if not isinstance(name, str | None):
             raise InvalidRequest(f"name={name!r} is not a string", f"write name={str(name)!r}")
         if not _is_count(gpus) or not 0 <= gpus < 1 << 16:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import html
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, cast
 
 from gpud._client.receipt import Receipt
 from gpud._errors import Error, TransferError
 from gpud._wire import pickling
+from gpud._wire.edits import Step
 from gpud._wire.protocols import ROOT, Marker
 
 if TYPE_CHECKING:
@@ -19,19 +21,49 @@ if TYPE_CHECKING:
 _FORWARDED_DUNDERS = ("__name__", "__qualname__")
 
 
-@dataclass
-class State:
-    learner: Learner
+class Peer(Protocol):
+    """The other process: a learner, or for `gpud.ref` the client."""
+
+    @property
+    def title(self) -> str: ...
+
+    def call(self, operation: str, *arguments: Any) -> Any: ...
+
+    def read(self, owner: Lease, step: Step, operation: str, *arguments: Any) -> Any:
+        """A call whose result is a part of the owner, so that changes to it are meant for there."""
+
+    def call_if_idle(self, function: Callable[[Any], Any], key: int) -> Any: ...
+
+
+@dataclass(eq=False)
+class Lease:
+    """Keeps an object alive in the other process, without keeping that process alive."""
+
     key: int
-    type_name: str
-    #: How many times the worker has sent this object.
+    release: Callable[[int, int], None] | None
+    #: How many times the object has been sent.
     count: int = 0
+
+    def __del__(self) -> None:
+        if self.key != ROOT and self.release is not None:
+            self.release(self.key, self.count)
+
+
+@dataclass(eq=False)
+class State:
+    peer: Peer
+    lease: Lease
+    type_name: str
     #: The attributes that are known to be methods.
     methods: set[str] = field(default_factory=set)
 
-    def __del__(self) -> None:
-        if self.key != ROOT:
-            self.learner.line.release(self.key, self.count)
+    @property
+    def key(self) -> int:
+        return self.lease.key
+
+    @property
+    def learner(self) -> Learner:
+        return cast("Learner", self.peer)
 
 
 class Proxy:
@@ -46,7 +78,7 @@ class Proxy:
             is_special = name.startswith(("__", "_ipython_", "_repr_")) and name.endswith("_")
             if is_special and name not in _FORWARDED_DUNDERS:
                 raise AttributeError(f"a gpud proxy does not forward {name!r}; use gpud.apply")
-            value = state.learner.call("attribute", state.key, name)
+            value = state.peer.read(state.lease, ("attribute", name), "attribute", state.key, name)
             if value is not Marker.METHOD:
                 return value
             state.methods.add(name)
@@ -55,23 +87,23 @@ class Proxy:
     def __setattr__(self, name: str, value: object) -> None:
         state = self._gpud_state
         state.methods.discard(name)
-        state.learner.call("apply", state.key, setattr, (name, value), {})
+        state.peer.call("apply", state.key, setattr, (name, value), {})
 
     def __delattr__(self, name: str) -> None:
         state = self._gpud_state
         state.methods.discard(name)
-        state.learner.call("apply", state.key, delattr, (name,), {})
+        state.peer.call("apply", state.key, delattr, (name,), {})
 
     def __dir__(self) -> list[str]:
         state = self._gpud_state
         return sorted(
-            {*(state.learner.call_if_idle(dir, state.key) or state.methods), *dir(type(self))}
+            {*(state.peer.call_if_idle(dir, state.key) or state.methods), *dir(type(self))}
         )
 
     def __repr__(self) -> str:
         state = self._gpud_state
-        text = state.learner.call_if_idle(repr, state.key)
-        return text or f"<gpud proxy of a {state.type_name} in {state.learner.title}>"
+        text = state.peer.call_if_idle(repr, state.key)
+        return text or f"<gpud proxy of a {state.type_name} in {state.peer.title}>"
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TransferError(
@@ -81,9 +113,9 @@ class Proxy:
 
     def _gpud_reduce_(self, pickler: pickling.Pickler) -> tuple[Any, ...]:
         state = self._gpud_state
-        if pickler.destination is not state.learner:
+        if pickler.destination is not state.peer:
             raise TransferError(
-                f"this {state.type_name} is in {state.learner.title}, and cannot be sent elsewhere",
+                f"this {state.type_name} is in {state.peer.title}, and cannot be sent elsewhere",
                 "send gpud.share(proxy) or gpud.fetch(proxy) instead",
             )
         return pickling.resolve, (state.key,)
@@ -129,6 +161,9 @@ class LearnerProxy(Proxy):
         )
         return f"<gpud {state.learner.title}: {state.type_name}, {where}>"
 
+    def _repr_html_(self) -> str:
+        return f"<code>{html.escape(repr(self))}</code>"
+
 
 class Method:
     """A method of an object in a worker."""
@@ -140,7 +175,7 @@ class Method:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         state = self.__self__._gpud_state
-        return state.learner.call("method", state.key, self.__name__, args, kwargs)
+        return state.peer.call("method", state.key, self.__name__, args, kwargs)
 
     def __repr__(self) -> str:
         return f"<gpud method {self.__self__._gpud_state.type_name}.{self.__name__}>"
@@ -154,7 +189,11 @@ def _forward(name: str) -> Callable[..., Any]:
         if name == "__exit__":
             args = (*args[:2], None)  # a traceback cannot travel
         state = self._gpud_state
-        return state.learner.call("method", state.key, name, args, kwargs)
+        if name == "__getitem__":
+            return state.peer.read(
+                state.lease, ("item", *args), "method", state.key, name, args, {}
+            )
+        return state.peer.call("method", state.key, name, args, kwargs)
 
     special.__name__ = special.__qualname__ = name
     return special
@@ -172,7 +211,7 @@ def _proxy_class(base: type[Proxy], special: tuple[str, ...]) -> type[Proxy]:
     return type(base.__name__, (base,), members | fixed)
 
 
-def make_proxy(learner: Learner, key: int, type_name: str, special: tuple[str, ...]) -> Proxy:
-    proxy = _proxy_class(LearnerProxy if key == ROOT else Proxy, special)()
-    object.__setattr__(proxy, "_gpud_state", State(learner, key, type_name))
+def make_proxy(peer: Peer, lease: Lease, type_name: str, special: tuple[str, ...]) -> Proxy:
+    proxy = _proxy_class(LearnerProxy if lease.key == ROOT else Proxy, special)()
+    object.__setattr__(proxy, "_gpud_state", State(peer, lease, type_name))
     return proxy

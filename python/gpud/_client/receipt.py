@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
 
@@ -62,6 +63,10 @@ class Receipt(_Figures):
 
     def __repr__(self) -> str:
         return self._sentence([each.device for each in self.devices])
+
+    def _repr_html_(self) -> str:
+        colour = {"verified": "#2e8540", "not freed": "#d1242f"}.get(self.outcome, "#b8860b")
+        return f'<span style="color:{colour}">&#9679;</span> {html.escape(repr(self))}'
 
 
 def parse_receipt(message: dict[str, Any]) -> Receipt:

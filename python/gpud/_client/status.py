@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -116,6 +117,16 @@ class Status:
 
     def __repr__(self) -> str:
         return "\n\n".join([*map(_align, self._tables()), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        def row(cells: Sequence[str], tag: str) -> str:
+            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        tables = [
+            row(t[0], "th") + "".join(row(each, "td") for each in t[1:]) for t in self._tables()
+        ]
+        notes = [f"<p>{html.escape(note)}</p>" for note in self._notes()]
+        return "".join([*(f"<table>{table}</table>" for table in tables), *notes])
 
 
 def _align(rows: list[Sequence[str]]) -> str:

@@ -85,5 +85,7 @@ def unpack(payload: Payload, mapped_from: int) -> tuple[Bytes, Iterator[Bytes] |
     _, stream_bytes, count = _HEADER.unpack_from(whole)
     start = _HEADER.size + _PLACE.size * count
     views = (whole[at : at + size] for at, size in _PLACE.iter_unpack(whole[_HEADER.size : start]))
+    # A buffer that is kept pins the whole memfd, so a call's lesser ones are copied too.
+    mapped_from = mapped_from and max(mapped_from, len(whole) // 4)
     buffers = (view if len(view) >= mapped_from else bytearray(view) for view in views)
     return whole[start : start + stream_bytes], buffers

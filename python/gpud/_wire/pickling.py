@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
+import linecache
 import marshal
 import pickle
+import sys
 import threading
 import types
 from collections.abc import Callable, Container
@@ -18,6 +21,8 @@ from gpud._wire.payload import Bytes, Payload
 
 #: Smaller buffers stay inside the pickle.
 _OUT_OF_BAND_BYTES = 4096
+#: Settings objects of which a process has one. A copy would take writes and affect nothing.
+_SINGLETONS = (("fastcore.basics", "defaults"), ("matplotlib", "rcParams"))
 
 
 class Parts:
@@ -52,11 +57,19 @@ class Pickler(cloudpickle.Pickler):
 
     #: The learner that will load the value, if that is known and running.
     destination: object = None
+    #: The token of the client that will load the value, which has its own classes already.
+    home: bytes | None = None
+    #: An adapter's look back over `scratch`, which it may prepare for a second, better attempt.
+    is_wrong: Callable[[dict[object, Any]], bool] | None = None
     #: Whether device tensors go to the receiver's GPU. Otherwise they arrive on the CPU.
     keep_devices = False
     #: The ids of objects to send as references, and how.
     referenced: Container[int] = ()
     refer: Callable[[object], Any]
+    #: How to send an object that stays in the client, if the value is a call.
+    lend: Callable[[object], Any] | None = None
+    #: How to send a definition of the notebook's, if the receiver has a `__main__` to put it in.
+    define: Callable[[Any, Pickler], Any] | None = None
 
     def __init__(self, in_band: bool = False) -> None:
         self.parts = Parts()
@@ -71,20 +84,57 @@ class Pickler(cloudpickle.Pickler):
 
     def pickle(self, value: object) -> Parts:
         self.dump(value)  # type: ignore[no-untyped-call]
+        if self.is_wrong is not None and self.is_wrong(self.scratch):
+            self.clear_memo()
+            self.parts.stream.clear()
+            self.parts.buffers.clear()
+            self.dump(value)  # type: ignore[no-untyped-call]
         return self.parts
+
+    def reduce_definition(self, definition: Any) -> Any:
+        """cloudpickle's way: by value, unless it can be imported."""
+        return super().reducer_override(definition)  # type: ignore[no-untyped-call]
+
+    def reduce_into_main(self, function: types.FunctionType) -> Any:
+        """By value, with the receiver's `__main__` as its globals."""
+        self.globals_ref.setdefault(id(function.__globals__), definitions.Main())
+        self.functions.append(function)
+        # Not by name, even if that works: a wrapper of a library's function has taken its name.
+        return self._dynamic_function_reduce(function)  # type: ignore[no-untyped-call]
+
+    def _source(self, file: str) -> Any:
+        """The lines of a notebook's cell, which no file holds."""
+        entry = linecache.cache.get(file)
+        return entry if entry is not None and len(entry) == 4 and entry[1] is None else None
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self.referenced:
             return self.refer(obj)
         cls = type(obj)
         if cls is types.FunctionType or issubclass(cls, type):
-            reduced = super().reducer_override(obj)  # type: ignore[no-untyped-call]
+            if self.define is not None and (defined := self.define(obj, self)) is not None:
+                return defined
+            reduced = self.reduce_definition(obj)
             if reduced is not NotImplemented and cls is types.FunctionType:
                 self.functions.append(obj)
+            if (
+                self.home is not None
+                and cls is not types.FunctionType
+                and definitions.homes.get(obj) == self.home
+            ):
+                return reduced[:2]
             return definitions.track(obj, reduced)
         if cls is types.CodeType:
             # cloudpickle erases the file name, and with it the source lines of tracebacks.
-            return marshal.loads, (marshal.dumps(obj),)
+            return definitions.code, (marshal.dumps(obj), self._source(obj.co_filename))
+        if issubclass(cls, types.ModuleType):
+            # Such as torch.backends.cudnn, which cloudpickle does not know for a module.
+            is_special = cls is not types.ModuleType and sys.modules.get(obj.__name__) is obj
+            return (importlib.import_module, (obj.__name__,)) if is_special else NotImplemented
+        if cls is types.SimpleNamespace or cls.__name__ == "RcParams":
+            for module, name in _SINGLETONS:
+                if getattr(sys.modules.get(module), name, None) is obj:
+                    return getattr, (sys.modules[module], name)
         if hasattr(cls, "_gpud_reduce_"):
             return obj._gpud_reduce_(self)
         if issubclass(cls, BaseException):
@@ -104,6 +154,8 @@ class Receiver(Protocol):
     def open_handle(self, handle_id: str) -> Fd: ...
 
     def resolve(self, *reference: Any) -> object: ...
+
+    def note_handle(self, value: object) -> None: ...
 
 
 class _Loading(threading.local):
@@ -133,7 +185,9 @@ def load_handle(handle_id: str, receiver: Receiver) -> Any:
 def handle_value(handle_id: str) -> Any:
     """What a handle is pickled as."""
     assert _loading.receiver is not None
-    return load_handle(handle_id, _loading.receiver)
+    value = load_handle(handle_id, _loading.receiver)
+    _loading.receiver.note_handle(value)
+    return value
 
 
 def resolve(*reference: Any) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import os
@@ -45,13 +46,16 @@ def _preload(control: socket.socket, modules: list[str]) -> Inheritance:
     os.environ.setdefault(_HARMLESS_CHECK, "1")
     before = dict(os.environ)
     with fitness.environment_reads() as reads:
+        module = ""
         try:
             for module in modules:
-                importlib.import_module(module)
+                # A package's parts only save time, and some cannot be imported by name.
+                with contextlib.suppress(*[Exception] * ("." in module)):
+                    importlib.import_module(module)
             for adapter in _adapters.active():
                 adapter.preload()
         except BaseException as error:
-            give_up(f"importing {', '.join(modules)} failed: {error!r}")
+            give_up(f"importing {module} failed: {error!r}")
     if hazard := fitness.fork_hazard():
         give_up(hazard)
     inheritance = Inheritance(dict(os.environ.items() - before.items()))

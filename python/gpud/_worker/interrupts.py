@@ -10,8 +10,10 @@ import contextlib
 import fcntl
 import os
 import signal
+from pathlib import Path
 from types import FrameType
 
+from gpud._wire import definitions
 from gpud._wire.datagrams import Fd
 from gpud._wire.frames import CALL_NUMBER
 
@@ -60,6 +62,7 @@ class Interrupts:
         self._rung = True
         if self.call is not None and not self.delivered and self.call[0].wants(self.call[1]):
             self.delivered = True
+            _interrupt_children()
             # As SIGINT, so that a handler of the user's or a framework's sees it.
             signal.raise_signal(signal.SIGINT)
 
@@ -71,3 +74,13 @@ class Interrupts:
         self.call = None
         if signal.getsignal(signal.SIGINT) == self._on_interrupt:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _interrupt_children() -> None:
+    """As a terminal would, except for loaders and pools: the learner will want them again."""
+    spared = {child.pid for child in definitions.children() if child.daemon}
+    for listing in Path("/proc/self/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            for pid in map(int, listing.read_text().split()):
+                if pid not in spared and os.getpgid(pid) == os.getpgrp():
+                    os.kill(pid, signal.SIGINT)

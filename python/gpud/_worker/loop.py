@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import mmap
 import os
@@ -10,43 +9,16 @@ import select
 import socket
 import struct
 import traceback
-from typing import Any
 
 from gpud import _adapters
-from gpud._errors import HandleReleased
-from gpud._wire import channel, datagrams, failures, frames, pickling
+from gpud._wire import channel, failures, frames, pickling
 from gpud._wire.datagrams import Fd
 from gpud._wire.frames import Frame
 from gpud._wire.payload import Payload
 from gpud._wire.pickling import Pickler
-from gpud._worker import context, pools, streams
-from gpud._worker.interrupts import Doorbell, Interrupts
-from gpud._worker.operations import Operations
-
-
-class Client:
-    """One connection, and the receiver of what arrives on it."""
-
-    def __init__(self, sock: socket.socket, root: list[object]) -> None:
-        self.sock = sock
-        self.operations = Operations(root)
-        self.doorbell: Doorbell | None = None
-        #: Changes of context that wait for the call that they came with.
-        self.changes: list[Payload] = []
-
-    def resolve(self, *reference: Any) -> object:
-        return self.operations.objects.get(reference[0])
-
-    def open_handle(self, handle_id: str) -> Fd:
-        # A socket of its own, so that an interrupt leaves no stray answer behind.
-        ours, theirs = datagrams.pair()
-        with ours:
-            frames.send(self.sock, frames.NEED_HANDLE, body=handle_id.encode(), fds=[theirs])
-            theirs.close()
-            refusal, fds = channel.receive(ours)
-        if not fds:
-            raise HandleReleased(refusal or f"the client did not send handle {handle_id}")
-        return fds[0]
+from gpud._worker import context, leaving, notices, pools, streams
+from gpud._worker.caller import Caller
+from gpud._worker.interrupts import Interrupts
 
 
 class Worker:
@@ -56,11 +28,12 @@ class Worker:
         activity.close()
         self._pid = os.getpid()
         self._root: list[object] = []
-        self._clients: dict[int, Client] = {}
-        self._listening: Client | None = None
+        self._clients: dict[int, Caller] = {}
+        self._was_loaded = False
         self._poll = select.poll()
         self._interrupts = Interrupts()
         pools.install()
+        leaving.install()
 
     def serve(self) -> None:
         """Returns when no one is left who could call: no daemon, and no client."""
@@ -77,19 +50,19 @@ class Worker:
     def _hear_daemon(self) -> bool:
         order, fds = channel.receive(self._control)
         if order is not None and order["op"] == "connect":
-            client = Client(fds[0].into_socket(), self._root)
+            client = Caller(fds[0].into_socket(), self._root)
             self._clients[client.sock.fileno()] = client
             self._poll.register(client.sock, select.POLLIN)
         return order is not None
 
-    def _hear(self, client: Client) -> None:
+    def _hear(self, client: Caller) -> None:
         frame = frames.receive(client.sock)
         if frame is None:
             self._poll.unregister(client.sock)
             del self._clients[client.sock.fileno()]
             client.sock.close()
-            if client is self._listening:
-                self._listening = None
+            if client.sock is notices.listener:
+                notices.listener = None
         elif frame.kind == frames.CALL:
             self._answer(client, frame)
         elif frame.kind == frames.RELEASE:
@@ -100,12 +73,12 @@ class Worker:
         elif frame.kind == frames.HELLO:
             client.doorbell = self._interrupts.listen(frame.fds[0])
         elif frame.kind == frames.SYNC:
-            _reply(client, frames.SYNC, frame.number)
+            notices.reply(client.sock, frames.SYNC, frame.number)
 
-    def _answer(self, client: Client, frame: Frame) -> None:
+    def _answer(self, client: Caller, frame: Frame) -> None:
         self._activity[0] = 1
-        if client is not self._listening:
-            self._listening = client
+        if client.sock is not notices.listener:
+            notices.listener = client.sock
             streams.redirect(client.sock)
         kind, flags, ruin = frames.RESULT, 0, None
         try:
@@ -119,15 +92,14 @@ class Worker:
             self._leave_if_forked(error)
             kind, failure = frames.RAISED, failures.describe(error)
             body = Pickler().pickle(failure).pack()
-            for each in failures.chain(error):
-                # A kept exception must not keep the tensors of the frames that it passed through.
-                traceback.clear_frames(each.__traceback__)
-            del each
+            _drop_frames(error)
         self._leave_if_forked(None)
-        if kind == frames.RAISED and (ruin := _recover(failure)):
-            flags = frames.FATAL
+        _report_effects(client)
+        if kind == frames.RAISED:
+            ruin = _recover(failure)
+            flags = (frames.FATAL if ruin else 0) | (frames.LOADED if self._was_loaded else 0)
         self._activity[0] = 0
-        _reply(client, kind, frame.number, body, flags)
+        notices.reply(client.sock, kind, frame.number, body, flags)
         if ruin:
             channel.send(self._control, {"op": "ruined", "reason": ruin})
             # The daemon now measures this worker and ends it.
@@ -135,18 +107,17 @@ class Worker:
                 pass
             os._exit(1)
 
-    def _run(self, client: Client, frame: Frame) -> Payload:
+    def _run(self, client: Caller, frame: Frame) -> Payload:
         assert client.doorbell is not None
-        while client.changes:
-            context.apply(pickling.load(client.changes.pop(0), client), self._send_log)
+        self._was_loaded = False
+        _catch_up(client)
         self._interrupts.begin(client.doorbell, frame.number)
         operation, *arguments = pickling.load(frame.body, client)
+        self._was_loaded = True
+        while client.new_globals:
+            client.copies.watch_global(client.new_globals.pop())
         payload: Payload = getattr(client.operations, operation)(*arguments)
         return payload
-
-    def _send_log(self, record: object) -> None:
-        if self._listening is not None:
-            _reply(self._listening, frames.LOG, 0, Pickler().pickle(record).pack())
 
     def _leave_if_forked(self, error: BaseException | None) -> None:
         """A child that the user's code forked must not come back to answer calls."""
@@ -159,11 +130,36 @@ class Worker:
         os._exit(int(error is not None))
 
 
-def _reply(client: Client, kind: int, number: int, body: Payload = b"", flags: int = 0) -> None:
-    streams.settle()
-    # The client may have gone, which the loop sees next.
-    with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-        frames.send(client.sock, kind, number, body, flags)
+def _drop_frames(error: BaseException) -> None:
+    """An exception that something here keeps must not keep the tensors of its frames."""
+    # Not traceback.clear_frames, which would also close a generator that is only suspended.
+    for each in failures.chain(error):
+        BaseException.__setattr__(each, "__traceback__", None)
+
+
+def _catch_up(client: Caller) -> None:
+    """Applies every change that came with a call, even after one has failed."""
+    errors = []
+    while client.changes:
+        try:
+            context.apply(pickling.load(client.changes.pop(0), client), client)
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def _report_effects(client: Caller) -> None:
+    """Tells the client what a call did besides its result. None of it may cost the reply."""
+    try:
+        for action in context.after_call:
+            action()
+        if client.stream is not None and (states := client.stream.news()):
+            notices.send("random", states)
+        if names := client.copies.changed():
+            notices.send("changed", names)
+    except Exception:
+        traceback.print_exc()
 
 
 def _recover(failure: failures.Failure) -> str | None:

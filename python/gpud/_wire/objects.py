@@ -1,4 +1,4 @@
-"""Which parts of a result are copied to the client, and which stay here behind proxies.
+"""Which parts of a result are copied to the caller, and which stay here behind proxies.
 
 Data is copied. Containers keep their type and go element by element. Everything else stays.
 """
@@ -48,7 +48,7 @@ def _is_record(value: object) -> bool:
 
 
 class Objects:
-    """The objects that one client has proxies for."""
+    """The objects that one caller has proxies for."""
 
     def __init__(self, root: list[object]) -> None:
         #: The learner's own object, once it has been made. All clients share it.
@@ -63,6 +63,9 @@ class Objects:
         for each in objects:
             if not self._is_root(each):
                 self._held[id(each)] = (each, self._held.get(id(each), (each, 0))[1] + 1)
+
+    def holds(self, value: object) -> bool:
+        return id(value) in self._held or self._is_root(value)
 
     def release(self, key: int, count: int) -> None:
         each, sent = self._held.pop(key, (None, 0))
@@ -90,6 +93,10 @@ class Objects:
                 pending.extend(itertools.chain(value.keys(), value.values()))
             elif issubclass(cls, _SEQUENCES):
                 pending.extend(value)
+            elif (adapter := _adapters.for_type(cls)) and (
+                inside := adapter.elements(value)
+            ) is not None:
+                pending.extend(inside)
             elif copy_records and _is_record(value):
                 fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
                 pending.extend(getattr(value, field.name, None) for field in fields)

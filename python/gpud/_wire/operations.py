@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from gpud._errors import InvalidRequest
 from gpud._wire import diagnosis
+from gpud._wire.objects import Objects
 from gpud._wire.payload import Payload
 from gpud._wire.pickling import Pickler
 from gpud._wire.protocols import Marker, is_factory, not_a_factory
-from gpud._worker.objects import Objects
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -30,17 +31,27 @@ class _Root:
 
 
 class Operations:
-    """One client's calls. Each public method is one that a client can name."""
+    """One caller's calls. Each public method is one that the caller can name.
 
-    def __init__(self, root: list[object]) -> None:
+    The caller is a client, or for `gpud.ref` a worker. `peer` is what its proxies here belong to.
+    """
+
+    def __init__(self, root: list[object], peer: object) -> None:
         self._root = root
+        self._peer = weakref.ref(peer)
         self.objects = Objects(root)
+        #: The caller's token, if it is a client.
+        self.home: bytes | None = None
+        #: Called when a function that was to be run once has returned.
+        self.after_run: Callable[[], None] = lambda: None
+        #: Told of the user's function and its arguments, just before it is called.
+        self.before_call: Callable[[Any, Arguments, Keywords], None] = lambda *_: None
         #: Handles in the last result, kept until the client has had time to open them.
         self._handles: list[object] = []
 
     def create(self, model: Any, args: Arguments, kwargs: Keywords) -> Payload:
         if is_factory(model):
-            model = model(*args, **kwargs)
+            model = self._call(model, args, kwargs)
             if model is None:
                 raise InvalidRequest(
                     "the learner's factory returned None",
@@ -49,16 +60,23 @@ class Operations:
         elif args or kwargs:
             raise not_a_factory(model)
         self._root[:] = [model]
-        return Pickler().pickle(_Root(self.objects.reference(model))).pack()
+        return self.root()
+
+    def root(self) -> Payload:
+        if not self._root:
+            raise InvalidRequest("this learner holds no Python object", "use it through the CLI")
+        return Pickler().pickle(_Root(self.objects.reference(self._root[0]))).pack()
 
     def run(self, function: Callable[..., object], args: Arguments, kwargs: Keywords) -> Payload:
-        return self._pickle(function(*args, **kwargs), "result").parts.pack()
+        result = self._call(function, args, kwargs)
+        self.after_run()
+        return self._pickle(result, "result").parts.pack()
 
     def apply(self, key: int, function: Any, args: Arguments, kwargs: Keywords) -> Payload:
-        return self._export(function(self.objects.get(key), *args, **kwargs))
+        return self._export(self._call(function, (self.objects.get(key), *args), kwargs))
 
     def method(self, key: int, name: str, args: Arguments, kwargs: Keywords) -> Payload:
-        result = getattr(self.objects.get(key), name)(*args, **kwargs)
+        result = self._call(getattr(self.objects.get(key), name), args, kwargs)
         return self._export(result, copy_records=name != "__getitem__")
 
     def attribute(self, key: int, name: str) -> Payload:
@@ -76,7 +94,11 @@ class Operations:
 
     def share(self, key: int) -> Payload:
         value = self.objects.get(key)
-        return self._pickle(value, type(value).__name__).parts.write_memfd()
+        return self._pickle(value, type(value).__name__, Pickler).parts.write_memfd()
+
+    def _call(self, function: Any, args: Arguments, kwargs: Keywords) -> Any:
+        self.before_call(function, args, kwargs)
+        return function(*args, **kwargs)
 
     def _export(self, result: object, copy_records: bool = True) -> Payload:
         staying = self.objects.staying(result, copy_records)
@@ -87,7 +109,7 @@ class Operations:
             return self.objects.reference(value)
 
         def make_pickler() -> Pickler:
-            pickler = Pickler()
+            pickler = self._pickler()
             pickler.referenced, pickler.refer = staying, refer
             return pickler
 
@@ -95,7 +117,15 @@ class Operations:
         self.objects.hold(sent.values())
         return payload
 
-    def _pickle(self, value: object, name: str, make: Callable[[], Pickler] = Pickler) -> Pickler:
+    def _pickle(
+        self, value: object, name: str, make: Callable[[], Pickler] | None = None
+    ) -> Pickler:
+        make = make or self._pickler
         pickler = diagnosis.pickle_or_explain(value, make, lambda: [(name, value)], _UNSENDABLE)
         self._handles = pickler.handles
+        return pickler
+
+    def _pickler(self) -> Pickler:
+        pickler = Pickler()
+        pickler.destination, pickler.home = self._peer(), self.home
         return pickler

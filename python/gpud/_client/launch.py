@@ -1,0 +1,80 @@
+"""Starts a learner with its first call, which is pickled first so that a failure costs nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpud import _adapters
+from gpud._client.context import Context, Seeds
+from gpud._client.learner import Learner
+from gpud._client.options import Options
+from gpud._client.receipt import Receipt
+from gpud._client.request import Request
+from gpud._errors import warn
+
+_has_warned_of_cuda = False
+
+
+class Launch:
+    """Make it in the thread whose settings should apply. With `seeds`, it may run in any."""
+
+    def __init__(
+        self, options: Options, label: str, *message: Any, seeds: Seeds | None = None
+    ) -> None:
+        _warn_of_own_context()
+        self._options, self._label = options, label
+        self._context = Context(options.seeds or seeds)
+        self._follows = self._context.take_turn()
+        try:
+            self._request = Request(self._context, None, "the worker", self._follows, *message)
+        except BaseException:
+            self._context.end_turn(self._follows)
+            raise
+        self.learner: Learner | None = None
+        self.receipt: Receipt | None = None
+        self._is_cancelled = False
+
+    def start(self, **fields: object) -> Any:
+        """The first call's result. If that fails, the learner is destroyed."""
+        request = {
+            **self._context.surroundings.request,
+            **self._options.request,
+            "label": self._label,
+        }
+        try:
+            self.learner = learner = Learner(self._context, "create", request=request | fields)
+            if self._is_cancelled:
+                learner.destroy()
+            return learner.load(learner.exchange(self._request))
+        except BaseException:
+            self.receipt = self.learner and self.learner.destroy()
+            raise
+        finally:
+            self._context.end_turn(self._follows)
+
+    def run_once(self) -> Any:
+        """The same, and the learner is destroyed in any case."""
+        try:
+            return self.start(shares_name=True)
+        finally:
+            if self.learner is not None:
+                self.receipt = self.learner.destroy()
+                # No one asked for this receipt, so bad news must not depend on its being read.
+                if self.receipt.outcome == "not freed":
+                    warn(f"after {self._label}: {self.receipt}")
+
+    def cancel(self) -> None:
+        """From another thread."""
+        self._is_cancelled = True
+        if self.learner is not None:
+            self.learner.destroy()
+
+
+def _warn_of_own_context() -> None:
+    global _has_warned_of_cuda
+    if not _has_warned_of_cuda and any(each.holds_a_context() for each in _adapters.active()):
+        _has_warned_of_cuda = True
+        warn(
+            "this process has initialised CUDA itself, and no destroy can free that memory; "
+            "call gpud.hide_gpus() at the top of the notebook, or build everything in the learner"
+        )

@@ -1,0 +1,99 @@
+"""`%load_ext gpud`: the `%%gpud` and `%gpud` magics."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import importlib
+import shlex
+import types
+from typing import Any, NoReturn
+
+from gpud._client import api
+from gpud._client.proxy import Proxy
+from gpud._errors import Error, NoSuchLearner
+from gpud._wire import origins
+from gpud._worker import cells
+
+#: The learners that `%%gpud` has made. Nothing else refers to them.
+_made: dict[str, Proxy] = {}
+
+
+def _usage(message: str) -> Exception:
+    error: Exception = importlib.import_module("IPython.core.error").UsageError(message)
+    return error
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _usage(f"{message}; write %%gpud NAME [-i VARIABLE] [-o VARIABLE]")
+
+
+def _names(groups: list[str]) -> list[str]:
+    return [name for group in groups for name in group.split(",") if name]
+
+
+def _is_definition(value: object) -> bool:
+    """Imports and definitions go by themselves. Data goes only when `-i` names it."""
+    if isinstance(value, types.ModuleType | type | types.FunctionType | types.BuiltinFunctionType):
+        return True
+    return callable(value) and hasattr(value, "__qualname__") and not isinstance(value, Proxy)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    def gpud(line: str, cell: str | None = None) -> object:
+        """%%gpud NAME [-i x] [-o y] runs a cell in a learner; %gpud status; %gpud destroy NAME"""
+        return _line(shlex.split(line)) if cell is None else _cell(shell, shlex.split(line), cell)
+
+    shell.register_magic_function(gpud, "line_cell")
+
+
+def _line(words: list[str]) -> object:
+    if words in ([], ["status"]):
+        return api.status()
+    if len(words) != 2 or words[0] != "destroy":
+        raise _usage("write %gpud status, %gpud destroy NAME, or %%gpud NAME above a cell")
+    if (learner := _find(words[1])) is None:
+        raise _usage(f"no learner is named {words[1]!r}; %gpud status lists them")
+    _made.pop(words[1], None)
+    return api.destroy(learner)
+
+
+def _find(name: str) -> Proxy | None:
+    try:
+        return api.attach(name)
+    except NoSuchLearner:
+        return None
+
+
+def _cell(shell: Any, words: list[str], cell: str) -> None:
+    parser = _Parser(prog="%%gpud", add_help=False)
+    parser.add_argument("name")
+    parser.add_argument("-i", action="append", default=[])
+    parser.add_argument("-o", action="append", default=[])
+    options, main = parser.parse_args(words), origins.main()
+    if missing := [name for name in _names(options.i) if name not in main]:
+        raise _usage(f"-i names {', '.join(missing)}, which the notebook does not define")
+    source = shell.transform_cell(cell)
+    used = {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
+    hidden = shell.user_ns_hidden
+    definitions = {
+        n: main[n] for n in used if n in main and n not in hidden and _is_definition(main[n])
+    }
+    inputs = {name: main[name] for name in _names(options.i)}
+
+    if (learner := _find(options.name)) is None:
+        learner = _made[options.name] = api.learner(cells.Cells, name=options.name)
+    try:
+        main.update(
+            api.apply(
+                learner, cells.Cell(options.name, source, definitions, inputs, _names(options.o))
+            )
+        )
+    except NameError as error:
+        name = str(error).partition("'")[2].partition("'")[0]
+        if name in main:
+            raise Error(
+                f"`{name}` is in the notebook, not in the learner", f"add -i {name}"
+            ) from error
+        raise

@@ -1,0 +1,42 @@
+"""Acts on what a worker tells its caller besides output and results."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import logging
+from typing import Any
+
+from gpud._client import notebook
+from gpud._client.context import Context
+
+
+def take(topic: str, value: Any, context: Context) -> None:
+    if topic == "log":
+        _log(*value)
+    elif topic == "display":
+        notebook.show(*value)
+    elif topic == "random":
+        for module, state in value.items():
+            context.stream.adopt(module, state)
+    elif topic == "resource":
+        exists, name, kind = value
+        context.resources.update({name: kind}) if exists else context.resources.pop(name, None)
+    elif topic == "changed":
+        context.diverged += value
+
+
+def remove_resources(context: Context) -> None:
+    """Once the worker has ended: does what its resource tracker would have."""
+    while context.resources:
+        name, kind = context.resources.popitem()
+        tracker = importlib.import_module("multiprocessing.resource_tracker")
+        with contextlib.suppress(OSError, KeyError):
+            tracker._CLEANUP_FUNCS[kind](name)
+
+
+def _log(logger: str, fields: dict[str, Any]) -> None:
+    record = logging.makeLogRecord(fields)
+    for handler in logging.getLogger(logger).handlers:
+        if record.levelno >= handler.level:
+            handler.handle(record)

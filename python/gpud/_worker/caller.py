@@ -1,0 +1,96 @@
+"""One connected client, as the worker sees it: what it has been sent, and calls back to it."""
+
+from __future__ import annotations
+
+import functools
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from gpud._client.proxy import Lease, make_proxy
+from gpud._errors import Error, HandleReleased
+from gpud._wire import channel, datagrams, diagnosis, failures, frames, pickling, randomness
+from gpud._wire.datagrams import Fd
+from gpud._wire.edits import Step
+from gpud._wire.operations import Operations
+from gpud._wire.payload import Payload
+from gpud._wire.pickling import Pickler
+from gpud._worker import leaving, streams
+from gpud._worker.copies import Copies
+from gpud._worker.interrupts import Doorbell
+
+
+class Caller:
+    title = "the client"
+
+    def __init__(self, sock: socket.socket, root: list[object]) -> None:
+        self.sock = sock
+        self.operations = Operations(root, self)
+        self.doorbell: Doorbell | None = None
+        #: Changes of context that wait for the call that they came with.
+        self.changes: list[Payload] = []
+        self.copies = Copies()
+        self.operations.before_call = functools.partial(
+            self.copies.watch_call, is_own=self.operations.objects.holds
+        )
+        self.operations.after_run = leaving.finish_background_work
+        #: The globals that the present call brings, to be watched once they are here.
+        self.new_globals: list[str] = []
+        #: Set while calls draw from the client's random generators.
+        self.stream: randomness.Stream | None = None
+
+    def resolve(self, *reference: Any) -> object:
+        if len(reference) == 1:
+            return self.operations.objects.get(reference[0])
+        key, type_name, special = reference
+        return make_proxy(self, Lease(key, None), type_name, special)
+
+    def note_handle(self, value: object) -> None:
+        self.copies.private.add(id(value))
+
+    def open_handle(self, handle_id: str) -> Fd:
+        with self._ask(frames.NEED_HANDLE, handle_id.encode()) as answer:
+            refusal, fds = channel.receive(answer)
+        if not fds:
+            raise HandleReleased(refusal or f"the client did not send handle {handle_id}")
+        return fds[0]
+
+    def call(self, operation: str, *arguments: Any) -> Any:
+        """Calls an object that has stayed in the client."""
+
+        def make_pickler() -> Pickler:
+            pickler = Pickler()
+            pickler.destination = self
+            return pickler
+
+        hint = "pass plain data to an object that is in the client"
+        pickler = diagnosis.pickle_or_explain(
+            (operation, *arguments), make_pickler, lambda: [("arguments", arguments)], hint
+        )
+        with self._ask(frames.CALLBACK, pickler.parts.pack()) as answer:
+            reply = frames.receive(answer)
+        if reply is None:
+            raise Error("the client did not answer a call to one of its objects")
+        result = pickling.load(reply.body, self)
+        if reply.kind == frames.RAISED:
+            raise failures.revive(result)
+        return result
+
+    def read(self, owner: Lease, step: Step, operation: str, *arguments: Any) -> Any:
+        return self.call(operation, *arguments)
+
+    def call_if_idle(self, function: Callable[[Any], Any], key: int) -> Any:
+        return self.call("apply", key, function, (), {})
+
+    def _ask(self, kind: int, body: Payload) -> socket.socket:
+        """The answer comes on a socket of its own, so that an interrupt leaves no stray one."""
+        ours, theirs = datagrams.pair()
+        streams.settle()
+        try:
+            frames.send(self.sock, kind, body=body, fds=[theirs])
+        except OSError:
+            ours.close()
+            raise Error("the client that owns this object has gone") from None
+        finally:
+            theirs.close()
+        return ours

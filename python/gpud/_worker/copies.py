@@ -1,0 +1,94 @@
+"""Notices when the worker changes its copy of something that the caller still has.
+
+`trainer.fit(model)` trains a copy, and the caller's `model` stays as it was. That deserves a word.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import time
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gpud._wire import origins
+from gpud._wire.fingerprints import fingerprint, is_fixed
+
+#: After a short call, what earlier calls left is looked at no more often than this, in seconds.
+_INTERVAL = 0.002
+
+
+class _Watch:
+    def __init__(self, name: str, get: Callable[[], object]) -> None:
+        self.name, self.get = name, get
+        self._before = fingerprint(get(), modes=False).parts
+
+    def has_changed(self) -> bool:
+        value = self.get()
+        return value is not None and fingerprint(value, modes=False).parts != self._before
+
+
+class Copies:
+    def __init__(self) -> None:
+        #: The ids of handles' values in this call. Writes to those are meant to be private.
+        self.private: set[int] = set()
+        self._arguments: list[_Watch] = []
+        self._lasting: dict[str, _Watch] = {}
+        self._looked = 0.0
+
+    def watch_global(self, name: str) -> None:
+        self._lasting[name] = _Watch(name, lambda: origins.main().get(name))
+
+    def watch_call(
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_own: Callable[[object], bool],
+    ) -> None:
+        for name, value in _inputs(function, args, kwargs):
+            if not is_fixed(value) and id(value) not in self.private and not is_own(value):
+                self._arguments.append(_Watch(name, lambda value=value: value))  # type: ignore[misc]
+
+    def changed(self) -> list[str]:
+        """After a call: the names of the copies that differ. Each is named once."""
+        self.private.clear()
+        names = []
+        while self._arguments:
+            watch = self._arguments.pop()
+            if watch.has_changed():
+                names.append(watch.name)
+                continue
+            # The learner may have kept it, as it does a callback, and change it later.
+            with contextlib.suppress(TypeError):
+                watch.get = weakref.ref(watch.get())
+                self._lasting[watch.name] = watch
+        if self._lasting and time.monotonic() - self._looked > _INTERVAL:
+            names += [name for name, watch in self._lasting.items() if watch.has_changed()]
+            self._lasting = {
+                n: w for n, w in self._lasting.items() if n not in names and w.get() is not None
+            }
+            self._looked = time.monotonic()
+        return names
+
+
+def _inputs(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[tuple[str, object]]:
+    if args:
+        code = getattr(
+            function.__init__ if isinstance(function, type) else function, "__code__", None
+        )
+        names = code.co_varnames[: code.co_argcount] if isinstance(code, types.CodeType) else ()
+        names = names[not inspect.isfunction(function) :]
+        for index, each in enumerate(args):
+            yield names[index] if index < len(names) else f"args[{index}]", each
+    yield from kwargs.items()
+    if inspect.isfunction(function):
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with contextlib.suppress(ValueError):
+                yield name, cell.cell_contents

@@ -1,0 +1,26 @@
+"""Messages to whichever client is calling, in order with the worker's output."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+
+from gpud._wire import frames
+from gpud._wire.payload import Payload
+from gpud._wire.pickling import Pickler
+from gpud._worker import streams
+
+#: The client that called last, while it is connected.
+listener: socket.socket | None = None
+
+
+def reply(sock: socket.socket, kind: int, number: int, body: Payload = b"", flags: int = 0) -> None:
+    streams.settle()
+    # The client may have gone, which the main loop sees next.
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+        frames.send(sock, kind, number, body, flags)
+
+
+def send(topic: str, value: object) -> None:
+    if listener is not None:
+        reply(listener, frames.NOTICE, 0, Pickler().pickle((topic, value)).pack())

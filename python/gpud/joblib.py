@@ -1,0 +1,62 @@
+"""Importing this registers the joblib backend "gpud", which runs each task in a fresh worker.
+
+import gpud.joblib
+with joblib.parallel_config("gpud", n_jobs=2):
+    scores = cross_val_score(model, x, y)
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from gpud._client.executor import Executor, default_workers
+
+_joblib = importlib.import_module("joblib")
+_Base: Any = _joblib.parallel.ParallelBackendBase
+
+
+class Backend(_Base):  # type: ignore[misc]
+    supports_retrieve_callback = True
+    default_n_jobs = -1
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        # Told of one job, joblib would run the tasks in this process. The executor is the limit.
+        return max(2, n_jobs or 0)
+
+    def configure(self, n_jobs: int | None = 1, parallel: object = None, **options: object) -> int:
+        self.parallel = parallel
+        self._workers = n_jobs if n_jobs is not None and n_jobs > 0 else default_workers()
+        self._executor = Executor(self._workers)
+        return self.effective_n_jobs(self._workers)
+
+    def submit(
+        self, func: Callable[[], Any], callback: Callable[[Any], object] | None = None
+    ) -> Future[Any]:
+        future = self._executor.submit(func)
+        if callback is not None:
+            future.add_done_callback(callback)
+        return future
+
+    #: Its name before joblib 1.5.
+    apply_async = submit
+
+    def retrieve_result_callback(self, future: Future[Any]) -> Any:
+        return future.result()
+
+    def get_nested_backend(self) -> tuple[Any, None]:
+        """A task's own parallel work stays inside its worker."""
+        return _joblib.parallel.ThreadingBackend(nesting_level=1), None
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        self._executor.kill_workers()
+        if ensure_ready:
+            self._executor = Executor(self._workers)
+
+    def terminate(self) -> None:
+        self._executor.shutdown()
+
+
+_joblib.register_parallel_backend("gpud", Backend)
