@@ -7,9 +7,8 @@ import sys
 import time
 from collections.abc import Callable
 
-import torch
-
 import gpud
+import torch
 
 
 def make() -> torch.nn.Module:

@@ -192,3 +192,20 @@ def test_a_child_that_returns_into_gpud_does_not_answer_calls():
     learn = gpud.learner(Box)
     assert learn.run(fork_and_return) == 0
     assert learn.run(os.getpid) == gpud.info(learn).pid
+
+
+def test_an_error_that_passes_through_a_generator_leaves_it_running():
+    def stream():
+        try:
+            raise KeyError
+        except KeyError as error:
+            yield error
+        yield "more"
+
+    def consume(box):
+        raise next(box.stream)
+
+    learn = gpud.learner(lambda: Box(stream=stream()))
+    with pytest.raises(KeyError):
+        gpud.apply(learn, consume)
+    assert next(learn.stream) == "more"

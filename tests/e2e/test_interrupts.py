@@ -118,3 +118,17 @@ except TimeoutError:
     print(learn.echo("next"))
 """
     assert finish(interrupted(source, fifo)[0]) == "next\n"
+
+
+def test_the_first_also_stops_the_processes_that_the_call_waits_for(fifo):
+    source = """
+from concurrent.futures import ProcessPoolExecutor
+def fit():
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(sleep_for_ever, fifo).result()
+try:
+    learn.run(fit)
+except KeyboardInterrupt:
+    print(learn.echo("kept"))
+"""
+    assert finish(interrupted(source, fifo)[0]) == "kept\n"

@@ -88,3 +88,11 @@ def test_log_records_reach_the_callers_handlers_at_the_callers_level(caplog):
     caplog.set_level(logging.INFO)
     gpud.isolated(train)()
     assert [(r.name, r.getMessage(), r.step) for r in caplog.records] == [("app", "loss 0.2", 3)]
+
+
+def test_a_later_change_of_level_follows(caplog):
+    logger, learn = logging.getLogger("app.later"), gpud.learner(Box)
+    learn.run(logger.debug, "hidden")
+    logger.setLevel(logging.DEBUG)
+    learn.run(logger.debug, "shown")
+    assert caplog.messages == ["shown"]

@@ -269,3 +269,16 @@ def test_reclaiming_needs_no_pidfds(serve, tmp_path, fifo):
     client.kill()
     wait_for_exit(worker)
     client.communicate()
+
+
+def test_named_shared_memory_goes_with_its_worker():
+    def make():
+        from multiprocessing import shared_memory
+
+        return shared_memory.SharedMemory(create=True, size=MIB)
+
+    learn = gpud.learner(make)
+    path = f"/dev/shm/{learn.name}"
+    assert os.path.exists(path)
+    learn.destroy()
+    assert not os.path.exists(path)

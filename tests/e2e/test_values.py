@@ -114,7 +114,7 @@ def test_a_view_costs_its_own_size_and_not_its_storages():
 
 def test_tensors_that_share_memory_still_do():
     base = torch.zeros(5000)
-    whole, part, again = gpud.learner(Box).echo((base, base[10:20], base.detach()))
+    part, whole, again = gpud.learner(Box).echo((base[10:20], base, base.detach()))
     part += 1
     assert (whole.sum(), again.sum()) == (10, 10)
 
@@ -240,3 +240,23 @@ def test_an_instance_that_comes_home_leaves_its_class_alone():
         print(type(copy) is Model, Model().predict())
     """)
     assert out == "True 2\n"
+
+
+def test_keeping_a_small_part_of_a_result_does_not_keep_the_rest():
+    kept = gpud.isolated(lambda: [np.ones(8 * MIB), np.ones(MIB // 4)])()[1]
+    mapped = [each for each in psutil.Process().memory_maps(False) if "memfd:gpud" in each.path]
+    assert (kept.sum(), [each for each in mapped if each.size > 64 * MIB]) == (MIB // 4, [])
+
+
+def test_an_instance_comes_home_without_its_classs_globals():
+    out = script("""
+        import threading, warnings
+        warnings.simplefilter("ignore")
+        guard = None
+        class Model:
+            def __init__(self):
+                global guard
+                guard, self.size = threading.Lock(), 3
+        print(gpud.fetch(gpud.learner(Model)).size)
+    """)
+    assert out == "3\n"

@@ -252,3 +252,30 @@ def test_a_workers_subprocesses_inherit_nothing_of_gpuds():
         return listing.stdout.split()
 
     assert gpud.isolated(open_fds)() == [b"0", b"1", b"2", b"3"]
+
+
+def test_pools_keep_their_initialisers_and_take_functions_that_arrive_later():
+    out = script("""
+        import multiprocessing
+        offset = 0
+        def prepare(value):
+            global offset
+            offset = value
+        def shift(n): return n + offset
+        class Owner:
+            def __init__(self, method):
+                self.pool = multiprocessing.get_context(method).Pool(1, prepare, (100,))
+            def map(self, function): return self.pool.map(function, [1, 2])
+        print([gpud.learner(Owner, method).map(shift) for method in ("fork", "spawn")])
+    """)
+    assert out == "[[101, 102], [101, 102]]\n"
+
+
+def test_a_directory_that_is_made_again_is_entered_again(tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    monkeypatch.chdir(tmp_path / "run")
+    learn = gpud.learner(Box)
+    (tmp_path / "run").rename(tmp_path / "old")
+    (tmp_path / "run").mkdir()
+    monkeypatch.chdir(tmp_path / "run")
+    assert learn.run(os.getcwd) == str(tmp_path / "run")

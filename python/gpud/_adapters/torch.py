@@ -49,7 +49,7 @@ class Torch(Adapter):
             return _version(obj), True
         if isinstance(obj, torch.nn.Module):
             weights = [(_version(each), modes and each.requires_grad) for each in obj.parameters()]
-            return (weights, [modes and each.training for each in obj.modules()]), True
+            return weights + [each.training for each in obj.modules() if modes], True
         return (obj, True) if isinstance(obj, torch.dtype | torch.device) else None
 
     def snapshot(self, obj: Any) -> object:

@@ -16,14 +16,17 @@ from typing import Any
 from gpud._wire import origins
 from gpud._wire.fingerprints import fingerprint, is_fixed
 
-#: After a short call, what earlier calls left is looked at no more often than this, in seconds.
-_INTERVAL = 0.002
+#: Looking at more parts than this takes longer than a short call, so it is not done after each.
+_FEW_PARTS = 50
+_INTERVAL_SECONDS = 0.05
 
 
 class _Watch:
     def __init__(self, name: str, get: Callable[[], object]) -> None:
         self.name, self.get = name, get
         self._before = fingerprint(get(), modes=False).parts
+        # A model is one part, which lists its parameters.
+        self.size = sum(len(each) if type(each) is list else 1 for each in self._before)
 
     def has_changed(self) -> bool:
         value = self.get()
@@ -65,7 +68,8 @@ class Copies:
             with contextlib.suppress(TypeError):
                 watch.get = weakref.ref(watch.get())
                 self._lasting[watch.name] = watch
-        if self._lasting and time.monotonic() - self._looked > _INTERVAL:
+        is_cheap = sum(watch.size for watch in self._lasting.values()) <= _FEW_PARTS
+        if self._lasting and (is_cheap or time.monotonic() - self._looked > _INTERVAL_SECONDS):
             names += [name for name, watch in self._lasting.items() if watch.has_changed()]
             self._lasting = {
                 n: w for n, w in self._lasting.items() if n not in names and w.get() is not None
