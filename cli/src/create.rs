@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use gpud_client::{Error, Fault, Target, v1 as pb};
+use gpud_client::{Error, Fault, v1 as pb};
 use gpud_wire::paths;
 
 use crate::files::Scratch;
@@ -67,9 +67,8 @@ pub struct Options {
     json: bool,
 }
 
-pub async fn run(target: &Target, options: Options) -> Result<ExitCode, Fault> {
+pub async fn run(scratch: &Scratch, options: Options) -> Result<ExitCode, Fault> {
     let python = interpreter(options.python.as_deref())?;
-    let scratch = Scratch::open(target, "gpud create").await?;
     let (file, entry) = split(&options.model);
     let source = scratch.handle(file).await?;
     let weights = match &options.weights {

@@ -19,9 +19,17 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    pub async fn open(target: &Target, label: &str) -> Result<Self, Fault> {
+    /// Runs a command, and returns once its uploads have been released.
+    pub async fn during(
+        target: &Target,
+        label: &str,
+        command: impl AsyncFnOnce(&Self) -> Result<ExitCode, Fault>,
+    ) -> Result<ExitCode, Fault> {
         let client = Client::connect(target).await?;
-        Ok(Self { session: client.session(label).await?, client })
+        let scratch = Self { session: client.session(label).await?, client };
+        let result = command(&scratch).await;
+        let _ = scratch.session.close().await;
+        result
     }
 
     pub async fn handle(&self, path_or_id: &Path) -> Result<Handle, Fault> {

@@ -19,6 +19,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use gpud_client::{Fault, Target};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::files::Scratch;
+
 /// Train in a worker, destroy it, and get every byte of GPU memory back.
 #[derive(Parser)]
 #[command(name = "gpud", version)]
@@ -181,11 +183,31 @@ fn run(Arguments { socket, command }: Arguments) -> Result<ExitCode, Fault> {
         }
         Command::Rm { ids, json } => block_on(files::remove(&target()?, &ids, json)),
         Command::Handles { json } => block_on(files::list(&target()?, json)),
-        Command::Create(options) => block_on(create::run(&target()?, options)),
-        Command::Train(options) => until_signalled(model::train(&target()?, options)),
-        Command::Evaluate(options) => block_on(model::evaluate(&target()?, options)),
-        Command::Predict(options) => until_signalled(model::predict(&target()?, options)),
-        Command::Export(options) => until_signalled(model::export(&target()?, options)),
+        Command::Create(options) => {
+            block_on(Scratch::during(&target()?, "gpud create", async |s| {
+                create::run(s, options).await
+            }))
+        }
+        Command::Train(options) => {
+            until_signalled(Scratch::during(&target()?, "gpud train", async |s| {
+                model::train(s, options).await
+            }))
+        }
+        Command::Evaluate(options) => {
+            block_on(Scratch::during(&target()?, "gpud evaluate", async |s| {
+                model::evaluate(s, options).await
+            }))
+        }
+        Command::Predict(options) => {
+            until_signalled(Scratch::during(&target()?, "gpud predict", async |s| {
+                model::predict(s, options).await
+            }))
+        }
+        Command::Export(options) => {
+            until_signalled(Scratch::during(&target()?, "gpud export", async |s| {
+                model::export(s, options).await
+            }))
+        }
         Command::Run(options) => block_on(run::run(&target()?, options)),
         Command::Logs { learner, follow } => block_on(commands::logs(&target()?, &learner, follow)),
         Command::Doctor { device, json } => block_on(doctor::run(&target()?, device, json)),

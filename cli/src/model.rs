@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use futures_util::TryStreamExt;
-use gpud_client::{Fault, Handle, Learner, Length, Plan, Target, v1 as pb};
+use gpud_client::{Fault, Handle, Learner, Length, Plan, v1 as pb};
 
 use crate::files::{self, Destination, Scratch};
 use crate::progress::{self, Display};
@@ -121,12 +121,12 @@ impl Examples {
     }
 }
 
-pub async fn train(target: &Target, options: Train) -> Result<ExitCode, Fault> {
-    let (scratch, examples) = (Scratch::open(target, "gpud train").await?, &options.examples);
-    let (learner, data) = examples.open(&scratch).await?;
+pub async fn train(scratch: &Scratch, options: Train) -> Result<ExitCode, Fault> {
+    let examples = &options.examples;
+    let (learner, data) = examples.open(scratch).await?;
     let validation = match &options.valid {
         Some(file) => {
-            Some(examples.data(&scratch, file, options.valid_targets_from.as_deref()).await?)
+            Some(examples.data(scratch, file, options.valid_targets_from.as_deref()).await?)
         }
         None => None,
     };
@@ -146,8 +146,8 @@ pub async fn train(target: &Target, options: Train) -> Result<ExitCode, Fault> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub async fn evaluate(target: &Target, options: Examples) -> Result<ExitCode, Fault> {
-    let (learner, data) = options.open(&Scratch::open(target, "gpud evaluate").await?).await?;
+pub async fn evaluate(scratch: &Scratch, options: Examples) -> Result<ExitCode, Fault> {
+    let (learner, data) = options.open(scratch).await?;
     let metrics = learner.evaluate(data).await?;
     say(match options.inputs.json {
         true => render::json(&metrics),
@@ -157,25 +157,23 @@ pub async fn evaluate(target: &Target, options: Examples) -> Result<ExitCode, Fa
 }
 
 pub async fn predict(
-    target: &Target,
+    scratch: &Scratch,
     Predict { inputs, output }: Predict,
 ) -> Result<ExitCode, Fault> {
-    let scratch = Scratch::open(target, "gpud predict").await?;
-    let learner = inputs.learner(&scratch).await?;
+    let learner = inputs.learner(scratch).await?;
     let make = async |learner: Learner| {
-        Ok(learner.predict(inputs.data(&scratch, &inputs.data).await?).await?)
+        Ok(learner.predict(inputs.data(scratch, &inputs.data).await?).await?)
     };
-    produce(&scratch, learner, output, inputs.json, make).await
+    produce(scratch, learner, output, inputs.json, make).await
 }
 
-pub async fn export(target: &Target, options: Export) -> Result<ExitCode, Fault> {
-    let scratch = Scratch::open(target, "gpud export").await?;
+pub async fn export(scratch: &Scratch, options: Export) -> Result<ExitCode, Fault> {
     let learner = scratch.client.find_learner(&options.learner).await?;
     let make = async |learner: Learner| match options.optimizer_state {
         true => Ok(learner.checkpoint().await?),
         false => Ok(learner.export().await?),
     };
-    produce(&scratch, learner, options.output.clone(), options.json, make).await
+    produce(scratch, learner, options.output.clone(), options.json, make).await
 }
 
 /// Makes a result, and writes it to `output` or keeps it.

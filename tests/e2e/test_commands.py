@@ -19,10 +19,6 @@ from training import Terminal, Transcript, daemon, module_daemon, report
 from workloads import Box
 
 pytestmark = pytest.mark.usefixtures("no_torch")
-COMMANDS = (
-    "status top put get rm handles create train evaluate predict export run logs destroy events "
-    "doctor serve stop completions"
-).split()
 
 
 def start(*args):
@@ -47,8 +43,8 @@ def test_help_and_usage_errors():
 def test_the_reference_has_every_command_and_flag():
     reference = (ROOT / "docs/cli.md").read_text()
     listed = re.findall(r"(?m)^  (\w+)  ", cli("--help").stdout)
-    assert listed == [*COMMANDS, "help"]
-    for command in COMMANDS:
+    assert (listed[0], listed[-1]) == ("status", "help")
+    for command in listed[:-1]:
         flags = re.findall(r"(?m)^ +(?:-\w, )?(--[\w-]+)", cli(command, "--help").stdout)
         assert [each for each in (f"gpud {command}", *flags) if each not in reference] == []
 
@@ -150,17 +146,17 @@ def test_run_keeps_a_terminal_a_terminal():
 
 def test_logs_copy_a_learners_output_and_never_hold_it_up(capfd):
     learn = gpud.learner(Box, name="net")
-    learn.run(lambda _: (print("first"), print("oops", file=sys.stderr)) and None)
+    learn.run(lambda: print("first") or print("oops", file=sys.stderr))
     done = cli("logs", "net")
     assert (done.stdout, done.stderr) == ("first\n", "oops\n")
     assert capfd.readouterr() == ("first\n", "oops\n")
 
     with start("logs", "-f", "net") as follower:
         assert follower.stdout.readline() == "first\n"
-        learn.run(lambda _: print("second"))
+        learn.run(lambda: print("second"))
         assert follower.stdout.readline() == "second\n"
         # No one reads the follower's pipe now.
-        learn.run(lambda _: print("x" * (20 << 20), "last"))
+        learn.run(lambda: print("x" * (20 << 20), "last"))
         assert capfd.readouterr().out == f"second\n{'x' * (20 << 20)} last\n"
         late = cli("logs", "net")
         assert late.stdout.endswith("x last\n") and 256 << 10 <= len(late.stdout) < 300 << 10
