@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 export UV_SYSTEM_CERTS ?= 1
 UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: demo test lint wheel install develop clean
+.PHONY: demo test test-newest-torch lint wheel install develop clean
 
 demo: $(VENV)/.demo install
 	$(BIN)/python examples/cross_validation.py
@@ -14,6 +14,14 @@ demo: $(VENV)/.demo install
 test: $(VENV)/.dev install
 	cargo test --locked --workspace
 	$(BIN)/pytest --timeout 300
+
+# fastai holds the main environment to an older torch.
+test-newest-torch: wheel
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-newest
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)-newest --upgrade \
+		--reinstall-package gpud dist/*.whl torch jax matplotlib psutil pytest pytest-timeout scikit-learn
+	$(VENV)-newest/bin/pytest --timeout 300 \
+		$(patsubst %,tests/e2e/test_%.py,values handles proxies failures workers like_local)
 
 lint: $(VENV)/.dev
 	cargo fmt --all --check

@@ -59,6 +59,12 @@ def test_fastai(tmp_path):
         @patch
         def size(self: Learner): return len(self.dls.train_ds)
 
+        class Tag(str): pass
+
+        @ToTensor
+        def encodes(self, x: Tag): return "dispatched"
+
+        assert gpud.apply(learn, lambda _: ToTensor()(Tag())) == "dispatched"
         defaults.lr = 0.123
         learn.add_cb(Count())
         learn.opt.hypers[0]["lr"] = 0.5
@@ -86,7 +92,8 @@ def test_fastai(tmp_path):
         frame["y"] = frame.x > 0.5
 
         def tabular():
-            dls = TabularDataLoaders.from_df(frame, y_names="y", cont_names=["x"], cat_names=[], y_block=CategoryBlock, bs=16)
+            columns = {"y_names": "y", "cont_names": ["x"], "cat_names": []}
+            dls = TabularDataLoaders.from_df(frame, **columns, y_block=CategoryBlock, bs=16)
             return tabular_learner(dls, layers=[8])
 
         def language():

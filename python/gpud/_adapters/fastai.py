@@ -29,8 +29,7 @@ class Fastai(Adapter):
         loaders = getattr(sys.modules.get("fastai.data.core"), "DataLoaders", None)
         is_hidden = pickler.keep_devices and "GPUD_VISIBLE_DEVICES" in os.environ
         if is_hidden and loaders is not None and isinstance(obj, loaders):
-            make, arguments, state = object.__reduce_ex__(obj, 2)[:3]
-            return make, arguments, state, None, None, _fill_and_place
+            return *object.__reduce_ex__(obj, 2)[:3], None, None, _fill_and_place
         return NotImplemented
 
     def settings(self) -> dict[str, Any]:

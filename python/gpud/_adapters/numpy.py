@@ -34,7 +34,7 @@ class _Generator:
     def set(self, state: Any) -> None:
         state = pickle.loads(state)
         if np.random.get_state(legacy=False)["bit_generator"] != state["bit_generator"]:
-            np.random.set_bit_generator(getattr(np.random, state["bit_generator"])())
+            vars(np.random)["set_bit_generator"](getattr(np.random, state["bit_generator"])())
         np.random.set_state(state)
 
     def seed(self, seed: int) -> None:

@@ -47,7 +47,7 @@ class Launch:
                 learner.destroy()
             return learner.load(learner.exchange(self._request))
         except BaseException:
-            self.receipt = self.learner and self.learner.destroy()
+            self.receipt = None if self.learner is None else self.learner.destroy()
             raise
         finally:
             self._context.end_turn(self._follows)

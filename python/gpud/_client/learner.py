@@ -43,10 +43,10 @@ class Learner(Handles):
             # With no socket it has died already, and a closed one leads a call to the cause.
             self.line = Line(fds[0].into_socket() if fds else datagrams.pair()[0])
             self.line.on_frame = functools.partial(_on_frame, weakref.ref(self))
-            if facts.get("kept"):
-                self._finalizer = weakref.finalize(self, self.line.hang_up)
-            else:
-                self._finalizer = weakref.finalize(self, self._session.notify, "destroy", self.id)
+            destroy = functools.partial(self._session.notify, "destroy", self.id)
+            self._finalizer = weakref.finalize(
+                self, self.line.hang_up if facts.get("kept") else destroy
+            )
             self._finalizer.atexit = False
         idle_output.watch(self.line)
 
@@ -215,7 +215,8 @@ def _on_frame(reference: weakref.ref[Learner], frame: Frame) -> None:
     if frame.kind == frames.CALLBACK:
         learner._answer(frame)
     else:
-        notices.take(*pickling.load(frame.body, learner), learner._context)
+        topic, value = pickling.load(frame.body, learner)
+        notices.take(topic, value, learner._context)
 
 
 def _forget_copies(reference: weakref.ref[Learner]) -> bool:

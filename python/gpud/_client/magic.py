@@ -43,7 +43,10 @@ def _is_definition(value: object) -> bool:
 def load_ipython_extension(shell: Any) -> None:
     def gpud(line: str, cell: str | None = None) -> object:
         """%%gpud NAME [-i x] [-o y] runs a cell in a learner; %gpud status; %gpud destroy NAME"""
-        return _line(shlex.split(line)) if cell is None else _cell(shell, shlex.split(line), cell)
+        if cell is None:
+            return _line(shlex.split(line))
+        _cell(shell, shlex.split(line), cell)
+        return None
 
     shell.register_magic_function(gpud, "line_cell")
 

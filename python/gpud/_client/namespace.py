@@ -102,7 +102,8 @@ class Shipment:
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         make, arguments, state, _, _, fill = reduced
-        name = definition.__qualname__ if main.get(definition.__qualname__) is definition else None
+        own_name = definition.__qualname__
+        name = own_name if main.get(own_name) is definition else None
         if name is not None and not isinstance(definition, type):
             self._namespace._functions[id(definition)] = definition
             make, arguments = definitions.function, ((PROCESS, id(definition)), make, arguments)

@@ -40,7 +40,7 @@ def _is_table(value: object) -> bool:
 
 def _entries(table: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     """Each function in a singledispatch or plum table, with the arguments that register it."""
-    if type(table) is types.FunctionType:
+    if hasattr(table, "registry"):
         yield from ((function, (cls, function)) for cls, function in table.registry.items())
     else:
         yield from ((entry[0], entry) for entry in (*table._resolved, *table._pending))

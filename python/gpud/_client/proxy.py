@@ -191,7 +191,7 @@ def _forward(name: str) -> Callable[..., Any]:
         state = self._gpud_state
         if name == "__getitem__":
             return state.peer.read(
-                state.lease, ("item", *args), "method", state.key, name, args, {}
+                state.lease, ("item", args[0]), "method", state.key, name, args, {}
             )
         return state.peer.call("method", state.key, name, args, kwargs)
 

@@ -89,7 +89,8 @@ class Copies:
         return bool(self._copies)
 
     def follow(self, value: object, owner: Lease, path: tuple[Step, ...]) -> None:
-        pending, seen = collections.deque([(value, path)]), set()
+        pending = collections.deque([(value, path)])
+        seen: set[int] = set()
         while pending and len(seen) < _MOST_PARTS:
             each, path = pending.popleft()
             if type(each) in _SCALARS or isinstance(each, Proxy) or id(each) in seen:

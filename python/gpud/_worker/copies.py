@@ -82,9 +82,8 @@ def _inputs(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[tuple[str, object]]:
     if args:
-        code = getattr(
-            function.__init__ if isinstance(function, type) else function, "__code__", None
-        )
+        maker: Any = function
+        code = getattr(maker.__init__ if isinstance(function, type) else function, "__code__", None)
         names = code.co_varnames[: code.co_argcount] if isinstance(code, types.CodeType) else ()
         names = names[not inspect.isfunction(function) :]
         for index, each in enumerate(args):

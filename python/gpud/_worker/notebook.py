@@ -28,7 +28,9 @@ _BaseComm: Any = comm.base_comm.BaseComm
 
 class _Publisher(_DisplayPublisher):  # type: ignore[misc]
     def publish(self, data: Any, metadata: Any = None, source: Any = None, **more: Any) -> None:
-        options = {name: more[name] for name in ("transient", "update") if name in more}
+        options: dict[str, Any] = {
+            name: more[name] for name in ("transient", "update") if name in more
+        }
         notices.send("display", ("publish", {"data": data, "metadata": metadata, **options}))
 
     def clear_output(self, wait: bool = False) -> None:
@@ -82,6 +84,8 @@ def _install() -> Any:
         config=config, user_module=sys.modules["__main__"], display_pub_class=_Publisher
     )
     sys.excepthook, sys.path[:] = hook, path
+    # This makes `get_ipython` a built-in, as it is while a cell runs.
+    made.builtin_trap.activate()
     # Inline figures are shown when a cell ends, which for a worker is when a call does.
     context.after_call.append(lambda: made.events.trigger("post_execute"))
     return made
