@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import threading
-import zlib
 from pathlib import Path
 
 import gpud
@@ -32,20 +31,20 @@ def test_a_handle_comes_back_as_it_went(api, size):
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 8 << 30, reason="needs 8 GiB of memory")
+@pytest.mark.timeout(300)
 def test_nothing_breaks_at_4_gib(api):
-    block, sent = os.urandom(3 * MIB), 0
+    block, count = os.urandom(MIB - 8), 4097
 
-    def pieces():
-        nonlocal sent
-        for number in range(1366):
-            sent = zlib.adler32(data := number.to_bytes(8, "little") + block, sent)
-            yield api.pb.UploadRequest(session=api.session, data=data, last=number == 1365)
+    def piece(number):
+        return number.to_bytes(8, "little") + block
 
-    handle, received = api.stub.UploadHandle(pieces()), 0
-    for chunk in api.stub.DownloadHandle(api.pb.HandleRequest(handle=handle.id)):
-        received = zlib.adler32(chunk.data, received)
-    assert handle.nbytes == 1366 * (3 * MIB + 8) > 4 << 30
-    assert received == sent
+    handle = api.stub.UploadHandle(
+        api.pb.UploadRequest(session=api.session, data=piece(number), last=number == count - 1)
+        for number in range(count)
+    )
+    chunks = api.stub.DownloadHandle(api.pb.HandleRequest(handle=handle.id))
+    assert handle.nbytes == count * MIB > 4 << 30
+    assert [chunk.data == piece(number) for number, chunk in enumerate(chunks)] == [True] * count
 
 
 def test_a_broken_upload_makes_no_handle(api):

@@ -13,6 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cloudpickle
 import gpud
 import numpy as np
 import pytest
@@ -241,6 +242,31 @@ def test_weights_from_the_safetensors_library_predict_as_they_do_locally():
     torch.testing.assert_close(torch.tensor(np.load("preds.npy")), expected)
 
 
+ODD = """\
+from torch import nn
+
+def tied():
+    first, second = nn.Linear(6, 6), nn.Linear(6, 6)
+    second.weight = first.weight
+    print("built")
+    return nn.Sequential(first, second, nn.LazyLinear(3))
+"""
+
+
+def test_tied_and_lazy_layers_load_train_and_print():
+    Path("odd.py").write_text(ODD)
+    create("--seed", 0, model="odd.py:tied")
+    assert len(train("net", "--data", "data.npz")) == 2
+    assert cli("logs", "net").stdout == "built\n"
+    cli("export", "net", "-o", "whole")
+    expected = report("evaluate", "net", "--data", "data.npz")
+    weights = safetensors.torch.load_file("whole")
+    del weights["1.weight"]
+    safetensors.torch.save_file(weights, "deduplicated")
+    create("--weights", "deduplicated", model="odd.py:tied")
+    assert report("evaluate", "net", "--data", "data.npz") == expected
+
+
 def test_a_session_at_the_command_line():
     gpud = Transcript("session")
     data = gpud("put", "data.npz")
@@ -356,12 +382,19 @@ def test_bad_models_are_named_and_leave_other_learners_alone():
     assert len(train("other", "--data", "data.npz")) == 2
 
 
-def test_an_interpreter_that_lacks_gpud_is_named(monkeypatch):
+def test_an_interpreter_that_lacks_gpud_or_torch_is_named(monkeypatch):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     done = cli("create", "net", "--model", "net.py", "--python", "bare/bin/python", check=False)
     assert "No module named 'gpud'" in done.stderr
     assert "gpud is installed for that interpreter" in done.stderr
+
+    Path("some").mkdir()
+    for package in (gpud, cloudpickle):
+        Path("some", package.__name__).symlink_to(package.__path__[0])
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("some"))
+    done = cli("create", "net", "--model", "net.py", "--python", "bare/bin/python", check=False)
+    assert "bare/bin/python cannot import torch" in done.stderr
 
 
 def test_failures_have_their_own_codes_and_only_a_death_ends_the_learner(api):

@@ -156,10 +156,10 @@ pub enum ToWorker {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 pub enum FromJob {
-    /// A step was taken.
+    /// Steps were taken.
     Progress {
-        /// The `Progress`.
-        progress: serde_json::Value,
+        /// A list with the `Progress` of each.
+        steps: serde_json::Value,
     },
     /// The job is done. If it made a file, that is the sealed memfd in this message.
     Done {

@@ -31,7 +31,7 @@ pub struct Job {
 }
 
 pub enum Report {
-    Progress(pb::Progress),
+    Progress(Vec<pb::Progress>),
     Done(serde_json::Value, Option<OwnedFd>),
 }
 
@@ -95,7 +95,7 @@ impl Job {
             fault = why_ended(self.view.clone(), Code::Aborted) => return Err(fault),
         };
         match received.map_err(garbled)? {
-            Some((FromJob::Progress { progress }, _)) => Ok(Report::Progress(parse(progress)?)),
+            Some((FromJob::Progress { steps }, _)) => Ok(Report::Progress(parse(steps)?)),
             Some((FromJob::Done { result }, mut fds)) => Ok(Report::Done(result, fds.pop())),
             Some((FromJob::Failed { fault }, _)) => Err(parse(fault)?),
             None => {

@@ -163,11 +163,13 @@ async fn relay(
     reader: &mpsc::Sender<Result<pb::Progress, Status>>,
 ) -> Result<Option<pb::Progress>, Fault> {
     let mut last = None;
-    while let Report::Progress(progress) = job.next().await? {
-        if progress.steps_done == progress.steps_total {
-            last = Some(progress);
-        } else if progress.epoch_loss.is_some() || reader.capacity() > BACKLOG / 2 {
-            let _ = reader.try_send(Ok(progress));
+    while let Report::Progress(steps) = job.next().await? {
+        for progress in steps {
+            if progress.steps_done == progress.steps_total {
+                last = Some(progress);
+            } else if progress.epoch_loss.is_some() || reader.capacity() > BACKLOG / 2 {
+                let _ = reader.try_send(Ok(progress));
+            }
         }
     }
     Ok(last)

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import os
 import select
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -14,6 +15,9 @@ from gpud._wire import channel, memory
 from gpud._wire.datagrams import Fd
 
 _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
+#: Fast steps are reported together. Waking the daemon and its client for each one would take
+#: processors from training.
+_REPORT_SECONDS = 0.05
 
 
 class Cancelled(BaseException):
@@ -59,6 +63,8 @@ class Job:
         self._sock = fds[0].into_socket()
         self._hangup = select.poll()
         self._hangup.register(self._sock, select.POLLIN)
+        self._unreported: list[dict[str, Any]] = []
+        self._report_due = 0.0
 
     def check(self) -> None:
         """Raises if the caller has gone. The daemon never writes, so any event means that."""
@@ -66,16 +72,25 @@ class Job:
             raise Cancelled
 
     def report(self, progress: dict[str, Any]) -> None:
-        self._send({"op": "progress", "progress": progress})
+        self._unreported.append(progress)
+        if time.monotonic() >= self._report_due:
+            self._flush()
 
     def finish(self, result: object, file: Fd | None) -> None:
+        self._flush()
         self._send({"op": "done", "result": result}, [file] if file else [])
 
     def fail(self, fault: dict[str, Any]) -> None:
+        self._flush()
         self._send({"op": "failed", "fault": fault})
 
     def close(self) -> None:
         self._sock.close()
+
+    def _flush(self) -> None:
+        if self._unreported:
+            self._send({"op": "progress", "steps": self._unreported})
+        self._unreported, self._report_due = [], time.monotonic() + _REPORT_SECONDS
 
     def _send(self, message: object, fds: Iterable[Fd] = ()) -> None:
         # A caller that has gone is noticed at the next step boundary.
