@@ -143,10 +143,8 @@ def test_lightning(tmp_path):
         example="lightning",
         tmp_path=tmp_path,
     )
-    kinds = [
-        [sorted(out.get("data", ())) for out in cells[at].outputs if "data" in out] for at in (1, 3)
-    ]
-    assert kinds[0] == kinds[1] != []
+    for cell in (cells[1], cells[3]):
+        assert len(shown(cell, "application/vnd.jupyter.widget-view+json")) == 1
     assert "Trainable params" in text(cells[1])
     assert text(cells[2]).startswith("Classifier(")
     assert widgets(book)
@@ -218,6 +216,10 @@ def test_cells_behave_as_local_ones(tmp_path, no_torch):
         gpud.apply(learn, fit, os.getpid())
         """,
         "learn['weights']",
+        """
+        import matplotlib.pyplot as plt
+        gpud.isolated(lambda: plt.plot([1]) and get_ipython() is not None)()
+        """,
         tmp_path=tmp_path,
         allow_errors=True,
     )
@@ -231,3 +233,4 @@ def test_cells_behave_as_local_ones(tmp_path, no_torch):
     assert text(cells[7]) == "True\n<gpud learner 'table': dict, on cpu>"
     assert text(cells[8]).endswith("verified")
     assert (cells[9].outputs[0].ename, text(cells[10])) == ("KeyboardInterrupt", "'kept'")
+    assert (len(shown(cells[11], "image/png")), text(cells[11])[-4:]) == (1, "True")

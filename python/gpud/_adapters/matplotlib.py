@@ -14,16 +14,16 @@ class Matplotlib(Adapter):
     def settings(self) -> dict[str, Any]:
         # As a plain dict: asking RcParams for the backend would choose one.
         params = dict(dict.items(sys.modules["matplotlib"].rcParams))
-        if not isinstance(params["backend"], str):
-            del params["backend"]
+        del params["backend"]
         return params
 
     def apply_settings(self, changed: dict[str, Any]) -> None:
         matplotlib = sys.modules["matplotlib"]
-        if "inline" in changed.get("backend", ""):
-            # It sets a style of its own when it starts, which must not come after the caller's.
-            __import__("matplotlib.pyplot").pyplot.switch_backend(changed["backend"])
-        dict.update(matplotlib.rcParams, {k: v for k, v in changed.items() if k != "backend"})
+        backend = dict.get(matplotlib.rcParams, "backend")
+        if changed.get("interactive") and "inline" in str(backend):
+            # It has started in the caller. Starting sets a style, which must not undo the caller's.
+            __import__("matplotlib.pyplot").pyplot.switch_backend(backend)
+        dict.update(matplotlib.rcParams, changed)
 
 
 ADAPTER = Matplotlib()

@@ -119,6 +119,8 @@ class Shipment:
 
     def _is_news(self, name: str, value: object) -> bool:
         """Sending a global that has not changed would undo what the worker has done to it."""
+        if name == "get_ipython":  # the worker has a shell of its own
+            return False
         sent = self._namespace._globals.get(name)
         is_known = sent is not None and (sent.state is None or sent.state.is_exact)
         if name in self._ahead or (sent is not None and is_known and sent.is_current(value)):

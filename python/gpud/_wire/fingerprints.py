@@ -7,6 +7,7 @@ import types
 from typing import Any, NamedTuple
 
 from gpud import _adapters
+from gpud._wire import definitions
 
 #: A larger value is only partly looked at, since this runs before or after calls.
 _MOST_PARTS = 2000
@@ -68,6 +69,7 @@ def _members(value: Any) -> Any:
         cls.__module__ in ("__main__", "argparse")
         or cls is types.SimpleNamespace
         or "<locals>" in cls.__qualname__
+        or id(cls) in definitions.arrived
     ):
         return getattr(value, "__dict__", {}).values()
     return None

@@ -68,9 +68,9 @@ class Operations:
         return Pickler().pickle(_Root(self.objects.reference(self._root[0]))).pack()
 
     def run(self, function: Callable[..., object], args: Arguments, kwargs: Keywords) -> Payload:
-        result = self._call(function, args, kwargs)
+        payload = self._pickle(self._call(function, args, kwargs), "result").parts.pack()
         self.after_run()
-        return self._pickle(result, "result").parts.pack()
+        return payload
 
     def apply(self, key: int, function: Any, args: Arguments, kwargs: Keywords) -> Payload:
         return self._export(self._call(function, (self.objects.get(key), *args), kwargs))

@@ -11,7 +11,6 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from gpud import _adapters
@@ -21,8 +20,6 @@ from gpud._worker.caller import Caller
 
 #: The header of the notebook cell that is calling, if one is.
 cell: dict[str, Any] | None = None
-#: What to do at the end of every call.
-after_call: list[Callable[[], None]] = []
 
 
 class _Forwarder(logging.Handler):

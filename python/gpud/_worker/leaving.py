@@ -1,4 +1,4 @@
-"""What the exit of a process would have done, and a kill does not."""
+"""What the end of a cell or of a process would have done, and a reply or a kill does not."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from gpud._worker import notices
 
 _PATIENCE_SECONDS = 30
 _hooks_at_start = 0
+#: What to do at the end of every call, as at the end of a cell.
+after_call: list[Callable[[], None]] = []
 
 
 def install() -> None:
@@ -56,5 +58,8 @@ def finish_background_work() -> None:
             f"gpud: after {_PATIENCE_SECONDS} s these threads are ended unfinished: {names}",
             file=sys.stderr,
         )
+    # Before the hooks, one of which closes matplotlib's figures.
+    while after_call:
+        after_call.pop()()
     if atexit._ncallbacks() != _hooks_at_start:
         atexit._run_exitfuncs()

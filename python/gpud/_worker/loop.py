@@ -170,7 +170,7 @@ def _catch_up(client: Caller) -> None:
 def _report_effects(client: Caller) -> None:
     """Tells the client what a call did besides its result. None of it may cost the reply."""
     try:
-        for action in context.after_call:
+        for action in leaving.after_call:
             action()
         if client.stream is not None and (states := client.stream.news()):
             notices.send("random", states)

@@ -9,7 +9,7 @@ import importlib
 import sys
 from typing import Any
 
-from gpud._worker import context, notices
+from gpud._worker import context, leaving, notices
 
 # They are there, since the client is a kernel, but gpud does not depend on them.
 comm, displaypub, interactiveshell, _ = (
@@ -87,7 +87,7 @@ def _install() -> Any:
     # This makes `get_ipython` a built-in, as it is while a cell runs.
     made.builtin_trap.activate()
     # Inline figures are shown when a cell ends, which for a worker is when a call does.
-    context.after_call.append(lambda: made.events.trigger("post_execute"))
+    leaving.after_call.append(lambda: made.events.trigger("post_execute"))
     return made
 
 
