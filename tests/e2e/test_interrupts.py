@@ -132,3 +132,16 @@ except KeyboardInterrupt:
     print(learn.echo("kept"))
 """
     assert finish(interrupted(source, fifo)[0]) == "kept\n"
+
+
+def test_random_numbers_go_on_from_where_an_interrupted_call_stopped(fifo):
+    source = """
+import random
+random.seed(0); expected = [random.random() for _ in range(2)]
+random.seed(0)
+try:
+    learn.run(lambda: (random.random(), sleep_for_ever(fifo)))
+except KeyboardInterrupt:
+    print(learn.run(lambda: random.random()) == expected[1])
+"""
+    assert finish(interrupted(source, fifo)[0]) == "True\n"

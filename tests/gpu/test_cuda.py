@@ -166,3 +166,20 @@ def test_a_smaller_retry_works_while_the_out_of_memory_error_is_kept():
             gpud.apply(learn, step, 0.6)
         assert gpud.apply(learn, step, 0.3) > 0
         assert "out of memory" in str(kept.value)
+
+
+def test_cudas_random_stream_follows_the_caller():
+    draw = gpud.isolated(lambda count: [torch.rand(1, device="cuda").item() for _ in range(count)])
+    torch.manual_seed(0)
+    together = draw(2)
+    torch.manual_seed(0)
+    assert draw(1) + draw(1) == together
+    assert not torch.cuda.is_initialized()
+
+
+def test_a_client_that_hides_its_gpus_still_has_them_in_workers():
+    source = (
+        "import gpud; gpud.hide_gpus(); import torch\n"
+        "print(torch.cuda.is_available(), gpud.isolated(torch.cuda.is_available)())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", source], text=True) == "False True\n"

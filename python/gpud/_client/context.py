@@ -112,6 +112,9 @@ class Context:
         return found
 
     def _add_randomness(self, news: dict[str, Any], follows: bool) -> None:
+        # After an interrupted call, sending its states again would turn the worker's back.
+        if [earlier.pop("states") for earlier in self._unsent if "states" in earlier]:
+            self.stream.marks.clear()
         if follows != self._follows:
             news["follows"] = self._follows = follows
         if follows:
