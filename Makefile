@@ -13,7 +13,7 @@ demo: $(VENV)/.demo install
 
 test: $(VENV)/.dev install
 	cargo test --locked --workspace
-	$(BIN)/pytest --timeout 300
+	$(BIN)/pytest --timeout 300 --durations 10
 
 # fastai holds the main environment to an older torch.
 test-newest-torch: wheel
