@@ -183,3 +183,22 @@ def test_a_client_that_hides_its_gpus_still_has_them_in_workers():
         "print(torch.cuda.is_available(), gpud.isolated(torch.cuda.is_available)())"
     )
     assert subprocess.check_output([sys.executable, "-c", source], text=True) == "False True\n"
+
+
+def test_the_cli_trains_on_the_gpu(tmp_path, used_mib):
+    numpy = pytest.importorskip("numpy")
+
+    def cli(*args):
+        return subprocess.check_output([sys.executable, "-m", "gpud", *args], cwd=tmp_path)
+
+    y = numpy.arange(512) % 2
+    numpy.savez(tmp_path / "data.npz", x=numpy.random.randn(512, 8) + 4 * y[:, None] - 2, y=y)
+    (tmp_path / "net.py").write_text("import torch\nbuild = lambda: torch.nn.Linear(8, 2)")
+    baseline = used_mib()
+    cli("create", "net", "--model", "net.py:build", "--lr", "0.05", "--python", sys.executable)
+    cli("train", "net", "--data", "data.npz", "--epochs", "3")
+    cli("predict", "net", "--data", "data.npz", "-o", "out.npy")
+    assert (numpy.load(tmp_path / "out.npy").argmax(1) == y).mean() > 0.95
+    assert used_mib() > baseline + CONTEXT
+    cli("destroy", "net")
+    assert used_mib() <= baseline + NOISE
