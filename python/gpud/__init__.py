@@ -33,9 +33,9 @@ from gpud._errors import (
     NoSuchLearner,
     RemoteError,
     TransferError,
-    Warning,
     WorkerDied,
 )
+from gpud._errors import Warning as Warning  # a star import must not hide the built-in
 from gpud._version import __version__
 
 __all__ = [
@@ -59,7 +59,6 @@ __all__ = [
     "Status",
     "TransferError",
     "UnmanagedProcess",
-    "Warning",
     "WorkerDied",
     "__version__",
     "apply",

@@ -332,3 +332,32 @@ def test_a_kept_learner_outlives_its_session_and_is_found_again(serve, capsys):
     cli("destroy", "counter")
     with pytest.raises(gpud.NoSuchLearner):
         gpud.attach("counter")
+
+
+def test_a_global_that_cannot_follow_does_not_stop_later_calls(no_torch):
+    source = """
+        import gc, threading, warnings, workloads
+        class Unloadable:
+            def __reduce__(self): return int, ("x",)
+        data = 1
+        learn = gpud.learner(workloads.Box)
+        learn.run(lambda: data)
+        with warnings.catch_warnings(record=True) as seen:
+            for data in (threading.Lock(), gpud.share(2)):
+                getattr(data, "id", None) and data.release()
+                learn.echo(0)
+                data = 1
+                learn.run(lambda: data)
+        data = Unloadable()
+        try:
+            learn.echo(0)
+        except ValueError:
+            print(len(seen), learn.echo("alive"))
+
+        gc.disable()
+        pid = learn.run(lambda: learn.run(__import__("os").getpid))
+        del learn
+        import support
+        support.wait_for_exit(pid)
+    """
+    assert script(source) == "2 alive\n"

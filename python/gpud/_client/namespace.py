@@ -11,6 +11,7 @@ import os
 import types
 from typing import Any, NamedTuple
 
+from gpud._client.proxy import Method, Proxy
 from gpud._wire import definitions, origins
 from gpud._wire.fingerprints import Fingerprint, fingerprint, is_fixed
 from gpud._wire.patches import Patch
@@ -78,14 +79,19 @@ class Shipment:
         self._ahead: set[str] = set()
 
     def add(self, name: str, value: object) -> None:
-        self.globals[name] = _Sent.of(value)
+        # Holding a proxy here would keep its learner alive, and sending one again costs nothing.
+        if not isinstance(value, Proxy | Method):
+            self.globals[name] = _Sent.of(value)
 
     def next_message(self) -> None:
         self._ahead = set(self.globals)
 
-    def commit(self) -> None:
-        self._namespace._globals.update(self.globals)
-        self._namespace._classes.update(self._classes)
+    def commit(self, was_loaded: bool) -> None:
+        """What went ahead of the call counts even if it failed, or it would fail every call."""
+        names = self.globals if was_loaded else self._ahead
+        self._namespace._globals.update({name: self.globals[name] for name in names})
+        if was_loaded:
+            self._namespace._classes.update(self._classes)
 
     def define(self, definition: Any, pickler: Pickler) -> Any:
         """How to pickle a function or class of the notebook's. None for any other."""

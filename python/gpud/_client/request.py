@@ -10,7 +10,7 @@ from typing import Any
 from gpud._client import notebook
 from gpud._client.context import Context
 from gpud._client.namespace import Shipment
-from gpud._errors import TransferError, warn
+from gpud._errors import Error, TransferError, warn
 from gpud._wire import diagnosis, origins
 from gpud._wire.fingerprints import is_fixed
 from gpud._wire.objects import Objects
@@ -58,8 +58,7 @@ class Request:
 
     def arrived(self, was_loaded: bool) -> None:
         self._context.delivered()
-        if was_loaded:
-            self._shipment.commit()
+        self._shipment.commit(was_loaded)
 
     def abandon(self) -> None:
         """For a request that was never sent."""
@@ -79,7 +78,7 @@ class Request:
         for name, part in parts:
             try:
                 packed.append(self._pack(part, lambda: [(name, origins.main().get(name))]))  # noqa: B023
-            except TransferError as error:
+            except Error as error:
                 namespace.stop_following(name)
                 warn(f"your change to `{name}` does not reach {title}: {error}")
             else:
