@@ -15,7 +15,7 @@ from typing import TextIO
 
 from gpud._client.handle import Handles
 from gpud._errors import Error
-from gpud._wire import channel, frames
+from gpud._wire import channel, datagrams, frames
 from gpud._wire.datagrams import Fd
 from gpud._wire.frames import Frame
 from gpud._wire.payload import Payload
@@ -28,6 +28,7 @@ class HungUp(Exception):
 class Line:
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
+        datagrams.wake_for_signals(sock)
         #: Held by whoever reads the socket: a calling thread, or the one that prints idle output.
         self.lock = threading.RLock()
         self.in_call = False

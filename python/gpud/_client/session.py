@@ -47,6 +47,7 @@ class Session:
         """Yields the answer. What the request made is undone unless the block completes."""
         ours, theirs = datagrams.pair()
         with ours, self._using():
+            datagrams.wake_for_signals(ours)
             self._send({"op": op, **fields}, [theirs, attachment] if attachment else [theirs])
             theirs.close()
             answer, fds = channel.receive(ours)

@@ -9,6 +9,7 @@ import array
 import errno
 import os
 import socket
+import struct
 from collections.abc import Sequence
 
 #: The longest body that travels in a datagram. Longer ones travel in a memfd.
@@ -59,6 +60,14 @@ def pair() -> tuple[socket.socket, Fd]:
     return ours, Fd(theirs.detach())
 
 
+def wake_for_signals(sock: socket.socket) -> None:
+    """Makes `receive` return to Python now and then.
+
+    A Ctrl-C that lands just before the system call, or in another thread, would not interrupt it.
+    """
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 100_000))
+
+
 def send(sock: socket.socket, data: bytes, fds: Sequence[Fd] = (), flags: int = 0) -> None:
     if fds:
         numbers = array.array("i", [fd.fileno() for fd in fds])
@@ -74,6 +83,10 @@ def receive(sock: socket.socket, flags: int = 0) -> tuple[bytes, list[Fd]]:
             data, control, truncated, _ = sock.recvmsg(_CAPACITY, _FD_SPACE, flags | _CLOEXEC)
         except ConnectionResetError:
             # A peer that exits with unread messages causes one reset, ahead of its last words.
+            continue
+        except BlockingIOError:
+            if flags & DONTWAIT:
+                raise
             continue
         fds = [Fd(n) for *_, rights in control for n in array.array("i", rights)] if control else []
         if truncated & _CTRUNC:
