@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import sys
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -135,3 +137,18 @@ def _is_imported(package: str) -> bool:
 
 def for_module(module: str) -> Adapter:
     return _load(_MODULES[module.partition(".")[0]])
+
+
+def ruin(messages: Iterable[str]) -> str | None:
+    """The first line of the first of these errors after which the device is beyond use."""
+    for message in messages:
+        if any(adapter.context_is_ruined(message) for adapter in active()):
+            return message.strip().partition("\n")[0]
+    return None
+
+
+def free_memory() -> None:
+    """After running out of it, and once the failed call's frames are gone."""
+    gc.collect()
+    for adapter in active():
+        adapter.release_cache()

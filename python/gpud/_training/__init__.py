@@ -7,7 +7,6 @@ with pickle. This module imports neither torch nor numpy, so that it can report 
 from __future__ import annotations
 
 import contextlib
-import gc
 import importlib
 import os
 import sys
@@ -38,15 +37,12 @@ def run_job(root: list[object], order: dict[str, Any], fds: list[Fd]) -> str | N
                 os._exit(1)
             fault, messages = faults.describe(error), faults.messages(error)
         # Only now are the failed call's frames gone, and their tensors with them.
-        for message in messages:
-            if any(adapter.context_is_ruined(message) for adapter in _adapters.active()):
-                hint = "the CUDA context is ruined, so the learner has ended; create a new one"
-                job.fail(fault | {"code": faults.ABORTED, "hint": hint})
-                return message.strip().partition("\n")[0]
+        if (ruin := _adapters.ruin(messages)) is not None:
+            hint = "the CUDA context is ruined, so the learner has ended; create a new one"
+            job.fail(fault | {"code": faults.ABORTED, "hint": hint})
+            return ruin
         if fault["code"] == faults.RESOURCE_EXHAUSTED:
-            gc.collect()
-            for adapter in _adapters.active():
-                adapter.release_cache()
+            _adapters.free_memory()
         job.fail(fault)
         return None
 

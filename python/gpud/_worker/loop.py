@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import mmap
 import os
 import select
@@ -182,12 +181,9 @@ def _report_effects(client: Caller) -> None:
 
 def _recover(failure: failures.Failure) -> str | None:
     """Frees what a failed call held. Returns the first error if the device is beyond use."""
-    for link in reversed(failure.chain):
-        if any(adapter.context_is_ruined(link.message) for adapter in _adapters.active()):
-            return link.message.strip().partition("\n")[0]
+    if (ruin := _adapters.ruin(link.message for link in reversed(failure.chain))) is not None:
+        return ruin
     words = " ".join(link.type_name + link.message for link in failure.chain).lower()
     if any(sign in words for sign in ("memory", "alloc", "resource_exhausted")):
-        gc.collect()
-        for adapter in _adapters.active():
-            adapter.release_cache()
+        _adapters.free_memory()
     return None
