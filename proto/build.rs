@@ -1,3 +1,5 @@
+//! Generates the Rust types from the schema, with serde support.
+
 /// Enum fields, which prost stores as integers, and the module that writes each as a word in JSON.
 const ENUM_FIELDS: &[(&str, &str)] = &[
     ("OpenSessionRequest.tie", "tie"),

@@ -1,21 +1,12 @@
-//! The one `gpud` binary: commands and rendering, no policy.
+//! The `gpud` executable. It parses the command line and runs one command.
+//!
+//! Its layers, of which each imports only earlier ones, are `output`, `context`, then `commands`
+//! and `bridge` side by side, and this file.
 
-mod admission;
-mod batch_size;
 mod bridge;
 mod commands;
-mod config;
-mod create;
-mod doctor;
-mod files;
-mod install;
-mod model;
-mod progress;
-mod render;
-mod run;
-mod serve;
-mod top;
-mod usage;
+mod context;
+mod output;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -23,9 +14,14 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use gpud_client::{Fault, Target, v1};
 use gpud_worker::privileges::assume;
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::files::Scratch;
+use crate::commands::{
+    batch_size, config, create, daemon, doctor, handles, install, learners, model, run, serve, top,
+    usage,
+};
+use crate::context::files::Scratch;
+use crate::context::process::{block_on, ignore_scheduler_warnings, own_path, until_signalled};
+use crate::output::render;
 
 /// Train in a worker, destroy it, and get every byte of GPU memory back.
 #[derive(Parser)]
@@ -185,7 +181,7 @@ enum Command {
     /// Check a config file
     Config(config::Options),
     /// Install the systemd service
-    Install(install::Options),
+    Install(install::InstallOptions),
     /// Remove the systemd service
     Uninstall(install::Options),
     /// Print a shell's completion script
@@ -207,15 +203,15 @@ fn main() -> ExitCode {
     run(Arguments::parse()).unwrap_or_else(|fault| render::fail(&fault))
 }
 
-/// The roles in which the daemon runs this binary. They come before any parsing or runtime, because
-/// a keeper lives as long as its learner and should stay small.
+/// Runs a hidden subcommand that the daemon starts, if this is one. These come before argument
+/// parsing and the runtime, because a keeper lives as long as its learner and should stay small.
 fn helper() -> Option<std::io::Result<()>> {
     let mut words = std::env::args_os().skip(1).map(|word| word.into_string().unwrap_or_default());
     Some(match words.next()?.as_str() {
         "keeper" => assume()
             .and_then(|()| gpud_worker::keeper::run(words.next().and_then(|pid| pid.parse().ok()))),
         "launch" => assume().and_then(|()| gpud_worker::launch::run()),
-        "holder" => gpud_daemon::holder::run(),
+        "holder" => gpud_daemon::run_holder(),
         "probe" => gpud_worker::probe::run(
             std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|gpus| !gpus.is_empty()),
         ),
@@ -227,24 +223,26 @@ fn run(Arguments { socket, command }: Arguments) -> Result<ExitCode, Fault> {
     let target =
         || Ok(socket.as_ref().map_or_else(Target::from_env, Target::at)?.with_program(own_path()));
     match command.unwrap_or(Command::Status { json: false }) {
-        Command::Status { json } => block_on(commands::status(&target()?, json)),
+        Command::Status { json } => block_on(daemon::status(&target()?, json)),
         Command::Destroy { learner, reason, json, .. } => {
-            block_on(commands::destroy(&target()?, learner, reason, json))
+            block_on(learners::destroy(&target()?, learner, reason, json))
         }
-        Command::Park { learner, reason, device, json } => {
-            block_on(commands::park(&target()?, v1::ParkRequest { learner, reason, device }, json))
-        }
+        Command::Park { learner, reason, device, json } => block_on(learners::park(
+            &target()?,
+            v1::ParkRequest { learner, reason, device, lossless: false },
+            json,
+        )),
         Command::Drain { reason, cancel } => {
-            block_on(commands::drain(&target()?, v1::DrainRequest { drain: !cancel, reason }))
+            block_on(daemon::drain(&target()?, v1::DrainRequest { drain: !cancel, reason }))
         }
-        Command::Events { json } => block_on(commands::events(&target()?, json)),
+        Command::Events { json } => block_on(daemon::events(&target()?, json)),
         Command::Top => until_signalled(top::run(&target()?)),
-        Command::Put { file, json } => block_on(files::put(&target()?, &file, json)),
+        Command::Put { file, json } => block_on(handles::put(&target()?, &file, json)),
         Command::Get { id, output, json } => {
-            until_signalled(files::get(&target()?, &id, &output, json))
+            until_signalled(handles::get(&target()?, &id, &output, json))
         }
-        Command::Rm { ids, json } => block_on(files::remove(&target()?, &ids, json)),
-        Command::Handles { json } => block_on(files::list(&target()?, json)),
+        Command::Rm { ids, json } => block_on(handles::remove(&target()?, &ids, json)),
+        Command::Handles { json } => block_on(handles::list(&target()?, json)),
         Command::Create(options) => {
             block_on(Scratch::during(&target()?, "gpud create", async |s| {
                 create::run(s, options).await
@@ -271,7 +269,7 @@ fn run(Arguments { socket, command }: Arguments) -> Result<ExitCode, Fault> {
             }))
         }
         Command::Memory { learner, top, json } => {
-            block_on(commands::memory(&target()?, &learner, top, json))
+            block_on(learners::memory(&target()?, &learner, top, json))
         }
         Command::BatchSize(options) => batch_size::run(socket, options),
         Command::Usage(options) => block_on(usage::run(&target()?, options)),
@@ -279,9 +277,9 @@ fn run(Arguments { socket, command }: Arguments) -> Result<ExitCode, Fault> {
         Command::Install(options) => install::install(options),
         Command::Uninstall(options) => install::uninstall(options),
         Command::Run(options) => block_on(run::run(&target()?, options)),
-        Command::Logs { learner, follow } => block_on(commands::logs(&target()?, &learner, follow)),
+        Command::Logs { learner, follow } => block_on(learners::logs(&target()?, &learner, follow)),
         Command::Doctor { device, json } => block_on(doctor::run(&target()?, device, json)),
-        Command::Stop { json } => block_on(commands::stop(&target()?, json)),
+        Command::Stop { json } => block_on(daemon::stop(&target()?, json)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "gpud", &mut script);
@@ -290,52 +288,8 @@ fn run(Arguments { socket, command }: Arguments) -> Result<ExitCode, Fault> {
         }
         Command::Serve(options) => serve::run(socket, &options),
         Command::Bridge(options) => {
-            serve::ignore_warnings();
+            ignore_scheduler_warnings();
             block_on(bridge::run(target(), options))
         }
     }
-}
-
-/// This executable, by a path that works even if an upgrade has replaced the file.
-fn own_path() -> PathBuf {
-    std::env::current_exe()
-        .ok()
-        .filter(|path| path.exists())
-        .unwrap_or_else(|| format!("/proc/{}/exe", std::process::id()).into())
-}
-
-/// For work that has a draft file to remove or a terminal to restore: a signal drops it first.
-fn until_signalled(work: impl Future<Output = Result<ExitCode, Fault>>) -> Result<ExitCode, Fault> {
-    let heard = block_on(async {
-        let listen = |kind| signal(kind).map_err(|error| Fault::system("start", error));
-        let (mut interrupt, mut terminate) =
-            (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-        tokio::select! {
-            done = work => done.map(Ok),
-            _ = interrupt.recv() => Ok(Err(SignalKind::interrupt())),
-            _ = terminate.recv() => Ok(Err(SignalKind::terminate())),
-        }
-    })?;
-    Ok(heard.unwrap_or_else(|kind| die_of(kind.as_raw_value())))
-}
-
-/// A shell stops a loop or a script for Ctrl-C only if the command died of it.
-#[allow(unsafe_code)]
-fn die_of(signal: i32) -> ExitCode {
-    // SAFETY: the default disposition runs no code in this process.
-    unsafe {
-        nix::libc::signal(signal, nix::libc::SIG_DFL);
-        nix::libc::raise(signal);
-    }
-    ExitCode::from(128 + signal as u8)
-}
-
-fn block_on<T>(work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    let runtime = builder.enable_all().max_blocking_threads(8).build();
-    let runtime = runtime.map_err(|error| Fault::system("start", error))?;
-    let result = runtime.block_on(work);
-    // A thread that is stuck on a dying process's page tables must not hold up the exit.
-    runtime.shutdown_background();
-    result
 }

@@ -1,4 +1,4 @@
-//! Reaching a daemon, and starting one on demand.
+//! Connects to a daemon, and starts one if none is running.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -31,9 +31,8 @@ pub struct Client {
     pub(crate) socket: PathBuf,
     daemon: pb::Daemon,
     pub(crate) on_wait: OnWait,
-    pub(crate) spare: crate::descriptors::Spare,
     /// A copy of the connection's descriptor, to see a hang-up without making a call.
-    line: Arc<std::os::fd::OwnedFd>,
+    stream_copy: Arc<std::os::fd::OwnedFd>,
 }
 
 impl Client {
@@ -41,6 +40,7 @@ impl Client {
     pub async fn connect(target: &Target) -> Result<Self, Fault> {
         let began = Instant::now();
         loop {
+            let target = &target.current();
             match Self::connect_if_running(target).await {
                 Ok(Some(client)) => return Ok(client),
                 // The daemon may have been exiting just as we reached it.
@@ -57,7 +57,8 @@ impl Client {
                         "end that `gpud serve` process, and try again",
                     ));
                 }
-                // Someone else starts this daemon, and it has left learners for its successor.
+                // We may not start this daemon, but it has left learners, so it is probably being
+                // restarted.
                 Ok(None)
                     if began.elapsed() < RESTART
                         && target.has_orphans()
@@ -73,8 +74,19 @@ impl Client {
 
     /// Connects, or returns `None` if no daemon is listening.
     pub async fn connect_if_running(target: &Target) -> Result<Option<Self>, Fault> {
+        let chosen = target.current();
+        let client = Self::greet(&chosen).await?;
+        // A daemon that was still starting has only now recorded its mounts. If they are another
+        // container's, the target has changed.
+        match target.current() {
+            now if now.socket() == chosen.socket() => Ok(client),
+            now => Self::greet(&now).await,
+        }
+    }
+
+    async fn greet(target: &Target) -> Result<Option<Self>, Fault> {
         let Some(stream) = dial(target.socket()).await? else { return Ok(None) };
-        let line = rustix::io::fcntl_dupfd_cloexec(&stream, 0)
+        let stream_copy = rustix::io::fcntl_dupfd_cloexec(&stream, 0)
             .map_err(|error| Fault::system("connect", error))?;
         let stream = Mutex::new(Some(stream));
         let connector = tower::service_fn(move |_| {
@@ -95,11 +107,10 @@ impl Client {
                 .await?;
             Ok(Some(Self {
                 grpc,
-                spare: Default::default(),
                 socket: target.socket().into(),
                 daemon: daemon.into_inner(),
                 on_wait: OnWait::default(),
-                line: Arc::new(line),
+                stream_copy: Arc::new(stream_copy),
             }))
         };
         tokio::time::timeout(PATIENCE, hello).await.unwrap_or_else(|_| Err(silent(target.socket())))
@@ -112,7 +123,8 @@ impl Client {
 
     /// Whether the daemon has not hung up.
     pub fn is_connected(&self) -> bool {
-        poll(&mut [PollFd::new(&self.line, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(0)
+        poll(&mut [PollFd::new(&self.stream_copy, PollFlags::RDHUP)], Some(&Timespec::default()))
+            == Ok(0)
     }
 }
 
@@ -149,7 +161,8 @@ pub(crate) async fn dial(socket: &Path) -> Result<Option<UnixStream>, Fault> {
 /// Starts a daemon. Returns false if another holds the lock: it is starting too, or exiting.
 async fn start(target: &Target) -> Result<bool, Fault> {
     target.may_start()?;
-    let mut command = tokio::process::Command::new(&target.program);
+    let program = target.program()?;
+    let mut command = tokio::process::Command::new(&program);
     command.args(["serve", "--on-demand", "--socket"]).arg(target.socket()).stdin(Stdio::null());
     if let Some(job) = &target.job {
         command.arg("--job").arg(serde_json::json!(job).to_string());
@@ -172,7 +185,7 @@ async fn start(target: &Target) -> Result<bool, Fault> {
         tokio::time::timeout(PATIENCE, report).await.map_err(|_| silent(target.socket()))?;
     let (stdout, stderr) = report.map_err(|error| {
         Fault::precondition(
-            format!("cannot run {}: {error}", target.program.display()),
+            format!("cannot run {}: {error}", program.display()),
             "install gpud: `pip install gpud`",
         )
     })?;

@@ -1,8 +1,7 @@
-//! The requests that pass a descriptor, which go beside gRPC on the same socket.
+//! Makes the requests that pass file descriptors, which use the daemon's socket but not gRPC.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError};
 
 use gpud_proto::{Fault, v1 as pb};
 use gpud_wire::AsyncChannel;
@@ -16,16 +15,6 @@ use crate::connect::{PATIENCE, dial, silent};
 static AT_ONCE: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(32);
 
 type Answer = Result<Option<pb::Handle>, Fault>;
-
-/// The channel of the last exchange. Making one costs more than the exchange itself.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Spare(Arc<Mutex<Option<AsyncChannel>>>);
-
-impl Spare {
-    fn swap(&self, channel: Option<AsyncChannel>) -> Option<AsyncChannel> {
-        std::mem::replace(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner), channel)
-    }
-}
 
 impl Client {
     /// Makes a handle of a memfd that is sealed against writing and resizing.
@@ -73,22 +62,16 @@ impl Client {
     ) -> Result<(Option<pb::Handle>, Option<OwnedFd>), Fault> {
         let _place = AT_ONCE.acquire().await;
         let exchange = async {
-            // The daemon may have closed it, so it is only for what is harmless to repeat.
-            let spare = fds.is_empty().then(|| self.spare.swap(None)).flatten();
-            if let Some(spare) = spare
-                && let Ok(Some(answer)) = self.ask(spare, request, fds).await
-            {
-                return Ok(Ok(Some(answer)));
-            }
             let mut stream = dial(&self.socket).await?.ok_or_else(incomplete)?;
-            let anew = async {
+            let asking = async {
                 stream.write_u8(DESCRIPTOR_GREETING).await?;
                 let greeting = AsyncChannel::new(stream.into_std()?)?.recv::<u8>().await?;
                 let channel = greeting.and_then(|(_, mut fds)| fds.pop());
                 let channel = AsyncChannel::new(channel.ok_or(io::ErrorKind::UnexpectedEof)?)?;
-                self.ask(channel, request, fds).await
+                channel.send(request, fds).await?;
+                channel.recv::<Answer>().await
             };
-            Ok::<_, Fault>(anew.await)
+            Ok::<_, Fault>(asking.await)
         };
         match tokio::time::timeout(PATIENCE, exchange).await.map_err(|_| silent(&self.socket))?? {
             Ok(Some((answer, mut fds))) => Ok((answer?, fds.pop())),
@@ -97,20 +80,6 @@ impl Client {
                 "cannot exchange descriptors with the daemon: {error}"
             ))),
         }
-    }
-
-    async fn ask(
-        &self,
-        channel: AsyncChannel,
-        request: &DescriptorRequest,
-        fds: &[BorrowedFd<'_>],
-    ) -> io::Result<Option<(Answer, Vec<OwnedFd>)>> {
-        channel.send(request, fds).await?;
-        let answer = channel.recv::<Answer>().await?;
-        if matches!(answer, Some((Ok(_), _))) {
-            self.spare.swap(Some(channel));
-        }
-        Ok(answer)
     }
 }
 

@@ -1,6 +1,6 @@
-//! What can go wrong, by what a caller would do about it.
+//! The client's error type, whose variants group faults by what a caller can do about them.
 
-use gpud_proto::{Code, Fault};
+use gpud_proto::{Code, Fault, Reason};
 
 /// The result of a call on a [`Session`](crate::Session), learner or handle.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -24,6 +24,12 @@ pub enum Error {
     /// Device or host memory ran out. The learner lives, and a smaller batch may work.
     #[error(transparent)]
     OutOfMemory(Fault),
+    /// The learner can never fit, is over a quota or has waited too long, or admission is stopped.
+    #[error(transparent)]
+    NotAdmitted(Fault),
+    /// This user has too many handles, calls or sessions. [`Fault::reason`] says which to give up.
+    #[error(transparent)]
+    OverLimit(Fault),
     /// The learner ended during the call.
     #[error(transparent)]
     Ended(Fault),
@@ -56,7 +62,12 @@ impl From<Fault> for Error {
             Code::NotFound => Self::NotFound(fault),
             Code::AlreadyExists => Self::AlreadyExists(fault),
             Code::FailedPrecondition => Self::Precondition(fault),
-            Code::ResourceExhausted => Self::OutOfMemory(fault),
+            Code::ResourceExhausted => match fault.reason() {
+                Reason::NotAdmitted => Self::NotAdmitted(fault),
+                Reason::StorageFull | Reason::Overloaded => Self::OverLimit(fault),
+                // Also with no reason, where a smaller batch is the remedy that is cheapest to try.
+                _ => Self::OutOfMemory(fault),
+            },
             Code::Aborted => Self::Ended(fault),
             Code::Unavailable | Code::DeadlineExceeded => Self::Unavailable(fault),
             _ => Self::Other(fault),
@@ -78,6 +89,8 @@ impl From<Error> for Fault {
             | Error::AlreadyExists(fault)
             | Error::Precondition(fault)
             | Error::OutOfMemory(fault)
+            | Error::NotAdmitted(fault)
+            | Error::OverLimit(fault)
             | Error::Ended(fault)
             | Error::Unavailable(fault)
             | Error::Other(fault) => fault,
@@ -85,5 +98,46 @@ impl From<Error> for Fault {
                 Self::precondition(error.to_string(), "check the path and its permissions")
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn over_grpc(fault: Fault) -> Error {
+        tonic::Status::from(fault).into()
+    }
+
+    fn from_json(text: &str) -> Fault {
+        serde_json::from_str(text).unwrap()
+    }
+
+    #[test]
+    fn a_quota_or_a_limit_is_not_out_of_memory() {
+        let error = |reason| over_grpc(Fault::exhausted(reason, "the same words", ""));
+        assert!(matches!(error(Reason::OutOfMemory), Error::OutOfMemory(_)));
+        assert!(matches!(error(Reason::HostMemory), Error::OutOfMemory(_)));
+        assert!(matches!(error(Reason::NotAdmitted), Error::NotAdmitted(_)));
+        assert!(matches!(error(Reason::StorageFull), Error::OverLimit(_)));
+        assert!(matches!(error(Reason::Overloaded), Error::OverLimit(_)));
+    }
+
+    #[test]
+    fn a_missing_or_unknown_reason_leaves_the_choice_to_the_code() {
+        for reason in ["", r#""reason": null,"#, r#""reason": "of a later release","#] {
+            let fault = from_json(&format!(r#"{{{reason} "code": 8, "message": "", "hint": ""}}"#));
+            assert_eq!(fault.reason(), Reason::Unspecified);
+            assert!(matches!(over_grpc(fault), Error::OutOfMemory(_)));
+        }
+    }
+
+    #[test]
+    fn json_has_the_reason_as_words_and_only_if_there_is_one() {
+        let text = r#"{"code":8,"reason":"storage full","message":"m","hint":"h"}"#;
+        assert_eq!(from_json(text), Fault::exhausted(Reason::StorageFull, "m", "h"));
+        assert_eq!(serde_json::to_string(&from_json(text)).unwrap(), text);
+        let plain = serde_json::to_string(&Fault::invalid("m", "h")).unwrap();
+        assert_eq!(plain, r#"{"code":3,"message":"m","hint":"h"}"#);
     }
 }

@@ -1,4 +1,4 @@
-//! Bytes that the daemon holds.
+//! Finds, downloads and releases handles, which are bytes that the daemon holds.
 
 use gpud_proto::{Fault, v1 as pb};
 use tokio::io::{AsyncWrite, AsyncWriteExt};

@@ -29,7 +29,7 @@ impl Client {
         self
     }
 
-    /// The last message of a stream whose earlier ones are waits.
+    /// Reports each wait in the stream, and returns the learner once it has been admitted.
     pub(crate) async fn admitted(
         &self,
         mut reports: tonic::Streaming<pb::Learner>,

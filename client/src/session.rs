@@ -1,4 +1,4 @@
-//! A session, and making the handles and learners that it owns.
+//! Opens sessions, and makes the handles and learners that they own.
 
 use std::path::Path;
 use std::time::Duration;

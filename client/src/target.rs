@@ -1,11 +1,12 @@
-//! Which daemon a client talks to, and whether it may start that daemon.
+//! Chooses the daemon that a client talks to, and decides whether the client may start it.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use gpud_proto::{Fault, PROTOCOL};
-use gpud_wire::job::Job;
 use gpud_wire::paths;
+use gpud_wire::scheduler::Job;
 
 /// A daemon's socket, and how to reach it.
 #[derive(Clone, Debug)]
@@ -13,12 +14,12 @@ pub struct Target {
     socket: PathBuf,
     is_default: bool,
     pub(crate) job: Option<Job>,
-    pub(crate) program: PathBuf,
+    program: Option<PathBuf>,
     pub(crate) protocol: u32,
 }
 
 impl Target {
-    /// `GPUD_SOCKET` if it is set, else the socket of the Slurm task or Ray worker that this process
+    /// `GPUD_SOCKET` if it is set, else the socket of the scheduler's job that this process
     /// is in, else the system daemon's, else this user's own.
     pub fn from_env() -> Result<Self, Fault> {
         match Self::chosen() {
@@ -32,18 +33,28 @@ impl Target {
     /// was meant for the shell that submitted it, and would take its workers out of the job.
     pub fn chosen() -> Option<Result<Self, Fault>> {
         let named = env::var_os("GPUD_SOCKET").filter(|path| !path.is_empty());
-        match Job::find().filter(|job| named.is_none() || job.has_inherited("GPUD_SOCKET")) {
+        let job = Job::find().filter(|job| named.is_none() || job.has_inherited("GPUD_SOCKET"));
+        // Where the scheduler hands out no GPUs, only a common daemon keeps jobs apart.
+        let common = Path::new(named.as_deref().unwrap_or(paths::SYSTEM_SOCKET.as_ref()));
+        match job.filter(|job| !(job.shares_gpus() && is_standing(common))) {
             Some(job) => Some(Self::at(job.socket())),
             None => named.map(Self::at),
         }
     }
 
-    /// This user's own daemon.
+    /// This user's own daemon, among those of its host and containers.
     pub fn per_user() -> Result<Self, Fault> {
         let hint = "set XDG_RUNTIME_DIR or GPUD_SOCKET to a place of your own";
-        let socket =
-            paths::user_socket().map_err(|error| Fault::precondition(error.to_string(), hint))?;
+        let socket = paths::user_socket_here()
+            .map_err(|error| Fault::precondition(error.to_string(), hint))?;
         Ok(Self { is_default: true, ..Self::at(socket)? })
+    }
+
+    /// The same target, with the socket that it has now. Another container's daemon may have taken
+    /// a default socket since it was chosen.
+    pub(crate) fn current(&self) -> Self {
+        let socket = self.is_default.then(paths::user_socket_here).and_then(Result::ok);
+        Self { socket: socket.unwrap_or_else(|| self.socket.clone()), ..self.clone() }
     }
 
     /// The daemon on this socket. A job's is written `@name`.
@@ -64,12 +75,25 @@ impl Target {
             );
             return Err(Fault::invalid(message, hint));
         }
-        Ok(Self { socket, is_default: false, job, program: "gpud".into(), protocol: PROTOCOL })
+        Ok(Self { socket, is_default: false, job, program: None, protocol: PROTOCOL })
     }
 
-    /// The `gpud` executable with which to start a daemon. The default is the one on `PATH`.
+    /// The `gpud` executable with which to start a daemon. The default is `GPUD_BINARY`, else the
+    /// first `gpud` on `PATH` that is this product's.
     pub fn with_program(self, program: impl Into<PathBuf>) -> Self {
-        Self { program: program.into(), ..self }
+        Self { program: Some(program.into()), ..self }
+    }
+
+    pub(crate) fn program(&self) -> Result<PathBuf, Fault> {
+        let named = env::var_os("GPUD_BINARY").filter(|path| !path.is_empty()).map(PathBuf::from);
+        let on_path =
+            || paths::path_directories().map(|each| each.join("gpud")).find(|it| is_ours(it));
+        self.program.clone().or(named).or_else(on_path).ok_or_else(|| {
+            Fault::precondition(
+                "no daemon is running, and PATH has no gpud executable that can start one",
+                "install it with `pip install gpud`, or set GPUD_BINARY to its path",
+            )
+        })
     }
 
     /// The protocol revision to ask for, when speaking for another client.
@@ -89,14 +113,14 @@ impl Target {
 
     /// Whether a daemon here has died and left learners or handles that a new one would adopt.
     pub fn has_orphans(&self) -> bool {
-        paths::socket_exists(&paths::holder(&self.socket))
+        paths::socket_exists(&paths::holder(&self.current().socket))
     }
 
-    /// Refuses where a daemon with default settings would take the place of someone's own.
+    /// Refuses to start a daemon where someone else normally does, since ours would have default
+    /// settings.
     pub(crate) fn may_start(&self) -> Result<(), Fault> {
         let shown = self.socket.display();
-        let by_hand = fs::read_to_string(paths::lock(&self.socket))
-            .is_ok_and(|note| note == paths::STARTED_BY_HAND);
+        let by_hand = was_started_by_hand(&self.socket);
         let hint = if self.is_default || self.job.is_some() {
             return Ok(());
         } else if paths::is_abstract(&self.socket) {
@@ -116,4 +140,25 @@ impl Target {
         };
         Err(Fault::precondition(format!("no daemon is listening on {shown}"), hint))
     }
+}
+
+/// An unrelated product has an executable named `gpud` too, and must not be run to find that out.
+/// Every release of ours contains the path of the system daemon's socket.
+fn is_ours(program: &Path) -> bool {
+    let mark = paths::SYSTEM_SOCKET.as_bytes();
+    let has_mark = |bytes: Vec<u8>| bytes.windows(mark.len()).any(|part| part == mark);
+    program.is_file() && fs::read(program).is_ok_and(has_mark)
+}
+
+/// Whether this socket is the system daemon's, another user's, or that of one started by hand.
+fn is_standing(socket: &Path) -> bool {
+    let is_anothers = |meta: fs::Metadata| meta.uid() != paths::own_uid();
+    (socket == Path::new(paths::SYSTEM_SOCKET) && socket.exists())
+        || fs::metadata(socket).is_ok_and(is_anothers)
+        || was_started_by_hand(socket)
+}
+
+fn was_started_by_hand(socket: &Path) -> bool {
+    fs::read_to_string(paths::lock(socket))
+        .is_ok_and(|note| note.starts_with(paths::STARTED_BY_HAND))
 }

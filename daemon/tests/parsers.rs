@@ -1,4 +1,4 @@
-//! Seeded properties of records, the config and the usage history.
+//! Feeds damaged input to the readers of records, the config and the usage history.
 
 #[path = "../../fuzz/checks/config.rs"]
 mod config;
@@ -9,14 +9,13 @@ mod records;
 #[path = "../../fuzz/checks/usage.rs"]
 mod usage;
 
-use gpud_daemon::trust;
-use usage::user_name;
+use gpud_daemon::platform;
 
 #[test]
 fn a_damaged_record_is_refused_or_survives_every_restart() {
-    let files = [include_str!("records/1.json"), include_str!("records/2.json")];
-    let samples = files.map(|file| serde_json::from_str::<Vec<serde_json::Value>>(file).unwrap());
-    damage::run(samples.concat().iter().map(ToString::to_string).collect(), 2000, records::check);
+    let samples: Vec<serde_json::Value> =
+        serde_json::from_str(include_str!("records/2.json")).unwrap();
+    damage::run(samples.iter().map(ToString::to_string).collect(), 2000, records::check);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What must hold of any bytes that arrive on a channel, as a datagram or in a memfd.
+//! Checks that any bytes on a channel, as a datagram or in a memfd, are refused or carried whole.
 
 use std::fs::File;
 use std::io::{IoSlice, Write};

@@ -1,4 +1,4 @@
-//! What must hold of any bytes that are read as a config.
+//! Checks that any bytes, read as a config, are refused by line or keep their meaning.
 
 use gpud_daemon::config::parse;
 

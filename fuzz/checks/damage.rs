@@ -1,4 +1,4 @@
-//! Seeded damage to good inputs, with which `cargo test` runs the checks that the fuzzer does.
+//! Damages good inputs from a fixed seed, so that `cargo test` can run the fuzzer's checks.
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};

@@ -1,4 +1,4 @@
-//! What must hold of any text that is read as a size or a duration.
+//! Checks that any text, read as a size or a duration, is refused clearly or survives being shown.
 
 use std::time::Duration;
 

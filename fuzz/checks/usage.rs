@@ -1,11 +1,11 @@
-//! What must hold of any bytes that are found as a day of the usage history.
+//! Checks that any bytes in a day's file of the usage history spoil no later row.
 //!
-//! The store is private to the daemon, so its sources are compiled here. They need `trust` and
-//! `user_name` in the root of the crate.
+//! The store is private to the daemon, so its sources are compiled here. They need `platform` in
+//! the root of the crate.
 
-#[path = "../../daemon/src/usage/rows.rs"]
+#[path = "../../daemon/src/telemetry/usage/rows.rs"]
 mod rows;
-#[path = "../../daemon/src/usage/store.rs"]
+#[path = "../../daemon/src/telemetry/usage/store.rs"]
 mod store;
 
 use rows::{Row, Totals};
@@ -14,10 +14,6 @@ use store::Store;
 /// 2026-01-01, which is the day of the samples.
 const DAY: f64 = 1_767_225_600.0;
 const UID: u32 = 3_141_592_653;
-
-pub fn user_name(_: u32) -> Option<String> {
-    None
-}
 
 /// Returns whether they hold any usage.
 pub fn check(bytes: &[u8]) -> bool {

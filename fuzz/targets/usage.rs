@@ -3,8 +3,7 @@
 #[path = "../checks/usage.rs"]
 mod usage;
 
-use gpud_daemon::trust;
-use usage::user_name;
+use gpud_daemon::platform;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     usage::check(bytes);

@@ -1,4 +1,4 @@
-//! The one shape of an error: what happened, and what to do about it.
+//! `Fault`, the error type of the daemon and its clients, and its conversion to a gRPC status.
 
 use std::collections::HashMap;
 
@@ -6,11 +6,15 @@ use serde::{Deserialize, Serialize};
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
+use crate::v1::Reason;
+
 /// An error as users see it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Fault {
     code: i32,
+    #[serde(default, skip_serializing_if = "is_unspecified", with = "reason_word")]
+    reason: Reason,
     /// What happened.
     pub message: String,
     /// What to do about it. Empty if there is nothing useful to say.
@@ -20,7 +24,18 @@ pub struct Fault {
 impl Fault {
     /// An error with a gRPC status code.
     pub fn new(code: Code, message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self { code: code.into(), message: message.into(), hint: hint.into() }
+        let reason = Reason::Unspecified;
+        Self { code: code.into(), reason, message: message.into(), hint: hint.into() }
+    }
+
+    /// The same error, with a reason that tells it from others of its status code.
+    pub fn because(self, reason: Reason) -> Self {
+        Self { reason, ..self }
+    }
+
+    /// Something has run out, and `reason` says what.
+    pub fn exhausted(reason: Reason, message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::new(Code::ResourceExhausted, message, hint).because(reason)
     }
 
     /// The request is wrong whatever the state of the machine.
@@ -53,9 +68,38 @@ impl Fault {
     pub fn code(&self) -> Code {
         self.code.into()
     }
+
+    /// What tells it from other errors of its status code, if anything does.
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
 }
 
-/// At most about `most` bytes of a text: its start, and its end, where a traceback has its point.
+fn is_unspecified(reason: &Reason) -> bool {
+    *reason == Reason::Unspecified
+}
+
+/// A reason in JSON. One from a later release reads as unspecified, so that its fault is not lost.
+mod reason_word {
+    use serde::de::IntoDeserializer;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use crate::v1::Reason;
+    use crate::words::reason;
+
+    pub fn serialize<S: Serializer>(value: &Reason, out: S) -> Result<S::Ok, S::Error> {
+        reason::serialize(&(*value).into(), out)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Reason, D::Error> {
+        let word = Option::<String>::deserialize(input)?.unwrap_or_default();
+        let known: Result<_, D::Error> = reason::deserialize(word.into_deserializer());
+        Ok(known.ok().and_then(|number| number.try_into().ok()).unwrap_or_default())
+    }
+}
+
+/// Cuts a text to about `most` bytes. It keeps the start and the end, since a traceback ends with
+/// its error.
 pub fn clip(text: &str, most: usize) -> String {
     if text.len() <= most {
         return text.into();
@@ -70,12 +114,6 @@ pub fn clip(text: &str, most: usize) -> String {
 
 impl From<Fault> for Status {
     fn from(fault: Fault) -> Self {
-        let code = fault.code();
-        let words = format!("{code:?}").chars().fold(String::new(), |words, letter| {
-            let gap = if letter.is_uppercase() && !words.is_empty() { "_" } else { "" };
-            format!("{words}{gap}{letter}")
-        });
-        let reason = words.to_uppercase();
         let metadata = HashMap::from([("hint".to_owned(), clip(&fault.hint, 500))]);
         // Clients drop headers of more than 8 KiB, and the message is in them twice: as base64, and
         // with three bytes for each that is not a letter or a digit.
@@ -85,8 +123,8 @@ impl From<Fault> for Status {
         };
         let mut shorter = (5..=28).rev().map(|hundreds| clip(&fault.message, hundreds * 100));
         let message = shorter.find(fits).unwrap_or_default();
-        let details = ErrorDetails::with_error_info(reason, "gpud", metadata);
-        Status::with_error_details(code, message, details)
+        let details = ErrorDetails::with_error_info(fault.reason.as_str_name(), "gpud", metadata);
+        Status::with_error_details(fault.code(), message, details)
     }
 }
 
@@ -95,7 +133,8 @@ impl From<Status> for Fault {
         match status.get_details_error_info() {
             Some(mut info) => {
                 let hint = info.metadata.remove("hint").unwrap_or_default();
-                Self::new(status.code(), status.message(), hint)
+                let reason = Reason::from_str_name(&info.reason).unwrap_or_default();
+                Self::new(status.code(), status.message(), hint).because(reason)
             }
             None if status.code() == Code::Unimplemented => Self::precondition(
                 "the daemon does not know this call: it is another version or another program",

@@ -6,6 +6,7 @@ mod words;
 
 pub use fault::{Fault, clip};
 pub use tonic::Code;
+pub use v1::Reason;
 
 /// Generated from `gpud/v1/gpud.proto`.
 pub mod v1 {

@@ -1,4 +1,4 @@
-//! Sizes and durations as people type them. Flags, the config and every client use these readers.
+//! Parses and formats sizes and durations, for flags, the config and every client.
 
 use std::fmt;
 use std::str::FromStr;

@@ -1,4 +1,4 @@
-//! Enum values as the words that people and JSON use: `OUTCOME_NOT_FREED` is "not freed".
+//! Writes enum values as words for people and JSON: `OUTCOME_NOT_FREED` is "not freed".
 
 macro_rules! words {
     ($module:ident, $name:ident, $prefix:literal) => {
@@ -34,3 +34,4 @@ words!(outcome, Outcome, "OUTCOME_");
 words!(event_kind, EventKind, "EVENT_KIND_");
 words!(optimizer_kind, OptimizerKind, "OPTIMIZER_KIND_");
 words!(precision, Precision, "PRECISION_");
+words!(reason, Reason, "REASON_");

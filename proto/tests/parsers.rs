@@ -1,4 +1,4 @@
-//! Seeded properties of sizes and durations.
+//! Feeds damaged and generated text to the parsers of sizes and durations.
 
 #[path = "../../fuzz/checks/damage.rs"]
 mod damage;

@@ -94,7 +94,8 @@ impl Channel {
         let flags = flags | RecvFlags::CMSG_CLOEXEC;
         let received = loop {
             match net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
-                // A peer that exits with unread messages causes one reset, ahead of its last words.
+                // A peer that exits with unread messages causes one reset, before its last
+                // messages.
                 Err(Errno::INTR | Errno::CONNRESET) => continue,
                 result => break result?,
             }

@@ -1,12 +1,13 @@
-//! What gpud's own processes share below gRPC: channels that carry descriptors, the messages on
-//! them, handles on processes, and where sockets live.
+//! What gpud's processes share apart from gRPC: channels, messages, processes and paths.
 
 mod channel;
 mod credentials;
-pub mod job;
 pub mod messages;
+pub mod mounts;
+pub mod mps;
 pub mod paths;
 mod process;
+pub mod scheduler;
 
 pub use channel::{AsyncChannel, Channel, Received};
 pub use credentials::{Credentials, RUN_AS};

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Identity;
+use crate::mps::Mps;
 
 /// Environment variables.
 pub type Env = BTreeMap<String, String>;
@@ -15,6 +16,9 @@ pub type Env = BTreeMap<String, String>;
 /// The first byte on the daemon's socket from a client that wants a descriptor channel, not gRPC.
 /// HTTP/2 always starts with `P`. The daemon answers with one byte and the channel.
 pub const DESCRIPTOR_GREETING: u8 = b'F';
+
+/// The exit code of a shell, and of `gpud launch`, for a program that it cannot execute.
+pub const CANNOT_RUN: u8 = 126;
 
 /// From the daemon to a keeper.
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,6 +29,9 @@ pub enum ToKeeper {
     Assign {
         /// The process whose exit ends the learner.
         owner: Option<Identity>,
+        /// For a learner that has GPUs: whom to tell before its processes are killed.
+        #[serde(default)]
+        mps: Option<Mps>,
     },
     /// Send the output so far, and all later output, to the socket in this message.
     Listen,
@@ -185,7 +192,7 @@ pub enum FromJob {
 pub enum FromWorker {
     /// It has done what it was told.
     Ready {
-        /// From a fork server: the environment variables that its imports read.
+        /// From a fork server: the environment variables that its imports read. `A_*` is a prefix.
         #[serde(default)]
         reads: Vec<String>,
         /// From a fork server: the variables that its imports set.
@@ -196,6 +203,9 @@ pub enum FromWorker {
     Failed {
         /// Why.
         reason: String,
+        /// From `gpud launch`: the code with which it is about to exit.
+        #[serde(default)]
+        exit_code: Option<u8>,
     },
     /// A forked worker would not behave as a new process does.
     Unfit {

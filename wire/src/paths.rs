@@ -1,17 +1,24 @@
-//! Where sockets live, and the files beside them.
+//! Finds the daemon's socket, the files beside it, and programs on `PATH`.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
+
+use rustix::fs::{Access, access};
+
+use crate::mounts;
 
 /// The system daemon's socket. Another project owns the plain name `gpud` in system directories.
 pub const SYSTEM_SOCKET: &str = "/run/gpud-supervisor/gpud.sock";
 /// The longest path that a Unix socket can have.
 pub const MAX_SOCKET_BYTES: usize = 107;
-/// What the lock file holds if the last daemon on its socket was started by hand.
+/// What the lock file begins with if the last daemon on its socket was started by hand.
 pub const STARTED_BY_HAND: &str = "started by hand\n";
+/// The prefix of the sockets of a user's daemons in other containers.
+const OTHER: &str = "mounts-";
 
 /// This user's id.
 pub fn own_uid() -> u32 {
@@ -25,9 +32,12 @@ pub fn is_own_directory(path: &Path) -> bool {
 
 /// The per-user daemon's socket, in a private directory that this creates if need be.
 pub fn user_socket() -> io::Result<PathBuf> {
-    // `su` keeps the previous user's XDG_RUNTIME_DIR.
+    // `su` keeps the previous user's XDG_RUNTIME_DIR, and a sandbox may make it read-only.
+    let is_usable = |path: &PathBuf| {
+        path.is_absolute() && is_own_directory(path) && access(path, Access::WRITE_OK).is_ok()
+    };
     let runtime = env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
-    let directory = match runtime.filter(|path| path.is_absolute() && is_own_directory(path)) {
+    let directory = match runtime.filter(is_usable) {
         Some(runtime) => runtime.join("gpud-supervisor"),
         None => PathBuf::from(format!("/tmp/gpud-supervisor-{}", own_uid())),
     };
@@ -38,6 +48,33 @@ pub fn user_socket() -> io::Result<PathBuf> {
         return Err(explain(io::Error::other("it is not a directory that only you can write")));
     }
     Ok(directory.join("gpud.sock"))
+}
+
+/// The socket of this user's daemon for this process's mounts. That is [`user_socket`], unless the
+/// daemon of a container or host that shares the directory was there first.
+pub fn user_socket_here() -> io::Result<PathBuf> {
+    let usual = user_socket()?;
+    let is_foreign = |socket: &Path| {
+        mounts::is_foreign_signature(&fs::read_to_string(lock(socket)).unwrap_or_default())
+    };
+    let entries = fs::read_dir(usual.with_file_name(""))?.flatten();
+    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+    // Find the other sockets by their holders' files, which remain while a crashed daemon is away.
+    let others = names.filter_map(|name| {
+        Some(usual.with_file_name(name.strip_suffix(".hold").filter(|n| n.starts_with(OTHER))?))
+    });
+    let found = others.filter(|socket| has_holder(socket) && !is_foreign(socket)).min();
+    Ok(found.unwrap_or_else(|| match is_foreign(&usual) && has_holder(&usual) {
+        true => usual.with_file_name(format!("{OTHER}{}.sock", mounts::own_name())),
+        false => usual,
+    }))
+}
+
+/// Whether a daemon runs on this socket, or has left something for the next one.
+pub fn has_holder(socket: &Path) -> bool {
+    // The holder's socket is of another type, so this does not disturb it.
+    let answer = UnixStream::connect(holder(socket)).map_err(|error| error.kind());
+    !matches!(answer, Err(io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused))
 }
 
 /// The interpreter that this `gpud` executable was installed for, else the one on `PATH`.
@@ -56,7 +93,8 @@ pub fn find_program(program: &Path) -> Option<PathBuf> {
     std::path::absolute(found.filter(|path| path.is_file())?).ok()
 }
 
-fn path_directories() -> impl Iterator<Item = PathBuf> {
+/// The directories of `PATH`, as absolute paths.
+pub fn path_directories() -> impl Iterator<Item = PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&path).flat_map(std::path::absolute).collect::<Vec<_>>().into_iter()
 }

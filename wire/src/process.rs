@@ -1,9 +1,10 @@
-//! Processes, named so that a reused pid is never mistaken for one that has gone.
+//! Watches and signals processes, without mistaking a reused pid for the process that had it.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 use std::{fs, io};
 
+use procfs::ProcError;
 use procfs::process::Stat;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -11,7 +12,7 @@ use rustix::process::{self, Pid, PidfdFlags, Signal};
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
-/// A process as it is written down, to be found again later.
+/// Identifies a process in a record, so that it can be found again later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     /// Its id.
@@ -39,11 +40,16 @@ impl Process {
             Err(Errno::NOSYS | Errno::PERM) => None,
             Err(error) => return Err(error.into()),
         };
-        let started = stat(pid).ok_or(Errno::SRCH)?.starttime;
+        let started = match read_stat(pid) {
+            Ok(stat) => stat.starttime,
+            // Such as a lack of descriptors, which does not mean that the process has gone.
+            Err(ProcError::Io(error, _)) => return Err(error),
+            Err(_) => return Err(Errno::SRCH.into()),
+        };
         Ok(Self { identity: Identity { pid, started }, pidfd })
     }
 
-    /// The process that was written down. If it has gone, the handle says that it has exited.
+    /// The process with this identity. If it has gone, the handle says that it has exited.
     pub fn reopen(identity: Identity) -> Self {
         let found = Self::open(identity.pid).ok().filter(|found| found.identity == identity);
         found.unwrap_or(Self { identity, pidfd: None })
@@ -54,7 +60,7 @@ impl Process {
         self.identity.pid
     }
 
-    /// How to write it down.
+    /// Its identity, for [`Self::reopen`].
     pub fn identity(&self) -> Identity {
         self.identity
     }
@@ -112,8 +118,12 @@ fn as_pid(pid: u32) -> Result<Pid, Errno> {
     i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(Errno::SRCH)
 }
 
+fn read_stat(pid: u32) -> Result<Stat, ProcError> {
+    procfs::FromRead::from_file(format!("/proc/{pid}/stat"))
+}
+
 fn stat(pid: u32) -> Option<Stat> {
-    procfs::FromRead::from_file(format!("/proc/{pid}/stat")).ok()
+    read_stat(pid).ok()
 }
 
 fn numbered_entries(directory: &str) -> impl Iterator<Item = u32> + use<> {

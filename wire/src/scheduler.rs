@@ -1,28 +1,35 @@
-//! The scheduler's job that this process runs in, which has a daemon of its own.
+//! Finds the scheduler's job that this process runs in. Each job has a daemon of its own.
 //!
-//! The unit is one Slurm task or one Ray worker process, since that is what gets GPUs and a cgroup.
+//! The unit is one Slurm task, one Ray worker process, or one job of PBS, LSF or Grid Engine, since
+//! that is what gets GPUs and a cgroup.
+//!
 //! Variables alone prove nothing, because they are inherited by `salloc` shells, containers and the
 //! jobs that a job submits. So a job is known by its first process, the anchor.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::{env, fmt, fs};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Identity, Process, parent, paths};
+use crate::{Identity, Process, mounts, parent, paths};
 
 const SLURM_JOB: &str = "SLURM_JOB_ID";
 const SLURM_TASK: &str = "SLURM_TASK_PID";
 /// `salloc` sets the other two, but only a compute node sets this.
 const SLURM_NODE: &str = "SLURMD_NODENAME";
 const RAYLET: &str = "RAY_RAYLET_PID";
+/// Each further scheduler, a variable that only its jobs have, and the one with the job's number.
+const BATCH: [(&str, &str, &str); 3] = [
+    ("PBS", "PBS_JOBID", "PBS_JOBID"),
+    ("LSF", "LSB_JOBID", "LSB_JOBID"),
+    ("SGE", "SGE_JOB_SPOOL_DIR", "JOB_ID"),
+];
 const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 const MOST_ANCESTORS: usize = 256;
 
-/// One Slurm task or Ray worker.
+/// One Slurm task, Ray worker or batch job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
     /// Who started it.
@@ -45,6 +52,24 @@ pub enum Scheduler {
     },
     /// Ray, which assigns GPUs anew for each task that the worker runs.
     Ray,
+    /// PBS, LSF or Grid Engine. Whether they assign GPUs, and how, is up to each site.
+    Batch {
+        /// Which of them.
+        name: String,
+        /// The number with which its id begins.
+        id: u64,
+    },
+}
+
+impl Scheduler {
+    fn socket_prefix(&self) -> String {
+        let kind = match self {
+            Self::Slurm { id, .. } => format!("slurm-{id}"),
+            Self::Ray => "ray".into(),
+            Self::Batch { name, id } => format!("{}-{id}", name.to_lowercase()),
+        };
+        format!("@gpud-supervisor-{kind}-")
+    }
 }
 
 impl Job {
@@ -53,7 +78,9 @@ impl Job {
         let is_off = env::var("GPUD_JOB").is_ok_and(|value| matches!(&*value, "off" | "0"));
         let id = number(SLURM_JOB).filter(|_| env::var_os(SLURM_NODE).is_some());
         let (task, raylet) = (id.and(number(SLURM_TASK)), number(RAYLET));
-        if is_off || (id.is_none() && raylet.is_none()) {
+        // Slurm's scripts often set PBS's variables too, for programs that know only those.
+        let batch = batch().filter(|_| id.is_none());
+        if is_off || (id.is_none() && raylet.is_none() && batch.is_none()) {
             return None;
         }
         let line = std::iter::successors(Some(std::process::id()), |&pid| parent(pid));
@@ -67,14 +94,19 @@ impl Job {
                 return Self::slurm(id?, pid);
             }
         }
-        // A worker of a job's daemon is told where that is.
-        if env::var_os("GPUD_SOCKET").is_some_and(|socket| paths::is_abstract(socket.as_ref())) {
-            return None;
-        }
-        // Orphaned, or in a container where the scheduler's pids mean nothing.
         let shares = |pid: u32, name| first_value(pid, name) == env::var_os(name);
         let eldest = |name| line.iter().copied().rfind(|&pid| shares(pid, name));
         let eldest = |name| eldest(name).unwrap_or(std::process::id());
+        if let Some((scheduler, mark)) = batch {
+            // A worker has its job's variables, and stays with the daemon that started it.
+            let is_worker = line.iter().copied().any(is_keeper);
+            return Self::new(scheduler, eldest(mark), eldest(mark)).filter(|_| !is_worker);
+        }
+        // A worker of a job's daemon is told where that is.
+        if env::var_os("GPUD_SOCKET").is_some_and(|told| paths::is_abstract(told.as_ref())) {
+            return None;
+        }
+        // Orphaned, or in a container where the scheduler's pids mean nothing.
         match id {
             Some(id) => {
                 let task = task.filter(|&pid| shares(pid, SLURM_TASK) && shares(pid, SLURM_JOB));
@@ -102,21 +134,24 @@ impl Job {
 
     /// Its daemon's socket. It is abstract, so that a SIGKILL of the whole job leaves no file.
     pub fn socket(&self) -> PathBuf {
-        let kind = match self.scheduler {
-            Scheduler::Slurm { id, .. } => format!("slurm-{id}"),
-            Scheduler::Ray => "ray".into(),
-        };
+        let prefix = self.scheduler.socket_prefix();
         // A container shares abstract sockets with its host, but its workers need its own files.
-        let mounts = fs::metadata("/proc/self/ns/mnt").map_or(0, |meta| meta.ino());
+        let mounts = mounts::namespace("mnt");
         let (uid, Identity { pid, started }) = (paths::own_uid(), self.anchor);
-        format!("@gpud-supervisor-{kind}-{pid}-{uid:x}.{started:x}.{mounts:x}").into()
+        format!("{prefix}{pid}-{uid:x}.{started:x}.{mounts:x}").into()
+    }
+
+    /// Whether the scheduler leaves the node's GPUs for its jobs to share.
+    pub fn shares_gpus(&self) -> bool {
+        matches!(self.scheduler, Scheduler::Batch { .. })
+            && first_value(self.origin, VISIBLE).is_none()
     }
 
     /// Whether this process's value of a variable came from outside the job, or may have.
     pub fn has_inherited(&self, name: &str) -> bool {
         let is_intact = match self.scheduler {
             Scheduler::Slurm { .. } => first_value(self.origin, SLURM_JOB).is_some(),
-            Scheduler::Ray => first_environment(self.origin).len() > 1,
+            Scheduler::Ray | Scheduler::Batch { .. } => first_environment(self.origin).len() > 1,
         };
         !is_intact || first_value(self.origin, name) == env::var_os(name)
     }
@@ -124,11 +159,26 @@ impl Job {
 
 impl fmt::Display for Job {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.scheduler {
+        match &self.scheduler {
+            Scheduler::Batch { name, id } => write!(formatter, "{name} job {id}"),
             Scheduler::Slurm { id, .. } => write!(formatter, "Slurm job {id}"),
             Scheduler::Ray => write!(formatter, "Ray worker {}", self.anchor.pid),
         }
     }
+}
+
+/// The batch job that this process's variables name, and the variable that marks its processes.
+fn batch() -> Option<(Scheduler, &'static str)> {
+    BATCH.into_iter().find_map(|(name, mark, id)| {
+        env::var_os(mark)?;
+        // PBS writes `12[3].server`.
+        let id = env::var(id).ok()?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()?;
+        Some((Scheduler::Batch { name: name.into(), id }, mark))
+    })
+}
+
+fn is_keeper(pid: u32) -> bool {
+    fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"gpud-keeper\n")
 }
 
 fn number(name: &str) -> Option<u32> {

@@ -1,4 +1,4 @@
-//! Seeded properties of the channel and its messages.
+//! Feeds damaged and oversized messages to a channel.
 
 #[path = "../../fuzz/checks/channel.rs"]
 mod channel;

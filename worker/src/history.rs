@@ -1,4 +1,4 @@
-//! A copy of a tree's recent output, for `gpud logs`.
+//! Keeps a copy of a worker's recent output, for `gpud logs`.
 //!
 //! Nothing waits for a watcher: one that falls behind by more than is kept misses output, and is
 //! told so.
@@ -19,7 +19,7 @@ const JOINED_BYTES: usize = 4 << 10;
 
 #[derive(Default)]
 pub struct History {
-    /// Each with the place of its first byte in all that the tree has written, and its stream.
+    /// Each piece's offset in all the output so far, its stream, and its bytes.
     pieces: VecDeque<(u64, u8, Vec<u8>)>,
     end: u64,
     watchers: Vec<Watcher>,

@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use gpud_wire::messages::{FromKeeper, ToKeeper, Why};
+use gpud_wire::mps::Mps;
 use gpud_wire::{Channel, Process};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
@@ -25,6 +26,7 @@ struct Keeper {
     daemon: Option<Channel>,
     assigned: bool,
     owner: Option<Process>,
+    mps: Option<Mps>,
     signals: SignalFd,
     output: Output,
 }
@@ -43,16 +45,25 @@ pub fn run(worker: Option<u32>) -> io::Result<()> {
     heard.thread_block()?;
     let signals = SignalFd::with_flags(&heard, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     let output = Output::default();
-    let mut keeper =
-        Keeper { worker, daemon: Some(daemon), assigned: false, owner: None, signals, output };
+    let mut keeper = Keeper {
+        worker,
+        daemon: Some(daemon),
+        assigned: false,
+        owner: None,
+        mps: None,
+        signals,
+        output,
+    };
     keeper.tell(&FromKeeper::Hello { keeper: std::process::id(), worker });
 
     let why = keeper.watch();
     let stderr_tail = keeper.output.stderr_tail();
+    // Before `Ending` is sent, since the daemon then kills the tree too.
+    keeper.mps.iter().for_each(crate::mps::terminate_clients);
     keeper.tell(&FromKeeper::Ending { why, stderr_tail });
     let processes = sweep(worker, &keeper.signals);
     keeper.tell(&FromKeeper::Swept { processes });
-    // A crash's last words are worth waiting for; a destroy should not be held up by them.
+    // Wait for a crash's last output to be read, but do not hold up a destroy for it.
     let crashed = matches!(why, Why::Exited(_) | Why::Killed(_));
     keeper.output.finish(Duration::from_millis(if crashed { 2000 } else { 100 }));
     Ok(())
@@ -111,8 +122,8 @@ impl Keeper {
     fn hear_daemon(&mut self) -> Option<Why> {
         while let Some(daemon) = self.daemon.as_ref().filter(|daemon| is_readable(daemon.as_fd())) {
             match daemon.recv() {
-                Ok(Some((ToKeeper::Assign { owner }, fds))) => {
-                    self.assigned = true;
+                Ok(Some((ToKeeper::Assign { owner, mps }, fds))) => {
+                    (self.assigned, self.mps) = (true, mps);
                     self.owner = owner.map(Process::reopen);
                     match fds.try_into() {
                         Ok(fds) => self.output.assign(fds),

@@ -1,4 +1,4 @@
-//! `gpud launch`: waits for one order and becomes that program.
+//! `gpud launch`: waits for the daemon to name a program, and then executes it.
 //!
 //! The daemon only ever spawns its own binary. So it can put this process into a cgroup before any
 //! of the user's code runs, and a path on a hung file system stalls this process, not the daemon.
@@ -8,10 +8,10 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use gpud_wire::Channel;
-use gpud_wire::messages::{FromWorker, ToWorker};
+use gpud_wire::messages::{CANNOT_RUN, FromWorker, ToWorker};
 use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 
-/// Returns only if the program could not be started, having told the daemon why.
+/// If the program cannot be started, this tells the daemon why and exits.
 pub fn run() -> io::Result<()> {
     let channel = Channel::from_stdin()?;
     // Its own session keeps a terminal's Ctrl-C away, and keeps `killpg(0)` away from the keeper.
@@ -32,14 +32,15 @@ pub fn run() -> io::Result<()> {
     }
     reset_signals()?;
     umask.map(|mask| nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(mask)));
-    let reason = match std::env::set_current_dir(&cwd) {
-        Err(error) => format!("cannot enter the working directory {cwd}: {error}"),
+    let (reason, code) = match std::env::set_current_dir(&cwd) {
+        Err(error) => (format!("cannot enter the working directory {cwd}: {error}"), 1),
         Ok(()) => {
             let error = Command::new(program).args(arguments).env_clear().envs(env).exec();
-            format!("cannot run {program}: {error}")
+            (format!("cannot run {program}: {error}"), CANNOT_RUN)
         }
     };
-    channel.send(&FromWorker::Failed { reason }, &[])
+    channel.send(&FromWorker::Failed { reason, exit_code: Some(code) }, &[])?;
+    std::process::exit(code.into())
 }
 
 /// Ignored and blocked signals survive exec, and the daemon may have been started under `nohup`.

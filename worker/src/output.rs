@@ -1,4 +1,4 @@
-//! Carries a tree's standard output and error to whoever is calling it.
+//! Forwards a worker's standard output and error to the client that is calling it.
 //!
 //! The keeper does this because the worker cannot: C code that fills a pipe while it holds the GIL
 //! would deadlock a Python thread, and a crash's last words must outlive the worker. Nothing here
@@ -22,6 +22,9 @@ const BACKLOG_BYTES: usize = 64 << 10;
 /// Only a worker that asks for flushes without waiting for them gets so far ahead of its reader.
 const MOST_UNSENT: usize = 256;
 const TAIL_BYTES: usize = 4 << 10;
+/// After a crash's traceback Python lists every extension module, which can be longer than the tail.
+const MODULE_LIST: &str = "Extension modules: ";
+const KEPT_BYTES: usize = 32 << 10;
 
 #[derive(Default)]
 pub struct Output {
@@ -87,7 +90,11 @@ impl Output {
     /// The last of standard error, including what is still in the pipe.
     pub fn stderr_tail(&mut self) -> String {
         self.read_pipes();
-        String::from_utf8_lossy(self.stderr_tail.make_contiguous()).into_owned()
+        let lines = self.stderr_tail.make_contiguous().split_inclusive(|&byte| byte == b'\n');
+        let lines: Vec<_> =
+            lines.filter(|line| !line.starts_with(MODULE_LIST.as_bytes())).collect();
+        let kept = lines.concat();
+        String::from_utf8_lossy(&kept[kept.len().saturating_sub(TAIL_BYTES)..]).into_owned()
     }
 
     /// Delivers what is left to a reader that takes it within `patience`, then hangs up on it.
@@ -158,7 +165,7 @@ impl Output {
             length -= count;
             if kind == stream::STDERR {
                 self.stderr_tail.extend(&datagram[1..]);
-                self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(TAIL_BYTES));
+                self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(KEPT_BYTES));
             }
             self.history.push(&datagram);
             self.backlog_bytes += datagram.len();

@@ -1,4 +1,4 @@
-//! The first thing that a child of a system daemon does: it becomes the user, for good.
+//! Switches a child of the system daemon from root to its user, for good.
 //!
 //! Nothing that the user has named is read, entered or run before this has succeeded.
 
@@ -21,7 +21,8 @@ pub fn assume() -> io::Result<()> {
     // A unit may shield the daemon from the OOM killer. Only root can make this the least.
     let _ = fs::write("/proc/self/oom_score_adj", "0");
     umask(Mode::from_bits_truncate(0o022));
-    // Before the change, which cannot fail for the user's quota, and after, so that it is theirs.
+    // Done twice: as root, where the user's key quota cannot make it fail, and again below, so that
+    // the new keyring is the user's.
     leave_keyring();
     // The groups first, since changing them takes the privileges that the uid gives up.
     setgroups(&groups.into_iter().map(Gid::from_raw).collect::<Vec<_>>())?;

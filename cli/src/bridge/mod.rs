@@ -1,4 +1,4 @@
-//! `gpud bridge`: the Python package's way to gRPC, as a child of the user's process.
+//! `gpud bridge`: a child of the user's Python process that makes gRPC calls for it.
 //!
 //! grpcio does not survive the forks that data loaders make, so Python sends JSON here instead.
 //! A request that wants an answer brings a channel of its own for it. So threads need no lock, and
@@ -17,6 +17,7 @@ use gpud_wire::{AsyncChannel, Channel, Process};
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, RwLock};
 
+use crate::context::process::own_path;
 use requests::{Answer, Request};
 
 /// How often one request is made again. A daemon that is exiting refuses it a few times.
@@ -37,8 +38,9 @@ struct Bridge {
     target: Result<Target, Fault>,
     label: String,
     link: Mutex<Link>,
-    /// Held for reading by destroys that no one waits for. A create waits for them to make room.
-    clearing: Arc<RwLock<()>>,
+    /// Read-locked by each destroy that Python does not wait for. A create or a resume waits for
+    /// those first, so that it finds their memory free.
+    pending_destroys: Arc<RwLock<()>>,
 }
 
 #[derive(Default)]
@@ -55,7 +57,8 @@ pub async fn run(target: Result<Target, Fault>, options: Options) -> Result<Exit
     let parent = Process::open(std::os::unix::process::parent_id()).map_err(failed)?;
     let target = target.map(|target| target.with_protocol(options.protocol));
     let link = Mutex::new(Link { session: options.resume, ..Link::default() });
-    let bridge = Arc::new(Bridge { target, label: options.label, link, clearing: Arc::default() });
+    let bridge =
+        Arc::new(Bridge { target, label: options.label, link, pending_destroys: Arc::default() });
     let mismatched = options.protocol != PROTOCOL;
     loop {
         let (request, mut fds) = tokio::select! {
@@ -81,8 +84,10 @@ pub async fn run(target: Result<Target, Fault>, options: Options) -> Result<Exit
             })),
             (None, Ok(request)) => {
                 // Taken before the next request is read, so that a create after this one sees it.
-                let clearing = bridge.clearing.clone().try_read_owned();
-                tokio::spawn(async move { (bridge.answer(request, None, None).await, clearing) });
+                let pending_destroys = bridge.pending_destroys.clone().try_read_owned();
+                tokio::spawn(async move {
+                    (bridge.answer(request, None, None).await, pending_destroys)
+                });
             }
             (None, Err(_)) => {}
         }
@@ -96,16 +101,15 @@ pub async fn run(target: Result<Target, Fault>, options: Options) -> Result<Exit
 }
 
 impl Bridge {
-    /// A package that does not match this binary is refused, in the daemon's words if it objects too.
+    /// Refuses a Python package of another protocol. If the daemon refuses it too, its error is
+    /// preferred.
     async fn check(&self, mismatched: bool) -> Result<(), Fault> {
         if !mismatched {
             return Ok(());
         }
         Client::connect_if_running(&self.target.clone()?).await?;
-        let message = format!(
-            "the gpud package and {} are of incompatible versions",
-            crate::own_path().display()
-        );
+        let message =
+            format!("the gpud package and {} are of incompatible versions", own_path().display());
         Err(Fault::precondition(
             message,
             "reinstall both together, and restart Python: `pip install --force-reinstall gpud`",
@@ -137,7 +141,8 @@ impl Bridge {
         };
         let _ = reply.send(&Ok::<_, ()>(&message), fd.as_ref().map(AsFd::as_fd).as_slice()).await;
         drop(fd);
-        // Python acknowledges once an object of its own is responsible for what was made.
+        // Python acknowledges the answer once one of its objects owns the new learner or handle.
+        // Without that, nothing would ever release it.
         if let Some((undo, id)) = undo.zip(message["id"].as_str())
             && !matches!(reply.recv::<Value>().await, Ok(Some(_)))
         {
@@ -163,7 +168,8 @@ impl Bridge {
                 reply.iter().for_each(|reply| drop(reply.try_send(&json!({"Waiting": line}), &[])));
             };
             let mut answer = self.forward(request.clone(), fd.as_ref(), on_wait).await;
-            // Python takes the session of any answer for its own.
+            // Python reads its own session's id from every answer, so it must not see the kept
+            // session's.
             if let Ok((message, _)) = &mut answer
                 && message["kept"] == true
             {
@@ -173,7 +179,8 @@ impl Bridge {
                 return answer;
             }
             let can_repeat = match request {
-                // The queue does not outlive a daemon.
+                // A create that was still queued has vanished with the daemon, so it is safe to
+                // repeat.
                 Request::Create { .. } => has_waited.load(Ordering::Relaxed),
                 Request::Store { .. } => false,
                 _ => true,

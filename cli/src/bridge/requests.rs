@@ -1,4 +1,4 @@
-//! What Python can ask for, and the calls to the daemon that answer it.
+//! Defines the requests that Python sends to the bridge, and answers each by calling the daemon.
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Bridge;
-use crate::commands::connect_if_needed;
+use crate::context::admission::connect_if_needed;
 
 #[derive(Clone, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
@@ -22,7 +22,7 @@ pub enum Request {
     Info {
         id: String,
     },
-    /// Until it has ended, or has been parked more often than this.
+    /// Waits until the learner has ended, or has been parked more than `parkings` times.
     Wait {
         id: String,
         #[serde(default)]
@@ -32,6 +32,10 @@ pub enum Request {
         id: String,
         #[serde(default)]
         device: Option<String>,
+        #[serde(default)]
+        reason: Option<String>,
+        #[serde(default)]
+        lossless: bool,
     },
     Resume {
         id: String,
@@ -48,7 +52,7 @@ pub enum Request {
     Release {
         id: String,
     },
-    /// Sizes are read here, so that there is one way to write them.
+    /// Parses a size, so that Python needs no parser of its own.
     Size {
         text: String,
         total: u64,
@@ -94,14 +98,14 @@ impl Bridge {
         match request {
             Request::Status => Ok(value(self.client(true).await?.status().await?)),
             Request::Create { request } => {
-                drop(self.clearing.write().await);
+                drop(self.pending_destroys.write().await);
                 let (client, session) = self.session().await?;
                 let request = pb::CreateLearnerRequest { session, ..*request };
                 let learner = client.clone().on_wait(on_wait).create_learner(request).await?;
                 let id = learner.id.clone();
                 let answer = with_socket(&client, learner).await;
                 if answer.is_err() {
-                    // No one would own it.
+                    // Python never gets this learner's id, so destroy it here.
                     let _ = async { self.client(false).await?.destroy_learner(&id).await }.await;
                 }
                 answer
@@ -112,16 +116,29 @@ impl Bridge {
                 let has_begun = |each: &pb::Learner| {
                     each.pid.is_some() || each.end.is_some() || each.parkings > 0
                 };
-                let learner =
-                    until(&client, &client.kept_learner(&name).await?.id, has_begun).await?;
+                // An id also reaches a learner that ends with another process.
+                let id = match client.learner(&name).await {
+                    Ok(learner) if learner.id == name && learner.end.is_none() => name,
+                    _ => client.kept_learner(&name).await?.id,
+                };
+                let learner = until(&client, &id, has_begun).await?;
                 with_socket(&client, learner).await
             }
-            Request::Park { id, device } => {
-                let request = pb::ParkRequest { learner: id, device, reason: None };
-                Ok(value(self.client(false).await?.park_learner(request).await?))
+            Request::Park { id, device, reason, lossless } => {
+                let request = pb::ParkRequest { learner: id, device, reason, lossless };
+                let client = self.client(false).await?;
+                if lossless && !client.daemon().parks_losslessly {
+                    let message = "the daemon is older too, and could lose a part of it";
+                    let hint = format!(
+                        "restart the daemon with systemctl or `kill {}`, which keep every learner; `gpud stop` does not",
+                        client.daemon().pid
+                    );
+                    return Err(Fault::precondition(message, hint));
+                }
+                Ok(value(client.park_learner(request).await?))
             }
             Request::Resume { id } => {
-                drop(self.clearing.write().await);
+                drop(self.pending_destroys.write().await);
                 let client = self.client(false).await?.on_wait(on_wait);
                 with_socket(&client, client.resume_learner(&id).await?).await
             }
@@ -157,7 +174,8 @@ impl Bridge {
         }
     }
 
-    /// The daemon. Unless `start`, none is started just to say that it knows nothing.
+    /// The connection to the daemon. Unless `start` is set, a daemon is started only if it would
+    /// have something to adopt.
     async fn client(&self, start: bool) -> Result<Client, Fault> {
         let mut link = self.link.lock().await;
         if let Some(client) = link.client.clone().filter(Client::is_connected) {

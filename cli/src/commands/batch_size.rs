@@ -1,4 +1,4 @@
-//! `gpud batch-size`. The search is the Python package's, so this checks the flags and becomes it.
+//! `gpud batch-size`: checks the flags, then executes the Python package's search.
 
 use std::num::NonZeroU32;
 use std::os::unix::process::CommandExt;
@@ -7,12 +7,12 @@ use std::process::{Command, ExitCode};
 
 use gpud_client::{Fault, units};
 
-use crate::create;
+use crate::context::python::{interpreter, split_model};
 
 const DTYPES: [&str; 8] =
     ["float32", "float16", "bfloat16", "float64", "int64", "int32", "uint8", "bool"];
 
-/// The working directory leaves the path first, so that no file in it hides a library.
+/// It first takes the working directory off `sys.path`, so that no file there hides a library.
 const PROGRAM: &str = r#"
 import sys
 sys.path[:] = filter(None, sys.path)
@@ -85,7 +85,7 @@ fn shape(text: &str) -> Result<Shape, &'static str> {
 }
 
 pub fn run(socket: Option<PathBuf>, options: Options) -> Result<ExitCode, Fault> {
-    let python = create::interpreter(options.python.as_deref())?;
+    let python = interpreter(options.python.as_deref())?;
     if let Some(memory) = &options.memory {
         memory.parse::<units::Size>()?;
     }
@@ -94,7 +94,7 @@ pub fn run(socket: Option<PathBuf>, options: Options) -> Result<ExitCode, Fault>
         let message = format!("there are {types} of --dtype and {shapes} of --shape");
         return Err(Fault::invalid(message, "give one --dtype for all inputs, or one for each"));
     }
-    let (file, entry) = create::split(&options.model);
+    let (file, entry) = split_model(&options.model);
     let request = serde_json::json!({ "file": file, "entry": entry, "options": options });
     let mut command = Command::new(&python);
     command.args(["-c", PROGRAM, &request.to_string()]);

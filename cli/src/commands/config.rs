@@ -1,4 +1,4 @@
-//! `gpud config`.
+//! `gpud config`: checks a config file, or prints a sample.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -7,11 +7,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use gpud_client::{Fault, units};
+use gpud_daemon::config::policy::Quota;
 use gpud_daemon::config::{self, Config, Source};
-use gpud_daemon::policy::Quota;
 use nix::unistd::Group;
 
-use crate::render::{self, say};
+use crate::output::render::{self, say};
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -1,13 +1,13 @@
-//! `gpud create`.
+//! `gpud create`: makes a kept learner from a model's source file.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use gpud_client::{Error, Fault, v1 as pb};
-use gpud_wire::paths;
 
-use crate::files::Scratch;
-use crate::render::{self, say};
+use crate::context::files::Scratch;
+use crate::context::python::{interpreter, split_model};
+use crate::output::render::{self, say};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -60,7 +60,7 @@ pub struct Options {
     #[arg(long)]
     device: Option<String>,
     #[command(flatten)]
-    admission: crate::admission::Flags,
+    admission: crate::context::admission::Flags,
     /// Destroy the learner that has this name first
     #[arg(long)]
     replace: bool,
@@ -71,7 +71,7 @@ pub struct Options {
 
 pub async fn run(scratch: &Scratch, options: Options) -> Result<ExitCode, Fault> {
     let python = interpreter(options.python.as_deref())?;
-    let (file, entry) = split(&options.model);
+    let (file, entry) = split_model(&options.model);
     let source = scratch.handle(file).await?;
     let weights = match &options.weights {
         Some(weights) => Some(scratch.handle(weights).await?.id().into()),
@@ -129,27 +129,4 @@ pub async fn run(scratch: &Scratch, options: Options) -> Result<ExitCode, Fault>
         false => format!("{}: ready on {}", render::title(learner), devices.join(", ")),
     });
     Ok(ExitCode::SUCCESS)
-}
-
-/// `model.py:build`. A path may have colons of its own.
-pub fn split(model: &str) -> (&Path, &str) {
-    let is_name =
-        |entry: &str| !entry.is_empty() && entry.chars().all(|c| c.is_alphanumeric() || c == '_');
-    match model.rsplit_once(':') {
-        Some((file, entry)) if is_name(entry) && !Path::new(model).exists() => {
-            (Path::new(file), entry)
-        }
-        _ => (Path::new(model), "build"),
-    }
-}
-
-pub fn interpreter(given: Option<&Path>) -> Result<String, Fault> {
-    let found =
-        given.map_or_else(|| paths::default_python(&crate::own_path()), paths::find_program);
-    found.map(|python| python.to_string_lossy().into()).ok_or_else(|| {
-        Fault::invalid(
-            format!("there is no interpreter {}", given.unwrap_or(Path::new("python3")).display()),
-            "give --python the path of one that has gpud, torch and numpy",
-        )
-    })
 }

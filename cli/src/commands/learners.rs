@@ -1,29 +1,15 @@
-//! The commands that are one call and its rendering.
+//! The commands on any learner: `destroy`, `park`, `memory` and `logs`.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
 use gpud_client::{Client, Fault, Target, v1 as pb};
-use gpud_wire::{Process, paths};
+use gpud_wire::paths;
 
-use crate::render::{self, say};
-
-/// Connects only if that could find a learner: to a daemon, or to what a dead one left.
-pub async fn connect_if_needed(target: &Target) -> Result<Option<Client>, Fault> {
-    match Client::connect_if_running(target).await? {
-        None if target.has_orphans() => Client::connect(target).await.map(Some),
-        client => Ok(client),
-    }
-}
-
-pub async fn status(target: &Target, json: bool) -> Result<ExitCode, Fault> {
-    let status = Client::connect(target).await?.status().await?;
-    say(if json { render::json(&status) } else { render::status(&status) });
-    Ok(ExitCode::SUCCESS)
-}
+use crate::context::admission::connect_if_needed;
+use crate::output::render::{self, exit_code, say};
 
 pub async fn destroy(
     target: &Target,
@@ -70,19 +56,6 @@ pub async fn park(
     Ok(ExitCode::from(u8::from(receipt.outcome() == pb::Outcome::NotFreed)))
 }
 
-pub async fn drain(target: &Target, request: pb::DrainRequest) -> Result<ExitCode, Fault> {
-    let client = Client::connect(target).await?;
-    if client.drain(request).await?.drain_reason.is_none() {
-        say("learners are admitted again");
-        return Ok(ExitCode::SUCCESS);
-    }
-    let running = client.learners().await?.iter().filter(|each| !each.devices.is_empty()).count();
-    say(format!(
-        "no more learners are admitted until `gpud drain --cancel`; still running: {running}"
-    ));
-    Ok(ExitCode::SUCCESS)
-}
-
 pub async fn memory(
     target: &Target,
     learner: &str,
@@ -93,18 +66,6 @@ pub async fn memory(
     let report = client.memory(client.find_learner(learner).await?.id(), top).await?;
     let text = if json { report.json } else { report.text };
     text.lines().map(render::plain).for_each(say);
-    Ok(ExitCode::SUCCESS)
-}
-
-pub async fn events(target: &Target, json: bool) -> Result<ExitCode, Fault> {
-    let mut events = Client::connect(target).await?.events().await?;
-    while let Some(event) = events.message().await? {
-        say(if json {
-            serde_json::to_string(&event).unwrap_or_default()
-        } else {
-            render::event(&event)
-        });
-    }
     Ok(ExitCode::SUCCESS)
 }
 
@@ -120,31 +81,4 @@ pub async fn logs(target: &Target, learner: &str, follow: bool) -> Result<ExitCo
         render::check_written(out.write_all(&data).and_then(|()| out.flush()));
     }
     Ok(ExitCode::SUCCESS)
-}
-
-pub async fn stop(target: &Target, json: bool) -> Result<ExitCode, Fault> {
-    let Some(client) = connect_if_needed(target).await? else {
-        say(if json { "[]" } else { "no daemon is running" });
-        return Ok(ExitCode::SUCCESS);
-    };
-    let daemon = Process::open(client.daemon().pid);
-    let ended = client.stop().await?;
-    drop(client);
-    ended.iter().filter(|_| !json).map(render::ended).for_each(say);
-    if let Ok(daemon) = daemon {
-        let late = |_| {
-            Fault::precondition(
-                "the daemon has not exited",
-                format!("kill process {}", daemon.pid()),
-            )
-        };
-        tokio::time::timeout(Duration::from_secs(30), daemon.exited()).await.map_err(late)?;
-    }
-    say(if json { render::json(&ended) } else { "the daemon has stopped".into() });
-    Ok(exit_code(&ended))
-}
-
-fn exit_code(ended: &[pb::Learner]) -> ExitCode {
-    let mut receipts = ended.iter().flat_map(|learner| &learner.receipt);
-    ExitCode::from(u8::from(receipts.any(|receipt| receipt.outcome() == pb::Outcome::NotFreed)))
 }

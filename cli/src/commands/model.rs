@@ -6,9 +6,9 @@ use std::process::ExitCode;
 use futures_util::TryStreamExt;
 use gpud_client::{Fault, Handle, Learner, Length, Plan, v1 as pb};
 
-use crate::files::{self, Destination, Scratch};
-use crate::progress::{self, Display};
-use crate::render::{self, say};
+use crate::context::files::{self, Destination, Scratch};
+use crate::output::progress::{self, Display};
+use crate::output::render::{self, say};
 
 #[derive(clap::Args)]
 pub struct Inputs {
@@ -92,7 +92,7 @@ pub struct Export {
 
 impl Inputs {
     async fn learner(&self, scratch: &Scratch) -> Result<Learner, Fault> {
-        Ok(crate::admission::awake(&scratch.client, &self.learner)
+        Ok(crate::context::admission::awake(&scratch.client, &self.learner)
             .await?
             .with_batch_size(self.batch_size))
     }
@@ -170,7 +170,7 @@ pub async fn predict(
 }
 
 pub async fn export(scratch: &Scratch, options: Export) -> Result<ExitCode, Fault> {
-    let learner = crate::admission::awake(&scratch.client, &options.learner).await?;
+    let learner = crate::context::admission::awake(&scratch.client, &options.learner).await?;
     let make = async |learner: Learner| match options.optimizer_state {
         true => Ok(learner.checkpoint().await?),
         false => Ok(learner.export().await?),

@@ -1,8 +1,10 @@
-//! `gpud run`: a command as a learner.
+//! `gpud run`: runs any command as a learner.
 //!
 //! The command gets this process's own standard streams, so a terminal stays a terminal and no
 //! output is copied. It is in a session of its own, so the terminal's signals are passed on to it.
 
+use std::collections::BTreeMap;
+use std::fs;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -10,14 +12,17 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use futures_util::stream::{self, Stream, StreamExt};
-use gpud_client::{Client, Code, Fault, Target, v1 as pb};
+use gpud_client::{Client, Code, Fault, Reason, Target, v1 as pb};
+use gpud_wire::messages::CANNOT_RUN;
 use gpud_wire::{Process, paths};
 use nix::sys::signal::{self, Signal};
 use nix::unistd::Pid;
 use tokio::signal::unix::SignalKind;
 use tokio::sync::Notify;
 
-use crate::{admission, render};
+use crate::context::admission;
+use crate::context::process::die_of;
+use crate::output::render;
 
 /// A terminal sends these to a whole process group.
 const FOR_THE_GROUP: [Signal; 6] = [
@@ -30,8 +35,9 @@ const FOR_THE_GROUP: [Signal; 6] = [
 ];
 const FOR_THE_COMMAND: [Signal; 3] = [Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2];
 const FINAL: [Signal; 4] = [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP, Signal::SIGTERM];
-/// What a shell returns for a command that it cannot run, or cannot find.
-const CANNOT_RUN: u8 = 126;
+/// Keeps a script that sets `CUDA_VISIBLE_DEVICES` on the GPUs that it was given.
+const GUARD: &str = include_str!("../../../python/gpud/_startup/sitecustomize.py");
+/// What a shell returns for a command that it cannot find.
 const NOT_FOUND: u8 = 127;
 
 #[derive(clap::Args)]
@@ -68,7 +74,7 @@ pub async fn run(target: &Target, options: Options) -> Result<ExitCode, Fault> {
     let session = client.session("gpud run").await?;
     let (stdout, stderr, stdin) = (io::stdout(), io::stderr(), io::stdin());
     client.lend_streams(session.id(), [stdout.as_fd(), stderr.as_fd(), stdin.as_fd()]).await?;
-    // From before it starts, so that a signal that comes early waits for it.
+    // Listen before the command starts, so that an early signal is passed on once it has.
     let mut signals = signals().map_err(|error| Fault::system("listen for signals", error))?;
     let request = pb::CreateLearnerRequest {
         name,
@@ -77,6 +83,7 @@ pub async fn run(target: &Target, options: Options) -> Result<ExitCode, Fault> {
         gpus,
         command,
         lent_streams: true,
+        env: guarded_environment().map_err(|error| Fault::system("prepare the command", error))?,
         ..admission.request()
     };
     let is_final = |signal: &Signal| std::future::ready(FINAL.contains(signal));
@@ -85,10 +92,10 @@ pub async fn run(target: &Target, options: Options) -> Result<ExitCode, Fault> {
         biased;
         created = session.create_with(request) => created,
         // It may be in the queue for hours. Its session ends with this process.
-        Some(signal) = async { queued.notified().await; early.next().await } => return Ok(crate::die_of(signal as i32)),
+        Some(signal) = async { queued.notified().await; early.next().await } => return Ok(die_of(signal as i32)),
     };
     let learner = match created.map_err(Fault::from) {
-        Err(mut fault) if fault.message.contains("cannot run ") => {
+        Err(mut fault) if fault.reason() == Reason::CannotRun => {
             fault.hint = "check that it is executable, and that its interpreter exists".into();
             render::fail(&fault);
             return Ok(CANNOT_RUN.into());
@@ -99,15 +106,30 @@ pub async fn run(target: &Target, options: Options) -> Result<ExitCode, Fault> {
     let mut ended = std::pin::pin!(wait(target, client, learner.id()));
     loop {
         tokio::select! {
-            ended = &mut ended => return Ok(conclude(&ended?)),
+            ended = &mut ended => return Ok(report_end(&ended?)),
             Some(signal) = signals.next() => process.iter().for_each(|process| pass_on(signal, process)),
         }
     }
 }
 
+/// This process's environment, in which any Python starts by importing [`GUARD`].
+fn guarded_environment() -> io::Result<BTreeMap<String, String>> {
+    let folder = paths::user_socket()?.with_file_name("startup");
+    fs::create_dir_all(&folder)?;
+    // Whole or not at all, since another command may be starting.
+    let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
+    draft.write_all(GUARD.as_bytes())?;
+    draft.persist(folder.join("sitecustomize.py"))?;
+    let mut env = gpud_wire::own_environment();
+    let rest = env.remove("PYTHONPATH").filter(|rest| !rest.is_empty());
+    let folders: Vec<_> = [folder.to_string_lossy().into()].into_iter().chain(rest).collect();
+    env.insert("PYTHONPATH".into(), folders.join(":"));
+    Ok(env)
+}
+
 fn signals() -> io::Result<impl Stream<Item = Signal> + Unpin> {
     // Under nohup, or in a script's background, some are meant to be ignored.
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
     let ignored = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
     let listen = |signal: Signal| {
@@ -130,7 +152,8 @@ fn pass_on(signal: Signal, process: &Process) {
     };
 }
 
-/// Leaving would end the command, so this outlasts a restart of the daemon.
+/// Waits for the command to end. This process's exit would end it too, so it reconnects if the
+/// daemon restarts.
 async fn wait(target: &Target, mut client: Client, id: &str) -> Result<pb::Learner, Fault> {
     loop {
         match client.wait_learner(id).await {
@@ -148,7 +171,7 @@ async fn wait(target: &Target, mut client: Client, id: &str) -> Result<pb::Learn
     }
 }
 
-fn conclude(learner: &pb::Learner) -> ExitCode {
+fn report_end(learner: &pb::Learner) -> ExitCode {
     let end = learner.end.clone().unwrap_or_default();
     let status = end.exit_code.or(end.signal.map(|signal| 128 + signal));
     let is_freed = learner.receipt.as_ref().is_some_and(|r| r.outcome() != pb::Outcome::NotFreed);
@@ -159,7 +182,7 @@ fn conclude(learner: &pb::Learner) -> ExitCode {
         let _ = writeln!(io::stderr(), "gpud: {}", render::ended(learner));
     }
     if end.signal == Some(Signal::SIGINT as i32) {
-        return crate::die_of(Signal::SIGINT as i32);
+        return die_of(Signal::SIGINT as i32);
     }
     ExitCode::from(status.unwrap_or(128 + Signal::SIGKILL as i32) as u8)
 }

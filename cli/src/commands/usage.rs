@@ -1,11 +1,11 @@
-//! `gpud usage`.
+//! `gpud usage`: shows the memory that each user has held over a period.
 
 use std::process::ExitCode;
 
 use gpud_client::{Client, Fault, Target, units, v1 as pb};
 use jiff::{Timestamp, Zoned, civil, tz::TimeZone};
 
-use crate::render::{self, say};
+use crate::output::render::{self, say};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -29,7 +29,7 @@ pub async fn run(target: &Target, options: Options) -> Result<ExitCode, Fault> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Since the Unix epoch.
+/// Parses a date or an age, to seconds since the Unix epoch.
 fn seconds(text: &str, now: &Zoned) -> Result<f64, Fault> {
     let refuse = |why: &dyn std::fmt::Display| {
         let hint =

@@ -1,10 +1,10 @@
-//! What the commands that start or wake a learner share: their flags, and the words for a wait.
+//! Connects to the daemon, and holds the flags and notices of commands that may wait in its queue.
 
 use std::io::{self, Write};
 
 use gpud_client::{Client, Fault, Learner, Target, v1 as pb};
 
-use crate::render::plain;
+use crate::output::render::plain;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -34,6 +34,14 @@ pub fn note(line: String) {
 /// A client that says so when it has to wait.
 pub async fn connect(target: &Target) -> Result<Client, Fault> {
     Ok(Client::connect(target).await?.on_wait(note))
+}
+
+/// Connects to a running daemon. It starts one only if a dead daemon has left something to adopt.
+pub async fn connect_if_needed(target: &Target) -> Result<Option<Client>, Fault> {
+    match Client::connect_if_running(target).await? {
+        None if target.has_orphans() => Client::connect(target).await.map(Some),
+        client => Ok(client),
+    }
 }
 
 /// Finds a learner, and brings it back if it is parked.

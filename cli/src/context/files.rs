@@ -1,4 +1,4 @@
-//! Files on their way to and from handles: `put`, `get`, `rm` and `handles`.
+//! Uploads the files that a command names, and writes its results to files.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use gpud_client::{Client, Error, Fault, Handle, Session, Target};
 use tempfile::NamedTempFile;
 
-use crate::render::{self, say};
+use crate::output::render::{self, say};
 
 /// Turns arguments that are a path or an id into handles, for as long as one command runs.
 pub struct Scratch {
@@ -25,7 +25,7 @@ impl Scratch {
         label: &str,
         command: impl AsyncFnOnce(&Self) -> Result<ExitCode, Fault>,
     ) -> Result<ExitCode, Fault> {
-        let client = crate::admission::connect(target).await?;
+        let client = crate::context::admission::connect(target).await?;
         let scratch = Self { session: client.session(label).await?, client };
         let result = command(&scratch).await;
         let _ = scratch.session.close().await;
@@ -42,7 +42,7 @@ impl Scratch {
     }
 }
 
-async fn upload(session: &Session, path: &Path) -> Result<Handle, Error> {
+pub async fn upload(session: &Session, path: &Path) -> Result<Handle, Error> {
     match path == Path::new("-") {
         true => session.put("stdin", tokio::io::stdin()).await,
         false => session.put_file(path).await,
@@ -122,9 +122,10 @@ impl Destination {
     }
 }
 
+/// A temporary file beside `path`, which can be renamed over it.
 fn draft(path: &Path) -> io::Result<NamedTempFile> {
     let directory = std::path::absolute(path)?.with_file_name("");
-    // Looked at first, since tempfile's error would name a file that the user has never heard of.
+    // Checked first, since tempfile's error would name the temporary file and not the user's.
     rustix::fs::access(&directory, rustix::fs::Access::WRITE_OK)?;
     let mut builder = tempfile::Builder::new();
     let draft = builder.prefix(".gpud-").permissions(Permissions::from_mode(0o666));
@@ -143,40 +144,4 @@ fn unwritable(path: &Path, error: io::Error) -> Fault {
 pub fn announce(handle: &Handle, json: bool) -> ExitCode {
     say(if json { render::json(handle.info()) } else { handle.id().into() });
     ExitCode::SUCCESS
-}
-
-pub async fn put(target: &Target, file: &Path, json: bool) -> Result<ExitCode, Fault> {
-    let session = Client::connect(target).await?.kept_session().await?;
-    Ok(announce(&upload(&session, file).await?, json))
-}
-
-pub async fn get(target: &Target, id: &str, output: &Path, json: bool) -> Result<ExitCode, Fault> {
-    let destination = Destination::at(output, json)?;
-    destination.deliver(&Client::connect(target).await?.find_handle(id).await?, json).await
-}
-
-pub async fn remove(target: &Target, ids: &[String], json: bool) -> Result<ExitCode, Fault> {
-    let client = Client::connect(target).await?;
-    // All are found first, so that a mistyped id removes nothing.
-    let handles = ids.iter().map(|id| client.find_handle(id));
-    let mut removed = Vec::new();
-    for handle in futures_util::future::try_join_all(handles).await? {
-        removed.push(handle.info().clone());
-        handle.release().await?;
-    }
-    let line = |handle: &gpud_client::v1::Handle| {
-        say(format!("removed {} ({})", handle.id, render::bytes(Some(handle.nbytes))))
-    };
-    if json {
-        say(render::json(&removed))
-    } else {
-        removed.iter().for_each(line)
-    }
-    Ok(ExitCode::SUCCESS)
-}
-
-pub async fn list(target: &Target, json: bool) -> Result<ExitCode, Fault> {
-    let status = Client::connect(target).await?.status().await?;
-    say(if json { render::json(&status.handles) } else { render::handles(&status) });
-    Ok(ExitCode::SUCCESS)
 }

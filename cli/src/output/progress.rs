@@ -1,11 +1,11 @@
-//! How training looks: a bar on a terminal, a line for each epoch, and the result.
+//! Shows training: a progress bar on a terminal, a line for each epoch, and the result.
 
 use std::io::{self, Write};
 
 use gpud_client::v1 as pb;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::render::say;
+use crate::output::render::say;
 
 pub struct Display {
     json: bool,

@@ -1,17 +1,17 @@
-//! Results as text. They go to standard output, and errors to standard error.
+//! Formats results for standard output, and errors for standard error.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use gpud_client::{Fault, units, v1 as pb};
-use nix::unistd::{Uid, User};
+pub use gpud_daemon::platform::users::name_or_number as user;
 
 pub fn say(text: impl Display) {
     check_written(writeln!(io::stdout(), "{text}"));
 }
 
-/// A reader that has gone, such as `head`, ends the program quietly.
+/// Exits if a write has failed. That is silent if the reader has gone, as `head` does.
 pub fn check_written(written: io::Result<()>) {
     if let Err(error) = written {
         if error.kind() == io::ErrorKind::BrokenPipe {
@@ -35,7 +35,7 @@ pub fn json(value: &impl serde::Serialize) -> String {
     serde_json::to_string_pretty(value).unwrap_or_default()
 }
 
-/// Text from users, with no way left to steer the terminal.
+/// Escapes control characters, so that another user's text cannot control the terminal.
 pub fn plain(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() })
@@ -44,10 +44,6 @@ pub fn plain(text: &str) -> String {
 
 pub fn bytes(count: Option<u64>) -> String {
     count.map_or("unknown".into(), units::format_bytes)
-}
-
-pub fn user(uid: u32) -> String {
-    User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or(uid.to_string(), |user| user.name)
 }
 
 /// The notebook or script behind a session.
@@ -79,7 +75,7 @@ pub fn table<const N: usize>(
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-pub const STRANGER_COLUMNS: [&str; 5] = ["UNMANAGED", "DEVICE", "MEMORY", "USER", "COMMAND"];
+pub const UNMANAGED_COLUMNS: [&str; 5] = ["UNMANAGED", "DEVICE", "MEMORY", "USER", "COMMAND"];
 
 pub fn status(status: &pb::Status) -> String {
     let device_row = |d: &pb::Device| {
@@ -102,9 +98,9 @@ pub fn status(status: &pb::Status) -> String {
             status.learners.iter().map(|learner| learner_row(status, learner)),
         ),
     });
-    let strangers = strangers(status);
-    if !strangers.is_empty() {
-        parts.push(table(STRANGER_COLUMNS, strangers));
+    let unmanaged_rows = unmanaged_rows(status);
+    if !unmanaged_rows.is_empty() {
+        parts.push(table(UNMANAGED_COLUMNS, unmanaged_rows));
     }
     if !status.handles.is_empty() {
         let total = bytes(Some(status.handles.iter().map(|handle| handle.nbytes).sum()));
@@ -116,7 +112,7 @@ pub fn status(status: &pb::Status) -> String {
 }
 
 pub fn learner_row(status: &pb::Status, learner: &pb::Learner) -> [String; 8] {
-    // The machine's numbering, which may differ from the creator's.
+    // Use the machine's numbering, which may differ from that of the learner's creator.
     let device_name = |given: &pb::Assignment| {
         let device = status.devices.iter().find(|device| device.id == given.id);
         device.map_or(given.id.clone(), |device| device.name.clone())
@@ -137,7 +133,7 @@ pub fn learner_row(status: &pb::Status, learner: &pb::Learner) -> [String; 8] {
     ]
 }
 
-pub fn strangers(status: &pb::Status) -> Vec<[String; 5]> {
+pub fn unmanaged_rows(status: &pb::Status) -> Vec<[String; 5]> {
     let row = |device: &pb::Device, process: &pb::UnmanagedProcess| {
         let unknown = || "unknown".to_owned();
         [
@@ -268,4 +264,10 @@ pub fn event(event: &pb::Event) -> String {
         _ => format!("{}{why}", event.kind()),
     };
     format!("{} {what}{by}", humantime::format_rfc3339_millis(time))
+}
+
+/// Failure if any of these learners has not given its memory back.
+pub fn exit_code(ended: &[pb::Learner]) -> ExitCode {
+    let mut receipts = ended.iter().flat_map(|learner| &learner.receipt);
+    ExitCode::from(u8::from(receipts.any(|receipt| receipt.outcome() == pb::Outcome::NotFreed)))
 }

@@ -1,20 +1,24 @@
-//! Who is calling, and what they may do. All of it comes from the kernel, none from the request.
+//! Identifies callers and decides what they may do. Identity comes from the kernel, never from a
+//! request.
 
-use std::collections::BTreeMap;
+pub mod call;
+pub mod limits;
+pub mod reserve;
+pub mod slots;
+
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 use std::{fs, io};
 
 use gpud_proto::{Code, Fault};
-use gpud_wire::{Credentials, paths};
+use gpud_wire::{Credentials, mounts, paths};
 use nix::libc;
-use nix::unistd::{Gid, Group, Uid, User};
+use nix::unistd::{Gid, Group};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::sync::OwnedSemaphorePermit;
 
-use crate::limits::Seat;
-use crate::policy::Policy;
+use crate::access::limits::ConnectionLimits;
+use crate::config::policy::Policy;
 
 /// The process at the other end of a connection, as it was when it connected.
 #[derive(Debug)]
@@ -25,7 +29,7 @@ pub struct Peer {
     /// Its user's name, or the number.
     pub name: String,
     pub umask: Option<u32>,
-    pub seat: Seat,
+    pub limits: ConnectionLimits,
     /// How its view of the machine differs from the daemon's, if it does.
     foreign: Option<&'static str>,
 }
@@ -36,7 +40,7 @@ pub struct Caller {
     pub uid: u32,
     pub is_admin: bool,
     pub peer: Arc<Peer>,
-    /// Its place among its user's calls, for as long as any copy of this lasts.
+    /// Counts this call against its user's limit until the last copy is dropped.
     #[allow(dead_code)]
     pub place: Option<Arc<OwnedSemaphorePermit>>,
 }
@@ -59,14 +63,15 @@ impl Peer {
         uid: u32,
         gid: u32,
         name: String,
-        seat: Seat,
+        limits: ConnectionLimits,
     ) -> io::Result<Self> {
         let credentials = Credentials { uid, gid, groups: peer_groups(socket)? };
         let pidfd = peer_pidfd(socket);
         let status =
             pid.and_then(|pid| procfs::process::Process::new(pid as i32).ok()?.status().ok());
-        let difference = pid.and_then(difference);
-        // Looked at last: a peer that has gone may have left its pid to a process of the host's.
+        let namespace_difference = pid.and_then(namespace_difference);
+        // Checked last. If the peer has exited, what was read above may be of another process that
+        // now has its pid.
         let has_gone = match &pidfd {
             Ok(fd) => {
                 poll(&mut [PollFd::new(fd, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
@@ -74,21 +79,21 @@ impl Peer {
             Err(error) => error.raw_os_error() != Some(libc::ENOPROTOOPT),
         };
         let foreign = match status.as_ref().filter(|status| status.euid == uid && !has_gone) {
-            Some(_) => difference,
+            Some(_) => namespace_difference,
             None => Some("a process that the daemon cannot see"),
         };
         let umask = status.and_then(|status| status.umask);
-        Ok(Self { credentials, pid, name, umask, seat, foreign })
+        Ok(Self { credentials, pid, name, umask, limits, foreign })
     }
 
     fn is_in(&self, group: u32) -> bool {
         self.credentials.gid == group || self.credentials.groups.contains(&group)
     }
 
-    /// Decides on every request, whatever the socket's mode is, so that a reload takes hold at once.
-    /// `weight` is what it counts for towards the rate of requests.
+    /// Checks the peer against the policy. This runs for every request, so that a reload applies at
+    /// once. `weight` is what the request counts for in the limit on requests a second.
     pub fn authorise(self: &Arc<Self>, policy: &Policy, weight: f64) -> Result<Caller, Fault> {
-        self.seat.admit(weight)?;
+        self.limits.admit(weight)?;
         let (uid, own) = (self.credentials.uid, paths::own_uid());
         let refuse = |message: String, hint| Err(Fault::new(Code::PermissionDenied, message, hint));
         let is_admin = uid == own || policy.admin_group.is_some_and(|group| self.is_in(group));
@@ -106,7 +111,7 @@ impl Peer {
             );
         }
         if let Some(group) = policy.group.filter(|&group| !is_admin && !self.is_in(group)) {
-            // From the file alone: this runs on the daemon's main thread.
+            // Only if it is in /etc/group: a directory server could block the main thread.
             let name = local_group_name(group).unwrap_or(group.to_string());
             return refuse(
                 format!("this daemon serves only the group {name}, and you are not in it"),
@@ -114,6 +119,20 @@ impl Peer {
             );
         }
         Ok(Caller { uid, is_admin, peer: self.clone(), place: None })
+    }
+
+    /// Refuses learners that would not see their creator's files. A user's daemon still lets such a
+    /// caller watch and end what it runs; the system daemon has refused it already.
+    pub fn check_mounts(&self, policy: &Policy) -> Result<(), Fault> {
+        let is_foreign = || self.pid.is_none_or(|pid| mounts::are_shared_with(pid) == Some(false));
+        if policy.system || policy.allow_other_namespaces || !is_foreign() {
+            return Ok(());
+        }
+        Err(Fault::new(
+            Code::PermissionDenied,
+            "this daemon is in another container or sandbox than you are, or outside yours, so its learners would not see your files",
+            "unset GPUD_SOCKET and leave out --socket to get a daemon where you are, or set allow_other_namespaces in its config",
+        ))
     }
 }
 
@@ -136,29 +155,12 @@ impl Caller {
         self.is_admin.then_some(()).ok_or_else(|| Fault::new(Code::PermissionDenied, message, hint))
     }
 
-    /// Such as "it was destroyed by root: the GPU is needed".
-    pub fn account(&self, deed: &str, owner: u32, reason: Option<String>) -> String {
+    /// Says who did what and why, such as "it was destroyed by root: the GPU is needed".
+    pub fn describe_action(&self, deed: &str, owner: u32, reason: Option<String>) -> String {
         let by = if owner == self.uid { String::new() } else { format!(" by {}", self.peer.name) };
-        let reason = reason.filter(|reason| !reason.trim().is_empty()).map(crate::service::label);
+        let reason = reason.filter(|reason| !reason.trim().is_empty()).map(crate::base::label);
         format!("it was {deed}{by}{}", reason.map_or(String::new(), |reason| format!(": {reason}")))
     }
-}
-
-/// A user's name, or the number while a directory service is slow. Each is looked up once.
-pub async fn user_name(uid: u32) -> String {
-    static NAMES: Mutex<BTreeMap<u32, watch::Receiver<Option<String>>>> =
-        Mutex::new(BTreeMap::new());
-    let look_up = || {
-        let (found, name) = watch::channel(None);
-        let find = move || {
-            found.send(User::from_uid(Uid::from_raw(uid)).ok().flatten().map(|user| user.name))
-        };
-        let _ = std::thread::Builder::new().spawn(find);
-        name
-    };
-    let mut name = crate::lock(&NAMES).entry(uid).or_insert_with(look_up).clone();
-    let _ = tokio::time::timeout(Duration::from_secs(1), name.wait_for(Option::is_some)).await;
-    name.borrow().clone().unwrap_or(format!("user {uid}"))
 }
 
 fn local_group_name(group: u32) -> Option<String> {
@@ -166,7 +168,7 @@ fn local_group_name(group: u32) -> Option<String> {
     Some(Group::from_gid(Gid::from_raw(Some(group).filter(|_| is_local)?)).ok()??.name)
 }
 
-fn difference(pid: u32) -> Option<&'static str> {
+fn namespace_difference(pid: u32) -> Option<&'static str> {
     // Reading the links, unlike following them, cannot block on the peer's file systems.
     let link = |process: &str, name: &str| fs::read_link(format!("/proc/{process}/{name}")).ok();
     let differs = |name| link(&pid.to_string(), name) != link("self", name);

@@ -1,11 +1,12 @@
-//! Descriptors that are kept for when there are no others, so that a client gets an answer.
-//! Without them it would wait in the socket's backlog for as long as the shortage lasts.
+//! Keeps a few descriptors in reserve, so that a daemon that has run out can still answer.
+//!
+//! Without them a client would wait in the socket's backlog for as long as the shortage lasts.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use gpud_proto::{Code, Fault};
+use gpud_proto::{Fault, Reason};
 use rustix::event::{EventfdFlags, eventfd};
 
 const KEPT: usize = 16;
@@ -38,7 +39,7 @@ impl Reserve {
     fn refuse(&mut self, error: &io::Error) -> Fault {
         self.spend(error);
         let hint = "release handles or destroy learners, or raise the daemon's limit on open files";
-        Fault::new(Code::ResourceExhausted, "the daemon has run out of descriptors", hint)
+        Fault::exhausted(Reason::Overloaded, "the daemon has run out of descriptors", hint)
     }
 
     /// Gives the descriptors up. Returns whether there were any.

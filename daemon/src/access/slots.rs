@@ -1,12 +1,13 @@
+//! Limits the peak number of calls that a user's connections have open.
+//!
 //! HTTP/2 keeps about a KiB for each call that a connection has ever had open at once, refused ones
-//! included, until it closes. So that peak is what counts against the user.
+//! included, until it closes. So the peak is what costs memory.
 
 use std::sync::{Arc, Mutex};
 
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit as Permit, Semaphore};
 
-use super::Permit;
-use crate::lock;
+use crate::base::lock;
 
 /// A connection may always have this many, so that its user's other connections cannot shut it out.
 const FREE: usize = 16;
@@ -21,7 +22,7 @@ struct Count {
     is_overdrawn: bool,
 }
 
-/// One call's, until its reply has left.
+/// Counts one call as open, until it is dropped.
 pub struct Slot(Arc<Mutex<Count>>);
 
 impl Slots {

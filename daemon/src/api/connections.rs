@@ -1,4 +1,4 @@
-//! Accepts connections, finds out whose they are, and tells gRPC from requests that pass descriptors.
+//! Accepts connections, identifies their peers, and routes each to gRPC or to `descriptors`.
 
 use std::convert::Infallible;
 use std::io;
@@ -19,15 +19,17 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::Connected;
 
 use crate::access::Peer;
-use crate::descriptors;
-use crate::limits::{self, Allowances, Reserve, Seat};
-use crate::service::Service;
+use crate::access::limits::{self, ConnectionLimits, Limiter};
+use crate::access::reserve::Reserve;
+use crate::api::descriptors;
+use crate::api::metering;
+use crate::api::service::Service;
 
 /// A gRPC connection, which gives its peer to each request on it.
 struct Connection {
     stream: UnixStream,
     peer: Arc<Peer>,
-    /// When one that is over a limit is closed.
+    /// For a connection that is over a limit: when it is closed.
     deadline: Option<Pin<Box<Sleep>>>,
 }
 
@@ -50,7 +52,7 @@ pub async fn serve(listener: UnixListener, service: Service, closed: oneshot::Re
     };
     let (context, routes) = (service.context.clone(), service.routes().await.prepare());
     let answer = tower::service_fn(move |request| {
-        let reply = limits::answer(request, context.policy(), routes.clone());
+        let reply = metering::answer(request, context.policy(), routes.clone());
         async { Ok::<_, Infallible>(reply.await) }
     });
     let _ = tonic::transport::Server::builder()
@@ -61,7 +63,8 @@ pub async fn serve(listener: UnixListener, service: Service, closed: oneshot::Re
         .await;
 }
 
-/// When no thread can be started, tokio queues blocking work if it has one, and panics if not.
+/// Keeps one blocking thread alive. If the system refuses tokio a new thread, it queues the work
+/// provided that it has one already, and otherwise panics.
 async fn keep_a_thread() {
     loop {
         let _ = tokio::task::spawn_blocking(|| ()).await;
@@ -70,13 +73,13 @@ async fn keep_a_thread() {
 }
 
 async fn accept(listener: UnixListener, grpc: Connections, service: Service) {
-    let (mut allowances, mut reserve) = (Allowances::default(), Reserve::new());
+    let (mut limiter, mut reserve) = (Limiter::default(), Reserve::new());
     loop {
         match listener.accept().await.and_then(|(stream, _)| Ok((stream.peer_cred()?, stream))) {
             Ok((credentials, stream)) => {
-                if let Some(mut seat) = allowances.seat(credentials.uid(), pid(&credentials)) {
-                    seat.shortage = reserve.refill().err();
-                    tokio::spawn(route(stream, credentials, seat, grpc.clone(), service.clone()));
+                if let Some(mut limits) = limiter.connect(credentials.uid(), pid(&credentials)) {
+                    limits.shortage = reserve.refill().err();
+                    tokio::spawn(route(stream, credentials, limits, grpc.clone(), service.clone()));
                 }
             }
             // Out of descriptors, most likely.
@@ -94,20 +97,20 @@ fn pid(credentials: &UCred) -> Option<u32> {
 async fn route(
     stream: UnixStream,
     credentials: UCred,
-    seat: Seat,
+    limits: ConnectionLimits,
     grpc: Connections,
     service: Service,
 ) -> io::Result<()> {
-    let is_refused = seat.refusal.is_some() || seat.shortage.is_some();
+    let is_refused = limits.refusal.is_some() || limits.shortage.is_some();
     let patience = if is_refused { REFUSAL_PATIENCE } else { PATIENCE };
     let (uid, gid) = (credentials.uid(), credentials.gid());
-    let name = crate::access::user_name(uid).await;
-    let peer = Arc::new(Peer::of(stream.as_fd(), pid(&credentials), uid, gid, name, seat)?);
+    let name = crate::platform::users::cached_name(uid).await;
+    let peer = Arc::new(Peer::of(stream.as_fd(), pid(&credentials), uid, gid, name, limits)?);
     let mut first = [0];
     let peek = || Ok(rustix::net::recv(&stream, &mut first, RecvFlags::PEEK)?.0);
     timeout(patience, stream.async_io(Interest::READABLE, peek)).await??;
     if first == [DESCRIPTOR_GREETING] {
-        let shortage = peer.seat.shortage.clone();
+        let shortage = peer.limits.shortage.clone();
         let caller = shortage.map_or_else(|| peer.authorise(&service.context.policy(), 1.0), Err);
         return timeout(patience, descriptors::serve(stream, caller, service)).await?;
     }
@@ -119,7 +122,7 @@ async fn route(
 impl Connection {
     fn check(&mut self, context: &mut Context<'_>) -> io::Result<()> {
         let is_late = self.deadline.as_mut().is_some_and(|at| at.as_mut().poll(context).is_ready());
-        match is_late || self.peer.seat.slots.is_overdrawn() {
+        match is_late || self.peer.limits.slots.is_overdrawn() {
             true => Err(io::ErrorKind::ConnectionAborted.into()),
             false => Ok(()),
         }

@@ -1,4 +1,4 @@
-//! The requests that pass a descriptor, which gRPC cannot do.
+//! Serves the requests that pass file descriptors, which gRPC cannot carry.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -7,17 +7,18 @@ use std::sync::Arc;
 use gpud_proto::{Fault, v1 as pb};
 use gpud_wire::messages::DescriptorRequest;
 use gpud_wire::{AsyncChannel, Channel};
-use rustix::fs::SealFlags;
+
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 
-use crate::Foreign;
 use crate::access::{Caller, Right};
-use crate::service::Service;
-use crate::supervisor::Remote;
+use crate::api::service::{Service, store_handle};
+use crate::base::{UntrustedFds, is_immutable};
 
-/// What a further request on one channel counts for. A training loop makes one for each handle in
-/// each call, and it costs the daemon little.
+use crate::supervisor::SupervisorHandle;
+
+/// What each request on an open channel counts for in the rate limit. A training loop makes one for
+/// each handle in each call, and it costs the daemon little.
 const FURTHER_REQUEST: f64 = 0.05;
 
 /// Answers one request after another.
@@ -31,21 +32,21 @@ pub async fn serve(
     let (channel, theirs) = AsyncChannel::pair()?;
     Channel::from(OwnedFd::from(stream.into_std()?)).send(&0, &[theirs.as_fd()])?;
     drop(theirs);
-    // Nothing is read from one who is refused.
+    // Read nothing from a refused caller.
     let caller = match caller {
         Ok(caller) => caller,
         Err(fault) => {
-            // What they send meanwhile is discarded with the last copy of the channel.
-            let _last = Foreign(vec![channel.as_fd().try_clone_to_owned()?]);
+            // Closing the channel closes any descriptors that the caller has sent, which can block.
+            let _last = UntrustedFds(vec![channel.as_fd().try_clone_to_owned()?]);
             channel.send(&Err::<(), _>(fault), &[]).await?;
-            // They hear why only if their own message can still be sent.
+            // Stay open for a moment: a caller whose own send fails never reads the refusal.
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
             drop(channel);
             return Ok(());
         }
     };
     while let Some((request, fds)) = channel.recv_short().await? {
-        let fds = Foreign(fds);
+        let fds = UntrustedFds(fds);
         let answer = async {
             let caller = caller.peer.authorise(&service.context.policy(), FURTHER_REQUEST)?;
             answer(request, fds, caller, &service.supervisor).await
@@ -63,18 +64,16 @@ pub async fn serve(
 
 async fn answer(
     request: DescriptorRequest,
-    mut fds: Foreign,
+    mut fds: UntrustedFds,
     caller: Caller,
-    supervisor: &Remote,
+    supervisor: &SupervisorHandle,
 ) -> Result<(Option<pb::Handle>, Option<Arc<OwnedFd>>), Fault> {
     let uid = caller.uid;
     match request {
-        DescriptorRequest::StoreHandle { session, label } => Ok((
-            Some(
-                store(supervisor, fds.0.pop_if(|fd| is_immutable(fd)), session, label, uid).await?,
-            ),
-            None,
-        )),
+        DescriptorRequest::StoreHandle { session, label } => {
+            let memfd = fds.0.pop_if(|fd| is_immutable(fd));
+            Ok((Some(store_handle(supervisor, memfd, session, label, uid).await?), None))
+        }
         DescriptorRequest::LendStreams { session } => {
             let refusal = Fault::invalid(
                 "streams are lent as three descriptors, to an open session that can end",
@@ -109,33 +108,4 @@ async fn answer(
             Ok((None, Some(Arc::new(socket.await?))))
         }
     }
-}
-
-/// Makes a handle of a memfd, which must be sealed.
-pub async fn store(
-    supervisor: &Remote,
-    memfd: Option<OwnedFd>,
-    session: String,
-    label: String,
-    uid: u32,
-) -> Result<pb::Handle, Fault> {
-    let unsealed = || {
-        Fault::invalid("a handle must be a sealed memfd", "seal it against writing and resizing")
-    };
-    let memfd = Arc::new(memfd.filter(is_immutable).ok_or_else(unsealed)?);
-    let stat = rustix::fs::fstat(&memfd).map_err(|error| Fault::system("read a handle", error))?;
-    let (id, label) = (crate::new_id('h'), crate::service::label(label));
-    let handle = pb::Handle { id, session, nbytes: stat.st_size as u64, label, uid };
-    let stored = supervisor.ask(move |supervisor| {
-        let stored = supervisor.store_handle(handle.clone(), memfd.clone());
-        crate::close_in_background(memfd);
-        stored.map(|()| handle)
-    });
-    let handle = stored.await?;
-    supervisor.settled().await.map(|()| handle)
-}
-
-pub fn is_immutable(memfd: &OwnedFd) -> bool {
-    let needed = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK;
-    rustix::fs::fcntl_get_seals(memfd).is_ok_and(|seals| seals.contains(needed))
 }

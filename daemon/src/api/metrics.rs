@@ -1,6 +1,4 @@
-//! `GET /metrics`. Anyone who can reach the port may ask, so all that a scraper can cost is bounded.
-
-mod page;
+//! Serves `GET /metrics`. Anyone who can reach the port may ask, so a scrape's cost is bounded.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -19,11 +17,12 @@ use tokio::sync::{Mutex, watch};
 use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
+use crate::api::service::Service;
 use crate::config::Config;
-use crate::service::Service;
+use crate::telemetry::metrics;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-/// One more closes the oldest, so that those who dawdle cannot keep the others out.
+/// A connection beyond this closes the oldest, so that slow clients cannot keep others out.
 const MOST_CONNECTIONS: usize = 32;
 /// Longer than a status waits for a hung driver.
 const CONNECTION_TIME: Duration = Duration::from_secs(15);
@@ -116,7 +115,8 @@ impl Scraper {
         Ok(response)
     }
 
-    /// Made by a task of its own, so that hanging up and asking again starts no second one.
+    /// The page is made in a task of its own, so that a client that hangs up and asks again does
+    /// not start a second one.
     async fn page(&self) -> Page {
         let failed = |error| Fault::system("make the metrics", error);
         let (mut last, service) = (self.last.clone().lock_owned().await, self.service.clone());
@@ -126,7 +126,7 @@ impl Scraper {
         let making = tokio::spawn(async move {
             let status = service.status().await?;
             // Looking up a user can wait for a directory server.
-            let page = tokio::task::spawn_blocking(move || page::render(&status)).await;
+            let page = tokio::task::spawn_blocking(move || metrics::render(&status)).await;
             last.insert((Instant::now(), page.map_err(failed))).1.clone()
         });
         making.await.map_err(failed)?

@@ -1,4 +1,4 @@
-//! One key of the file with its line, and readers for its value.
+//! Lists the keys of a TOML file, and reads their values with errors that name the line.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -38,7 +38,7 @@ impl Entry<'_> {
     /// Puts the line and the key before what is wrong.
     pub fn blame(&self, fault: Fault) -> Fault {
         let line = line_at(self.text.as_bytes(), self.offset);
-        let key = crate::service::label(self.path.join("."));
+        let key = crate::base::label(self.path.join("."));
         Fault::invalid(format!("line {line}: {key}: {fault}"), fault.hint)
     }
 
@@ -46,7 +46,8 @@ impl Entry<'_> {
         Fault::invalid(format!("expected {wanted}, found {}", self.value.type_str()), hint)
     }
 
-    /// A string, or a number as it would be typed, so that its reader can say what it lacks.
+    /// The value as text. A number is accepted too, so that its parser can say that a unit is
+    /// missing.
     pub fn words(&self, wanted: &str) -> Result<String, Fault> {
         match self.value {
             DeValue::String(text) => Ok(text.trim().into()),

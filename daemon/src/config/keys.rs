@@ -1,4 +1,4 @@
-//! What each key means.
+//! Parses a config's keys into settings, and suggests the right key for a misspelt one.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,10 +9,10 @@ use toml::de::DeTable;
 
 use super::Config;
 use super::entry::{self, Entry, line_at};
-use crate::policy::Quota;
+use crate::config::policy::Quota;
 
 const QUOTA_KEYS: &[&str] = &["device_memory", "learners", "handle_bytes"];
-/// For suggestions. A test holds it to the sample and to `set`.
+/// Every key, for suggestions. A test checks that this agrees with the sample config and `set`.
 pub(super) const SECTIONS: [(&str, &[&str]); 7] = [
     ("access", &["group", "admin_group", "allow_other_namespaces"]),
     ("idle", &["timeout", "timeout_when_wanted", "park_with_loss"]),
@@ -167,7 +167,7 @@ fn unknown(entry: &Entry) -> Fault {
             (word.to_owned(), format!("[quota.users.{name}]"))
         }));
     } else {
-        // Of equal guesses the last wins, so this section's keys come last.
+        // The last of equally good guesses wins, so this section's keys come last.
         for (name, keys) in SECTIONS.iter().chain(here) {
             for key in *keys {
                 let shown = match here.is_some_and(|(here, _)| here == name) {

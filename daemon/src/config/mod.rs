@@ -1,8 +1,8 @@
-//! The config file: where it is, and what it says.
+//! Finds and reads the config file.
 
 mod entry;
 mod keys;
-pub(crate) mod reload;
+pub mod policy;
 #[cfg(test)]
 mod tests;
 
@@ -16,14 +16,14 @@ use std::time::Duration;
 use gpud_proto::Fault;
 use gpud_wire::paths;
 
-use crate::policy::Policy;
-use crate::trust;
+use crate::config::policy::Policy;
+use crate::platform::trust;
 
 pub use keys::{parse, parse_timeout};
 
 /// The system daemon's config.
 pub const SYSTEM_PATH: &str = "/etc/gpud-supervisor/config.toml";
-/// Naming it asks for the defaults.
+/// Passing this as the config file gives the defaults.
 const NO_FILE: &str = "/dev/null";
 const MOST_BYTES: u64 = 1 << 20;
 
@@ -37,7 +37,8 @@ pub struct Config {
     pub usage: Usage,
 }
 
-/// What flags can set too. It is read only at the start. `None` is "not said".
+/// The `[daemon]` section, which flags can override. It is read only at the start, and `None` means
+/// that the key is not set.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Daemon {
     /// Exit after this long with no learner and no handle; `Some(None)` is never.
@@ -61,7 +62,8 @@ pub struct Usage {
 #[derive(Clone, Debug)]
 pub struct Source {
     path: Option<PathBuf>,
-    /// A default file need not exist, but losing one must not quietly lift its limits.
+    /// Whether the file must exist. A default one need not at first. Once it has been read it must,
+    /// so that deleting it does not silently lift its limits.
     required: bool,
     system: bool,
 }
@@ -77,11 +79,12 @@ impl Config {
         }
     }
 
-    /// What is allowed, but may not be meant.
+    /// Settings that are valid, but are probably mistakes.
     pub fn warnings(&self) -> Vec<String> {
-        let Policy { system, group, admin_group, allow_other_namespaces, .. } = self.policy;
-        let has_access = group.or(admin_group).is_some() || allow_other_namespaces;
-        let access = (has_access && !system).then(|| "[access] applies only with --system".into());
+        let Policy { system, group, admin_group, .. } = self.policy;
+        let has_access = group.or(admin_group).is_some();
+        let access = (has_access && !system)
+            .then(|| "the groups of [access] apply only with --system".into());
         let exposed = self.metrics.filter(|address| !address.ip().is_loopback()).map(|address| {
             format!("whoever can reach {address} can read user names and their use of memory")
         });
@@ -117,7 +120,7 @@ impl Source {
         self.path.as_deref().filter(|path| self.required || path.symlink_metadata().is_ok())
     }
 
-    /// Reads it for a daemon. Root takes orders from no file that another user can write.
+    /// Reads it for a daemon. Root refuses a file that another user can write.
     pub fn load(&mut self) -> Result<Config, Fault> {
         let Some(path) = self.path() else { return Ok(Config::defaults(self.system)) };
         let config = match paths::own_uid() {
@@ -129,9 +132,9 @@ impl Source {
     }
 }
 
-/// Reads a file, if it and what it names are root's alone.
+/// Reads a file, if only root can change it and the usage directory that it names.
 pub fn read_for_root(path: &Path, system: bool) -> Result<Config, Fault> {
-    // A missing file is called that, wherever it would be.
+    // Report a missing file as missing, and not as one in an unsafe directory.
     if path.symlink_metadata().is_err() {
         read(path, system)?;
     }

@@ -1,4 +1,4 @@
-//! What an admin has decided: who is served, how much each may hold, and when idle learners go.
+//! The settings that govern users: who is served, their quotas, and when idle learners are parked.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -28,7 +28,7 @@ pub struct Policy {
     pub queue_timeout: Option<Duration>,
     /// The quota of each user who is not in `quotas`.
     pub quota: Quota,
-    /// Whole quotas, by uid.
+    /// The users who have a quota of their own, with the general one's values filled in.
     pub quotas: BTreeMap<u32, Quota>,
 }
 

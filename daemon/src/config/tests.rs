@@ -1,3 +1,5 @@
+//! Tests of the config's parser, and of its sample.
+
 use std::time::Duration;
 
 use gpud_proto::units::Size;

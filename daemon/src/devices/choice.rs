@@ -1,9 +1,11 @@
-//! Reads `device`, `gpus` and `CUDA_VISIBLE_DEVICES`, and says which devices a learner may have.
+//! Turns a request's `device`, `gpus` and `CUDA_VISIBLE_DEVICES` into the devices that it may have.
 
-use gpud_proto::{CPU, Fault, v1 as pb};
+use gpud_proto::{CPU, Code, Fault, v1 as pb};
+use gpud_wire::scheduler::Scheduler;
 
 use super::{Gpu, Survey};
 use crate::ledger::Want;
+use crate::platform::scheduler;
 
 pub const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 const FORMS: &str =
@@ -126,13 +128,39 @@ fn position(gpus: &[&Gpu], name: &str) -> Option<usize> {
     matches.next().filter(|_| matches.next().is_none())
 }
 
-/// The GPUs that CUDA would show, in its order: the list ends at the first entry that names none.
+/// The same for a list with commas. As in CUDA, it ends at the first entry that names no GPU.
+fn positions(gpus: &[&Gpu], list: &str) -> Vec<usize> {
+    list.split(',').map_while(|entry| position(gpus, entry.trim())).collect()
+}
+
+/// Refuses a `CUDA_VISIBLE_DEVICES` that names a GPU outside this daemon's Slurm job.
+/// Where Slurm uses no device cgroups, nothing else would.
+pub fn check_within_job(survey: &Survey, visible: Option<&str>) -> Result<(), Fault> {
+    let Some((job, visible)) = scheduler::job().zip(visible) else { return Ok(()) };
+    let Scheduler::Slurm { gpus, .. } = &job.scheduler else { return Ok(()) };
+    let all: Vec<_> = survey.gpus.iter().collect();
+    let assigned = positions(&all, gpus);
+    if positions(&all, visible).iter().all(|at| assigned.contains(at)) {
+        return Ok(());
+    }
+    let (given, hint) = match assigned.is_empty() {
+        true => (
+            "none".into(),
+            "ask for one with --gpus; where Slurm does not hand out GPUs, list yours in GPUD_JOB_GPUS at the top of the job",
+        ),
+        false => (format!("{gpus:?}"), "leave it as Slurm set it, and choose with `device`"),
+    };
+    let message = format!("{VISIBLE}={visible:?} names a GPU outside {job}, which has {given}");
+    Err(Fault::new(Code::PermissionDenied, message, hint))
+}
+
+/// The GPUs that CUDA would show, in its order.
 fn visible_gpus<'a>(survey: &'a Survey, visible: Option<&str>) -> Result<Vec<&'a Gpu>, Fault> {
     let all: Vec<_> = survey.gpus.iter().collect();
     let Some(visible) = visible.filter(|_| !all.is_empty()) else { return Ok(all) };
-    let entries: Vec<_> = visible.split(',').map(str::trim).collect();
+    let first = visible.split(',').next().unwrap_or_default().trim();
     let mut found: Vec<usize> = Vec::new();
-    for at in entries.iter().map_while(|entry| position(&all, entry)) {
+    for at in positions(&all, visible) {
         if found.contains(&at) {
             return Err(Fault::invalid(
                 format!("{VISIBLE}={visible:?} names a GPU twice"),
@@ -141,9 +169,9 @@ fn visible_gpus<'a>(survey: &'a Survey, visible: Option<&str>) -> Result<Vec<&'a
         }
         found.push(at);
     }
-    // CUDA would show no GPU, and training would run on the CPU without a word.
-    if found.is_empty() && !matches!(entries[0], "" | "-1" | "none" | "void" | "NoDevFiles") {
-        let message = match entries[0].starts_with("MIG-") {
+    // Otherwise CUDA would show no GPU, and training would silently run on the CPU.
+    if found.is_empty() && !matches!(first, "" | "-1" | "none" | "void" | "NoDevFiles") {
+        let message = match first.starts_with("MIG-") {
             true => {
                 format!("{VISIBLE}={visible:?} names a MIG instance, and gpud needs a whole GPU")
             }

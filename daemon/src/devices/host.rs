@@ -1,4 +1,4 @@
-//! The `cpu` device: host memory, and how much of it a process tree has to itself.
+//! Measures the `cpu` device: host memory, and how much of it a process tree has to itself.
 
 use std::collections::HashMap;
 use std::fs;
@@ -27,10 +27,11 @@ pub fn anonymous_bytes(pid: u32) -> Option<u64> {
     status.get("RssAnon").or(status.get("VmRSS")).copied()
 }
 
-/// Page faults and resident pages. While they stand still, a process has neither grown nor forked.
+/// A process's minor faults, major faults and resident pages. While they stay the same, it has
+/// neither grown nor forked.
 pub type Mark = (u64, u64, u64);
 
-/// Much cheaper than a walk of page tables. Sandboxes that count no faults give none.
+/// Much cheaper than measuring its memory. `None` in sandboxes that count no faults.
 pub fn mark(pid: u32) -> Option<Mark> {
     let stat: procfs::process::Stat =
         procfs::FromRead::from_file(format!("/proc/{pid}/stat")).ok()?;
@@ -58,5 +59,5 @@ pub fn private_bytes(worker: u32, inherited: u64, members: &[u32]) -> Option<u64
 pub fn has_opened_cuda(pid: u32) -> bool {
     let fds = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().take(1024);
     let mut targets = fds.filter_map(|fd| fs::read_link(fd.path()).ok());
-    targets.any(|path| matches!(path.to_str(), Some("/dev/nvidia-uvm" | "/dev/dxg")))
+    targets.any(|path| path.ends_with("nvidia-uvm") || path.ends_with("dev/dxg"))
 }

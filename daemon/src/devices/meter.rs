@@ -1,4 +1,4 @@
-//! The arithmetic of "verified": what a tree holds on a GPU, and whether that has come back.
+//! Measures what a process tree holds on a GPU, and judges whether that came back after its kill.
 //!
 //! A pid leaving NVML proves nothing, since a forked child keeps its dead parent's memory and the
 //! driver frees late. So the test is on the memory that *no other listed process* accounts for: it
@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Client, Reading};
+use super::{GpuProcess, Reading};
 
 /// The driver's own bookkeeping moves by some MiB for each context that anyone opens or closes.
 pub const TOLERANCE: u64 = 32 << 20;
@@ -25,8 +25,8 @@ pub enum Held {
     Withheld(String),
 }
 
-/// What is known of a tree when a reading is applied to its meter.
-pub struct Subject<'a> {
+/// What a meter needs to know about its tree, beside the driver's reading.
+pub struct TreeState<'a> {
     pub keeper: u32,
     /// Asked only if the driver lists none of the tree.
     pub has_opened_cuda: &'a dyn Fn() -> bool,
@@ -44,6 +44,8 @@ pub enum Verdict {
         residual: u64,
         listed: bool,
     },
+    /// The tree is not listed, and what has not come back may be pages that Linux keeps for reuse.
+    Cached,
     /// There are no figures to go by. `settled` says whether waiting longer is pointless.
     Unknown {
         reason: String,
@@ -59,16 +61,20 @@ pub struct Meter {
     pub floor: u64,
     /// The tree's processes that the driver has listed. They stay ours when their parents die.
     pub pids: BTreeSet<u32>,
-    /// The driver can go on listing it after its death, when it has no ancestors to know it by.
-    #[serde(default)]
+    /// The worker's pid. The driver can list it after its death, when it can no longer be
+    /// recognised by its ancestors.
     worker: Option<u32>,
     /// The least memory seen to belong to no visible process since before the tree began.
     least_unowned: u64,
     /// The least memory seen in use since before the tree began.
-    #[serde(default)]
     least_used: u64,
-    /// Whether memory that belongs to no visible process has come or gone while the tree lived.
+    /// What admission took for no learner's when the tree began, so that a restart knows it.
     #[serde(default)]
+    pub outside: Option<u64>,
+    /// Whether a tree whose figure is withheld has been seen to use the driver.
+    #[serde(default)]
+    uses_cuda: bool,
+    /// Whether memory that belongs to no visible process has come or gone while the tree lived.
     restless: bool,
     /// When the reading behind `held` was taken.
     #[serde(skip)]
@@ -76,7 +82,7 @@ pub struct Meter {
 }
 
 /// Used memory, less that of the listed processes that `counts`.
-fn used_beyond(reading: &Reading, counts: impl Fn(&Client) -> bool) -> Option<u64> {
+fn used_beyond(reading: &Reading, counts: impl Fn(&GpuProcess) -> bool) -> Option<u64> {
     let listed = reading.clients.iter().flatten().filter(|client| counts(client));
     Some(reading.memory?.used.saturating_sub(listed.filter_map(|client| client.bytes).sum()))
 }
@@ -85,7 +91,7 @@ fn unowned(reading: &Reading) -> Option<u64> {
     used_beyond(reading, |client| client.ancestors.is_some())
 }
 
-fn descends_from(client: &Client, keeper: u32) -> bool {
+fn descends_from(client: &GpuProcess, keeper: u32) -> bool {
     client.ancestors.as_ref().is_some_and(|ancestors| ancestors.contains(&keeper))
 }
 
@@ -99,6 +105,8 @@ impl Meter {
             worker: Some(worker),
             least_unowned: before.and_then(unowned).unwrap_or(0),
             least_used: before.and_then(|reading| reading.memory).map_or(0, |memory| memory.used),
+            outside: None,
+            uses_cuda: false,
             restless: false,
             taken: None,
         }
@@ -111,13 +119,24 @@ impl Meter {
         }
     }
 
+    /// The figure that admission uses. A tree that has never opened CUDA holds 0, even if the
+    /// driver withholds its figure.
+    pub fn charged_bytes(&self) -> Option<u64> {
+        self.bytes().or((!self.uses_cuda).then_some(0))
+    }
+
+    /// The most memory that can be no learner's.
+    pub fn most_outside(&self) -> u64 {
+        self.least_used.min(self.outside.unwrap_or(u64::MAX))
+    }
+
     /// Takes in a reading from while the tree was alive.
-    pub fn observe(&mut self, reading: &Reading, tree: &Subject) {
+    pub fn observe(&mut self, reading: &Reading, tree: &TreeState) {
         if self.taken.is_some_and(|taken| taken >= reading.taken) {
             return;
         }
         let withheld = |reason: &str| Held::Withheld(reason.into());
-        let is_ours = |client: &Client| descends_from(client, tree.keeper);
+        let is_ours = |client: &GpuProcess| descends_from(client, tree.keeper);
         let ours: Vec<_> =
             reading.clients.iter().flatten().filter(|client| is_ours(client)).collect();
         let unowned = unowned(reading).unwrap_or(0);
@@ -148,6 +167,9 @@ impl Meter {
         } else {
             Held::Bytes(0)
         };
+        if self.bytes().is_none() && !self.uses_cuda {
+            self.uses_cuda = !ours.is_empty() || (tree.has_opened_cuda)();
+        }
         self.taken = Some(reading.taken);
         self.pids = ours.iter().map(|client| client.pid).collect();
         if let (Held::Bytes(held), Some(beyond)) =
@@ -160,7 +182,7 @@ impl Meter {
 
     /// Judges a reading from after the kill. `is_fresh` says whether the tree was read just before.
     pub fn judge(&self, reading: &Reading, keeper: u32, is_fresh: bool) -> Verdict {
-        let is_ours = |client: &Client| {
+        let is_ours = |client: &GpuProcess| {
             self.pids.contains(&client.pid)
                 || (self.worker == Some(client.pid) && client.ancestors.is_none())
                 || descends_from(client, keeper)
@@ -178,6 +200,9 @@ impl Meter {
         }
         let residual = beyond.saturating_sub(self.floor);
         let is_back = !listed && residual <= TOLERANCE;
+        if reading.is_numa_node && !listed && !is_back {
+            return Verdict::Cached;
+        }
         // A hidden process may have left since an old floor was taken, or be growing now.
         let is_doubtful =
             if is_back { !is_fresh && self.floor > STRANGER } else { self.restless && !listed };
@@ -214,13 +239,21 @@ mod tests {
     fn reading(used: u64, clients: &[(u32, u64)]) -> Reading {
         let client = |&(pid, gib): &(u32, u64)| {
             let parent = if pid == WORKER { KEEPER } else { 1 };
-            Client { pid, bytes: Some(gib * GIB), ancestors: Some(vec![parent]) }
+            GpuProcess {
+                pid,
+                bytes: Some(gib * GIB),
+                ancestors: Some(vec![parent]),
+                ..GpuProcess::default()
+            }
         };
         let memory = Some(Memory { total: 80 * GIB, used: used * GIB, free: (80 - used) * GIB });
         Reading {
             taken: Instant::now(),
             memory,
             is_integrated: false,
+            is_numa_node: false,
+            has_display: false,
+            is_single_process: false,
             is_steady: true,
             clients: Some(clients.iter().map(client).collect()),
         }
@@ -230,7 +263,7 @@ mod tests {
         let mut meter = Meter::new(WORKER, Some(before));
         meter.observe(
             during,
-            &Subject { keeper: KEEPER, has_opened_cuda: &|| opened_cuda, draining },
+            &TreeState { keeper: KEEPER, has_opened_cuda: &|| opened_cuda, draining },
         );
         meter
     }

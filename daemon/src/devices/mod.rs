@@ -1,4 +1,4 @@
-//! What the devices hold, and what that proves.
+//! Measures the memory of GPUs and of the host, and tells whose it is.
 
 pub mod choice;
 pub mod host;
@@ -6,7 +6,10 @@ pub mod meter;
 pub mod monitor;
 mod nvml;
 pub mod report;
+pub mod rocm;
+pub mod space;
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use gpud_proto::Fault;
@@ -34,10 +37,16 @@ pub struct Reading {
     /// Integrated GPUs have no figures of their own, and a driver may withhold those of others.
     pub memory: Option<Memory>,
     pub is_integrated: bool,
+    /// Whether Linux manages its memory, and may go on counting pages that anyone could reuse.
+    pub is_numa_node: bool,
+    /// Whether it drives a screen, whose processes the driver may not list.
+    pub has_display: bool,
+    /// Whether its compute mode allows only one process to have a context.
+    pub is_single_process: bool,
     /// False if memory kept changing between the total and the list, so that they may disagree.
     pub is_steady: bool,
     /// Some platforms list no processes.
-    pub clients: Option<Vec<Client>>,
+    pub clients: Option<Vec<GpuProcess>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,12 +57,30 @@ pub struct Memory {
 }
 
 /// A process that the driver lists.
-#[derive(Clone, Debug)]
-pub struct Client {
+#[derive(Clone, Debug, Default)]
+pub struct GpuProcess {
     pub pid: u32,
     pub bytes: Option<u64>,
+    /// Whether it has a CUDA context.
+    pub computes: bool,
+    /// Whether it has a graphics context.
+    pub draws: bool,
+    /// Whether it is an MPS server or the client of one.
+    pub uses_mps: bool,
     /// Its parent, grandparent and so on, or `None` if no such process is visible from here.
     pub ancestors: Option<Vec<u32>>,
+}
+
+impl Reading {
+    pub fn has_mps(&self) -> bool {
+        self.clients.iter().flatten().any(|client| client.uses_mps)
+    }
+}
+
+impl GpuProcess {
+    pub fn is_below(&self, keepers: &BTreeSet<u32>) -> bool {
+        self.ancestors.iter().flatten().any(|pid| keepers.contains(pid))
+    }
 }
 
 impl Survey {

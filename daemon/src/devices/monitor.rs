@@ -1,4 +1,4 @@
-//! The one thread that talks to the driver. Whoever asks it says how long they will wait.
+//! Reads the GPUs on one thread of its own, so that a hung driver blocks nothing else.
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
@@ -9,7 +9,10 @@ use gpud_proto::Fault;
 use tokio::sync::oneshot;
 
 use super::{Survey, driver_fault, nvml};
-use crate::lock;
+use crate::base::lock;
+
+/// Without persistence mode the driver takes seconds for each GPU that it wakes.
+pub const WAKING: Duration = Duration::from_secs(30);
 
 pub type Answer = Result<Arc<Survey>, Fault>;
 

@@ -1,17 +1,19 @@
-//! Asks NVML. Every call here can block for seconds or for ever, so only the monitor makes them.
+//! Reads the GPUs through NVML. Any call can hang, so only the monitor's thread makes them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
 use gpud_proto::Fault;
+use gpud_wire::mps::Mps;
+use nvml_wrapper::enum_wrappers::device::ComputeMode;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 
 use super::meter::TOLERANCE;
-use super::{Client, Gpu, Memory, Reading, Survey, driver_fault};
+use super::{Gpu, GpuProcess, Memory, Reading, Survey, driver_fault};
 
 /// How often a reading is repeated when memory changed while it was being taken.
 const ATTEMPTS: usize = 3;
@@ -20,7 +22,7 @@ type Processes = Result<Vec<ProcessInfo>, NvmlError>;
 
 #[derive(Clone, Copy)]
 struct Driver {
-    /// Its third version of the process queries would overrun the wrapper's buffers.
+    /// Whether this driver's version 3 process queries would overrun nvml-wrapper's buffers.
     has_long_records: bool,
 }
 
@@ -38,8 +40,7 @@ pub fn open() -> Result<Option<Nvml>, Fault> {
         Ok(nvml) => Ok(Some(nvml)),
         Err(NvmlError::LibloadingError(error)) => {
             // Any other failure to load means that the file is there and damaged.
-            let absent = error.to_string().contains("No such file");
-            if absent && !Path::new("/dev/nvidiactl").exists() {
+            if is_missing_file(&error) && !Path::new("/dev/nvidiactl").exists() {
                 return Ok(None);
             }
             let remedy =
@@ -51,6 +52,12 @@ pub fn open() -> Result<Option<Nvml>, Fault> {
         }
         Err(error) => Err(failed(error)),
     }
+}
+
+/// The loader gives no error number, but ends its message with the C library's text for one.
+fn is_missing_file(error: &impl ToString) -> bool {
+    let missing = std::io::Error::from_raw_os_error(nix::libc::ENOENT).to_string();
+    missing.split(" (").next().is_some_and(|text| error.to_string().contains(text))
 }
 
 fn failed(error: NvmlError) -> Fault {
@@ -104,10 +111,17 @@ fn read_whole(device: &Device, driver: Driver) -> Result<Reading, String> {
     if device.mig_mode().is_ok_and(|mode| mode.current != 0) {
         return Err("it is split by MIG, and gpud needs a whole GPU".into());
     }
-    read(device, driver).map_err(|error| error.to_string())
+    let mode = device.compute_mode().unwrap_or(ComputeMode::Default);
+    if mode == ComputeMode::Prohibited {
+        return Err("its compute mode is PROHIBITED".into());
+    }
+    // MPS starts its server only for the first client, so an idle GPU lists nothing of it.
+    let has_mps = || Mps::of(&gpud_wire::own_environment()).is_running();
+    read(device, driver, mode != ComputeMode::Default && !has_mps())
+        .map_err(|error| error.to_string())
 }
 
-fn read(device: &Device, driver: Driver) -> Result<Reading, NvmlError> {
+fn read(device: &Device, driver: Driver, is_single_process: bool) -> Result<Reading, NvmlError> {
     let taken = Instant::now();
     // The total and the list are separate calls, and verdicts subtract one from the other.
     let mut before = memory(device)?;
@@ -120,7 +134,17 @@ fn read(device: &Device, driver: Driver) -> Result<Reading, NvmlError> {
                 after.is_none() && matches!(device.memory_info(), Err(NvmlError::NotSupported));
             let moved = before.zip(after).map_or(0, |(a, b)| a.used.abs_diff(b.used));
             let is_steady = moved <= TOLERANCE;
-            return Ok(Reading { taken, memory: after, is_integrated, is_steady, clients });
+            let has_display = device.is_display_active().unwrap_or(false);
+            return Ok(Reading {
+                taken,
+                memory: after,
+                is_integrated,
+                is_numa_node: device.numa_node_id().is_ok(),
+                has_display,
+                is_single_process,
+                is_steady,
+                clients,
+            });
         }
         (before, attempt) = (after, attempt + 1);
     }
@@ -143,7 +167,7 @@ fn list(query: impl Fn() -> Processes) -> Processes {
         .unwrap_or_else(&query)
 }
 
-fn clients(device: &Device, driver: Driver) -> Result<Option<Vec<Client>>, NvmlError> {
+fn clients(device: &Device, driver: Driver) -> Result<Option<Vec<GpuProcess>>, NvmlError> {
     // The second version of a query has had the same records in every driver.
     let either = |second: &dyn Fn() -> Processes, third: &dyn Fn() -> Processes| match list(second)
     {
@@ -153,7 +177,8 @@ fn clients(device: &Device, driver: Driver) -> Result<Option<Vec<Client>>, NvmlE
     let compute =
         either(&|| device.running_compute_processes_v2(), &|| device.running_compute_processes());
     let Some(compute) = unless_withheld(compute)? else { return Ok(None) };
-    // A GPU that refuses these for good must stay usable, and what they would list then cancels out.
+    // A GPU that never answers these queries must stay usable. The memory that they would list is
+    // then the same before and after a destroy, and does not affect its receipt.
     let graphics =
         either(&|| device.running_graphics_processes_v2(), &|| device.running_graphics_processes())
             .unwrap_or_default();
@@ -161,18 +186,22 @@ fn clients(device: &Device, driver: Driver) -> Result<Option<Vec<Client>>, NvmlE
         true => Vec::new(),
         false => list(|| device.mps_running_compute_processes()).unwrap_or_default(),
     };
+    let mps_clients: Vec<_> = mps.iter().map(|process| process.pid).collect();
     // A process that both computes and draws is on two lists with the same memory.
     let mut by_pid = BTreeMap::new();
-    for process in compute.into_iter().chain(graphics).chain(mps) {
-        let bytes = match process.used_gpu_memory {
-            UsedGpuMemory::Used(bytes) => Some(bytes),
-            UsedGpuMemory::Unavailable => None,
-        };
-        let known: &mut Option<u64> = by_pid.entry(process.pid).or_default();
-        *known = bytes.max(*known);
+    for (processes, draws) in [(compute, false), (graphics, true), (mps, false)] {
+        for ProcessInfo { pid, used_gpu_memory, .. } in processes {
+            let new = || GpuProcess { pid, ancestors: ancestors(pid), ..GpuProcess::default() };
+            let client = by_pid.entry(pid).or_insert_with(new);
+            if let UsedGpuMemory::Used(bytes) = used_gpu_memory {
+                client.bytes = client.bytes.max(Some(bytes));
+            }
+            client.uses_mps = mps_clients.contains(&pid) || gpud_wire::mps::is_server(pid);
+            client.draws |= draws;
+            client.computes |= !draws;
+        }
     }
-    let client = |(pid, bytes)| Client { pid, bytes, ancestors: ancestors(pid) };
-    Ok(Some(by_pid.into_iter().map(client).collect()))
+    Ok(Some(by_pid.into_values().collect()))
 }
 
 fn ancestors(pid: u32) -> Option<Vec<u32>> {

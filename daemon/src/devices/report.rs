@@ -1,4 +1,4 @@
-//! Devices as the API shows them.
+//! Converts the driver's readings to the API's `Device` messages.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -6,17 +6,15 @@ use std::os::unix::fs::MetadataExt;
 
 use gpud_proto::{CPU, v1 as pb};
 
-use super::{Client, Memory, Survey, host};
+use super::{GpuProcess, Memory, Survey, host};
 
 /// The GPUs, then `cpu`. Processes that descend from one of `keepers` belong to learners.
 pub fn devices(survey: &Survey, keepers: &BTreeSet<u32>) -> Vec<pb::Device> {
-    let managed =
-        |client: &&Client| client.ancestors.iter().flatten().any(|pid| keepers.contains(pid));
     let gpus = survey.gpus.iter().enumerate().map(|(at, gpu)| {
         let reading = gpu.reading.as_ref().ok();
         let clients = reading.iter().flat_map(|reading| reading.clients.iter().flatten());
         pb::Device {
-            unmanaged: clients.filter(|client| !managed(client)).map(unmanaged).collect(),
+            unmanaged: clients.filter(|client| !client.is_below(keepers)).map(unmanaged).collect(),
             error: gpu.reading.as_ref().err().cloned(),
             ..device(&gpu.uuid, &format!("cuda:{at}"), &gpu.model, reading.and_then(|r| r.memory))
         }
@@ -36,7 +34,7 @@ fn device(id: &str, name: &str, model: &str, memory: Option<Memory>) -> pb::Devi
     }
 }
 
-fn unmanaged(client: &Client) -> pb::UnmanagedProcess {
+fn unmanaged(client: &GpuProcess) -> pb::UnmanagedProcess {
     let directory = format!("/proc/{}", client.pid);
     let command = fs::read(format!("{directory}/comm")).ok();
     pb::UnmanagedProcess {

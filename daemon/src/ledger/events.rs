@@ -1,4 +1,4 @@
-//! What the ledger is told, and what it asks for in return.
+//! The ledger's input and output: the events that it applies, and the effects that it asks for.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,30 +7,43 @@ use std::time::Duration;
 use gpud_proto::{Fault, v1 as pb};
 
 use super::{Terms, Want};
-use crate::policy::Policy;
+use crate::config::policy::Policy;
 
 /// The devices and the learners on them, at one moment.
 #[derive(Clone, Debug, Default)]
 pub struct Measurement {
     /// By id. One that cannot be read is missing.
     pub devices: BTreeMap<String, Space>,
-    /// Those that work, but give no figures.
+    /// The devices that work, but report no memory figures.
     pub unmetered: BTreeSet<String>,
+    /// The GPUs that take one process at a time, and whether one that gpud did not start has it.
+    pub single_process: BTreeMap<String, bool>,
     /// How many GPUs the driver lists, lost ones included.
     pub gpus: usize,
     /// What learners hold, by learner and device, as far as that is known.
     pub used: BTreeMap<(String, String), u64>,
+    /// For each GPU with a learner whose use is not reported: an upper bound on the memory there
+    /// that belongs to no learner.
+    pub most_outside: BTreeMap<String, u64>,
+    /// The learners that hold torch's allocator under their limits.
+    pub capped: BTreeSet<String>,
     /// How long each ready learner has had no call.
     pub idle: BTreeMap<String, Duration>,
     /// When it was taken, in seconds since the Unix epoch.
     pub time: f64,
 }
 
+/// A device's memory, as admission counts it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Space {
     /// Without what the driver keeps for itself.
     pub capacity: u64,
     pub free: u64,
+    /// What a desktop's programs hold.
+    pub display: u64,
+    /// How much more may be in use on an idle device: by a display whose use is not reported, or by
+    /// the host on an integrated GPU.
+    pub unlisted: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -57,7 +70,7 @@ pub enum Event {
         has_snapshot: bool,
     },
     Measured(Measurement),
-    /// Its time in the queue is up.
+    /// This learner's queue timeout has passed.
     Late(String),
     Started {
         id: String,
@@ -72,7 +85,7 @@ pub enum Event {
         id: String,
         parking: pb::Parking,
     },
-    /// Changes where it goes when it is next admitted.
+    /// Changes the devices that a learner asks for when it is next admitted.
     Redirect {
         id: String,
         want: Want,
@@ -87,14 +100,14 @@ pub enum Event {
         reason: Option<String>,
     },
     Resume(String),
-    /// No one waits for it to be resumed any more.
+    /// The last caller that wanted this learner resumed has given up.
     Withdraw(String),
     /// Its worker has failed. A learner that has a snapshot survives that.
     Failed {
         id: String,
         end: pb::End,
     },
-    /// A destroy. The first cause stands.
+    /// Destroys a learner. If it is already ending, the earlier cause is kept.
     End {
         id: String,
         end: pb::End,

@@ -1,4 +1,4 @@
-//! Which idle learners are parked, and when.
+//! Chooses the idle learners to park: after a timeout, or sooner if a request needs their memory.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -14,7 +14,7 @@ impl Ledger {
     pub(super) fn park_idle(&mut self, waiting: &[(String, Obstacle)]) {
         if let Some(timeout) = self.policy.idle_timeout {
             let due = self.live.values().filter(|learner| self.is_idle(learner, timeout));
-            for id in due.map(|learner| learner.facts.id.clone()).collect::<Vec<_>>() {
+            for id in due.map(|learner| learner.info.id.clone()).collect::<Vec<_>>() {
                 self.park_for_idleness(&id, timeout, "");
             }
         }
@@ -24,11 +24,11 @@ impl Ledger {
             let waiter = &self.live[id];
             let mut helpful = self.in_the_way(waiter, obstacle, timeout, &claimed);
             // One at a time, the longest idle first, so that no more go than need to.
-            helpful.sort_by_key(|learner| self.measured.idle.get(&learner.facts.id));
+            helpful.sort_by_key(|learner| self.measured.idle.get(&learner.info.id));
             if let Some(first) = helpful.last().filter(|_| !helpful.iter().any(|l| l.is_leaving()))
             {
                 let why = format!(", because {} was waiting for its memory", waiter.terms.user);
-                self.park_for_idleness(&first.facts.id.clone(), timeout, &why);
+                self.park_for_idleness(&first.info.id.clone(), timeout, &why);
             }
             if let Obstacle::Memory(devices) = obstacle {
                 claimed.extend(devices.iter().map(|device| device.id.as_str()));
@@ -37,13 +37,14 @@ impl Ledger {
     }
 
     fn is_idle(&self, learner: &Learner, timeout: Duration) -> bool {
-        let idle = self.measured.idle.get(&learner.facts.id);
+        let idle = self.measured.idle.get(&learner.info.id);
         matches!(learner.state, State::Ready)
             && learner.terms.can_park
             && idle.is_some_and(|idle| *idle >= timeout)
     }
 
-    /// The idle and leaving learners without which this request would fit. None if it would not.
+    /// The idle or ending learners whose memory would let this request in. Empty if even that would
+    /// not be enough.
     fn in_the_way<'a>(
         &'a self,
         waiter: &'a Learner,
@@ -56,25 +57,28 @@ impl Ledger {
         match obstacle {
             Obstacle::Namesake | Obstacle::Drain(_) => Vec::new(),
             Obstacle::Quota { .. } => {
-                let own = self.of_user(waiter.facts.uid);
+                let own = self.of_user(waiter.info.uid);
                 own.filter(|learner| can_go(learner) && self.gpu_bytes(learner) > 0).collect()
             }
             Obstacle::Memory(_) => {
                 let (count, devices) = terms.want.among();
                 let mut devices: Vec<_> = devices.iter().map(|device| device.id.as_str()).collect();
                 devices.retain(|id| {
-                    !claimed.contains(id) && self.fits(terms, id, self.room(id, can_go).as_ref())
+                    !claimed.contains(id)
+                        && self.fits(terms, id, self.availability(id, can_go).as_ref())
                 });
                 if devices.len() < count {
                     return Vec::new();
                 }
-                // The least crowded, and of those the ones that are not free already.
+                // Take the devices that fit already, then the least crowded. Only the latter need
+                // anyone parked.
                 devices.sort_by_cached_key(|id| {
-                    let fits = self.fits(terms, id, self.room(id, |_| false).as_ref());
+                    let fits = self.fits(terms, id, self.availability(id, |_| false).as_ref());
                     (!fits, self.holders(id).filter(|holder| !holder.is_leaving()).count())
                 });
                 devices.truncate(count);
-                devices.retain(|id| !self.fits(terms, id, self.room(id, |_| false).as_ref()));
+                devices
+                    .retain(|id| !self.fits(terms, id, self.availability(id, |_| false).as_ref()));
                 let holders = devices.into_iter().flat_map(|id| self.holders(id));
                 holders.filter(|holder| can_go(holder)).collect()
             }

@@ -1,4 +1,4 @@
-//! A learner's entry in the ledger: what it asked for, and where it is in its life.
+//! A learner's entry in the ledger: what it asked for, and its state.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ impl Want {
         Self::Exactly(vec![pb::Assignment { id: CPU.into(), name: CPU.into(), limit_bytes: None }])
     }
 
-    /// How many it needs, and of which.
+    /// How many devices it needs, and the candidates.
     pub fn among(&self) -> (usize, &[pb::Assignment]) {
         match self {
             Self::Exactly(devices) => (devices.len(), devices),
@@ -50,9 +50,9 @@ pub struct Terms {
     /// How long it may wait for room.
     pub patience: Option<Duration>,
     pub shares_name: bool,
-    /// A command has no state that could be saved.
+    /// False for a command, which has no state that could be saved.
     pub can_park: bool,
-    /// Its owner's name, for those who wait for its memory.
+    /// Its owner's name, which those who wait for its memory are shown.
     pub user: String,
 }
 
@@ -77,8 +77,8 @@ pub enum State {
 
 #[derive(Clone, Debug)]
 pub struct Learner {
-    /// What does not depend on the state.
-    pub facts: pb::Learner,
+    /// The fields of its public view that do not follow from `state`.
+    pub info: pb::Learner,
     pub terms: Terms,
     /// Its place in the order of arrival.
     pub arrival: u64,
@@ -92,21 +92,22 @@ impl Learner {
         matches!(self.state, State::Ready | State::Busy | State::Saving(_))
     }
 
-    /// Whether its memory is on its way back.
+    /// Whether it is being parked or destroyed, so that its memory will soon be free.
     pub fn is_leaving(&self) -> bool {
         matches!(self.state, State::Saving(_) | State::Vacating | State::Draining(_))
     }
 
     /// Its grant of this device, if it has one.
     pub fn grant(&self, device: &str) -> Option<&pb::Assignment> {
-        self.facts.devices.iter().find(|each| each.id == device)
+        self.info.devices.iter().find(|each| each.id == device)
     }
 
     pub fn title(&self) -> String {
-        let name = self.facts.name.as_ref().map_or(self.facts.id.clone(), |n| format!("{n:?}"));
+        let name = self.info.name.as_ref().map_or(self.info.id.clone(), |n| format!("{n:?}"));
         format!("{}'s {name}", self.terms.user)
     }
 
+    /// The learner as clients see it.
     pub fn view(&self) -> pb::Learner {
         let (state, end, receipt) = match &self.state {
             State::Queued { .. } => (pb::State::Queued, None, None),
@@ -124,20 +125,20 @@ impl Learner {
             State::Queued { .. } | State::Parked => Some(0),
             _ => receipt.as_ref().and_then(|receipt| receipt.residual_bytes),
         };
-        pb::Learner { state: state.into(), end, receipt, used_bytes, ..self.facts.clone() }
+        pb::Learner { state: state.into(), end, receipt, used_bytes, ..self.info.clone() }
     }
 
     /// Who brought about its present state, and why.
     pub fn cause(&self) -> (Option<u32>, Option<String>) {
         let parking = match &self.state {
             State::Queued { .. } => {
-                return (Some(self.facts.uid), self.facts.wait.clone().map(|wait| wait.reason));
+                return (Some(self.info.uid), self.info.wait.clone().map(|wait| wait.reason));
             }
             State::Draining(end) | State::Ended(end, _) => {
                 return (end.by_uid, Some(end.message.clone()));
             }
             State::Saving(parking) => Some(parking),
-            State::Vacating | State::Parked => self.facts.parking.as_ref(),
+            State::Vacating | State::Parked => self.info.parking.as_ref(),
             State::Starting | State::Ready | State::Busy => None,
         };
         parking.map_or((None, None), |parking| (parking.by_uid, Some(parking.message.clone())))

@@ -1,28 +1,30 @@
-//! The rules: who owns what, and what happens next. Events go in and effects come out.
+//! Decides what happens to sessions, handles and learners. Events go in and effects come out.
 //!
 //! There is no I/O, clock or lock here. Every state answers every event; an event that no longer
 //! applies, such as the start of a learner that is being destroyed, changes nothing.
 
+mod capacity;
 mod events;
+mod excess;
 mod idle;
 mod learner;
-mod life;
 mod queue;
-mod room;
 #[cfg(test)]
 mod tests;
+mod transitions;
+mod unattributed;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use gpud_proto::v1::{self as pb, Cause, EventKind};
-use gpud_proto::{Code, Fault};
+use gpud_proto::{Code, Fault, Reason};
 
 pub use events::{Effect, Event, Measurement, Space};
 use learner::{Learner, State};
 pub use learner::{Terms, Want};
 
-use crate::policy::Policy;
+use crate::config::policy::Policy;
 
 /// How many of a user's ended learners are remembered, for a late question about why one ended.
 const ENDED_KEPT: usize = 512;
@@ -34,8 +36,8 @@ pub struct Ledger {
     handles: BTreeMap<String, pb::Handle>,
     live: BTreeMap<String, Learner>,
     ended: BTreeMap<u32, VecDeque<pb::Learner>>,
-    /// Learners as they were when a worker of theirs did not give its memory back.
-    debtors: Vec<Learner>,
+    /// A copy of each learner whose worker has ended without giving its memory back.
+    not_freed: Vec<Learner>,
     /// The ids of queued learners, in the order in which they joined.
     queue: Vec<String>,
     /// The latest turn that has been served.
@@ -43,6 +45,9 @@ pub struct Ledger {
     measured: Measurement,
     /// The last known capacity of each device, so that a share does not shrink when one is lost.
     capacities: BTreeMap<String, u64>,
+    splits: BTreeMap<String, unattributed::Split>,
+    /// By learner and GPU, when it was first seen over its limit, if it still is.
+    over_since: BTreeMap<(String, String), f64>,
     arrivals: u64,
     drain_reason: Option<String>,
     stopping: bool,
@@ -53,8 +58,8 @@ impl Ledger {
     /// Applies one event. A refused one changes nothing.
     pub fn apply(&mut self, event: Event) -> Result<Vec<Effect>, Fault> {
         let is_measurement = matches!(event, Event::Measured(_));
-        // These are frequent, and change nothing for the queue.
-        let is_slight = matches!(
+        // These are frequent, and cannot let a queued learner in.
+        let leaves_queue_alone = matches!(
             event,
             Event::Activity { .. } | Event::StoreHandle(_) | Event::ReleaseHandle(_)
         );
@@ -84,6 +89,8 @@ impl Ledger {
                 let capacities = measurement.devices.iter().map(|(id, s)| (id.clone(), s.capacity));
                 self.capacities.extend(capacities);
                 self.measured = measurement;
+                self.split_unattributed();
+                self.time_excesses();
                 self.offenders().into_iter().for_each(|(id, end)| self.end(&id, end));
             }
             Event::Late(id) => {
@@ -112,8 +119,8 @@ impl Ledger {
             Event::End { id, end } => self.end(&id, end),
             Event::Reclaimed { id, receipt } => self.reclaimed(&id, receipt),
             Event::Recovered { id } => {
-                if let Some(at) = self.debtors.iter().position(|debtor| debtor.facts.id == id) {
-                    let learner = Some(self.debtors.remove(at).view());
+                if let Some(at) = self.not_freed.iter().position(|each| each.info.id == id) {
+                    let learner = Some(self.not_freed.remove(at).view());
                     self.announce(EventKind::MemoryRecovered, |event| event.learner = learner);
                 }
             }
@@ -124,7 +131,7 @@ impl Ledger {
                 }
             }
         }
-        let waiting = if is_slight { Vec::new() } else { self.serve_queue() };
+        let waiting = if leaves_queue_alone { Vec::new() } else { self.serve_queue() };
         if is_measurement {
             self.park_idle(&waiting);
         }
@@ -154,7 +161,7 @@ impl Ledger {
     /// Refuses a move to where the learner could never be admitted.
     pub fn check_redirect(&self, id: &str, want: Want) -> Result<(), Fault> {
         let Some(learner) = self.live.get(id) else { return Ok(()) };
-        self.check_possible(&Terms { want, ..learner.terms.clone() }, learner.facts.uid)
+        self.check_request(&Terms { want, ..learner.terms.clone() }, learner.info.uid)
     }
 
     pub fn drain_reason(&self) -> Option<&String> {
@@ -190,12 +197,12 @@ impl Ledger {
             return Err(Fault::invalid(message, "give one of these ids instead of the name"));
         }
         let message =
-            format!("no learner has the name or id {:?}", crate::service::label(wanted.into()));
+            format!("no learner has the name or id {:?}", crate::base::label(wanted.into()));
         named.pop().ok_or_else(|| Fault::not_found(message, "`gpud status` lists the learners"))
     }
 
     pub fn holds_nothing(&self) -> bool {
-        // No process stands behind a detached session to open it again.
+        // A detached session counts, since no client would open it again for a new daemon.
         let detached = self.sessions().any(|session| session.lease_seconds.is_some());
         self.live.is_empty() && self.handles.is_empty() && !detached && self.drain_reason.is_none()
     }
@@ -214,10 +221,9 @@ impl Ledger {
         let (code, message) = match self.sessions.get(id) {
             Some(session) if session.uid == uid => return Ok(()),
             Some(_) => (Code::PermissionDenied, format!("session {id} is another user's")),
-            None => (
-                Code::NotFound,
-                format!("there is no session {:?}", crate::service::label(id.into())),
-            ),
+            None => {
+                (Code::NotFound, format!("there is no session {:?}", crate::base::label(id.into())))
+            }
         };
         Err(Fault::new(code, message, "open a new session"))
     }
@@ -225,9 +231,11 @@ impl Ledger {
     fn open_session(&mut self, session: pb::Session) -> Result<(), Fault> {
         self.check_running()?;
         let own = self.sessions().filter(|each| each.uid == session.uid && !each.kept).count();
-        if !session.kept && own >= room::MOST_SESSIONS {
-            let message = format!("you have {} sessions, which is the most", room::MOST_SESSIONS);
-            return Err(room::exhausted(message, "close some, or use one for many learners"));
+        if !session.kept && own >= capacity::MOST_SESSIONS {
+            let message =
+                format!("you have {} sessions, which is the most", capacity::MOST_SESSIONS);
+            let hint = "close some, or use one for many learners";
+            return Err(Fault::exhausted(Reason::Overloaded, message, hint));
         }
         self.sessions.insert(session.id.clone(), session.clone());
         self.announce(EventKind::SessionOpened, |event| event.session = Some(session));

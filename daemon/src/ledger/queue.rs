@@ -1,4 +1,4 @@
-//! Who is admitted next.
+//! Admits queued learners in a fair order, and chooses their devices.
 //!
 //! Users take turns, and each user's requests keep their order. A request that does not fit claims
 //! the devices that are nearest to fitting, and nothing behind it gets those, so small requests
@@ -10,8 +10,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpud_proto::units::{format_bytes, format_duration};
 use gpud_proto::v1::{self as pb, Cause};
 
+use super::capacity::{Availability, not_admitted};
 use super::learner::{Learner, State};
-use super::room::{Room, exhausted};
 use super::{Effect, Ledger, Terms, Want};
 
 /// Room is compared in steps of this size, so that noise does not decide between idle GPUs.
@@ -25,7 +25,7 @@ pub enum Obstacle {
         held: u64,
         quota: u64,
     },
-    /// With the devices that are nearest to fitting it.
+    /// Too little memory. These devices are the nearest to having enough.
     Memory(Vec<pb::Assignment>),
 }
 
@@ -36,16 +36,17 @@ struct Pass {
     /// Users who have a request waiting for their quota, which their later ones must not pass.
     at_quota: BTreeSet<u32>,
     /// Worked out once for each device, since a long queue asks about the same few.
-    rooms: BTreeMap<String, Option<Room>>,
-    emptied: BTreeMap<String, Option<Room>>,
+    availability: BTreeMap<String, Option<Availability>>,
+    emptied: BTreeMap<String, Option<Availability>>,
     holders: BTreeMap<String, Vec<String>>,
 }
 
 impl Ledger {
-    /// A turn after the user's own earlier requests, and after whatever was served last.
+    /// Queues a learner behind its user's earlier requests, and behind the turn that was served
+    /// last.
     pub(super) fn enqueue(&mut self, id: &str) {
         let Some(learner) = self.live.get(id) else { return };
-        let turns = self.of_user(learner.facts.uid).filter_map(|each| match each.state {
+        let turns = self.of_user(learner.info.uid).filter_map(|each| match each.state {
             State::Queued { turn, .. } => Some(turn),
             _ => None,
         });
@@ -69,7 +70,7 @@ impl Ledger {
         for (turn, id, is_late) in queue {
             let learner = &self.live[&id];
             // A reload may have lowered its quota.
-            if let Err(fault) = self.check_possible(&learner.terms, learner.facts.uid) {
+            if let Err(fault) = self.check_possible(&learner.terms, learner.info.uid) {
                 self.turn_away(&id, fault.message);
                 continue;
             }
@@ -79,10 +80,11 @@ impl Ledger {
                     self.last_turn = self.last_turn.max(turn);
                     pass =
                         Pass { claimed: pass.claimed, at_quota: pass.at_quota, ..Pass::default() };
-                    // With no figure, a stranger's memory there could pass for this learner's.
+                    // It holds nothing yet. If that were left unknown, another process's memory
+                    // could be counted as this learner's.
                     let nothing = devices.iter().map(|device| ((id.clone(), device.id.clone()), 0));
                     self.measured.used.extend(nothing);
-                    self.live.entry(id.clone()).and_modify(|each| each.facts.devices = devices);
+                    self.live.entry(id.clone()).and_modify(|each| each.info.devices = devices);
                     self.enter(&id, State::Starting);
                     self.effects.push(Effect::Launch(id));
                     continue;
@@ -103,7 +105,7 @@ impl Ledger {
                 {
                     pass.claimed.extend(devices.iter().map(|device| device.id.clone()));
                 }
-                Obstacle::Quota { .. } => pass.at_quota.extend([learner.facts.uid]),
+                Obstacle::Quota { .. } => pass.at_quota.extend([learner.info.uid]),
                 _ => {}
             }
             if let Some(reason) = reason {
@@ -117,14 +119,18 @@ impl Ledger {
         waiting
     }
 
-    /// Whether learners are all that is in the way. If not, a claim would only keep others out.
+    /// Whether the request would fit if every learner left the device. If not, claiming the device
+    /// would only keep others out.
     fn is_within_reach(&self, terms: &Terms, device: &str, pass: &mut Pass) -> bool {
-        let room = pass.emptied.entry(device.into()).or_insert_with(|| self.room(device, |_| true));
-        self.fits(terms, device, room.as_ref())
+        let available = pass
+            .emptied
+            .entry(device.into())
+            .or_insert_with(|| self.availability(device, |_| true));
+        self.fits(terms, device, available.as_ref())
     }
 
     fn place(&self, learner: &Learner, pass: &mut Pass) -> Result<Vec<pb::Assignment>, Obstacle> {
-        let (terms, uid) = (&learner.terms, learner.facts.uid);
+        let (terms, uid) = (&learner.terms, learner.info.uid);
         if !self.namesakes(learner).is_empty() {
             return Err(Obstacle::Namesake);
         }
@@ -136,15 +142,18 @@ impl Ledger {
         for device in devices.iter().filter(|device| self.could_fit(terms, &device.id)) {
             let id = &device.id;
             let is_within_reach = self.is_within_reach(terms, id, pass);
-            let room = pass.rooms.entry(id.clone()).or_insert_with(|| self.room(id, |_| false));
+            let available = pass
+                .availability
+                .entry(id.clone())
+                .or_insert_with(|| self.availability(id, |_| false));
             let limit_bytes = self.limit(terms, id);
             // A `cpu` learner with no reservation takes nothing that a reservation waits for.
             let is_light = terms.want.is_cpu() && limit_bytes.is_none() && !terms.exclusive;
             let is_open = is_light || !pass.claimed.contains(id);
-            let fits = is_open && self.fits(terms, id, room.as_ref());
-            let (spare, holders) = room
-                .as_ref()
-                .map_or((0, 0), |room| (if room.is_taken { 0 } else { room.spare }, room.holders));
+            let fits = is_open && self.fits(terms, id, available.as_ref());
+            let (spare, holders) = available.as_ref().map_or((0, 0), |available| {
+                (if available.is_taken { 0 } else { available.spare }, available.holders)
+            });
             // Learners started together hold nothing yet, so their number breaks the tie.
             let steps = (spare + PLACEMENT_STEP / 2) / PLACEMENT_STEP;
             let rank = (!fits, !is_within_reach, !is_open, Reverse(steps), holders);
@@ -153,12 +162,15 @@ impl Ledger {
         if matches!(terms.want, Want::Best(..)) {
             ranked.sort_by_key(|(rank, _)| *rank);
             ranked.truncate(count);
+            // Ranks that each have a learner must agree on which GPU is `cuda:1`.
+            ranked.sort_by_key(|(_, chosen)| devices.iter().position(|each| each.id == chosen.id));
         }
         let fits = ranked.iter().all(|((misfit, ..), _)| !misfit);
         let chosen: Vec<_> = ranked.into_iter().map(|(_, device)| device).collect();
         if let Some(quota) = self.gpu_quota(uid).filter(|_| !terms.want.is_cpu()) {
-            let debts = self.debtors.iter().filter(|debtor| debtor.facts.uid == uid);
-            let held: u64 = self.of_user(uid).chain(debts).map(|each| self.gpu_bytes(each)).sum();
+            let not_freed = self.not_freed.iter().filter(|each| each.info.uid == uid);
+            let held: u64 =
+                self.of_user(uid).chain(not_freed).map(|each| self.gpu_bytes(each)).sum();
             let more: u64 = chosen.iter().map(|d| self.charge(terms, &d.id, d.limit_bytes)).sum();
             if held + more.max(1) > quota || pass.at_quota.contains(&uid) {
                 return Err(Obstacle::Quota { held, quota });
@@ -167,7 +179,7 @@ impl Ledger {
         if fits { Ok(chosen) } else { Err(Obstacle::Memory(chosen)) }
     }
 
-    /// The wait for a namesake is short, and not worth a word.
+    /// Why a request waits. A wait for the learner that it replaces is short, and is not reported.
     fn explain(&self, learner: &Learner, obstacle: &Obstacle, pass: &mut Pass) -> Option<String> {
         let devices = match obstacle {
             Obstacle::Namesake => return None,
@@ -190,14 +202,18 @@ impl Ledger {
         };
         let mut parts = vec![format!("it needs {amount} {place}")];
         for pb::Assignment { id, name, .. } in devices {
-            let Some(room) = pass.rooms.get(id).and_then(Option::as_ref) else {
+            let Some(available) = pass.availability.get(id).and_then(Option::as_ref) else {
                 parts.push(format!("{name} cannot be read"));
                 continue;
             };
             let holders =
                 pass.holders.entry(id.clone()).or_insert_with(|| self.describe_holders(id, ""));
-            let spare = format_bytes(if room.is_taken { 0 } else { room.spare });
-            let mut part = format!("{name} has {spare} of {} spare", format_bytes(room.capacity));
+            let spare = format_bytes(if available.is_taken { 0 } else { available.spare });
+            let mut part =
+                format!("{name} has {spare} of {} spare", format_bytes(available.capacity));
+            if self.measured.single_process.contains_key(id) {
+                part += ", takes one process at a time (compute mode EXCLUSIVE_PROCESS)";
+            }
             if !holders.is_empty() {
                 part += &format!(", and is held by {}", holders.join(", "));
             }
@@ -211,9 +227,9 @@ impl Ledger {
 
     fn set_wait(&mut self, id: &str, wait: pb::Wait) {
         let Some(learner) = self.live.get_mut(id) else { return };
-        match learner.facts.wait.replace(wait) {
+        match learner.info.wait.replace(wait) {
             None => self.announce_state(id),
-            before if before == learner.facts.wait => {}
+            before if before == learner.info.wait => {}
             Some(_) => self.effects.push(Effect::Update(Box::new(learner.view()))),
         }
     }
@@ -221,7 +237,7 @@ impl Ledger {
     fn turn_away(&mut self, id: &str, message: String) {
         if self.live.get(id).is_some_and(|learner| learner.has_snapshot) {
             let message = format!("the learner stays parked: {message}");
-            let fault = exhausted(message, "try again later, or move it to another device");
+            let fault = not_admitted(message, "try again later, or move it to another device");
             self.effects.push(Effect::NotResumed(id.into(), fault));
             self.enter(id, State::Parked);
         } else {

@@ -1,18 +1,19 @@
-//! The changes of one learner's state.
+//! Moves a learner from one state to the next, from its creation to its end.
 
+use gpud_proto::Fault;
 use gpud_proto::v1::{self as pb, Cause, EventKind};
-use gpud_proto::{Code, Fault};
 
+use super::capacity::not_admitted;
 use super::learner::{Learner, State};
 use super::{ENDED_KEPT, Effect, Ledger, Terms};
 
 impl Ledger {
-    pub(super) fn create(&mut self, facts: pb::Learner, terms: Terms) -> Result<(), Fault> {
-        let learner = self.arrive(facts, terms)?;
+    pub(super) fn create(&mut self, info: pb::Learner, terms: Terms) -> Result<(), Fault> {
+        let learner = self.arrive(info, terms)?;
         self.check_admitting()?;
         self.check_count(&learner)?;
-        self.check_possible(&learner.terms, learner.facts.uid)?;
-        let (id, by_uid) = (learner.facts.id.clone(), Some(learner.facts.uid));
+        self.check_request(&learner.terms, learner.info.uid)?;
+        let (id, by_uid) = (learner.info.id.clone(), Some(learner.info.uid));
         let namesakes = self.namesakes(&learner);
         self.live.insert(id.clone(), learner);
         self.enqueue(&id);
@@ -25,13 +26,13 @@ impl Ledger {
 
     pub(super) fn adopt(
         &mut self,
-        facts: pb::Learner,
+        info: pb::Learner,
         terms: Terms,
         has_worker: bool,
         has_snapshot: bool,
     ) -> Result<(), Fault> {
-        let learner = Learner { has_snapshot, ..self.arrive(facts, terms)? };
-        let id = learner.facts.id.clone();
+        let learner = Learner { has_snapshot, ..self.arrive(info, terms)? };
+        let id = learner.info.id.clone();
         self.live.insert(id.clone(), learner);
         match (has_worker, has_snapshot) {
             (true, true) => self.vacate(&id),
@@ -41,34 +42,34 @@ impl Ledger {
         Ok(())
     }
 
-    fn arrive(&mut self, mut facts: pb::Learner, terms: Terms) -> Result<Learner, Fault> {
-        self.check_session(&facts.session, facts.uid)?;
+    fn arrive(&mut self, mut info: pb::Learner, terms: Terms) -> Result<Learner, Fault> {
+        self.check_session(&info.session, info.uid)?;
         self.arrivals += 1;
-        facts.exclusive = terms.exclusive;
+        info.exclusive = terms.exclusive;
         let state = State::Starting;
-        Ok(Learner { facts, terms, arrival: self.arrivals, has_snapshot: false, state })
+        Ok(Learner { info, terms, arrival: self.arrivals, has_snapshot: false, state })
     }
 
     fn check_admitting(&self) -> Result<(), Fault> {
         let Some(reason) = &self.drain_reason else { return Ok(()) };
         let hint = "try again when the administrator has run `gpud drain --cancel`";
-        Err(Fault::new(Code::ResourceExhausted, format!("admission is stopped: {reason}"), hint))
+        Err(not_admitted(format!("admission is stopped: {reason}"), hint))
     }
 
     /// The live learners that this one replaces.
     pub(super) fn namesakes(&self, new: &Learner) -> Vec<String> {
         fn name(learner: &Learner) -> Option<&String> {
-            learner.facts.name.as_ref().filter(|_| !learner.terms.shares_name)
+            learner.info.name.as_ref().filter(|_| !learner.terms.shares_name)
         }
         let Some(taken) = name(new) else { return Vec::new() };
         let older = self.live.values().filter(|old| old.arrival < new.arrival);
-        let same = older.filter(|old| old.facts.session == new.facts.session);
-        same.filter(|old| name(old) == Some(taken)).map(|old| old.facts.id.clone()).collect()
+        let same = older.filter(|old| old.info.session == new.info.session);
+        same.filter(|old| name(old) == Some(taken)).map(|old| old.info.id.clone()).collect()
     }
 
     pub(super) fn started(&mut self, id: &str, pid: u32, cold_reason: Option<String>) {
         if let Some(learner @ Learner { state: State::Starting, .. }) = self.live.get_mut(id) {
-            (learner.facts.pid, learner.facts.cold_reason) = (Some(pid), cold_reason);
+            (learner.info.pid, learner.info.cold_reason) = (Some(pid), cold_reason);
             learner.has_snapshot = false;
             self.enter(id, State::Ready);
         }
@@ -77,7 +78,7 @@ impl Ledger {
     pub(super) fn park(&mut self, id: &str, parking: pb::Parking) -> Result<(), Fault> {
         let Some(learner) = self.live.get(id) else { return Ok(()) };
         if !learner.terms.can_park {
-            let message = "this learner cannot be parked: it runs a command, or an earlier release started it";
+            let message = "this learner cannot be parked: it runs a command";
             return Err(Fault::precondition(message, "wait for it, or destroy it"));
         }
         if matches!(learner.state, State::Ready | State::Busy) {
@@ -90,15 +91,15 @@ impl Ledger {
     pub(super) fn saved(&mut self, id: &str, snapshot_bytes: u64) {
         let Some(learner) = self.live.get_mut(id) else { return };
         let State::Saving(parking) = &learner.state else { return };
-        learner.facts.parking = Some(pb::Parking { snapshot_bytes, ..parking.clone() });
-        learner.facts.parkings += 1;
-        (learner.facts.not_parked_reason, learner.has_snapshot) = (None, true);
+        learner.info.parking = Some(pb::Parking { snapshot_bytes, ..parking.clone() });
+        learner.info.parkings += 1;
+        (learner.info.not_parked_reason, learner.has_snapshot) = (None, true);
         self.vacate(id);
     }
 
     pub(super) fn not_saved(&mut self, id: &str, reason: Option<String>) {
         if let Some(learner @ Learner { state: State::Saving(_), .. }) = self.live.get_mut(id) {
-            learner.facts.not_parked_reason = reason;
+            learner.info.not_parked_reason = reason;
             self.enter(id, State::Ready);
         }
     }
@@ -111,7 +112,7 @@ impl Ledger {
     pub(super) fn resume(&mut self, id: &str) -> Result<(), Fault> {
         if let Some(learner @ Learner { state: State::Parked, .. }) = self.live.get(id) {
             self.check_admitting()?;
-            self.check_possible(&learner.terms, learner.facts.uid)?;
+            self.check_request(&learner.terms, learner.info.uid)?;
             self.enqueue(id);
         }
         Ok(())
@@ -166,28 +167,28 @@ impl Ledger {
 
     pub(super) fn reclaimed(&mut self, id: &str, receipt: pb::Receipt) {
         let Some(learner) = self.live.get_mut(id) else { return };
-        let next = match (&learner.state, &mut learner.facts.parking) {
+        let next = match (&learner.state, &mut learner.info.parking) {
             (State::Draining(end), _) => State::Ended(end.clone(), receipt.clone()),
             (State::Vacating, Some(parking)) => {
-                // That of a restore that failed does not replace the parking's own.
+                // After a failed restore, keep the receipt of the original parking.
                 parking.receipt.get_or_insert(receipt.clone());
                 State::Parked
             }
             _ => return,
         };
         if receipt.outcome() == pb::Outcome::NotFreed {
-            let facts = pb::Learner { receipt: Some(receipt), ..learner.facts.clone() };
-            self.debtors.push(Learner { facts, state: next.clone(), ..learner.clone() });
+            let info = pb::Learner { receipt: Some(receipt), ..learner.info.clone() };
+            self.not_freed.push(Learner { info, state: next.clone(), ..learner.clone() });
         }
         self.enter(id, next);
     }
 
     pub(super) fn enter(&mut self, id: &str, state: State) {
         let Some(learner) = self.live.get_mut(id) else { return };
-        learner.facts.wait = None;
+        learner.info.wait = None;
         match state {
-            State::Busy => learner.facts.not_parked_reason = None,
-            State::Parked => (learner.facts.pid, learner.facts.devices) = (None, Vec::new()),
+            State::Busy => learner.info.not_parked_reason = None,
+            State::Parked => (learner.info.pid, learner.info.devices) = (None, Vec::new()),
             _ => {}
         }
         let has_ended = matches!(state, State::Ended(..));
@@ -202,9 +203,10 @@ impl Ledger {
         }
     }
 
-    /// For each user apart, so that one's sweep does not erase why another's learner ended.
+    /// Ended learners are kept for each user separately, so that one user's many learners do not
+    /// push out another's.
     fn remember(&mut self, learner: Learner) {
-        let ended = self.ended.entry(learner.facts.uid).or_default();
+        let ended = self.ended.entry(learner.info.uid).or_default();
         ended.truncate(ENDED_KEPT - 1);
         ended.push_front(learner.view());
     }

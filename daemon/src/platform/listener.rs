@@ -1,4 +1,4 @@
-//! The daemon's socket: claiming its path.
+//! Binds the daemon's socket, and holds the lock that keeps a second daemon off it.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -7,20 +7,20 @@ use std::os::unix::net as blocking;
 use std::path::{Path, PathBuf};
 
 use gpud_proto::{Code, Fault};
-use gpud_wire::paths;
+use gpud_wire::{mounts, paths};
 use tokio::net::UnixListener;
 
-/// The right to serve on a path. The lock makes racing daemons agree, and dies with its process,
-/// so a socket that is found while it is held is stale.
-pub struct Claim {
+/// The right to serve on a path. Of two daemons that start together, only one gets the lock. A lock
+/// ends with its process, so a socket file that the new owner finds is stale.
+pub struct SocketClaim {
     socket: PathBuf,
     /// The socket file that this daemon made. One of systemd's stays when the daemon exits.
     inode: Option<u64>,
-    /// An abstract socket is its own lock.
+    /// An abstract socket needs none, since only one process can bind it.
     _lock: Option<File>,
 }
 
-impl Claim {
+impl SocketClaim {
     /// Binds the socket, for every user if it is `shared`.
     pub fn take(socket: &Path, by_hand: bool, shared: bool) -> Result<(Self, UnixListener), Fault> {
         let refuse = |error| refusal(socket, error);
@@ -38,13 +38,12 @@ impl Claim {
             fs::create_dir(directory).map_err(refuse)?;
             fs::set_permissions(directory, fs::Permissions::from_mode(0o755)).map_err(refuse)?;
         }
-        let mut lock = lock(socket)?;
+        let lock = lock(socket)?;
         // Another program's socket, or that of a daemon whose lock file was cleaned away.
         if blocking::UnixStream::connect(socket).is_ok() {
             return Err(taken(socket));
         }
-        let note = if by_hand { paths::STARTED_BY_HAND } else { "" };
-        lock.set_len(0).and_then(|()| lock.write_all(note.as_bytes())).map_err(refuse)?;
+        sign(&lock, by_hand).map_err(refuse)?;
         let _ = fs::remove_file(socket);
         let listener = UnixListener::bind(socket).map_err(refuse)?;
         // A shared daemon checks each peer itself, so that it can say why it refuses one.
@@ -58,13 +57,15 @@ impl Claim {
         socket: &Path,
         listener: blocking::UnixListener,
     ) -> Result<(Self, UnixListener), Fault> {
-        let claim = Self { socket: socket.into(), inode: None, _lock: Some(lock(socket)?) };
+        let lock = lock(socket)?;
+        sign(&lock, false).map_err(|error| refusal(socket, error))?;
+        let claim = Self { socket: socket.into(), inode: None, _lock: Some(lock) };
         let listener = listener.set_nonblocking(true).and_then(|()| listener.try_into());
         Ok((claim, listener.map_err(|error| refusal(socket, error))?))
     }
 }
 
-impl Drop for Claim {
+impl Drop for SocketClaim {
     fn drop(&mut self) {
         // A socket unit may have taken the path over meanwhile.
         if self.inode.is_some() && self.inode == inode(&self.socket) {
@@ -81,6 +82,25 @@ fn lock(socket: &Path) -> Result<File, Fault> {
         Ok(()) => Ok(lock),
         Err(TryLockError::WouldBlock) => Err(taken(socket)),
         Err(TryLockError::Error(error)) => Err(refusal(socket, error)),
+    }
+}
+
+/// Writes into the lock file whether clients may start the next daemon, and which mounts this one
+/// sees.
+fn sign(mut lock: &File, by_hand: bool) -> io::Result<()> {
+    let note = if by_hand { paths::STARTED_BY_HAND } else { "" };
+    lock.set_len(0)?;
+    lock.write_all((note.to_owned() + &mounts::signature(std::process::id())).as_bytes())
+}
+
+/// Adds the holder's mounts to the lock file, so that clients have a live process to compare theirs
+/// with after the daemon has died.
+pub fn add_witness(socket: &Path, holder: u32) {
+    let mut options = File::options();
+    options.append(true).custom_flags(nix::libc::O_NOFOLLOW);
+    // A job's daemon has no lock file.
+    if let Ok(mut lock) = options.open(paths::lock(socket)) {
+        let _ = lock.write_all(mounts::signature(holder).as_bytes());
     }
 }
 

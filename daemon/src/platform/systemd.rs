@@ -1,4 +1,4 @@
-//! What systemd hands to a service, and what it expects in return.
+//! Takes the listening socket from systemd, and reports the daemon's state to it.
 //!
 //! Its variables stay in this process: every child starts with an empty environment.
 
@@ -6,12 +6,11 @@ use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use gpud_proto::Fault;
 use rustix::net::{SocketType, sockopt};
 use sd_notify::NotifyState;
-
-use crate::supervisor::Remote;
 
 /// The listening socket of a socket unit, with its path. Call it once, before opening any file.
 #[allow(unsafe_code)]
@@ -40,7 +39,8 @@ pub fn passed_socket() -> Result<Option<(UnixListener, PathBuf)>, Fault> {
 /// The service manager, if there is one.
 #[derive(Clone, Copy)]
 pub(crate) struct Manager {
-    /// A daemon that a client started has that client's variables, and must not speak for it.
+    /// False for a daemon that a client started. It has inherited that client's variables, and must
+    /// not report to systemd in the client's name.
     pub is_ours: bool,
 }
 
@@ -62,13 +62,12 @@ impl Manager {
         self.tell(&[NotifyState::Stopping, NotifyState::Status(status)]);
     }
 
-    /// Feeds the watchdog for as long as the supervisor answers. The driver is left out of it,
-    /// because a restart cures no hung driver, and destroys must go on working.
-    pub async fn feed_watchdog(self, supervisor: Remote) {
-        let Some(limit) = sd_notify::watchdog_enabled().filter(|_| self.is_ours) else { return };
-        while !limit.is_zero() && supervisor.ask(|_| Ok(())).await.is_ok() {
-            self.tell(&[NotifyState::Watchdog]);
-            tokio::time::sleep(limit / 3).await;
-        }
+    /// How long systemd waits for a sign of life before it restarts the daemon, if it does.
+    pub fn watchdog_limit(self) -> Option<Duration> {
+        sd_notify::watchdog_enabled().filter(|limit| self.is_ours && !limit.is_zero())
+    }
+
+    pub fn still_alive(self) {
+        self.tell(&[NotifyState::Watchdog]);
     }
 }

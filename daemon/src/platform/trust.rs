@@ -1,4 +1,4 @@
-//! Whether anyone but root can change what a path leads to.
+//! Checks that only root can change a path, before root reads or runs what is there.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

@@ -1,4 +1,6 @@
-//! Puts the daemon together, and takes it apart.
+//! Starts the daemon's parts, runs them, and shuts them down.
+
+mod reload;
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
@@ -6,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpud_proto::{Fault, PROTOCOL, VERSION, v1 as pb};
-use gpud_wire::job::Job;
 use gpud_wire::paths;
+use gpud_wire::scheduler::Job;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -15,19 +17,21 @@ use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use crate::config::{self, Config, Source, reload};
-use crate::holder::Link;
-use crate::listener::Claim;
-use crate::records::Record;
-use crate::service::{self, Service};
-use crate::supervisor::{Load, Remote, Supervisor};
-use crate::systemd::Manager;
-use crate::usage::{self, History};
+use crate::api::connections;
+use crate::api::metrics;
+use crate::api::service::{self, Service};
+use crate::config::{self, Config, Source};
+use crate::platform::listener::SocketClaim;
+use crate::platform::scheduler;
+use crate::platform::systemd::Manager;
+use crate::store::holder::Link;
+use crate::store::records::Record;
+use crate::supervisor::{Load, Supervisor, SupervisorHandle};
+use crate::telemetry::usage::{self, History};
 use crate::workers::Context;
 use crate::workers::cgroup::Cgroups;
-use crate::workers::family::Family;
-use crate::workers::tree::Nursery;
-use crate::{connections, job, metrics};
+use crate::workers::children::Children;
+use crate::workers::tree::TreeMaker;
 
 const ON_DEMAND_IDLE_EXIT: Duration = Duration::from_secs(60 * 60);
 const RECLAIM_TIMEOUT: Duration = Duration::from_secs(10);
@@ -53,10 +57,10 @@ pub struct Server {
     options: Options,
     config: watch::Sender<Config>,
     history: History,
-    claim: Claim,
+    claim: SocketClaim,
     listener: UnixListener,
     context: Arc<Context>,
-    supervisor: Remote,
+    supervisor: SupervisorHandle,
     load: watch::Receiver<Load>,
     holder: (Link, JoinHandle<()>),
     signals: [Signal; 3],
@@ -72,28 +76,33 @@ impl Server {
         }
         let mut config = options.source.load()?;
         if let Some(job) = options.job.clone() {
-            job::enter(job, options.socket.clone(), &mut config);
+            scheduler::enter(job, options.socket.clone());
+            // All of a user's jobs read the same config, and cannot all have its port and folder.
+            (config.metrics, config.usage.enabled) = (None, false);
         }
         let (flags, file) = (options.flags, config.daemon);
         config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         let history = usage::default_directory(&options.socket, options.passed.is_some());
         let (claim, listener) = match options.passed.take() {
-            Some(passed) => Claim::inherit(&options.socket, passed)?,
-            None => Claim::take(&options.socket, !options.on_demand, config.policy.system)?,
+            Some(passed) => SocketClaim::inherit(&options.socket, passed)?,
+            None => SocketClaim::take(&options.socket, !options.on_demand, config.policy.system)?,
         };
         let [interrupt, terminate, hangup] =
             [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
         let signals =
             [interrupt.map_err(failed)?, terminate.map_err(failed)?, hangup.map_err(failed)?];
 
-        let family = Family::found().map_err(failed)?;
-        let (link, legacy, mirror) =
-            Link::open(paths::holder(&options.socket), family.clone()).await.map_err(failed)?;
+        let children = Children::become_subreaper().map_err(failed)?;
+        let (link, old_records, mirror) =
+            Link::open(&options.socket, children.clone()).await.map_err(|error| {
+                Fault::system("reach the holder, which keeps learners between daemons", error)
+            })?;
         if !paths::is_abstract(&options.socket) {
             let private = std::fs::Permissions::from_mode(0o600);
             std::fs::set_permissions(paths::holder(&options.socket), private).map_err(failed)?;
         }
-        let records = legacy.into_iter().map(|(record, fds)| Ok((Record::decode(record)?, fds)));
+        let records =
+            old_records.into_iter().map(|(record, fds)| Ok((Record::decode(record)?, fds)));
         let records = records.collect::<Result<Vec<_>, String>>().map_err(|error| {
             let message = format!("cannot adopt what the last daemon left: {error}");
             Fault::precondition(
@@ -103,25 +112,27 @@ impl Server {
         })?;
 
         let cgroups = if let Some(job) = &options.job {
-            // One below the job's would outlast a SIGKILL, and keep the scheduler from removing its own.
+            // A cgroup of ours inside the job's would survive a SIGKILL of the job, and the
+            // scheduler could then not remove its own.
             Err(format!("workers stay in the cgroup of {job}"))
         } else if flags.cgroups.or(file.cgroups).unwrap_or(true) {
             Cgroups::create(&options.socket)
         } else {
             Err("they are turned off".into())
         };
-        let nursery = Arc::new(Nursery { family, cgroups });
+        let tree_maker = Arc::new(TreeMaker { children, cgroups });
         let reclaim_timeout = flags.reclaim_timeout.or(file.reclaim_timeout);
         let context = Context::new(
             options.socket.to_string_lossy().into(),
-            nursery,
+            tree_maker,
             reclaim_timeout.unwrap_or(RECLAIM_TIMEOUT),
             config.policy.clone(),
         );
         let context = Arc::new(context.map_err(failed)?);
         let (supervisor, load) = Supervisor::start(context.clone(), link.clone());
         supervisor.tell(|supervisor| supervisor.adopt(records));
-        // Until this is answered the load is nothing, and a SIGTERM would destroy the legacy.
+        // Wait for the adoption. Before it the daemon looks empty, and a SIGTERM would make it
+        // discard the old records.
         supervisor.ask(|_| Ok(())).await?;
         let config = watch::Sender::new(config);
         Ok(Self {
@@ -156,10 +167,11 @@ impl Server {
             signals,
         } = self;
         let [mut interrupt, mut terminate, hangup] = signals;
-        let cgroups = context.nursery.cgroups.as_ref();
+        let cgroups = context.tree_maker.cgroups.as_ref();
         let daemon = pb::Daemon {
             version: VERSION.into(),
             protocol: PROTOCOL,
+            parks_losslessly: true,
             pid: std::process::id(),
             socket: options.socket.to_string_lossy().into(),
             cgroup: cgroups.ok().map(|root| root.0.to_string_lossy().into()),
@@ -178,7 +190,7 @@ impl Server {
             usage: history.clone(),
         };
         let manager = Manager { is_ours: !options.on_demand };
-        tokio::spawn(manager.feed_watchdog(supervisor.clone()));
+        tokio::spawn(feed_watchdog(manager, supervisor.clone()));
         tokio::spawn(metrics::serve(service.clone(), config.subscribe()));
         tokio::spawn(usage::record(
             history.clone(),
@@ -201,7 +213,7 @@ impl Server {
         let hand_over = tokio::select! {
             () = stopped.notified() => false,
             () = idle(load.clone(), idle_exit) => false,
-            () = job::ended() => false,
+            () = scheduler::ended() => false,
             _ = interrupt.recv() => false,
             _ = terminate.recv() => {
                 !in_job && supervisor.ask(|s| Ok(s.retire())).await.unwrap_or(true)
@@ -227,10 +239,21 @@ impl Server {
             timeout(Duration::from_secs(5), history.flush())
         );
         if !hand_over {
-            let _ = timeout(Duration::from_secs(1), context.nursery.family.sweep_orphans()).await;
+            let _ =
+                timeout(Duration::from_secs(1), context.tree_maker.children.sweep_orphans()).await;
         }
         cgroups.iter().for_each(|root| root.remove());
         drop(claim);
+    }
+}
+
+/// Feeds systemd's watchdog for as long as the supervisor answers. The driver is not checked,
+/// because a restart cures no hung driver, and destroys must go on working.
+async fn feed_watchdog(manager: Manager, supervisor: SupervisorHandle) {
+    let Some(limit) = manager.watchdog_limit() else { return };
+    while supervisor.ask(|_| Ok(())).await.is_ok() {
+        manager.still_alive();
+        tokio::time::sleep(limit / 3).await;
     }
 }
 

@@ -3,15 +3,15 @@
 use tokio::signal::unix::Signal;
 use tokio::sync::watch;
 
-use super::{Config, Source};
-use crate::supervisor::Remote;
-use crate::systemd::Manager;
+use crate::config::{Config, Source};
+use crate::platform::systemd::Manager;
+use crate::supervisor::SupervisorHandle;
 
 pub(crate) async fn on_hangup(
     mut hangup: Signal,
     mut source: Source,
     current: watch::Sender<Config>,
-    supervisor: Remote,
+    supervisor: SupervisorHandle,
     manager: Manager,
 ) {
     let at_start = current.borrow().daemon;

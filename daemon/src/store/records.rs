@@ -1,4 +1,4 @@
-//! What the holder keeps of each session, handle and learner, for the next daemon to adopt.
+//! Defines the record of each session, handle and learner, from which the next daemon adopts it.
 //!
 //! Records outlive a release. A change that an older record cannot be read under needs a new
 //! [`FORMAT`] and a migration here; `tests/records/` holds samples of every released format.
@@ -14,17 +14,17 @@ use gpud_proto::v1 as pb;
 use gpud_wire::{AsyncChannel, Identity, Process};
 use serde::{Deserialize, Serialize};
 
+use crate::base::lock;
 use crate::devices::meter::Meter;
-use crate::holder::Kept;
 use crate::ledger::Terms;
-use crate::lock;
+use crate::store::holder::HasFds;
 use crate::workers::Program;
 use crate::workers::cgroup::Cgroup;
-use crate::workers::family::Family;
+use crate::workers::children::Children;
 use crate::workers::tree::Tree;
 use crate::workers::worker::Worker;
 
-/// Format 2 added snapshots, the drain, and a learner's plan.
+/// The first format that was released.
 const FORMAT: u64 = 2;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -42,10 +42,10 @@ pub enum Record {
     /// With the keeper's channel, the worker's channel and, for Python, the activity page.
     Learner {
         learner: Box<pb::Learner>,
+        /// A copy of the one in `plan`, which the format requires.
         shares_name: bool,
         worker: WorkerRecord,
-        #[serde(default)]
-        plan: Option<Box<Plan>>,
+        plan: Box<Plan>,
     },
     /// With its memfd. While a learner is being parked or restored it has both records.
     Snapshot {
@@ -61,7 +61,7 @@ pub enum Record {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub terms: Terms,
-    /// A command has none, since it runs once.
+    /// `None` for a command, which is never started again.
     pub program: Option<Program>,
 }
 
@@ -78,7 +78,6 @@ pub struct WorkerRecord {
     cgroup: Option<PathBuf>,
     meters: BTreeMap<String, Meter>,
     inherited: u64,
-    #[serde(default)]
     has_lent_streams: bool,
 }
 
@@ -101,17 +100,14 @@ impl Record {
 
     pub fn decode(value: serde_json::Value) -> Result<Self, String> {
         match value.get("format").and_then(serde_json::Value::as_u64) {
-            Some(1..=FORMAT) => serde_json::from_value(value).map_err(|error| error.to_string()),
-            _ => Err(format!(
-                "its format is {}, and this release reads 1 to {FORMAT}",
-                value["format"]
-            )),
+            Some(FORMAT) => serde_json::from_value(value).map_err(|error| error.to_string()),
+            _ => Err(format!("its format is {}, and this release reads {FORMAT}", value["format"])),
         }
     }
 }
 
-/// A stored record in the present format. It is public so that it can be fuzzed.
-pub fn migrate_record(stored: &[u8]) -> Result<serde_json::Value, String> {
+/// Reads a stored record and writes it again. It is public so that it can be fuzzed.
+pub fn rewrite_record(stored: &[u8]) -> Result<serde_json::Value, String> {
     let value = serde_json::from_slice(stored).map_err(|error| error.to_string())?;
     Ok(Record::decode(value)?.encode())
 }
@@ -128,13 +124,13 @@ impl WorkerRecord {
         }
     }
 
-    pub fn revive(self, fds: Vec<OwnedFd>, family: &Family) -> io::Result<Worker> {
+    pub fn into_worker(self, fds: Vec<OwnedFd>, children: &Children) -> io::Result<Worker> {
         let mut fds = fds.into_iter();
         let mut channel = || AsyncChannel::new(fds.next().ok_or(io::ErrorKind::InvalidData)?);
         let tree = Tree {
             to_keeper: channel()?,
             to_worker: channel()?,
-            keeper: family.claim(Process::reopen(self.keeper)),
+            keeper: children.claim(Process::reopen(self.keeper)),
             worker: Process::reopen(self.worker),
             cgroup: self.cgroup.map(Cgroup),
             reports: Mutex::default(),
@@ -146,7 +142,7 @@ impl WorkerRecord {
             meters,
             inherited: self.inherited,
             began: Instant::now(),
-            stirred: Mutex::default(),
+            idle_reset_at: Mutex::default(),
             host_seen: Mutex::default(),
             measuring: Default::default(),
             has_lent_streams: self.has_lent_streams,
@@ -154,7 +150,7 @@ impl WorkerRecord {
     }
 }
 
-impl Kept for Worker {
+impl HasFds for Worker {
     fn fds(&self) -> Vec<BorrowedFd<'_>> {
         let channels = [self.tree.to_keeper.as_fd(), self.tree.to_worker.as_fd()];
         channels.into_iter().chain(self.activity.as_ref().map(AsFd::as_fd)).collect()
@@ -167,14 +163,9 @@ mod tests {
 
     #[test]
     fn every_released_format_opens_whole() {
-        for file in
-            [include_str!("../tests/records/1.json"), include_str!("../tests/records/2.json")]
-        {
-            for mut sample in serde_json::from_str::<Vec<serde_json::Value>>(file).unwrap() {
-                let now = Record::decode(sample.clone()).unwrap().encode();
-                sample["format"] = FORMAT.into();
-                assert_holds(&now, &sample);
-            }
+        let file = include_str!("../../tests/records/2.json");
+        for sample in serde_json::from_str::<Vec<serde_json::Value>>(file).unwrap() {
+            assert_holds(&Record::decode(sample.clone()).unwrap().encode(), &sample);
         }
     }
 
@@ -192,8 +183,8 @@ mod tests {
     }
 
     #[test]
-    fn a_later_format_is_refused_by_name() {
+    fn another_format_is_refused_by_name() {
         let error = Record::decode(serde_json::json!({"format": 99})).unwrap_err();
-        assert_eq!(error, "its format is 99, and this release reads 1 to 2");
+        assert_eq!(error, "its format is 99, and this release reads 2");
     }
 }

@@ -7,24 +7,25 @@ use std::sync::Arc;
 use gpud_proto::{Fault, v1 as pb};
 use gpud_wire::Process;
 
-use super::{Post, Supervisor};
-use crate::ledger::{Event, Terms};
-use crate::records::{Plan, Record, snapshot_key};
+use super::{LearnerSlot, Supervisor};
+use crate::ledger::Event;
+use crate::store::records::{Plan, Record, snapshot_key};
 use crate::workers::worker::Worker;
 
 /// A learner's records: that of its worker, that of its snapshot, or both.
 #[derive(Default)]
-struct Remains {
+struct LearnerRecords {
     running: Option<(pb::Learner, Plan, Worker)>,
     parked: Option<(pb::Learner, Plan, OwnedFd)>,
 }
 
 impl Supervisor {
-    /// The ledger has no policy yet, so that a lowered quota takes nothing that is there.
+    /// Runs before the ledger gets its policy, so that a lowered quota cannot reject what exists
+    /// already.
     pub fn adopt(&mut self, mut records: Vec<(Record, Vec<OwnedFd>)>) {
-        // Sessions own the rest.
+        // Sessions first, since the other records refer to them.
         records.sort_by_key(|(record, _)| !matches!(record, Record::Session { .. }));
-        let mut learners = BTreeMap::<String, Remains>::new();
+        let mut learners = BTreeMap::<String, LearnerRecords>::new();
         for (record, mut fds) in records {
             let key = record.key();
             let mut memfd =
@@ -38,40 +39,32 @@ impl Supervisor {
                 }
                 Record::Drain { reason } => self.drain(Some(reason), None),
                 Record::Snapshot { learner, plan } => memfd().map(|memfd| {
-                    let remains = learners.entry(learner.id.clone()).or_default();
-                    remains.parked = Some((*learner, *plan, memfd));
+                    let found = learners.entry(learner.id.clone()).or_default();
+                    found.parked = Some((*learner, *plan, memfd));
                 }),
-                Record::Learner { learner, shares_name, worker, plan } => {
-                    let unplanned = || {
-                        let user = format!("user {}", learner.uid);
-                        Plan {
-                            terms: Terms { shares_name, user, ..Terms::default() },
-                            program: None,
-                        }
-                    };
-                    let plan = plan.map_or_else(unplanned, |plan| *plan);
-                    let worker = worker.revive(fds, &self.context.nursery.family);
+                Record::Learner { learner, worker, plan, .. } => {
+                    let worker = worker.into_worker(fds, &self.context.tree_maker.children);
                     worker.map_err(|error| Fault::system("adopt a worker", error)).map(|worker| {
-                        let remains = learners.entry(learner.id.clone()).or_default();
-                        remains.running = Some((*learner, plan, worker));
+                        let found = learners.entry(learner.id.clone()).or_default();
+                        found.running = Some((*learner, *plan, worker));
                     })
                 }
             };
-            self.conclude(&key, adopted);
+            self.log_or_forget(&key, adopted);
         }
         let mut learners: Vec<_> = learners.into_iter().collect();
         learners.sort_by(|(_, a), (_, b)| a.created().total_cmp(&b.created()));
-        for (id, remains) in learners {
-            if let Err(fault) = self.adopt_learner(&id, remains) {
-                self.posts.remove(&id);
+        for (id, found) in learners {
+            if let Err(fault) = self.adopt_learner(&id, found) {
+                self.slots.remove(&id);
                 self.holder.forget(&snapshot_key(&id));
-                self.conclude(&id, Err(fault));
+                self.log_or_forget(&id, Err(fault));
             }
         }
         self.report(Event::Configure(self.context.policy()));
     }
 
-    fn conclude(&self, key: &str, adopted: Result<(), Fault>) {
+    fn log_or_forget(&self, key: &str, adopted: Result<(), Fault>) {
         match adopted {
             Ok(()) => tracing::info!(id = key, "adopted"),
             Err(fault) => {
@@ -84,7 +77,7 @@ impl Supervisor {
     fn adopt_learner(
         &mut self,
         id: &str,
-        Remains { running, parked }: Remains,
+        LearnerRecords { running, parked }: LearnerRecords,
     ) -> Result<(), Fault> {
         let (learner, plan, worker, snapshot) = match (running, parked) {
             (None, None) => return Ok(()),
@@ -97,7 +90,7 @@ impl Supervisor {
                     let message = "it was parked".into();
                     let snapshot_bytes =
                         rustix::fs::fstat(&snapshot).map_or(0, |s| s.st_size as u64);
-                    let time = crate::now();
+                    let time = crate::base::now();
                     learner.parkings += 1;
                     learner.parking =
                         Some(pb::Parking { time, message, snapshot_bytes, ..Default::default() });
@@ -106,7 +99,7 @@ impl Supervisor {
             }
             (Some((learner, plan, worker)), stale) => {
                 self.holder.forget(&snapshot_key(id));
-                crate::close_in_background(stale);
+                crate::base::close_in_background(stale);
                 // It was destroyed as it was being parked, and will never serve again.
                 if worker.is_parking_committed() {
                     worker.tree.kill();
@@ -114,24 +107,24 @@ impl Supervisor {
                 (learner, plan, Some(Arc::new(worker)), None)
             }
         };
-        self.admit_to(&learner.session, learner.uid)?;
+        self.open_if_kept(&learner.session, learner.uid)?;
         let (has_worker, has_snapshot) = (worker.is_some(), snapshot.is_some());
-        let mut post = Post::new(learner.clone(), plan.program);
-        post.snapshot = snapshot.map(Arc::new);
-        self.posts.insert(id.into(), post);
+        let mut slot = LearnerSlot::new(learner.clone(), plan.program);
+        slot.snapshot = snapshot.map(Arc::new);
+        self.slots.insert(id.into(), slot);
         // Its session is missing if the last daemon died while it was ending that session.
         self.apply(Event::Adopt { learner, terms: plan.terms, has_worker, has_snapshot })
             .inspect_err(|_| worker.iter().for_each(|worker| worker.tree.kill()))?;
         self.record_snapshot(id);
-        if let Some((worker, life)) = worker.zip(self.life(id)) {
-            self.keep(id, worker.clone());
-            tokio::spawn(life.resume(worker));
+        if let Some((worker, worker_task)) = worker.zip(self.worker_task(id)) {
+            self.record_worker(id, worker.clone());
+            tokio::spawn(worker_task.resume(worker));
         }
         Ok(())
     }
 }
 
-impl Remains {
+impl LearnerRecords {
     fn created(&self) -> f64 {
         let running = self.running.as_ref().map(|(learner, ..)| learner.created);
         running.or(self.parked.as_ref().map(|(learner, ..)| learner.created)).unwrap_or(0.0)

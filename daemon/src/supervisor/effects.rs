@@ -1,31 +1,28 @@
-//! Applies events to the ledger, and carries out what it answers.
+//! Applies events to the ledger, and carries out the effects that it returns.
 
 use std::sync::Arc;
 
 use gpud_proto::v1::{self as pb, EventKind, State};
 use gpud_proto::{CPU, Fault};
 
+use super::worker_task::WorkerTask;
 use super::{Load, Supervisor, Task};
-use crate::devices::choice::VISIBLE;
-use crate::holder::Kept;
-use crate::job;
 use crate::ledger::{Effect, Event};
-use crate::records::{Plan, Record, WorkerRecord};
-use crate::workers::Kind;
-use crate::workers::life::{Job, Life};
+use crate::platform::scheduler;
+use crate::store::holder::HasFds;
+use crate::store::records::{Plan, Record, WorkerRecord};
+use crate::workers::start::StartRequest;
 use crate::workers::worker::Worker;
-
-/// Tells a worker its limit on each device, in bytes.
-const LIMIT: &str = "GPUD_MEMORY_LIMIT";
+use crate::workers::{Kind, environment};
 
 impl Supervisor {
-    /// For something that has happened, which the ledger cannot refuse.
+    /// Applies an event that states a fact, which the ledger cannot refuse.
     pub fn report(&mut self, event: Event) {
         let _ = self.apply(event);
     }
 
     pub fn apply(&mut self, event: Event) -> Result<(), Fault> {
-        // These can place a learner, and each follows a fresh reading.
+        // These events can admit a learner, so the ledger first needs the latest figures.
         let makes_room = matches!(event, Event::Reclaimed { .. } | Event::Recovered { .. });
         if matches!(event, Event::Create { .. }) || (makes_room && self.ledger.has_queue()) {
             self.measure();
@@ -33,7 +30,7 @@ impl Supervisor {
         for effect in self.ledger.apply(event)? {
             self.carry_out(effect);
         }
-        let is_active = self.posts.values().any(|post| post.view.borrow().state() != State::Parked);
+        let is_active = self.slots.values().any(|slot| slot.view.borrow().state() != State::Parked);
         let load = match (is_active, self.ledger.holds_nothing()) {
             (_, true) => Load::Nothing,
             (false, false) => Load::Handles,
@@ -47,95 +44,93 @@ impl Supervisor {
         match effect {
             Effect::Launch(id) => self.launch(&id),
             Effect::Time(id, patience) => {
-                let (remote, late) = (self.remote.clone(), Event::Late(id.clone()));
+                let (own_handle, late) = (self.own_handle.clone(), Event::Late(id.clone()));
                 let timer = Task::spawn(async move {
                     tokio::time::sleep(patience).await;
-                    remote.send(late);
+                    own_handle.send(late);
                 });
-                self.posts.entry(id).and_modify(|post| post.timer = Some(timer));
+                self.slots.entry(id).and_modify(|slot| slot.timer = Some(timer));
             }
             Effect::Save(id, idle) => self.save(id, idle),
             Effect::Reclaim(id) => {
-                self.posts.get(&id).iter().for_each(|post| post.halt.notify_one())
+                self.slots.get(&id).iter().for_each(|slot| slot.halt.notify_one())
             }
             Effect::NotResumed(id, fault) => {
-                self.posts.entry(id).and_modify(|post| post.setback = Some(fault));
+                self.slots.entry(id).and_modify(|slot| slot.resume_error = Some(fault));
             }
             Effect::Update(learner) => {
-                self.posts.get(&learner.id).map(|post| post.view.send_replace(*learner.clone()));
+                self.slots.get(&learner.id).map(|slot| slot.view.send_replace(*learner.clone()));
             }
             Effect::Announce(event) => self.announce(*event),
         }
     }
 
-    pub(super) fn life(&self, id: &str) -> Option<Life> {
-        let post = self.posts.get(id)?;
-        Some(Life {
+    pub(super) fn worker_task(&self, id: &str) -> Option<WorkerTask> {
+        let slot = self.slots.get(id)?;
+        Some(WorkerTask {
             context: self.context.clone(),
-            supervisor: self.remote.clone(),
+            supervisor: self.own_handle.clone(),
             id: id.into(),
-            devices: post.view.borrow().devices.clone(),
-            halt: post.halt.clone(),
+            devices: slot.view.borrow().devices.clone(),
+            halt: slot.halt.clone(),
         })
     }
 
     fn launch(&mut self, id: &str) {
-        let Some((life, post)) = self.life(id).zip(self.posts.get_mut(id)) else { return };
+        let Some((worker_task, slot)) = self.worker_task(id).zip(self.slots.get_mut(id)) else {
+            return;
+        };
         // A command runs once, and its streams must close when it does.
-        let once = post.program.take_if(|program| matches!(program.kind, Kind::Command(_)));
-        let Some(mut program) = once.or(post.program.clone()) else { return };
-        let learner = post.view.borrow();
+        let once = slot.program.take_if(|program| matches!(program.kind, Kind::Command(_)));
+        let Some(mut program) = once.or(slot.program.clone()) else { return };
+        let learner = slot.view.borrow();
         let gpus: Vec<_> =
             learner.devices.iter().map(|device| device.id.clone()).filter(|id| id != CPU).collect();
-        // UUIDs, because CUDA and NVML may number the same GPUs differently.
-        program.env.insert(VISIBLE.into(), gpus.join(","));
-        job::introduce(&mut program.env);
-        let limits = learner.devices.iter().map(|device| Some(device.limit_bytes?.to_string()));
-        match limits.collect::<Option<Vec<_>>>() {
-            Some(limits) => program.env.insert(LIMIT.into(), limits.join(",")),
-            None => program.env.remove(LIMIT),
-        };
-        let snapshot = post.snapshot.clone();
+        environment::grant(&mut program.env, &learner.devices, &self.context.monitor.latest());
+        scheduler::set_socket_variable(&mut program.env);
+        let snapshot = slot.snapshot.clone();
         if snapshot.is_some() {
-            // The snapshot knows its own, and the first may be gone.
+            // The snapshot restores the working directory, and the original one may be gone.
             program.cwd = "/".into();
         }
-        let owner = self.tethers.get(&learner.session).and_then(|tether| tether.owner);
-        let owner = owner.or(job::anchor());
-        tokio::spawn(life.begin(Job { program, owner, gpus, snapshot }));
+        let owner = self
+            .session_watches
+            .get(&learner.session)
+            .and_then(|session_watch| session_watch.owner);
+        let owner = owner.or(scheduler::anchor());
+        tokio::spawn(worker_task.begin(StartRequest { program, owner, gpus, snapshot }));
     }
 
     pub fn started(&mut self, id: String, worker: Arc<Worker>, cold_reason: Option<String>) {
         self.report(Event::Started { id: id.clone(), pid: worker.tree.worker.pid(), cold_reason });
-        // Otherwise it is no longer wanted, and must not be recorded in its snapshot's place.
-        if self.posts.get(&id).is_some_and(|post| post.view.borrow().state() == State::Ready) {
-            self.keep(&id, worker);
+        // If it is not ready, the start was cancelled, and its snapshot must stay on record.
+        if self.slots.get(&id).is_some_and(|slot| slot.view.borrow().state() == State::Ready) {
+            self.record_worker(&id, worker);
             self.drop_snapshot(&id);
         }
     }
 
-    /// Notes a learner's running worker, here and with the holder.
-    pub(super) fn keep(&mut self, id: &str, worker: Arc<Worker>) {
-        let Some((plan, post)) = self.plan(id).zip(self.posts.get_mut(id)) else { return };
-        post.worker = Some(worker.clone());
-        let learner = Box::new(post.view.borrow().clone());
+    /// Stores a learner's running worker in its slot, and with the holder.
+    pub(super) fn record_worker(&mut self, id: &str, worker: Arc<Worker>) {
+        let Some((plan, slot)) = self.plan(id).zip(self.slots.get_mut(id)) else { return };
+        slot.worker = Some(worker.clone());
+        for (gpu, meter) in crate::base::lock(&worker.meters).iter_mut() {
+            meter.outside = meter.outside.or(self.ledger.outside(gpu));
+        }
+        let learner = Box::new(slot.view.borrow().clone());
         let (session, shares_name) = (learner.session.clone(), plan.terms.shares_name);
-        let record = Record::Learner {
-            learner,
-            shares_name,
-            worker: WorkerRecord::of(&worker),
-            plan: Some(plan),
-        };
+        let record =
+            Record::Learner { learner, shares_name, worker: WorkerRecord::of(&worker), plan };
         self.record(id, &session, &record, worker);
     }
 
     pub(super) fn plan(&self, id: &str) -> Option<Box<Plan>> {
         let (terms, program) =
-            (self.ledger.terms(id)?.clone(), self.posts.get(id)?.program.clone());
+            (self.ledger.terms(id)?.clone(), self.slots.get(id)?.program.clone());
         Some(Box::new(Plan { terms, program }))
     }
 
-    pub(super) fn record(&self, key: &str, session: &str, record: &Record, kept: Arc<dyn Kept>) {
+    pub(super) fn record(&self, key: &str, session: &str, record: &Record, kept: Arc<dyn HasFds>) {
         self.holder.put(key, self.owner(session), record.encode(), Some(kept));
     }
 
@@ -146,11 +141,11 @@ impl Supervisor {
                 self.changed(learner)
             }
             (EventKind::SessionEnded, Some(session), ..) => {
-                self.tethers.remove(&session.id);
+                self.session_watches.remove(&session.id);
                 self.holder.forget(&session.id);
             }
             (EventKind::HandleReleased, .., Some(handle)) => {
-                crate::close_in_background(self.memfds.remove(&handle.id));
+                crate::base::close_in_background(self.memfds.remove(&handle.id));
                 self.holder.forget(&handle.id);
             }
             (EventKind::Drained | EventKind::Undrained, ..) => {
@@ -158,18 +153,18 @@ impl Supervisor {
             }
             _ => {}
         }
-        let _ = self.events.send(pb::Event { time: crate::now(), ..event });
+        let _ = self.events.send(pb::Event { time: crate::base::now(), ..event });
     }
 
     fn changed(&mut self, learner: &pb::Learner) {
         let (id, state) = (&learner.id, learner.state());
-        let Some(post) = self.posts.get_mut(id) else { return };
-        post.view.send_replace(learner.clone());
-        post.timer.take_if(|_| state != State::Queued);
-        post.attempt.take_if(|_| state != State::Parking);
+        let Some(slot) = self.slots.get_mut(id) else { return };
+        slot.view.send_replace(learner.clone());
+        slot.timer.take_if(|_| state != State::Queued);
+        slot.attempt.take_if(|_| state != State::Parking);
         match state {
             State::Parked => {
-                post.worker = None;
+                slot.worker = None;
                 self.record_snapshot(id);
                 self.holder.forget(id);
             }
@@ -177,7 +172,7 @@ impl Supervisor {
             State::Draining => self.drop_snapshot(id),
             State::Ended => {
                 self.drop_snapshot(id);
-                self.posts.remove(id);
+                self.slots.remove(id);
                 self.holder.forget(id);
             }
             _ => {}

@@ -1,13 +1,14 @@
 //! The one task that owns the ledger, carries out its effects and announces them.
 //!
-//! Everything else reaches it through a [`Remote`]. Nothing here waits: slow work is spawned, and
-//! comes back as an event.
+//! Everything else reaches it through a [`SupervisorHandle`]. Nothing here waits: slow work is
+//! spawned, and comes back as an event.
 
 mod adoption;
 mod effects;
 mod observe;
 mod parking;
 mod sessions;
+mod worker_task;
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -19,11 +20,11 @@ use tokio::sync::{Notify, broadcast, mpsc, oneshot, watch};
 use tokio::task::AbortHandle;
 
 use crate::access::{Caller, Right};
-use crate::holder::Link;
+use crate::base::label;
+use crate::config::policy::Policy;
 use crate::ledger::{Event, Ledger, Terms, Want};
-use crate::policy::Policy;
-use crate::records::{DRAIN_KEY, Record};
-use crate::service::label;
+use crate::store::holder::Link;
+use crate::store::records::{DRAIN_KEY, Record};
 use crate::workers::worker::Worker;
 use crate::workers::{Context, Program};
 
@@ -32,16 +33,19 @@ pub use sessions::InUse;
 /// How far a reader of events may fall behind.
 const EVENT_BACKLOG: usize = 1024;
 
-type Errand = Box<dyn FnOnce(&mut Supervisor) + Send>;
+type Action = Box<dyn FnOnce(&mut Supervisor) + Send>;
 
+/// Sends closures to the supervisor's task, which runs them one at a time.
 #[derive(Clone)]
-pub struct Remote(mpsc::UnboundedSender<Errand>);
+pub struct SupervisorHandle(mpsc::UnboundedSender<Action>);
 
-/// What is kept beside the ledger for a learner that has not ended.
-struct Post {
+/// The processes, timers and descriptors of a learner that has not ended. The ledger has its state.
+struct LearnerSlot {
+    /// Publishes each change of the learner.
     view: watch::Sender<pb::Learner>,
+    /// Tells its `WorkerTask` to kill the worker.
     halt: Arc<Notify>,
-    /// A command's goes when it is launched.
+    /// What its worker runs. A command's is taken out at its launch, since it runs only once.
     program: Option<Program>,
     /// Once it has started, and until it is parked.
     worker: Option<Arc<Worker>>,
@@ -49,12 +53,14 @@ struct Post {
     timer: Option<Task>,
     attempt: Option<parking::Attempt>,
     snapshot: Option<Arc<OwnedFd>>,
-    /// How many wait for it to come back from its snapshot, and why it last did not.
+    /// How many callers are waiting for it to be resumed, and why the last attempt failed.
     wakers: usize,
-    setback: Option<Fault>,
+    resume_error: Option<Fault>,
+    /// Whether the last request to park it asked that nothing be lost.
+    parks_losslessly: bool,
 }
 
-impl Post {
+impl LearnerSlot {
     fn new(learner: pb::Learner, program: Option<Program>) -> Self {
         Self {
             view: watch::Sender::new(learner),
@@ -65,7 +71,8 @@ impl Post {
             attempt: None,
             snapshot: None,
             wakers: 0,
-            setback: None,
+            resume_error: None,
+            parks_losslessly: false,
         }
     }
 }
@@ -97,10 +104,10 @@ pub enum Load {
 pub struct Supervisor {
     pub ledger: Ledger,
     context: Arc<Context>,
-    remote: Remote,
+    own_handle: SupervisorHandle,
     holder: Link,
-    posts: BTreeMap<String, Post>,
-    tethers: BTreeMap<String, sessions::Tether>,
+    slots: BTreeMap<String, LearnerSlot>,
+    session_watches: BTreeMap<String, sessions::SessionWatch>,
     memfds: BTreeMap<String, Arc<OwnedFd>>,
     events: broadcast::Sender<pb::Event>,
     load: watch::Sender<Load>,
@@ -109,9 +116,9 @@ pub struct Supervisor {
     has_retired: bool,
 }
 
-impl Remote {
-    pub fn tell(&self, errand: impl FnOnce(&mut Supervisor) + Send + 'static) {
-        let _ = self.0.send(Box::new(errand));
+impl SupervisorHandle {
+    pub fn tell(&self, action: impl FnOnce(&mut Supervisor) + Send + 'static) {
+        let _ = self.0.send(Box::new(action));
     }
 
     /// Reports something that has happened, which the ledger cannot refuse.
@@ -119,10 +126,17 @@ impl Remote {
         self.tell(|supervisor| supervisor.report(event));
     }
 
-    /// Waits until all that has been done so far would survive the daemon.
-    pub async fn settled(&self) -> Result<(), Fault> {
-        let _ = self.ask(|supervisor| Ok(supervisor.holder.flush())).await?.await;
-        Ok(())
+    /// Waits until the holder has every change so far, so that it would survive the daemon.
+    /// If the holder cannot take them, this runs `undo` and fails.
+    pub async fn until_recorded(
+        &self,
+        undo: impl FnOnce(&mut Supervisor) + Send + 'static,
+    ) -> Result<(), Fault> {
+        let flushed = self.ask(|supervisor| Ok(supervisor.holder.flush())).await?;
+        flushed.await.map_err(|_| {
+            self.tell(undo);
+            Fault::system("record that for the next daemon, so it is undone", "there is no holder")
+        })
     }
 
     pub async fn ask<T: Send + 'static>(
@@ -136,18 +150,18 @@ impl Remote {
 }
 
 impl Supervisor {
-    pub fn start(context: Arc<Context>, holder: Link) -> (Remote, watch::Receiver<Load>) {
-        let (sender, mut errands) = mpsc::unbounded_channel::<Errand>();
+    pub fn start(context: Arc<Context>, holder: Link) -> (SupervisorHandle, watch::Receiver<Load>) {
+        let (sender, mut actions) = mpsc::unbounded_channel::<Action>();
         let (load, loads) = watch::channel(Load::Nothing);
-        let remote = Remote(sender);
-        tokio::spawn(observe::tick(context.clone(), remote.clone(), loads.clone()));
+        let own_handle = SupervisorHandle(sender);
+        tokio::spawn(observe::tick(context.clone(), own_handle.clone(), loads.clone()));
         let mut supervisor = Self {
             ledger: Ledger::default(),
             context,
-            remote: remote.clone(),
+            own_handle: own_handle.clone(),
             holder,
-            posts: BTreeMap::new(),
-            tethers: BTreeMap::new(),
+            slots: BTreeMap::new(),
+            session_watches: BTreeMap::new(),
             memfds: BTreeMap::new(),
             events: broadcast::Sender::new(EVENT_BACKLOG),
             load,
@@ -156,16 +170,17 @@ impl Supervisor {
         };
         tokio::spawn(async move {
             while !supervisor.has_retired
-                && let Some(errand) = errands.recv().await
+                && let Some(action) = actions.recv().await
             {
-                errand(&mut supervisor);
+                action(&mut supervisor);
             }
         });
-        (remote, loads)
+        (own_handle, loads)
     }
 
-    /// Returns whether there is anything to leave to the next daemon. If so, no errand is run after
-    /// this one, since the holder would not hear of what it did. If not, nothing more is accepted.
+    /// Prepares for an exit, and returns whether there is anything to leave to the next daemon. If
+    /// so, no further action is run, since the holder would not record it. If not, further requests
+    /// are refused.
     pub fn retire(&mut self) -> bool {
         self.has_retired = !self.ledger.holds_nothing();
         if !self.has_retired {
@@ -176,13 +191,13 @@ impl Supervisor {
 
     /// Puts a new config into force.
     pub fn reconfigure(&mut self, policy: Policy) {
-        *crate::lock(&self.context.policy) = Arc::new(policy);
+        *crate::base::lock(&self.context.policy) = Arc::new(policy);
         self.report(Event::Configure(self.context.policy()));
         self.announce(pb::Event { kind: EventKind::Reconfigured.into(), ..Default::default() });
     }
 
     pub fn store_handle(&mut self, handle: pb::Handle, memfd: Arc<OwnedFd>) -> Result<(), Fault> {
-        self.admit_to(&handle.session, handle.uid)?;
+        self.open_if_kept(&handle.session, handle.uid)?;
         self.measure_for_quota(handle.uid);
         self.apply(Event::StoreHandle(handle.clone()))?;
         self.memfds.insert(handle.id.clone(), memfd.clone());
@@ -214,11 +229,11 @@ impl Supervisor {
         terms: Terms,
         program: Program,
     ) -> Result<watch::Receiver<pb::Learner>, Fault> {
-        let (id, post) = (learner.id.clone(), Post::new(learner.clone(), Some(program)));
-        let changes = post.view.subscribe();
-        self.posts.insert(id.clone(), post);
+        let (id, slot) = (learner.id.clone(), LearnerSlot::new(learner.clone(), Some(program)));
+        let changes = slot.view.subscribe();
+        self.slots.insert(id.clone(), slot);
         self.apply(Event::Create { learner, terms })
-            .inspect_err(|_| drop(self.posts.remove(&id)))?;
+            .inspect_err(|_| drop(self.slots.remove(&id)))?;
         Ok(changes)
     }
 
@@ -234,13 +249,13 @@ impl Supervisor {
         if learner.uid == caller.uid {
             drop(self.use_session(&learner.session));
         }
-        let post = self.posts.get(&learner.id);
-        Ok(post.map_or_else(|| watch::channel(learner).1, |post| post.view.subscribe()))
+        let slot = self.slots.get(&learner.id);
+        Ok(slot.map_or_else(|| watch::channel(learner).1, |slot| slot.view.subscribe()))
     }
 
     /// A variable of the environment in which a learner was asked for.
     pub fn variable(&self, id: &str, name: &str) -> Option<String> {
-        self.posts.get(id)?.program.as_ref()?.env.get(name).cloned()
+        self.slots.get(id)?.program.as_ref()?.env.get(name).cloned()
     }
 
     /// Changes where a parked learner comes back.
@@ -267,14 +282,14 @@ impl Supervisor {
         event: Event,
         ends: impl Fn(&pb::Learner) -> bool,
     ) -> Vec<watch::Receiver<pb::Learner>> {
-        let views = self.posts.values().map(|post| post.view.subscribe());
+        let views = self.slots.values().map(|slot| slot.view.subscribe());
         let views = views.filter(|view| ends(&view.borrow())).collect();
         self.report(event);
         views
     }
 
     pub fn worker(&self, id: &str) -> Option<Arc<Worker>> {
-        self.posts.get(id)?.worker.clone()
+        self.slots.get(id)?.worker.clone()
     }
 
     pub fn subscribe(&self) -> broadcast::Receiver<pb::Event> {

@@ -1,4 +1,4 @@
-//! Looks at running workers: on request, and once a second while there are any.
+//! Measures running workers for the ledger: on request, and once a second while there are any.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,38 +9,44 @@ use gpud_proto::units::Size;
 use gpud_proto::{CPU, Fault, v1 as pb};
 use tokio::sync::watch;
 
-use super::{Load, Remote, Supervisor};
-use crate::devices::{Memory, host};
+use super::{Load, Supervisor, SupervisorHandle};
+use crate::base::lock;
+use crate::devices::{host, space};
 use crate::ledger::{Event, Measurement, Space};
-use crate::lock;
 use crate::workers::Context;
 use crate::workers::worker::Worker;
 
 const TICK: Duration = Duration::from_secs(1);
 
-pub type Sighting = (pb::Learner, Option<Arc<Worker>>);
+pub type LearnerWithWorker = (pb::Learner, Option<Arc<Worker>>);
 
 impl Supervisor {
     /// The live learners, with ready and busy brought up to date.
-    pub fn sight(&mut self) -> Vec<Sighting> {
+    pub fn learners_with_workers(&mut self) -> Vec<LearnerWithWorker> {
         self.note_activity();
-        self.ledger.learners().into_iter().map(|learner| self.sighting(learner)).collect()
+        self.ledger.learners().into_iter().map(|learner| self.with_worker(learner)).collect()
     }
 
-    pub fn sighting(&self, learner: pb::Learner) -> Sighting {
+    pub fn with_worker(&self, learner: pb::Learner) -> LearnerWithWorker {
         let worker = self.worker(&learner.id);
         let ready = worker.as_ref().filter(|_| learner.state() == pb::State::Ready);
         let idle_seconds = ready.and_then(|worker| Some(worker.idle_for()?.as_secs_f64()));
         (pb::Learner { idle_seconds, ..learner }, worker)
     }
 
+    /// The pids from which the running learners' processes descend.
+    pub fn keepers(&self) -> BTreeSet<u32> {
+        let workers = self.slots.values().filter_map(|slot| slot.worker.as_ref());
+        workers.map(|worker| worker.tree.keeper_pid()).collect()
+    }
+
     fn note_activity(&mut self) {
-        let changed = |(id, post): (&String, &super::Post)| {
-            let busy = post.worker.as_ref()?.is_busy();
+        let changed = |(id, slot): (&String, &super::LearnerSlot)| {
+            let busy = slot.worker.as_ref()?.is_busy();
             let was = if busy { pb::State::Ready } else { pb::State::Busy };
-            (post.view.borrow().state() == was).then(|| Event::Activity { id: id.clone(), busy })
+            (slot.view.borrow().state() == was).then(|| Event::Activity { id: id.clone(), busy })
         };
-        for event in self.posts.iter().filter_map(changed).collect::<Vec<_>>() {
+        for event in self.slots.iter().filter_map(changed).collect::<Vec<_>>() {
             self.report(event);
         }
     }
@@ -59,74 +65,85 @@ impl Supervisor {
 
     fn measurement(&self) -> Measurement {
         let (survey, host) = (self.context.monitor.latest(), host::memory());
-        let space =
-            |memory: Memory| Space { capacity: memory.used + memory.free, free: memory.free };
-        // An integrated GPU has no figures of its own, because its memory is the host's.
-        let gpus = survey.gpus.iter().filter_map(|gpu| {
-            let reading = gpu.reading.as_ref().ok()?;
-            Some((gpu.uuid.clone(), reading.memory.or(host.filter(|_| reading.is_integrated))))
-        });
-        let (mut devices, mut unmetered) = (BTreeMap::new(), BTreeSet::new());
-        for (id, memory) in gpus.chain([(CPU.into(), host)]) {
-            match memory {
-                Some(memory) => devices.extend([(id, space(memory))]),
-                None => unmetered.extend([id]),
-            }
-        }
-        let mut used = BTreeMap::new();
+        let (mut used, mut most_outside) = (BTreeMap::new(), BTreeMap::<String, u64>::new());
         // One that is starting holds nothing yet, unless it is loading a snapshot.
-        for (id, post) in self.posts.iter().filter(|(_, post)| post.snapshot.is_none()) {
-            let learner = post.view.borrow();
+        for (id, slot) in self.slots.iter().filter(|(_, slot)| slot.snapshot.is_none()) {
+            let learner = slot.view.borrow();
             let devices = learner.devices.iter().filter(|_| learner.state() == pb::State::Starting);
             used.extend(devices.map(|device| ((id.clone(), device.id.clone()), 0)));
         }
         for (id, worker) in
-            self.posts.iter().filter_map(|(id, post)| Some((id, post.worker.as_ref()?)))
+            self.slots.iter().filter_map(|(id, slot)| Some((id, slot.worker.as_ref()?)))
         {
-            if self.posts[id].view.borrow().end.is_none() {
+            if self.slots[id].view.borrow().end.is_none() {
                 worker.observe(&survey, &self.context);
             }
             let meters = lock(&worker.meters);
-            let on_gpus = meters.iter().map(|(gpu, meter)| (gpu.as_str(), meter.bytes()));
+            for (gpu, meter) in meters.iter().filter(|(_, meter)| meter.charged_bytes().is_none()) {
+                let least = most_outside.entry(gpu.clone()).or_insert(u64::MAX);
+                *least = meter.most_outside().min(*least);
+            }
+            let on_gpus = meters.iter().map(|(gpu, meter)| (gpu.as_str(), meter.charged_bytes()));
             for (device, bytes) in on_gpus.chain([(CPU, *lock(&worker.host_seen))]) {
                 used.extend(bytes.map(|bytes| ((id.clone(), device.into()), bytes)));
             }
         }
+        let keepers = self.keepers();
+        let gpus = survey.gpus.iter().filter_map(|gpu| {
+            let (reading, is_all_listed) =
+                (gpu.reading.as_ref().ok()?, !most_outside.contains_key(&gpu.uuid));
+            Some((gpu.uuid.clone(), space::of_gpu(reading, host, &keepers, is_all_listed)))
+        });
+        let (mut devices, mut unmetered) = (BTreeMap::new(), BTreeSet::new());
+        for (id, space) in gpus.chain([(CPU.into(), host.map(Space::from))]) {
+            match space {
+                Some(space) => devices.extend([(id, space)]),
+                None => unmetered.extend([id]),
+            }
+        }
+        let single_process = survey.gpus.iter().filter_map(|gpu| {
+            Some((gpu.uuid.clone(), space::single_process(gpu.reading.as_ref().ok()?, &keepers)?))
+        });
+        let capped =
+            self.slots.iter().filter(|(_, slot)| slot.worker.iter().any(|each| each.is_capped()));
         Measurement {
+            capped: capped.map(|(id, _)| id.clone()).collect(),
+            single_process: single_process.collect(),
             devices,
             unmetered,
             gpus: survey.gpus.len(),
             used,
+            most_outside,
             idle: BTreeMap::new(),
-            time: crate::now(),
+            time: crate::base::now(),
         }
     }
 
     /// The GPUs that are held or waited for, and the workers that have a limit on `cpu`.
     fn watched(&self) -> (BTreeSet<String>, Vec<Arc<Worker>>) {
         let (mut gpus, mut limited) = (BTreeSet::new(), Vec::new());
-        for (id, post) in &self.posts {
-            let learner = post.view.borrow();
+        for (id, slot) in &self.slots {
+            let learner = slot.view.borrow();
             let terms = self.ledger.terms(id).filter(|_| learner.state() == pb::State::Queued);
             for device in terms.map_or(&learner.devices[..], |terms| terms.want.among().1) {
                 if device.id != CPU {
                     gpus.insert(device.id.clone());
                 } else if device.limit_bytes.is_some() {
-                    limited.extend(post.worker.clone());
+                    limited.extend(slot.worker.clone());
                 }
             }
         }
         (gpus, limited)
     }
 
-    /// Measures with idle times too, on which the ledger parks.
+    /// Measures, and adds the idle times from which the ledger decides what to park.
     fn review(&mut self) {
         self.note_activity();
         let policy = self.context.policy();
         let parks = policy.idle_timeout.or(policy.idle_timeout_when_wanted).is_some();
-        let idle = self.posts.iter().filter(|_| parks).filter_map(|(id, post)| {
-            let is_ready = post.view.borrow().state() == pb::State::Ready;
-            Some((id.clone(), post.worker.as_ref().filter(|_| is_ready)?.idle_for()?))
+        let idle = self.slots.iter().filter(|_| parks).filter_map(|(id, slot)| {
+            let is_ready = slot.view.borrow().state() == pb::State::Ready;
+            Some((id.clone(), slot.worker.as_ref().filter(|_| is_ready)?.idle_for()?))
         });
         let idle = idle.collect();
         self.report(Event::Measured(Measurement { idle, ..self.measurement() }));
@@ -135,8 +152,8 @@ impl Supervisor {
 
 impl Context {
     /// Reads the GPUs that these learners are on, if any.
-    pub async fn refresh(&self, sightings: &[Sighting], patience: Duration) {
-        let gpus: BTreeSet<_> = sightings
+    pub async fn refresh(&self, with_workers: &[LearnerWithWorker], patience: Duration) {
+        let gpus: BTreeSet<_> = with_workers
             .iter()
             .flat_map(|(_, worker)| worker)
             .flat_map(|worker| worker.gpus())
@@ -147,9 +164,13 @@ impl Context {
     }
 
     /// Fills in `used_bytes`, from GPU readings no older than `since`.
-    pub async fn measure(&self, sightings: Vec<Sighting>, since: Instant) -> Vec<pb::Learner> {
-        self.observe(&sightings);
-        let measured = sightings.into_iter().map(|(learner, worker)| async move {
+    pub async fn measure(
+        &self,
+        with_workers: Vec<LearnerWithWorker>,
+        since: Instant,
+    ) -> Vec<pb::Learner> {
+        self.observe(&with_workers);
+        let measured = with_workers.into_iter().map(|(learner, worker)| async move {
             let used_bytes = match worker.filter(|_| learner.end.is_none()) {
                 Some(worker) if worker.gpus().is_empty() => worker.host_bytes(TICK).await,
                 Some(worker) => worker.gpu_bytes(since),
@@ -160,18 +181,18 @@ impl Context {
         join_all(measured).await
     }
 
-    fn observe(&self, sightings: &[Sighting]) {
+    fn observe(&self, with_workers: &[LearnerWithWorker]) {
         let survey = self.monitor.latest();
-        let running = sightings.iter().filter(|(learner, _)| learner.end.is_none());
+        let running = with_workers.iter().filter(|(learner, _)| learner.end.is_none());
         running.flat_map(|(_, worker)| worker).for_each(|worker| worker.observe(&survey, self));
     }
 }
 
-/// Keeps the figures recent by which limits are enforced, the queue moves, idle learners are parked
-/// and a crash is judged. It sleeps while there is no learner, or only parked ones.
+/// Measures once a second. Limits, the queue, idle parking and the diagnosis of a crash all depend
+/// on these figures. It sleeps while there is no learner, or only parked ones.
 pub async fn tick(
     context: Arc<Context>,
-    supervisor: Remote,
+    supervisor: SupervisorHandle,
     mut load: watch::Receiver<Load>,
 ) -> Result<(), Fault> {
     while load.wait_for(|load| *load == Load::Learners).await.is_ok() {

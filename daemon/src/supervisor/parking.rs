@@ -1,4 +1,4 @@
-//! Takes a learner's snapshot, and keeps count of those who wait for it to come back.
+//! Takes a learner's snapshot, and counts the callers that wait for it to be resumed.
 //!
 //! A worker that has sent its snapshot serves nothing until its job's channel closes, and then
 //! reads in the activity page whether the parking is committed. The daemon commits only once the
@@ -13,10 +13,10 @@ use gpud_wire::messages::ToWorker;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-use super::{Remote, Supervisor, Task};
+use super::{Supervisor, SupervisorHandle, Task};
 use crate::ledger::Event;
-use crate::records::{Record, snapshot_key};
-use crate::workers::orders::{JobChannel, garbled};
+use crate::store::records::{Record, snapshot_key};
+use crate::workers::jobs::{JobChannel, bad_reply};
 use crate::workers::worker::Worker;
 
 /// How long an idle worker may take to begin its snapshot, and to finish it.
@@ -27,35 +27,35 @@ const TO_FINISH: Duration = Duration::from_secs(15 * 60);
 pub struct Attempt {
     number: u64,
     _task: Task,
-    /// Whoever asked for it. They are told only of a failure.
+    /// Tells whoever asked for the parking if it fails.
     asker: Option<oneshot::Sender<Fault>>,
 }
 
 /// Held by whoever has asked for a parking. Dropping it abandons one that is not yet committed.
-pub struct Asked {
+pub struct ParkGuard {
     pub failure: oneshot::Receiver<Fault>,
-    supervisor: Remote,
+    supervisor: SupervisorHandle,
     id: String,
     number: u64,
 }
 
-/// Held by whoever waits for a parked learner. When the last goes, the learner stays parked.
-pub struct Waking(Remote, String);
+/// Held by each caller that waits for a resume. Dropping the last one leaves the learner parked.
+pub struct ResumeGuard(SupervisorHandle, String);
 
-impl Drop for Asked {
+impl Drop for ParkGuard {
     fn drop(&mut self) {
         let (id, number) = (self.id.clone(), self.number);
         self.supervisor.tell(move |supervisor| supervisor.not_saved(id, number, None));
     }
 }
 
-impl Drop for Waking {
+impl Drop for ResumeGuard {
     fn drop(&mut self) {
         let id = self.1.clone();
         self.0.tell(move |supervisor| {
-            let Some(post) = supervisor.posts.get_mut(&id) else { return };
-            post.wakers -= 1;
-            if post.wakers == 0 {
+            let Some(slot) = supervisor.slots.get_mut(&id) else { return };
+            slot.wakers -= 1;
+            if slot.wakers == 0 {
                 supervisor.report(Event::Withdraw(id));
             }
         });
@@ -63,17 +63,23 @@ impl Drop for Waking {
 }
 
 impl Supervisor {
-    /// None if the learner is in no state to begin.
-    pub fn park(&mut self, id: &str, parking: pb::Parking) -> Result<Option<Asked>, Fault> {
+    /// Begins a parking. `None` if the learner's state does not allow one now.
+    pub fn park(
+        &mut self,
+        id: &str,
+        parking: pb::Parking,
+        lossless: bool,
+    ) -> Result<Option<ParkGuard>, Fault> {
+        self.slots.entry(id.into()).and_modify(|slot| slot.parks_losslessly = lossless);
         let before = self.attempts;
         self.apply(Event::Park { id: id.into(), parking })?;
-        let attempt = self.posts.get_mut(id).and_then(|post| post.attempt.as_mut());
+        let attempt = self.slots.get_mut(id).and_then(|slot| slot.attempt.as_mut());
         Ok(attempt.filter(|attempt| attempt.number > before).map(|attempt| {
             let (asker, failure) = oneshot::channel();
             attempt.asker = Some(asker);
-            Asked {
+            ParkGuard {
                 failure,
-                supervisor: self.remote.clone(),
+                supervisor: self.own_handle.clone(),
                 id: id.into(),
                 number: attempt.number,
             }
@@ -81,42 +87,46 @@ impl Supervisor {
     }
 
     /// Sends a parked learner to the queue. Any other is left as it is.
-    pub fn wake(&mut self, id: &str) -> Result<Option<Waking>, Fault> {
+    pub fn wake(&mut self, id: &str) -> Result<Option<ResumeGuard>, Fault> {
         self.measure();
-        let Some(post) = self.posts.get_mut(id) else { return Ok(None) };
-        if post.view.borrow().state() == pb::State::Parked {
-            post.setback = None;
+        let Some(slot) = self.slots.get_mut(id) else { return Ok(None) };
+        if slot.view.borrow().state() == pb::State::Parked {
+            slot.resume_error = None;
         }
-        post.wakers += 1;
-        let waking = Waking(self.remote.clone(), id.into());
-        self.apply(Event::Resume(id.into())).map(|()| Some(waking))
+        slot.wakers += 1;
+        let guard = ResumeGuard(self.own_handle.clone(), id.into());
+        self.apply(Event::Resume(id.into())).map(|()| Some(guard))
     }
 
     /// Why the last attempt to bring a learner back failed.
-    pub fn setback(&self, id: &str) -> Option<Fault> {
-        self.posts.get(id)?.setback.clone()
+    pub fn resume_error(&self, id: &str) -> Option<Fault> {
+        self.slots.get(id)?.resume_error.clone()
     }
 
     pub(super) fn save(&mut self, id: String, idle: Option<Duration>) {
-        let Some(post) = self.posts.get_mut(&id) else { return };
-        let Some(worker) = post.worker.clone() else { return };
-        let lossless = idle.is_some() && !self.context.policy().park_with_loss;
+        let Some(slot) = self.slots.get_mut(&id) else { return };
+        let Some(worker) = slot.worker.clone() else { return };
+        let lossless = match idle {
+            Some(_) => !self.context.policy().park_with_loss,
+            None => slot.parks_losslessly,
+        };
         let idle_seconds = idle.map(|idle| idle.as_secs_f64());
         let request = serde_json::json!({"idle_seconds": idle_seconds, "lossless": lossless});
         let job =
-            worker.order(&ToWorker::Job { kind: "park".into(), request, handles: vec![] }, &[]);
+            worker.send_job(&ToWorker::Job { kind: "park".into(), request, handles: vec![] }, &[]);
         self.attempts += 1;
-        let (number, supervisor) = (self.attempts, self.remote.clone());
+        let (number, supervisor) = (self.attempts, self.own_handle.clone());
         let task = Task::spawn(async move {
             let saved = async {
                 let job = job?;
                 let snapshot = tokio::select! {
                     snapshot = receive(&job) => snapshot?,
-                    fault = lateness(&worker), if idle.is_some() => return Err(fault),
+                    fault = overdue(&worker), if idle.is_some() => return Err(fault),
                 };
                 let theirs = id.clone();
-                let stored =
-                    supervisor.ask(move |s| Ok(s.stage(&theirs, number, snapshot))).await?;
+                let stored = supervisor
+                    .ask(move |s| Ok(s.offer_snapshot(&theirs, number, snapshot)))
+                    .await?;
                 stored
                     .await
                     .map_err(|_| Fault::system("keep the snapshot", "there is no holder"))?;
@@ -129,32 +139,37 @@ impl Supervisor {
                 supervisor.tell(move |s| s.not_saved(id, number, Some(fault)));
             }
         });
-        post.attempt = Some(Attempt { number, _task: task, asker: None });
+        slot.attempt = Some(Attempt { number, _task: task, asker: None });
     }
 
     fn is_current(&self, id: &str, number: u64) -> bool {
-        let attempt = self.posts.get(id).and_then(|post| post.attempt.as_ref());
+        let attempt = self.slots.get(id).and_then(|slot| slot.attempt.as_ref());
         attempt.is_some_and(|attempt| attempt.number == number)
     }
 
-    /// Gives the snapshot to the holder, and says when that has it.
-    fn stage(&mut self, id: &str, number: u64, snapshot: OwnedFd) -> oneshot::Receiver<()> {
+    /// Gives the snapshot to the holder. The result resolves once the holder has it.
+    fn offer_snapshot(
+        &mut self,
+        id: &str,
+        number: u64,
+        snapshot: OwnedFd,
+    ) -> oneshot::Receiver<()> {
         if self.is_current(id, number) {
-            self.posts.entry(id.into()).and_modify(|post| post.snapshot = Some(Arc::new(snapshot)));
+            self.slots.entry(id.into()).and_modify(|slot| slot.snapshot = Some(Arc::new(snapshot)));
             self.record_snapshot(id);
         }
         self.holder.flush()
     }
 
     fn commit(&mut self, id: String, number: u64) -> Option<()> {
-        let post = self.posts.get(&id).filter(|_| self.is_current(&id, number))?;
+        let slot = self.slots.get(&id).filter(|_| self.is_current(&id, number))?;
         let bytes =
-            rustix::fs::fstat(post.snapshot.as_ref()?).map_or(0, |stat| stat.st_size as u64);
-        if let Err(error) = post.worker.as_ref()?.commit_parking() {
+            rustix::fs::fstat(slot.snapshot.as_ref()?).map_or(0, |stat| stat.st_size as u64);
+        if let Err(error) = slot.worker.as_ref()?.commit_parking() {
             self.not_saved(id, number, Some(Fault::system("park the learner", error)));
             return None;
         }
-        self.posts.get_mut(&id)?.attempt = None;
+        self.slots.get_mut(&id)?.attempt = None;
         self.report(Event::Saved { id: id.clone(), bytes });
         self.record_snapshot(&id);
         Some(())
@@ -165,12 +180,12 @@ impl Supervisor {
             return;
         }
         self.drop_snapshot(&id);
-        let Some(post) = self.posts.get_mut(&id) else { return };
+        let Some(slot) = self.slots.get_mut(&id) else { return };
         // It gets a whole idle time before the next attempt.
-        post.worker.iter().for_each(|worker| worker.stir());
-        let reason = match (post.attempt.take().and_then(|attempt| attempt.asker), fault) {
+        slot.worker.iter().for_each(|worker| worker.reset_idle_time());
+        let reason = match (slot.attempt.take().and_then(|attempt| attempt.asker), fault) {
             (Some(asker), Some(fault)) => asker.send(fault).ok().and(None),
-            // Aborted says only that it was not idle after all.
+            // `Aborted` means that the learner was not idle after all, which is not worth showing.
             (_, fault) => fault.filter(|fault| fault.code() != Code::Aborted),
         };
         let reason = reason.map(|fault| gpud_proto::clip(&fault.message, 1000));
@@ -178,34 +193,34 @@ impl Supervisor {
     }
 
     pub(super) fn record_snapshot(&self, id: &str) {
-        let Some((post, plan)) = self.posts.get(id).zip(self.plan(id)) else { return };
-        let Some(snapshot) = post.snapshot.clone() else { return };
-        let learner = Box::new(post.view.borrow().clone());
+        let Some((slot, plan)) = self.slots.get(id).zip(self.plan(id)) else { return };
+        let Some(snapshot) = slot.snapshot.clone() else { return };
+        let learner = Box::new(slot.view.borrow().clone());
         let session = learner.session.clone();
         self.record(&snapshot_key(id), &session, &Record::Snapshot { learner, plan }, snapshot);
     }
 
     pub(super) fn drop_snapshot(&mut self, id: &str) {
-        if let Some(snapshot) = self.posts.get_mut(id).and_then(|post| post.snapshot.take()) {
+        if let Some(snapshot) = self.slots.get_mut(id).and_then(|slot| slot.snapshot.take()) {
             self.holder.forget(&snapshot_key(id));
-            crate::close_in_background(snapshot);
+            crate::base::close_in_background(snapshot);
         }
     }
 }
 
 async fn receive(job: &JobChannel) -> Result<OwnedFd, Fault> {
     match job.outcome().await? {
-        Some(file) => file.ok_or_else(|| garbled("it sent no snapshot")),
+        Some(file) => file.ok_or_else(|| bad_reply("it sent no snapshot")),
         None => {
             // A worker that has died ends this attempt in a moment, and with a better reason.
             sleep(Duration::from_secs(5)).await;
-            Err(garbled("it hung up"))
+            Err(bad_reply("it hung up"))
         }
     }
 }
 
 /// Waits until a worker that seemed idle turns out to be in a call, stopped, or stuck.
-async fn lateness(worker: &Worker) -> Fault {
+async fn overdue(worker: &Worker) -> Fault {
     sleep(TO_BEGIN).await;
     if worker.is_busy() {
         return Fault::new(Code::Aborted, "it is in a call", "");

@@ -1,4 +1,4 @@
-//! What ends a session: its process, its lease, or nothing but a request.
+//! Opens sessions, and ends each when its process exits or its lease runs out.
 
 use std::time::Duration;
 
@@ -8,18 +8,18 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::{Supervisor, Task};
-use crate::Foreign;
+use crate::base::UntrustedFds;
 use crate::ledger::Event;
-use crate::records::Record;
+use crate::store::records::Record;
 
-/// What watches over a session that can end by itself.
-pub struct Tether {
+/// Watches the process or the lease of a session that can end by itself.
+pub struct SessionWatch {
     pub owner: Option<Identity>,
     /// How many calls are using the session. A lease runs only while there is none.
     calls: watch::Sender<usize>,
     _watcher: Task,
     /// Standard streams that wait for the session's next command.
-    lent: Option<Foreign>,
+    lent: Option<UntrustedFds>,
 }
 
 /// Keeps a session's lease from running, and starts it afresh when it is dropped.
@@ -43,7 +43,7 @@ impl Supervisor {
         process: Option<Process>,
     ) -> Result<(), Fault> {
         self.apply(Event::OpenSession(session.clone()))?;
-        let (id, remote) = (session.id.clone(), self.remote.clone());
+        let (id, own_handle) = (session.id.clone(), self.own_handle.clone());
         let owner = process.as_ref().map(Process::identity);
         let lease = Duration::try_from_secs_f64(session.lease_seconds()).unwrap_or_default();
         self.holder.put(&id, owner, Record::Session { session, owner }.encode(), None);
@@ -58,9 +58,10 @@ impl Supervisor {
                     {}
                 }
             }
-            remote.send(ended);
+            own_handle.send(ended);
         });
-        self.tethers.insert(id, Tether { owner, calls, _watcher: watcher, lent: None });
+        self.session_watches
+            .insert(id, SessionWatch { owner, calls, _watcher: watcher, lent: None });
         Ok(())
     }
 
@@ -76,23 +77,23 @@ impl Supervisor {
         Ok(session)
     }
 
-    /// Opens the kept session if `id` names it, since it is open whenever it is wanted.
-    pub fn admit_to(&mut self, id: &str, uid: u32) -> Result<(), Fault> {
+    /// Opens the kept session if `id` names it. To clients, that session always exists.
+    pub fn open_if_kept(&mut self, id: &str, uid: u32) -> Result<(), Fault> {
         if id == kept_id(uid) { self.kept_session(uid).map(drop) } else { Ok(()) }
     }
 
     pub fn use_session(&self, id: &str) -> Option<InUse> {
-        let calls = self.tethers.get(id)?.calls.clone();
+        let calls = self.session_watches.get(id)?.calls.clone();
         calls.send_modify(|calls| *calls += 1);
         Some(InUse(calls))
     }
 
     /// Where a session keeps lent streams. The kept session has no such place.
-    pub fn lent_streams(&mut self, session: &str) -> Option<&mut Option<Foreign>> {
-        Some(&mut self.tethers.get_mut(session)?.lent)
+    pub fn lent_streams(&mut self, session: &str) -> Option<&mut Option<UntrustedFds>> {
+        Some(&mut self.session_watches.get_mut(session)?.lent)
     }
 
     pub(super) fn owner(&self, session: &str) -> Option<Identity> {
-        self.tethers.get(session)?.owner
+        self.session_watches.get(session)?.owner
     }
 }

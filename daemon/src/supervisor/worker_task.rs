@@ -1,4 +1,4 @@
-//! The task that sees one learner's worker through from its start to its receipt.
+//! The task that starts one worker, watches it, and finally kills it and writes its receipt.
 //!
 //! It reports what happens to the supervisor and decides nothing: even after a crash it waits to be
 //! told to reclaim, so that every end takes the same path.
@@ -7,38 +7,33 @@ use std::sync::Arc;
 
 use gpud_proto::clip;
 use gpud_proto::v1::{self as pb, Cause};
-use gpud_wire::messages::{FromWorker, Why};
-use nix::sys::signal::Signal;
+use gpud_wire::messages::FromWorker;
 use tokio::sync::Notify;
 
-pub use super::start::Job;
-use super::worker::Worker;
-use super::{Context, MOST_WORKER_BYTES, reclaim, start};
+use super::SupervisorHandle;
 use crate::ledger::Event;
-use crate::lock;
-use crate::supervisor::Remote;
+use crate::workers::start::{self, StartRequest};
+use crate::workers::worker::Worker;
+use crate::workers::{Context, MOST_TEXT, MOST_WORKER_BYTES, death, reclaim};
 
-/// What a user's process says is kept, recorded and shown to all, so it is cut to this.
-pub const MOST_TEXT: usize = 2048;
-
-pub struct Life {
+pub struct WorkerTask {
     pub context: Arc<Context>,
-    pub supervisor: Remote,
+    pub supervisor: SupervisorHandle,
     pub id: String,
     pub devices: Vec<pb::Assignment>,
     /// Notified once, when the ledger says to reclaim.
     pub halt: Arc<Notify>,
 }
 
-impl Life {
-    pub async fn begin(self, job: Job) {
+impl WorkerTask {
+    pub async fn begin(self, request: StartRequest) {
         let mut slot = None;
         let started = tokio::select! {
             biased;
             () = self.halt.notified() => None,
-            started = start::start(&self.context, &job, &mut slot) => Some(started),
+            started = start::start(&self.context, &request, &mut slot) => Some(started),
         };
-        drop(job);
+        drop(request);
         match (started, slot) {
             (Some(Ok(cold_reason)), Some(worker)) => {
                 let cold_reason = cold_reason.map(|reason| clip(&reason, MOST_TEXT));
@@ -55,13 +50,13 @@ impl Life {
         }
     }
 
-    /// Takes over a worker that is running.
+    /// Watches a running worker until it fails or is to be killed.
     pub async fn resume(self, worker: Arc<Worker>) {
         let end = tokio::select! {
             biased;
             () = self.halt.notified() => None,
-            end = ruin(&worker) => Some(end),
-            end = death(&self.context, &worker) => Some(end),
+            end = device_fault(&worker) => Some(end),
+            end = death::wait(&self.context, &worker) => Some(end),
         };
         if let Some(end) = end {
             self.report(end).await;
@@ -92,7 +87,7 @@ impl Life {
 }
 
 /// Waits for the worker to say that its CUDA context is beyond use, which it may never do.
-async fn ruin(worker: &Worker) -> pb::End {
+async fn device_fault(worker: &Worker) -> pb::End {
     match worker.tree.to_worker.recv_within(MOST_WORKER_BYTES).await {
         Ok(Some((FromWorker::Ruined { reason }, _))) => pb::End::new(
             Cause::DeviceFault,
@@ -100,37 +95,4 @@ async fn ruin(worker: &Worker) -> pb::End {
         ),
         _ => std::future::pending().await,
     }
-}
-
-/// Waits for the tree to end by itself, and says why it did.
-pub async fn death(context: &Context, worker: &Worker) -> pb::End {
-    let died = |message: String| pb::End::new(Cause::Died, message);
-    let name = |signal| {
-        Signal::try_from(signal).map_or(format!("signal {signal}"), |known| known.to_string())
-    };
-    let Some((why, stderr_tail)) = worker.tree.ending().await else {
-        return died("its keeper process was killed".into());
-    };
-    let end = match why {
-        Why::OwnerGone => return pb::End::new(Cause::SessionEnded, "its session ended"),
-        Why::Ordered => return pb::End::new(Cause::Destroyed, "it was destroyed"),
-        Why::Signalled(signal) => died(format!("its keeper process was sent {}", name(signal))),
-        Why::Exited(code) => {
-            pb::End { exit_code: Some(code), ..died(format!("its worker exited with code {code}")) }
-        }
-        Why::Killed(signal) => {
-            let own_count = worker.tree.cgroup.as_ref().and_then(|cgroup| cgroup.oom_kills());
-            let out_of_memory = signal == Signal::SIGKILL as i32
-                && own_count
-                    .map_or_else(|| lock(&context.oom).claim(worker.began), |kills| kills > 0);
-            let sender = if out_of_memory {
-                " as the kernel's OOM killer ran: host memory was exhausted"
-            } else {
-                ""
-            };
-            let message = format!("its worker was killed by {}{sender}", name(signal));
-            pb::End { signal: Some(signal), out_of_memory, ..died(message) }
-        }
-    };
-    pb::End { stderr_tail, ..end }
 }

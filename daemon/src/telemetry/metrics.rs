@@ -1,4 +1,4 @@
-//! A status as OpenMetrics text. A figure that is unknown is left out, and never given as 0.
+//! Renders a status as OpenMetrics text. An unknown figure is left out, and never given as 0.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::AtomicU64;
@@ -7,7 +7,7 @@ use gpud_proto::v1::{self as pb, State};
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use prometheus_client::registry::Registry;
 
-use crate::usage::{holds_memory, is_on_cpu, reserved};
+use crate::telemetry::usage::{holds_memory, is_on_cpu, reserved};
 
 const STATES: [State; 7] = [
     State::Queued,
@@ -94,7 +94,7 @@ impl Page {
         let [mut counts, mut used, mut idle, mut reservations, mut handles] =
             std::array::from_fn(|_| Vec::new());
         for uid in uids {
-            let name = crate::user_name(uid).unwrap_or(uid.to_string());
+            let name = crate::platform::users::name_or_number(uid);
             let user = vec![("user", name), ("uid", uid.to_string())];
             let learners = || status.learners.iter().filter(|learner| learner.uid == uid);
             let running = || learners().filter(|learner| holds_memory(learner));

@@ -1,12 +1,15 @@
-//! A cgroup for each tree, where the daemon may make them. `cgroup.kill` cannot be outrun by forks,
-//! and works even if the keeper is gone. gpud touches only directories that it made.
+//! Puts each process tree into a cgroup of its own, where the daemon may make them.
+//!
+//! A tree that forks cannot escape `cgroup.kill`, which works even if the keeper is gone. gpud
+//! touches only directories that it made.
 
 use std::fs;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::{Path, PathBuf};
+use std::hash::Hasher;
+use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::Access;
+use siphasher::sip::SipHasher13;
 
 /// The directory that holds one daemon's cgroups.
 pub struct Cgroups(pub PathBuf);
@@ -21,10 +24,7 @@ impl Cgroups {
         // Moving a process takes write access to the cgroup that holds both its old and new ones.
         rustix::fs::access(own.join("cgroup.procs"), Access::WRITE_OK)
             .map_err(|e| refuse(e.into()))?;
-        // Named after the socket, so that a restarted daemon finds what its predecessor left.
-        let mut hasher = DefaultHasher::new();
-        socket.hash(&mut hasher);
-        let root = Self(own.join(format!("gpud-supervisor-{:016x}", hasher.finish())));
+        let root = Self(own.join(directory_name(socket)));
         fs::create_dir_all(&root.0).map_err(refuse)?;
         root.tidy();
         if !root.0.join("cgroup.kill").exists() {
@@ -36,7 +36,7 @@ impl Cgroups {
 
     /// Puts a process that has not forked yet into a new cgroup.
     pub async fn enclose(&self, pid: u32) -> Option<Cgroup> {
-        let path = self.0.join(crate::new_id('w'));
+        let path = self.0.join(crate::base::new_id('w'));
         // The move waits for an RCU grace period, which can take tens of milliseconds.
         let moved = tokio::task::spawn_blocking(move || {
             let cgroup = Cgroup(path);
@@ -99,6 +99,21 @@ impl Cgroup {
     }
 }
 
+/// Named after the socket, so that a restarted daemon finds what its predecessor left.
+///
+/// The name must be the same in every release. The hash is the one that Rust 1.95's
+/// `DefaultHasher` gives a `Path`, written out because Rust is free to change it.
+fn directory_name(socket: &Path) -> String {
+    let (mut hasher, mut lengths) = (SipHasher13::new(), 0_u64);
+    for part in socket.components().filter(|part| *part != Component::RootDir) {
+        let bytes = part.as_os_str().as_encoded_bytes();
+        hasher.write(bytes);
+        lengths = lengths.wrapping_add(bytes.len() as u64).rotate_right(2);
+    }
+    hasher.write(&lengths.to_le_bytes());
+    format!("gpud-supervisor-{:016x}", hasher.finish())
+}
+
 fn subdirectories(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(path).into_iter().flatten().flatten();
     entries
@@ -113,4 +128,20 @@ fn own_cgroup() -> Option<PathBuf> {
     mounts.find_map(|mount| {
         Some(mount.mount_point.join(Path::new(&path).strip_prefix(&mount.root).ok()?))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn directories_keep_the_names_that_the_first_release_gave_them() {
+        for (socket, hash) in [
+            ("/run/gpud-supervisor/gpud.sock", "7bb9aae3435f58b0"),
+            ("/run/user/1000/gpud-supervisor/gpud.sock", "76663692f78b7171"),
+            ("/tmp//a/./b/../s", "8cfca2d39d32b8af"),
+        ] {
+            assert_eq!(directory_name(socket.as_ref()), format!("gpud-supervisor-{hash}"));
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! The daemon's own children.
+//! Spawns and reaps the daemon's child processes, and kills the orphans that it inherits.
 //!
 //! The daemon is a subreaper, so when a keeper is killed its tree comes here instead of escaping.
 //! Any child that has not been claimed is such an orphan, and may be killed.
@@ -14,19 +14,19 @@ use gpud_wire::{Credentials, Process, RUN_AS};
 use rustix::process::{WaitOptions, wait};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::lock;
+use crate::base::lock;
 
 #[derive(Clone, Default)]
-pub struct Family(Arc<Mutex<Vec<u32>>>);
+pub struct Children(Arc<Mutex<Vec<u32>>>);
 
-/// A process that is not an orphan for as long as this is held.
-pub struct Claimed {
+/// A child that is not killed as an orphan for as long as this is held.
+pub struct KnownChild {
     pub process: Process,
-    family: Family,
+    children: Children,
 }
 
-impl Family {
-    pub fn found() -> io::Result<Self> {
+impl Children {
+    pub fn become_subreaper() -> io::Result<Self> {
         nix::sys::prctl::set_child_subreaper(true)?;
         let mut exits = signal(SignalKind::child())?;
         tokio::spawn(async move {
@@ -37,9 +37,9 @@ impl Family {
         Ok(Self::default())
     }
 
-    pub fn claim(&self, process: Process) -> Claimed {
+    pub fn claim(&self, process: Process) -> KnownChild {
         lock(&self.0).push(process.pid());
-        Claimed { process, family: self.clone() }
+        KnownChild { process, children: self.clone() }
     }
 
     /// Runs one of this binary's own subcommands. /proc/self/exe still works after an upgrade.
@@ -49,7 +49,7 @@ impl Family {
         user: Option<&Credentials>,
         stdin: OwnedFd,
         stdout: Option<OwnedFd>,
-    ) -> io::Result<Claimed> {
+    ) -> io::Result<KnownChild> {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("gpud").arg(role).env_clear().current_dir("/").stdin(stdin);
         if let Some(user) = user {
@@ -74,9 +74,9 @@ impl Family {
     }
 }
 
-impl Drop for Claimed {
+impl Drop for KnownChild {
     fn drop(&mut self) {
-        let mut claims = lock(&self.family.0);
+        let mut claims = lock(&self.children.0);
         if let Some(at) = claims.iter().position(|&pid| pid == self.process.pid()) {
             claims.swap_remove(at);
         }

@@ -1,4 +1,4 @@
-//! One fork server: a Python process that has imported the heavy modules and never touched CUDA.
+//! Runs one fork server: a Python process that has imported the heavy modules and never used CUDA.
 //!
 //! Its task keeps trees forked ahead of need, and ends when the server has been unused for a
 //! while, dies, or is retired. Trees that it has handed out do not depend on it.
@@ -19,14 +19,15 @@ use gpud_wire::{AsyncChannel, Credentials};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-use super::family::Claimed;
-use super::tree::{Nursery, Seed, Tree};
+use super::children::KnownChild;
+use super::tree::{PendingTree, Tree, TreeMaker};
 
 /// Importing torch from a cold network file system can take minutes.
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(600);
-/// Each start looks through the variables that the imports read.
+/// A bound on the variables that the imports may report reading, since each start searches them.
 const MOST_READS: usize = 10_000;
-/// With two, one is being forked while the other waits for its move into a cgroup.
+/// How many trees are forked ahead of need. With two, one can be forked while the other is moved
+/// into its cgroup.
 const SPARES: usize = 2;
 const IDLE_EXIT: Duration = Duration::from_secs(30 * 60);
 /// How long a failure is remembered, so that each learner does not pay for finding it again.
@@ -46,29 +47,29 @@ pub struct Imports {
     pub exported: Env,
 }
 
-pub type Order = oneshot::Sender<Tree>;
+pub type TreeRequest = oneshot::Sender<Tree>;
 
 pub struct ForkServer {
-    pub nursery: Arc<Nursery>,
+    pub tree_maker: Arc<TreeMaker>,
     pub user: Option<Credentials>,
     pub python: pb::Python,
     pub env: Env,
     pub condition: watch::Sender<Condition>,
     /// Closing it retires the server.
-    pub orders: mpsc::UnboundedReceiver<Order>,
+    pub requests: mpsc::UnboundedReceiver<TreeRequest>,
 }
 
 impl ForkServer {
     pub async fn run(mut self) {
         let spawned = AsyncChannel::pair().and_then(|(ours, theirs)| {
-            Ok((ours, self.nursery.family.spawn("launch", self.user.as_ref(), theirs, None)?))
+            Ok((ours, self.tree_maker.children.spawn("launch", self.user.as_ref(), theirs, None)?))
         });
         let Ok((channel, server)) = spawned else { return };
         let argv = super::python_argv(&self.python, "fork_server");
         let imports = import(&channel, argv, self.env.clone(), self.python.preload.clone());
         let imported = tokio::select! {
             imported = timeout(IMPORT_TIMEOUT, imports) => imported.unwrap_or(Err("its imports hang".into())),
-            None = self.orders.recv() => Err("it was retired".into()),
+            None = self.requests.recv() => Err("it was retired".into()),
         };
         let failed = match imported {
             Ok(imports) => {
@@ -85,48 +86,49 @@ impl ForkServer {
         };
         server.process.kill();
         let _ = timeout(Duration::from_secs(10), server.process.exited()).await;
+        drop((channel, server));
         if failed {
-            let _ = timeout(FAILURE_MEMORY, self.orders.recv()).await;
+            let _ = timeout(FAILURE_MEMORY, self.requests.recv()).await;
         }
     }
 
-    async fn serve(&mut self, channel: &AsyncChannel, server: &Claimed) {
+    async fn serve(&mut self, channel: &AsyncChannel, server: &KnownChild) {
         let (mut coming, mut spares) = (FuturesUnordered::new(), VecDeque::<Tree>::new());
         loop {
             while coming.len() + spares.len() < SPARES {
-                coming.push(fork(&self.nursery, channel, server));
+                coming.push(fork(&self.tree_maker, channel, server));
             }
             let any_ending = async {
                 select_all(spares.iter().map(|spare| Box::pin(spare.ending()))).await;
             };
-            let (forked, order) = tokio::select! {
+            let (forked, request) = tokio::select! {
                 Some(forked) = coming.next() => (Some(forked), None),
-                order = self.orders.recv(), if !spares.is_empty() => (None, order),
+                request = self.requests.recv(), if !spares.is_empty() => (None, request),
                 () = sleep(IDLE_EXIT) => break,
                 () = server.process.exited() => break,
                 () = any_ending, if !spares.is_empty() => break,
             };
-            match (forked, order) {
+            match (forked, request) {
                 (Some(Ok(spare)), _) => spares.push_back(spare),
                 (Some(Err(error)), _) => {
                     tracing::warn!(%error, "the fork server cannot fork");
                     break;
                 }
-                (None, Some(order)) => {
-                    let unwanted = spares.pop_front().and_then(|spare| order.send(spare).err());
+                (None, Some(request)) => {
+                    let unwanted = spares.pop_front().and_then(|spare| request.send(spare).err());
                     spares.extend(unwanted);
                 }
                 (None, None) => break,
             }
         }
         // Those who wait for this server go to another.
-        self.orders.close();
-        while self.orders.try_recv().is_ok() {}
+        self.requests.close();
+        while self.requests.try_recv().is_ok() {}
         while let Some(forked) = coming.next().await {
             spares.extend(forked);
         }
         for spare in spares {
-            spare.discard(&self.nursery.family).await;
+            spare.discard(&self.tree_maker.children).await;
         }
     }
 }
@@ -138,25 +140,29 @@ async fn import(
     modules: Vec<String>,
 ) -> Result<Imports, String> {
     let launch = ToWorker::Launch { argv, env, cwd: "/".into(), keep_channel: true, umask: None };
-    for order in [launch, ToWorker::Preload { modules }] {
+    for request in [launch, ToWorker::Preload { modules }] {
         // If this fails the process has gone, and may have said why.
-        let _ = channel.send(&order, &[]).await;
+        let _ = channel.send(&request, &[]).await;
     }
     match channel.recv_within(super::MOST_WORKER_BYTES).await {
         Ok(Some((FromWorker::Ready { reads, exported }, _))) if reads.len() <= MOST_READS => {
             Ok(Imports { reads, exported })
         }
-        Ok(Some((FromWorker::Failed { reason }, _))) => {
-            Err(gpud_proto::clip(&reason, super::life::MOST_TEXT))
+        Ok(Some((FromWorker::Failed { reason, .. }, _))) => {
+            Err(gpud_proto::clip(&reason, super::MOST_TEXT))
         }
         _ => Err("the fork server died while it was importing".into()),
     }
 }
 
-async fn fork(nursery: &Nursery, channel: &AsyncChannel, server: &Claimed) -> io::Result<Tree> {
-    let (seed, [keepers, workers]) = Seed::new()?;
+async fn fork(
+    tree_maker: &TreeMaker,
+    channel: &AsyncChannel,
+    server: &KnownChild,
+) -> io::Result<Tree> {
+    let (pending, [keepers, workers]) = PendingTree::new()?;
     let executable = File::open("/proc/self/exe")?;
     channel.send(&ToWorker::Fork, &[keepers.as_fd(), workers.as_fd(), executable.as_fd()]).await?;
     drop((keepers, workers));
-    nursery.greet(seed, server.process.pid()).await
+    tree_maker.greet(pending, server.process.pid()).await
 }

@@ -1,14 +1,15 @@
-//! Starting, watching and ending the process trees that hold learners.
+//! Starts, watches and kills the process trees that hold learners.
 
 pub mod cgroup;
-pub mod family;
+pub mod children;
+pub mod death;
+pub mod environment;
 mod fork_server;
-pub mod life;
+pub mod jobs;
 pub mod oom;
-pub mod orders;
 pub mod pool;
 pub mod reclaim;
-mod start;
+pub mod start;
 pub mod tree;
 pub mod worker;
 
@@ -20,19 +21,21 @@ use gpud_wire::Credentials;
 use gpud_wire::messages::Env;
 use serde::{Deserialize, Serialize};
 
+use crate::config::policy::Policy;
 use crate::devices::monitor::Monitor;
-use crate::policy::Policy;
 
 /// A user's process is not trusted, and its messages are parsed on the thread that serves everyone.
-const MOST_WORKER_BYTES: u64 = 4 << 20;
+pub const MOST_WORKER_BYTES: u64 = 4 << 20;
+/// Text from a worker is recorded and shown to every user, so it is cut to this length.
+pub const MOST_TEXT: usize = 2048;
 
-/// What every worker's task needs of the daemon.
+/// The parts of the daemon that starting, measuring and killing a worker need.
 pub struct Context {
     pub socket: String,
     pub monitor: Monitor,
-    pub nursery: Arc<tree::Nursery>,
+    pub tree_maker: Arc<tree::TreeMaker>,
     pub pool: pool::Pool,
-    pub drains: reclaim::Drains,
+    pub reclaiming: reclaim::Reclaiming,
     pub oom: Mutex<oom::OomWatch>,
     /// How long a destroy waits for processes and memory.
     pub reclaim_timeout: Duration,
@@ -42,16 +45,16 @@ pub struct Context {
 impl Context {
     pub fn new(
         socket: String,
-        nursery: Arc<tree::Nursery>,
+        tree_maker: Arc<tree::TreeMaker>,
         reclaim_timeout: Duration,
         policy: Policy,
     ) -> std::io::Result<Self> {
         Ok(Self {
             socket,
             monitor: Monitor::start()?,
-            pool: pool::Pool::new(nursery.clone()),
-            nursery,
-            drains: Default::default(),
+            pool: pool::Pool::new(tree_maker.clone()),
+            tree_maker,
+            reclaiming: Default::default(),
             oom: Mutex::default(),
             reclaim_timeout,
             policy: Mutex::new(Arc::new(policy)),
@@ -60,7 +63,7 @@ impl Context {
 
     /// The policy that is in force now.
     pub fn policy(&self) -> Arc<Policy> {
-        crate::lock(&self.policy).clone()
+        crate::base::lock(&self.policy).clone()
     }
 }
 
@@ -75,7 +78,7 @@ pub struct Program {
     pub umask: Option<u32>,
     /// A client's standard output, error and input, for a command.
     #[serde(skip)]
-    pub streams: Option<Arc<crate::Foreign>>,
+    pub streams: Option<Arc<crate::base::UntrustedFds>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

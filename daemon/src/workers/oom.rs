@@ -1,4 +1,4 @@
-//! Evidence that a SIGKILL came from the kernel's OOM killer.
+//! Tells whether a worker's SIGKILL came from the kernel's OOM killer.
 //!
 //! Without a memory controller of the worker's own, the only record that any user can read is the
 //! machine's count of OOM kills. A rise in it excuses one death, if that follows closely.
@@ -12,7 +12,8 @@ const WINDOW: Duration = Duration::from_secs(10);
 pub struct OomWatch {
     /// The count, and when it was read.
     last: Option<(u64, Instant)>,
-    /// For each rise that no death has claimed, the last moment known to be before it.
+    /// For each OOM kill that is not yet matched to a worker's death, the last reading's time
+    /// before it.
     rises: Vec<Instant>,
 }
 

@@ -1,4 +1,4 @@
-//! Finds or starts the fork server whose workers would be the same as a new process.
+//! Finds or starts a fork server whose workers behave as a newly started interpreter would.
 
 use std::sync::{Arc, Mutex};
 
@@ -8,11 +8,11 @@ use gpud_wire::messages::Env;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 
-use super::fork_server::{Condition, ForkServer, Order};
-use super::tree::{Nursery, Tree};
-use crate::lock;
+use super::fork_server::{Condition, ForkServer, TreeRequest};
+use super::tree::{Tree, TreeMaker};
+use crate::base::lock;
 
-/// Each holds some hundred MiB. The one that was used longest ago makes way.
+/// Each server holds some hundred MiB. Beyond these numbers, the least recently used one is ended.
 const MOST_SERVERS: usize = 32;
 const MOST_OF_A_USER: usize = 4;
 
@@ -55,14 +55,14 @@ struct Entry {
     python: pb::Python,
     env: Env,
     condition: watch::Receiver<Condition>,
-    orders: mpsc::UnboundedSender<Order>,
+    requests: mpsc::UnboundedSender<TreeRequest>,
 }
 
 /// Names the server that a tree came from.
-pub struct Origin(mpsc::WeakUnboundedSender<Order>);
+pub struct Origin(mpsc::WeakUnboundedSender<TreeRequest>);
 
 pub struct Pool {
-    nursery: Arc<Nursery>,
+    tree_maker: Arc<TreeMaker>,
     /// The one that was used last is last.
     entries: Mutex<Vec<Entry>>,
     tasks: Mutex<JoinSet<()>>,
@@ -76,8 +76,12 @@ impl Entry {
             _ => None,
         };
         let matters = |name: &&String| {
+            let covers = |read: &String| match read.strip_suffix('*') {
+                Some(prefix) => name.starts_with(prefix),
+                None => read == *name,
+            };
             FIXED_AT_START.iter().any(|prefix| name.starts_with(prefix))
-                || imports.is_some_and(|imports| imports.reads.contains(name))
+                || imports.is_some_and(|imports| imports.reads.iter().any(covers))
         };
         // A caller that has made the same imports has had the same variables set by them.
         let is_exported = |name| {
@@ -93,8 +97,8 @@ impl Entry {
 }
 
 impl Pool {
-    pub fn new(nursery: Arc<Nursery>) -> Self {
-        Self { nursery, entries: Mutex::default(), tasks: Mutex::default() }
+    pub fn new(tree_maker: Arc<TreeMaker>) -> Self {
+        Self { tree_maker, entries: Mutex::default(), tasks: Mutex::default() }
     }
 
     /// A tree whose worker waits for `Start`, or the reason to start cold.
@@ -108,18 +112,18 @@ impl Pool {
         let python = pb::Python { path: Vec::new(), ..python.clone() };
         // A server may turn out to read a variable that differs, or die; then another is tried.
         for _ in 0..6 {
-            let (mut condition, orders) = self.find(user, &python, env);
-            let origin = Origin(orders.downgrade());
+            let (mut condition, requests) = self.find(user, &python, env);
+            let origin = Origin(requests.downgrade());
             let now = condition.borrow().clone();
             match now {
                 Condition::Importing => {
-                    drop(orders);
+                    drop(requests);
                     let _ = condition.changed().await;
                 }
                 Condition::Unusable(reason) => return Err(reason),
                 Condition::Ready(_) => {
-                    let (order, tree) = oneshot::channel();
-                    let _ = orders.send(order);
+                    let (request, tree) = oneshot::channel();
+                    let _ = requests.send(request);
                     match tree.await {
                         Ok(tree) => return Ok((tree, origin)),
                         Err(_) => self.retire(&origin),
@@ -131,8 +135,8 @@ impl Pool {
     }
 
     pub fn retire(&self, origin: &Origin) {
-        if let Some(orders) = origin.0.upgrade() {
-            lock(&self.entries).retain(|entry| !entry.orders.same_channel(&orders));
+        if let Some(requests) = origin.0.upgrade() {
+            lock(&self.entries).retain(|entry| !entry.requests.same_channel(&requests));
         }
     }
 
@@ -148,15 +152,15 @@ impl Pool {
         user: Option<&Credentials>,
         python: &pb::Python,
         env: &Env,
-    ) -> (watch::Receiver<Condition>, mpsc::UnboundedSender<Order>) {
+    ) -> (watch::Receiver<Condition>, mpsc::UnboundedSender<TreeRequest>) {
         let mut entries = lock(&self.entries);
-        entries.retain(|entry| !entry.orders.is_closed());
+        entries.retain(|entry| !entry.requests.is_closed());
         let entry = match entries.iter().rposition(|entry| entry.suits(user, python, env)) {
             Some(at) => entries.remove(at),
             None => self.start(user, python.clone(), env.clone()),
         };
-        let found = (entry.condition.clone(), entry.orders.clone());
-        // One that is importing has someone waiting for it.
+        let found = (entry.condition.clone(), entry.requests.clone());
+        // A server that is still importing is never ended, since a request is waiting for it.
         let settled = |entry: &Entry| *entry.condition.borrow() != Condition::Importing;
         let is_own = |entry: &Entry| entry.user.as_ref().map(|u| u.uid) == user.map(|u| u.uid);
         while let Some(oldest) = entries.iter().position(|entry| settled(entry) && is_own(entry))
@@ -175,19 +179,19 @@ impl Pool {
 
     fn start(&self, user: Option<&Credentials>, python: pb::Python, env: Env) -> Entry {
         let (announce, condition) = watch::channel(Condition::Importing);
-        let (orders, inbox) = mpsc::unbounded_channel();
-        let nursery = self.nursery.clone();
+        let (requests, inbox) = mpsc::unbounded_channel();
+        let tree_maker = self.tree_maker.clone();
         let server = ForkServer {
-            nursery,
+            tree_maker,
             user: user.cloned(),
             python: python.clone(),
             env: env.clone(),
             condition: announce,
-            orders: inbox,
+            requests: inbox,
         };
         let mut tasks = lock(&self.tasks);
         while tasks.try_join_next().is_some() {}
         tasks.spawn(server.run());
-        Entry { user: user.cloned(), python, env, condition, orders }
+        Entry { user: user.cloned(), python, env, condition, requests }
     }
 }

@@ -1,4 +1,4 @@
-//! Kills a tree, waits for its devices to agree, and writes the receipt.
+//! Kills a process tree, waits until its memory is back, and writes the receipt.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -11,21 +11,23 @@ use tokio::time::{sleep, timeout_at};
 
 use super::Context;
 use super::worker::Worker;
+use crate::base::lock;
+use crate::devices::Reading;
 use crate::devices::meter::{Meter, Verdict};
-use crate::lock;
 
 /// How long the kill is held back to see what the tree holds. A driver that is already hanging
 /// does not delay it at all.
 const LAST_LOOK: Duration = Duration::from_millis(250);
-/// With no figures there is nothing to prove, so the wait is only a courtesy to the next learner.
+/// How long to wait where the driver gives no figures. It proves nothing, but makes it likelier
+/// that the next learner finds the memory free.
 const BLIND_WAIT: Duration = Duration::from_secs(2);
 const UNMEASURED: &str = "it could not be measured just before it ended";
 
 /// The meters of the trees that are being reclaimed, by GPU and keeper.
 #[derive(Default)]
-pub struct Drains(Mutex<BTreeMap<(String, u32), Meter>>);
+pub struct Reclaiming(Mutex<BTreeMap<(String, u32), Meter>>);
 
-impl Drains {
+impl Reclaiming {
     pub fn held_on(&self, gpu: &str) -> u64 {
         lock(&self.0)
             .iter()
@@ -39,13 +41,14 @@ impl Drains {
     }
 
     fn enter(&self, worker: &Worker) {
-        let mut drains = lock(&self.0);
+        let mut reclaiming = lock(&self.0);
         for (gpu, meter) in lock(&worker.meters).iter_mut() {
-            // Another tree's unfreed memory is in our floor, and its return would pass for ours.
+            // This tree's floor may include another dying tree's memory. Take the lower floor, so
+            // that the return of that memory is not mistaken for the return of this tree's.
             let floors =
-                drains.iter().filter(|((id, _), _)| id == gpu).map(|(_, other)| other.floor);
+                reclaiming.iter().filter(|((id, _), _)| id == gpu).map(|(_, other)| other.floor);
             meter.floor = floors.fold(meter.floor, u64::min);
-            drains.insert((gpu.clone(), worker.tree.keeper_pid()), meter.clone());
+            reclaiming.insert((gpu.clone(), worker.tree.keeper_pid()), meter.clone());
         }
     }
 
@@ -76,21 +79,26 @@ pub async fn reclaim(
     devices: &[pb::Assignment],
 ) -> pb::Receipt {
     let asked = Instant::now();
-    let deadline = asked + context.reclaim_timeout;
     let gpus = worker.gpus();
     let mut host_bytes = None;
     if gpus.is_empty() {
         host_bytes = worker.host_bytes(LAST_LOOK).await;
     } else if !worker.tree.worker.has_exited()
-        && let Ok(survey) = context.monitor.read(Some(gpus), LAST_LOOK).await
+        && let Ok(survey) = context.monitor.read(Some(gpus.clone()), LAST_LOOK).await
     {
         worker.observe(&survey, context);
     }
     let members = worker.tree.members().len() as u32;
-    context.drains.enter(worker);
+    context.reclaiming.enter(worker);
+    let survey = context.monitor.latest();
+    if gpus.iter().any(|gpu| survey.reading(gpu).is_ok_and(Reading::has_mps)) {
+        worker.tree.leave_mps().await;
+    }
     worker.tree.kill();
+    let killed = Instant::now();
+    let deadline = killed + context.reclaim_timeout;
 
-    let swept = timeout_at(deadline.into(), worker.tree.gone(&context.nursery.family)).await;
+    let swept = timeout_at(deadline.into(), worker.tree.gone(&context.tree_maker.children)).await;
     let survivors = if swept.is_ok() { 0 } else { worker.tree.members().len().max(1) as u32 };
     let processes = swept.unwrap_or(None).unwrap_or(0).max(members.saturating_sub(survivors));
     let lines = devices.iter().map(|device| async move {
@@ -106,7 +114,7 @@ pub async fn reclaim(
                 residual_bytes: worker.host_bytes(LAST_LOOK).await,
                 ..line(device, Outcome::NotFreed)
             },
-            _ => check_gpu(context, worker, device, asked).await,
+            _ => check_gpu(context, worker, device, asked, killed).await,
         };
         if survivors > 0 {
             line.set_outcome(Outcome::NotFreed);
@@ -116,7 +124,7 @@ pub async fn reclaim(
         pb::DeviceReceipt { seconds: asked.elapsed().as_secs_f64(), ..line }
     });
     let lines = join_all(lines).await;
-    context.drains.leave(worker);
+    context.reclaiming.leave(worker);
     total(lines, processes)
 }
 
@@ -144,6 +152,7 @@ async fn check_gpu(
     worker: &Worker,
     device: &pb::Assignment,
     asked: Instant,
+    killed: Instant,
 ) -> pb::DeviceReceipt {
     let meter = lock(&worker.meters)[&device.id].clone();
     let held = meter.bytes().filter(|_| meter.taken >= Some(asked));
@@ -154,10 +163,11 @@ async fn check_gpu(
     };
     let mut pause = Duration::from_millis(5);
     let verdict = loop {
-        let left = patience.saturating_sub(asked.elapsed());
+        let left = patience.saturating_sub(killed.elapsed());
         let verdict = judge(context, worker, &device.id, held.is_some(), left.max(LAST_LOOK)).await;
         if matches!(verdict, Verdict::Freed { .. } | Verdict::Unknown { settled: true, .. })
-            || asked.elapsed() >= patience
+            || (verdict == Verdict::Cached && killed.elapsed() >= BLIND_WAIT)
+            || killed.elapsed() >= patience
         {
             break verdict;
         }
@@ -169,6 +179,11 @@ async fn check_gpu(
             (Outcome::Verified, Some(residual), held.is_none().then(|| UNMEASURED.into()))
         }
         Verdict::Unknown { reason, .. } => (Outcome::Unknown, None, Some(reason)),
+        Verdict::Cached => {
+            let reason =
+                "this GPU is a NUMA node, where pages that are free to reuse count as used";
+            (Outcome::Unknown, None, Some(reason.into()))
+        }
         Verdict::Pending { residual, listed } => {
             let what = if listed {
                 "the driver still lists its processes"
@@ -195,12 +210,12 @@ async fn check_gpu(
 
 /// Waits, for as long as it takes, until what a receipt called "not freed" has come back.
 pub async fn recovered(context: &Context, worker: &Worker) {
-    worker.tree.gone(&context.nursery.family).await;
+    worker.tree.gone(&context.tree_maker.children).await;
     for gpu in worker.gpus() {
         let mut pause = Duration::from_millis(100);
         while !matches!(
             judge(context, worker, &gpu, true, context.reclaim_timeout).await,
-            Verdict::Freed { .. } | Verdict::Unknown { settled: true, .. }
+            Verdict::Freed { .. } | Verdict::Cached | Verdict::Unknown { settled: true, .. }
         ) {
             sleep(pause).await;
             pause = Duration::from_secs(10).min(pause * 2);

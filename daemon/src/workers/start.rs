@@ -1,4 +1,4 @@
-//! From a program to a ready worker: forked if that is the same as a cold start, else cold.
+//! Starts a worker: from a fork server if that makes no difference, else as a new process ("cold").
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -9,19 +9,21 @@ use std::time::{Duration, Instant};
 use gpud_proto::Fault;
 use gpud_proto::v1::{self as pb, Cause};
 use gpud_wire::messages::{FromWorker, ToKeeper, ToWorker};
+use gpud_wire::mps::Mps;
 use gpud_wire::{Channel, Identity};
 
-use super::orders::garbled;
+use super::jobs::bad_reply;
 use super::tree::Tree;
 use super::worker::{Worker, activity_page};
-use super::{Context, Kind, MOST_WORKER_BYTES, Program, life, python_argv};
+use super::{Context, Kind, MOST_WORKER_BYTES, Program, death, python_argv};
+use crate::base::lock;
 use crate::devices::host;
 use crate::devices::meter::Meter;
-use crate::lock;
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub struct Job {
+/// All that is needed to start one worker.
+pub struct StartRequest {
     pub program: Program,
     pub owner: Option<Identity>,
     pub gpus: Vec<String>,
@@ -29,12 +31,17 @@ pub struct Job {
     pub snapshot: Option<Arc<OwnedFd>>,
 }
 
-enum Setback {
-    Unfit { reason: String, stale: bool },
+enum StartError {
+    /// A forked worker would not behave as a new process. If `stale`, nor would its server's
+    /// others.
+    Unfit {
+        reason: String,
+        stale: bool,
+    },
     Failed(pb::End),
 }
 
-impl From<io::Error> for Setback {
+impl From<io::Error> for StartError {
     fn from(error: io::Error) -> Self {
         Self::Failed(pb::End::new(
             Cause::FailedToStart,
@@ -49,14 +56,14 @@ impl From<io::Error> for Setback {
 /// up on this future can still reclaim it.
 pub async fn start(
     context: &Context,
-    job: &Job,
+    request: &StartRequest,
     slot: &mut Option<Arc<Worker>>,
 ) -> Result<Option<String>, pb::End> {
-    let cold_reason = fork_or_spawn(context, job, slot).await?;
-    if let Some((worker, snapshot)) = slot.as_ref().zip(job.snapshot.as_ref()) {
+    let cold_reason = fork_or_spawn(context, request, slot).await?;
+    if let Some((worker, snapshot)) = slot.as_ref().zip(request.snapshot.as_ref()) {
         tokio::select! {
             biased;
-            end = life::death(context, worker) => return Err(end),
+            end = death::wait(context, worker) => return Err(end),
             restored = restore(worker, snapshot) => {
                 restored.map_err(|fault| pb::End::new(Cause::FailedToStart, fault.message))?
             }
@@ -67,70 +74,71 @@ pub async fn start(
 
 async fn restore(worker: &Worker, snapshot: &OwnedFd) -> Result<(), Fault> {
     let handles = vec![("snapshot".into(), "snapshot".into())];
-    let job = ToWorker::Job { kind: "restore".into(), request: serde_json::json!({}), handles };
-    if worker.order(&job, &[snapshot.as_fd()])?.outcome().await?.is_some() {
+    let request = ToWorker::Job { kind: "restore".into(), request: serde_json::json!({}), handles };
+    if worker.send_job(&request, &[snapshot.as_fd()])?.outcome().await?.is_some() {
         return Ok(());
     }
     // If it has died, its keeper says why in a moment.
     tokio::time::sleep(Duration::from_secs(5)).await;
-    Err(garbled("it hung up"))
+    Err(bad_reply("it hung up"))
 }
 
 async fn fork_or_spawn(
     context: &Context,
-    job: &Job,
+    request: &StartRequest,
     slot: &mut Option<Arc<Worker>>,
 ) -> Result<Option<String>, pb::End> {
-    let (mut cold_reason, user) = (None, job.program.user.as_ref());
-    if let Kind::Python(python) = &job.program.kind {
-        match context.pool.take(user, python, &job.program.env).await {
+    let (mut cold_reason, user) = (None, request.program.user.as_ref());
+    if let Kind::Python(python) = &request.program.kind {
+        match context.pool.take(user, python, &request.program.env).await {
             Err(reason) => cold_reason = Some(reason),
             Ok((tree, origin)) => {
-                cold_reason = match begin(context, job, tree, false, slot).await {
+                cold_reason = match begin(context, request, tree, false, slot).await {
                     Ok(()) => return Ok(None),
-                    Err(Setback::Unfit { reason, stale }) => {
+                    Err(StartError::Unfit { reason, stale }) => {
                         if stale {
                             context.pool.retire(&origin);
                         }
                         Some(reason)
                     }
                     // None of the user's code has run, so a cold start repeats nothing.
-                    Err(Setback::Failed(end)) => {
+                    Err(StartError::Failed(end)) => {
                         Some(format!("a forked worker failed: {}", end.message))
                     }
                 };
                 if let Some(unfit) = slot {
-                    unfit.tree.discard(&context.nursery.family).await;
+                    unfit.tree.discard(&context.tree_maker.children).await;
                 }
                 *slot = None;
             }
         }
     }
-    let cold = async { begin(context, job, context.nursery.cold(user).await?, true, slot).await };
+    let cold =
+        async { begin(context, request, context.tree_maker.cold(user).await?, true, slot).await };
     match cold.await {
         Ok(()) => Ok(cold_reason),
-        Err(Setback::Failed(end)) => Err(end),
-        Err(Setback::Unfit { reason, .. }) => Err(pb::End::new(Cause::FailedToStart, reason)),
+        Err(StartError::Failed(end)) => Err(end),
+        Err(StartError::Unfit { reason, .. }) => Err(pb::End::new(Cause::FailedToStart, reason)),
     }
 }
 
 async fn begin(
     context: &Context,
-    job: &Job,
+    request: &StartRequest,
     tree: Tree,
     cold: bool,
     slot: &mut Option<Arc<Worker>>,
-) -> Result<(), Setback> {
-    let Program { kind, env, cwd, user, umask, streams } = job.program.clone();
+) -> Result<(), StartError> {
+    let Program { kind, env, cwd, user, umask, streams } = request.program.clone();
     let survey = context.monitor.latest();
     let meter = |gpu| Meter::new(tree.worker.pid(), survey.reading(gpu).ok());
-    let meters = job.gpus.iter().map(|gpu| (gpu.clone(), meter(gpu)));
+    let meters = request.gpus.iter().map(|gpu| (gpu.clone(), meter(gpu)));
     let worker = slot.insert(Arc::new(Worker {
         activity: matches!(kind, Kind::Python(_)).then(activity_page).transpose()?,
         meters: Mutex::new(meters.collect()),
         inherited: if cold { 0 } else { host::anonymous_bytes(tree.worker.pid()).unwrap_or(0) },
         began: Instant::now(),
-        stirred: Mutex::default(),
+        idle_reset_at: Mutex::default(),
         host_seen: Mutex::default(),
         measuring: Default::default(),
         has_lent_streams: streams.is_some(),
@@ -148,7 +156,8 @@ async fn begin(
     }
     let (keepers, workers) = Channel::pair()?;
     let fds = [stdout_reader.as_fd(), stderr_reader.as_fd(), keepers.as_fd()];
-    tree.to_keeper.send(&ToKeeper::Assign { owner: job.owner }, &fds).await?;
+    let mps = (!request.gpus.is_empty()).then(|| Mps::of(&env));
+    tree.to_keeper.send(&ToKeeper::Assign { owner: request.owner, mps }, &fds).await?;
     if cold {
         let (argv, keep_channel) = match &kind {
             Kind::Python(python) => (python_argv(python, "cold_worker"), true),
@@ -170,21 +179,23 @@ async fn begin(
     }
     drop((stdout, stderr, workers, stdout_reader, stderr_reader, keepers));
 
-    let failed = |reason| Setback::Failed(pb::End::new(Cause::FailedToStart, reason));
+    let failed = |reason| StartError::Failed(pb::End::new(Cause::FailedToStart, reason));
     let answer = async {
         match tree.to_worker.recv_within(MOST_WORKER_BYTES).await {
             Ok(Some((FromWorker::Ready { .. }, _))) => Ok(()),
             Ok(Some((FromWorker::Unfit { reason, stale }, _))) => {
-                Err(Setback::Unfit { reason, stale })
+                Err(StartError::Unfit { reason, stale })
             }
-            Ok(Some((FromWorker::Failed { reason } | FromWorker::Ruined { reason }, _))) => {
-                Err(failed(reason))
+            Ok(Some((FromWorker::Failed { reason, exit_code }, _))) => {
+                let end = pb::End::new(Cause::FailedToStart, reason);
+                Err(StartError::Failed(pb::End { exit_code: exit_code.map(Into::into), ..end }))
             }
+            Ok(Some((FromWorker::Ruined { reason }, _))) => Err(failed(reason)),
             // A command's exec closes the channel.
             Ok(None) if worker.activity.is_none() => Ok(()),
             Ok(None) | Err(_) => {
-                let end = life::death(context, worker).await;
-                Err(Setback::Failed(pb::End { cause: Cause::FailedToStart.into(), ..end }))
+                let end = death::wait(context, worker).await;
+                Err(StartError::Failed(pb::End { cause: Cause::FailedToStart.into(), ..end }))
             }
         }
     };

@@ -1,4 +1,4 @@
-//! A keeper with its worker and all that the worker starts: making one, and ending one.
+//! Makes and kills a process tree: a keeper, its worker, and all that the worker starts.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -10,40 +10,40 @@ use gpud_wire::{AsyncChannel, Credentials, Process};
 use rustix::process::Signal;
 
 use super::cgroup::{Cgroup, Cgroups};
-use super::family::{self, Claimed, Family};
-use crate::lock;
+use super::children::{self, Children, KnownChild};
+use crate::base::lock;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What trees are made with.
-pub struct Nursery {
-    pub family: Family,
+/// Makes trees, each in a cgroup if there are cgroups.
+pub struct TreeMaker {
+    pub children: Children,
     pub cgroups: Result<Cgroups, String>,
 }
 
 /// The channels of a tree that does not exist yet.
-pub struct Seed {
+pub struct PendingTree {
     to_keeper: AsyncChannel,
     to_worker: AsyncChannel,
 }
 
 pub struct Tree {
-    pub keeper: Claimed,
+    pub keeper: KnownChild,
     pub worker: Process,
     pub cgroup: Option<Cgroup>,
     pub to_keeper: AsyncChannel,
     pub to_worker: AsyncChannel,
-    pub reports: Mutex<Reports>,
+    pub reports: Mutex<KeeperReports>,
 }
 
 /// What the keeper has said so far.
 #[derive(Default)]
-pub struct Reports {
+pub struct KeeperReports {
     ending: Option<(Why, String)>,
     swept: Option<u32>,
 }
 
-impl Seed {
+impl PendingTree {
     /// Also returns the keeper's and the worker's ends.
     pub fn new() -> io::Result<(Self, [OwnedFd; 2])> {
         let (to_keeper, keepers) = AsyncChannel::pair()?;
@@ -52,19 +52,19 @@ impl Seed {
     }
 }
 
-impl Nursery {
+impl TreeMaker {
     /// A tree whose worker is `gpud launch`.
     pub async fn cold(&self, user: Option<&Credentials>) -> io::Result<Tree> {
-        let (seed, [keepers, workers]) = Seed::new()?;
-        let _claim = self.family.spawn("keeper", user, keepers, Some(workers))?;
-        self.greet(seed, std::process::id()).await
+        let (pending, [keepers, workers]) = PendingTree::new()?;
+        let _claim = self.children.spawn("keeper", user, keepers, Some(workers))?;
+        self.greet(pending, std::process::id()).await
     }
 
     /// Waits for a new keeper, a child of `parent`, and puts its worker into a cgroup.
     ///
     /// The keeper stays outside, so that it survives `cgroup.kill` to reap and to report.
-    pub async fn greet(&self, seed: Seed, parent: u32) -> io::Result<Tree> {
-        let Seed { to_keeper, to_worker } = seed;
+    pub async fn greet(&self, pending: PendingTree, parent: u32) -> io::Result<Tree> {
+        let PendingTree { to_keeper, to_worker } = pending;
         let hello = tokio::time::timeout(HELLO_TIMEOUT, to_keeper.recv_short()).await??;
         let Some((FromKeeper::Hello { keeper, worker }, _)) = hello else {
             return Err(io::Error::other("the keeper did not start"));
@@ -76,7 +76,7 @@ impl Nursery {
         {
             return Err(io::Error::other("the keeper named processes that are not its own"));
         }
-        let keeper = self.family.claim(keeper);
+        let keeper = self.children.claim(keeper);
         let cgroup = match &self.cgroups {
             Ok(cgroups) => cgroups.enclose(worker.pid()).await,
             Err(_) => None,
@@ -119,6 +119,15 @@ impl Tree {
         true
     }
 
+    /// Lets the keeper terminate the tree's MPS clients, which must come before any kill.
+    pub async fn leave_mps(&self) {
+        if self.to_keeper.try_send(&ToKeeper::Kill, &[]).is_ok() {
+            self.keeper.process.signal(Signal::CONT);
+            let patience = gpud_wire::mps::PATIENCE + Duration::from_secs(1);
+            let _ = tokio::time::timeout(patience, self.ending()).await;
+        }
+    }
+
     /// Starts killing everything. This never waits.
     pub fn kill(&self) {
         if self.to_keeper.try_send(&ToKeeper::Kill, &[]).is_err() {
@@ -131,25 +140,25 @@ impl Tree {
     }
 
     /// Waits, after [`Self::kill`], until no process is left. Returns how many the keeper reaped.
-    pub async fn gone(&self, family: &Family) -> Option<u32> {
+    pub async fn gone(&self, children: &Children) -> Option<u32> {
         while self.hear_keeper().await {}
         self.keeper.process.exited().await;
         self.worker.exited().await;
         let swept = lock(&self.reports).swept;
         if swept.is_none() {
-            family.sweep_orphans().await;
+            children.sweep_orphans().await;
         }
         if let Some(cgroup) = &self.cgroup {
             cgroup.emptied().await;
             cgroup.remove();
         }
-        family::reap();
+        children::reap();
         swept
     }
 
     /// Ends a tree that never held a learner.
-    pub async fn discard(&self, family: &Family) {
+    pub async fn discard(&self, children: &Children) {
         self.kill();
-        let _ = tokio::time::timeout(Duration::from_secs(10), self.gone(family)).await;
+        let _ = tokio::time::timeout(Duration::from_secs(10), self.gone(children)).await;
     }
 }

@@ -1,4 +1,4 @@
-//! A tree that holds a learner: what it is doing and what it holds.
+//! Reads what a running worker is doing, and how much memory it holds.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -15,14 +15,15 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::Context;
 use super::tree::Tree;
-use crate::devices::meter::{Meter, Subject};
+use crate::base::lock;
+use crate::devices::meter::{Meter, TreeState};
 use crate::devices::{Survey, host};
-use crate::lock;
 
-/// The places of the activity page's fields, and the values of the first.
+/// The offsets of the activity page's fields. `DOING` holds `IN_A_CALL`, `SAVING` or neither.
 const DOING: u64 = 0;
 const COMMITTED: u64 = 1;
-/// Nanoseconds of the monotonic clock.
+const CAPPED: u64 = 2;
+/// When the last call ended, in nanoseconds of the monotonic clock.
 const LAST_CALL: u64 = 8;
 const IN_A_CALL: u8 = 1;
 const SAVING: u8 = 2;
@@ -38,12 +39,12 @@ pub struct Worker {
     pub inherited: u64,
     /// What it held of host memory when that was last measured.
     pub host_seen: Mutex<Option<u64>>,
-    /// Held by a measurement of host memory, which can outlast whoever asked for it. It keeps the
-    /// last figure of a worker that had no children, with the worker's mark at the time.
+    /// Locked while host memory is measured, which can outlast the caller's timeout. It caches the
+    /// last figure, with the worker's `Mark` at the time, if the worker had no children.
     pub measuring: Arc<tokio::sync::Mutex<Option<(host::Mark, u64)>>>,
     pub began: Instant,
     /// When a parking last failed, which starts its idle time afresh.
-    pub stirred: Mutex<Option<Instant>>,
+    pub idle_reset_at: Mutex<Option<Instant>>,
     /// Whether it writes straight to a client's streams, so that its keeper sees no output.
     pub has_lent_streams: bool,
 }
@@ -76,18 +77,23 @@ impl Worker {
         self.flag(DOING) == Some(SAVING)
     }
 
+    /// Whether it holds torch's allocator under its limit.
+    pub fn is_capped(&self) -> bool {
+        self.flag(CAPPED) == Some(1)
+    }
+
     pub fn is_parking_committed(&self) -> bool {
         self.flag(COMMITTED) == Some(1)
     }
 
-    /// From now on its snapshot is the learner, and it must never serve again.
+    /// Tells the worker that its snapshot has replaced it, so that it never serves a call again.
     pub fn commit_parking(&self) -> io::Result<()> {
         self.activity.as_ref().ok_or(io::ErrorKind::Unsupported)?.write_all_at(&[1], COMMITTED)
     }
 
     /// Starts its idle time afresh, and forgets what it held while it made a snapshot.
-    pub fn stir(&self) {
-        (*lock(&self.stirred), *lock(&self.host_seen)) = (Some(Instant::now()), None);
+    pub fn reset_idle_time(&self) {
+        (*lock(&self.idle_reset_at), *lock(&self.host_seen)) = (Some(Instant::now()), None);
     }
 
     /// The time since its last call ended, if it says when that was.
@@ -96,7 +102,7 @@ impl Worker {
         self.activity.as_ref()?.read_exact_at(&mut bytes, LAST_CALL).ok()?;
         let ended = Duration::from_nanos(u64::from_ne_bytes(bytes));
         let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).ok()?;
-        let most = lock(&self.stirred).map_or(Duration::MAX, |at| at.elapsed());
+        let most = lock(&self.idle_reset_at).map_or(Duration::MAX, |at| at.elapsed());
         (!ended.is_zero()).then(|| now.saturating_sub(ended).min(most))
     }
 
@@ -110,20 +116,21 @@ impl Worker {
         Ok(clients.into())
     }
 
-    /// Updates the meters, unless the worker is dead or being killed: the list then drops it.
+    /// Updates the meters. A dead or dying worker keeps its last figures, since the driver stops
+    /// listing it before its memory is free.
     pub fn observe(&self, survey: &Survey, context: &Context) {
         let mut meters = lock(&self.meters);
-        if meters.is_empty() || context.drains.has(self) || self.tree.worker.has_exited() {
+        if meters.is_empty() || context.reclaiming.has(self) || self.tree.worker.has_exited() {
             return;
         }
         let has_opened_cuda =
             &|| self.tree.members().into_iter().take(64).any(host::has_opened_cuda);
         for (gpu, meter) in meters.iter_mut() {
             if let Ok(reading) = survey.reading(gpu) {
-                let draining = context.drains.held_on(gpu);
+                let draining = context.reclaiming.held_on(gpu);
                 meter.observe(
                     reading,
-                    &Subject { keeper: self.tree.keeper_pid(), has_opened_cuda, draining },
+                    &TreeState { keeper: self.tree.keeper_pid(), has_opened_cuda, draining },
                 );
             }
         }

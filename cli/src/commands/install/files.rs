@@ -11,11 +11,11 @@ use gpud_daemon::config;
 use serde::{Deserialize, Serialize};
 
 use super::layout::Layout;
-use crate::render::say;
+use crate::output::render::say;
 
 const FORMAT: u32 = 1;
 
-/// Its presence also says that the binary beside it is ours.
+/// What the last install wrote. If this file exists, the binary beside it is gpud's.
 #[derive(Serialize, Deserialize)]
 struct Record {
     format: u32,
@@ -68,12 +68,16 @@ impl<'a> Installation<'a> {
         ))
     }
 
+    pub fn changes_units(&self) -> bool {
+        self.layout.units.iter().any(|(path, text)| !holds(path, text))
+    }
+
     pub fn write(&self) -> Result<(), Fault> {
         // Whatever the admin's umask is, users must be able to read and run these.
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
         let Layout { binary, links, record: record_path, .. } = self.layout;
         let record = |texts| {
-            let text = crate::render::json(&Record { format: FORMAT, texts });
+            let text = crate::output::render::json(&Record { format: FORMAT, texts });
             replace(record_path, text.as_bytes(), 0o644)
         };
         // First, so that an interrupted install can be repeated or removed.
@@ -87,6 +91,9 @@ impl<'a> Installation<'a> {
         for (path, text) in self.texts() {
             if self.is_foreign(path, text) {
                 say(format!("kept {}, which is yours", path.display()));
+            } else if holds(path, text) {
+                // systemd would take a newer file for a changed one, and ask for a reload.
+                say(format!("kept {}, which is up to date", path.display()));
             } else {
                 replace(path, text.as_bytes(), 0o644)?;
                 say(format!("wrote {}", path.display()));
@@ -142,6 +149,10 @@ impl<'a> Installation<'a> {
 
 fn name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into()
+}
+
+fn holds(path: &Path, text: &str) -> bool {
+    fs::read(path).is_ok_and(|found| found == text.as_bytes())
 }
 
 fn is_there(path: &Path) -> bool {

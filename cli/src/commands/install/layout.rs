@@ -1,9 +1,10 @@
-//! Which files make an installation, and where they go.
+//! Lists the files of an installation, and where each goes.
 
 use std::path::{Path, PathBuf};
 
 use gpud_client::Fault;
-use gpud_daemon::{config, trust};
+use gpud_daemon::config;
+use gpud_daemon::platform::trust;
 use gpud_wire::paths;
 
 pub const SERVICE: &str = "gpud-supervisor.service";
@@ -45,7 +46,8 @@ impl Layout {
         let units = etc.join(units);
 
         let mut weakness = None;
-        // A link in an image leads to a place in that image. The last name is never followed.
+        // Under `--root`, links are resolved inside that root. The file's own name is never
+        // followed.
         let mut place = |directory: &Path, name: &str| {
             let (real, above) = trust::follow(&root, directory);
             let is_link = real.join(name).is_symlink() && name != "config.toml";
@@ -61,12 +63,12 @@ impl Layout {
         };
         let texts = match is_user {
             true => [
-                include_str!("../../../systemd/user/gpud-supervisor.service"),
-                include_str!("../../../systemd/user/gpud-supervisor.socket"),
+                include_str!("../../../../systemd/user/gpud-supervisor.service"),
+                include_str!("../../../../systemd/user/gpud-supervisor.socket"),
             ],
             false => [
-                include_str!("../../../systemd/system/gpud-supervisor.service"),
-                include_str!("../../../systemd/system/gpud-supervisor.socket"),
+                include_str!("../../../../systemd/system/gpud-supervisor.service"),
+                include_str!("../../../../systemd/system/gpud-supervisor.socket"),
             ],
         };
         // The system daemon starts at boot, so that its metrics do not wait for a client.

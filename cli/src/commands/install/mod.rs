@@ -1,5 +1,6 @@
 //! `gpud install` and `gpud uninstall`. Each checks all that it can before it changes anything.
 
+mod containers;
 mod files;
 mod layout;
 mod service;
@@ -11,7 +12,8 @@ use gpud_client::{Code, Fault, VERSION};
 use gpud_daemon::config;
 use gpud_wire::paths;
 
-use crate::render::say;
+use crate::context::process::{block_on, own_path};
+use crate::output::render::say;
 use files::Installation;
 use layout::Layout;
 use service::Service;
@@ -26,23 +28,53 @@ pub struct Options {
     root: Option<PathBuf>,
 }
 
-pub fn install(options: Options) -> Result<ExitCode, Fault> {
+#[derive(clap::Args)]
+pub struct InstallOptions {
+    #[command(flatten)]
+    options: Options,
+    /// Reload systemd without asking, even if that can cut containers off their GPUs
+    #[arg(long)]
+    allow_reload: bool,
+}
+
+pub fn install(
+    InstallOptions { options, allow_reload }: InstallOptions,
+) -> Result<ExitCode, Fault> {
     let layout = options.layout("install")?;
     let service = options.root.is_none().then(|| Service::find(options.user)).transpose()?;
     let installation = Installation::find(&layout)?;
     installation.check()?;
-    // A restart with a bad config would end a working daemon. An image has users of its own.
+    // A restart with a bad config would end a working daemon. Under `--root` the check is skipped,
+    // since the config may name users who exist only there.
     if service.is_some() && layout.config.exists() {
         match paths::own_uid() {
             0 => config::read_for_root(&layout.config, !options.user)?,
             _ => config::read(&layout.config, !options.user)?,
         };
     }
-    installation.write()?;
-    match service {
-        Some(service) => crate::block_on(service.start())?,
-        None => say(format!("gpud {VERSION} is installed and enabled; nothing was started")),
+    let Some(service) = service else {
+        installation.write()?;
+        say(format!("gpud {VERSION} is installed and enabled; nothing was started"));
+        return Ok(ExitCode::SUCCESS);
+    };
+    // Reloading a user's systemd cannot affect containers' devices.
+    let confirm =
+        || if allow_reload || options.user { Ok(()) } else { containers::confirm_reload() };
+    // systemd reads a unit when it is first used, so only one that it has read needs a reload.
+    let must_reload = service.has_loaded_any()?
+        && (installation.changes_units() || service.has_outdated_units()?);
+    if must_reload {
+        confirm()?;
     }
+    installation.write()?;
+    if must_reload {
+        service.reload()?;
+    } else if !service.has_loaded_all()? {
+        // Before version 246, systemd remembers that a unit which another one names was missing.
+        confirm()?;
+        service.reload()?;
+    }
+    block_on(service.start())?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -56,10 +88,20 @@ pub fn uninstall(options: Options) -> Result<ExitCode, Fault> {
     }
     let service = options.root.is_none().then(|| Service::find(options.user)).transpose()?;
     if let Some(service) = &service {
-        crate::block_on(service.stop())?;
+        block_on(service.stop())?;
     }
     installation.remove()?;
-    service.iter().try_for_each(Service::forget)?;
+    if let Some(service) = &service {
+        service.remove_remains();
+        // The units are stopped, so nothing depends on this reload.
+        match service.has_loaded_any()? {
+            true if options.user || containers::with_gpus().is_empty() => service.reload()?,
+            true => say(
+                "systemd lists the stopped units until its next reload; one now could cut containers off their GPUs",
+            ),
+            false => {}
+        }
+    }
     if let Some(history) = layout.history.filter(|path| path.exists()) {
         say(format!("kept {}, the usage history", history.display()));
     }
@@ -72,7 +114,7 @@ impl Options {
             // sudo has a PATH of its own, on which `gpud` is missing or is another program.
             let hint = format!(
                 "run `sudo {} {verb}`, or add --user for a service of your own",
-                crate::own_path().display()
+                own_path().display()
             );
             let message = format!("only root can {verb} the service for every user");
             return Err(Fault::new(Code::PermissionDenied, message, hint));

@@ -1,6 +1,5 @@
-//! The running side of an installation: systemd, and the daemon on the socket.
+//! Starts and stops the installed service through `systemctl`.
 
-use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -12,7 +11,7 @@ use gpud_wire::{Process, paths};
 use rustix::process::Signal;
 
 use super::layout::{SERVICE, SOCKET};
-use crate::render::{self, say};
+use crate::output::render::{self, say};
 
 /// Root must not run a `systemctl` that it found in a user's virtualenv.
 const PATH: &str = "/usr/bin:/bin:/run/current-system/sw/bin";
@@ -39,26 +38,51 @@ impl Service {
             Fault::precondition(format!("cannot reach systemd: {why}"), hint)
         })?;
         if is_user {
-            service.socket = Target::per_user()?.socket().into();
+            let hint = "set XDG_RUNTIME_DIR to a directory of your own";
+            let unusable = |error: std::io::Error| Fault::precondition(error.to_string(), hint);
+            service.socket = paths::user_socket().map_err(unusable)?;
         }
         Ok(service)
+    }
+
+    pub fn has_loaded_any(&self) -> Result<bool, Fault> {
+        Ok(self.show("LoadState")?.iter().any(|state| state != "not-found"))
+    }
+
+    pub fn has_loaded_all(&self) -> Result<bool, Fault> {
+        Ok(self.show("LoadState")?.iter().all(|state| state == "loaded"))
+    }
+
+    /// Whether a unit's files have changed since systemd read them.
+    pub fn has_outdated_units(&self) -> Result<bool, Fault> {
+        Ok(self.show("NeedDaemonReload")?.iter().any(|answer| answer == "yes"))
+    }
+
+    pub fn reload(&self) -> Result<(), Fault> {
+        self.systemctl(&["daemon-reload"])
+    }
+
+    /// A property of each unit.
+    fn show(&self, property: &str) -> Result<Vec<String>, Fault> {
+        let output = self.output(&["show", "--value", "--property", property, SERVICE, SOCKET])?;
+        Ok(output.split_whitespace().map(String::from).collect())
     }
 
     /// Starts the installed binary in the place of any daemon that is running.
     pub async fn start(&self) -> Result<(), Fault> {
         let target = Target::at(&self.socket)?;
-        let outsider = match self.systemctl(&["is-active", SOCKET]) {
+        let other_daemon = match self.systemctl(&["is-active", SOCKET]) {
             Ok(()) => None,
-            Err(_) => Self::outsider(&target).await,
+            Err(_) => Self::other_daemon(&target).await,
         };
-        self.systemctl(&["daemon-reload"])?;
         let _ = self.systemctl(&["reset-failed", SERVICE, SOCKET]);
-        // This takes the path over first, so that no client starts another outsider.
+        // Start the socket unit first, so that no client starts another daemon of its own
+        // meanwhile.
         self.systemctl(&["start", SOCKET])?;
-        if let Some(outsider) = outsider {
-            say(format!("taking over from the daemon with pid {}", outsider.pid()));
-            outsider.signal(Signal::TERM);
-            let _ = tokio::time::timeout(Duration::from_secs(30), outsider.exited()).await;
+        if let Some(other_daemon) = other_daemon {
+            say(format!("taking over from the daemon with pid {}", other_daemon.pid()));
+            other_daemon.signal(Signal::TERM);
+            let _ = tokio::time::timeout(Duration::from_secs(30), other_daemon.exited()).await;
         }
         self.systemctl(&["restart", SERVICE])?;
         let client = Client::connect_if_running(&target).await?.ok_or_else(|| {
@@ -75,11 +99,11 @@ impl Service {
         Ok(())
     }
 
-    /// The daemon that a client or a person has started on the socket.
-    async fn outsider(target: &Target) -> Option<Process> {
+    /// The daemon that is serving on the socket without systemd, if there is one.
+    async fn other_daemon(target: &Target) -> Option<Process> {
         let peer = tokio::net::UnixStream::connect(target.socket()).await.ok()?.peer_cred().ok()?;
         let pid = Client::connect_if_running(target).await.ok()??.daemon().pid;
-        // The kernel vouches for the pid, and the answer for its being gpud.
+        // The kernel gives the peer's pid, and the gRPC answer shows that the peer is gpud.
         Process::open(pid).ok().filter(|_| peer.pid() == Some(pid as i32))
     }
 
@@ -108,10 +132,7 @@ impl Service {
 
     /// Returns the daemon, if there was one to ask.
     async fn refuse_if_in_use(&self) -> Result<Option<Client>, Fault> {
-        // The holder lives while a daemon runs or has left something. Its socket is of another
-        // type, so this does not disturb it.
-        let holder = UnixStream::connect(paths::holder(&self.socket)).map_err(|error| error.kind());
-        if matches!(holder, Err(ErrorKind::NotFound | ErrorKind::ConnectionRefused)) {
+        if !paths::has_holder(&self.socket) {
             return Ok(None);
         }
         if UnixStream::connect(&self.socket).is_err() {
@@ -137,8 +158,9 @@ impl Service {
         Err(Fault::precondition(message, hint))
     }
 
-    /// After the files have gone. Clients would go on waiting for a system socket that was left.
-    pub fn forget(&self) -> Result<(), Fault> {
+    /// Removes the socket and its files after an uninstall. Clients would go on choosing a system
+    /// socket that was left behind.
+    pub fn remove_remains(&self) {
         if UnixStream::connect(&self.socket).is_err() {
             let socket = &self.socket;
             for path in [socket.clone(), paths::lock(socket), paths::holder(socket)] {
@@ -147,14 +169,19 @@ impl Service {
             socket.parent().into_iter().for_each(|directory| drop(fs::remove_dir(directory)));
         }
         let _ = self.systemctl(&["reset-failed", SERVICE, SOCKET]);
-        self.systemctl(&["daemon-reload"])
     }
 
     fn systemctl(&self, words: &[&str]) -> Result<(), Fault> {
+        self.output(words).map(drop)
+    }
+
+    fn output(&self, words: &[&str]) -> Result<String, Fault> {
         let mut command = Command::new("systemctl");
         command.env("PATH", PATH).args(self.is_user.then_some("--user")).args(words);
         let why = match command.stdin(Stdio::null()).output() {
-            Ok(output) if output.status.success() => return Ok(()),
+            Ok(output) if output.status.success() => {
+                return Ok(String::from_utf8_lossy(&output.stdout).into());
+            }
             Ok(output) => {
                 String::from_utf8_lossy(&output.stderr).lines().next().unwrap_or("").into()
             }

@@ -1,4 +1,4 @@
-//! The daemon's log, on standard error.
+//! Writes the daemon's log to standard error, in the journal's format under systemd.
 
 use std::{env, fmt, io};
 
@@ -7,11 +7,12 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::render;
+use crate::output::render;
 
 /// Returns whether standard error is the journal.
 pub fn start() -> bool {
-    // The variable is inherited further than the stream, so it names the stream.
+    // `JOURNAL_STREAM` may be inherited by a process whose standard error is elsewhere, so compare
+    // the device and inode that it names.
     let stream = rustix::fs::fstat(io::stderr()).map(|of| format!("{}:{}", of.st_dev, of.st_ino));
     let to_journal = stream.is_ok_and(|stream| env::var("JOURNAL_STREAM") == Ok(stream));
     let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);

@@ -1,4 +1,4 @@
-//! `gpud serve`.
+//! `gpud serve`: runs the daemon, in the foreground or detached from the client that started it.
 
 mod log;
 
@@ -10,11 +10,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use gpud_client::{Code, Fault, Target, units};
+use gpud_daemon::Server;
 use gpud_daemon::config::{self, Source};
-use gpud_daemon::{Server, systemd};
-use gpud_wire::job::Job;
+use gpud_daemon::platform::systemd;
 use gpud_wire::paths;
-use nix::sys::signal::{SigSet, Signal};
+
+use crate::context::process::{block_on, ignore_scheduler_warnings};
+use gpud_wire::scheduler::Job;
+
 use nix::unistd::{ForkResult, fork};
 
 /// A daemon that starts on demand takes these from its first client's environment.
@@ -87,7 +90,7 @@ pub fn run(socket: Option<PathBuf>, options: &Options) -> Result<ExitCode, Fault
         return Err(Fault::invalid(message, "give --socket or GPUD_SOCKET the path of a file"));
     }
     if job.is_some() {
-        ignore_warnings();
+        ignore_scheduler_warnings();
     }
     let source = Source::new(options.config.clone(), system);
     let failed = |error| Fault::system("start the daemon", error);
@@ -98,7 +101,7 @@ pub fn run(socket: Option<PathBuf>, options: &Options) -> Result<ExitCode, Fault
     let flags = config::Daemon { idle_exit, reclaim_timeout, cgroups: no_cgroup.then_some(false) };
     let options =
         gpud_daemon::Options { socket: socket.clone(), passed, on_demand, job, source, flags };
-    crate::block_on(async {
+    block_on(async {
         let server = Server::bind(options).await;
         if on_demand {
             let _ = serde_json::to_writer(io::stdout(), &server.as_ref().map(drop));
@@ -117,11 +120,6 @@ pub fn run(socket: Option<PathBuf>, options: &Options) -> Result<ExitCode, Fault
         }
         Ok(ExitCode::SUCCESS)
     })
-}
-
-/// Slurm's `--signal` warns every process of a step, and is meant for the user's code.
-pub fn ignore_warnings() {
-    let _ = SigSet::from_iter([Signal::SIGUSR1, Signal::SIGUSR2]).thread_block();
 }
 
 /// Leaves the starter's session and descriptors. Returns false in the parent.

@@ -1,4 +1,4 @@
-//! `gpud top`: the terminal, the keys and the calls. `view` draws.
+//! `gpud top`: reads keys and refreshes the status. `view` draws it.
 
 mod view;
 
@@ -11,7 +11,7 @@ use gpud_client::{Client, Fault, Target, v1 as pb};
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use tokio::sync::mpsc;
 
-use crate::render;
+use crate::output::render;
 
 const REFRESH: Duration = Duration::from_secs(1);
 /// More than the widest terminal shows.
@@ -25,13 +25,13 @@ struct Screen {
     /// An id, so that the choice stays with its learner when others come and go.
     selected: Option<String>,
     /// The learner whose destroy waits for a yes.
-    doomed: Option<pb::Learner>,
+    to_destroy: Option<pb::Learner>,
     /// Why the figures are out of date.
     trouble: Option<String>,
     notice: String,
 }
 
-enum News {
+enum Update {
     Input(io::Result<Event>),
     Status(Result<Box<pb::Status>, Fault>),
     Destroyed(String),
@@ -58,19 +58,19 @@ pub async fn run(target: &Target) -> Result<ExitCode, Fault> {
     let mut terminal = ratatui::try_init().map_err(failed)?;
     let (sender, mut inbox) = mpsc::unbounded_channel();
     let keys = sender.clone();
-    std::thread::spawn(move || while keys.send(News::Input(event::read())).is_ok() {});
+    std::thread::spawn(move || while keys.send(Update::Input(event::read())).is_ok() {});
     tokio::spawn(refresh(target.clone(), sender.clone()));
     loop {
         terminal.draw(|frame| view::draw(frame, &screen)).map_err(failed)?;
         match inbox.recv().await {
-            Some(News::Status(Ok(status))) => screen.update(*status),
-            Some(News::Status(Err(fault))) => screen.trouble = Some(fault.message),
-            Some(News::Destroyed(notice)) => screen.notice = notice,
-            Some(News::Input(input)) => {
+            Some(Update::Status(Ok(status))) => screen.update(*status),
+            Some(Update::Status(Err(fault))) => screen.trouble = Some(fault.message),
+            Some(Update::Destroyed(notice)) => screen.notice = notice,
+            Some(Update::Input(input)) => {
                 let Event::Key(key) = input.map_err(failed)? else { continue };
                 let is_interrupt =
                     key.modifiers == KeyModifiers::CONTROL && key.code == KeyCode::Char('c');
-                match (screen.doomed.take(), key.code) {
+                match (screen.to_destroy.take(), key.code) {
                     _ if is_interrupt => break,
                     (Some(learner), KeyCode::Char('y' | 'Y')) => {
                         screen.notice = format!("destroying {}", render::title(&learner));
@@ -94,18 +94,18 @@ async fn connect(target: &Target) -> Result<Client, Fault> {
         .ok_or_else(|| Fault::unavailable("no daemon is running"))
 }
 
-async fn refresh(target: Target, news: mpsc::UnboundedSender<News>) {
-    while !news.is_closed() {
+async fn refresh(target: Target, updates: mpsc::UnboundedSender<Update>) {
+    while !updates.is_closed() {
         tokio::time::sleep(REFRESH).await;
         let status = async { connect(&target).await?.status().await.map(Box::new) };
-        let _ = news.send(News::Status(status.await));
+        let _ = updates.send(Update::Status(status.await));
     }
 }
 
-async fn destroy(target: Target, id: String, news: mpsc::UnboundedSender<News>) {
+async fn destroy(target: Target, id: String, updates: mpsc::UnboundedSender<Update>) {
     let ended = async { connect(&target).await?.destroy_learner(&id).await }.await;
-    let _ =
-        news.send(News::Destroyed(ended.map_or_else(|fault| fault.message, |l| render::ended(&l))));
+    let _ = updates
+        .send(Update::Destroyed(ended.map_or_else(|fault| fault.message, |l| render::ended(&l))));
 }
 
 impl Screen {
@@ -132,7 +132,7 @@ impl Screen {
             KeyCode::Up | KeyCode::Char('k') => row.saturating_sub(1),
             KeyCode::Down | KeyCode::Char('j') => (row + 1).min(learners.len() - 1),
             KeyCode::Char('d') | KeyCode::Delete => {
-                self.doomed = Some(learners[row].clone());
+                self.to_destroy = Some(learners[row].clone());
                 row
             }
             _ => row,

@@ -9,7 +9,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Block, Gauge, RenderDirection, Row, Sparkline, Table, TableState};
 
 use super::Screen;
-use crate::render::{self, bytes, plain};
+use crate::output::render::{self, bytes, plain};
 
 const KEYS: &str = "up/down: choose   d: destroy   q: quit";
 
@@ -25,7 +25,7 @@ fn coloured(colour: Color) -> Style {
 
 pub fn draw(frame: &mut Frame, screen: &Screen) {
     let status = &screen.status;
-    let strangers = render::strangers(status);
+    let unmanaged_rows = render::unmanaged_rows(status);
     let warnings = screen.trouble.iter().map(|why| format!("out of date: {why}"));
     let warnings: Vec<_> = warnings
         .chain(render::warnings(status))
@@ -34,7 +34,7 @@ pub fn draw(frame: &mut Frame, screen: &Screen) {
     let [devices, learners, unmanaged, notes, footer] = Layout::vertical([
         Length(status.devices.len() as u16 + 2),
         Fill(1),
-        Max(if strangers.is_empty() { 0 } else { strangers.len().min(8) as u16 + 3 }),
+        Max(if unmanaged_rows.is_empty() { 0 } else { unmanaged_rows.len().min(8) as u16 + 3 }),
         Length(warnings.len() as u16),
         Length(1),
     ])
@@ -42,12 +42,12 @@ pub fn draw(frame: &mut Frame, screen: &Screen) {
 
     draw_devices(frame, devices, screen);
     draw_learners(frame, learners, screen);
-    let title = format!(" Processes that gpud did not start: {} ", strangers.len());
-    frame.render_widget(table(title, render::STRANGER_COLUMNS, strangers), unmanaged);
+    let title = format!(" Processes that gpud did not start: {} ", unmanaged_rows.len());
+    frame.render_widget(table(title, render::UNMANAGED_COLUMNS, unmanaged_rows), unmanaged);
     for (warning, area) in warnings.iter().zip(notes.rows()) {
         frame.render_widget(Line::styled(plain(warning), coloured(Color::Yellow)), area);
     }
-    let line = match &screen.doomed {
+    let line = match &screen.to_destroy {
         Some(learner) => {
             let question =
                 format!("Destroy {}? Its weights will be lost. [y/N]", render::title(learner));

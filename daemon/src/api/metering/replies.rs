@@ -1,7 +1,7 @@
 //! Counts a reply against its user for as long as it waits to be read.
 //!
-//! HTTP/2 queues whatever it is given and never says when that has left. It does drop the bytes
-//! then, so the permits ride on them.
+//! HTTP/2 queues whatever it is given, and never says when that has been sent. But it drops the
+//! bytes then, so the permits are attached to the bytes and are released with them.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -14,22 +14,22 @@ use tonic::codegen::Bytes;
 use tonic::codegen::http::header::CONTENT_TYPE;
 use tonic::codegen::http::{HeaderValue, Response};
 
-use super::call::Call;
+use crate::access::call::Call;
 
 /// The limit on calls bounds replies up to this size, so they are never refused.
 const SMALL_BYTES: usize = 16 << 10;
 
-struct Laden<T>(Bytes, T);
+struct BytesHolding<T>(Bytes, T);
 
-impl<T> AsRef<[u8]> for Laden<T> {
+impl<T> AsRef<[u8]> for BytesHolding<T> {
     fn as_ref(&self) -> &[u8] {
         &self.0
     }
 }
 
-/// Keeps `held` until the headers have left. They are all there is of an error.
+/// Keeps `held` until the reply's headers have been sent. An error reply has nothing but headers.
 pub fn holding(mut reply: Response<Body>, held: impl Send + 'static) -> Response<Body> {
-    let text = Bytes::from_owner(Laden(Bytes::from_static(b"application/grpc"), held));
+    let text = Bytes::from_owner(BytesHolding(Bytes::from_static(b"application/grpc"), held));
     if let Ok(mut value) = HeaderValue::from_maybe_shared(text) {
         // Header compression would otherwise keep it.
         value.set_sensitive(true);
@@ -45,7 +45,8 @@ pub fn metered(reply: Response<Body>, call: Arc<Call>) -> Response<Body> {
 struct Metered {
     body: Body,
     call: Arc<Call>,
-    /// A stream is not cut short once it runs. It waits for its reader, and streams are counted.
+    /// Only the first frame is counted. Later ones wait for the reader, and streams have their own
+    /// limit.
     is_first: bool,
 }
 
@@ -53,7 +54,9 @@ impl Metered {
     fn count(&mut self, data: Bytes) -> Frame<Bytes> {
         let counts = std::mem::take(&mut self.is_first) && data.len() > SMALL_BYTES;
         match counts.then(|| self.call.reply(data.len())).transpose() {
-            Ok(room) => Frame::data(Bytes::from_owner(Laden(data, (room, self.call.clone())))),
+            Ok(permit) => {
+                Frame::data(Bytes::from_owner(BytesHolding(data, (permit, self.call.clone()))))
+            }
             Err(fault) => {
                 self.body = Body::empty();
                 let refusal = holding(Status::from(fault).into_http(), self.call.clone());

@@ -11,7 +11,7 @@ use tonic::Status;
 use tonic::body::Body;
 use tonic::codegen::{Bytes, http};
 
-use super::call::Call;
+use crate::access::call::Call;
 
 const MOST_REQUEST_BYTES: usize = 4 << 20;
 pub const MOST_PIECE_BYTES: usize = (64 << 20) + 4096;
@@ -51,7 +51,8 @@ impl Metered {
                     let hint = "send data as a handle, in pieces of about 1 MiB";
                     return Err(Fault::new(Code::OutOfRange, message, hint));
                 }
-                // A piece is written out before the next is read. Any other request is kept.
+                // An upload's piece is freed before the next is read. Any other request stays in
+                // memory.
                 if self.is_upload {
                     self.call.forget_request();
                 }

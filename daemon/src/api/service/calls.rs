@@ -1,4 +1,4 @@
-//! Each call of `gpud.v1.Gpud`, with the right that it takes.
+//! The entry point of each gRPC call, which checks the caller's rights.
 
 use futures_util::future::try_join_all;
 use gpud_proto::v1::gpud_server::Gpud;
@@ -8,9 +8,10 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::{BroadcastStream, WatchStream};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::reports::Reports;
-use super::{DRIVER_PATIENCE, Flow, Service, ended, holding, label, open, redact};
+use super::reports::WaitReports;
+use super::{DRIVER_PATIENCE, ReplyStream, Service, ended, holding, redact, with_caller};
 use crate::access::Right;
+use crate::base::label;
 use crate::ledger::Event;
 
 /// The oldest protocol revision that this daemon serves.
@@ -40,8 +41,8 @@ impl Gpud for Service {
     }
 
     async fn get_status(&self, request: Request<pb::GetStatusRequest>) -> Reply<pb::Status> {
-        let caller = open(request)?.0;
-        let _turn = caller.peer.seat.allowance.turnstile.lock().await;
+        let caller = with_caller(request)?.0;
+        let _turn = caller.peer.limits.process.one_at_a_time.lock().await;
         Ok(Response::new(self.status_for(caller.uid).await?))
     }
 
@@ -49,14 +50,14 @@ impl Gpud for Service {
         &self,
         request: Request<pb::ListDevicesRequest>,
     ) -> Reply<pb::ListDevicesResponse> {
-        let caller = open(request)?.0;
-        let _turn = caller.peer.seat.allowance.turnstile.lock().await;
+        let caller = with_caller(request)?.0;
+        let _turn = caller.peer.limits.process.one_at_a_time.lock().await;
         let survey = self.context.monitor.read(None, DRIVER_PATIENCE).await?;
         Ok(Response::new(pb::ListDevicesResponse { devices: self.devices(&survey).await? }))
     }
 
     async fn open_session(&self, request: Request<pb::OpenSessionRequest>) -> Reply<pb::Session> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = with_caller(request)?;
         Ok(Response::new(self.open(request, caller).await?))
     }
 
@@ -64,7 +65,7 @@ impl Gpud for Service {
         &self,
         request: Request<pb::CloseSessionRequest>,
     ) -> Reply<pb::EndedLearners> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = with_caller(request)?;
         let (id, uid) = (request.session, caller.uid);
         let views = self.supervisor.ask(move |supervisor| {
             if let Some(session) = supervisor.ledger.session(&id) {
@@ -81,25 +82,25 @@ impl Gpud for Service {
         &self,
         request: Request<pb::CreateLearnerRequest>,
     ) -> Reply<pb::Learner> {
-        let (caller, request) = open(request)?;
-        Ok(Response::new(self.create(request, caller, Reports::default()).await?))
+        let (caller, request) = with_caller(request)?;
+        Ok(Response::new(self.create(request, caller, WaitReports::default()).await?))
     }
 
-    type StartLearnerStream = Flow<pb::Learner>;
+    type StartLearnerStream = ReplyStream<pb::Learner>;
 
     async fn start_learner(
         &self,
         request: Request<pb::CreateLearnerRequest>,
-    ) -> Reply<Flow<pb::Learner>> {
-        let (caller, request) = open(request)?;
+    ) -> Reply<ReplyStream<pb::Learner>> {
+        let (caller, request) = with_caller(request)?;
         let service = self.clone();
         let create = |reports| async move { service.create(request, caller, reports).await };
-        Ok(Response::new(Reports::stream(create)))
+        Ok(Response::new(WaitReports::stream(create)))
     }
 
     async fn get_learner(&self, request: Request<pb::LearnerRequest>) -> Reply<pb::Learner> {
-        let (caller, request) = open(request)?;
-        let _turn = caller.peer.seat.allowance.turnstile.lock().await;
+        let (caller, request) = with_caller(request)?;
+        let _turn = caller.peer.limits.process.one_at_a_time.lock().await;
         let id = self.find(request.learner, &caller, Right::See).await?.id;
         let learner = match self.learners(|learner| learner.id == id).await?.pop() {
             Some(live) => live,
@@ -112,8 +113,8 @@ impl Gpud for Service {
         &self,
         request: Request<pb::ListLearnersRequest>,
     ) -> Reply<pb::ListLearnersResponse> {
-        let (caller, request) = open(request)?;
-        let _turn = caller.peer.seat.allowance.turnstile.lock().await;
+        let (caller, request) = with_caller(request)?;
+        let _turn = caller.peer.limits.process.one_at_a_time.lock().await;
         let session = request.session;
         self.renew(session.clone(), caller.uid).await?;
         let learners = self
@@ -124,19 +125,19 @@ impl Gpud for Service {
     }
 
     async fn wait_learner(&self, request: Request<pb::LearnerRequest>) -> Reply<pb::Learner> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = with_caller(request)?;
         let view = self.follow(request.learner, &caller, Right::See).await?;
         let _in_use = self.hold_for(&view, &caller).await?;
         Ok(Response::new(redact(ended(view).await?, caller.uid)))
     }
 
-    type WatchLearnerStream = Flow<pb::Learner>;
+    type WatchLearnerStream = ReplyStream<pb::Learner>;
 
     async fn watch_learner(
         &self,
         request: Request<pb::LearnerRequest>,
-    ) -> Reply<Flow<pb::Learner>> {
-        let (caller, request) = open(request)?;
+    ) -> Reply<ReplyStream<pb::Learner>> {
+        let (caller, request) = with_caller(request)?;
         let view = self.follow(request.learner, &caller, Right::See).await?;
         let in_use = self.hold_for(&view, &caller).await?;
         let place = caller.place.clone();
@@ -145,13 +146,15 @@ impl Gpud for Service {
     }
 
     async fn destroy_learner(&self, request: Request<pb::LearnerRequest>) -> Reply<pb::Learner> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = with_caller(request)?;
         let uid = caller.uid;
         let view = self.supervisor.ask(move |supervisor| {
             let view = supervisor.watch(&request.learner, &caller, Right::Manage)?;
             let (id, owner) = (view.borrow().id.clone(), view.borrow().uid);
-            let end =
-                pb::End::new(Cause::Destroyed, caller.account("destroyed", owner, request.reason));
+            let end = pb::End::new(
+                Cause::Destroyed,
+                caller.describe_action("destroyed", owner, request.reason),
+            );
             supervisor.report(Event::End { id, end: pb::End { by_uid: Some(uid), ..end } });
             Ok(view)
         });
@@ -159,62 +162,62 @@ impl Gpud for Service {
     }
 
     async fn park_learner(&self, request: Request<pb::ParkRequest>) -> Reply<pb::Learner> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = with_caller(request)?;
         Ok(Response::new(self.park(request, caller).await?))
     }
 
-    type ResumeLearnerStream = Flow<pb::Learner>;
+    type ResumeLearnerStream = ReplyStream<pb::Learner>;
 
     async fn resume_learner(
         &self,
         request: Request<pb::LearnerRequest>,
-    ) -> Reply<Flow<pb::Learner>> {
-        let (caller, request) = open(request)?;
+    ) -> Reply<ReplyStream<pb::Learner>> {
+        let (caller, request) = with_caller(request)?;
         let view = self.follow(request.learner, &caller, Right::Use).await?;
         let (service, in_use) = (self.clone(), self.hold_for(&view, &caller).await?);
         let resume = |reports| async move {
             let _held = (in_use, caller);
             service.awake(&view, &reports).await
         };
-        Ok(Response::new(Reports::stream(resume)))
+        Ok(Response::new(WaitReports::stream(resume)))
     }
 
     async fn report_memory(&self, request: Request<pb::MemoryRequest>) -> Reply<pb::MemoryReport> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = with_caller(request)?;
         Ok(Response::new(self.memory(request, &caller).await?))
     }
 
-    type TrainStream = Flow<pb::Progress>;
+    type TrainStream = ReplyStream<pb::Progress>;
 
     async fn train(&self, request: Request<pb::TrainRequest>) -> Reply<Self::TrainStream> {
-        let (caller, request) = open(request)?;
-        let place = caller.peer.seat.allowance.stream()?;
+        let (caller, request) = with_caller(request)?;
+        let place = caller.peer.limits.process.stream()?;
         Ok(Response::new(holding(place, self.train_model(request, &caller).await?)))
     }
 
     async fn evaluate(&self, request: Request<pb::EvaluateRequest>) -> Reply<pb::Metrics> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = with_caller(request)?;
         Ok(Response::new(self.evaluate_model(request, &caller).await?))
     }
 
     async fn predict(&self, request: Request<pb::PredictRequest>) -> Reply<pb::Handle> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = with_caller(request)?;
         Ok(Response::new(self.predict_with_model(request, &caller).await?))
     }
 
     async fn export(&self, request: Request<pb::ExportRequest>) -> Reply<pb::Handle> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = with_caller(request)?;
         Ok(Response::new(self.export_model(request, &caller).await?))
     }
 
-    type ReadLogsStream = Flow<pb::Output>;
+    type ReadLogsStream = ReplyStream<pb::Output>;
 
     async fn read_logs(
         &self,
         request: Request<pb::ReadLogsRequest>,
     ) -> Reply<Self::ReadLogsStream> {
-        let (caller, request) = open(request)?;
-        let place = caller.peer.seat.allowance.stream()?;
+        let (caller, request) = with_caller(request)?;
+        let place = caller.peer.limits.process.stream()?;
         Ok(Response::new(holding(place, self.logs(request, &caller).await?)))
     }
 
@@ -222,23 +225,23 @@ impl Gpud for Service {
         &self,
         request: Request<Streaming<pb::UploadRequest>>,
     ) -> Reply<pb::Handle> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = with_caller(request)?;
         Ok(Response::new(self.upload(request, caller.uid).await?))
     }
 
-    type DownloadHandleStream = Flow<pb::Chunk>;
+    type DownloadHandleStream = ReplyStream<pb::Chunk>;
 
     async fn download_handle(
         &self,
         request: Request<pb::HandleRequest>,
     ) -> Reply<Self::DownloadHandleStream> {
-        let (caller, request) = open(request)?;
-        let place = caller.peer.seat.allowance.stream()?;
+        let (caller, request) = with_caller(request)?;
+        let place = caller.peer.limits.process.stream()?;
         Ok(Response::new(holding(place, self.download(request.handle, caller).await?)))
     }
 
     async fn get_handle(&self, request: Request<pb::HandleRequest>) -> Reply<pb::Handle> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = with_caller(request)?;
         let handle = self
             .supervisor
             .ask(move |s| Ok(s.open_handle(&request.handle, &caller, Right::See)?.0));
@@ -249,8 +252,8 @@ impl Gpud for Service {
         &self,
         request: Request<pb::ListHandlesRequest>,
     ) -> Reply<pb::ListHandlesResponse> {
-        let (caller, request) = open(request)?;
-        let _turn = caller.peer.seat.allowance.turnstile.lock().await;
+        let (caller, request) = with_caller(request)?;
+        let _turn = caller.peer.limits.process.one_at_a_time.lock().await;
         let session = request.session;
         self.renew(session.clone(), caller.uid).await?;
         let wanted =
@@ -266,7 +269,7 @@ impl Gpud for Service {
         &self,
         request: Request<pb::ReleaseHandleRequest>,
     ) -> Reply<pb::ReleaseHandleResponse> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = with_caller(request)?;
         let released = self.supervisor.ask(move |supervisor| {
             match supervisor.open_handle(&request.handle, &caller, Right::Manage).map(drop) {
                 Err(fault) if fault.code() == Code::NotFound => Ok(false),
@@ -278,18 +281,18 @@ impl Gpud for Service {
         Ok(Response::new(pb::ReleaseHandleResponse { released: released.await? }))
     }
 
-    type WatchEventsStream = Flow<pb::Event>;
+    type WatchEventsStream = ReplyStream<pb::Event>;
 
     async fn watch_events(
         &self,
         request: Request<pb::WatchEventsRequest>,
     ) -> Reply<Self::WatchEventsStream> {
-        let caller = open(request)?.0;
-        let (uid, place) = (caller.uid, caller.peer.seat.allowance.stream()?);
+        let caller = with_caller(request)?.0;
+        let (uid, place) = (caller.uid, caller.peer.limits.process.stream()?);
         let events = self.supervisor.ask(|supervisor| Ok(supervisor.subscribe())).await?;
         let first = pb::Event {
             kind: EventKind::Watching.into(),
-            time: crate::now(),
+            time: crate::base::now(),
             ..Default::default()
         };
         let lost = |_| {
@@ -310,27 +313,32 @@ impl Gpud for Service {
     }
 
     async fn get_usage(&self, request: Request<pb::UsageRequest>) -> Reply<pb::Usage> {
-        let (caller, request) = open(request)?;
-        let _turn = caller.peer.seat.allowance.turnstile.lock().await;
+        let (caller, request) = with_caller(request)?;
+        let _turn = caller.peer.limits.process.one_at_a_time.lock().await;
         Ok(Response::new(self.usage.report(request).await?))
     }
 
     async fn drain(&self, request: Request<pb::DrainRequest>) -> Reply<pb::Daemon> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = with_caller(request)?;
         caller.check_admin("stop or restart admission")?;
         let given = request.reason.filter(|reason| !reason.trim().is_empty());
         let reason = request.drain.then(|| label(given.unwrap_or("maintenance".into())));
-        self.supervisor.ask(move |supervisor| supervisor.drain(reason, Some(caller.uid))).await?;
-        self.supervisor.settled().await?;
+        let before = self.supervisor.ask(move |supervisor| {
+            let before = supervisor.ledger.drain_reason().cloned();
+            supervisor.drain(reason, Some(caller.uid)).map(|()| before)
+        });
+        let before = before.await?;
+        self.supervisor.until_recorded(|supervisor| drop(supervisor.drain(before, None))).await?;
         Ok(Response::new(self.describe().await?))
     }
 
     async fn stop(&self, request: Request<pb::StopRequest>) -> Reply<pb::EndedLearners> {
-        let caller = open(request)?.0;
+        let caller = with_caller(request)?.0;
         caller.check_admin("stop the daemon")?;
         let views =
             self.supervisor.ask(|supervisor| Ok(supervisor.end_many(Event::Stop, |_| true)));
-        // The errand is queued first, and the daemon exits even if this caller hangs up.
+        // Queue the stop before the exit is signalled. The daemon exits even if this caller hangs
+        // up.
         let (views, ()) = tokio::join!(biased; views, async { self.stopped.notify_one() });
         let learners = try_join_all(views?.into_iter().map(ended)).await?;
         let learners = learners.into_iter().map(|learner| redact(learner, caller.uid)).collect();

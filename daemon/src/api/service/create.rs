@@ -1,31 +1,32 @@
-//! `CreateLearner`. Everything that can be checked is checked before a namesake is destroyed.
+//! Serves `CreateLearner`. It checks all that it can before it destroys a learner of the same name.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use gpud_proto::units::{Size, format_bytes, parse_duration};
 use gpud_proto::v1::{self as pb, Cause, State};
-use gpud_proto::{Code, Fault};
+use gpud_proto::{Code, Fault, Reason};
+use gpud_wire::messages::CANNOT_RUN;
 
-use super::reports::Reports;
-use super::{Service, label, model};
+use super::reports::WaitReports;
+use super::{Service, model};
 use crate::access::Caller;
-use crate::devices::choice::{Choice, VISIBLE};
-use crate::job;
+use crate::base::label;
+use crate::devices::choice::{Choice, VISIBLE, check_within_job};
+use crate::devices::monitor::WAKING;
+use crate::devices::rocm;
 use crate::ledger::{Event, Terms, Want};
-use crate::supervisor::{Remote, Supervisor};
+use crate::platform::scheduler;
+use crate::supervisor::{Supervisor, SupervisorHandle};
 use crate::workers::{Kind, Program};
 
 const MAX_NAME_CHARS: usize = 128;
-/// It is kept for as long as the learner is, which may have to be started again.
+/// A request stays in memory as long as its learner, which may have to be started again.
 const MAX_REQUEST_BYTES: usize = 1 << 20;
-/// Without persistence mode the driver takes seconds for each GPU that it wakes.
-const DRIVER_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Destroys a learner whose creator stopped waiting for it.
-struct Abandoned<'a>(&'a Remote, Option<String>);
+struct DestroyOnDrop<'a>(&'a SupervisorHandle, Option<String>);
 
-impl Drop for Abandoned<'_> {
+impl Drop for DestroyOnDrop<'_> {
     fn drop(&mut self) {
         if let Some(id) = self.1.take() {
             self.0.send(Event::End {
@@ -44,16 +45,16 @@ impl Service {
         gpus: Option<u32>,
         visible: Option<&str>,
     ) -> Result<Want, Fault> {
-        let visible = visible.or(job::default_gpus());
+        let visible = visible.or(scheduler::default_gpus());
         match Choice::parse(device, gpus)? {
-            // Neither needs the driver, so both work when it is broken.
+            // These two cases do not ask the driver, so they work when it is broken.
             Choice::Cpu => Ok(Want::cpu()),
             Choice::Best { or_cpu: true, .. } if matches!(visible, Some("" | "-1")) => {
                 Ok(Want::cpu())
             }
             choice => {
-                let survey = self.context.monitor.read(None, DRIVER_PATIENCE).await?;
-                job::check_gpus(&survey, visible)?;
+                let survey = self.context.monitor.read(None, WAKING).await?;
+                check_within_job(&survey, visible)?;
                 choice.resolve(&survey, visible)
             }
         }
@@ -63,9 +64,10 @@ impl Service {
         &self,
         mut request: pb::CreateLearnerRequest,
         caller: Caller,
-        reports: Reports,
+        reports: WaitReports,
     ) -> Result<pb::Learner, Fault> {
         let (uid, policy) = (caller.uid, self.context.policy());
+        caller.peer.check_mounts(&policy)?;
         check_size(&request)?;
         request.name.as_deref().map(check_name).transpose()?;
         model::complete(&mut request, &policy)?;
@@ -73,7 +75,9 @@ impl Service {
         program.user = policy.system.then(|| caller.peer.credentials.clone());
         program.umask = caller.peer.umask;
         let build = match &request.model {
-            Some(model) => Some(self.order("build", model, model::handles(model), &caller).await?),
+            Some(model) => {
+                Some(self.prepare_job("build", model, model::handles(model), &caller).await?)
+            }
             None => None,
         };
         let visible = request.env.get(VISIBLE).map(String::as_str);
@@ -86,6 +90,12 @@ impl Service {
             can_park: matches!(program.kind, Kind::Python(_)),
             user: caller.peer.name.clone(),
         };
+        let chose_cpu = request.device.is_some()
+            || request.gpus == Some(0)
+            || matches!(visible, Some("" | "-1"));
+        if terms.want.is_cpu() && !chose_cpu && self.context.monitor.latest().gpus.is_empty() {
+            rocm::check_fallback(&request)?;
+        }
         let pb::CreateLearnerRequest {
             session,
             name,
@@ -95,24 +105,24 @@ impl Service {
             lent_streams,
             ..
         } = request;
-        let (id, label) = (crate::new_id('l'), label(request.label));
+        let (id, label) = (crate::base::new_id('l'), label(request.label));
         let mut learner = pb::Learner {
             id: id.clone(),
             name,
             label,
             session,
             uid,
-            created: crate::now(),
+            created: crate::base::now(),
             ..Default::default()
         };
 
-        let mut abandoned = Abandoned(&self.supervisor, Some(id));
+        let mut cleanup = DestroyOnDrop(&self.supervisor, Some(id));
         let (view, _in_use) = (self.supervisor)
             .ask(move |supervisor| {
                 if keep {
                     learner.session = supervisor.kept_session(uid)?.id;
                 }
-                supervisor.admit_to(&learner.session, uid)?;
+                supervisor.open_if_kept(&learner.session, uid)?;
                 supervisor.ledger.check_session(&learner.session, uid)?;
                 learner.kept = supervisor.ledger.session(&learner.session).is_some_and(|s| s.kept);
                 if learner.kept {
@@ -144,8 +154,10 @@ impl Service {
                 return Err(fault);
             }
         }
-        self.supervisor.settled().await?;
-        abandoned.1 = None;
+        let end = pb::End::new(Cause::Destroyed, "it could not be recorded for the next daemon");
+        let destroy = Event::End { id: learner.id.clone(), end };
+        self.supervisor.until_recorded(|supervisor| supervisor.report(destroy)).await?;
+        cleanup.1 = None;
         match &learner.end {
             // A short command can start and finish before we look.
             Some(end) if learner.pid.is_none() => Err(never_started(end)),
@@ -154,7 +166,8 @@ impl Service {
     }
 }
 
-/// Its name is the only way back to a kept learner, and hours of training may hang on that name.
+/// A kept learner can be found only by its name, and may hold hours of training. So it must have a
+/// name, and replaces another only on request.
 fn check_kept(
     supervisor: &Supervisor,
     new: &pb::Learner,
@@ -187,7 +200,12 @@ fn never_started(end: &pb::End) -> Fault {
         ),
         _ => (Code::Aborted, "create it again"),
     };
-    Fault::new(code, message.trim_end(), hint)
+    let reason = match end.cause() {
+        Cause::NotAdmitted => Reason::NotAdmitted,
+        Cause::FailedToStart if end.exit_code == Some(CANNOT_RUN.into()) => Reason::CannotRun,
+        _ => Reason::Unspecified,
+    };
+    Fault::new(code, message.trim_end(), hint).because(reason)
 }
 
 fn check_size(request: &pb::CreateLearnerRequest) -> Result<(), Fault> {

@@ -1,26 +1,29 @@
-//! `UploadHandle` and `DownloadHandle`. Copies and last closes happen off the main thread.
+//! Serves `UploadHandle` and `DownloadHandle`. Copying and freeing happen off the main thread.
 
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use gpud_proto::{CHUNK_BYTES, Code, Fault, v1 as pb};
+use gpud_proto::{CHUNK_BYTES, Fault, Reason, v1 as pb};
 use rustix::fs::{MemfdFlags, SealFlags};
 use tokio::task::spawn_blocking;
 use tonic::{Status, Streaming};
 
-use super::{Flow, Service};
+use super::{ReplyStream, Service};
 use crate::access::{Caller, Right};
+use crate::base::is_immutable;
 use crate::devices::host;
+use crate::ledger::Event;
+use crate::supervisor::SupervisorHandle;
 
 /// An upload stops while the machine still has this much, so that the OOM killer is not the limit.
 const SPARE_BYTES: u64 = 256 << 20;
 
-/// A reference to memory that may be the last, and is therefore dropped in the background.
-pub struct Heavy<T: Send + 'static>(Option<T>);
+/// Drops its value off the main thread, since that may free gigabytes.
+pub struct DropInBackground<T: Send + 'static>(Option<T>);
 
-impl<T: Send + 'static> Heavy<T> {
+impl<T: Send + 'static> DropInBackground<T> {
     pub fn new(value: T) -> Self {
         Self(Some(value))
     }
@@ -30,9 +33,9 @@ impl<T: Send + 'static> Heavy<T> {
     }
 }
 
-impl<T: Send + 'static> Drop for Heavy<T> {
+impl<T: Send + 'static> Drop for DropInBackground<T> {
     fn drop(&mut self) {
-        crate::close_in_background(self.0.take());
+        crate::base::close_in_background(self.0.take());
     }
 }
 
@@ -44,11 +47,12 @@ impl Service {
     ) -> Result<pb::Handle, Fault> {
         let mut piece = next(&mut pieces).await?;
         let (session, label) = (piece.session.clone(), piece.label.clone());
-        let _in_use = self.claim(session.clone(), uid).await?;
+        let _in_use = self.hold_for_storing(session.clone(), uid).await?;
         let failed = |error| Fault::system("store a handle", error);
         let memfd =
             rustix::fs::memfd_create("gpud", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);
-        let memfd = Heavy::new(Arc::new(File::from(memfd.map_err(|e| failed(e.into()))?)));
+        let memfd =
+            DropInBackground::new(Arc::new(File::from(memfd.map_err(|e| failed(e.into()))?)));
         let mut nbytes = 0;
         loop {
             nbytes += piece.data.len() as u64;
@@ -73,17 +77,17 @@ impl Service {
             file.try_clone()
         });
         let sealed = sealed.await.map_err(io::Error::from).flatten().map_err(failed)?;
-        crate::descriptors::store(&self.supervisor, Some(sealed.into()), session, label, uid).await
+        store_handle(&self.supervisor, Some(sealed.into()), session, label, uid).await
     }
 
     pub(super) async fn download(
         &self,
         id: String,
         caller: Caller,
-    ) -> Result<Flow<pb::Chunk>, Fault> {
+    ) -> Result<ReplyStream<pb::Chunk>, Fault> {
         let (handle, memfd) =
             self.supervisor.ask(move |s| s.open_handle(&id, &caller, Right::Use)).await?;
-        let held = (Heavy::new(memfd), self.hold(Some(handle.session)).await?);
+        let held = (DropInBackground::new(memfd), self.hold(Some(handle.session)).await?);
         let chunks = futures_util::stream::try_unfold((0, held), move |(at, held)| async move {
             if at == handle.nbytes {
                 return Ok::<_, Status>(None);
@@ -98,19 +102,44 @@ impl Service {
     }
 
     /// Checks, before any work is done, that a session can take a new handle, and holds it open.
-    pub(super) async fn claim(
+    pub(super) async fn hold_for_storing(
         &self,
         session: String,
         uid: u32,
     ) -> Result<Option<crate::supervisor::InUse>, Fault> {
         let claimed = self.supervisor.ask(move |supervisor| {
             supervisor.measure_for_quota(uid);
-            supervisor.admit_to(&session, uid)?;
+            supervisor.open_if_kept(&session, uid)?;
             supervisor.ledger.check_session(&session, uid)?;
             Ok(supervisor.use_session(&session))
         });
         claimed.await
     }
+}
+
+/// Makes a handle of a memfd, which must be sealed.
+pub async fn store_handle(
+    supervisor: &SupervisorHandle,
+    memfd: Option<OwnedFd>,
+    session: String,
+    label: String,
+    uid: u32,
+) -> Result<pb::Handle, Fault> {
+    let unsealed = || {
+        Fault::invalid("a handle must be a sealed memfd", "seal it against writing and resizing")
+    };
+    let memfd = Arc::new(memfd.filter(is_immutable).ok_or_else(unsealed)?);
+    let stat = rustix::fs::fstat(&memfd).map_err(|error| Fault::system("read a handle", error))?;
+    let (id, label) = (crate::base::new_id('h'), crate::base::label(label));
+    let handle = pb::Handle { id, session, nbytes: stat.st_size as u64, label, uid };
+    let stored = supervisor.ask(move |supervisor| {
+        let stored = supervisor.store_handle(handle.clone(), memfd.clone());
+        crate::base::close_in_background(memfd);
+        stored.map(|()| handle)
+    });
+    let handle = stored.await?;
+    let release = Event::ReleaseHandle(handle.id.clone());
+    supervisor.until_recorded(|supervisor| supervisor.report(release)).await.map(|()| handle)
 }
 
 async fn next(pieces: &mut Streaming<pb::UploadRequest>) -> Result<pb::UploadRequest, Fault> {
@@ -123,7 +152,7 @@ async fn next(pieces: &mut Streaming<pb::UploadRequest>) -> Result<pb::UploadReq
 fn append(mut file: &File, data: &[u8]) -> Result<(), Fault> {
     let shortage = |why: &dyn std::fmt::Display| {
         let hint = "release handles that you no longer need, or send the data in parts";
-        Fault::new(Code::ResourceExhausted, format!("cannot store the upload: {why}"), hint)
+        Fault::exhausted(Reason::HostMemory, format!("cannot store the upload: {why}"), hint)
     };
     if host::memory().is_some_and(|memory| memory.free < SPARE_BYTES + data.len() as u64) {
         return Err(shortage(&"host memory has run out"));

@@ -1,4 +1,4 @@
-//! Hands a worker one job with the handles that it names, and hears how the job goes.
+//! Runs one job in a learner's worker, with the handles that the job names.
 //!
 //! Each job has a channel of its own, so dropping a [`Job`] cancels that job and no other.
 
@@ -11,37 +11,37 @@ use gpud_wire::messages::ToWorker;
 use serde::Serialize;
 use tokio::sync::watch;
 
-use super::handles::Heavy;
-use super::reports::Reports;
+use super::handles::DropInBackground;
+use super::reports::WaitReports;
 use super::{Service, until};
 use crate::access::{Caller, Right};
-use crate::supervisor::{InUse, Remote};
-use crate::workers::orders::{JobChannel, Report, garbled};
+use crate::supervisor::{InUse, SupervisorHandle};
+use crate::workers::jobs::{JobChannel, Report, bad_reply};
 
 /// A job that has not been sent yet. Its handles stay readable even if they are released.
-pub struct Order {
+pub struct PreparedJob {
     message: ToWorker,
-    memfds: Heavy<Vec<Arc<OwnedFd>>>,
+    memfds: DropInBackground<Vec<Arc<OwnedFd>>>,
     in_use: Vec<InUse>,
 }
 
 pub struct Job {
     channel: JobChannel,
     view: watch::Receiver<pb::Learner>,
-    supervisor: Remote,
+    supervisor: SupervisorHandle,
     _in_use: Vec<InUse>,
 }
 
 impl Service {
-    pub(super) async fn order(
+    pub(super) async fn prepare_job(
         &self,
         kind: &str,
         request: &impl Serialize,
         ids: Vec<String>,
         caller: &Caller,
-    ) -> Result<Order, Fault> {
+    ) -> Result<PreparedJob, Fault> {
         let (kind, request, caller) = (kind.into(), serde_json::json!(request), caller.clone());
-        let order = self.supervisor.ask(move |supervisor| {
+        let prepared = self.supervisor.ask(move |supervisor| {
             let (mut handles, mut memfds, mut in_use) = (Vec::new(), Vec::new(), Vec::new());
             for id in ids {
                 let (handle, memfd) = supervisor.open_handle(&id, &caller, Right::Use)?;
@@ -50,29 +50,29 @@ impl Service {
                 memfds.push(memfd);
             }
             let message = ToWorker::Job { kind, request, handles };
-            Ok(Order { message, memfds: Heavy::new(memfds), in_use })
+            Ok(PreparedJob { message, memfds: DropInBackground::new(memfds), in_use })
         });
-        order.await
+        prepared.await
     }
 
     /// Brings the learner back first if it is parked.
     pub(super) async fn start(
         &self,
         learner: String,
-        order: Order,
+        prepared: PreparedJob,
         caller: &Caller,
     ) -> Result<Job, Fault> {
-        let Order { message, memfds, mut in_use } = order;
+        let PreparedJob { message, memfds, mut in_use } = prepared;
         let view = self.follow(learner, caller, Right::Use).await?;
         let session = view.borrow().session.clone();
         in_use.extend(self.hold(Some(session)).await?);
-        let order = Arc::new((message, memfds));
+        let prepared = Arc::new((message, memfds));
         loop {
-            if self.awake(&view, &Reports::default()).await?.end.is_some() {
+            if self.awake(&view, &WaitReports::default()).await?.end.is_some() {
                 return Err(why_ended(view, Code::FailedPrecondition).await);
             }
-            let (order, now) = (order.clone(), view.clone());
-            // In one errand with the look at its state, so that no parking comes between.
+            let (prepared, now) = (prepared.clone(), view.clone());
+            // Check the state and send the job in one action, so that no parking can come between.
             let sent = self.supervisor.ask(move |supervisor| {
                 let learner = now.borrow();
                 let is_awake = matches!(learner.state(), State::Ready | State::Busy);
@@ -83,8 +83,8 @@ impl Service {
                     let message = "this learner runs a command, so it has no model";
                     return Err(Fault::precondition(message, "create a learner from a model"));
                 }
-                let handles: Vec<_> = order.1.get().iter().map(AsFd::as_fd).collect();
-                worker.order(&order.0, &handles).map(Some)
+                let handles: Vec<_> = prepared.1.get().iter().map(AsFd::as_fd).collect();
+                worker.send_job(&prepared.0, &handles).map(Some)
             });
             if let Some(channel) = sent.await? {
                 return Ok(Job {
@@ -113,15 +113,16 @@ impl Job {
             }
             report => drop(report?),
         }
-        // A worker that lives on has dropped an order that it does not know.
+        // The channel has closed. Either the worker is dying, or it does not know this kind of job.
         let ending = until(self.view.clone(), |learner| learner.end.is_some());
         match tokio::time::timeout(std::time::Duration::from_secs(30), ending).await {
             Ok(_) => Err(why_ended(self.view.clone(), Code::Aborted).await),
-            Err(_) => Err(garbled("it hung up")),
+            Err(_) => Err(bad_reply("it hung up")),
         }
     }
 
-    /// The worker has named its own largest holders, and cannot see the others on its devices.
+    /// Adds to an out-of-memory fault who else is on the learner's devices, which the worker cannot
+    /// see.
     async fn with_neighbours(&self, mut fault: Fault) -> Fault {
         let pb::Learner { id, devices, .. } = self.view.borrow().clone();
         let lines = self.supervisor.ask(move |supervisor| {

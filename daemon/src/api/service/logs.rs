@@ -1,4 +1,4 @@
-//! `ReadLogs`. The keeper has the output; this passes a copy on.
+//! Serves `ReadLogs`, from the copy of a learner's output that its keeper has.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -9,7 +9,7 @@ use gpud_wire::messages::{ToKeeper, stream};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
-use super::{Flow, Service, until};
+use super::{ReplyStream, Service, until};
 use crate::access::{Caller, Right};
 use crate::workers::worker::Worker;
 
@@ -21,7 +21,7 @@ impl Service {
         &self,
         request: pb::ReadLogsRequest,
         caller: &Caller,
-    ) -> Result<Flow<pb::Output>, Fault> {
+    ) -> Result<ReplyStream<pb::Output>, Fault> {
         let view = self.follow(request.learner, caller, Right::Use).await?;
         let learner = until(view, |learner| {
             learner.pid.is_some() || learner.end.is_some() || learner.parkings > 0
@@ -34,10 +34,10 @@ impl Service {
         let in_use = self.hold(Some(learner.session)).await?;
         let worker = self.supervisor.ask(move |s| Ok(s.worker(&learner.id))).await?;
         let Some(worker) = worker.filter(|_| learner.end.is_none()) else {
-            // The rest went with its keeper.
+            // The keeper is gone, and only the tail of standard error is left.
             let data = learner.end.unwrap_or_default().stderr_tail.into_bytes();
-            let last_words = pb::Output { data, stderr: true, after_gap: true };
-            return Ok(Box::pin(tokio_stream::once(Ok(last_words))));
+            let tail = pb::Output { data, stderr: true, after_gap: true };
+            return Ok(Box::pin(tokio_stream::once(Ok(tail))));
         };
         if worker.has_lent_streams {
             return Err(Fault::precondition(

@@ -1,4 +1,4 @@
-//! `gpud.v1.Gpud`: turns calls into errands for the supervisor, and waits for their results.
+//! The gRPC service `gpud.v1.Gpud`. It hands each call to the supervisor, and waits for the result.
 
 mod calls;
 mod create;
@@ -23,42 +23,44 @@ use tonic::service::Routes;
 use tonic::{Request, Status};
 
 use crate::access::{Caller, Right};
+use crate::api::metering::MOST_PIECE_BYTES;
+use crate::devices::monitor::WAKING;
 use crate::devices::{Survey, report};
 use crate::ledger::Event;
-use crate::limits::MOST_PIECE_BYTES;
-use crate::supervisor::{InUse, Remote};
+use crate::supervisor::{InUse, SupervisorHandle};
 use crate::workers::Context;
+pub use handles::store_handle;
 
 /// How long a question waits for the driver before it is answered without it.
 const DRIVER_PATIENCE: Duration = Duration::from_secs(5);
 
-type Flow<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+type ReplyStream<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 #[derive(Clone)]
 pub struct Service {
     pub daemon: pb::Daemon,
     pub context: Arc<Context>,
-    pub supervisor: Remote,
+    pub supervisor: SupervisorHandle,
     pub stopped: Arc<Notify>,
-    pub usage: crate::usage::History,
+    pub usage: crate::telemetry::usage::History,
 }
 
-/// The caller, whom the interceptor has authorised, and the message.
-fn open<T>(request: Request<T>) -> Result<(Caller, T), Fault> {
+/// Splits a request into its caller, whom `metering` has authorised, and its message.
+fn with_caller<T>(request: Request<T>) -> Result<(Caller, T), Fault> {
     let unknown = || Fault::new(Code::Unauthenticated, "the caller is unknown", "");
     let caller = request.extensions().get::<Caller>().cloned().ok_or_else(unknown)?;
     Ok((caller, request.into_inner()))
 }
 
 /// Keeps `held` for as long as a stream lasts.
-fn holding<T: 'static>(held: impl Send + 'static, flow: Flow<T>) -> Flow<T> {
-    Box::pin(flow.map(move |item| {
+fn holding<T: 'static>(held: impl Send + 'static, replies: ReplyStream<T>) -> ReplyStream<T> {
+    Box::pin(replies.map(move |item| {
         let _held = &held;
         item
     }))
 }
 
-/// What a worker wrote is for its owner alone.
+/// Removes the text that came from a worker, unless `uid` is the learner's owner.
 fn redact(mut learner: pb::Learner, uid: u32) -> pb::Learner {
     if learner.uid != uid {
         learner.cold_reason = learner.cold_reason.map(|_| "only its owner is told why".into());
@@ -70,11 +72,6 @@ fn redact(mut learner: pb::Learner, uid: u32) -> pb::Learner {
         }
     }
     learner
-}
-
-/// Shortens text that is only for display.
-pub fn label(text: String) -> String {
-    text.chars().take(200).collect()
 }
 
 async fn until(
@@ -90,7 +87,7 @@ async fn ended(view: watch::Receiver<pb::Learner>) -> Result<pb::Learner, Fault>
 }
 
 /// Destroys every learner and waits for the receipts.
-pub async fn stop(supervisor: &Remote) -> Result<Vec<pb::Learner>, Fault> {
+pub async fn stop(supervisor: &SupervisorHandle) -> Result<Vec<pb::Learner>, Fault> {
     let views = supervisor.ask(|supervisor| Ok(supervisor.end_many(Event::Stop, |_| true))).await?;
     try_join_all(views.into_iter().map(ended)).await
 }
@@ -115,7 +112,10 @@ impl Service {
     /// Everything about the machine, freshly measured.
     pub async fn status(&self) -> Result<pb::Status, Fault> {
         let asked = Instant::now();
-        let survey = self.context.monitor.read(None, DRIVER_PATIENCE).await;
+        // Until a first survey there is not even a list of GPUs to answer with.
+        let is_first = self.context.monitor.latest().gpus.is_empty();
+        let patience = if is_first { WAKING } else { DRIVER_PATIENCE };
+        let survey = self.context.monitor.read(None, patience).await;
         let driver_error = survey.as_ref().err().map(|fault| format!("{fault}; {}", fault.hint));
         let survey = survey.unwrap_or_else(|fault| {
             // The GPUs are still there, but their last figures are no longer true.
@@ -123,10 +123,10 @@ impl Service {
             known.gpus.iter_mut().for_each(|gpu| gpu.reading = Err(fault.message.clone()));
             Arc::new(known)
         });
-        let (sightings, handles, sessions) = (self.supervisor)
+        let (with_workers, handles, sessions) = (self.supervisor)
             .ask(|s| {
                 Ok((
-                    s.sight(),
+                    s.learners_with_workers(),
                     s.ledger.handles().cloned().collect(),
                     s.ledger.sessions().cloned().collect(),
                 ))
@@ -137,7 +137,7 @@ impl Service {
             driver_version: survey.driver_version.clone(),
             driver_error,
             devices: self.devices(&survey).await?,
-            learners: self.context.measure(sightings, asked).await,
+            learners: self.context.measure(with_workers, asked).await,
             handles,
             sessions,
         })
@@ -175,11 +175,10 @@ impl Service {
     async fn devices(&self, survey: &Survey) -> Result<Vec<pb::Device>, Fault> {
         let survey = survey.clone();
         let devices = self.supervisor.ask(move |supervisor| {
-            let workers = supervisor.sight().into_iter().filter_map(|(_, worker)| worker);
-            let mut devices =
-                report::devices(&survey, &workers.map(|worker| worker.tree.keeper_pid()).collect());
+            let mut devices = report::devices(&survey, &supervisor.keepers());
             for device in &mut devices {
                 device.reserved_bytes = supervisor.ledger.reserved(&device.id);
+                device.whole_bytes = supervisor.ledger.whole(&device.id);
                 device.unreclaimed_bytes = supervisor.ledger.unreclaimed(&device.id);
             }
             Ok(devices)
@@ -192,10 +191,11 @@ impl Service {
         wanted: impl Fn(&pb::Learner) -> bool,
     ) -> Result<Vec<pb::Learner>, Fault> {
         let asked = Instant::now();
-        let mut sightings = self.supervisor.ask(|supervisor| Ok(supervisor.sight())).await?;
-        sightings.retain(|(learner, _)| wanted(learner));
-        self.context.refresh(&sightings, DRIVER_PATIENCE).await;
-        Ok(self.context.measure(sightings, asked).await)
+        let mut with_workers =
+            self.supervisor.ask(|supervisor| Ok(supervisor.learners_with_workers())).await?;
+        with_workers.retain(|(learner, _)| wanted(learner));
+        self.context.refresh(&with_workers, DRIVER_PATIENCE).await;
+        Ok(self.context.measure(with_workers, asked).await)
     }
 
     async fn describe(&self) -> Result<pb::Daemon, Fault> {

@@ -1,4 +1,4 @@
-//! The calls on a learner that has a model. Requests are checked here, and files in the worker.
+//! Serves the calls on a learner's model. Requests are checked here, and files in the worker.
 
 use gpud_proto::Fault;
 use gpud_proto::units::format_bytes;
@@ -8,13 +8,14 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::jobs::{Job, Order};
-use super::{Flow, Service};
+use super::jobs::{Job, PreparedJob};
+use super::{ReplyStream, Service};
 use crate::access::{Caller, Right};
-use crate::policy::Policy;
-use crate::workers::orders::{Report, parse};
+use crate::config::policy::Policy;
+use crate::workers::jobs::{Report, parse};
 
-/// How many reports wait for a slow reader. The second half is kept for the ends of epochs.
+/// How many reports wait for a slow reader. Once half are in use, only the ends of epochs are
+/// added.
 const BACKLOG: usize = 8192;
 
 /// Checks a request for a model, and fills in the interpreter and environment that it leaves out.
@@ -93,7 +94,7 @@ impl Service {
         &self,
         request: pb::TrainRequest,
         caller: &Caller,
-    ) -> Result<Flow<pb::Progress>, Fault> {
+    ) -> Result<ReplyStream<pb::Progress>, Fault> {
         if request.steps.is_some() && request.epochs.is_some() {
             return Err(Fault::invalid("both steps and epochs are given", "give one of them"));
         }
@@ -104,8 +105,8 @@ impl Service {
         if request.validation.is_some() {
             ids.extend(data_handles(request.validation.as_ref())?);
         }
-        let order = self.order("train", &request, ids, caller).await?;
-        let job = self.start(request.learner, order, caller).await?;
+        let prepared = self.prepare_job("train", &request, ids, caller).await?;
+        let job = self.start(request.learner, prepared, caller).await?;
         let (reader, reports) = mpsc::channel(BACKLOG);
         tokio::spawn(async move {
             let last = tokio::select! {
@@ -125,9 +126,10 @@ impl Service {
         caller: &Caller,
     ) -> Result<pb::Metrics, Fault> {
         check_count("the batch size", request.batch_size)?;
-        let order =
-            self.order("evaluate", &request, data_handles(request.data.as_ref())?, caller).await?;
-        parse(self.start(request.learner, order, caller).await?.finish().await?.0)
+        let prepared = self
+            .prepare_job("evaluate", &request, data_handles(request.data.as_ref())?, caller)
+            .await?;
+        parse(self.start(request.learner, prepared, caller).await?.finish().await?.0)
     }
 
     pub(super) async fn predict_with_model(
@@ -136,9 +138,10 @@ impl Service {
         caller: &Caller,
     ) -> Result<pb::Handle, Fault> {
         check_count("the batch size", request.batch_size)?;
-        let order =
-            self.order("predict", &request, data_handles(request.data.as_ref())?, caller).await?;
-        self.produce(request.learner, order, request.session, "predictions.npy", caller).await
+        let prepared = self
+            .prepare_job("predict", &request, data_handles(request.data.as_ref())?, caller)
+            .await?;
+        self.produce(request.learner, prepared, request.session, "predictions.npy", caller).await
     }
 
     pub(super) async fn export_model(
@@ -146,8 +149,9 @@ impl Service {
         request: pb::ExportRequest,
         caller: &Caller,
     ) -> Result<pb::Handle, Fault> {
-        let order = self.order("export", &request, Vec::new(), caller).await?;
-        self.produce(request.learner, order, request.session, "weights.safetensors", caller).await
+        let prepared = self.prepare_job("export", &request, Vec::new(), caller).await?;
+        self.produce(request.learner, prepared, request.session, "weights.safetensors", caller)
+            .await
     }
 
     pub(super) async fn memory(
@@ -166,24 +170,24 @@ impl Service {
         let status = self.status_for(caller.uid).await?;
         let request =
             serde_json::json!({"learner": learner.id, "top": request.top, "status": status});
-        let order = self.order("memory", &request, Vec::new(), caller).await?;
-        parse(self.start(learner.id, order, caller).await?.finish().await?.0)
+        let prepared = self.prepare_job("memory", &request, Vec::new(), caller).await?;
+        parse(self.start(learner.id, prepared, caller).await?.finish().await?.0)
     }
 
     /// Runs a job that makes a file, and stores that as a handle.
     async fn produce(
         &self,
         learner: String,
-        order: Order,
+        prepared: PreparedJob,
         session: Option<String>,
         label: &str,
         caller: &Caller,
     ) -> Result<pb::Handle, Fault> {
         let learner = self.find(learner, caller, Right::Use).await?;
         let session = session.unwrap_or(learner.session);
-        let _in_use = self.claim(session.clone(), learner.uid).await?;
-        let (_, memfd) = self.start(learner.id, order, caller).await?.finish().await?;
-        crate::descriptors::store(&self.supervisor, memfd, session, label.into(), learner.uid).await
+        let _in_use = self.hold_for_storing(session.clone(), learner.uid).await?;
+        let (_, memfd) = self.start(learner.id, prepared, caller).await?.finish().await?;
+        super::store_handle(&self.supervisor, memfd, session, label.into(), learner.uid).await
     }
 }
 

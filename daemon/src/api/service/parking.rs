@@ -1,10 +1,10 @@
-//! `ParkLearner` and `ResumeLearner`.
+//! Serves `ParkLearner` and `ResumeLearner`.
 
 use gpud_proto::Fault;
 use gpud_proto::v1::{self as pb, State};
 use tokio::sync::watch;
 
-use super::reports::Reports;
+use super::reports::WaitReports;
 use super::{DRIVER_PATIENCE, Service, until};
 use crate::access::{Caller, Right};
 use crate::devices::choice::VISIBLE;
@@ -15,7 +15,7 @@ impl Service {
         request: pb::ParkRequest,
         caller: Caller,
     ) -> Result<pb::Learner, Fault> {
-        let pb::ParkRequest { learner, reason, device } = request;
+        let pb::ParkRequest { learner, reason, device, lossless } = request;
         let right = if device.is_some() { Right::Use } else { Right::Manage };
         let view = self.follow(learner, &caller, right).await?;
         let pb::Learner { id, uid, .. } = view.borrow().clone();
@@ -31,9 +31,9 @@ impl Service {
         if let Some((id, want)) = want.clone().map(|want| (id.clone(), want)) {
             self.supervisor.ask(move |s| s.ledger.check_redirect(&id, want)).await?;
         }
-        let message = caller.account("parked", uid, reason);
+        let message = caller.describe_action("parked", uid, reason);
         let parking = pb::Parking { by_uid: Some(caller.uid), message, ..Default::default() };
-        let parked = self.until_parked(&view, parking).await?;
+        let parked = self.until_parked(&view, parking, lossless).await?;
         if let Some(want) = want {
             self.supervisor.ask(move |s| s.redirect(&id, want)).await?;
         }
@@ -44,6 +44,7 @@ impl Service {
         &self,
         view: &watch::Receiver<pb::Learner>,
         parking: pb::Parking,
+        lossless: bool,
     ) -> Result<pb::Learner, Fault> {
         let is_settled =
             |learner: &pb::Learner| !matches!(learner.state(), State::Parking | State::Starting);
@@ -58,7 +59,8 @@ impl Service {
                     return Err(Fault::precondition(message, "wait for it, or destroy it"));
                 }
                 State::Draining | State::Ended => {
-                    // Not its last words, since the caller may be an admin.
+                    // Only the cause: the caller may be an admin, who must not see the worker's own
+                    // text.
                     let cause = learner.end.unwrap_or_default().cause();
                     let message =
                         format!("the learner has ended ({cause}), so there is nothing to park");
@@ -67,8 +69,10 @@ impl Service {
                 _ => {}
             }
             let (id, parking) =
-                (learner.id.clone(), pb::Parking { time: crate::now(), ..parking.clone() });
-            let Some(mut asked) = self.supervisor.ask(move |s| s.park(&id, parking)).await? else {
+                (learner.id.clone(), pb::Parking { time: crate::base::now(), ..parking.clone() });
+            let Some(mut asked) =
+                self.supervisor.ask(move |s| s.park(&id, parking, lossless)).await?
+            else {
                 continue;
             };
             if let Ok(fault) = (&mut asked.failure).await {
@@ -86,7 +90,7 @@ impl Service {
     pub(super) async fn awake(
         &self,
         view: &watch::Receiver<pb::Learner>,
-        reports: &Reports,
+        reports: &WaitReports,
     ) -> Result<pb::Learner, Fault> {
         loop {
             let learner = until(view.clone(), |learner| learner.state() != State::Parking).await?;
@@ -107,7 +111,7 @@ impl Service {
             let now = until(view.clone(), |now| now.state() != State::Parking).await?;
             if now.state() == State::Parked && now.parkings == learner.parkings {
                 let id = learner.id;
-                self.supervisor.ask(move |s| s.setback(&id).map_or(Ok(()), Err)).await?;
+                self.supervisor.ask(move |s| s.resume_error(&id).map_or(Ok(()), Err)).await?;
             }
         }
     }

@@ -1,19 +1,19 @@
-//! Streams that tell a caller of a learner's place in the queue, and end with the outcome.
+//! Streams a learner's place in the queue to its caller, and then the outcome.
 
 use gpud_proto::{Fault, v1 as pb};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::Flow;
+use super::ReplyStream;
 
 /// Where reports go. The default is nowhere.
 #[derive(Default)]
-pub struct Reports(Option<mpsc::Sender<Result<pb::Learner, Status>>>);
+pub struct WaitReports(Option<mpsc::Sender<Result<pb::Learner, Status>>>);
 
-impl Reports {
+impl WaitReports {
     /// Runs `work` for as long as the stream has a reader.
-    pub fn stream<F>(work: impl FnOnce(Self) -> F) -> Flow<pb::Learner>
+    pub fn stream<F>(work: impl FnOnce(Self) -> F) -> ReplyStream<pb::Learner>
     where
         F: Future<Output = Result<pb::Learner, Fault>> + Send + 'static,
     {

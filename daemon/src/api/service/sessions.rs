@@ -1,11 +1,13 @@
-//! `OpenSession`.
+//! Serves `OpenSession`.
 
 use gpud_proto::Fault;
 use gpud_proto::v1::{self as pb, Tie};
 use gpud_wire::Process;
 
-use super::{Service, label};
+use super::Service;
 use crate::access::Caller;
+use crate::base::label;
+use crate::ledger::Event;
 
 const DEFAULT_LEASE_SECONDS: f64 = 3600.0;
 const LONGEST_LEASE_SECONDS: f64 = 365.0 * 86400.0;
@@ -31,14 +33,18 @@ impl Service {
                 earlier.filter(|session| (session.pid, session.uid) == (pid, uid) && !session.kept)
             {
                 drop(supervisor.use_session(&session.id));
-                return Ok(session.clone());
+                return Ok((session.clone(), false));
             }
-            let (id, label) = (crate::new_id('s'), label(request.label));
+            let (id, label) = (crate::base::new_id('s'), label(request.label));
             let session = pb::Session { id, label, pid, uid, lease_seconds, kept: false };
-            supervisor.open_session(session.clone(), process).map(|()| session)
+            supervisor.open_session(session.clone(), process).map(|()| (session, true))
         });
-        let session = session.await?;
-        self.supervisor.settled().await.map(|()| session)
+        let (session, is_new) = session.await?;
+        if is_new {
+            let end = Event::EndSession(session.id.clone());
+            self.supervisor.until_recorded(|supervisor| supervisor.report(end)).await?;
+        }
+        Ok(session)
     }
 }
 

@@ -1,6 +1,6 @@
-//! The counts that take too long to reach with real processes.
+//! Tests of the limits on counts, which take too long to reach with real processes.
 
-use super::super::room::{MOST_HANDLES, MOST_LEARNERS, MOST_QUEUED, MOST_SESSIONS};
+use super::super::capacity::{MOST_HANDLES, MOST_LEARNERS, MOST_QUEUED, MOST_SESSIONS};
 use super::*;
 
 impl World {
@@ -17,18 +17,18 @@ impl World {
     fn multiply(&mut self, id: &str, copies: usize) {
         for number in 0..copies {
             let mut copy = self.ledger.live[id].clone();
-            (copy.facts.id, copy.facts.name) = (format!("{id}{number}"), None);
+            (copy.info.id, copy.info.name) = (format!("{id}{number}"), None);
             if self.ledger.queue.first().is_some_and(|first| first == id) {
-                self.ledger.queue.push(copy.facts.id.clone());
+                self.ledger.queue.push(copy.info.id.clone());
             }
-            self.ledger.live.insert(copy.facts.id.clone(), copy);
+            self.ledger.live.insert(copy.info.id.clone(), copy);
         }
     }
 }
 
 #[test]
 fn a_user_has_2048_learners_at_most_whatever_the_quota() {
-    let quota = crate::policy::Quota { learners: Some(5000), ..Default::default() };
+    let quota = crate::config::policy::Quota { learners: Some(5000), ..Default::default() };
     let mut world = World::new(&["a"], Policy { quota, ..Default::default() });
     let terms = world.terms(1, 0);
     let ask = |id, uid, name| create(id, uid, name, terms.clone());

@@ -1,6 +1,7 @@
-//! A ledger on a machine of 16 GiB GPUs, with the words that the tests are written in.
+//! Helpers that drive a ledger on an imaginary machine of 16 GiB GPUs.
 
 mod limits;
+mod machines;
 mod properties;
 mod rules;
 
@@ -21,6 +22,10 @@ struct World {
 
 fn gpu(id: &str) -> pb::Assignment {
     pb::Assignment { id: id.into(), name: id.into(), limit_bytes: None }
+}
+
+fn with_free(free: u64) -> Space {
+    Space { capacity: CAPACITY, free, ..Space::default() }
 }
 
 fn open(uid: u32) -> Event {
@@ -53,7 +58,7 @@ fn reclaimed(id: &str, outcome: pb::Outcome) -> Event {
 
 impl World {
     fn new(gpus: &[&str], policy: Policy) -> Self {
-        let space = Space { capacity: CAPACITY, free: CAPACITY };
+        let space = with_free(CAPACITY);
         let devices = gpus.iter().map(|&id| (id.into(), space)).collect();
         let mut world = Self {
             ledger: Ledger::default(),
@@ -98,7 +103,7 @@ impl World {
     }
 
     fn set_free(&mut self, device: &str, gib: u64) {
-        self.measured.devices.insert(device.into(), Space { capacity: CAPACITY, free: gib * GIB });
+        self.measured.devices.insert(device.into(), with_free(gib * GIB));
         self.measure();
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 
 use super::*;
-use crate::policy::Quota;
+use crate::config::policy::Quota;
 
 const GPUS: [&str; 3] = ["a", "b", "c"];
 
@@ -53,15 +53,15 @@ fn event(world: &mut World, step: usize, (kind, a, b): Numbers) -> Event {
             ..Default::default()
         }),
         59..=61 => {
-            let space = Space { capacity: CAPACITY, free: u64::from(b % 17) * GIB };
+            let space = with_free(u64::from(b % 17) * GIB);
             world.measured.devices.insert(device.into(), space);
             world.measured.used.insert((id.clone(), device.into()), u64::from(b % 5) * GIB);
             world.idles(&id, b.into());
             Event::Measured(world.measured.clone())
         }
-        _ => {
-            Event::Recovered { id: world.ledger.debtors.first().map_or(id, |d| d.facts.id.clone()) }
-        }
+        _ => Event::Recovered {
+            id: world.ledger.not_freed.first().map_or(id, |d| d.info.id.clone()),
+        },
     }
 }
 
@@ -71,7 +71,7 @@ struct Books {
     views: BTreeMap<String, pb::Learner>,
     /// By id: the learner as it was launched, and whether it has been told to end.
     workers: BTreeMap<String, (pb::Learner, bool)>,
-    debts: Vec<pb::Learner>,
+    not_freed: Vec<pb::Learner>,
 }
 
 impl Books {
@@ -79,11 +79,14 @@ impl Books {
         match &event {
             Event::Reclaimed { id, receipt } if self.workers.get(id).is_some_and(|w| w.1) => {
                 let (grant, _) = self.workers.remove(id).unwrap();
-                self.debts
+                self.not_freed
                     .extend(Some(grant).filter(|_| receipt.outcome() == pb::Outcome::NotFreed));
             }
             Event::Recovered { id } => {
-                self.debts.iter().position(|debt| debt.id == *id).map(|at| self.debts.remove(at));
+                self.not_freed
+                    .iter()
+                    .position(|debt| debt.id == *id)
+                    .map(|at| self.not_freed.remove(at));
             }
             _ => {}
         }
@@ -108,7 +111,7 @@ impl Books {
 
     fn check(&self, ledger: &Ledger) {
         for device in GPUS {
-            let grants = self.workers.values().map(|(grant, _)| grant).chain(&self.debts);
+            let grants = self.workers.values().map(|(grant, _)| grant).chain(&self.not_freed);
             let on_it = grants
                 .filter_map(|l| Some((l.exclusive, l.devices.iter().find(|d| d.id == device)?)));
             let on_it: Vec<_> = on_it.collect();
@@ -123,9 +126,9 @@ impl Books {
             let is_queued = matches!(learner.state, State::Queued { .. });
             let has_namesake = !ledger.namesakes(learner).is_empty();
             assert!(is_queued || !has_namesake);
-            assert_eq!(is_queued && !has_namesake, learner.facts.wait.is_some(), "told why");
+            assert_eq!(is_queued && !has_namesake, learner.info.wait.is_some(), "told why");
             let is_draining = matches!(learner.state, State::Draining(_));
-            assert!(is_draining || ledger.sessions.contains_key(&learner.facts.session));
+            assert!(is_draining || ledger.sessions.contains_key(&learner.info.session));
         }
     }
 
@@ -136,9 +139,11 @@ impl Books {
             self.apply(world, destroy(id));
             self.apply(world, reclaimed(id, pb::Outcome::Verified));
         }
-        let debts = self.debts.clone();
-        debts.iter().for_each(|debt| self.apply(world, Event::Recovered { id: debt.id.clone() }));
-        !ids.is_empty() || !debts.is_empty()
+        let not_freed = self.not_freed.clone();
+        not_freed
+            .iter()
+            .for_each(|debt| self.apply(world, Event::Recovered { id: debt.id.clone() }));
+        !ids.is_empty() || !not_freed.is_empty()
     }
 }
 

@@ -1,7 +1,9 @@
+//! Tests of the ledger's rules, one scenario for each.
+
 use pb::Outcome::{NotFreed, Verified};
 
 use super::*;
-use crate::policy::Quota;
+use crate::config::policy::Quota;
 
 fn one_gpu() -> World {
     World::new(&["a"], Policy::default())
@@ -31,7 +33,7 @@ fn a_replacement_waits_and_is_placed_by_the_memory_that_is_free_afterwards() {
 #[test]
 fn learners_started_together_spread_over_equal_gpus() {
     let mut world = World::new(&["a", "b"], Policy::default());
-    world.measured.devices.insert("b".into(), Space { capacity: CAPACITY, free: CAPACITY - 4096 });
+    world.measured.devices.insert("b".into(), with_free(CAPACITY - 4096));
     world.measure();
     world.ask("1", 0, 1, 0);
     world.ask("2", 0, 1, 0);
@@ -198,4 +200,25 @@ fn a_lost_gpu_takes_no_waiter_and_shrinks_no_quota() {
     world.measured.devices.clear();
     world.measure();
     assert_eq!([world.state("large"), world.state("waiter")], [Seen::Ready, Seen::Queued]);
+}
+
+#[test]
+fn only_a_small_and_brief_excess_over_a_limit_is_let_pass() {
+    let quota = Quota { device_memory: Some(Size::Bytes(5 * GIB)), ..Default::default() };
+    let ends_at = |excesses_mib: &[u64]| {
+        let mut world = World::new(&["a"], Policy { quota, ..Default::default() });
+        world.ask("limited", 0, 1, 4);
+        world.ask("sibling", 0, 1, 0);
+        world.uses("sibling", "a", 1);
+        excesses_mib.iter().position(|mib| {
+            world.measured.used.insert(("limited".into(), "a".into()), 4 * GIB + (mib << 20));
+            world.measured.time += 1.0;
+            world.measure();
+            assert_eq!(world.state("sibling"), Seen::Ready);
+            world.state("limited") == Seen::Draining
+        })
+    };
+    assert_eq!(ends_at(&[512, 512, 512, 512, 0, 512, 512, 512, 512, 0]), None);
+    assert_eq!(ends_at(&[1; 9]), Some(5));
+    assert_eq!(ends_at(&[0, 513]), Some(1));
 }

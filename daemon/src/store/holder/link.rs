@@ -1,37 +1,39 @@
-//! The daemon's end: mirrors records to the holder, and replaces a holder that dies.
+//! The daemon's connection to the holder: copies records to it, and replaces it if it dies.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind::{ConnectionRefused, NotFound, UnexpectedEof};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use gpud_wire::{AsyncChannel, Identity, Process};
+use gpud_wire::{AsyncChannel, Identity, Process, paths};
+use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::{Message, with_address};
-use crate::workers::family::{Claimed, Family};
+use crate::workers::children::{Children, KnownChild};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Something whose descriptors the holder keeps copies of.
-pub trait Kept: Send + Sync {
+pub trait HasFds: Send + Sync {
     fn fds(&self) -> Vec<BorrowedFd<'_>>;
 }
 
-impl Kept for OwnedFd {
+impl HasFds for OwnedFd {
     fn fds(&self) -> Vec<BorrowedFd<'_>> {
         vec![self.as_fd()]
     }
 }
 
-type Entry = (Message, Option<Arc<dyn Kept>>);
+type Entry = (Message, Option<Arc<dyn HasFds>>);
 /// The records that an earlier daemon left.
-pub type Legacy = Vec<(serde_json::Value, Vec<OwnedFd>)>;
+pub type OldRecords = Vec<(serde_json::Value, Vec<OwnedFd>)>;
 
 #[derive(Clone)]
 pub struct Link(mpsc::UnboundedSender<Step>);
@@ -44,21 +46,26 @@ enum Step {
 
 struct Connection {
     channel: AsyncChannel,
-    holder: Claimed,
+    holder: KnownChild,
 }
 
 impl Link {
-    /// Connects to the holder at `path`, starting one if there is none.
+    /// Connects to the holder of the daemon on `socket`, starting one if there is none.
     /// The task ends after [`Self::close`], once the holder has been told everything.
-    pub async fn open(path: PathBuf, family: Family) -> io::Result<(Self, Legacy, JoinHandle<()>)> {
-        let (connection, legacy) = match Connection::to_running(&path, &family).await {
-            Ok(found) => found,
-            // Starting afresh beside a holder that is only slow would strand its learners.
-            Err(error) if error.kind() == io::ErrorKind::TimedOut => return Err(error),
-            Err(_) => (Connection::to_new(&path, &family).await?, Vec::new()),
+    pub async fn open(
+        socket: &Path,
+        children: Children,
+    ) -> io::Result<(Self, OldRecords, JoinHandle<()>)> {
+        let (connection, old_records) = match Connection::to_running(socket, &children).await? {
+            Some(found) => found,
+            None => (Connection::to_new(socket, &children).await?, Vec::new()),
         };
         let (sender, inbox) = mpsc::unbounded_channel();
-        Ok((Self(sender), legacy, tokio::spawn(mirror(connection, inbox, path, family))))
+        Ok((
+            Self(sender),
+            old_records,
+            tokio::spawn(mirror(connection, inbox, socket.into(), children)),
+        ))
     }
 
     pub fn put(
@@ -66,9 +73,9 @@ impl Link {
         key: &str,
         owner: Option<Identity>,
         record: serde_json::Value,
-        kept: Option<Arc<dyn Kept>>,
+        kept: Option<Arc<dyn HasFds>>,
     ) {
-        let owner = owner.or(crate::job::anchor());
+        let owner = owner.or(crate::platform::scheduler::anchor());
         let _ = self.0.send(Step::Send((Message::Put { key: key.into(), owner, record }, kept)));
     }
 
@@ -76,7 +83,7 @@ impl Link {
         let _ = self.0.send(Step::Send((Message::Drop { key: key.into() }, None)));
     }
 
-    /// Says when all that came before would survive the daemon, and hangs up if it cannot.
+    /// Resolves once the holder has all earlier changes, and fails if it cannot get them.
     pub fn flush(&self) -> oneshot::Receiver<()> {
         let (confirm, confirmed) = oneshot::channel();
         let _ = self.0.send(Step::Confirm(confirm));
@@ -91,32 +98,61 @@ impl Link {
 }
 
 impl Connection {
-    async fn to_running(path: &Path, family: &Family) -> io::Result<(Self, Legacy)> {
-        Self::greet(connect(path)?, family).await
+    /// `None` only if no holder listens. Replacing one that lives would strand its learners.
+    async fn to_running(
+        daemon: &Path,
+        children: &Children,
+    ) -> io::Result<Option<(Self, OldRecords)>> {
+        let began = Instant::now();
+        loop {
+            let channel = match connect(&paths::holder(daemon)) {
+                Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => {
+                    return Ok(None);
+                }
+                channel => channel?,
+            };
+            match Self::greet(channel, daemon, children).await {
+                // It may be exiting, which the next connection shows.
+                Err(error) if error.kind() == UnexpectedEof && began.elapsed() < PATIENCE => {
+                    tokio::time::sleep(Duration::from_millis(10)).await
+                }
+                greeted => return greeted.map(Some),
+            }
+        }
     }
 
-    async fn to_new(path: &Path, family: &Family) -> io::Result<Self> {
-        let listener = socket()?;
+    async fn to_new(daemon: &Path, children: &Children) -> io::Result<Self> {
+        let (listener, path) = (socket()?, &paths::holder(daemon));
         unlink(path);
         with_address(path, |address| net::bind(&listener, address))?;
         net::listen(&listener, 8)?;
         let channel = connect(path)?;
-        let _claim = family.spawn("holder", None, listener, None)?;
-        Ok(Self::greet(channel, family).await?.0)
+        let _claim = children.spawn("holder", None, listener, None)?;
+        Ok(Self::greet(channel, daemon, children).await?.0)
     }
 
-    async fn greet(channel: AsyncChannel, family: &Family) -> io::Result<(Self, Legacy)> {
-        let mut legacy = Vec::new();
+    async fn greet(
+        channel: AsyncChannel,
+        daemon: &Path,
+        children: &Children,
+    ) -> io::Result<(Self, OldRecords)> {
+        let hung_up = || io::Error::new(UnexpectedEof, "the holder hung up");
+        let mut old_records = Vec::new();
         loop {
             match timeout(PATIENCE, channel.recv()).await?? {
-                Some((Message::Put { record, .. }, fds)) => legacy.push((record, fds)),
+                Some((Message::Put { record, .. }, fds)) => old_records.push((record, fds)),
                 Some((Message::Done { holder }, _)) => {
-                    return Ok((
-                        Self { channel, holder: family.claim(Process::open(holder)?) },
-                        legacy,
-                    ));
+                    crate::platform::listener::add_witness(daemon, holder);
+                    let holder =
+                        Process::open(holder).map_err(|error| {
+                            match Errno::from_io_error(&error) {
+                                Some(Errno::SRCH) => hung_up(),
+                                _ => error,
+                            }
+                        })?;
+                    return Ok((Self { channel, holder: children.claim(holder) }, old_records));
                 }
-                _ => return Err(io::Error::other("the holder hung up")),
+                _ => return Err(hung_up()),
             }
         }
     }
@@ -127,7 +163,7 @@ impl Connection {
         let is_sent =
             matches!(timeout(PATIENCE, self.channel.send(message, &fds)).await, Ok(Ok(())));
         if !is_sent {
-            // It now lacks a record. Its replacement is sent them all.
+            // The holder now lacks a record. Kill it, since its replacement is sent them all.
             self.holder.process.kill();
         }
         is_sent
@@ -156,14 +192,14 @@ fn connect(path: &Path) -> io::Result<AsyncChannel> {
 async fn mirror(
     mut connection: Connection,
     mut inbox: mpsc::UnboundedReceiver<Step>,
-    path: PathBuf,
-    family: Family,
+    daemon: PathBuf,
+    children: Children,
 ) {
     let mut entries = BTreeMap::<String, Entry>::new();
     // Whether the holder has every record, and who waits to hear that it does.
-    let (mut is_whole, mut waiting) = (true, Vec::<oneshot::Sender<()>>::new());
+    let (mut has_all, mut waiting) = (true, Vec::<oneshot::Sender<()>>::new());
     loop {
-        if is_whole {
+        if has_all {
             waiting.drain(..).for_each(|confirm| confirm.send(()).unwrap_or(()));
         }
         let step = tokio::select! {
@@ -171,11 +207,11 @@ async fn mirror(
             step = inbox.recv() => step,
             () = connection.holder.process.exited() => {
                 tracing::warn!("the holder died; starting another");
-                is_whole = Connection::to_new(&path, &family).await.map(|new| connection = new).is_ok();
+                has_all = Connection::to_new(&daemon, &children).await.map(|new| connection = new).is_ok();
                 for entry in entries.values() {
-                    is_whole = is_whole && connection.send(entry).await;
+                    has_all = has_all && connection.send(entry).await;
                 }
-                if !is_whole {
+                if !has_all {
                     waiting.clear();
                     tokio::time::sleep(Duration::from_secs(1)).await;
                 }
@@ -190,16 +226,16 @@ async fn mirror(
             }
             Some(Step::Leave) | None => return,
         };
-        is_whole &= connection.send(&entry).await;
+        has_all &= connection.send(&entry).await;
         match &entry.0 {
             Message::Put { key, .. } => drop(entries.insert(key.clone(), entry)),
             Message::Drop { key } => {
                 if let Some((_, Some(kept))) = entries.remove(key) {
-                    crate::close_in_background(kept);
+                    crate::base::close_in_background(kept);
                 }
             }
             Message::Quit | Message::Done { .. } => {
-                unlink(&path);
+                unlink(&paths::holder(&daemon));
                 let _ = timeout(PATIENCE, connection.holder.process.exited()).await;
                 return;
             }

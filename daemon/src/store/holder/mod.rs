@@ -1,5 +1,4 @@
-//! The holder: a small process that keeps the daemon's records and descriptors, so that handles
-//! and workers survive the daemon and the next one can adopt them.
+//! The holder: a small process that keeps the daemon's records and descriptors for the next daemon.
 //!
 //! It understands nothing of what it keeps, so a holder of one release serves a daemon of another.
 
@@ -15,13 +14,14 @@ use gpud_wire::Identity;
 use rustix::net::SocketAddrUnix;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use link::{Kept, Link};
+pub(crate) use link::{HasFds, Link};
 pub use process::run;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 enum Message {
-    /// Either way: a record, with its descriptors. With no daemon, it is dropped when `owner` exits.
+    /// In both directions: a record, with its descriptors. While no daemon runs, the holder drops
+    /// it when `owner` exits.
     Put { key: String, owner: Option<Identity>, record: serde_json::Value },
     /// To the holder.
     Drop { key: String },

@@ -1,4 +1,4 @@
-//! `gpud holder`, whose standard input is its listening socket.
+//! The holder's own process, `gpud holder`. Its standard input is its listening socket.
 
 use std::collections::BTreeMap;
 use std::io;

@@ -1,4 +1,4 @@
-//! What each user has held, over time.
+//! Keeps a history of the memory that each user has held, for `gpud usage`.
 //!
 //! `sample` measures, `rows` does the sums and `store` keeps them. The disk is touched only off the
 //! main thread, and its failure costs nothing but the history.
@@ -18,15 +18,15 @@ use gpud_proto::{Fault, v1 as pb};
 use gpud_wire::paths;
 use tokio::sync::watch;
 
+use crate::base::lock;
 use crate::config::{self, Config};
-use crate::lock;
 use rows::{Row, Totals};
 pub use sample::{holds_memory, is_on_cpu, record, reserved};
 use store::Store;
 
 /// Where the system daemon keeps its history.
 pub const SYSTEM_DIRECTORY: &str = "/var/lib/gpud-supervisor/usage";
-/// How many rows wait in memory for a disk that takes none.
+/// How many rows are kept in memory while writes to the disk fail.
 const MOST_UNWRITTEN: usize = 10_000;
 const DISK_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -50,7 +50,8 @@ pub fn user_directory() -> Option<PathBuf> {
     Some(config::xdg("XDG_STATE_HOME", ".local/state")?.join("gpud-supervisor/usage"))
 }
 
-/// Only an installed daemon has a lasting place. Any other leaves nothing outside its own folder.
+/// An installed daemon keeps its history in a permanent place. Any other keeps it beside its
+/// socket.
 pub fn default_directory(socket: &Path, from_systemd: bool) -> PathBuf {
     let lasting = match socket == Path::new(paths::SYSTEM_SOCKET) {
         true => Some(SYSTEM_DIRECTORY.into()),
@@ -76,12 +77,18 @@ impl History {
             let hint = "set enabled = true under [usage] in its config";
             return Err(Fault::precondition("this daemon keeps no usage history", hint));
         }
-        let mut totals = Totals::over(request, crate::now())?;
+        let mut totals = Totals::over(request, crate::base::now())?;
         let fresh = self.fresh.clone();
         let report = self.with_disk(move |store, disk| {
             lock(&fresh).iter().chain(&disk.unwritten).for_each(|row| totals.add(row));
             store.read(&mut totals)?;
-            Ok(totals.finish())
+            let mut usage = totals.finish();
+            // Here, off the main thread, since a lookup can wait for a directory server.
+            usage
+                .users
+                .iter_mut()
+                .for_each(|user| user.name = crate::platform::users::name(user.uid));
+            Ok(usage)
         });
         report.await.map_err(|error| {
             let directory = self.store().directory;
@@ -131,7 +138,8 @@ impl History {
         Store { directory: directory.unwrap_or_else(|| self.default_directory.clone()), max_bytes }
     }
 
-    /// One at a time, so that a hung disk or a flood of reports takes only one thread.
+    /// Runs disk work off the main thread, one piece at a time, so that a hung disk or a flood of
+    /// reports takes only one thread.
     async fn with_disk<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Store, &mut Disk) -> io::Result<T> + Send + 'static,

@@ -1,4 +1,4 @@
-//! A stretch of one user's time, and sums of such stretches.
+//! Sums rows of usage. A row is what one user held during one stretch of time.
 
 use std::collections::BTreeMap;
 
@@ -72,11 +72,11 @@ impl Totals {
         }
     }
 
-    /// It looks up names, which can wait for a directory server.
+    /// The sums, without users' names.
     pub fn finish(self) -> pb::Usage {
         let line = |(uid, sum): (u32, Row)| pb::UserUsage {
             uid,
-            name: crate::user_name(uid),
+            name: None,
             gpu_gib_hours: sum.gpu / HOUR,
             idle_gpu_gib_hours: sum.idle_gpu / HOUR,
             cpu_gib_hours: sum.cpu / HOUR,

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use super::History;
 use super::rows::Row;
 use crate::devices::Survey;
-use crate::supervisor::{Load, Remote};
+use crate::supervisor::{Load, SupervisorHandle};
 use crate::workers::Context;
 
 const STEP: Duration = Duration::from_secs(1);
@@ -21,7 +21,7 @@ const WRITE_EVERY: Duration = Duration::from_secs(60);
 const HOST_EVERY: Duration = Duration::from_secs(15);
 const GIB: f64 = (1_u64 << 30) as f64;
 
-/// A learner's last known use. It stands while the driver gives no new figure.
+/// A learner's last known use, which is charged until there is a new figure.
 struct Gauge {
     bytes: u64,
     first_seen: Instant,
@@ -31,7 +31,7 @@ struct Gauge {
 pub async fn record(
     history: History,
     context: Arc<Context>,
-    supervisor: Remote,
+    supervisor: SupervisorHandle,
     mut load: watch::Receiver<Load>,
 ) -> Result<(), Fault> {
     while load.wait_for(|load| *load == Load::Learners).await.is_ok() {
@@ -44,7 +44,7 @@ pub async fn record(
                 false => Vec::new(),
             };
             let seconds = std::mem::replace(&mut charged, Instant::now()).elapsed().as_secs_f64();
-            let (end, survey) = (crate::now(), context.monitor.latest());
+            let (end, survey) = (crate::base::now(), context.monitor.latest());
             history.add(learners.iter().filter_map(|each| charge(each, &survey, end, seconds)));
 
             let is_last = *load.borrow() != Load::Learners;
@@ -64,22 +64,22 @@ pub async fn record(
 /// It asks nothing of the driver: the supervisor's own tick reads the GPUs that have learners.
 async fn measure(
     context: &Context,
-    supervisor: &Remote,
+    supervisor: &SupervisorHandle,
     gauges: &mut BTreeMap<String, Gauge>,
 ) -> Result<Vec<pb::Learner>, Fault> {
     let now = Instant::now();
     let fresh: BTreeSet<_> =
         gauges.iter().filter(|(_, gauge)| gauge.due > now).map(|(id, _)| id.clone()).collect();
-    let (mut learners, sightings) = (supervisor.ask(move |supervisor| {
+    let (mut learners, with_workers) = (supervisor.ask(move |supervisor| {
         let learners = supervisor.ledger.learners();
         let due = learners.iter().filter(|learner| !fresh.contains(&learner.id));
-        let sightings = due.map(|learner| supervisor.sighting(learner.clone())).collect();
-        Ok((learners, sightings))
+        let with_workers = due.map(|learner| supervisor.with_worker(learner.clone())).collect();
+        Ok((learners, with_workers))
     }))
     .await?;
     let holders: BTreeSet<_> = learners.iter().filter(|l| holds_memory(l)).map(|l| &l.id).collect();
     gauges.retain(|id, _| holders.contains(id));
-    for learner in context.measure(sightings, now.checked_sub(5 * STEP).unwrap_or(now)).await {
+    for learner in context.measure(with_workers, now.checked_sub(5 * STEP).unwrap_or(now)).await {
         let new = Gauge { bytes: 0, first_seen: now, due: now };
         let gauge = gauges.entry(learner.id.clone()).or_insert(new);
         gauge.bytes = learner.used_bytes.unwrap_or(gauge.bytes);
@@ -102,7 +102,7 @@ pub fn is_on_cpu(learner: &pb::Learner) -> bool {
     learner.devices.iter().all(|device| device.id == CPU)
 }
 
-/// What it keeps from others on one of its devices, whether or not it uses it.
+/// The memory that a learner keeps from others on one device, whether or not it uses it.
 pub fn reserved(learner: &pb::Learner, device: &pb::Assignment, capacity: Option<u64>) -> u64 {
     capacity.filter(|_| learner.exclusive && device.id != CPU).or(device.limit_bytes).unwrap_or(0)
 }

@@ -1,4 +1,4 @@
-//! The history on disk: a file for each UTC day, with a JSON object on each line.
+//! Reads and writes the usage history: a file for each UTC day, with a JSON object on each line.
 //!
 //! Every line stands alone and carries its format, so a torn one costs only itself.
 
@@ -13,7 +13,7 @@ use jiff::{Timestamp, tz::Offset};
 use serde::{Deserialize, Serialize};
 
 use super::rows::{self, FORMAT, Row, Totals};
-use crate::trust;
+use crate::platform::trust;
 
 const DAY: f64 = 86_400.0;
 
@@ -124,7 +124,8 @@ impl Store {
         }
     }
 
-    /// Gives up detail before it gives up days.
+    /// Keeps the history under its size: first by merging rows by the hour, then by deleting the
+    /// oldest days.
     fn trim(&self) -> io::Result<()> {
         let days = self.days()?;
         let size = |day: &Date| fs::metadata(self.path(*day)).map_or(0, |meta| meta.len());

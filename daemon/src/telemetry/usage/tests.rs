@@ -1,3 +1,5 @@
+//! Tests of the usage history's files, and of what a learner is charged.
+
 use std::fs;
 use std::path::Path;
 use std::time::Instant;
@@ -90,6 +92,9 @@ fn a_learner_is_charged_for_what_it_keeps_from_others() {
         taken: Instant::now(),
         memory,
         is_integrated: false,
+        is_numa_node: false,
+        has_display: false,
+        is_single_process: false,
         is_steady: true,
         clients: None,
     });

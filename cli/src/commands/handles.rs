@@ -1,0 +1,45 @@
+//! The commands on handles: `put`, `get`, `rm` and `handles`.
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use gpud_client::{Client, Fault, Target};
+
+use crate::context::files::{Destination, announce, upload};
+use crate::output::render::{self, say};
+
+pub async fn put(target: &Target, file: &Path, json: bool) -> Result<ExitCode, Fault> {
+    let session = Client::connect(target).await?.kept_session().await?;
+    Ok(announce(&upload(&session, file).await?, json))
+}
+
+pub async fn get(target: &Target, id: &str, output: &Path, json: bool) -> Result<ExitCode, Fault> {
+    let destination = Destination::at(output, json)?;
+    destination.deliver(&Client::connect(target).await?.find_handle(id).await?, json).await
+}
+
+pub async fn remove(target: &Target, ids: &[String], json: bool) -> Result<ExitCode, Fault> {
+    let client = Client::connect(target).await?;
+    // All are found first, so that a mistyped id removes nothing.
+    let handles = ids.iter().map(|id| client.find_handle(id));
+    let mut removed = Vec::new();
+    for handle in futures_util::future::try_join_all(handles).await? {
+        removed.push(handle.info().clone());
+        handle.release().await?;
+    }
+    let line = |handle: &gpud_client::v1::Handle| {
+        say(format!("removed {} ({})", handle.id, render::bytes(Some(handle.nbytes))))
+    };
+    if json {
+        say(render::json(&removed))
+    } else {
+        removed.iter().for_each(line)
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub async fn list(target: &Target, json: bool) -> Result<ExitCode, Fault> {
+    let status = Client::connect(target).await?.status().await?;
+    say(if json { render::json(&status.handles) } else { render::handles(&status) });
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,15 @@
+//! The commands. None imports another; what two of them need is in `context`.
+
+pub mod batch_size;
+pub mod config;
+pub mod create;
+pub mod daemon;
+pub mod doctor;
+pub mod handles;
+pub mod install;
+pub mod learners;
+pub mod model;
+pub mod run;
+pub mod serve;
+pub mod top;
+pub mod usage;

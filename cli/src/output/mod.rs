@@ -1,0 +1,4 @@
+//! Turns results, errors and progress into text.
+
+pub mod progress;
+pub mod render;

@@ -1,0 +1,7 @@
+//! Answers clients: gRPC calls, requests that pass descriptors, and scrapes of the metrics.
+
+pub mod connections;
+mod descriptors;
+mod metering;
+pub mod metrics;
+pub mod service;

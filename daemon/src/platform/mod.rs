@@ -1,0 +1,7 @@
+//! The host: sockets, file ownership, user names, systemd and the job scheduler.
+
+pub(crate) mod listener;
+pub(crate) mod scheduler;
+pub mod systemd;
+pub mod trust;
+pub mod users;
