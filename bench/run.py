@@ -68,6 +68,8 @@ def main() -> int:
     wanted = {row for name in arguments.only or ROWS for row in GROUPS.get(name, [name])}
     lines, notes, failed = [], [f"Ray is left out: {no_ray}."] * bool(no_ray), []
     with sandbox.private_daemon() as folder, Rig(folder, arguments, not no_ray) as rig:
+        # As in a user's script, where gpud searches what `__main__` has imported for patches.
+        globals()["torch"] = importlib.import_module("torch")
         for name in (name for name in ROWS if name in wanted):
             print(f"measuring {name}", file=sys.stderr)
             module, _, function = ROWS[name].partition(".")

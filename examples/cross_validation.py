@@ -49,8 +49,8 @@ def main() -> None:
     accuracies, receipts = [], []
     folds = StratifiedKFold(5, shuffle=True, random_state=0).split(digits.data, digits.target)
     for fold, (train, test) in enumerate(folds, 1):
-        print(f"fold {fold}")
         learn = gpud.learner(Trainer, data, torch.tensor(train))
+        print(f"fold {fold}, on {learn.device}")
         learn.fit(epochs=5)
         accuracies.append((learn.predict(images[test]) == labels[test]).float().mean().item())
         receipts.append(learn.destroy())

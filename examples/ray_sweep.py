@@ -20,7 +20,7 @@ def trial(rate: float) -> tuple[float, str]:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    return loss.item(), os.environ["CUDA_VISIBLE_DEVICES"] or "cpu"
+    return loss.item(), os.environ["GPUD_GPUS"] or "cpu"
 
 
 # Ray ends a GPU task's process after each call, to free its memory. gpud has done that already, so

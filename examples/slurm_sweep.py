@@ -19,7 +19,7 @@ def trial(rate: float) -> tuple[float, str]:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    return loss.item(), os.environ["CUDA_VISIBLE_DEVICES"] or "cpu"
+    return loss.item(), os.environ["GPUD_GPUS"] or "cpu"
 
 
 if __name__ == "__main__":

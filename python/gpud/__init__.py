@@ -25,8 +25,6 @@ from gpud._client.api import (
 from gpud._client.executor import Executor
 from gpud._client.handle import Handle
 from gpud._client.isolated import Isolated, isolated
-from gpud._client.proxy import Proxy
-from gpud._client.receipt import DeviceReceipt, Receipt
 from gpud._client.status import (
     Device,
     HandleInfo,
@@ -36,7 +34,8 @@ from gpud._client.status import (
     UnmanagedProcess,
     Wait,
 )
-from gpud._errors import (
+from gpud._remote.proxy import Proxy
+from gpud._system.errors import (
     DaemonError,
     Error,
     HandleReleased,
@@ -51,15 +50,16 @@ from gpud._errors import (
     TransferError,
     WorkerDied,
 )
-from gpud._errors import Warning as Warning  # a star import must not hide the built-in
+from gpud._system.errors import Warning as Warning  # a star import must not hide the built-in
+from gpud._system.receipt import DeviceReceipt, Receipt
 from gpud._version import __version__
 
 #: Imported on first use, which keeps `import gpud` short.
-_LATE = dict.fromkeys(("MemoryReport", "memory", "predict"), "gpud._memory.api")
+_LATE = dict.fromkeys(("MemoryReport", "memory", "predict"), "gpud._client.memory")
 _LATE |= dict.fromkeys(("Estimate", "estimate", "max_batch_size"), "gpud._sizing.api")
 
 if TYPE_CHECKING:
-    from gpud._memory.api import MemoryReport, memory, predict
+    from gpud._client.memory import MemoryReport, memory, predict
     from gpud._sizing.api import Estimate, estimate, max_batch_size
 else:
 
@@ -124,6 +124,6 @@ __all__ = [
 
 def load_ipython_extension(shell: object) -> None:
     """What `%load_ext gpud` calls."""
-    from gpud._client import magic
+    from gpud._notebook import magic
 
     magic.load_ipython_extension(shell)

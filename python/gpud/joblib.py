@@ -38,12 +38,14 @@ class Backend(_Base):  # type: ignore[misc]
         self._options = Options(None, device, gpus, None, memory, exclusive, queue_timeout).given
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
-        # Told of one job, joblib would run the tasks in this process. The executor is the limit.
+        # With one job, joblib would run the tasks in this process. The executor is the real limit.
         return max(2, n_jobs or 0)
 
     def configure(self, n_jobs: int | None = 1, parallel: object = None, **options: object) -> int:
         self.parallel = parallel
-        self._workers = n_jobs if n_jobs is not None and n_jobs > 0 else default_workers()
+        if n_jobs is None or n_jobs < 1:
+            n_jobs = default_workers(self._options["device"], self._options["gpus"])
+        self._workers = n_jobs
         self._executor = Executor(self._workers, **self._options)
         return self.effective_n_jobs(self._workers)
 
@@ -55,7 +57,7 @@ class Backend(_Base):  # type: ignore[misc]
             future.add_done_callback(callback)
         return future
 
-    #: Its name before joblib 1.5.
+    #: The name of `submit` before joblib 1.5.
     apply_async = submit
 
     def retrieve_result_callback(self, future: Future[Any]) -> Any:

@@ -1,21 +1,20 @@
-"""What gpud knows about each library. An adapter is loaded only once its library has been."""
+"""Holds one adapter for each library that gpud knows, loaded only after that library is."""
 
 from __future__ import annotations
 
 import gc
 import importlib
+import operator
 import sys
 import weakref
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
-if TYPE_CHECKING:
-    from gpud._wire.pickling import Pickler
-    from gpud._wire.randomness import Generator
+from gpud._adapters.protocols import Generator, Pickler
 
 #: For each top-level package, the module here whose `ADAPTER` knows it.
 _MODULES = {
-    "torch": "torch",
+    "torch": "torch.adapter",
     "numpy": "numpy",
     "jax": "arrays",
     "jaxlib": "arrays",
@@ -32,13 +31,18 @@ _MODULES = {
 
 
 class Recipe:
-    """Pickles as the given reduction."""
+    """An object that pickles as the given `__reduce__` value."""
 
     def __init__(self, *reduced: Any) -> None:
         self.reduced = reduced
 
     def __reduce__(self) -> Any:
         return self.reduced
+
+
+def same(value: object) -> object:
+    """Returns its argument. `__reduce__` must name a function even if there is nothing to build."""
+    return value
 
 
 class Adapter:
@@ -54,15 +58,19 @@ class Adapter:
         return False
 
     def elements(self, obj: Any) -> list[Any] | None:
-        """The list inside one of the library's containers, which go element by element."""
+        """The list inside a library's container, whose elements are each copied or proxied."""
         return None
 
     def fingerprint(self, obj: Any, modes: bool) -> tuple[object, bool] | None:
-        """Something that differs once `obj` has changed, and whether it always does."""
+        """A value that changes when `obj` does, and whether it catches every change."""
+        return None
+
+    def sample(self, obj: Any) -> tuple[object, ...] | None:
+        """What a checksum reads of `obj`, if that is less than pickling it would."""
         return None
 
     def snapshot(self, obj: Any) -> object:
-        """For a copy of a worker's mutable data: what `edit_since` needs. None if it has none."""
+        """Records a copy of a worker's mutable data for `edit_since`. None if that is not done."""
         return None
 
     def edit_since(self, obj: Any, snapshot: Any) -> str | None:
@@ -72,16 +80,23 @@ class Adapter:
     def overwrite(self, target: Any, source: Any) -> None:
         target[...] = source
 
+    def setters(self, value: Any) -> tuple[Callable[..., None], Callable[..., None]]:
+        """What a worker runs to assign this value to an attribute, and to an item."""
+        return setattr, operator.setitem
+
     def settings(self) -> dict[str, Any]:
         """The library's global settings, which follow the caller. Read before every call."""
         return {}
 
     def apply_settings(self, changed: dict[str, Any]) -> None:
-        """In a worker."""
+        """Applies in a worker the settings that the caller has changed."""
 
     def generator(self) -> Generator | None:
         """The library's global random generator."""
         return None
+
+    def hide_gpus(self) -> None:
+        """Keeps the library off CUDA, in a client that has called `gpud.hide_gpus`."""
 
     def holds_a_context(self) -> bool:
         """Whether the library has initialised CUDA in this process."""
@@ -95,14 +110,14 @@ class Adapter:
         return None
 
     def reseed(self) -> None:
-        """In a forked worker, whose generators are copies of its siblings'."""
+        """Reseeds a forked worker, whose generators are copies of its siblings'."""
 
     def context_is_ruined(self, message: str) -> bool:
         """After an error with this text: whether the device can no longer be used."""
         return False
 
     def release_cache(self) -> None:
-        """After running out of memory."""
+        """Frees the library's cached device memory, after an out-of-memory error."""
 
 
 _by_type: weakref.WeakKeyDictionary[type, Adapter | None] = weakref.WeakKeyDictionary()
@@ -133,7 +148,7 @@ def active() -> list[Adapter]:
     """The adapters of the libraries that this process has imported."""
     global _active
     if _active[0] != len(sys.modules):
-        # Another thread may be in the middle of importing one.
+        # Another thread may be in the middle of importing one of the libraries.
         ready = {package: _is_imported(package) for package in _MODULES if package in sys.modules}
         adapters = [_load(module) for module in {_MODULES[p]: None for p in ready if ready[p]}]
         _active = (len(sys.modules) if all(ready.values()) else 0, adapters)
@@ -150,7 +165,7 @@ def for_module(module: str) -> Adapter:
 
 
 def ruin(messages: Iterable[str]) -> str | None:
-    """The first line of the first of these errors after which the device is beyond use."""
+    """The first line of the first error that has left the device unusable, if any has."""
     for message in messages:
         if any(adapter.context_is_ruined(message) for adapter in active()):
             return message.strip().partition("\n")[0]
@@ -158,7 +173,7 @@ def ruin(messages: Iterable[str]) -> str | None:
 
 
 def free_memory() -> None:
-    """After running out of it, and once the failed call's frames are gone."""
+    """Frees garbage and caches. Call it after running out of memory, once the frames are gone."""
     gc.collect()
     for adapter in active():
         adapter.release_cache()

@@ -1,14 +1,12 @@
-"""JAX and CuPy. Their arrays would claim a GPU where they are loaded, so they leave as numpy's."""
+"""Sends JAX and CuPy arrays as numpy arrays, since loading their own would claim a GPU."""
 
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpud._adapters import Adapter
-
-if TYPE_CHECKING:
-    from gpud._wire.pickling import Pickler
+from gpud._adapters.protocols import Pickler
 
 
 class DeviceArrays(Adapter):

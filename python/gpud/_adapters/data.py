@@ -1,4 +1,4 @@
-"""Libraries of tables, images and sparse matrices, whose values are returned as copies."""
+"""Has workers return tables, images and sparse matrices as copies, and not as proxies."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from gpud._adapters import Adapter
 
-#: A larger table would slow every call for as long as the user holds it.
+#: Edits to a larger table are not tracked: comparing it would slow every call while it is held.
 _MOST_CELLS = 1_000_000
 _NAMES = {
     *("NDFrame", "Index", "ExtensionArray", "ExtensionDtype", "Interval", "Period", "NAType"),

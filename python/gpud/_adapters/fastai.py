@@ -1,15 +1,13 @@
-"""fastai and fastcore: `L`, `defaults`, and data loaders that were built without a GPU in sight."""
+"""Adapts fastai and fastcore: `L` lists, `defaults`, and data loaders that have no device."""
 
 from __future__ import annotations
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpud._adapters import Adapter
-
-if TYPE_CHECKING:
-    from gpud._wire.pickling import Pickler
+from gpud._adapters.protocols import Pickler
 
 
 def _is_exactly(obj: object, module: str, name: str) -> bool:
@@ -20,7 +18,7 @@ class Fastai(Adapter):
     module = "fastcore.basics"
 
     def elements(self, obj: Any) -> list[Any] | None:
-        # Its subclasses, such as TfmdLists, are whole data sets.
+        # Only `L` itself: its subclasses, such as TfmdLists, are whole data sets.
         if _is_exactly(obj, "fastcore.foundation", "L") and isinstance(obj.items, list):
             return obj.items
         return None
@@ -28,7 +26,8 @@ class Fastai(Adapter):
     def reduce(self, obj: Any, pickler: Pickler) -> Any:
         loaders = getattr(sys.modules.get("fastai.data.core"), "DataLoaders", None)
         is_hidden = pickler.keep_devices and "GPUD_VISIBLE_DEVICES" in os.environ
-        if is_hidden and loaders is not None and isinstance(obj, loaders):
+        is_loaders = is_hidden and loaders is not None and isinstance(obj, loaders)
+        if is_loaders and getattr(obj, "device", None) is None:
             return *object.__reduce_ex__(obj, 2)[:3], None, None, _fill_and_place
         return NotImplemented
 
@@ -45,7 +44,7 @@ class Fastai(Adapter):
 
 
 def _fill_and_place(loaders: Any, state: dict[str, Any]) -> None:
-    """They would have been on the GPU, had the notebook been allowed to see it."""
+    """Restores the loaders and moves them to the worker's GPU, as `gpud.hide_gpus` promises."""
     vars(loaders).update(state)
     device = sys.modules["fastai.torch_core"].default_device()
     if device.type != "cpu":

@@ -1,4 +1,4 @@
-"""matplotlib: a worker's figures have the caller's style."""
+"""Gives a worker the caller's matplotlib settings, so that its figures have the same style."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gpud._adapters import Adapter
 
 class Matplotlib(Adapter):
     module = "matplotlib"
-    #: All of rcParams when it last differed, and the settings among that.
+    #: A copy of rcParams from its last change, and the part of that copy that workers get.
     _read: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
 
     def settings(self) -> dict[str, Any]:
@@ -18,7 +18,7 @@ class Matplotlib(Adapter):
         params, (before, settings) = sys.modules["matplotlib"].rcParams, self._read
         try:
             is_same = dict.__eq__(params, before) is True
-        except ValueError:  # an array has no single truth
+        except ValueError:  # comparing arrays gives no single bool
             is_same = False
         if not is_same:
             now = dict(dict.items(params))
@@ -30,7 +30,7 @@ class Matplotlib(Adapter):
         matplotlib = sys.modules["matplotlib"]
         backend = dict.get(matplotlib.rcParams, "backend")
         if changed.get("interactive") and "inline" in str(backend):
-            # It has started in the caller. Starting sets a style, which must not undo the caller's.
+            # Start the inline backend first, since it sets a style that would undo the caller's.
             __import__("matplotlib.pyplot").pyplot.switch_backend(backend)
         dict.update(matplotlib.rcParams, changed)
 

@@ -1,21 +1,18 @@
-"""numpy: its arrays, its error settings and its global random generator."""
+"""Adapts numpy: its arrays, its error settings and its global random generator."""
 
 from __future__ import annotations
 
 import pickle
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from gpud._adapters import Adapter, numpy_arrays
-from gpud._wire import memory
+from gpud._adapters.protocols import Pickler
+from gpud._system import memory
 
-if TYPE_CHECKING:
-    from gpud._wire.pickling import Pickler
-
-
-#: A larger array is not compared with itself before each call.
+#: A larger copy is made read-only, since checking it for edits before each call is too slow.
 _COMPARED_BYTES = 1 << 20
 
 
@@ -30,7 +27,7 @@ class _Generator:
         shared, fields, bits, words = self._views
         if shared is None or shared._bit_generator is not bits:
             shared = np.random.mtrand._rand
-            # They hold the second of a pair of normal numbers, which is drawn without any bits.
+            # The fields cache the second of a pair of normal numbers, which uses no new bits.
             fields, bits = memory.fields_of(shared, np.random.RandomState), shared._bit_generator
             is_twister = type(bits) is np.random.MT19937
             words = memory.view(bits.ctypes.state_address, 625 * 4, bits) if is_twister else None
@@ -66,7 +63,7 @@ class Numpy(Adapter):
         return issubclass(cls, np.ndarray | np.generic | np.dtype)
 
     def reduce(self, obj: Any, pickler: Pickler) -> Any:
-        return numpy_arrays.reduce(obj)
+        return numpy_arrays.reduce(obj, pickler)
 
     def fingerprint(self, obj: Any, modes: bool) -> tuple[object, bool] | None:
         if not isinstance(obj, np.ndarray):

@@ -1,14 +1,12 @@
-"""Optuna: a trial stays with its study. A copy would record its suggestions where no one looks."""
+"""Passes an Optuna trial by reference, since a copy's suggestions would never reach the study."""
 
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpud._adapters import Adapter
-
-if TYPE_CHECKING:
-    from gpud._wire.pickling import Pickler
+from gpud._adapters.protocols import Pickler
 
 
 class Optuna(Adapter):

@@ -1,1 +1,1 @@
-"""The side that runs in the process of the user."""
+"""Implements the public API, in the user's process: sessions, learners, handles and sweeps."""

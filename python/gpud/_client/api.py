@@ -1,4 +1,4 @@
-"""The functions that users call."""
+"""Defines the public functions for learners and handles, such as `learner` and `share`."""
 
 from __future__ import annotations
 
@@ -8,21 +8,23 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast, overload
 
 from gpud import _adapters
-from gpud._client import handle, session, surroundings
-from gpud._client.context import Context
+from gpud._client import handle, session
 from gpud._client.handle import Handle
 from gpud._client.launch import Launch
 from gpud._client.learner import Learner
 from gpud._client.options import Duration, Options, Size, device_text
-from gpud._client.proxy import LearnerProxy, Proxy, State
-from gpud._client.receipt import Receipt
 from gpud._client.request import label_of
 from gpud._client.status import LearnerInfo, Status, parse_learner, parse_status
-from gpud._errors import InvalidRequest, NoSuchLearner, TransferError
-from gpud._wire import diagnosis
-from gpud._wire.datagrams import Fd
-from gpud._wire.pickling import Pickler
-from gpud._wire.protocols import is_factory, not_a_factory
+from gpud._mirror import environment
+from gpud._mirror.context import Context
+from gpud._pickling import diagnosis
+from gpud._pickling.pickling import Pickler
+from gpud._remote.protocols import is_factory, not_a_factory
+from gpud._remote.proxy import LearnerProxy, Proxy
+from gpud._system import grant, import_hooks
+from gpud._system.datagrams import Fd
+from gpud._system.errors import InvalidRequest, NoSuchLearner, TransferError
+from gpud._system.receipt import Receipt
 
 T = TypeVar("T")
 
@@ -73,7 +75,10 @@ def learner(
 
 
 def attach(name: str) -> LearnerProxy:
-    """The learner with this name: one of this session's, or one that was made with `keep=True`."""
+    """The learner with this name: one of this session's, or one that was made with `keep=True`.
+
+    An id reaches any learner of yours, and does not keep it alive.
+    """
     proxy = _named.get(name)
     if proxy is None or info(proxy).state == "ended":
         try:
@@ -103,24 +108,30 @@ class _Ref:
 def hide_gpus() -> None:
     """Keeps this process off CUDA, while its workers still get their GPUs. Call it first of all.
 
-    fastai data loaders that are built here afterwards move to the GPU when they reach a worker.
+    torch still reports a GPU here. A tensor that is moved to it stays on the host, and goes to the
+    GPU when it reaches a worker.
     """
+    # A module that begins with this call is imported in workers too.
+    if grant.is_in_a_learner():
+        return
     if any(adapter.holds_a_context() for adapter in _adapters.active()):
         hint = "restart, and call gpud.hide_gpus() before anything uses the GPU"
         raise InvalidRequest("this process has already initialised CUDA", hint)
-    os.environ.setdefault(
-        surroundings.HIDDEN, os.environ.get("CUDA_VISIBLE_DEVICES", surroundings.ALL)
-    )
+    os.environ[environment.HIDDEN] = environment.visible_gpus(os.environ)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import_hooks.when_imported(
+        "torch", lambda: _adapters.for_module("torch").hide_gpus(), hide_gpus
+    )
 
 
-def _state(proxy: object, function: str) -> State:
+def target_of(proxy: object, function: str) -> tuple[Learner, int]:
+    """A proxy's learner, and its object's key there."""
     if not isinstance(proxy, Proxy):
         raise InvalidRequest(
             f"gpud.{function} takes a proxy, and this {type(proxy).__name__} is a local object",
             "pass what gpud.learner returned, or an object reached through it",
         )
-    return proxy._gpud_state
+    return cast(Learner, proxy._gpud_state.peer), proxy._gpud_state.key
 
 
 def destroy(learner: Proxy) -> Receipt:
@@ -129,7 +140,7 @@ def destroy(learner: Proxy) -> Receipt:
     It works in every state, from any thread, and through any of the learner's proxies. A second
     destroy returns the same receipt.
     """
-    return _state(learner, "destroy").learner.destroy()
+    return target_of(learner, "destroy")[0].destroy()
 
 
 def park(learner: Proxy) -> Receipt:
@@ -139,12 +150,12 @@ def park(learner: Proxy) -> Receipt:
     its proxies and its `%%gpud` cells do not reach is gone. If it cannot be copied, it stays as it
     was.
     """
-    return _state(learner, "park").learner.park()
+    return target_of(learner, "park")[0].park()
 
 
 def move(learner: Proxy, device: object) -> Receipt:
     """Parks a learner and brings it back on `device`. Returns what leaving the old one freed."""
-    own = _state(learner, "move").learner
+    own = target_of(learner, "move")[0]
     if device is None:
         raise InvalidRequest("gpud.move needs a device", 'give one such as "cuda:1" or "cpu"')
     receipt = own.park(device_text(device))
@@ -154,14 +165,14 @@ def move(learner: Proxy, device: object) -> Receipt:
 
 def apply(proxy: Proxy, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs `fn(obj, *args, **kwargs)` in the worker, where `obj` is what `proxy` stands for."""
-    state = _state(proxy, "apply")
-    return state.learner.call("apply", state.key, fn, args, kwargs)
+    own, key = target_of(proxy, "apply")
+    return own.call("apply", key, fn, args, kwargs)
 
 
 def fetch(proxy: Proxy) -> Any:
     """A copy of a worker's object in this process, with every tensor on the CPU."""
-    state = _state(proxy, "fetch")
-    return state.learner.call("fetch", state.key)
+    own, key = target_of(proxy, "fetch")
+    return own.call("fetch", key)
 
 
 @overload
@@ -176,10 +187,10 @@ def share(value: object) -> Handle[Any]:
     if isinstance(value, Handle):
         return value
     if isinstance(value, Proxy):
-        state = value._gpud_state
-        memfd = state.learner.call_unloaded("share", state.key)
+        own, key = target_of(value, "share")
+        memfd = own.call_unloaded("share", key)
         assert isinstance(memfd, Fd)
-        return handle.store(memfd, state.type_name)
+        return handle.store(memfd, value._gpud_state.type_name)
     hint = "share only the data, and create that part inside the worker"
     pickler = diagnosis.pickle_or_explain(value, Pickler, lambda: [("value", value)], hint)
     return handle.store(pickler.parts.write_memfd(), label_of(value), pickler.handles)
@@ -187,7 +198,7 @@ def share(value: object) -> Handle[Any]:
 
 def info(learner: Proxy) -> LearnerInfo:
     """A learner's id, name, process, state, devices and memory. It never waits for a call."""
-    return parse_learner(_state(learner, "info").learner.describe())
+    return parse_learner(target_of(learner, "info")[0].describe())
 
 
 def status() -> Status:

@@ -6,16 +6,17 @@ import os
 import sysconfig
 from pathlib import Path
 
-from gpud._errors import DaemonError
+from gpud._system.errors import DaemonError
+from gpud._system.origins import SITE_FOLDERS
 
 
 def find_binary() -> str:
-    """PATH is not searched: an unrelated GPU monitor installs a command of the same name."""
+    """The binary's path. PATH is not searched: an unrelated GPU monitor has the same name."""
     if chosen := os.environ.get("GPUD_BINARY"):
         return chosen
     site = Path(__file__).parents[2]
     # In a prefix (a virtualenv, or ~/.local), after `pip install --target`, or as an editable.
-    prefix = [site.parents[2] / "bin"] if site.name.endswith("-packages") else []
+    prefix = [site.parents[2] / "bin"] if site.name in SITE_FOLDERS else []
     for directory in (*prefix, site / "bin", Path(sysconfig.get_path("scripts"))):
         if os.access(directory / "gpud", os.X_OK):
             return str(directory / "gpud")

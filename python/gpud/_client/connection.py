@@ -1,4 +1,4 @@
-"""The socket to one worker: calls, their output, and the Ctrl-C rule."""
+"""Talks to one worker over its socket: sends calls, shows their output, and passes on Ctrl-C."""
 
 from __future__ import annotations
 
@@ -16,29 +16,35 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from gpud._client.handle import Handles
-from gpud._errors import Error, HandleReleased
-from gpud._wire import channel, datagrams, frames, greeting, payload
-from gpud._wire.datagrams import Fd
+from gpud._system import datagrams
+from gpud._system.datagrams import Fd
+from gpud._system.errors import Error, HandleReleased
+from gpud._wire import channel, frames, greeting, payload
 from gpud._wire.frames import Frame
 from gpud._wire.payload import Payload
 
 if TYPE_CHECKING:
-    from gpud._client.proxy import Lease
+    from gpud._remote.proxy import Lease
 
 
 class HungUp(Exception):
     """The worker has gone. The daemon knows why."""
 
 
-class Line:
-    def __init__(self, sock: socket.socket) -> None:
+class OtherRelease(Exception):
+    """The worker runs another release of gpud, and has been sent no call."""
+
+
+class Connection:
+    def __init__(self, sock: socket.socket, is_new: bool) -> None:
+        """A worker that is not new may run an older release, which is checked before a call."""
         #: Held by whoever reads the socket: a calling thread, or the one that prints idle output.
         self.lock = threading.RLock()
         self.in_call = False
         #: Takes the frames that are neither output nor replies. It must not keep the learner alive.
         self.on_frame: Callable[[Frame], None] = lambda frame: None
-        #: Housekeeping for when there is no call. It returns whether to go on with it.
-        self.chore: Callable[[], bool] | None = None
+        #: Housekeeping to run between calls. It returns whether it should run again.
+        self.idle_task: Callable[[], bool] | None = None
         self._number = 0
         self._released: list[tuple[int, int]] = []
         #: Replies to abandoned calls. The proxies in them must still be released.
@@ -49,7 +55,7 @@ class Line:
         #: Whether a call may be made: the socket is open, and its worker knows this client.
         self.is_ready = False
         self._greet(sock, None)
-        self.is_ready = True
+        self.is_ready = is_new
 
     def _greet(self, sock: socket.socket, leases: dict[int, int] | None) -> None:
         datagrams.wake_for_signals(sock)
@@ -57,11 +63,11 @@ class Line:
         hello = greeting.Greeting(self._token, greeting.identify(os.getpid()), leases)
         with contextlib.suppress(OSError):
             body = payload.pack([pickle.dumps(tuple(hello))], [])
-            frames.send(sock, frames.HELLO, body=body, fds=[bell])
+            frames.send(sock, frames.HELLO, greeting.VERSION, body, fds=[bell])
         self.sock = sock
 
     def reconnect(self, sock: socket.socket, leases: Sequence[Lease]) -> None:
-        """To a restored worker, which keeps only the objects of these leases."""
+        """Connects to a restored worker, which keeps only the objects of these leases."""
         counts: collections.Counter[int] = collections.Counter()
         for lease in leases:
             counts[lease.key] += lease.count
@@ -70,14 +76,16 @@ class Line:
         self._greet(sock, dict(counts))
 
     def await_welcome(self) -> None:
-        """Takes in what the restored worker says that it has kept."""
+        """Checks the worker's release. A restored worker also says which globals it has kept."""
         self._number += 1
         try:
             self._send(frames.SYNC, self._number)
-            self._await(self._number, (frames.SYNC,))
+            answer = self._await(self._number, (frames.SYNC,))
         except HungUp:
             self.close()
             raise
+        if answer.body != greeting.ANSWER:
+            raise OtherRelease
         self.is_ready = True
 
     @property
@@ -103,7 +111,7 @@ class Line:
                 raise
             except BaseException:
                 # Such as a timeout raised by an alarm. The late reply is known by its number.
-                self._ring(number)
+                self._send_interrupt(number)
                 raise
             finally:
                 self.in_call = False
@@ -126,7 +134,7 @@ class Line:
                 self._deal_with(frame)
 
     def hang_up(self) -> None:
-        """Lets go of a learner that lives on. Whoever reads the socket then closes it."""
+        """Disconnects from a learner that lives on. The socket's next reader closes it."""
         with contextlib.suppress(OSError):
             self.sock.shutdown(socket.SHUT_RDWR)
 
@@ -154,11 +162,11 @@ class Line:
                 except BlockingIOError:
                     self._make_room()
         except (BrokenPipeError, ConnectionResetError):
-            # After a hang-up the worker's last words are still to be read, and then the end is.
+            # The worker has hung up. Reading will return its last messages, and then the end.
             return None
 
     def _make_room(self) -> None:
-        """The worker may be waiting for its output to be read before it reads more from us."""
+        """Waits to send, and reads meanwhile: the worker may be blocked on writing its output."""
         either = select.poll()
         either.register(self.sock, select.POLLIN | select.POLLOUT)
         either.poll()
@@ -173,15 +181,15 @@ class Line:
             self._deal_with(frame)
         raise HungUp
 
-    def _ring(self, number: int) -> None:
+    def _send_interrupt(self, number: int) -> None:
         with contextlib.suppress(OSError):
             os.write(self._bell.fileno(), frames.CALL_NUMBER.pack(number))
 
     def _interrupt(self, number: int, on_second_interrupt: Callable[[], None]) -> Frame | None:
         """Stops the call. Returns its reply only if the user's code handled the interrupt."""
         try:
-            self._ring(number)
-            # The interrupt may have cost us the reply itself, so wait for one that follows it.
+            self._send_interrupt(number)
+            # The interrupt may have lost the reply, so wait for a SYNC, which is answered after it.
             self._send(frames.SYNC, number)
             self._await(number, (frames.SYNC,))
         except HungUp:

@@ -1,11 +1,17 @@
-"""The daemon's account of a learner's end, as the error that its next use raises."""
+"""Turns the daemon's record of how a learner ended into the error that its next use raises."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from gpud._client.receipt import parse_receipt
-from gpud._errors import Error, LearnerDestroyed, MemoryLimitExceeded, NotAdmitted, WorkerDied
+from gpud._system.errors import (
+    Error,
+    LearnerDestroyed,
+    MemoryLimitExceeded,
+    NotAdmitted,
+    WorkerDied,
+)
+from gpud._system.receipt import own_receipt
 
 
 def explain(title: str, facts: dict[str, Any]) -> Error:
@@ -25,12 +31,12 @@ def explain(title: str, facts: dict[str, Any]) -> Error:
         error.used_bytes, error.limit_bytes = end["used_bytes"], end["limit_bytes"]
     error.cause, error.stderr = end["message"], end["stderr_tail"]
     error.exit_code, error.signal = end["exit_code"], end["signal"]
-    error.out_of_memory, error.receipt = end["out_of_memory"], parse_receipt(facts["receipt"])
+    error.out_of_memory, error.receipt = end["out_of_memory"], own_receipt(facts["receipt"])
     return error
 
 
 def forgotten(facts: dict[str, Any]) -> dict[str, Any]:
-    """What can be said of a learner that the daemon does not know."""
+    """The facts to use for a learner that the daemon no longer knows."""
     reason = "the daemon has no record of it: it was stopped, or the learner ended long ago"
     figures = dict.fromkeys(("freed_bytes", "residual_bytes", "processes"))
     receipt: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""Values that are copied once into host memory, and outlive every worker."""
+"""Defines `Handle`: a value that is copied once into host memory, and outlives every worker."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from gpud._client import session
-from gpud._errors import HandleReleased, TransferError
-from gpud._units import format_bytes
-from gpud._wire import pickling
-from gpud._wire.datagrams import Fd
+from gpud._pickling import pickling
+from gpud._system.datagrams import Fd
+from gpud._system.errors import HandleReleased, TransferError
+from gpud._system.units import format_bytes
 
 T = TypeVar("T", covariant=True)
 
 
 class Handles:
     """Resolves the handles in a value that is loaded in a client."""
+
+    gpus: int | None = None
 
     def open_handle(self, handle_id: str) -> Fd:
         try:
@@ -75,7 +77,7 @@ class Handle(Generic[T]):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For other processes of this user. The copy does not keep the value alive."""
+        """Pickles the id, for this user's other processes. A copy does not keep the value alive."""
         return Handle, (self.id, self.nbytes)
 
     def _gpud_reduce_(self, pickler: pickling.Pickler) -> tuple[Any, ...]:
@@ -89,7 +91,7 @@ class Handle(Generic[T]):
 
 
 def store(memfd: Fd, label: str, needs: Sequence[object] = ()) -> Handle[Any]:
-    """`needs` are the handles inside the value."""
+    """Stores a memfd with the daemon. `needs` are the handles inside the value, kept alive."""
     owner = session.current()
     try:
         with owner.exchange("store", memfd, label=label) as (stored, _):

@@ -1,4 +1,4 @@
-"""One thread that shows what workers print between calls, from their threads or children."""
+"""Shows, from one thread, what workers' threads and children print between calls."""
 
 from __future__ import annotations
 
@@ -7,38 +7,38 @@ import os
 import select
 import threading
 
-from gpud._client.line import Line
+from gpud._client.connection import Connection
 
-#: How long a line that is in a call is left alone, so that calls do not keep waking the thread.
+#: How long a connection in a call is left alone, so that calls do not keep waking the thread.
 _RETRY_MS = 100
-_CHORE_MS = 250
+_TASK_MS = 250
 
 
 class _Watcher:
     def __init__(self) -> None:
-        self.lines: set[Line] = set()
+        self.connections: set[Connection] = set()
         self.wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         threading.Thread(target=self._run, name="gpud-output", daemon=True).start()
 
     def _run(self) -> None:
-        busy: set[Line] = set()
+        busy: set[Connection] = set()
         while True:
             busy = self._round(busy)
 
-    def _round(self, busy: set[Line]) -> set[Line]:
-        closed = [line for line in list(self.lines) if not line.is_open]
-        self.lines.difference_update(closed)
-        # Its learner may have come back from being parked meanwhile.
-        self.lines.update([line for line in closed if line.is_open])
-        by_fd = {line.sock.fileno(): line for line in self.lines - busy}
+    def _round(self, busy: set[Connection]) -> set[Connection]:
+        closed = [connection for connection in list(self.connections) if not connection.is_open]
+        self.connections.difference_update(closed)
+        # Put back any that another thread has reopened meanwhile, by waking a parked learner.
+        self.connections.update([connection for connection in closed if connection.is_open])
+        by_fd = {connection.sock.fileno(): connection for connection in self.connections - busy}
         poll = select.poll()
         for fd in (self.wake, *by_fd):
             if fd >= 0:
                 poll.register(fd, select.POLLIN)
-        has_chores = any(line.chore for line in list(self.lines))
-        ready = poll.poll(_RETRY_MS if busy else _CHORE_MS if has_chores else None)
-        for line in [] if ready else list(self.lines):
-            _do_chore(line)
+        has_tasks = any(connection.idle_task for connection in list(self.connections))
+        ready = poll.poll(_RETRY_MS if busy else _TASK_MS if has_tasks else None)
+        for connection in [] if ready else list(self.connections):
+            _do_idle_task(connection)
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self.wake)
         return {by_fd[fd] for fd, _ in ready if fd in by_fd and not show(by_fd[fd])}
@@ -48,36 +48,36 @@ _watcher: _Watcher | None = None
 _starting = threading.Lock()
 
 
-def show(line: Line, most: int = 64) -> bool:
-    """Shows what has arrived, unless a call is doing so. Returns whether it could."""
-    if not line.lock.acquire(blocking=False):
+def show(connection: Connection, most: int = 64) -> bool:
+    """Shows waiting output. Returns False if another thread is reading the socket."""
+    if not connection.lock.acquire(blocking=False):
         return False
     try:
-        if not line.in_call:
-            # A closed or broken stdout is the user's to hear of, from a call of their own.
+        if not connection.in_call:
+            # If stdout is closed or broken, the user's next call will report it.
             with contextlib.suppress(Exception):
-                line.drain(most)
+                connection.drain(most)
     finally:
-        line.lock.release()
+        connection.lock.release()
     return True
 
 
-def _do_chore(line: Line) -> None:
-    if line.chore is not None and line.lock.acquire(blocking=False):
+def _do_idle_task(connection: Connection) -> None:
+    if connection.idle_task is not None and connection.lock.acquire(blocking=False):
         try:
-            chore, line.chore = line.chore, None
-            # The user may be changing what it looks at, which the next call deals with.
+            idle_task, connection.idle_task = connection.idle_task, None
+            # The user may be changing the values that it reads. The next call handles those.
             with contextlib.suppress(Exception):
-                line.chore = chore if chore() else None
+                connection.idle_task = idle_task if idle_task() else None
         finally:
-            line.lock.release()
+            connection.lock.release()
 
 
-def watch(line: Line) -> None:
+def watch(connection: Connection) -> None:
     global _watcher
     with _starting:
         _watcher = _watcher or _Watcher()
-    _watcher.lines.add(line)
+    _watcher.connections.add(connection)
     os.eventfd_write(_watcher.wake, 1)
 
 
@@ -85,8 +85,8 @@ def _after_fork() -> None:
     global _watcher, _starting
     if _watcher is not None:
         os.close(_watcher.wake)
-        for line in _watcher.lines:
-            line.close()
+        for connection in _watcher.connections:
+            connection.close()
     _watcher, _starting = None, threading.Lock()
 
 

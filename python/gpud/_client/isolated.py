@@ -1,4 +1,4 @@
-"""Functions that run in a fresh worker each time they are called."""
+"""Defines `gpud.isolated`, which runs each call of a function in a fresh worker."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 from gpud._client.executor import Executor, sweep
 from gpud._client.launch import Launch
 from gpud._client.options import Duration, Options, Size
-from gpud._client.receipt import Receipt
 from gpud._client.request import label_of
-from gpud._errors import InvalidRequest
+from gpud._system.errors import InvalidRequest
+from gpud._system.receipt import Receipt
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -59,7 +59,7 @@ class Isolated(Generic[P, R]):
     def __reduce__(self) -> tuple[Any, ...]:
         if self._is_importable():
             return _look_up, self._address()
-        # The function may refer to this object, so it comes after this object exists.
+        # The function may refer to this object, so it goes in the state, which is loaded later.
         return object.__new__, (Isolated,), {**vars(self), "last_receipt": None}
 
     def __repr__(self) -> str:

@@ -5,19 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from gpud import _adapters
-from gpud._client.context import Context, Seeds
 from gpud._client.learner import Learner
 from gpud._client.options import Options
 from gpud._client.queueing import Ticket
-from gpud._client.receipt import Receipt
 from gpud._client.request import Request
-from gpud._errors import warn
+from gpud._mirror.context import Context, Seeds
+from gpud._system.datagrams import Fd
+from gpud._system.errors import warn
+from gpud._system.receipt import Receipt
 
 _has_warned_of_cuda = False
 
 
 class Launch:
-    """Make it in the thread whose settings should apply. With `seeds`, it may run in any."""
+    """A learner's start. It takes this thread's settings; with `seeds` it may run in another."""
 
     def __init__(
         self, options: Options, label: str, *message: Any, seeds: Seeds | None = None
@@ -25,24 +26,31 @@ class Launch:
         _warn_of_own_context()
         self._options, self._label = options, label
         self._context = Context(options.seeds or seeds)
-        self._follows = self._context.take_turn()
+        self._follows = self._context.reserve_generators()
         try:
             self._request = Request(self._context, None, "the worker", self._follows, *message)
         except BaseException:
-            self._context.end_turn(self._follows)
+            self._context.release_generators(self._follows)
             raise
         self.learner: Learner | None = None
         self.receipt: Receipt | None = None
         self._ticket = Ticket()
 
+    @property
+    def descriptors(self) -> int:
+        """How many file descriptors the first call holds until it has been sent."""
+        return sum(
+            isinstance(each, Fd) for each in (self._request.payload, *self._request.preludes)
+        )
+
     def start(self, **fields: object) -> Any:
-        """The first call's result. If that fails, the learner is destroyed."""
+        """Creates the learner and returns its first call's result. A failure destroys it."""
         request: dict[str, Any] = {
-            **self._context.surroundings.request,
+            **self._context.environment.request,
             **self._options.request,
             "label": self._label,
         }
-        # A client that is itself in a worker has that worker's.
+        # A client that runs inside a worker has that worker's limit, which must not be passed on.
         request["env"].pop("GPUD_MEMORY_LIMIT", None)
         try:
             self.learner = learner = Learner(
@@ -55,21 +63,21 @@ class Launch:
             self.receipt = None if self.learner is None else self.learner.destroy()
             raise
         finally:
-            self._context.end_turn(self._follows)
+            self._context.release_generators(self._follows)
 
     def run_once(self) -> Any:
-        """The same, and the learner is destroyed in any case."""
+        """Like `start`, but always destroys the learner afterwards."""
         try:
             return self.start(shares_name=True)
         finally:
             if self.learner is not None:
                 self.receipt = self.learner.destroy()
-                # No one asked for this receipt, so bad news must not depend on its being read.
+                # The user may never read this receipt, so warn if the memory was not freed.
                 if self.receipt.outcome == "not freed":
                     warn(f"after {self._label}: {self.receipt}")
 
     def cancel(self) -> None:
-        """From another thread."""
+        """Withdraws the request or destroys the learner, from another thread."""
         self._ticket.withdraw()
         if self.learner is not None:
             self.learner.destroy()

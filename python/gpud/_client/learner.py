@@ -1,4 +1,4 @@
-"""A learner as its creator sees it: made, called, and ended. Its proxies keep it alive."""
+"""Creates, calls and ends one learner from the client's side. Its proxies keep it alive."""
 
 from __future__ import annotations
 
@@ -11,23 +11,25 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpud._client import endings, idle_output, notices, session
-from gpud._client.context import Context
+from gpud._client import endings, idle_output, notices, ordinals, session
+from gpud._client.annotation import annotate
+from gpud._client.connection import Connection, HungUp
 from gpud._client.handle import Handles
-from gpud._client.line import HungUp, Line
 from gpud._client.parking import Parked, Parking
-from gpud._client.proxy import Lease, Proxy, make_proxy, make_sleeper, retype
-from gpud._client.receipt import Receipt, parse_receipt
 from gpud._client.request import Request
-from gpud._errors import Error, TransferError
-from gpud._memory.annotation import annotate
-from gpud._wire import datagrams, failures, frames, pickling
-from gpud._wire.edits import Step
+from gpud._mirror.context import Context
+from gpud._pickling import failures, pickling
+from gpud._pickling.pickling import Pickler
+from gpud._remote.edits import Step
+from gpud._remote.operations import Operations
+from gpud._remote.protocols import ROOT
+from gpud._remote.proxy import Lease, Proxy, make_parked_proxy, make_proxy, retype
+from gpud._system import datagrams
+from gpud._system.errors import Error, TransferError
+from gpud._system.receipt import Receipt, own_receipt
+from gpud._wire import frames
 from gpud._wire.frames import Frame
-from gpud._wire.operations import Operations
 from gpud._wire.payload import Payload
-from gpud._wire.pickling import Pickler
-from gpud._wire.protocols import ROOT
 
 
 class Learner(Handles):
@@ -37,27 +39,30 @@ class Learner(Handles):
         self._context = context
         self._proxies: weakref.WeakValueDictionary[int, Proxy] = weakref.WeakValueDictionary()
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
-        #: Whether it was attached to while parked, so that its object's type is not known yet.
+        #: Whether the learner was parked when attached to, so its object's type is not known yet.
         self._is_unknown = False
         self._resolving = threading.RLock()
         #: Serves the worker's calls to objects that have stayed here.
         self._operations = Operations([], self)
         with self._session.exchange(op, **fields) as (facts, fds):
-            #: The daemon's last word on it.
+            #: The daemon's latest description of the learner.
             self.facts: dict[str, Any] = facts
             self.id: str = facts["id"]
             self._parking = Parking(facts, is_connected=bool(fds))
-            # With no socket it is parked or has died, and a closed one leads a call to the cause.
-            self.line = Line(fds[0].into_socket() if fds else datagrams.pair()[0])
+            # No socket means parked or dead. A closed one makes the next call find out which.
+            self.connection = Connection(
+                fds[0].into_socket() if fds else datagrams.pair()[0], op == "create"
+            )
             if not fds:
-                self.line.close()
-            self.line.on_frame = functools.partial(_on_frame, weakref.ref(self))
+                self.connection.close()
+            self.connection.on_frame = functools.partial(_on_frame, weakref.ref(self))
             destroy = functools.partial(self._session.notify, "destroy", self.id)
             self._finalizer = weakref.finalize(
-                self, self.line.hang_up if facts.get("kept") else destroy
+                self,
+                destroy if op == "create" and not facts.get("kept") else self.connection.hang_up,
             )
             self._finalizer.atexit = False
-        idle_output.watch(self.line)
+        idle_output.watch(self.connection)
 
     @property
     def title(self) -> str:
@@ -70,8 +75,8 @@ class Learner(Handles):
 
     @property
     def whereabouts(self) -> str:
-        """For a repr, which neither waits nor wakes."""
-        is_gone = not self.line.is_open
+        """Where the learner is, for a repr. It neither waits for nor wakes the learner."""
+        is_gone = not self.connection.is_open
         if is_gone and self._session.pid == os.getpid():
             with contextlib.suppress(Error):
                 self.describe()
@@ -84,12 +89,12 @@ class Learner(Handles):
         return "on " + ", ".join(device["name"] for device in self.facts["devices"])
 
     def root(self) -> Any:
-        """The proxy of its object. A parked learner stays parked."""
+        """The proxy of the learner's own object. A parked learner stays parked."""
         try:
             return self.load(self.call_unloaded("root", wake=False))
         except Parked:
             self._is_unknown = True
-            proxy = self._proxies[ROOT] = make_sleeper(self, self.facts["label"])
+            proxy = self._proxies[ROOT] = make_parked_proxy(self, self.facts["label"])
             return proxy
 
     def park(self, device: str | None = None) -> Receipt:
@@ -104,36 +109,36 @@ class Learner(Handles):
 
     def read(self, owner: Lease, step: Step, operation: str, *arguments: Any) -> Any:
         value = self.call(operation, *arguments)
-        with self.line.lock:
+        with self.connection.lock:
             self._context.copies.follow(value, owner, (step,))
-            if self._context.copies and self.line.chore is None:
+            if self._context.copies and self.connection.idle_task is None:
                 # A copy can hold proxies, and they would keep this learner alive.
-                self.line.chore = functools.partial(_forget_copies, weakref.ref(self))
-                idle_output.watch(self.line)
+                self.connection.idle_task = functools.partial(_forget_copies, weakref.ref(self))
+                idle_output.watch(self.connection)
         return value
 
     def call_unloaded(self, operation: str, *arguments: Any, wake: bool = True) -> Payload:
-        """Without `wake`, this raises `Parked` where it would bring the learner back."""
+        """Returns a call's pickled reply. Without `wake`, a parked learner raises `Parked`."""
         if self._session.pid != os.getpid():
             raise Error(
                 f"{self.title} belongs to process {self._session.pid}, of which this is a fork",
                 "create a learner in this process, or use gpud.fetch before forking",
             )
-        with self.line.lock:
-            if self.line.in_call:
+        with self.connection.lock:
+            if self.connection.in_call:
                 raise Error(f"{self.title} cannot be called from inside a call to it")
             if self.has_ended:
                 raise self.why_ended()
-            if not self.line.is_ready:
+            if not self.connection.is_ready:
                 self._parking.wake(self, wake)
             if self._is_unknown and operation != "root":
                 self.call("root")
-            follows = self._context.take_turn()
+            follows = self._context.reserve_generators()
             try:
                 request = Request(self._context, self, self.title, follows, operation, *arguments)
                 return self.exchange(request, wake)
             finally:
-                self._context.end_turn(follows)
+                self._context.release_generators(follows)
 
     def load(self, body: Payload) -> Any:
         try:
@@ -145,11 +150,11 @@ class Learner(Handles):
             raise TransferError(f"cannot load the worker's result: {error!r}", hint) from error
 
     def exchange(self, request: Request, wake: bool = True) -> Payload:
-        """The reply to a call, not yet loaded."""
+        """Sends a request and returns its reply, still pickled."""
         while (reply := self._attempt(request)) is None:
-            # A worker is parked only between calls, so this one has not begun.
+            # A worker is parked only between calls, so this call has not begun and can be resent.
             try:
-                with self.line.lock:
+                with self.connection.lock:
                     self._parking.wake(self, wake)
                 request.rebuild()
             except BaseException:
@@ -164,20 +169,20 @@ class Learner(Handles):
         raise self._revived(reply.body, fatal=bool(reply.flags & frames.FATAL))
 
     def _attempt(self, request: Request) -> Frame | None:
-        """None if the worker has hung up."""
+        """Sends the request once. Returns its reply, or None if the worker has hung up."""
         self._operations.objects.hold(request.lent.values())
         try:
-            return self.line.call(request.preludes, request.payload, self._give_up)
+            return self.connection.call(request.preludes, request.payload, self._give_up)
         except HungUp:
             return None
         finally:
-            while self.line.unclaimed:
+            while self.connection.unclaimed:
                 with contextlib.suppress(Exception):
-                    pickling.load(self.line.unclaimed.pop().body, self)
+                    pickling.load(self.connection.unclaimed.pop().body, self)
 
     def call_if_idle(self, function: Callable[[Any], Any], key: int) -> Any:
         """For repr and completion, which must neither wait for a busy worker nor fail."""
-        if self.line.in_call or self.has_ended or not self.line.is_ready:
+        if self.connection.in_call or self.has_ended or not self.connection.is_ready:
             return None
         try:
             return self.load(self.call_unloaded("apply", key, function, (), {}, wake=False))
@@ -191,7 +196,7 @@ class Learner(Handles):
         with self._resolving:
             proxy = self._proxies.get(key)
             if proxy is None:
-                self._leases.add(lease := Lease(key, self.line.release))
+                self._leases.add(lease := Lease(key, self.connection.release))
                 proxy = self._proxies[key] = make_proxy(self, lease, type_name, special)
             elif self._is_unknown and key == ROOT:
                 retype(proxy, type_name, special)
@@ -201,7 +206,7 @@ class Learner(Handles):
 
     def destroy(self) -> Receipt:
         self._settle("destroy")
-        return parse_receipt(self.facts["receipt"])
+        return own_receipt(self.facts["receipt"])
 
     def describe(self) -> dict[str, Any]:
         if not self.has_ended:
@@ -209,7 +214,7 @@ class Learner(Handles):
         return self.facts
 
     def check_alive(self) -> None:
-        """After a request has failed: the learner's end, if it has one, is the better account."""
+        """Raises why the learner ended, if it has. That explains a failed request best."""
         with contextlib.suppress(Error):
             self.describe()
         if self.has_ended:
@@ -227,7 +232,7 @@ class Learner(Handles):
                 frames.send(asker, kind, body=body)
 
     def ask(self, op: str, **fields: object) -> None:
-        """A request that the daemon answers with its facts."""
+        """Sends the daemon a request about this learner, and updates `facts` from the answer."""
         try:
             facts = session.current().ask(op, id=self.id, **fields)
         except session.NotFound:
@@ -240,7 +245,7 @@ class Learner(Handles):
         if not self.has_ended:
             self.ask(op)
         self._finalizer.detach()
-        idle_output.show(self.line, most=4096)
+        idle_output.show(self.connection, most=4096)
         notices.remove_resources(self._context)
 
     def _give_up(self) -> None:
@@ -249,7 +254,8 @@ class Learner(Handles):
 
     def _revived(self, body: Payload, fatal: bool) -> BaseException:
         error = failures.revive(pickling.load(body, self))
-        annotate(error, self)
+        annotate(error, self.facts)
+        ordinals.add_hint(error, self.facts["devices"])
         if fatal:
             print(
                 f"gpud: this error ruined the CUDA context, so {self.title} was ended: "

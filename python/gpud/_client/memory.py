@@ -1,4 +1,4 @@
-"""`gpud.memory` and `gpud.predict`. What they send to the worker is imported only there."""
+"""Defines `gpud.memory` and `gpud.predict`. Only the worker imports the code that does the work."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import contextlib
 import pickle
 from typing import Any
 
-from gpud._client.api import _state
+from gpud._client.api import target_of
+from gpud._client.learner import Learner
 from gpud._client.parking import Parked
-from gpud._client.proxy import Proxy, State
-from gpud._errors import DaemonError, InvalidRequest
-from gpud._memory.arguments import count
 from gpud._memory.report import MemoryReport
-from gpud._units import format_bytes
+from gpud._remote.proxy import Proxy
+from gpud._system.arguments import count
+from gpud._system.errors import DaemonError, InvalidRequest
+from gpud._system.units import format_bytes
 
 __all__ = ["MemoryReport", "memory", "predict"]
 
@@ -25,12 +26,12 @@ def memory(learner: Proxy, *, top: int | None = None, libraries: bool = True) ->
     libraries, whose search takes most of the time. A parked learner stays parked, and this raises
     DaemonError.
     """
-    state = _state(learner, "memory")
+    own, key = target_of(learner, "memory")
     top = None if top is None else count("top", top, least=0)
     # The daemon should measure a worker that is awake and has finished its calls.
-    _call_unless_parked(state)
-    facts = state.learner.describe()
-    pickled = _call_unless_parked(state, facts, top, bool(libraries))
+    _call_unless_parked(own, key)
+    facts = own.describe()
+    pickled = _call_unless_parked(own, key, facts, top, bool(libraries))
     report: MemoryReport = pickle.loads(pickled)
     return report
 
@@ -45,14 +46,13 @@ def predict(learner: Proxy, data: object, batch_size: int | None = None) -> Any:
     `batch_size` is 32 by default. A loader keeps its own batches, unless they are larger than a
     `batch_size` that is given.
     """
-    state = _state(learner, "predict")
+    own, key = target_of(learner, "predict")
     batch_size = None if batch_size is None else count("batch_size", batch_size)
-    return state.learner.call("apply", state.key, _predict, (data, batch_size), {})
+    return own.call("apply", key, _predict, (data, batch_size), {})
 
 
-def _call_unless_parked(state: State, *question: object) -> Any:
-    learner = state.learner
-    call: tuple[Any, ...] = ("apply", state.key, _ask, question, {})
+def _call_unless_parked(learner: Learner, key: int, *question: object) -> Any:
+    call: tuple[Any, ...] = ("apply", key, _ask, question, {})
     with contextlib.suppress(Parked):
         return learner.load(learner.call_unloaded(*call, wake=False))
     if learner.whereabouts != "parked":
@@ -71,21 +71,16 @@ def _ask(_: object, *question: Any) -> bytes | None:
     assert watch.current is not None
     watch.current.catch_up()
     watch.current.is_asking = True
-    # As bytes, since a call's result is searched object by object for what must stay.
+    # As bytes, or each object in the report would be checked for whether it needs a proxy.
     return pickle.dumps(questions.report(watch.current, *question)) if question else None
 
 
 def _predict(target: object, data: object, batch_size: int | None) -> object:
     import sys
 
-    from gpud._training.faults import Refusal
-
     if "torch" not in sys.modules:
         hint = "call a model of another kind through its own method, or with gpud.apply"
         raise InvalidRequest("gpud.predict runs torch models, and this learner has none", hint)
-    from gpud._memory import prediction
+    from gpud._training import prediction
 
-    try:
-        return prediction.predict(target, data, batch_size)
-    except Refusal as refusal:
-        raise InvalidRequest(str(refusal), refusal.hint) from None
+    return prediction.predict(target, data, batch_size)

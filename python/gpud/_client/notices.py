@@ -7,8 +7,8 @@ import importlib
 import logging
 from typing import Any
 
-from gpud._client import notebook
-from gpud._client.context import Context
+from gpud._mirror import notebook
+from gpud._mirror.context import Context
 
 
 def take(topic: str, value: Any, context: Context) -> None:
@@ -29,7 +29,7 @@ def take(topic: str, value: Any, context: Context) -> None:
 
 
 def remove_resources(context: Context) -> None:
-    """Once the worker has ended: does what its resource tracker would have."""
+    """Removes an ended worker's shared memory and semaphores, as its resource tracker would."""
     while context.resources:
         name, kind = context.resources.popitem()
         tracker = importlib.import_module("multiprocessing.resource_tracker")

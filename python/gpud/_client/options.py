@@ -1,4 +1,4 @@
-"""The options that `gpud.learner` and `gpud.isolated` share."""
+"""Checks the options that `gpud.learner` and `gpud.isolated` share."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import math
 import numbers
 from typing import Any, TypeAlias
 
-from gpud._errors import InvalidRequest
-from gpud._wire import randomness
+from gpud._mirror import randomness
+from gpud._system.errors import InvalidRequest
 
 #: Bytes, or a size as the daemon reads it: "8GiB", "50%".
 Size: TypeAlias = int | str | None
@@ -21,7 +21,7 @@ def _is_count(value: object) -> bool:
 
 
 class Options:
-    """Checks their types. The daemon checks their values."""
+    """A learner's options, with their types checked. The daemon checks their values."""
 
     def __init__(
         self,

@@ -1,40 +1,43 @@
-"""A client's side of parking: asking for it, noticing it, and bringing the learner back."""
+"""Parks a learner from the client, notices when it has been parked, and brings it back."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import pickle
 import sys
 from typing import TYPE_CHECKING, Any
 
 from gpud._client import idle_output, session
-from gpud._client.line import HungUp
-from gpud._client.receipt import Receipt, parse_receipt
-from gpud._errors import DaemonError, Error, HostMemoryError, TransferError
+from gpud._client.connection import HungUp, OtherRelease
+from gpud._system.errors import DaemonError, Error, without_hint
+from gpud._system.receipt import Receipt, own_receipt
+from gpud._wire import greeting
 
 if TYPE_CHECKING:
     from gpud._client.learner import Learner
 
-#: How often a learner may come back and not be reached, without having been parked again.
+#: How many times in a row to try reconnecting, unless the learner is parked again in between.
 _ATTEMPTS = 5
 
 
 class Parked(Exception):
-    """The learner is parked, and the call was not worth bringing it back for."""
+    """The learner is parked, and the call asked not to wake it."""
 
 
 class Parking:
     """What one client knows of its learner's parkings."""
 
     def __init__(self, facts: dict[str, Any], is_connected: bool) -> None:
-        #: How many there had been when the worker at the end of this client's socket started.
+        #: How many times the learner had been parked when this client's worker started.
         self.seen: int = facts["parkings"]
         if self.seen and not is_connected:
             self.seen -= 1
-        #: The one that this client asked for, of which it need not be told.
+        #: The number of the parking that this client asked for. Waking from it prints no message.
         self._own: int | None = None
 
     def park(self, learner: Learner, device: str | None) -> Receipt:
-        # Changes to copies and releases of proxies go ahead of a call, and belong in the snapshot.
+        # A call first sends pending edits and proxy releases, which the snapshot must include.
         with contextlib.suppress(Parked):
             learner.load(learner.call_unloaded("root", wake=False))
         before, self._own = self._own, learner.facts["parkings"] + 1
@@ -42,34 +45,60 @@ class Parking:
             learner.ask("park", device=device)
         except BaseException as error:
             self._own = before
-            if isinstance(error, DaemonError):
+            if isinstance(error, Error):
                 learner.check_alive()
-                raise _specific(error) from None
             raise
         if learner.has_ended:
             raise learner.why_ended()
         self._own = learner.facts["parkings"]
-        idle_output.show(learner.line, most=4096)
-        return parse_receipt(learner.facts["parking"]["receipt"])
+        idle_output.show(learner.connection, most=4096)
+        return own_receipt(learner.facts["parking"]["receipt"])
 
     def wake(self, learner: Learner, wanted: bool = True) -> None:
-        """Once its worker has hung up: reconnects, or raises why not. The line's lock is held."""
+        """Reconnects after its worker has hung up, or raises why not. The caller holds the lock."""
         failures = 0
         while failures < _ATTEMPTS:
             parkings = learner.facts["parkings"]
-            if not learner.line.is_open and learner.facts["parkings"] <= self.seen:
+            if not learner.connection.is_open and learner.facts["parkings"] <= self.seen:
                 learner.ask("wait", parkings=self.seen)
             if learner.has_ended:
                 raise learner.why_ended()
-            if not wanted:
+            if not wanted and not learner.connection.is_open:
                 raise Parked
-            if not learner.line.is_open:
+            if is_fresh := not learner.connection.is_open:
                 self._resume(learner)
-            with contextlib.suppress(HungUp):
-                return learner.line.await_welcome()
-            # Someone who parks it again and again only delays the call.
+            try:
+                return learner.connection.await_welcome()
+            except HungUp:
+                pass
+            except OtherRelease:
+                self._upgrade(learner, is_fresh)
+            # If someone parked the learner again meanwhile, the attempt does not count as failed.
             failures = failures + 1 if learner.facts["parkings"] == parkings else 0
         raise DaemonError(f"{learner.title} came back, but cannot be reached", "try again")
+
+    def _upgrade(self, learner: Learner, is_fresh: bool) -> None:
+        """Parks a learner whose worker runs another release, so it resumes on the installed one."""
+        if is_fresh:
+            # A fresh worker runs the installed release, so this process is out of date. Raise that.
+            pickle.loads(greeting.refusal())
+        park = functools.partial(
+            learner.ask, "park", reason="its worker ran another release of gpud", lossless=True
+        )
+        try:
+            try:
+                park()
+            except Error:
+                # See `_parking.handover.take_over`.
+                park()
+        except Error as error:
+            learner.check_alive()
+            message = f"{learner.title} runs another release of gpud, and cannot move to this one"
+            hint = "it is as it was; to reach it, install the release that made it"
+            if error.reason != "not picklable":
+                hint = f"{error.hint}. Until then {hint}"
+            raise DaemonError(f"{message}: {without_hint(error)}", hint) from None
+        learner.connection.close()
 
     def _resume(self, learner: Learner) -> None:
         try:
@@ -83,18 +112,10 @@ class Parking:
             return
         # The leases are held until they have been counted, or a release could overtake the count.
         leases = learner.leases()
-        learner.line.reconnect(fds[0].into_socket(), leases)
+        learner.connection.reconnect(fds[0].into_socket(), leases)
         self.seen = facts["parkings"]
-        idle_output.watch(learner.line)
+        idle_output.watch(learner.connection)
         if self.seen != self._own:
             devices = ", ".join(device["name"] for device in facts["devices"])
             why = facts["parking"]["message"]
             print(f"gpud: {learner.title} is back on {devices}; {why}", file=sys.stderr)
-
-
-def _specific(error: DaemonError) -> Error:
-    """The error that a call would raise for the same cause."""
-    message = str(error).removesuffix(f"\nhint: {error.hint}")
-    if "cannot be pickled" in message:
-        return TransferError(message, error.hint)
-    return HostMemoryError(message, error.hint) if "not enough host memory" in message else error

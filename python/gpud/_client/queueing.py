@@ -1,4 +1,4 @@
-"""Waiting for the daemon's answer to a request that may be queued."""
+"""Waits for the daemon's answer to a request, and shows the request's progress in the queue."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import sys
 import time
 from typing import Any
 
+from gpud._system.datagrams import Fd
 from gpud._wire import channel
-from gpud._wire.datagrams import Fd
 
-#: The figures in a report change all the time.
+#: The least time between reports on the queue, whose figures change all the time.
 _QUIET_SECONDS = 10
 _TICK_MS = 100
 
@@ -37,7 +37,7 @@ class Ticket:
 
 
 def receive_answer(sock: socket.socket) -> tuple[Any, list[Fd]]:
-    """Shows the reports that come before it: the first at once, then the latest now and then."""
+    """Waits for the answer. Shows the first report on the queue at once, and later ones seldom."""
     shown = latest = None
     due = 0.0
     while True:

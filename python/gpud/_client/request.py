@@ -1,4 +1,4 @@
-"""A call, pickled with all that must go ahead of it. Making one sends nothing."""
+"""Pickles a call, with the changes that the worker must apply first. It sends nothing."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from gpud._client import notebook
-from gpud._client.context import Context
-from gpud._client.namespace import Shipment
-from gpud._errors import Error, TransferError, warn
-from gpud._wire import diagnosis, origins
-from gpud._wire.fingerprints import is_fixed
-from gpud._wire.objects import Objects
+from gpud._mirror import notebook
+from gpud._mirror.context import Context
+from gpud._mirror.fingerprints import is_fixed
+from gpud._mirror.namespace import PendingDefinitions
+from gpud._pickling import diagnosis
+from gpud._pickling.pickling import Pickler, pack_plain
+from gpud._remote.objects import Objects
+from gpud._system import origins
+from gpud._system.errors import Error, TransferError, warn
 from gpud._wire.payload import Payload
-from gpud._wire.pickling import Pickler, pack_plain
 
 _UNSENDABLE = "create it inside the worker instead, or leave it out of what is sent"
 
@@ -42,43 +43,43 @@ class Request:
         except BaseException:
             self.abandon()
             raise
-        self._lead_with(context.news(title, follows), definitions)
+        self._set_preludes(context.news(title, follows), definitions)
 
     def rebuild(self) -> None:
-        """For a worker that was restored without the globals that its learner does not use."""
-        self._lead_with(self._news, self._pack_call())
+        """Pickles the call again for a restored worker, which has lost its unused globals."""
+        self._set_preludes(self._news, self._pack_call())
 
     def _pack_call(self) -> list[Payload]:
-        """Returns the definitions that must go ahead of it."""
-        self._shipment = Shipment(self._context.namespace)
+        """Pickles the call, and returns the definitions that must be sent before it."""
+        self._pending = PendingDefinitions(self._context.namespace)
         #: The objects that stay here and that the worker gets proxies for, by id.
         self.lent: dict[int, object] = {}
         self._handles: list[object] = []
         definitions, message = self._definitions(self._title), self._message
-        self._shipment.next_message()
+        self._pending.next_message()
         self.payload = pack_plain(message) or self._pack(message, lambda: _named(message[1:]))
         return definitions
 
-    def _lead_with(self, news: list[dict[str, Any]], definitions: list[Payload]) -> None:
-        self._news, sent = news, self._shipment.globals
+    def _set_preludes(self, news: list[dict[str, Any]], definitions: list[Payload]) -> None:
+        self._news, sent = news, self._pending.globals
         if sent and (names := [name for name in sent if not is_fixed(sent[name].value)]):
             news = [*news, {"watch": names}]
-        #: In the order in which the worker must load them.
+        #: The messages to send before the call, in the order in which the worker must load them.
         self.preludes = [*map(_pack_news, news), *definitions]
 
     def arrived(self, was_loaded: bool) -> None:
         self._context.delivered()
-        self._shipment.commit(was_loaded)
+        self._pending.commit(was_loaded)
 
     def abandon(self) -> None:
-        """For a request that no worker has begun."""
+        """Puts back the changes of a request that no worker has begun, for the next call."""
         self._context.copies.put_back(self._edits)
         self._context.namespace.put_back(self._members)
         if self._patches:
             self._context.patches.forget()
 
     def _definitions(self, title: str) -> list[Payload]:
-        """Each on its own, so that one that cannot be sent does not stop every later call."""
+        """Pickles each change apart, so that one that cannot be sent does not block later calls."""
         namespace, packed = self._context.namespace, []
         changed = namespace.changed_globals()
         if not (changed or self._patches or self._members or self._edits):
@@ -96,7 +97,7 @@ class Request:
                 warn(f"your change to `{name}` does not reach {title}: {error}")
             else:
                 if "globals" in part:
-                    self._shipment.add(name, changed[name])
+                    self._pending.add(name, changed[name])
         if self._edits:
             edits = [edit for edit, _ in self._edits]
             try:
@@ -117,7 +118,7 @@ class Request:
     def _pickler(self) -> Pickler:
         pickler = Pickler()
         pickler.destination, pickler.keep_devices = self._destination, True
-        pickler.define, pickler.lend = self._shipment.define, functools.partial(_lend, self.lent)
+        pickler.define, pickler.lend = self._pending.define, functools.partial(_lend, self.lent)
         return pickler
 
 

@@ -1,4 +1,4 @@
-"""This process's session with the daemon, reached through a `gpud bridge` child."""
+"""Keeps this process's session with the daemon, through a `gpud bridge` child process."""
 
 from __future__ import annotations
 
@@ -14,25 +14,32 @@ from typing import Any
 
 from gpud._client import queueing
 from gpud._client.binary import find_binary
-from gpud._errors import (
+from gpud._system import datagrams
+from gpud._system.datagrams import Fd
+from gpud._system.errors import (
     DaemonError,
     Error,
+    HostMemoryError,
     InvalidRequest,
     LearnerDestroyed,
     NotAdmitted,
     PermissionDenied,
+    TransferError,
 )
 from gpud._version import PROTOCOL
-from gpud._wire import channel, datagrams
-from gpud._wire.datagrams import Fd
+from gpud._wire import channel
 
 
 class NotFound(DaemonError):
     """The daemon does not know the learner or handle."""
 
 
-#: By gRPC status code.
-_ERRORS: dict[int, type[Error]] = {
+#: The error class for a fault: by its reason, or if it has none by its gRPC status code.
+_ERRORS: dict[str | int, type[Error]] = {
+    "not admitted": NotAdmitted,
+    "host memory": HostMemoryError,
+    "storage full": HostMemoryError,
+    "not picklable": TransferError,
     3: InvalidRequest,
     5: NotFound,
     7: PermissionDenied,
@@ -48,7 +55,7 @@ class Session:
         self._bridge: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         #: One for each request in flight.
         self._users: set[object] = set()
-        #: Notices that found no bridge.
+        #: Requests from `notify` that could not be sent. The next bridge gets them.
         self._unsent: list[dict[str, str]] = []
 
     def ask(self, op: str, **fields: Any) -> Any:
@@ -91,7 +98,7 @@ class Session:
         try:
             yield
         except Error:
-            # If nothing depends on this bridge, the next should see a corrected GPUD_SOCKET.
+            # Drop an unused bridge, so that the next request sees a corrected GPUD_SOCKET.
             with self._lock:
                 if self._id is None and self._users == {user}:
                     self._dismiss()
@@ -147,21 +154,21 @@ class Session:
             bridge.wait()
 
     def close(self) -> None:
-        """Waits for the memory, so that the next program in a shell script finds it free."""
+        """Ends the session and waits for its memory, so a script's next program finds it free."""
         with contextlib.suppress(Error, OSError):
             if self._id is not None:
                 self.ask("close")
         self._dismiss()
 
     def abandon(self) -> None:
-        """In a forked child, which must neither use nor end its parent's session."""
+        """Drops the bridge in a forked child, which must not use or end its parent's session."""
         if self._bridge is not None:
             self._bridge[0].returncode = 0
             self._bridge[1].close()
 
 
-def _error(code: int, message: str, hint: str) -> Error:
-    return _ERRORS.get(code, DaemonError)(message, hint)
+def _error(code: int, message: str, hint: str, reason: str | None = None) -> Error:
+    return _ERRORS.get(reason or code, DaemonError)(message, hint, reason)
 
 
 def _label() -> str:

@@ -1,4 +1,4 @@
-"""The machine and its learners, as the daemon describes them. A figure that is unknown is None."""
+"""Defines the results of `gpud.status` and `gpud.info`. A figure that is unknown is None."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpud._client.receipt import Receipt, from_json, parse_receipt
-from gpud._units import format_bytes
+from gpud._system.receipt import Receipt, from_json, parse_receipt
+from gpud._system.units import format_bytes
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Wait:
 
     #: 1 for the request that is next.
     position: int
-    #: What it needs, and who holds that.
+    #: What the request needs, and who holds that.
     reason: str
 
 
@@ -50,7 +50,7 @@ class LearnerInfo:
     #: "cpu", or each "cuda:N" as the learner's creator numbers it.
     devices: list[str]
     used_bytes: int | None
-    #: Why it did not come from a fork server, if it did not.
+    #: Why its worker did not come from a fork server, if it did not.
     cold_reason: str | None
     #: Why it has ended, if it has.
     cause: str | None
@@ -65,7 +65,7 @@ class LearnerInfo:
     #: How often it has been parked, and the last of those times.
     parkings: int
     parking: Parking | None
-    #: Why it was left alone when it had been idle for long enough to be parked.
+    #: Why it was not parked, although it had been idle for long enough.
     not_parked_reason: str | None
 
 

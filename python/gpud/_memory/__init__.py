@@ -1,4 +1,4 @@
-"""What holds a learner's memory, and why it grows.
+"""Finds what holds a worker's memory, and warns when that memory grows from call to call.
 
-`api`, `annotation` and `watch` are imported with gpud, so they import the rest only on use.
+Every worker imports `watch`, which imports the code that walks the heap only when it is needed.
 """

@@ -1,4 +1,4 @@
-"""The size of each large holder by name, and which of them have grown between censuses."""
+"""Takes a census, the size of each large holder by name, and finds which holders have grown."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from gpud._memory import heap as kinds
 from gpud._memory.survey import Survey
-from gpud._units import format_bytes
+from gpud._system.units import format_bytes
 
 _SMALLEST_BYTES = 64 << 10
-#: The growth between two censuses that counts: of tensors, and of objects of any kind. A log of
-#: numbers is ordinary, and takes long to matter.
+#: The least growth between two censuses that counts: of tensors, and of objects of any kind. The
+#: second is higher, since a growing log of numbers is normal and takes long to matter.
 _TENSOR_BYTES, _OBJECT_BYTES = 1 << 20, 16 << 20
 #: Roughly what an object takes besides its data. Tensors and graph nodes are mostly C++.
 _OVERHEAD = collections.defaultdict(lambda: 64, {kinds.TENSOR: 400, kinds.NODE: 500})
@@ -26,7 +26,7 @@ _LRU_CACHE: Any = type(functools.lru_cache(len))
 class Entry(NamedTuple):
     parent: str | None
     tensor_bytes: int
-    #: With the objects themselves, on the host.
+    #: The tensors' bytes plus, on the host, those of the Python objects themselves.
     nbytes: int
     graph_bytes: int
 
@@ -78,7 +78,7 @@ def take(survey: Survey, on_gpu: bool, capacity: int) -> Census:
 
 
 def _will_stop(value: Any, size: int, capacity: int) -> bool:
-    """Whether it is a cache with a limit that it can reach on this device."""
+    """Whether `value` is a bounded deque or cache that will be full before the device is."""
     if issubclass(type(value), collections.deque):
         deque: Any = collections.deque
         length, limit = deque.__len__(value), deque.maxlen.__get__(value)
@@ -90,7 +90,7 @@ def _will_stop(value: Any, size: int, capacity: int) -> bool:
 
 
 def is_steady(calls: Sequence[int], sizes: Sequence[int], least: int = 1) -> bool:
-    """Whether it rose each time, and is not levelling off."""
+    """Whether the size rose at each census, and is not levelling off."""
     steps = [b - a for a, b in itertools.pairwise(sizes)]
     rates = [step / (b - a) for step, (a, b) in zip(steps, itertools.pairwise(calls), strict=True)]
     return min(steps) >= least and rates[-1] >= 0.7 * rates[0]
@@ -102,14 +102,14 @@ def growing(calls: Sequence[int], censuses: Sequence[Census]) -> dict[str, int]:
     grown = {}
     for name in last:
         entries = [census.entries.get(name, nothing) for census in censuses]
-        # What was not there before is one of a container's new items, and not the container.
+        # A name that the first census lacks is a new item. Its container is what grows.
         if entries[0] is not nothing and (
             is_steady(calls, [each.tensor_bytes for each in entries], _TENSOR_BYTES)
             or is_steady(calls, [each.nbytes for each in entries], _OBJECT_BYTES)
         ):
             grown[name] = entries[-1].nbytes - entries[0].nbytes
     outer = {last[name].parent for name in grown}
-    # A container that was empty at first explains its owner's growth, and is named next time.
+    # If a container that began empty explains its owner's growth, wait and name the container.
     first, before = censuses[0].entries, censuses[-2].entries
     for name in last.keys() & before.keys() - first.keys():
         if (parent := last[name].parent) in grown and parent in before:

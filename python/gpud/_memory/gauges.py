@@ -1,4 +1,4 @@
-"""How much a worker holds, and the most that it has held since it was last asked."""
+"""Measures how much memory a worker holds, and its peak since the last reading."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpud._wire.memory import libc
+from gpud._system import proc
+from gpud._system.memory import libc
 
 #: torch's functions to read and to reset an allocator's statistics. Releases differ in the second.
 _STATISTICS = (
@@ -41,17 +42,12 @@ class Host:
         return self._read().level
 
     def _read(self) -> Reading:
-        fd = os.open("/proc/self/status", os.O_RDONLY)
-        try:
-            status = os.read(fd, 1 << 14)
-        finally:
-            os.close(fd)
-        resident, highest = _field(status, b"\nVmRSS:"), _field(status, b"\nVmHWM:")
-        level = max((_field(status, b"\nRssAnon:") or resident) - self._inherited, 0)
+        resident, highest, anonymous = proc.sizes("self/status", "VmRSS", "VmHWM", "RssAnon")
+        level = max((anonymous or resident) - self._inherited, 0)
         return Reading(level, level + max(highest - resident, 0) if self._was_reset else None)
 
     def take(self) -> Reading:
-        """Starts a new peak."""
+        """Reads the level and the peak, and resets the peak."""
         reading = self._read()
         try:
             fd = os.open("/proc/self/clear_refs", os.O_WRONLY)
@@ -67,11 +63,6 @@ class Host:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _field(status: bytes, name: bytes) -> int:
-    at = status.find(name)
-    return int(status[at + len(name) : status.index(b"kB", at)]) << 10 if at >= 0 else 0
-
-
 class Cuda:
     """What torch's allocator has handed out, on all of the worker's GPUs together.
 
@@ -85,14 +76,14 @@ class Cuda:
         self._hidden: dict[int, dict[tuple[str, str], int]] = {}
         #: For each device, the peak that the user has reset since the last reading.
         self._lost: dict[int, int] = {}
-        #: As of the last reading.
+        #: The allocator's reserved bytes at the last reading.
         self.reserved = 0
 
     def level(self) -> int:
         return sum(self._read(d)["allocated_bytes"]["all"]["current"] for d in self._devices())
 
     def take(self) -> Reading:
-        """Starts a new peak."""
+        """Reads the level and the peak, and resets the peak."""
         level = peak = reserved = 0
         for device in self._devices():
             statistics = self._read(device)
@@ -111,7 +102,7 @@ class Cuda:
         return sum(self._torch.cuda.get_device_properties(d).total_memory for d in self._devices())
 
     def _devices(self) -> range:
-        """None of them until the user's code has initialised CUDA."""
+        """The GPUs' numbers. Empty until the user's code has initialised CUDA."""
         if self._torch is None:
             cuda = sys.modules.get("torch.cuda")
             if cuda is None or not cuda.is_initialized():

@@ -1,4 +1,4 @@
-"""Decides when memory has risen for long enough to look into it, and then whether to warn.
+"""Detects memory that grows from call to call, and decides when to warn of it.
 
 A gauge alone cannot tell a leak from an allocator that is warming up. So rises only prompt a
 census, and a warning needs the same holder to have grown at a steady rate across three of them.
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from gpud._memory import gauges
-from gpud._units import format_bytes
+from gpud._system.units import format_bytes
 
 if TYPE_CHECKING:
     from gpud._memory.census import Census
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 _FIRST_RISES, _FURTHER_RISES = 8, 5
 #: Less growth than this is not looked into.
 _LEAST_BYTES = 2 << 20
-#: Growth by this much cannot wait for so many calls.
+#: Growth by this many bytes prompts a census after only this many rises.
 _URGENT_BYTES, _URGENT_RISES = 1 << 30, 3
-#: Growth that nothing of the user's explains: with this much between censuses libraries are
-#: searched too, and with that much in all it is reported without a name.
+#: For growth that no object of the user's explains: how much between censuses makes the search
+#: include libraries, and how much in all is reported without naming a holder.
 _SEARCHED_BYTES, _UNNAMED_BYTES = 4 << 20, 128 << 20
 _PATIENCE_SECONDS = 20
-#: After this many, censuses are spaced so that they take a fiftieth of the time at most.
+#: After the first few censuses, they are spaced to take a fiftieth of the time at most.
 _FREE_CENSUSES, _SPACING = 8, 50
 
 
@@ -37,11 +37,11 @@ class Growth:
         self._roots, self._gauge = roots, gauge
         self._on_gpu = isinstance(gauge, gauges.Cuda)
         self._previous = self._lowest = self._rises = 0
-        #: Doubles with each false alarm, so that their cost dwindles.
-        self._doubt = 1
+        #: Multiplies the thresholds. It doubles with each false alarm, so those become rare.
+        self._backoff = 1
         self._libraries = False
         self._censuses, self._due = 0, 0.0
-        #: The calls so far, the gauge, and the census.
+        #: For each recent census: the number of calls so far, the gauge's level, and the census.
         self._seen: list[tuple[int, int, Census]] = []
 
     def is_suspect(self, level: int) -> bool:
@@ -52,8 +52,8 @@ class Growth:
             return False
         grown = level - self._lowest
         rises = _FURTHER_RISES if self._seen else _FIRST_RISES
-        return (grown >= _LEAST_BYTES * self._doubt and self._rises >= rises * self._doubt) or (
-            grown >= _URGENT_BYTES and self._rises >= _URGENT_RISES * self._doubt
+        return (grown >= _LEAST_BYTES * self._backoff and self._rises >= rises * self._backoff) or (
+            grown >= _URGENT_BYTES and self._rises >= _URGENT_RISES * self._backoff
         )
 
     def investigate(self, calls: int) -> str | None:
@@ -78,18 +78,18 @@ class Growth:
         if is_complete and (growing := census.growing(times, censuses)):
             return self._warning(census.describe(growing, span, taken))
         if census.growing(times[-2:], censuses[-2:]):
-            self._doubt = 1
+            self._backoff = 1
         elif not is_complete and unexplained >= _SEARCHED_BYTES:
             pass  # the third census will tell whether it is steady
         elif not self._libraries and unexplained >= 2 * _SEARCHED_BYTES:
-            self._libraries, self._seen, self._doubt = True, [], 1
+            self._libraries, self._seen, self._backoff = True, [], 1
         elif unexplained >= _UNNAMED_BYTES:
             return self._warning(
                 f"about {format_bytes(unexplained // span)} a call, and no Python container "
                 "accounts for it, so native code is the likely cause"
             )
         else:
-            self._doubt *= 2
+            self._backoff *= 2
         return None
 
     def _warning(self, finding: str) -> str:

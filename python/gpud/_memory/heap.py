@@ -1,14 +1,13 @@
 """Walks a worker's objects from its roots, and records who refers to whom.
 
-Objects are numbered as they are found, so a parent's number is below its child's. The first way
-to an object becomes its name, which is why the most telling roots and references go first.
+Objects are numbered as they are found, so a parent's number is below its child's. The first path to
+an object becomes its name, so the roots and references that give the best names go first.
 """
 
 from __future__ import annotations
 
 import collections
 import gc
-import os
 import sys
 import threading
 import time
@@ -18,9 +17,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from gpud._memory import peek, storages
+from gpud._memory import inspection, storages
 from gpud._memory.storages import Torch, loaded
-from gpud._wire import origins
+from gpud._system import origins
+from gpud._system.origins import PACKAGE
 
 # What kind of object it is. Plain numbers, since this is the inner loop.
 IGNORED, SMALL, BYTES, PLAIN, TENSOR, STORAGE, ARRAY, SCRIPT = range(8)
@@ -30,7 +30,6 @@ NAMESPACE = "\0"
 UNREACHED = "<no reference: garbage that awaits gc.collect(), or held by native code>"
 
 _LARGE_BYTES = 256 << 10
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SMALL = {id(each) for each in (str, int, float, complex)}
 _EMPTY = (
     *(type(None), bool, range, types.CodeType, weakref.ref, types.WrapperDescriptorType),
@@ -38,15 +37,21 @@ _EMPTY = (
 )
 _INDIRECT = (types.MethodType, types.FrameType, types.GeneratorType, types.TracebackType)
 _OPTIMIZERS = {"torch.optim.optimizer.Optimizer", "fastai.optimizer._BaseOptimizer"}
-#: gpud's own machinery refers to everything.
-_MACHINERY = ("gpud._worker.", "gpud._memory.", "gpud._wire.operations")
+#: The walk skips objects of these modules, which refer to everything.
+_MACHINERY = (
+    "gpud._worker.",
+    "gpud._runtime.",
+    "gpud._memory.",
+    "gpud._remote.operations",
+    "gpud._mirror.sent_copies",
+)
 
 
 @dataclass
 class Roots:
     #: The learner's object, if it has one.
     learner: list[object]
-    #: What is kept for proxies.
+    #: The objects that clients have proxies for.
     lent: list[object]
     #: The frames of a call that has failed.
     frames: list[types.FrameType]
@@ -58,7 +63,7 @@ class TooSlow(Exception):
 
 class Heap:
     def __init__(self, roots: Roots, torch: Torch | None, libraries: bool, seconds: float) -> None:
-        """Without `libraries` their globals are left out, and with them nearly all of the time."""
+        """Without `libraries`, skips libraries' globals, which take nearly all of the time."""
         self.torch = torch
         self.objects: list[Any] = []
         self.kinds: list[int] = []
@@ -70,7 +75,7 @@ class Heap:
         self.labels: dict[tuple[int, int], list[str]] = {}
         #: The size of the strings and numbers that each object holds.
         self.small_bytes: dict[int, int] = {}
-        #: By id. Modules have -1 until their turn.
+        #: Each object's number, by id. A module has -1 until it is added as a root.
         self.numbers: dict[int, int] = {}
         #: The numbers of what only libraries hold.
         self.of_libraries = range(0)
@@ -82,7 +87,7 @@ class Heap:
         self._walk(roots, libraries)
 
     def _walk(self, roots: Roots, libraries: bool) -> None:
-        # Before this walk makes Python objects for tensors that had none.
+        # List the tensors first, since the walk makes Python objects for tensors that had none.
         tensor = loaded("torch", "Tensor") if libraries and self.torch else None
         alive = [o for o in gc.get_objects() if issubclass(type(o), tensor)] if tensor else []
         namespaces = self._set_modules_aside()
@@ -95,7 +100,7 @@ class Heap:
         for frame in roots.frames:
             self._add_frame(frame, "")
         for each in roots.lent:
-            self._add_origin(f"<proxy of {peek.name_of(type(each))}>", [("", each)])
+            self._add_origin(f"<proxy of {inspection.name_of(type(each))}>", [("", each)])
         self._add_threads()
         self._drain()
         if libraries:
@@ -112,30 +117,30 @@ class Heap:
         self._drain(graphs=True)
 
     def _set_modules_aside(self) -> dict[str, dict[str, Any]]:
-        """A module lives anyway, so a path never leads through one."""
+        """Returns the modules' globals. They are roots, so no path may pass through them."""
         namespaces = {}
         for name, module in list(sys.modules.items()):
             if issubclass(type(module), types.ModuleType) and id(module) not in self.numbers:
-                namespace = namespaces[name] = peek.attributes(module)
+                namespace = namespaces[name] = inspection.attributes(module)
                 self.numbers[id(module)] = self.numbers[id(namespace)] = -1
                 if name == "__main__" or origins.is_users(namespace):
                     self._users.add(name)
         return namespaces
 
     def _add_threads(self) -> None:
-        names = {peek.attributes(t).get("_ident"): t for t in threading.enumerate()}
+        names = {inspection.attributes(t).get("_ident"): t for t in threading.enumerate()}
         frames = sys._current_frames()
         del frames[threading.get_ident()]
         frame: types.FrameType | None
         for ident, frame in frames.items():
-            name = peek.attributes(names.get(ident)).get("_name", ident)
+            name = inspection.attributes(names.get(ident)).get("_name", ident)
             while frame is not None:
                 self._add_frame(frame, f" in thread {name}")
                 frame = frame.f_back
 
     def _add_frame(self, frame: types.FrameType, where: str) -> None:
-        if not frame.f_code.co_filename.startswith(_PACKAGE):
-            held = [(f".{name}", value) for name, value in peek.variables(frame).items()]
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            held = [(f".{name}", value) for name, value in inspection.variables(frame).items()]
             self._add_origin(f"<{frame.f_code.co_name}(){where}>", held)
 
     def _add_origin(self, name: str, held: list[tuple[str, object]]) -> None:
@@ -151,10 +156,10 @@ class Heap:
                 self._now.append(number)
 
     def _add_class(self, cls: type) -> None:
-        """A class is a root too, or each instance would be a path to its attributes."""
-        module = peek.module_of(cls)
+        """Makes a class a root. Otherwise each instance would be a path to its attributes."""
+        module = inspection.module_of(cls)
         if self._library_classes is None or module in self._users or module not in sys.modules:
-            self._add_root(cls, peek.full_name_of(cls))
+            self._add_root(cls, inspection.full_name_of(cls))
         else:
             self.numbers[id(cls)] = -1
             self._library_classes.append(cls)
@@ -174,10 +179,10 @@ class Heap:
             value, kind = objects[number], kinds[number]
             held = gc.get_referents(value)
             if type(value) is list or type(value) is tuple:
-                held.reverse()  # they give their last item first
+                held.reverse()  # `get_referents` gives their last item first
             elif kind == FUNCTION and (cells := value.__closure__):
                 held = [each for each in held if each is not cells]
-                held += [each for _, each in peek.closure(value)]
+                held += [each for _, each in inspection.closure(value)]
             self._link(number, held)
             if kind == ARRAY:
                 self._link_labelled(number, storages.held_by_array(value))
@@ -229,7 +234,7 @@ def _classify(cls: type) -> int:
         return SMALL
     if cls is bytes or cls is bytearray:
         return BYTES
-    if issubclass(cls, _EMPTY) or peek.module_of(cls).startswith(_MACHINERY):
+    if issubclass(cls, _EMPTY) or inspection.module_of(cls).startswith(_MACHINERY):
         return IGNORED
     for base, kind in (
         (type, CLASS),
@@ -242,9 +247,9 @@ def _classify(cls: type) -> int:
     ):
         if base is not None and issubclass(cls, base):
             return kind
-    for base in peek.bases(cls):
-        if peek.full_name_of(base) in _OPTIMIZERS:
+    for base in inspection.bases(cls):
+        if inspection.full_name_of(base) in _OPTIMIZERS:
             return OPTIMIZER
-        if type(peek.members(base).get("next_functions")) is types.GetSetDescriptorType:
+        if type(inspection.members(base).get("next_functions")) is types.GetSetDescriptorType:
             return NODE
     return PLAIN

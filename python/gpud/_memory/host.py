@@ -1,14 +1,14 @@
-"""Where host memory differs from the sum of its tensors."""
+"""Finds the bytes of host tensors that do not count toward the worker's memory."""
 
 from __future__ import annotations
 
 import bisect
 import ctypes
 import mmap
-from pathlib import Path
 
 from gpud._memory.storages import Span
-from gpud._wire.memory import libc
+from gpud._system import proc
+from gpud._system.memory import libc
 
 #: Smaller storages share their pages with other things.
 _PAGED_BYTES = 256 << 10
@@ -16,11 +16,7 @@ _PAGED_BYTES = 256 << 10
 
 def uncharged(spans: list[Span]) -> int:
     """The bytes that cost the learner nothing: those of handles and files, and unwritten ones."""
-    files = []
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        addresses, _, _, _, inode, *_ = line.split()
-        if inode != b"0":
-            files.append(tuple(int(each, 16) for each in addresses.split(b"-")))
+    files = [(each.start, each.end) for each in proc.mappings() if each.is_file]
     starts, total = [start for start, _ in files], 0
     for span in spans:
         at = bisect.bisect_right(starts, span.address) - 1

@@ -62,7 +62,7 @@ def attributes(value: object) -> dict[Any, Any]:
 
 
 def fields(value: object) -> Iterator[tuple[str, object]]:
-    """Its slots, and the fields of built-in types."""
+    """The value's slots, and its fields if it is of a built-in type."""
     for base in bases(type(value))[:-1]:
         for name, descriptor in list(members(base).items()):
             kind = type(descriptor)

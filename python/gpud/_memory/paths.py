@@ -1,4 +1,4 @@
-"""Writes the ways to an object as Python expressions, such as `learner.history[412]`."""
+"""Writes the paths to an object as Python expressions, such as `learner.history[412]`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import types
 from collections.abc import Container, Iterator
 from typing import Any
 
-from gpud._memory import peek
+from gpud._memory import inspection
 from gpud._memory.heap import CLASS, FUNCTION, NAMESPACE, NODE, Heap
 from gpud._memory.storages import loaded
 
@@ -44,7 +44,7 @@ def _join(path: str, label: str) -> str:
 
 
 class Paths:
-    """Labels are worked out only for the few objects that lie on the way to something asked for."""
+    """Names objects on demand, working out labels only along the paths that are asked for."""
 
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
@@ -59,7 +59,7 @@ class Paths:
         return self._first_path(number)[-1] in _MARKS
 
     def every(self, number: int) -> list[str]:
-        """One path for each direct holder, and then the other ways to those holders."""
+        """An object's paths: one through each direct holder, then the holders' other paths."""
         if number in self._heap.root_names:
             return [self.name(number)]
         for holder in self._holders(number):
@@ -75,7 +75,7 @@ class Paths:
         return self._first[number]
 
     def _missing(self, number: int, known: Container[int]) -> list[int]:
-        """From the top down, and without recursion, since chains can be of any length."""
+        """The object and its ancestors not in `known`, top first. Recursion could overflow."""
         chain = []
         while number not in known:
             chain.append(number)
@@ -101,7 +101,7 @@ class Paths:
         return [heap.parents[number], *itertools.islice(apart, MOST_PATHS)]
 
     def _is_inside(self, inner: int, outer: int) -> bool:
-        """A reference back from one of an object's own parts does not keep it alive."""
+        """Whether `inner` is a part of `outer`. A reference from a part keeps nothing alive."""
         if self._heap.kinds[outer] == NODE:
             return False
         for _ in range(1000):
@@ -120,22 +120,22 @@ class Paths:
                 if id(value) in heap.numbers:
                     found.setdefault(id(value), []).append(label)
         value = heap.objects[child]
-        known = self._labels[parent].get(id(value)) or [f".<{peek.name_of(type(value))}>"]
+        known = self._labels[parent].get(id(value)) or [f".<{inspection.name_of(type(value))}>"]
         return [
             each if type(each) is str else self._key(each[0], parent) for each in known[:MOST_PATHS]
         ]
 
     def _key(self, key: object, dictionary: int) -> str:
-        """An optimiser's state is keyed by parameters, and their names say which is which."""
-        if (text := peek.literal(key)) is not None:
+        """A key's label. An object, such as an optimiser's parameter, is named by its path."""
+        if (text := inspection.literal(key)) is not None:
             return f"[{text}]"
         number = self._heap.numbers.get(id(key), -1)
         is_named = 0 <= number < dictionary
-        return f"[{self.name(number)}]" if is_named else f"[<{peek.name_of(type(key))}>]"
+        return f"[{self.name(number)}]" if is_named else f"[<{inspection.name_of(type(key))}>]"
 
 
 def _references(value: Any, kind: int) -> Iterator[tuple[str | tuple[object], object]]:
-    """Each with its label, or with its key in a tuple. Containers are copied, for other threads."""
+    """Yields (label or (key,), child). Containers are copied, as other threads may change them."""
     cls = type(value)
     if kind == CLASS:
         yield from ((NAMESPACE, each) for each in gc.get_referents(value) if type(each) is dict)
@@ -149,13 +149,13 @@ def _references(value: Any, kind: int) -> Iterator[tuple[str | tuple[object], ob
     elif cls is types.CellType:
         yield from (("", each) for each in gc.get_referents(value))
     elif kind == FUNCTION:
-        yield from ((f".<closure {name}>", each) for name, each in peek.closure(value))
+        yield from ((f".<closure {name}>", each) for name, each in inspection.closure(value))
     elif cls is types.FrameType or id(cls) in _FRAME_OF:
         yield from _locals(value)
     else:
         yield from _items(value)
-    yield from ((f".{name}", each) for name, each in peek.fields(value))
-    if attributes := peek.attributes(value):
+    yield from ((f".{name}", each) for name, each in inspection.fields(value))
+    if attributes := inspection.attributes(value):
         module = loaded("torch.nn", "Module")
         is_module = module is not None and issubclass(cls, module)
         yield _MODULE_NAMESPACE if is_module else NAMESPACE, attributes
@@ -180,7 +180,7 @@ def _locals(value: Any) -> Iterator[tuple[str, object]]:
     if frame is not value:
         yield "", frame
     cells = [each for each in gc.get_referents(value) if type(each) is types.CellType]
-    for name, each in peek.variables(frame).items():
+    for name, each in inspection.variables(frame).items():
         label = f".<local {name} of {frame.f_code.co_name}()>"
         yield label, each
         for cell in cells:

@@ -1,4 +1,4 @@
-"""In a worker: makes the report, and the list of holders for an out-of-memory error."""
+"""Builds, in a worker, the memory report and the list of holders for an out-of-memory error."""
 
 from __future__ import annotations
 
@@ -7,20 +7,22 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
-from gpud._memory import annotation, gauges, host, survey
+from gpud._memory import gauges, host, survey
 from gpud._memory.report import GROUPS, Holder, LastCall, MemoryReport, Sample
 from gpud._memory.survey import Block, Survey
-from gpud._training import faults
-from gpud._training.job import Job
-from gpud._units import format_bytes
+from gpud._system.errors import DaemonError, InvalidRequest
+from gpud._system.out_of_memory import is_about_the_host
+from gpud._system.units import format_bytes
+from gpud._wire import faults
+from gpud._wire.job import Job
 
 if TYPE_CHECKING:
     from gpud._memory.watch import Watch
-    from gpud._wire.datagrams import Fd
+    from gpud._system.datagrams import Fd
 
 _LISTED, _HOLDERS = 20, 5
 _PATIENCE_SECONDS = 20
-#: The daemon and most gRPC clients take 4 MiB.
+#: The daemon and most gRPC clients accept messages of 4 MiB at most.
 _MOST_REPORT_BYTES = 3 << 20
 #: After an error, libraries are searched only if this much is not found without them.
 _MISSING_BYTES = 256 << 20
@@ -41,7 +43,7 @@ def _total(blocks: list[Block]) -> int:
 def report(
     watch: Watch, facts: dict[str, Any], top: int | None, libraries: bool = True
 ) -> MemoryReport:
-    """`facts` are the daemon's on this learner."""
+    """Builds the report. `facts` is the daemon's description of this learner."""
     watch.catch_up()
     cuda, level = watch.cuda, watch.start_afresh()
     # What malloc can give back is the host's counterpart of torch's cache.
@@ -66,7 +68,7 @@ def report(
         else:
             uncharged = host.uncharged([block.span for block in here])
             tensors, context = _total(here) - uncharged, 0
-            # Each is a lower bound.
+            # Each of these is a lower bound on the memory in use.
             used = max(used or 0, level, tensors)
             cache = min(free_in_malloc, used - tensors)
             rest = used - tensors - cache
@@ -97,25 +99,29 @@ def report(
 
 def run_job(watch: Watch, order: dict[str, Any], fds: list[Fd]) -> None:
     with contextlib.closing(Job(order, fds)) as job:
-        try:
-            id, top = job.request["learner"], job.request["top"]
-            facts = next(each for each in job.request["status"]["learners"] if each["id"] == id)
-            top = _LISTED if top is None else top
-            made = report(watch, facts, top)
-            result = {"text": made.text(top), "json": json.dumps(dataclasses.asdict(made))}
-            if len(json.dumps(result)) > _MOST_REPORT_BYTES:
-                message = f"a report of {len(made.tensors)} tensors is too long to send"
-                hint = "list fewer with `top`, or use gpud.memory() from Python"
-                job.fail(faults.describe(faults.Refusal(message, hint)))
-            else:
-                job.finish(result, None)
-        except Exception as error:
-            hint = "the learner is intact; try again"
-            job.fail(faults.describe(faults.Refusal(faults.explain(error), hint, faults.ABORTED)))
+        job.run(lambda: (_answer(watch, job.request), None), _fault)
+
+
+def _answer(watch: Watch, request: dict[str, Any]) -> dict[str, str]:
+    facts = next(each for each in request["status"]["learners"] if each["id"] == request["learner"])
+    top = _LISTED if request["top"] is None else request["top"]
+    made = report(watch, facts, top)
+    result = {"text": made.text(top), "json": json.dumps(dataclasses.asdict(made))}
+    if len(json.dumps(result)) > _MOST_REPORT_BYTES:
+        message = f"a report of {len(made.tensors)} tensors is too long to send"
+        raise InvalidRequest(message, "list fewer with `top`, or use gpud.memory() from Python")
+    return result
+
+
+def _fault(error: BaseException) -> faults.Fault:
+    if isinstance(error, InvalidRequest):
+        return faults.describe(error)
+    retry = DaemonError(faults.explain(error), "the learner is intact; try again")
+    return faults.describe(retry) | {"code": faults.ABORTED}
 
 
 def largest_holders(watch: Watch, error: BaseException) -> str | None:
-    on_gpu = watch.cuda is not None and not annotation.is_about_the_host(error)
+    on_gpu = watch.cuda is not None and not is_about_the_host(error)
     level = watch.level(on_gpu)
 
     def list_them(found: Survey) -> tuple[int, list[Holder]]:

@@ -1,4 +1,4 @@
-"""What `gpud.memory` returns. A figure that is unknown is None."""
+"""Defines the report that `gpud.memory` returns. A figure that is unknown is None."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class TensorInfo:
     """One storage, however many tensors and arrays are views of it."""
 
     nbytes: int
-    #: These two are of the largest of those views.
+    #: The shape and dtype are those of the largest view.
     shape: tuple[int, ...]
     dtype: str
     #: "cpu", or "cuda:N" as the worker numbers it.
@@ -66,9 +66,9 @@ class MemoryReport:
     device: str
     #: The live storages, largest first.
     tensors: list[TensorInfo]
-    #: How many there are, listed or not.
+    #: How many storages there are, listed or not.
     tensor_count: int
-    #: The largest on the learner's device.
+    #: The largest holders on the learner's device.
     holders: list[Holder]
     #: The bytes of the storages on the learner's device, by what they are for.
     groups: dict[str, int]
@@ -94,7 +94,7 @@ class MemoryReport:
         return self.last_call.peak_bytes if self.last_call else None
 
     def text(self, top: int = 10) -> str:
-        """As it prints, with this many tensors."""
+        """The report as it prints, listing `top` tensors."""
         from gpud._memory import views
 
         return views.text(self, top)

@@ -1,4 +1,4 @@
-"""The memory behind tensors and arrays, and the references that torch hides from Python's GC."""
+"""Finds the memory behind tensors and arrays, and the references that torch hides from the GC."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gpud._memory import peek
+from gpud._memory import inspection
 
 GRAD, SCRIPT_PARAMETER = ".grad", ".<parameter "
 _RAW = "_raw_saved_"
@@ -32,19 +32,19 @@ class Span(NamedTuple):
     nbytes: int
     shape: tuple[int, ...]
     dtype: str
-    #: How much of it that one sees.
+    #: How many of the storage's bytes that tensor or array covers.
     seen_bytes: int
 
 
 def loaded(module: str, name: str) -> Any:
     """A member of a module that the user has imported, or None."""
-    return dict.get(peek.attributes(sys.modules.get(module)), name)
+    return dict.get(inspection.attributes(sys.modules.get(module)), name)
 
 
 class Torch:
     def __init__(self) -> None:
         self._torch: Any = sys.modules["torch"]
-        # A subclass may override any of these, and the base class of Tensor is C.
+        # Read tensors through their C base class, since a subclass may override anything.
         self._base = self._torch.Tensor.__base__
         self._saved: dict[int, list[tuple[str, Any]]] = {}
         #: Whether a graph was met whose saved tensors this release cannot show.
@@ -69,21 +69,21 @@ class Torch:
         return held
 
     def held_by_node(self, node: object) -> list[tuple[str, object]]:
-        """The rest of the graph has no label, since its paths would be thousands of nodes long."""
+        """What a graph node holds. Further nodes get no label, or paths would be thousands long."""
         cls = type(node)
         if id(cls) not in self._saved:
             self._saved[id(cls)] = [
-                (f".<graph: {peek.name_of(cls)} saved {name.removeprefix(_RAW)}>", descriptor)
-                for base in peek.bases(cls)
-                for name, descriptor in peek.members(base).items()
+                (f".<graph: {inspection.name_of(cls)} saved {name.removeprefix(_RAW)}>", descriptor)
+                for base in inspection.bases(cls)
+                for name, descriptor in inspection.members(base).items()
                 if name.startswith(_RAW) and type(descriptor) is types.GetSetDescriptorType
             ]
-        held = [("", each) for each, _ in peek.native(node, "next_functions") or ()]
-        if peek.name_of(cls) == "AccumulateGrad":
-            held.append((".<graph: leaf>", peek.native(node, "variable")))
+        held = [("", each) for each, _ in inspection.native(node, "next_functions") or ()]
+        if inspection.name_of(cls) == "AccumulateGrad":
+            held.append((".<graph: leaf>", inspection.native(node, "variable")))
         for label, descriptor in self._saved[id(cls)]:
-            # It raises once backward has freed them. `_saved_*` is no alternative: it unpacks,
-            # which runs hooks and recomputes checkpoints.
+            # This raises once backward has freed the tensors. `_saved_*` is no alternative: it
+            # unpacks them, which runs hooks and recomputes checkpoints.
             try:
                 saved = descriptor.__get__(node)
                 for each in saved if type(saved) is tuple else (saved,):
@@ -104,7 +104,7 @@ class Torch:
         ]
 
     def spans(self, tensor: object) -> list[Span]:
-        """Empty for a meta tensor, and for a wrapper whose data is in the tensors inside it."""
+        """A tensor's memory. Empty for a meta tensor, and for a wrapper around other tensors."""
         base = self._base
         try:
             layout = base.layout.__get__(tensor)
@@ -143,7 +143,7 @@ class Torch:
 
 
 def array_spans(array: Any, torch: Torch | None) -> list[Span]:
-    """A numpy array keeps all of its base alive, and that may be a tensor."""
+    """The memory that a numpy array keeps alive: all of its base, which may be a tensor."""
     cls = loaded("numpy", "ndarray")
     owner, dtype = array, cls.dtype.__get__(array)
     while issubclass(type(base := cls.base.__get__(owner)), cls):

@@ -1,4 +1,4 @@
-"""The storages in a heap: each counted once, put in a group, and charged to one holder."""
+"""Counts each storage in a heap once, puts it in a group, and charges it to one holder."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from gpud._memory import gauges, peek, storages
+from gpud._memory import gauges, inspection, storages
 from gpud._memory import heap as kinds
 from gpud._memory.heap import UNREACHED, Heap, Roots
 from gpud._memory.paths import MOST_PATHS, Paths
@@ -19,9 +19,9 @@ from gpud._memory.storages import Span, Torch, loaded
 
 T = TypeVar("T")
 
-#: Libraries keep hundreds of small tables in arrays, and those are no one's question.
+#: Libraries' arrays below this size are left out. There are hundreds, and they do not matter.
 _LIBRARY_TABLE_BYTES = 1 << 20
-#: A holder is named by one of its parts if that has this share of it.
+#: A holder is reported under the name of one of its parts if that part has this share of its bytes.
 _NEARLY_ALL = 0.9
 
 
@@ -37,7 +37,7 @@ class Block:
 def look(
     roots: Roots, question: Callable[[Survey], T], libraries: bool, seconds: float = math.inf
 ) -> T:
-    """The answer must hold none of the worker's objects."""
+    """Surveys the heap and returns `question`'s result, which must hold none of its objects."""
     with contextlib.ExitStack() as stack:
         # The walk's own memory should not count as the learner's afterwards.
         stack.callback(gauges.trim)
@@ -97,7 +97,7 @@ class Survey:
             yield from ((span, number) for span in spans)
 
     def _read_optimizer(self, optimizer: object) -> None:
-        state: Any = dict.get(peek.attributes(optimizer), "state")
+        state: Any = dict.get(inspection.attributes(optimizer), "state")
         if issubclass(type(state), dict):
             self._optimized.update(map(id, list(dict.keys(state))))
             pending = list(dict.values(state))
@@ -119,7 +119,7 @@ class Survey:
         return "graphs" if self.in_graph[block.users[0]] else "other"
 
     def describe(self, block: Block) -> TensorInfo:
-        # torch keeps the Python object of a view's base, which is no further way to the storage.
+        # Skip unreached users: torch keeps a view's base alive, but that is no further path.
         users = [n for n in block.users if not self._unreached[n]] or block.users
         ways = [self.paths.every(number) for number in users[:MOST_PATHS]]
         paths = [each[0] for each in ways] + [path for each in ways for path in each[1:]]
@@ -161,7 +161,7 @@ class Survey:
                 pending += children[number]
             else:
                 found.append(number)
-        # Which layer has the most weights or state is no news, so only the rest is followed.
+        # Weights and optimiser state are not narrowed down to a layer. Only other tensors are.
         loose, _ = self.weights([each for each in blocks if each.group in ("graphs", "other")])
         holders = []
         for number in sorted(found, key=lambda number: -nbytes[number])[:most]:
@@ -175,7 +175,7 @@ class Survey:
         return sorted(holders, key=lambda holder: -holder.nbytes)
 
     def _is_scope(self, number: int, children: list[int]) -> bool:
-        """Whether it is a root or a root's attributes, which say too little as a holder's name."""
+        """Whether the object is a root or a namespace, and so too broad to name as a holder."""
         heap = self.heap
         if heap.kinds[number] == kinds.ORIGIN:
             return heap.root_names[number] != UNREACHED
@@ -187,7 +187,7 @@ class Survey:
 
 
 def _merge(spans: list[tuple[Span, int]]) -> list[Block]:
-    """By address and not by storage, since storages made from one array or buffer overlap."""
+    """Joins spans that overlap in address, as storages made from one array or buffer do."""
     blocks: list[Block] = []
     spans.sort(key=lambda each: each[0][:2])
     for span, number in spans:
@@ -196,7 +196,7 @@ def _merge(spans: list[tuple[Span, int]]) -> list[Block]:
             blocks.append(Block(span, [number]))
             continue
         users = blocks[-1].users
-        # The fullest view describes it, and of equal ones the first to be found.
+        # The largest view gives the shape and dtype. Among equals, the first found does.
         is_better = (span.seen_bytes, -number) > (last.seen_bytes, -users[0])
         nbytes = max(last.nbytes, span.address + span.nbytes - last.address)
         blocks[-1].span = Span(

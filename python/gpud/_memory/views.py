@@ -1,4 +1,4 @@
-"""A memory report as text, and as a notebook shows it."""
+"""Formats a memory report as text, and as HTML for a notebook."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterator
 
 from gpud._memory.report import MemoryReport, Sample, TensorInfo
-from gpud._units import format_bytes, format_seconds
+from gpud._system.units import format_bytes, format_seconds
 
 _PATHS_SHOWN = 3
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 640, 190, 76, 24, 22

@@ -1,28 +1,29 @@
-"""A worker's eye on its own memory. It is told of every call, so it must be cheap and not raise."""
+"""Samples the worker's memory around every call. It must be cheap, and never raises."""
 
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from gpud._memory import annotation, gauges
+from gpud._memory import gauges
 from gpud._memory.growth import Growth
-from gpud._worker import limit
+from gpud._system import errors, grant, out_of_memory
 
 if TYPE_CHECKING:
     from gpud._memory.heap import Roots
-    from gpud._wire.datagrams import Fd
-    from gpud._worker.caller import Caller
+    from gpud._runtime.caller import Caller
 
 #: Every call is measured, until a run of short ones has used up this many readings. From then on
 #: readings are spaced, so that they take a fiftieth of the time at most.
 _BURST, _SPACING, _LEAST_SECONDS = 32, 50, 0.002
 _MOST_SAMPLES = 512
 
-#: This worker's.
+#: This worker's `Watch`.
 current: Watch | None = None
 
 
@@ -32,10 +33,10 @@ class Watch:
         current = self
         self._root, self._callers = root, callers
         self.host = gauges.Host()
-        self.cuda = gauges.Cuda() if limit.gpus() else None
+        self.cuda = gauges.Cuda() if grant.gpus() else None
         #: Seconds, calls so far, bytes, and the peak since the sample before.
         self.history: list[tuple[float, int, int, int | None]] = []
-        #: The bytes before it, its peak, the bytes after it, and how many calls these cover.
+        #: The last call's bytes before, at the peak and after, and how many calls these cover.
         self.last_call: tuple[int, int | None, int, int] | None = None
         #: Set by a call that only asks about memory, and so should not count as the last one.
         self.is_asking = False
@@ -45,7 +46,7 @@ class Watch:
         self._allowance, self._interval = float(_BURST), _LEAST_SECONDS
 
     def before_call(self) -> None:
-        # Short calls that went unmeasured should not lend their peak to this one.
+        # Sample now, or the peak of earlier unmeasured calls would count toward this call.
         if self._calls != self._measured_calls and time.monotonic() >= self._due:
             self._sample()
 
@@ -69,7 +70,7 @@ class Watch:
         return self._level
 
     def level(self, on_gpu: bool) -> int:
-        """The bytes held now. The present call keeps its peak."""
+        """The bytes held now, read without resetting the running call's peak."""
         return self.cuda.level() if on_gpu and self.cuda else self.host.level()
 
     def roots(self, error: BaseException | None = None) -> Roots:
@@ -83,24 +84,18 @@ class Watch:
     def explain(self, error: BaseException) -> None:
         """Leaves the largest holders on an out-of-memory error, for the client to show."""
         if text := self.holders(error):
-            vars(error)[annotation.HOLDERS] = text
+            vars(error)[out_of_memory.HOLDERS] = text
 
     def holders(self, error: BaseException) -> str | None:
         with contextlib.suppress(Exception):
-            if (cause := annotation.out_of_memory_in(error)) is not None:
+            if (cause := out_of_memory.out_of_memory_in(error)) is not None:
                 from gpud._memory import questions
 
                 return questions.largest_holders(self, cause)
         return None
 
-    def run_job(self, order: dict[str, Any], fds: list[Fd]) -> None:
-        from gpud._memory import questions
-
-        questions.run_job(self, order, fds)
-        self.start_afresh()
-
     def _read(self) -> list[gauges.Reading]:
-        """The learner's device comes first."""
+        """Reads each gauge and resets its peak. The learner's device comes first."""
         return [gauge.take() for gauge in (self.cuda, self.host) if gauge]
 
     def _sample(self) -> list[int]:
@@ -138,10 +133,18 @@ class Watch:
                 try:
                     if message := growth.investigate(self._calls):
                         self._growth = []
-                        annotation.warn_caller(message)
+                        _warn_caller(message)
                         return
                 except Exception:
-                    # The heap is too large to walk unasked, or there is no memory to do it in.
+                    # The heap is too large to walk in time, or memory is too short. Stop looking.
                     self._growth = []
                 finally:
                     self.start_afresh()
+
+
+def _warn_caller(message: str) -> None:
+    """Warns without naming a line, and never raises, since no code of the user's is running."""
+    try:
+        warnings.warn_explicit(message, errors.Warning, "gpud", 0, "gpud")
+    except errors.Warning:
+        print(f"gpud: {message}", file=sys.stderr)

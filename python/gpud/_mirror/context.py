@@ -1,4 +1,4 @@
-"""Everything that follows the caller into one worker, sent only when it has changed."""
+"""Gathers the caller's state that one worker needs, and sends each part only when it changes."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ import warnings
 from typing import Any
 
 from gpud import _adapters
-from gpud._client import notebook
-from gpud._client.imports import Imports
-from gpud._client.namespace import PROCESS, Namespace
-from gpud._client.patches import Patches
-from gpud._client.surroundings import Surroundings
-from gpud._client.write_back import Copies
-from gpud._errors import warn
-from gpud._wire import randomness
-from gpud._wire.pickling import dumps
+from gpud._mirror import notebook, randomness
+from gpud._mirror.environment import Environment, portable_filters
+from gpud._mirror.imports import Imports
+from gpud._mirror.namespace import PROCESS, Namespace
+from gpud._mirror.patch_search import Patches
+from gpud._pickling.pickling import dumps
+from gpud._remote.read_copies import ReadCopies
+from gpud._system.errors import warn
 
 Seeds = dict[str, int]
 
@@ -40,10 +39,10 @@ def _differs(now: object, before: object) -> bool:
 class Context:
     def __init__(self, seeds: Seeds | None = None) -> None:
         """With `seeds`, the worker has a random stream of its own."""
-        self.surroundings = Surroundings()
+        self.environment = Environment()
         self.namespace = Namespace()
         self.patches = Patches()
-        self.copies = Copies()
+        self.copies = ReadCopies()
         self.stream = randomness.Stream()
         #: The names of values whose copies the worker has changed, not yet warned of.
         self.diverged: list[str] = []
@@ -55,29 +54,29 @@ class Context:
         self._settings: dict[str, dict[str, Any]] = {}
         self._filters: list[Any] | None = None
         self._cell: object = None
-        #: News that has been gathered and has not reached the worker.
+        #: Changes that have been gathered and have not reached the worker.
         self._unsent: list[dict[str, Any]] = [{"home": PROCESS}]
 
-    def take_turn(self) -> bool:
-        """Whether the coming call draws from the caller's generators. Then `end_turn`."""
+    def reserve_generators(self) -> bool:
+        """Whether the next call draws from the caller's generators, which it must then release."""
         return not self._is_private and _turn.acquire(blocking=False)
 
-    def end_turn(self, follows: bool) -> None:
+    def release_generators(self, follows: bool) -> None:
         if follows:
             _turn.release()
 
     def news(self, title: str, follows: bool) -> list[dict[str, Any]]:
         """What the worker must apply before it can load a call. Kept until `delivered`."""
-        news = self.surroundings.changes()
+        news = self.environment.changes()
         if news:
-            self.surroundings.sent(news)
+            self.environment.sent(news)
         if modules := self._imports.news(title):
             news["imports"] = modules
         if (cell := notebook.cell()) is not self._cell:
             news["cell"] = self._cell = cell
         if warnings.filters != self._filters:
             self._filters = list(warnings.filters)
-            news["filters"] = _portable(self._filters)
+            news["filters"] = portable_filters(self._filters)
         if settings := self._changed_settings():
             news["settings"] = settings
         self._add_randomness(news, follows)
@@ -105,14 +104,14 @@ class Context:
                     k: v for k, v in now.items() if k not in before or _differs(v, before[k])
                 }
                 try:
-                    # Pickled apart, so that a worker need not import a library to be told of it.
+                    # Pickled apart, so that a worker can keep them until it imports the library.
                     found[adapter.module] = dumps(changed)
                 except Exception as error:
                     warn(f"the settings of {adapter.module} cannot be sent to the worker: {error}")
         return found
 
     def _add_randomness(self, news: dict[str, Any], follows: bool) -> None:
-        # After an interrupted call, sending its states again would turn the worker's back.
+        # Drop an interrupted call's states. Resending them would rewind the worker's generators.
         if self._unsent and [each.pop("states") for each in self._unsent if "states" in each]:
             self.stream.marks.clear()
         if follows != self._follows:
@@ -121,14 +120,9 @@ class Context:
             if states := self.stream.news():
                 news["states"] = states
         elif not self._is_private:
-            # The call whose turn it is will put the generators back, so the same draws may recur.
+            # The call that holds the generators will reset them, so draws may recur. Add a counter.
             overlap = next(_overlaps)
             news["seeds"] = {n: hash((s, overlap)) % (1 << 62) for n, s in derive_seeds().items()}
             self.stream.marks.clear()
         elif self._seeds is not None:
             news["seeds"], self._seeds = self._seeds, None
-
-
-def _portable(filters: list[Any]) -> list[Any]:
-    """With each category as a name, so that a worker need not import its module."""
-    return [(*each[:2], (each[2].__module__, each[2].__qualname__), *each[3:]) for each in filters]

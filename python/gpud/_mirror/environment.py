@@ -1,4 +1,4 @@
-"""The caller's surroundings: described for a new worker, and followed from call to call."""
+"""Tracks the caller's directory, path, variables and logging, for its workers to match."""
 
 from __future__ import annotations
 
@@ -7,24 +7,31 @@ import functools
 import logging
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gpud._client import imports, ray_task
-from gpud._wire.origins import is_library
+from gpud._mirror import imports, ray_task
+from gpud._system.origins import is_library
 
-#: The daemon sets this for each worker.
-_VISIBLE = b"CUDA_VISIBLE_DEVICES"
+#: The daemon sets these for each worker, and together they say which GPUs it has.
+_GRANT = b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER"
 #: After `gpud.hide_gpus`: what CUDA_VISIBLE_DEVICES was, or ALL if it was not set.
 HIDDEN, ALL = "GPUD_VISIBLE_DEVICES", "all"
 
 
+def visible_gpus(env: Mapping[str, str]) -> str:
+    """The GPUs that workers may use. CUDA_VISIBLE_DEVICES wins if set after `hide_gpus`."""
+    own = env.get("CUDA_VISIBLE_DEVICES")
+    return own or env.get(HIDDEN, ALL if own is None else own)
+
+
 def _is_text(text: str) -> bool:
-    """gRPC cannot carry bytes that are not UTF-8, so those follow with the first call."""
+    """Whether gRPC can carry the text. What is not UTF-8 goes with the first call instead."""
     return text.isascii() or not any("\ud800" <= char <= "\udfff" for char in text)
 
 
-def _cwd() -> str | None:
+def current_directory() -> str | None:
     try:
         return os.getcwd()
     except FileNotFoundError:
@@ -40,47 +47,62 @@ def _inode() -> int | None:
 
 @functools.lru_cache(maxsize=1)
 def _decoded(env: tuple[tuple[bytes, bytes], ...]) -> tuple[dict[str, str], dict[bytes, bytes]]:
-    """The variables that gRPC can carry, as text and as they were."""
+    """The variables that gRPC can carry, as text and as bytes."""
     pairs = [(pair, tuple(map(os.fsdecode, pair))) for pair in env if pair[0]]
     kept = [(pair, (k, v)) for pair, (k, v) in pairs if _is_text(k) and _is_text(v)]
     return dict(text for _, text in kept), dict(pair for pair, _ in kept)
 
 
-class Surroundings:
-    """What one worker has been told."""
+def _has_rocm_torch() -> bool:
+    """Whether torch was built for AMD's GPUs. It is not imported to find out."""
+    if not os.path.exists("/dev/kfd") or (home := imports._home("torch")) is None:
+        return False
+    return os.path.exists(f"{home}/torch/lib/libtorch_hip.so")
+
+
+class Environment:
+    """The caller's environment, as one worker last heard of it."""
 
     def __init__(self) -> None:
         text, encoded = _decoded(tuple(os.environ._data.items()))  # type: ignore[attr-defined]
         env, self._env = dict(text), dict(encoded)
-        cwd = _cwd()
+        cwd = current_directory()
         self._cwd: str | None = cwd if cwd and _is_text(cwd) else "/"
         self._path: list[str] = [
             each for each in sys.path if isinstance(each, str) and _is_text(each)
         ]
         self._logging: object = None
         self._is_new, self._inode = True, _inode()
-        if (visible := env.pop(HIDDEN, None)) is not None:
-            del self._env[HIDDEN.encode()]
+        if HIDDEN in env:
+            visible = visible_gpus(env)
+            del env[HIDDEN], self._env[HIDDEN.encode()]
             env.pop("CUDA_VISIBLE_DEVICES", None)
             env.update({} if visible == ALL else {"CUDA_VISIBLE_DEVICES": visible})
         ray_task.confine(env)
         self.env = env
         #: The fields of a CreateLearnerRequest.
-        self.request = {"env": env, "cwd": self._cwd, "python": imports.interpreter(self._path)}
+        self.request = {
+            "env": env,
+            "cwd": self._cwd,
+            "python": imports.interpreter(self._path),
+            "has_rocm": _has_rocm_torch(),
+        }
 
     def changes(self) -> dict[str, Any]:
-        """What differs from last time. Only changes are sent, so a worker keeps its own."""
+        """What has changed since `sent`. Sending only that keeps the worker's own changes."""
         changes: dict[str, Any] = {}
         # By inode too: a directory can be deleted and made again under the same name.
-        if (cwd := _cwd()) is not None and (cwd != self._cwd or _inode() != self._inode):
+        if (cwd := current_directory()) is not None and (
+            cwd != self._cwd or _inode() != self._inode
+        ):
             changes["cwd"] = cwd
         if sys.path != self._path:
             changes["path"] = list(sys.path)
-        # The encoded copy: comparing it costs microseconds, and decoding it far more.
+        # Compare the encoded variables, which takes microseconds. Decoding them takes far longer.
         env: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
         if env != self._env:
             names = {name for name, _ in env.items() ^ self._env.items()} - {
-                _VISIBLE,
+                *_GRANT,
                 HIDDEN.encode(),
                 b"",
             }
@@ -90,7 +112,7 @@ class Surroundings:
         if self._is_new:
             changes["process"] = {
                 "argv": sys.argv,
-                "umask": _umask(),
+                "umask": umask(),
                 "cpus": os.sched_getaffinity(0),
             }
         return changes
@@ -102,7 +124,7 @@ class Surroundings:
         self._logging, self._is_new = _logging_state(), False
 
 
-def _umask() -> int | None:
+def umask() -> int | None:
     # os.umask can only be read by setting it, which other threads would notice.
     with contextlib.suppress(OSError, IndexError):
         return int(Path("/proc/self/status").read_bytes().split(b"Umask:")[1].split()[0], 8)
@@ -118,7 +140,7 @@ def _logging_state() -> object:
 
 
 def _loggers() -> dict[str, tuple[int, bool, bool]]:
-    """The loggers that have been set up. Libraries give theirs handlers in the worker too."""
+    """The configured loggers, except libraries' with handlers, which a worker sets up itself."""
     found = {"root": (logging.root.level, bool(logging.root.handlers), True)}
     for name, logger in list(logging.root.manager.loggerDict.items()):
         if isinstance(logger, logging.Logger) and (logger.level or logger.handlers):
@@ -127,3 +149,8 @@ def _loggers() -> dict[str, tuple[int, bool, bool]]:
             if is_own or not logger.handlers:
                 found[name] = (logger.level, bool(logger.handlers), logger.propagate)
     return found
+
+
+def portable_filters(filters: list[Any]) -> list[Any]:
+    """Warning filters with each category as a name, so that a worker need not import its module."""
+    return [(*each[:2], (each[2].__module__, each[2].__qualname__), *each[3:]) for each in filters]

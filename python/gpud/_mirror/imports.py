@@ -1,4 +1,4 @@
-"""Which modules a worker starts with, and which it imports because the caller has."""
+"""Chooses the modules that a fork server preloads, and those a worker imports after its caller."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import subprocess
 import sys
 from typing import Any
 
-from gpud._client import notebook
-from gpud._errors import InvalidRequest, warn
-from gpud._wire import origins
+from gpud._mirror import notebook
+from gpud._system import origins
+from gpud._system.errors import InvalidRequest, warn
 
 #: A fork server imports these if they are installed, unless GPUD_PRELOAD lists others.
 _ALWAYS = ("numpy", "torch")
@@ -29,7 +29,7 @@ _HEAVY = (
     "optuna",
     "sklearn",
 )
-#: How many workers may import a framework's further parts themselves before a new server does.
+#: How many workers may import a framework's newer submodules before a new fork server takes them.
 _PATIENCE = 3
 _SPEC = itertools.repeat("__spec__")
 
@@ -48,7 +48,7 @@ class _Loaded:
         if self._count != len(sys.modules):
             self._count = len(sys.modules)
             modules = {n: vars(m) for n, m in list(sys.modules.items()) if isinstance(m, type(sys))}
-            # Packages first: a part's import can depend on its package's being complete.
+            # Packages first, since a submodule's import can depend on its package being complete.
             heavy = [
                 n for n, m in modules.items() if n.partition(".")[0] in _HEAVY and m.get("__file__")
             ]
@@ -59,7 +59,7 @@ class _Loaded:
         return self
 
     def preload(self) -> list[str]:
-        """Libraries load parts as they work. A change costs a new server, so wait a little."""
+        """The modules to preload. New submodules wait a while: a change costs a new server."""
         self._misses += self._preloaded != self.heavy
         packages = [
             [name for name in each if "." not in name] for each in (self._preloaded, self.heavy)
@@ -86,7 +86,7 @@ class Imports:
     def news(self, title: str) -> list[str]:
         loaded = _loaded.refresh()
         users = loaded.users
-        # In C, since a project has hundreds of modules and this runs before every call.
+        # `map` keeps the loop in C: this runs before every call, over hundreds of modules.
         specs = map(dict.get, users.values(), _SPEC)
         if users is not self._users or not all(map(operator.is_, specs, self._seen)):
             self._warn_of_reloads(users, title)

@@ -26,6 +26,12 @@ def cell() -> Any:
     return shell and shell.kernel.get_parent().get("header")
 
 
+def _comm_class() -> Any:
+    """The class of a widget's channel to the browser. Colab's ipykernel has only `Comm`."""
+    module = importlib.import_module("ipykernel.comm.comm")
+    return getattr(module, "BaseComm", module.Comm)
+
+
 def show(what: str, fields: dict[str, Any]) -> None:
     shell = _shell()
     if shell is None:
@@ -37,7 +43,7 @@ def show(what: str, fields: dict[str, Any]) -> None:
     elif what == "clear_output":
         shell.display_pub.clear_output(**fields)
     elif what == "comm_open":
-        _comms[fields["comm_id"]] = importlib.import_module("comm").create_comm(**fields)
+        _comms[fields["comm_id"]] = _comm_class()(**fields)
     elif (comm := _comms.get(comm_id := fields.pop("comm_id"))) is not None:
         if what == "comm_close":
             _comms.pop(comm_id).close(**fields)

@@ -1,7 +1,7 @@
 """Finds the user's functions on libraries' classes, modules and dispatch tables.
 
-A library's class travels by name, so what a cell has attached to it would stay behind. To patch
-something the user must have reached it, so the search starts from the names in `__main__`.
+A library's class is pickled by name, so what a cell has attached to it would not reach the worker.
+The user can patch only what their code reaches, so the search starts from the names in `__main__`.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from gpud._wire import origins
-from gpud._wire.patches import Patch
+from gpud._mirror.patches import Patch
+from gpud._system import origins
 
 _WRAPPERS = (property, classmethod, staticmethod)
 #: `torch.nn.functional` is two modules away from `torch`.
@@ -77,7 +77,7 @@ def _owners() -> Iterator[Any]:
 
 
 def _version_of(members: Any) -> Any:
-    """The number that CPython up to 3.13 changes at every write to a dict, live."""
+    """A live view of the counter that CPython up to 3.13 changes at every write to a dict."""
     if type(members) is types.MappingProxyType:
         (members,) = gc.get_referents(members)
     if type(members) is not dict:
@@ -95,7 +95,7 @@ def _dicts_have_versions() -> bool:
     return sys.version_info < (3, 14) and bool(version.value != before)
 
 
-class _Finder:
+class Finder:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._roots: list[int] = []
@@ -116,7 +116,7 @@ class _Finder:
             self._versions = {k: v for k, v in self._versions.items() if k in self._known}
         found: list[Patch] = []
         for key, (owner, before, patches, tables) in self._known.items():
-            # `torch` alone leads to 40,000 values, and every new learner and cell asks.
+            # Skip unchanged dicts: every learner and cell searches, and `torch` has 40,000 values.
             version, seen = self._versions.get(key, (None, 0))
             if version is None or version.value != seen:
                 version = _version_of(vars(owner)) if self._has_versions else None
@@ -150,11 +150,11 @@ class _Finder:
         return owner, list(members.values()), patches, tables
 
 
-_finder = _Finder()
+_finder = Finder()
 
 
 class Patches:
-    """What one worker has been sent."""
+    """The patches that one worker has been sent."""
 
     def __init__(self) -> None:
         self._sent: dict[tuple[int, str, int], Patch] = {}
@@ -174,5 +174,5 @@ class Patches:
         return []
 
     def forget(self) -> None:
-        """After news that did not arrive."""
+        """Makes the next call send every patch again, after some did not reach the worker."""
         self._sent, self._occasion = {}, None

@@ -1,11 +1,12 @@
-"""A change that the user has made to a library, as a worker repeats it."""
+"""Describes a change that the user has made to a library, and repeats it in a worker."""
 
 from __future__ import annotations
 
 import importlib
 from typing import Any, Literal, NamedTuple
 
-from gpud._wire import definitions
+from gpud._pickling import definitions
+from gpud._pickling.state import state
 
 
 class Patch(NamedTuple):
@@ -19,7 +20,7 @@ class Patch(NamedTuple):
 
     @property
     def key(self) -> object:
-        """The same for a patch that replaces this one."""
+        """A key that this patch shares with any patch that replaces it."""
         return id(self.owner), self.name, self.how == "register" and tuple(map(id, self.value))
 
     def apply(self) -> None:
@@ -29,10 +30,6 @@ class Patch(NamedTuple):
             vars(self.owner)[self.name].register(*self.value)
         else:
             importlib.import_module(self.name)
-        # A class that travels by value takes its members along.
+        # A snapshot need not list the patches of a class that it pickles by value.
         if self.how != "import" and id(self.owner) not in definitions.arrived:
-            applied[self.key] = self
-
-
-#: What a snapshot must repeat.
-applied: dict[object, Patch] = {}
+            state.patches[self.key] = self

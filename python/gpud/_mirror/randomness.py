@@ -1,31 +1,15 @@
-"""The global random generators, which a call carries to the worker and back."""
+"""Carries the states of the global random generators to the worker and back with each call."""
 
 from __future__ import annotations
 
 import _random
 import random
 import sys
-from typing import Any, Protocol
+from typing import Any
 
 from gpud import _adapters
-from gpud._wire import memory
-
-
-class Generator(Protocol):
-    #: The module that must have been imported for it to exist.
-    module: str
-
-    def mark(self) -> object:
-        """Differs whenever the state does. It is taken twice in every call, so it must be cheap."""
-
-    def get(self) -> Any:
-        """The state, in built-in types only."""
-
-    def set(self, state: Any) -> None: ...
-
-    def seed(self, seed: int) -> None: ...
-
-    def draw(self) -> int: ...
+from gpud._adapters.protocols import Generator
+from gpud._system import memory
 
 
 class _Python:
@@ -56,7 +40,7 @@ _PYTHON: Generator = _Python()
 MODULES = ("random", "numpy.random", "torch")
 
 
-#: The generators, after what they depend on: the active adapters and the number of modules.
+#: A cache: the active adapters, the number of modules, and the generators found for those.
 _found: tuple[object, int, dict[str, Generator]] = (None, 0, {})
 
 
@@ -72,13 +56,13 @@ def generators() -> dict[str, Generator]:
 
 
 class Stream:
-    """One end's memory of the states that both ends last agreed on."""
+    """Tracks the generator states that the client and the worker last had in common."""
 
     def __init__(self) -> None:
         self.marks: dict[str, object] = {}
 
     def news(self) -> dict[str, Any]:
-        """The states that have changed since then."""
+        """The states that have changed since the two last agreed."""
         states = {}
         for name, generator in generators().items():
             if (mark := generator.mark()) != self.marks.get(name):

@@ -1,4 +1,4 @@
-"""The GPUs of the Ray task or actor that is running in this process."""
+"""Limits workers to the GPUs of the Ray task or actor that is running in this process."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def confine(env: dict[str, str]) -> None:
-    """Ray leaves the variable as the node has it for a task with no GPU, so ask Ray itself."""
+    """Sets CUDA_VISIBLE_DEVICES from Ray, which leaves the node's value for a task with no GPU."""
     ray = sys.modules.get("ray")
     if ray is None or "RAY_RAYLET_PID" not in env or env.get("GPUD_JOB") in ("off", "0"):
         return

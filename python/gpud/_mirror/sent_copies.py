@@ -1,6 +1,6 @@
 """Notices when the worker changes its copy of something that the caller still has.
 
-`trainer.fit(model)` trains a copy, and the caller's `model` stays as it was. That deserves a word.
+`trainer.fit(model)` trains a copy and leaves the caller's `model` as it was, so the user is warned.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpud._wire import origins
-from gpud._wire.fingerprints import fingerprint, is_fixed
+from gpud._mirror.fingerprints import fingerprint, is_fixed
+from gpud._system import origins
 
-#: Looking at more parts than this takes longer than a short call, so it is not done after each.
+#: Checking more parts than this takes longer than a short call, so it is done only at intervals.
 _FEW_PARTS = 50
 _INTERVAL_SECONDS = 0.05
 
@@ -33,7 +33,7 @@ class _Watch:
         return value is not None and fingerprint(value, modes=False).parts != self._before
 
 
-class Copies:
+class SentCopies:
     def __init__(self) -> None:
         #: The ids of handles' values in this call. Writes to those are meant to be private.
         self.private: set[int] = set()
@@ -44,7 +44,7 @@ class Copies:
         self._shared: dict[str, int] = {}
 
     def unchanged_globals(self) -> list[str]:
-        """Those that are still as the caller sent them."""
+        """The globals that are still as the caller sent them."""
         main = origins.main()
         return [
             name
@@ -53,7 +53,7 @@ class Copies:
         ]
 
     def shared_globals(self) -> list[str]:
-        """Those that are still the values of the caller's handles."""
+        """The globals that are still the values of the caller's handles."""
         main = origins.main()
         return [name for name, own in self._shared.items() if id(main.get(name)) == own]
 
@@ -87,7 +87,7 @@ class Copies:
             if watch.has_changed():
                 names.append(watch.name)
                 continue
-            # The learner may have kept it, as it does a callback, and change it later.
+            # The learner may have kept the argument, such as a callback, and may change it later.
             with contextlib.suppress(TypeError):
                 watch.get = weakref.ref(watch.get())
                 self._lasting[watch.name] = watch

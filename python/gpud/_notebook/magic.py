@@ -1,4 +1,4 @@
-"""`%load_ext gpud`: the `%%gpud` and `%gpud` magics."""
+"""Defines the `%%gpud` and `%gpud` magics, which `%load_ext gpud` registers."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import types
 from typing import Any, NoReturn
 
 from gpud._client import api
-from gpud._client.proxy import Proxy
-from gpud._errors import Error, NoSuchLearner
-from gpud._wire import origins
-from gpud._worker import cells
+from gpud._remote.proxy import Proxy
+from gpud._runtime import cells
+from gpud._system import origins
+from gpud._system.errors import Error, NoSuchLearner
 
 #: The learners that `%%gpud` has made. Nothing else refers to them.
 _made: dict[str, Proxy] = {}
@@ -39,7 +39,7 @@ def _names(groups: list[str]) -> list[str]:
 
 
 def _is_definition(value: object) -> bool:
-    """Imports and definitions go by themselves. Data goes only when `-i` names it."""
+    """Whether a value is a module or a definition, which a cell gets without `-i`."""
     if isinstance(value, types.ModuleType | type | types.FunctionType | types.BuiltinFunctionType):
         return True
     return callable(value) and hasattr(value, "__qualname__") and not isinstance(value, Proxy)
@@ -83,7 +83,7 @@ def _find_or_make(name: str, options: dict[str, Any]) -> Proxy:
     if (learner := _find(name)) is None:
         learner = _made[name] = api.learner(cells.Cells, name=name, **options)
         _options[name] = options
-    # The cell that made it may be run again.
+    # Rerunning the cell that made the learner is fine, so refuse only options that differ.
     made_with = _options[name] if _made.get(name) is learner else {}
     if other := [key for key, value in options.items() if made_with.get(key) != value]:
         flag = "--" + other[0].replace("_", "-")

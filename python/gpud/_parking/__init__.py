@@ -1,5 +1,5 @@
-"""Parking, in a worker: a snapshot of the learner that stands alone, and the way back from it.
+"""Lets a worker of the first release be parked after gpud has been upgraded under it.
 
-Snapshots outlive a release, and their pickles name functions of this package. One that a snapshot
-names must keep its name and arguments, or `archive.FORMAT` must change.
+That release imports these names only when it needs them, and so finds the new files. Later workers
+keep their own code (`_worker/own_code.py`), and need nothing like this.
 """

@@ -1,4 +1,4 @@
-"""Functions and classes that travel by value, because they cannot be imported."""
+"""Rebuilds functions and classes that are pickled by value, because they cannot be imported."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpud._wire import origins
+from gpud._pickling.state import state
+from gpud._system import origins
 
 #: Definitions that came from another process, by id.
 arrived: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-#: For each of those, the child processes that are too old to have inherited it.
+#: For each arrived definition, the child processes that started too early to inherit it.
 children_at_arrival: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
-#: For a class that a client sent, that client's token. It can go back without its contents.
-homes: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
 #: Classes that were defined in this process, and have been sent to another.
 _native: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -28,8 +27,8 @@ def track(definition: Any, reduced: Any) -> Any:
         return reduced
     if isinstance(definition, type) and id(definition) not in arrived:
         _native.add(definition)
-    make, arguments, state, _, _, fill = reduced
-    return make, arguments, (fill, state), None, None, _fill
+    make, arguments, contents, _, _, fill = reduced
+    return make, arguments, (fill, contents), None, None, _fill
 
 
 def _fill(definition: Any, how: tuple[Callable[[Any, Any], object], Any]) -> None:
@@ -37,8 +36,8 @@ def _fill(definition: Any, how: tuple[Callable[[Any, Any], object], Any]) -> Non
     # resetting its attributes and giving it methods that no longer see its globals.
     if isinstance(definition, type) and (definition in _native or id(definition) in arrived):
         return
-    fill, state = how
-    fill(definition, state)
+    fill, contents = how
+    fill(definition, contents)
     if id(definition) not in arrived:
         arrived[id(definition)] = definition
         children_at_arrival[definition] = {child.pid for child in children()}
@@ -56,25 +55,20 @@ def code(marshalled: bytes, source: Any) -> types.CodeType:
     return loaded
 
 
-#: The notebook's named functions, by the client's token for each. A function that is sent again is
-#: the same object here, because plain pickle insists that its name leads back to it.
-functions: dict[object, Any] = {}
-
-
 def function(token: object, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    if token not in functions:
-        functions[token] = make(*arguments)
-    return functions[token]
+    """Makes the function for a token, or reuses the earlier one while anything refers to it."""
+    found = state.functions[token] = state.functions.get(token) or make(*arguments)
+    return found
 
 
 def fill_and_bind(
     definition: Any, how: tuple[str | None, bytes, Callable[[Any, Any], object], Any]
 ) -> None:
-    """Also names it in `__main__`, where torch.save and multiprocessing look for it."""
-    name, home, fill, state = how
-    fill(definition, state)
+    """Fills in a definition and binds it in `__main__`, where plain pickle looks for it."""
+    name, home, fill, contents = how
+    fill(definition, contents)
     if isinstance(definition, type):
-        homes[definition] = home
+        state.homes[definition] = home
     if name is not None:
         origins.main()[name] = definition
 

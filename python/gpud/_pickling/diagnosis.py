@@ -1,4 +1,4 @@
-"""Finds which part of a value is the trouble: the one that cannot be sent, or the huge one."""
+"""Finds the part of a value that cannot be pickled, or that makes its pickle very large."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from gpud._errors import Error, TransferError, warn
-from gpud._units import format_bytes
-from gpud._wire.pickling import Parts, Pickler
+from gpud._pickling.pickling import Parts, Pickler
+from gpud._system.errors import Error, TransferError, warn
+from gpud._system.units import format_bytes
 
 _LARGE_CAPTURE_BYTES = 64 << 20
 _DEEPEST = 64

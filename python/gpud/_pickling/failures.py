@@ -1,19 +1,18 @@
-"""An exception's way from a worker to the caller: as itself if possible, else as a RemoteError."""
+"""Sends an exception from a worker to the caller: as itself if possible, else as a RemoteError."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 import traceback
 from typing import NamedTuple
 
-from gpud._errors import RemoteError
-from gpud._wire import exceptions
-from gpud._wire.pickling import dumps
+from gpud._pickling import exceptions
+from gpud._pickling.pickling import dumps
+from gpud._system.errors import RemoteError
+from gpud._system.origins import PACKAGE
 
 _LONGEST_CHAIN = 32
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class RemoteTraceback(Exception):
@@ -24,7 +23,7 @@ class Link(NamedTuple):
     type_name: str
     base: type[BaseException]
     message: str
-    #: Each is pickled apart, so that one that cannot be loaded costs only itself.
+    #: Each exception is pickled apart, so that one that cannot be loaded does not lose the others.
     pickled: bytes | None
     #: Whether the next link is this one's `__cause__`, and not its `__context__`.
     caused: bool
@@ -37,7 +36,7 @@ class Failure(NamedTuple):
 
 def describe(error: BaseException) -> Failure:
     frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(PACKAGE):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)) if frames else ""
     return Failure([_link(each) for each in chain(error)], text)
@@ -49,6 +48,13 @@ def chain(error: BaseException | None) -> list[BaseException]:
         found.append(error)
         error = error.__cause__ if error.__suppress_context__ else error.__context__
     return found
+
+
+def drop_frames(error: BaseException) -> None:
+    """Clears the tracebacks, so that a stored exception does not keep its frames' tensors."""
+    # Not traceback.clear_frames, which would also close a generator that is only suspended.
+    for each in chain(error):
+        BaseException.__setattr__(each, "__traceback__", None)
 
 
 def _link(error: BaseException) -> Link:

@@ -1,28 +1,33 @@
-"""Values to payloads and back: cloudpickle, with tensors, exceptions and references put right."""
+"""Pickles and loads values, extending cloudpickle for tensors, exceptions, proxies and handles."""
 
 from __future__ import annotations
 
+import copyreg
 import importlib
 import linecache
 import marshal
+import os
 import pickle
 import sys
-import threading
 import types
 from collections.abc import Callable, Container
-from typing import Any, Protocol
+from typing import Any
 
 import cloudpickle
 
 from gpud import _adapters
-from gpud._wire import definitions, exceptions, payload
-from gpud._wire.datagrams import INLINE_BYTES, Fd
-from gpud._wire.payload import Bytes, Payload
+from gpud._adapters.protocols import Receiver, Snapshot, loading
+from gpud._pickling import definitions, exceptions, old_names
+from gpud._pickling.state import state
+from gpud._system.datagrams import INLINE_BYTES, Fd
+from gpud._system.memfds import Bytes
+from gpud._wire import payload
+from gpud._wire.payload import Payload
 
 #: Smaller buffers stay inside the pickle.
 _OUT_OF_BAND_BYTES = 4096
 _MOST_PLAIN_PARTS = 32
-#: Settings objects of which a process has one. A copy would take writes and affect nothing.
+#: Global settings objects, which are pickled by name, since writes to a copy would have no effect.
 _SINGLETONS = (("fastcore.basics", "defaults"), ("matplotlib", "rcParams"))
 
 
@@ -54,23 +59,22 @@ class Parts:
 
 
 class Pickler(cloudpickle.Pickler):
-    """Pickles one value. A class with a `_gpud_reduce_(self, pickler)` method has the say."""
+    """Pickles one value. A class can choose how with a `_gpud_reduce_(self, pickler)` method."""
 
     #: The learner that will load the value, if that is known and running.
     destination: object = None
     #: The token of the client that will load the value, which has its own classes already.
     home: bytes | None = None
-    #: An adapter's look back over `scratch`, which it may prepare for a second, better attempt.
-    is_wrong: Callable[[dict[object, Any]], bool] | None = None
-    #: Whether device tensors go to the receiver's GPU. Otherwise they arrive on the CPU.
-    keep_devices = False
     #: The ids of objects to send as references, and how.
     referenced: Container[int] = ()
     refer: Callable[[object], Any]
-    #: How to send an object that stays in the client, if the value is a call.
-    lend: Callable[[object], Any] | None = None
     #: How to send a definition of the notebook's, if the receiver has a `__main__` to put it in.
     define: Callable[[Any, Pickler], Any] | None = None
+    # `_adapters.protocols.Pickler` describes these four.
+    keep_devices = False
+    snapshot: Snapshot | None = None
+    lend: Callable[[object], Any] | None = None
+    needs_second_pass: Callable[[dict[object, Any]], bool] | None = None
 
     def __init__(self, in_band: bool = False) -> None:
         self.parts = Parts()
@@ -85,7 +89,7 @@ class Pickler(cloudpickle.Pickler):
 
     def pickle(self, value: object) -> Parts:
         self.dump(value)  # type: ignore[no-untyped-call]
-        if self.is_wrong is not None and self.is_wrong(self.scratch):
+        if self.needs_second_pass is not None and self.needs_second_pass(self.scratch):
             self.clear_memo()
             self.parts.stream.clear()
             self.parts.buffers.clear()
@@ -93,20 +97,24 @@ class Pickler(cloudpickle.Pickler):
         return self.parts
 
     def reduce_definition(self, definition: Any) -> Any:
-        """cloudpickle's way: by value, unless it can be imported."""
+        """Reduces a function or class as cloudpickle does: by value, unless it is importable."""
+        if type(definition) in copyreg.dispatch_table:  # its metaclass has a reducer
+            return NotImplemented
         return super().reducer_override(definition)  # type: ignore[no-untyped-call]
 
     def reduce_into_main(self, function: types.FunctionType) -> Any:
-        """By value, with the receiver's `__main__` as its globals."""
+        """Reduces a function by value, with the receiver's `__main__` as its globals."""
         self.globals_ref.setdefault(id(function.__globals__), definitions.Main())
         self.functions.append(function)
-        # Not by name, even if that works: a wrapper of a library's function has taken its name.
+        # Never by name: a wrapper may have taken the name of the library function that it wraps.
         return self._dynamic_function_reduce(function)  # type: ignore[no-untyped-call]
 
     def _source(self, file: str) -> Any:
         """The lines of a notebook's cell, which no file holds."""
-        entry = linecache.cache.get(file)
-        return entry if entry is not None and len(entry) == 4 and entry[1] is None else None
+        entry: Any = linecache.cache.get(file, ())
+        # Drop IPython 7's mtime, or the worker's linecache would seek a file and discard the lines.
+        is_cell = len(entry) == 4 and (entry[1] is None or not os.path.exists(file))
+        return (entry[0], None, *entry[2:]) if is_cell else None
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self.referenced:
@@ -121,7 +129,7 @@ class Pickler(cloudpickle.Pickler):
             if (
                 self.home is not None
                 and cls is not types.FunctionType
-                and definitions.homes.get(obj) == self.home
+                and state.homes.get(obj) == self.home
             ):
                 return reduced[:2]
             return definitions.track(obj, reduced)
@@ -129,7 +137,7 @@ class Pickler(cloudpickle.Pickler):
             # cloudpickle erases the file name, and with it the source lines of tracebacks.
             return definitions.code, (marshal.dumps(obj), self._source(obj.co_filename))
         if issubclass(cls, types.ModuleType):
-            # Such as torch.backends.cudnn, which cloudpickle does not know for a module.
+            # Such as torch.backends.cudnn, which cloudpickle does not recognise as a module.
             is_special = cls is not types.ModuleType and sys.modules.get(obj.__name__) is obj
             return (importlib.import_module, (obj.__name__,)) if is_special else NotImplemented
         if cls is types.SimpleNamespace or cls.__name__ == "RcParams":
@@ -145,7 +153,7 @@ class Pickler(cloudpickle.Pickler):
 
 
 def pack_plain(value: object) -> bytes | None:
-    """A short value of nothing but numbers and text needs no `Pickler`. None for any other."""
+    """Pickles a short value of only numbers and text without a `Pickler`. None for any other."""
     parts: list[Any] = [value]
     for each in parts:
         cls = type(each)
@@ -169,49 +177,34 @@ def dumps(value: object) -> bytes:
     return b"".join(Pickler(in_band=True).pickle(value).stream)
 
 
-class Receiver(Protocol):
-    """Resolves the references in a value that is being loaded."""
-
-    def open_handle(self, handle_id: str) -> Fd: ...
-
-    def resolve(self, *reference: Any) -> object: ...
-
-    def note_handle(self, value: object) -> None: ...
-
-
-class _Loading(threading.local):
-    receiver: Receiver | None = None
-
-
-_loading = _Loading()
-
-
-def load(data: Payload, receiver: Receiver, mapped_from: int = payload.MAPPED_IN_CALLS) -> Any:
-    stream, buffers = payload.unpack(data, mapped_from)
+def load(data: Payload, receiver: Receiver, is_stored: bool = False) -> Any:
+    stream, buffers = payload.unpack(data, 0 if is_stored else payload.MAPPED_IN_CALLS)
     if isinstance(data, Fd):
         # The mapping is enough, and a traceback that the user keeps should not keep the descriptor.
         data.close()
-    outer, _loading.receiver = _loading.receiver, receiver
+    outer, loading.receiver = loading.receiver, receiver
     try:
-        return pickle.loads(stream, buffers=buffers)
+        return (
+            old_names.loads(stream, buffers) if is_stored else pickle.loads(stream, buffers=buffers)
+        )
     finally:
-        _loading.receiver = outer
+        loading.receiver = outer
 
 
 def load_handle(handle_id: str, receiver: Receiver) -> Any:
-    """A new copy-on-write view each time, so that no one sees another's writes."""
-    return load(receiver.open_handle(handle_id), receiver, mapped_from=0)
+    """Loads a handle from a new copy-on-write mapping, so that no one sees another's writes."""
+    return load(receiver.open_handle(handle_id), receiver, is_stored=True)
 
 
 def handle_value(handle_id: str) -> Any:
-    """What a handle is pickled as."""
-    assert _loading.receiver is not None
-    value = load_handle(handle_id, _loading.receiver)
-    _loading.receiver.note_handle(value)
+    """Loads a handle's value. A pickled handle is a call of this function."""
+    assert loading.receiver is not None
+    value = load_handle(handle_id, loading.receiver)
+    loading.receiver.note_handle(value)
     return value
 
 
 def resolve(*reference: Any) -> object:
-    """What a proxy is pickled as on its way to the worker, and its object on the way back."""
-    assert _loading.receiver is not None
-    return _loading.receiver.resolve(*reference)
+    """Loads a reference: as the object in the process that owns it, else as a proxy."""
+    assert loading.receiver is not None
+    return loading.receiver.resolve(*reference)

@@ -1,4 +1,4 @@
-"""Changes that a client made to copies of a worker's values, and how the worker repeats them."""
+"""Repeats in a worker the changes that a client has made to its copies of the worker's values."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import operator
 from typing import Any, NamedTuple
 
 from gpud import _adapters
-from gpud._errors import Error
+from gpud._system.errors import Error
 
 #: ("attribute", name) or ("item", key).
 Step = tuple[str, Any]

@@ -1,4 +1,4 @@
-"""Which parts of a result are copied to the caller, and which stay here behind proxies.
+"""Decides which parts of a result are copied to the caller, and which stay behind proxies.
 
 Data is copied. Containers keep their type and go element by element. Everything else stays.
 """
@@ -20,10 +20,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpud import _adapters
-from gpud._wire import pickling
-from gpud._wire.protocols import ROOT, SPECIAL_METHODS
+from gpud._pickling import pickling
+from gpud._remote.protocols import ROOT, SPECIAL_METHODS
 
-#: pickle writes these without asking.
+#: pickle writes these types without calling `reducer_override`.
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _DATA = (
     *(numbers.Number, decimal.Decimal, str, bytes, bytearray, range, slice, enum.Enum, type),
@@ -44,7 +44,7 @@ def _is_data(cls: type) -> bool:
 
 
 def _is_record(value: object) -> bool:
-    """Whether it is only a bundle of fields. A dataclass that is also a model is not."""
+    """Whether a value is only a bundle of fields. A dataclass that is also a model is not."""
     is_bundle = dataclasses.is_dataclass(value) or type(value) is types.SimpleNamespace
     return is_bundle and not callable(value)
 
@@ -79,7 +79,7 @@ class Objects:
         self._offset = next(n for n in itertools.count(1) if n not in taken) << _ID_BITS
 
     def recount(self, leases: dict[int, int]) -> None:
-        """Goes by what the caller says it has, since a parked learner hears of no release."""
+        """Takes the caller's counts of references, since a parked learner gets no releases."""
         kept = {key: each for key in leases if (each := self._ids.get(key)) is not None}
         before, self._held = self._held, {}
         for key, each in kept.items():

@@ -1,4 +1,4 @@
-"""What each kind of call does, and how its result is sent."""
+"""Performs each kind of call that a proxy can make, and pickles its result."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpud._errors import InvalidRequest
-from gpud._wire import diagnosis
-from gpud._wire.objects import Objects
+from gpud._pickling import diagnosis
+from gpud._pickling.pickling import Pickler, pack_plain
+from gpud._remote.objects import Objects
+from gpud._remote.protocols import Marker, is_factory, not_a_factory
+from gpud._system.errors import InvalidRequest
 from gpud._wire.payload import Payload
-from gpud._wire.pickling import Pickler, pack_plain
-from gpud._wire.protocols import Marker, is_factory, not_a_factory
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -85,7 +85,7 @@ class Operations:
         is_method = inspect.ismethod(value) or inspect.isbuiltin(value)
         if is_method and inspect.isroutine(getattr(type(owner), name, None)):
             value = Marker.METHOD
-        # A record that the object keeps, such as its settings, must take the caller's writes.
+        # Records, such as settings, stay behind a proxy, so that the caller's writes reach them.
         return self._export(value, copy_records=False)
 
     def fetch(self, key: int) -> Payload:
@@ -101,7 +101,7 @@ class Operations:
         return function(*args, **kwargs)
 
     def _export(self, result: object, copy_records: bool = True) -> Payload:
-        # A container may be one that the caller has a proxy for.
+        # Containers skip the fast path, since the caller may have a proxy for this one.
         if type(result) not in (tuple, list, dict) and (plain := pack_plain(result)):
             self._handles = []
             return plain

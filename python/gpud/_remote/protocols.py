@@ -1,4 +1,4 @@
-"""What a client may ask of a worker's objects."""
+"""Defines what both sides of a proxy agree on: the root key, special methods and factories."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import enum
 import functools
 import inspect
 
-from gpud._errors import InvalidRequest
+from gpud._system.errors import InvalidRequest
 
 #: The key of the learner's own object.
 ROOT = 0
@@ -14,7 +14,7 @@ ROOT = 0
 _ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 
-#: A proxy has those of these that its object has, so `callable` and `iter` tell the truth.
+#: A proxy has only those of these that its object has, so `callable` and `iter` are right.
 SPECIAL_METHODS = tuple(
     f"__{name}__"
     for name in (

@@ -1,4 +1,4 @@
-"""Stand-ins for objects that live in a worker."""
+"""Defines proxies, which forward calls, attributes and operators to another process's object."""
 
 from __future__ import annotations
 
@@ -9,14 +9,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, cast
 
-from gpud._client.receipt import Receipt
-from gpud._errors import TransferError
-from gpud._wire import pickling
-from gpud._wire.edits import Step
-from gpud._wire.protocols import ROOT, SPECIAL_METHODS, Marker
-
-if TYPE_CHECKING:
-    from gpud._client.learner import Learner
+from gpud import _adapters
+from gpud._pickling import pickling
+from gpud._remote.edits import Step
+from gpud._remote.protocols import ROOT, SPECIAL_METHODS, Marker
+from gpud._system.errors import TransferError
+from gpud._system.receipt import Receipt
 
 #: Tools probe objects for special names. Only these are worth a call to a worker that may be busy.
 _FORWARDED_DUNDERS = ("__name__", "__qualname__")
@@ -31,9 +29,20 @@ class Peer(Protocol):
     def call(self, operation: str, *arguments: Any) -> Any: ...
 
     def read(self, owner: Lease, step: Step, operation: str, *arguments: Any) -> Any:
-        """A call whose result is a part of the owner, so that changes to it are meant for there."""
+        """Reads a part of `owner`. Changes to the returned copy are meant for the original."""
 
     def call_if_idle(self, function: Callable[[Any], Any], key: int) -> Any: ...
+
+
+class Learner(Peer, Protocol):
+    """The peer of a proxy in a client."""
+
+    @property
+    def whereabouts(self) -> str: ...
+
+    def destroy(self) -> Receipt: ...
+
+    def park(self) -> Receipt: ...
 
 
 @dataclass(eq=False)
@@ -64,7 +73,7 @@ class State:
 
     @property
     def learner(self) -> Learner:
-        return cast("Learner", self.peer)
+        return cast(Learner, self.peer)
 
 
 class Proxy:
@@ -88,7 +97,7 @@ class Proxy:
     def __setattr__(self, name: str, value: object) -> None:
         state = self._gpud_state
         state.methods.discard(name)
-        state.peer.call("apply", state.key, setattr, (name, value), {})
+        state.peer.call("apply", state.key, _setters(value)[0], (name, value), {})
 
     def __delattr__(self, name: str) -> None:
         state = self._gpud_state
@@ -131,7 +140,7 @@ class Proxy:
 
 
 class LearnerProxy(Proxy):
-    """The object that `gpud.learner` made. Of all names it keeps only `destroy` and `purge`."""
+    """The proxy that `gpud.learner` returns. Only `destroy` and `purge` are not forwarded."""
 
     __slots__ = ()
 
@@ -176,6 +185,10 @@ class Method:
         return getattr, (self.__self__, self.__name__)
 
 
+def _setters(value: object) -> tuple[Callable[..., None], Callable[..., None]]:
+    return (_adapters.for_type(type(value)) or _adapters.Adapter()).setters(value)
+
+
 def _forward(name: str) -> Callable[..., Any]:
     def special(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
         if name == "__exit__":
@@ -185,6 +198,8 @@ def _forward(name: str) -> Callable[..., Any]:
             return state.peer.read(
                 state.lease, ("item", args[0]), "method", state.key, name, args, {}
             )
+        if name == "__setitem__":
+            return state.peer.call("apply", state.key, _setters(args[1])[1], args, {})
         return state.peer.call("method", state.key, name, args, kwargs)
 
     special.__name__ = special.__qualname__ = name
@@ -233,7 +248,7 @@ _QUIET = ("__str__", "__format__", "__eq__", "__ne__", "__fspath__", "__array__"
 
 
 @functools.cache
-def _sleeper_class() -> type[Proxy]:
+def _parked_proxy_class() -> type[Proxy]:
     names = [n for n in SPECIAL_METHODS if n not in _QUIET and n not in vars(LearnerProxy)]
     members = {name: _wake_then(name) for name in names}
     return type(
@@ -243,13 +258,13 @@ def _sleeper_class() -> type[Proxy]:
     )
 
 
-def make_sleeper(peer: Peer, label: str) -> Proxy:
-    """For a parked learner, whose object's special methods are unknown until it is back."""
+def make_parked_proxy(peer: Peer, label: str) -> Proxy:
+    """A proxy for a parked learner, whose object's special methods are unknown until it is back."""
     proxy = make_proxy(peer, Lease(ROOT, None), label, ())
-    object.__setattr__(proxy, "__class__", _sleeper_class())
+    object.__setattr__(proxy, "__class__", _parked_proxy_class())
     return proxy
 
 
-def retype(sleeper: Proxy, type_name: str, special: tuple[str, ...]) -> None:
-    sleeper._gpud_state.type_name = type_name
-    object.__setattr__(sleeper, "__class__", _proxy_class(LearnerProxy, special))
+def retype(parked: Proxy, type_name: str, special: tuple[str, ...]) -> None:
+    parked._gpud_state.type_name = type_name
+    object.__setattr__(parked, "__class__", _proxy_class(LearnerProxy, special))

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpud import _adapters
-from gpud._client.proxy import Lease, Proxy
-from gpud._errors import Error
-from gpud._wire import edits
-from gpud._wire.edits import Edit, Step
+from gpud._remote import edits
+from gpud._remote.edits import Edit, Step
+from gpud._remote.proxy import Lease, Proxy
+from gpud._system.errors import Error
 
 #: Of one value, only this many containers and tensors are followed.
 _MOST_PARTS = 2000
@@ -29,7 +29,7 @@ class _Copy:
     owner: Lease
     path: tuple[Step, ...]
     before: Any
-    #: Whether no call has been made since it was read.
+    #: Whether no call has been made since this copy was read.
     is_fresh: bool = True
 
 
@@ -77,8 +77,8 @@ def _difference(copy: _Copy) -> tuple[str, Any] | None:
     return "rearrange", (len(before), recipe)
 
 
-class Copies:
-    """The copies that have been read from one learner. Its line's lock guards them."""
+class ReadCopies:
+    """The copies that have been read from one learner. Its connection's lock guards them."""
 
     def __init__(self) -> None:
         #: Containers come before their elements.
@@ -139,7 +139,7 @@ class Copies:
         pending, self._copies = collections.deque(self._copies), []
         while pending:
             copy = pending.popleft()
-            # Lists and dicts cannot be referred to weakly. Two references are ours.
+            # Lists and dicts allow no weak references, so count: `copy` and the argument make two.
             if sys.getrefcount(copy.value) > 2 or _difference(copy) is not None:
                 self._copies.append(copy)
 

@@ -1,4 +1,4 @@
-"""One connected client, as the worker sees it: what it has been sent, and calls back to it."""
+"""Holds the worker's state for one client, and calls back to objects that stayed in the client."""
 
 from __future__ import annotations
 
@@ -7,47 +7,43 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from gpud._client.proxy import Lease, make_proxy
-from gpud._errors import DaemonError, Error, HandleReleased
-from gpud._wire import (
-    channel,
-    datagrams,
-    diagnosis,
-    failures,
-    frames,
-    greeting,
-    pickling,
-    randomness,
-)
-from gpud._wire.datagrams import Fd
-from gpud._wire.edits import Step
-from gpud._wire.operations import Operations
+from gpud._mirror import randomness
+from gpud._mirror.sent_copies import SentCopies
+from gpud._pickling import diagnosis, failures, pickling
+from gpud._pickling.pickling import Pickler
+from gpud._pickling.state import state
+from gpud._remote.edits import Step
+from gpud._remote.operations import Operations
+from gpud._remote.proxy import Lease, make_proxy
+from gpud._runtime import cleanup, handles, streams
+from gpud._runtime.interrupts import InterruptPipe
+from gpud._system import datagrams, grant
+from gpud._system.datagrams import Fd
+from gpud._system.errors import DaemonError, Error, HandleReleased
+from gpud._wire import channel, frames, greeting
 from gpud._wire.payload import Payload
-from gpud._wire.pickling import Pickler
-from gpud._worker import handles, leaving, streams
-from gpud._worker.copies import Copies
-from gpud._worker.interrupts import Doorbell
 
 
 class Caller:
     title = "the client"
 
-    def __init__(self, sock: socket.socket | None, root: list[object]) -> None:
-        """Without a socket, it is a client of an earlier worker that has not come back yet."""
+    def __init__(self, sock: socket.socket | None) -> None:
+        """`sock` is None for a client from a snapshot, which has not reconnected yet."""
         self.sock = sock or _closed_socket()
+        self.gpus: int | None = len(grant.gpus())
         self.token: bytes | None = None
         self.process: greeting.Identity | None = None
-        #: Until it is back: the globals that every snapshot since its last call has kept.
+        #: Until it reconnects: the globals that every snapshot since its last call has kept.
         self.kept: set[str] | None = None
-        self.operations = Operations(root, self)
-        self.doorbell: Doorbell | None = None
-        #: Changes of context that wait for the call that they came with.
+        self.operations = Operations(state.root, self)
+        self.interrupt_pipe: InterruptPipe | None = None
+        #: Changes of context that arrived ahead of a call, and are applied when it begins.
         self.changes: list[Payload] = []
-        self.copies = Copies()
+        self.copies = SentCopies()
         self.operations.before_call = functools.partial(
             self.copies.watch_call, is_own=self.operations.objects.holds
         )
-        self.operations.after_run = leaving.finish_background_work
+        self.operations.after_run = cleanup.finish_background_work
         #: The globals that the present call brings, to be watched once they are here.
         self.new_globals: list[str] = []
         #: Set while calls draw from the client's random generators.
@@ -57,7 +53,7 @@ class Caller:
         return self.token is not None and not greeting.has_exited(self.process)
 
     def describe(self) -> dict[str, Any]:
-        """For a snapshot. Changes that wait for a call are left out: they come again with it."""
+        """This client's state for a snapshot. Pending changes are left out: the client resends."""
         return {
             "token": self.token,
             "process": self.process,
@@ -69,7 +65,7 @@ class Caller:
         }
 
     def adopt(self, described: dict[str, Any], kept: set[str]) -> None:
-        """From a snapshot, which has `kept` these globals."""
+        """Restores what `describe` saved. `kept` names the globals that the snapshot has."""
         self.token, self.process = described["token"], described["process"]
         self.kept = kept if described["kept"] is None else kept & described["kept"]
         self.operations.home = described["home"]
@@ -128,7 +124,7 @@ class Caller:
         return self.call("apply", key, function, (), {})
 
     def _ask(self, kind: int, body: Payload) -> socket.socket:
-        """The answer comes on a socket of its own, so that an interrupt leaves no stray one."""
+        """Returns a new socket for the answer, so that an interrupt leaves no stray answer."""
         ours, theirs = datagrams.pair()
         streams.settle()
         try:

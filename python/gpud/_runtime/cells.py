@@ -7,29 +7,9 @@ import builtins
 import linecache
 from typing import Any
 
-from gpud._errors import InvalidRequest
-from gpud._wire import origins
-
-_count = 0
-#: What cells have assigned. The notebook's definitions of the same names do not replace it.
-_assigned: set[str] = set()
-#: What cells have been given.
-_given: set[str] = set()
-
-
-def names() -> set[str]:
-    """The cells' namespace, as against the rest of `__main__`."""
-    return _assigned | _given
-
-
-def describe() -> tuple[int, set[str], set[str]]:
-    return _count, _assigned, _given
-
-
-def adopt(described: tuple[int, set[str], set[str]]) -> None:
-    """Goes on from the cells of an earlier worker."""
-    global _count, _assigned, _given
-    _count, _assigned, _given = described
+from gpud._pickling.state import state
+from gpud._system import origins
+from gpud._system.errors import InvalidRequest
 
 
 class Cells:
@@ -56,25 +36,27 @@ class Cell:
 
     def __call__(self, root: object) -> dict[str, Any]:
         main = origins.main()
+        # The notebook's definitions do not replace what cells have assigned.
         main.update(
-            {n: v for n, v in self._definitions.items() if n not in _assigned}, **self._inputs
+            {n: v for n, v in self._definitions.items() if n not in state.assigned}, **self._inputs
         )
         if not isinstance(root, Cells) and self._learner.isidentifier():
             main.setdefault(self._learner, root)
-        _given.update(self._definitions, self._inputs, [self._learner])
+        state.given.update(self._definitions, self._inputs, [self._learner])
         before = {name: id(value) for name, value in main.items()}
         try:
             self._execute(main)
         finally:
-            _assigned.update(name for name, value in main.items() if before.get(name) != id(value))
+            state.assigned.update(
+                name for name, value in main.items() if before.get(name) != id(value)
+            )
         if missing := [name for name in self._outputs if name not in main]:
             raise InvalidRequest(f"-o names {', '.join(missing)}, which no cell has defined")
         return {name: main[name] for name in self._outputs}
 
     def _execute(self, main: dict[str, Any]) -> None:
-        global _count
-        _count += 1
-        file = f"<%%gpud {self._learner}, cell {_count}>"
+        state.cells += 1
+        file = f"<%%gpud {self._learner}, cell {state.cells}>"
         linecache.cache[file] = (len(self._source), None, self._source.splitlines(True), file)
         tree = ast.parse(self._source, file)
         last = tree.body[-1] if tree.body and not self._source.rstrip().endswith(";") else None

@@ -1,4 +1,4 @@
-"""What the end of a cell or of a process would have done, and a reply or a kill does not."""
+"""Cleans up after calls: joins threads, runs exit hooks, and reports shared memory to remove."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from multiprocessing import resource_tracker
 
-from gpud._worker import notices
+from gpud._runtime import notices
 
 _PATIENCE_SECONDS = 30
 _hooks_at_start = 0
@@ -20,7 +20,7 @@ after_call: list[Callable[[], None]] = []
 def install() -> None:
     global _hooks_at_start
     _hooks_at_start = atexit._ncallbacks()
-    # The tracker process that would remove shared memory is killed with the rest of the tree.
+    # Tell the client of shared memory, since the tracker that would remove it dies with the worker.
     for name in ("register", "unregister"):
         setattr(
             resource_tracker,
@@ -58,7 +58,7 @@ def finish_background_work() -> None:
             f"gpud: after {_PATIENCE_SECONDS} s these threads are ended unfinished: {names}",
             file=sys.stderr,
         )
-    # Before the hooks, one of which closes matplotlib's figures.
+    # Run these before the exit hooks, one of which closes matplotlib's figures.
     while after_call:
         after_call.pop()()
     if atexit._ncallbacks() != _hooks_at_start:

@@ -1,27 +1,27 @@
-"""Applies the changes that `gpud._client.context` has noticed in the caller's process."""
+"""Applies the changes that `gpud._mirror.context` has noticed in the caller's process."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import importlib
 import logging
 import os
-import pickle
 import sys
 import warnings
 from typing import Any
 
 from gpud import _adapters
-from gpud._wire import edits, origins, randomness
-from gpud._worker import libraries, limit, notices
-from gpud._worker.caller import Caller
+from gpud._mirror import randomness
+from gpud._pickling import old_names
+from gpud._pickling.state import state
+from gpud._remote import edits
+from gpud._runtime import notices
+from gpud._runtime.caller import Caller
+from gpud._system import grant, import_hooks, origins
 
 #: The header of the notebook cell that is calling, if one is.
 cell: dict[str, Any] | None = None
-#: How callers have set up each logger.
-loggers: dict[str, tuple[int, bool, bool]] = {}
 
 
 class _Forwarder(logging.Handler):
@@ -47,7 +47,7 @@ class _Forwarder(logging.Handler):
 
 def apply(changes: dict[str, Any], caller: Caller) -> None:
     global cell
-    apply_surroundings(changes)
+    apply_environment(changes)
     cell = changes.get("cell", cell)
     caller.operations.home = changes.get("home", caller.operations.home)
     for module in changes.get("imports", ()):
@@ -71,19 +71,15 @@ def apply(changes: dict[str, Any], caller: Caller) -> None:
 
 def defer(kind: str, module: str, value: Any, caller: Caller) -> None:
     """Gives a library its "settings", "states" or "seeds", now or once it has been imported."""
-    action = functools.partial(_give, kind, module, value, caller)
-    libraries.when_imported(module, action, None if kind == "settings" else "random")
-
-
-def deferred() -> list[tuple[Any, ...]]:
-    """The arguments of each `defer` that is still waiting."""
-    partials = [each for each in libraries.waiting() if isinstance(each, functools.partial)]
-    return [each.args for each in partials if each.func is _give]
+    # Every change of settings counts, but only the last random state or seed.
+    key = object() if kind == "settings" else module
+    state.deferred[key] = kind, module, value, caller
+    import_hooks.when_imported(module, lambda: _give(*state.deferred.pop(key)), key)
 
 
 def _give(kind: str, module: str, value: Any, caller: Caller) -> None:
     if kind == "settings":
-        _adapters.for_module(module).apply_settings(pickle.loads(value))
+        _adapters.for_module(module).apply_settings(old_names.loads(value))
     elif kind == "states":
         (caller.stream or randomness.Stream()).adopt(module, value)
     else:
@@ -99,18 +95,18 @@ def filter_warnings(filters: list[Any]) -> None:
     warnings.filters.extend(known)  # type: ignore[attr-defined]
 
 
-def apply_surroundings(changes: dict[str, Any]) -> None:
+def apply_environment(changes: dict[str, Any]) -> None:
     if "path" in changes:
         sys.path[:] = changes["path"]
     for name, value in changes.get("env", {}).items():
-        if name in limit.OWN_VARIABLES:
+        if name in grant.OWN_VARIABLES:
             continue
         if value is None:
             os.environb.pop(name, None)
         else:
             os.environb[name] = value
     for name, (level, has_handlers, propagate) in changes.get("loggers", {}).items():
-        loggers[name] = (level, has_handlers, propagate)
+        state.loggers[name] = (level, has_handlers, propagate)
         logger = logging.getLogger(name)
         # Each setLevel writes to every logger, which after a fork copies their pages.
         if logger.level != level:
@@ -126,7 +122,7 @@ def apply_surroundings(changes: dict[str, Any]) -> None:
 
 
 def _become_like(argv: list[str], umask: int | None, cpus: set[int]) -> None:
-    """A worker would otherwise have these from whichever client first started the daemon."""
+    """Takes the caller's values. Otherwise they come from the client that started the daemon."""
     sys.argv[:] = argv
     if umask is not None:
         os.umask(umask)

@@ -1,6 +1,6 @@
-"""Fetches a handle's memfd straight from the daemon, in a third of the time that the caller would.
+"""Fetches a handle's memfd straight from the daemon, in a third of the time of asking the client.
 
-It is only a short cut: after any trouble the caller is asked, who knows how to wait and to explain.
+It is only a shortcut. After any failure the worker asks the client, which can wait and explain.
 """
 
 from __future__ import annotations
@@ -9,8 +9,8 @@ import os
 import socket
 import struct
 
+from gpud._system.datagrams import Fd
 from gpud._wire import channel
-from gpud._wire.datagrams import Fd
 
 _GREETING = b"F"
 _PATIENCE_SECONDS = 1
@@ -18,7 +18,7 @@ _CREDENTIALS = struct.Struct("iII")
 
 #: The daemon's socket.
 address = ""
-#: A channel is taken out while it is used, so an interrupt or a thread never finds a stray answer.
+#: Idle channels. One in use is taken out, so threads and interrupts never meet a stray answer.
 _spare: list[socket.socket] = []
 os.register_at_fork(after_in_child=_spare.clear)
 
@@ -45,7 +45,7 @@ def _connect() -> socket.socket:
         stream.settimeout(_PATIENCE_SECONDS)
         stream.connect("\0" + address[1:] if address.startswith("@") else address)
         peer = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        # What it sends is unpickled.
+        # The handle will be unpickled, so trust only a daemon of root's or of this user's.
         if _CREDENTIALS.unpack(peer)[1] not in (0, os.geteuid()):
             raise PermissionError
         stream.send(_GREETING, socket.MSG_NOSIGNAL)

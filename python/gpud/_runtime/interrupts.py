@@ -13,13 +13,13 @@ import signal
 from pathlib import Path
 from types import FrameType
 
-from gpud._wire import definitions
-from gpud._wire.datagrams import Fd
+from gpud._pickling import definitions
+from gpud._system.datagrams import Fd
 from gpud._wire.frames import CALL_NUMBER
 
 
-class Doorbell:
-    """One client's pipe."""
+class InterruptPipe:
+    """The pipe on which one client writes the number of a call to interrupt."""
 
     def __init__(self, pipe: Fd) -> None:
         self._pipe = pipe
@@ -37,25 +37,25 @@ class Doorbell:
 class Interrupts:
     def __init__(self) -> None:
         #: The call that may be interrupted now. Outside the user's code it is None.
-        self.call: tuple[Doorbell, int] | None = None
+        self.call: tuple[InterruptPipe, int] | None = None
         self.delivered = False
-        # A client may have rung before its pipe could signal.
+        # A client may have written to its pipe before the pipe could raise SIGIO.
         self._rung = True
         signal.signal(signal.SIGIO, self._on_ring)
         signal.signal(signal.SIGINT, self._on_interrupt)
         os.register_at_fork(after_in_child=self._forget)
 
-    def listen(self, pipe: Fd) -> Doorbell:
-        doorbell = Doorbell(pipe)
+    def listen(self, pipe: Fd) -> InterruptPipe:
+        interrupt_pipe = InterruptPipe(pipe)
         self._rung = True
-        return doorbell
+        return interrupt_pipe
 
-    def begin(self, doorbell: Doorbell, number: int) -> None:
+    def begin(self, interrupt_pipe: InterruptPipe, number: int) -> None:
         self.delivered = False
-        self.call = (doorbell, number)
+        self.call = (interrupt_pipe, number)
         if self._rung:
             self._rung = False
-            if doorbell.wants(number):
+            if interrupt_pipe.wants(number):
                 raise KeyboardInterrupt
 
     def _on_ring(self, number: int, frame: FrameType | None) -> None:
@@ -77,7 +77,7 @@ class Interrupts:
 
 
 def _interrupt_children() -> None:
-    """As a terminal would, except for loaders and pools: the learner will want them again."""
+    """Sends children SIGINT as a terminal would, but spares loaders and pools for later calls."""
     spared = {child.pid for child in definitions.children() if child.daemon}
     for listing in Path("/proc/self/task").glob("*/children"):
         with contextlib.suppress(OSError):

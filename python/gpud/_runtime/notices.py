@@ -1,13 +1,13 @@
-"""Messages to whichever client is calling, in order with the worker's output."""
+"""Sends replies and notices to the calling client, in order with the worker's output."""
 
 from __future__ import annotations
 
 import socket
 
+from gpud._pickling.pickling import Pickler
+from gpud._runtime import streams
 from gpud._wire import frames
 from gpud._wire.payload import Payload
-from gpud._wire.pickling import Pickler
-from gpud._worker import streams
 
 #: The client that called last, while it is connected.
 listener: socket.socket | None = None

@@ -12,10 +12,11 @@ import types
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from gpud._wire import definitions, origins
-from gpud._wire.pickling import Pickler
+from gpud._pickling import definitions
+from gpud._pickling.pickling import Pickler
+from gpud._system import origins
 
-#: In a child: what it has been sent, by the worker's id for each.
+#: In a child: the definitions that it has been sent, by the worker's id for each.
 _received: dict[int, Any] = {}
 
 

@@ -1,4 +1,4 @@
-"""The worker's standard output and error: unbuffered, in order with each other and with replies.
+"""Keeps the worker's stdout and stderr unbuffered, and in order with each other and with replies.
 
 Both are pipes that the keeper reads. Order across two pipes has to be made: the keeper reads
 standard output first, and a write that could overtake another waits for the keeper to catch up.
@@ -17,8 +17,8 @@ import termios
 import threading
 from typing import Any
 
+from gpud._system.datagrams import Fd
 from gpud._wire import channel
-from gpud._wire.datagrams import Fd
 
 _EMPTY = bytes(4)
 
@@ -33,7 +33,7 @@ class _Keeper:
         self._asked = self._done = 0
 
     def is_behind(self) -> bool:
-        # The pipes first: the keeper sends its notice before it empties one.
+        # Check the pipes first, since the keeper sends its notice before it empties a pipe.
         if _holds_data(self.stdout) or _holds_data(self.stderr):
             return True
         with self._lock:

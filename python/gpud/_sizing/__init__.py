@@ -1,5 +1,5 @@
-"""What a batch needs, and which batch fits.
+"""Estimates the memory that a batch needs, and finds the largest batch that fits.
 
-`api`, `command`, `curve`, `plan`, `search` and `workers` run in the caller's process and never
-import torch. The rest runs only in disposable workers, entered through `tasks`.
+`api`, `command`, `curve`, `plan`, `questions`, `search` and `workers` run in the caller's process
+and never import torch. The rest runs only in disposable workers, entered through `tasks`.
 """

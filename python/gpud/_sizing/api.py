@@ -1,4 +1,4 @@
-"""`gpud.estimate` and `gpud.max_batch_size`."""
+"""Defines `gpud.estimate` and `gpud.max_batch_size`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from gpud._memory.arguments import count
-from gpud._units import format_bytes
+from gpud._system.arguments import count
+from gpud._system.units import format_bytes
 
 if TYPE_CHECKING:
     from gpud._sizing.plan import Function

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gpud._errors import InvalidRequest
-from gpud._memory.nests import leaves, map_leaves
 from gpud._sizing.plan import Blank
+from gpud._system.errors import InvalidRequest
+from gpud._training.nests import map_leaves
 
 
 @dataclass(frozen=True)
@@ -56,16 +55,8 @@ class Example:
         return _Leaf(tensor, tensor.is_floating_point())
 
 
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    for each in leaves(value):
-        if isinstance(each, torch.Tensor):
-            yield each
-        elif hasattr(each, "__dataclass_fields__") and hasattr(each, "__dict__"):
-            yield from tensors_in(vars(each))
-
-
 def _is_numbers(value: object) -> bool:
-    """Such as a tokenizer's ids, which are one tensor and not many."""
+    """Whether a value is numbers, such as a tokenizer's ids, that make a single tensor."""
     if isinstance(value, list):
         return bool(value) and all(map(_is_numbers, value))
     return isinstance(value, int | float)

@@ -1,4 +1,4 @@
-"""`gpud batch-size`, which has checked its flags and passes them as JSON."""
+"""Runs `gpud batch-size`. The CLI has checked the flags, and passes them as JSON."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ import warnings
 from typing import Any
 
 from gpud._client import session
-from gpud._errors import Error, InvalidRequest
 from gpud._sizing import questions
 from gpud._sizing.plan import Blank, Plan
 from gpud._sizing.search import Probe
-from gpud._units import format_bytes
+from gpud._system.errors import Error, InvalidRequest
+from gpud._system.units import format_bytes
 
 
 def main(text: str) -> None:
@@ -80,6 +80,6 @@ def _report(probe: Probe) -> None:
 
 
 def _die_of(number: int) -> None:
-    """A shell stops a script for Ctrl-C only if the command died of it."""
+    """Dies of the signal, since a shell stops a script for Ctrl-C only if the command does."""
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)

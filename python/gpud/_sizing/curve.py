@@ -1,4 +1,4 @@
-"""A step's peak as a function of the batch size.
+"""Models a step's peak memory as a function of the batch size.
 
 The bytes in use at any one moment of a step are linear in the batch. The peak is not: it lies in
 the optimiser's step for a small batch, and in the backward pass for a large one. So each moment
@@ -17,7 +17,7 @@ LARGEST = (1 << 31) - 1
 
 class Moment(NamedTuple):
     operator: str
-    #: It rises as a backward pass begins, and as it ends.
+    #: Goes up by one when a backward pass begins, and again when it ends.
     phase: int
     nbytes: int
 
@@ -54,7 +54,7 @@ class Curve:
 
     @staticmethod
     def through(one: Timeline, other: Timeline) -> Curve:
-        """It is exact at the batch size of `one`."""
+        """The curve through two timelines. It is exact at the batch size of `one`."""
         lines = set()
         for here, there in _matched(one, other):
             slope = max(0, round((there - here) / (other.batch_size - one.batch_size)))

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 import resource
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from gpud._errors import InvalidRequest
+from gpud._adapters.torch import version
 from gpud._sizing.workers import Footprint, Trial
-from gpud._wire import memory
-from gpud._worker import limit
+from gpud._system import grant, memory, proc
+from gpud._system.errors import InvalidRequest
+from gpud._worker import cap
 
 #: The shares of free host memory that a budget may have, and that a worker may ever map.
 _USABLE, _MAPPABLE = 0.85, 0.92
@@ -28,17 +28,12 @@ def usable_host_bytes() -> int:
 
 
 def _free_host_bytes() -> int:
-    """Within every cgroup above this worker, and without swapping."""
-    return max(0, min([_sizes("/proc/meminfo")["MemAvailable"], *memory._headrooms()]))
-
-
-def _sizes(path: str) -> dict[str, int]:
-    rows = (line.split() for line in Path(path).read_text(errors="replace").splitlines())
-    return {row[0].rstrip(":"): int(row[1]) << 10 for row in rows if row[-1:] == ["kB"]}
+    """The host memory that is free within every cgroup above this worker, without swap."""
+    return max(0, min([*proc.sizes("meminfo", "MemAvailable"), *memory.headrooms()]))
 
 
 def _warm_up(device: torch.device) -> None:
-    """Makes the libraries take what they keep for any model: handles, workspaces and threads."""
+    """Runs a tiny model, so that libraries make their lasting handles, workspaces and threads."""
     layers = nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(288, 8)
     with torch.enable_grad():  # type: ignore[no-untyped-call,unused-ignore]
         model = nn.Sequential(*layers).to(device)
@@ -47,17 +42,17 @@ def _warm_up(device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def _host_bound(cap: int | None) -> Iterator[None]:
+def _host_bound(budget: int | None) -> Iterator[None]:
     """Makes an allocation fail, as an ordinary error, before the machine runs short."""
     # If others take the memory meanwhile, the kernel should end this worker and not them.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     room = int(_free_host_bytes() * _MAPPABLE)
-    if cap is not None:
-        room = min(room, cap + max(_SLACK_BYTES, int(cap * _SLACK_SHARE)))
+    if budget is not None:
+        room = min(room, budget + max(_SLACK_BYTES, int(budget * _SLACK_SHARE)))
     before = resource.getrlimit(resource.RLIMIT_DATA)
-    mapped = _sizes("/proc/self/status").get("VmData")
-    if mapped is not None and (before[0] == resource.RLIM_INFINITY or mapped + room < before[0]):
+    (mapped,) = proc.sizes("self/status", "VmData")
+    if mapped and (before[0] == resource.RLIM_INFINITY or mapped + room < before[0]):
         resource.setrlimit(resource.RLIMIT_DATA, (mapped + room, before[1]))
     try:
         yield
@@ -66,10 +61,10 @@ def _host_bound(cap: int | None) -> Iterator[None]:
 
 
 class Host:
-    """`cpu`. A worker's memory is what it does not share with its fork server."""
+    """Measures on `cpu`, where a worker's memory is what it does not share with its fork server."""
 
     device = torch.device("cpu")
-    #: The second is the first that starts with the optimiser's state.
+    #: How many steps a probe takes. The second is the first to start with the optimiser's state.
     steps = 2
 
     def __init__(self) -> None:
@@ -83,24 +78,24 @@ class Host:
         self._context = self._private()
 
     @contextlib.contextmanager
-    def bounded(self, cap: int | None) -> Iterator[None]:
+    def bounded(self, budget: int | None) -> Iterator[None]:
         # Starts OpenMP's threads, whose stacks would count against the bound.
         torch.ones(1 << 18).sum()
-        with _host_bound(cap):
+        with _host_bound(budget):
             yield
 
     def trial(self) -> Trial:
-        status = _sizes("/proc/self/status")
-        peak = self._private() + status["VmHWM"] - status["VmRSS"]
+        highest, resident = proc.sizes("self/status", "VmHWM", "VmRSS")
+        peak = self._private() + highest - resident
         return Trial(needed=peak, held=peak)
 
     def footprint(self) -> Footprint:
         return Footprint(workspaces=self._context)
 
     def _private(self) -> int:
-        rollup = _sizes("/proc/self/smaps_rollup")
+        private, shared = proc.sizes("self/smaps_rollup", "Private_Dirty", "Pss_Shmem")
         # Without handles, which outlive the worker.
-        return max(0, rollup["Private_Dirty"] - rollup.get("Pss_Shmem", 0))
+        return max(0, private - shared)
 
 
 class Gpu:
@@ -109,22 +104,21 @@ class Gpu:
     steps = 3
 
     def __init__(self) -> None:
-        if not torch.cuda.is_available():
-            raise InvalidRequest(
-                f"torch {torch.__version__} of {sys.executable} cannot use CUDA",
-                'install a build of torch that suits the driver, or ask for the device "cpu"',
-            )
+        version.require_cuda(InvalidRequest)
         self._workspaces = 0
-        self._first = limit.measure(0)
+        # This makes the context, so that there is one to measure.
+        cap.device_memory(0)
 
     def warm_up(self) -> None:
+        # A model that was shared from a GPU is here already.
+        before = torch.cuda.memory_allocated()
         _warm_up(self.device)
-        self._workspaces = torch.cuda.memory_allocated()
+        self._workspaces = torch.cuda.memory_allocated() - before
 
     @contextlib.contextmanager
-    def bounded(self, cap: int | None) -> Iterator[None]:
-        if cap is not None:
-            self._first.hold_under(min([cap, *limit.limits()]))
+    def bounded(self, budget: int | None) -> Iterator[None]:
+        if budget is not None:
+            cap.hold_under(0, budget)
         # Most factories build the model on the host.
         with _host_bound(None):
             yield
@@ -134,9 +128,9 @@ class Gpu:
         return Trial(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
 
     def footprint(self) -> Footprint:
-        free = torch.cuda.mem_get_info()[0]
-        return Footprint(self._workspaces, torch.cuda.memory_reserved(), free, self._first)
+        free = cap.device_memory(0)[0]
+        return Footprint(self._workspaces, torch.cuda.memory_reserved(), free, cap.measure(0))
 
 
 def own() -> Host | Gpu:
-    return Gpu() if limit.gpus() else Host()
+    return Gpu() if grant.gpus() else Host()

@@ -1,4 +1,4 @@
-"""Tensors with a shape and no memory. This patches torch for good, so it is for workers only."""
+"""Sets up fake tensors, which have a shape and no memory. It patches torch, so is for workers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class _Opaque(Exception):
 
 
 def fake_mode() -> FakeTensorMode:
-    # It logs the traceback of every error that it also raises.
+    # This logger prints the traceback of every error that fake tensors also raise.
     logging.getLogger(fake_tensor.__name__).disabled = True
     warnings.filterwarnings("ignore", ".*FakeTensor")
     # On CUDA an optimiser updates all parameters at once, with temporaries as large as the model,
@@ -35,7 +35,7 @@ def fake_mode() -> FakeTensorMode:
 
 
 def _swap(t1: Any, t2: Any) -> None:
-    """For `Module.to`. torch's own refuses fakes, to which their mode has weak references."""
+    """Replaces `swap_tensors`, used by `Module.to`, which refuses weakly referenced fakes."""
     t1.__dict__, t2.__dict__ = t2.__dict__, t1.__dict__
     torch._C._swap_tensor_impl(t1, t2)  # type: ignore[attr-defined,unused-ignore]
 

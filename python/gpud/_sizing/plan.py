@@ -1,4 +1,4 @@
-"""What the caller wants sized, as it travels to a worker."""
+"""Describes the model and the step to be sized, in a form that can be sent to a worker."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from gpud._client.handle import Handle
-from gpud._errors import InvalidRequest
+from gpud._system.errors import InvalidRequest
+from gpud._training.choices import OPTIMIZERS, PRECISIONS
 
 Function = Callable[..., object]
 
 LOSSES = ("cross-entropy", "mse", "bce")
-OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
-PRECISIONS = {"fp32": None, "bf16": "bfloat16", "fp16": "float16"}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Answers the two questions, for Python and for the command line."""
+"""Computes an estimate or the largest batch size, for the Python API and the command line."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpud._client import session
-from gpud._errors import InvalidRequest, warn
 from gpud._sizing.api import Estimate
 from gpud._sizing.curve import LARGEST, Curve, Line
 from gpud._sizing.plan import Plan
 from gpud._sizing.search import Probe, Search
 from gpud._sizing.workers import Study, TooSmall, Workers
-from gpud._units import format_bytes
+from gpud._system.errors import InvalidRequest, warn
+from gpud._system.units import format_bytes
 
 #: An estimate this many times the budget needs no probe to confirm that it does not fit.
 _HOPELESS = 1.5
@@ -79,7 +79,7 @@ def largest_batch(
         )
         if least > budget * _HOPELESS or study.context_bytes >= budget:
             raise InvalidRequest(refusal, _SHRINK)
-    # Without a curve, a batch of a few has already failed.
+    # No curve means that even a small batch ran out of memory, so start low.
     curve = study.curve or Curve((Line(0, budget // 4 + 1),))
     search = Search(curve, study.context_bytes, budget, at_most)
     while (size := search.next()) is not None:

@@ -1,4 +1,4 @@
-"""Tensors that a kernel makes and frees within one operator, where no trace can see them."""
+"""Estimates the memory that a kernel uses within one operator, where no trace can see it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def scratch_bytes(operator: str, args: Sequence[Any], result: Any) -> int:
     if operator == "aten::convolution_backward":
         return _convolution(args[1], args[2], args[0], args[4:10], args[10])
     if operator == "aten::native_batch_norm_backward" and args[1].device.type == "cpu":
-        # It allocates the input's gradient twice.
+        # This kernel allocates the input's gradient twice.
         return _size(args[1]) if args[-1][0] else 0
     return 0
 
@@ -27,11 +27,13 @@ def _convolution(
     settings: Sequence[Any],
     gradients: Sequence[bool] | None,
 ) -> int:
-    """oneDNN and cuDNN work on copies in a layout of their own."""
+    """The bytes of the copies that oneDNN and cuDNN make in a layout of their own."""
     x, w, y = _size(inputs), _size(weight), _size(outputs)
     is_channels_last = any(not t.is_contiguous() and t.stride(1) == 1 for t in (inputs, weight))
     is_strided, is_transposed, groups = max(settings[0]) > 1, settings[3], settings[5]
     if inputs.device.type == "cuda":
+        if not torch.backends.cudnn.enabled:
+            return 0
         # Tensor cores take only channels-last, in half precision or TF32.
         is_tf32 = inputs.dtype == torch.float32 and _has_tf32()
         converts = (inputs.element_size() == 2 or is_tf32) and groups == 1

@@ -11,7 +11,7 @@ from gpud._sizing.curve import Curve
 _FIRST_SHARE = 0.95
 #: Later probes aim this far below the predicted limit, so that they are likely to fit.
 _AIM = 0.985
-#: For so many probes, the share of the predicted limit at which the search is content.
+#: Pairs of a count and a share: after that many probes, reaching that share of the limit will do.
 _CONTENT = ((12, 0.0), (4, 0.9), (0, 0.965))
 
 
@@ -52,7 +52,7 @@ class Search:
             retreat = int((top + 1) * (1 - min(0.75, 0.04 * 2 ** len(self.probes))))
             is_guided = len(self.probes) == 1 and limit < top
             guess = int(limit * _AIM) if is_guided else min(limit, retreat)
-            # A heap's slack can be so large that it seems to leave no room at all.
+            # The heap's unused space can be so large that no batch seems to fit, so set a floor.
             return min(max(guess, (top + 1) // 4, 2), top)
         share = next(share for count, share in _CONTENT if len(self.probes) >= count)
         if best >= limit * share:
@@ -68,7 +68,7 @@ class Search:
 
         def judging_by(tried: int, size: int) -> float:
             ratio = (seen[tried] - context) / max(1, curve.at(tried))
-            # A shortfall is an error of the curve. An excess is mostly the allocator's fixed cost.
+            # Less use than predicted scales the curve. More is mostly the allocator's fixed cost.
             return seen[tried] + (curve.at(size) - curve.at(tried)) * min(1.0, max(ratio, 0.1))
 
         def need(size: int) -> float:

@@ -9,12 +9,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from gpud._errors import Error, InvalidRequest
-from gpud._sizing.plan import LOSSES, OPTIMIZERS, Plan, spelled
-from gpud._training import faults
-from gpud._training.job import File
+from gpud._sizing.plan import LOSSES, Plan, spelled
+from gpud._system.datagrams import Fd
+from gpud._system.errors import Error, InvalidRequest
+from gpud._training.choices import OPTIMIZERS
 from gpud._training.source import Source
-from gpud._wire.datagrams import Fd
+from gpud._wire import faults
+from gpud._wire.job import File
 
 
 @contextlib.contextmanager
@@ -25,8 +26,6 @@ def resolved(plan: Plan) -> Iterator[Plan]:
         return
     try:
         yield _resolve(plan, plan.source)
-    except faults.Refusal as refusal:
-        raise InvalidRequest(str(refusal), refusal.hint) from None
     except Error:
         raise
     except Exception as error:

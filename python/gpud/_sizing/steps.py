@@ -1,8 +1,7 @@
-"""One step of the plan. Traces and probes run this same code."""
+"""Runs one training or inference step of a plan. Traces and probes share this code."""
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,9 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpud._errors import InvalidRequest
-from gpud._sizing.batches import Example, tensors_in
-from gpud._sizing.plan import OPTIMIZERS, PRECISIONS, Plan, spelled
+from gpud._sizing.batches import Example
+from gpud._sizing.plan import Plan, spelled
+from gpud._system.errors import InvalidRequest
+from gpud._training.choices import OPTIMIZERS
+from gpud._training.inference import autocast
+from gpud._training.nests import tensors_in
 
 _LOSSES: dict[str, Callable[..., Any]] = {
     "cross-entropy": nn.functional.cross_entropy,
@@ -24,7 +26,7 @@ _TAKE_LABELS = (nn.functional.cross_entropy, nn.functional.nll_loss)
 
 class Stepper:
     def __init__(self, plan: Plan, device: torch.device) -> None:
-        """Reads the example. That needs real tensors, and `build` may be given fake ones."""
+        """Reads the example now, since that needs real tensors and `build` may run with fakes."""
         self._plan, self._device = plan, device
         self._sample = Example(plan.sample, "sample")
         self._target = None if plan.target is None else Example(plan.target, "target")
@@ -40,6 +42,10 @@ class Stepper:
             raise InvalidRequest(f"the factory gave {type(model).__name__}, not an nn.Module", hint)
         prepare(model)
         self.model = model.to(self._device).train(self._plan.train)
+        if isinstance(self._loss, nn.Module):
+            # The loss may hold class weights, or a whole network.
+            prepare(self._loss)
+            self._loss.to(self._device)
         floats = (each.dtype for each in model.parameters() if each.is_floating_point())
         self._floats = next(floats, torch.get_default_dtype())
         self._optimizer: Any = self._make_optimizer() if self._plan.train else None
@@ -60,7 +66,7 @@ class Stepper:
                 batch, targets = batch[:-1], batch[-1]
             if self._optimizer is not None:
                 self._optimizer.zero_grad()
-            with self._autocast():
+            with autocast(self._device, self._plan.precision):
                 outputs = self._forward(batch)
                 loss = self._score(outputs, targets) if self._plan.train else None
             if loss is not None:
@@ -78,11 +84,6 @@ class Stepper:
             message = f"the optimizer function gave {type(optimizer).__name__}"
             raise InvalidRequest(message, "return a torch.optim.Optimizer of the parameters")
         return optimizer
-
-    def _autocast(self) -> contextlib.AbstractContextManager[object]:
-        if (name := PRECISIONS[self._plan.precision]) is None:
-            return contextlib.nullcontext()
-        return torch.autocast(self._device.type, getattr(torch, name))
 
     def _ends_with_targets(self, batch: object) -> bool:
         """Whether the sample is a data set's (input, label)."""

@@ -1,4 +1,4 @@
-"""What a worker is asked to do. Each task returns its result, and what the worker then holds."""
+"""Defines the tasks of a sizing worker. Each returns its result and what the worker then holds."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ from collections.abc import Callable
 
 import torch
 
-from gpud._errors import Error
-from gpud._memory.phrases import means_too_large
 from gpud._sizing import devices, fakes
 from gpud._sizing.curve import Curve, Timeline
 from gpud._sizing.plan import Plan
@@ -15,8 +13,10 @@ from gpud._sizing.source import resolved
 from gpud._sizing.steps import Stepper
 from gpud._sizing.tracker import Tracker
 from gpud._sizing.workers import Footprint, Study, Trial
-from gpud._training import faults
-from gpud._worker import limit
+from gpud._system import grant
+from gpud._system.errors import Error
+from gpud._system.out_of_memory import means_too_large
+from gpud._wire import faults
 
 #: The batches that are measured when a model cannot be traced. Batch norm needs 2.
 _SMALL = 2, 4
@@ -27,7 +27,12 @@ _MOST_RETRACES = 8
 
 def bounds() -> tuple[tuple[int, list[int]], Footprint]:
     """The host memory that a probe may use, and the limit that the daemon gives a worker."""
-    return (devices.usable_host_bytes(), limit.limits()), Footprint()
+    return (devices.usable_host_bytes(), grant.limits()), Footprint()
+
+
+def gpu_bytes() -> tuple[tuple[int, int], Footprint]:
+    """What is free beside this worker's context, and the total, as CUDA counts them."""
+    return torch.cuda.mem_get_info(devices.own().device), Footprint()
 
 
 def trace(plan: Plan, batch_size: int, budget: int | None) -> tuple[Study, Footprint]:
@@ -63,7 +68,7 @@ def _trace(stepper: Stepper, device: torch.device, batch_size: int, budget: int 
 
 
 def _home_in(record: Callable[[int], Timeline], last: Timeline, at_most: int, budget: int) -> Curve:
-    """Traces again until the curve holds where it is used, as it may not for a pairwise loss."""
+    """Traces again until the curve is right near the answer. A pairwise loss is not linear."""
     before, last = last, record(last.batch_size * 2)
     curve = Curve.through(last, before)
     for _ in range(_MOST_RETRACES):
@@ -95,7 +100,7 @@ def measure(plan: Plan, cap: int | None) -> tuple[Study | None, Footprint]:
 
 
 def probe(plan: Plan, batch_size: int, cap: int) -> tuple[Trial, Footprint]:
-    """Takes real steps, with nothing watching them."""
+    """Takes real steps, with no tracker, and measures their peak."""
     own = devices.own()
     with resolved(plan) as plan:
         try:

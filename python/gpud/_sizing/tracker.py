@@ -10,10 +10,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpud._sizing import fakes
-from gpud._sizing.batches import tensors_in
 from gpud._sizing.curve import Moment, Timeline
 from gpud._sizing.scratch import scratch_bytes
 from gpud._sizing.steps import Stepper
+from gpud._training.nests import tensors_in
 
 
 class Tracker(TorchDispatchMode):

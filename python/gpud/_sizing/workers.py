@@ -1,4 +1,4 @@
-"""The caller's side of each task: a fresh worker, on one device, and what its receipt adds."""
+"""Runs each sizing task in a fresh worker, and adds what the worker's receipt shows."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpud._client import api
+from gpud._client import api, session
 from gpud._client.isolated import isolated
-from gpud._client.status import Device, LearnerInfo, Status
-from gpud._errors import DaemonError, InvalidRequest, MemoryLimitExceeded, WorkerDied
-from gpud._memory.phrases import means_too_large
+from gpud._client.status import Device, LearnerInfo, Status, parse_status
 from gpud._sizing.curve import Curve
 from gpud._sizing.plan import Plan
 from gpud._sizing.search import Probe
-from gpud._worker.limit import Context
+from gpud._system.errors import DaemonError, InvalidRequest, MemoryLimitExceeded, WorkerDied
+from gpud._system.out_of_memory import means_too_large
+from gpud._worker.cap import Context
 
 _CRASHES = signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS
 
@@ -33,7 +33,7 @@ class Footprint:
     #: The GPU's free memory.
     free: int = 0
     #: The GPU's context before any kernel had run.
-    first: Context | None = None
+    context: Context | None = None
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class Study:
 class Trial:
     """What real steps have found. The figures are None if they failed."""
 
-    #: The most that they could not have done without.
+    #: The peak of the memory that the steps needed.
     needed: int | None = None
-    #: The most that they held, with the allocator's cache.
+    #: The peak of the memory that they held, with the allocator's cache.
     held: int | None = None
     #: Whether they failed because batch norm needs a second example.
     is_too_small: bool = False
@@ -70,31 +70,38 @@ def sizing(task: str, *args: object) -> Any:
 
 
 class Workers:
-    """The first worker settles the device, and the rest follow it there."""
+    """Runs tasks on one device: whichever the first worker gets."""
 
     def __init__(self, device: object) -> None:
         if isinstance(device, list | tuple) or "," in str(device):
             raise InvalidRequest("a batch is sized for one device", "name one of them")
         self._device = device
-        #: As the caller numbers it.
+        #: The device's name, as the caller numbers it.
         self.name = ""
         #: The part of a GPU's context that lies outside torch's allocator.
         self._outside = 0
-        self._first: Context | None = None
+        self._context: Context | None = None
         #: The last crash that was taken for a lack of memory.
         self.crash: WorkerDied | None = None
 
     def locate(self) -> tuple[int, int]:
-        """The device's total bytes, and those that a probe may use."""
+        """The bytes that are 100% of the device, and those that a probe may use."""
         (on_host, limits), _ = self._run("bounds")
-        status = api.status()
+        answer = session.current().ask("status")
+        status = parse_status(answer)
         device = self._device_in(status)
-        if device.total_bytes is None or device.free_bytes is None:
-            message = f"the driver does not say how much memory {self.name} has"
-            raise DaemonError(message, "check `gpud status`, or choose another device")
-        free = min(device.free_bytes, on_host) if self.name == "cpu" else device.free_bytes
+        total, free, is_the_hosts = device.total_bytes, device.free_bytes, self.name == "cpu"
+        if total is None or free is None:
+            if is_the_hosts:
+                message = "the daemon does not know how much memory the host has"
+                raise DaemonError(message, "check `gpud status`, or choose another device")
+            # NVML has no figures for an integrated GPU, whose memory is the host's.
+            (free, total), is_the_hosts = self._run("gpu_bytes")[0], True
+        free = min(free, on_host) if is_the_hosts else free
         room = max(0, free - _promised_bytes(device, status.learners))
-        return device.total_bytes, min([room, *limits])
+        # As for a learner's `memory`, 100% leaves out what a display uses.
+        whole = answer["devices"][status.devices.index(device)].get("whole_bytes")
+        return whole if whole and self.name != "cpu" else total, min([room, *limits])
 
     def study(self, plan: Plan, batch_size: int, budget: int | None = None) -> Study:
         """Finds the curve near `batch_size`, or near the largest size within `budget`."""
@@ -116,12 +123,12 @@ class Workers:
 
     def _withheld(self, budget: int | None) -> int:
         """The part of the budget that torch's CUDA allocator cannot have."""
-        if budget is None or self._first is None:
+        if budget is None or self._context is None:
             return self._outside
-        return max(self._outside, budget - self._first.allocator_bytes(budget))
+        return max(self._outside, budget - self._context.allocator_bytes(budget))
 
     def _attempt(self, task: str, *args: object) -> Any:
-        """None if the worker died for want of memory, which some libraries do not survive."""
+        """Runs a task. None if the worker died for lack of memory, as some libraries make it do."""
         try:
             return self._run(task, *args)[0]
         except MemoryLimitExceeded:
@@ -138,20 +145,22 @@ class Workers:
     def _run(self, task: str, *args: object) -> tuple[Any, Footprint]:
         # With a seed of its own, a worker leaves the caller's random stream alone.
         function = isolated(sizing, device=self._device, seed=0)
-        # The caller's blocks follow it, and no step can be traced or trained in inference mode.
+        # The worker would inherit the caller's inference mode, in which no step can be trained.
         torch = sys.modules.get("torch")
         with torch.inference_mode(False) if torch else contextlib.nullcontext():
             result, footprint = function(task, *args)
         assert function.last_receipt is not None
         receipt = function.last_receipt.devices[0]
         self._device, self.name = receipt.id, receipt.device
-        self._first = footprint.first or self._first
+        self._context = footprint.context or self._context
         if footprint.reserved:
             # In a container the driver may hide processes, and then only the whole device shows.
             held = receipt.freed_bytes or (
                 (self._device_in(api.status()).free_bytes or 0) - footprint.free
             )
-            self._outside = max(0, held - footprint.reserved)
+            # An integrated GPU may have neither figure.
+            least = footprint.context.nbytes if footprint.context and held <= 0 else 0
+            self._outside = max(least, held - footprint.reserved)
         return result, footprint
 
     def _device_in(self, status: Status) -> Device:
@@ -163,7 +172,7 @@ def _promised_bytes(device: Device, learners: list[LearnerInfo]) -> int:
     taken = 0
     for each in learners:
         if each.limit_bytes and device.name in each.devices and each.state in ("ready", "busy"):
-            # Its use is known only as a sum, of which its other devices may hold their limits.
+            # Only its total use is known, so assume that it has filled its other devices first.
             here = (each.used_bytes or 0) - each.limit_bytes * (len(each.devices) - 1)
             taken += min(max(here, 0), each.limit_bytes)
     return max(0, device.reserved_bytes - taken)

@@ -1,18 +1,18 @@
-"""A snapshot's memfd: a header, an index in built-in types, and the pieces that it lists."""
+"""Writes and reads a snapshot's memfd: a header, an index in built-in types, and the pieces."""
 
 from __future__ import annotations
 
-import errno
+import itertools
 import os
 import pickle
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gpud._training.faults import FAILED_PRECONDITION, Refusal
-from gpud._wire import memfds, memory
-from gpud._wire.datagrams import Fd
-from gpud._wire.payload import Bytes
+from gpud._system import memfds
+from gpud._system.datagrams import Fd
+from gpud._system.errors import DaemonError
+from gpud._system.memfds import Bytes
 
 FORMAT = 1
 #: Device memory passes through the host in slices, and a cancellation is noticed between them.
@@ -31,22 +31,12 @@ def write(index: dict[str, Any], pieces: Sequence[Piece], check: Callable[[], No
     """The sealed memfd. `check` may raise between slices."""
     head = pickle.dumps((index, [piece.nbytes for piece in pieces]), 5)
     total = _HEADER.size + len(head) + sum(piece.nbytes for piece in pieces)
-    memory.require(total)
-    memfd = memfds.create("gpud-snapshot")
-    try:
-        with open(memfd.fileno(), "wb", closefd=False) as file:
-            file.write(_HEADER.pack(_MAGIC, FORMAT, len(head)) + head)
-            for part in (memoryview(part) for piece in pieces for part in piece.content):
-                for at in range(0, len(part), SLICE_BYTES):
-                    check()
-                    file.write(part[at : at + SLICE_BYTES])
-        memfds.seal(memfd)
-    except BaseException as error:
-        memfd.close()
-        if isinstance(error, OSError) and error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EFBIG):
-            raise memory.shortage(total) from None
-        raise
-    return memfd
+    parts = (memoryview(part) for piece in pieces for part in piece.content)
+    slices = (
+        part[at : at + SLICE_BYTES] for part in parts for at in range(0, len(part), SLICE_BYTES)
+    )
+    start = _HEADER.pack(_MAGIC, FORMAT, len(head)) + head
+    return memfds.write(itertools.chain([start], slices), total, "gpud-snapshot", check)
 
 
 class Reader:
@@ -58,10 +48,9 @@ class Reader:
         magic, version, length = _HEADER.unpack(header)
         if magic != _MAGIC or version != FORMAT:
             found = f"has format {version}" if magic == _MAGIC else "is not one of gpud's"
-            raise Refusal(
+            raise DaemonError(
                 f"the snapshot {found}, and this release reads format {FORMAT}",
                 "install the release of gpud that parked the learner, and use it again",
-                FAILED_PRECONDITION,
             )
         self.index, self.sizes = pickle.loads(os.pread(memfd.fileno(), length, _HEADER.size))
         self._offsets = [_HEADER.size + length]
@@ -81,3 +70,7 @@ class Reader:
             data = bytearray(self.sizes[piece])
             self.read_into(memoryview(data), piece)
             yield data
+
+
+#: The snapshot that is being loaded, from which its tensors read their bytes.
+restoring: Reader | None = None

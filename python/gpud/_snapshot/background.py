@@ -1,4 +1,4 @@
-"""The threads and processes of the user's, which would end with the worker."""
+"""Lists the user's threads and child processes, which parking would end with the worker."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+
+from gpud._system import proc
 
 #: Packages whose threads only help, and are started again when they are needed.
 _HELPER_THREADS = ("gpud.", "tqdm.", "torch._inductor.", "IPython.", "ipykernel.")
@@ -31,23 +33,20 @@ def threads() -> Iterator[str]:
         if any(str(getattr(o, "__module__", "")).startswith(_HELPER_THREADS) for o in owners):
             continue
         where = (frame.f_globals.get("__name__"), frame.f_code.co_name)
-        if where != ("concurrent.futures.thread", "_worker"):  # which is waiting for work
+        if where != ("concurrent.futures.thread", "_worker"):  # an idle thread of a pool
             yield f"the running thread {thread.name!r}"
 
 
 def processes() -> Iterator[str]:
     own, parent = os.getpid(), os.getppid()
-    # Orphans go to the keeper.
+    # The keeper adopts the worker's orphans, so its children count too.
     parents = {own, parent} if _command(parent)[1:2] == ["keeper"] else {own}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        with contextlib.suppress(OSError, ValueError):
-            name, _, rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
-            state, its_parent = rest.split()[:2]
-            if pid == own or int(its_parent) not in parents or state == b"Z":
-                continue
+        found = proc.process(pid)
+        if found and pid != own and found.parent in parents and not found.is_zombie:
             command = " ".join(_command(pid))
             if not any(helper in command for helper in _HELPER_COMMANDS):
-                yield f"the child process {pid} ({os.fsdecode(name.partition(b'(')[2])})"
+                yield f"the child process {pid} ({found.name})"
 
 
 def _command(pid: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a worker has taken on since it started, apart from objects: in built-in types only."""
+"""Saves and restores a worker's directory, variables, imports and logging, in built-in types."""
 
 from __future__ import annotations
 
@@ -14,27 +14,27 @@ import warnings
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from gpud._client import context as client_context
-from gpud._client import surroundings as client_surroundings
-from gpud._wire import origins
-from gpud._worker import context, limit
+from gpud._mirror.environment import current_directory, portable_filters, umask
+from gpud._pickling.state import state
+from gpud._runtime import context
+from gpud._system import grant, origins
 
 #: Libraries decide at import whether they are in a notebook.
 _FIRST = "gpud._worker.notebook"
 
 
 def read() -> dict[str, Any]:
-    first, now = limit.first_environment, os.environb
+    first, now = grant.first_environment, os.environb
     modules = _modules()
     return {
-        "cwd": client_surroundings._cwd(),
+        "cwd": current_directory(),
         "changes": {
             "path": [each for each in sys.path if type(each) is str],
             "env": {name: now.get(name) for name, _ in now.items() ^ first.items()},
-            "loggers": context.loggers,
+            "loggers": state.loggers,
             "process": {
                 "argv": list(map(str, sys.argv)),
-                "umask": client_surroundings._umask(),
+                "umask": umask(),
                 "cpus": os.sched_getaffinity(0),
             },
         },
@@ -47,7 +47,7 @@ def read() -> dict[str, Any]:
             for name, logger in (("root", logging.root), *logging.root.manager.loggerDict.items())
             if isinstance(logger, logging.Logger) and logger.level
         },
-        "filters": client_context._portable(list(warnings.filters)),
+        "filters": portable_filters(list(warnings.filters)),
         "recursion_limit": sys.getrecursionlimit(),
     }
 
@@ -67,24 +67,25 @@ def _modules() -> dict[str, dict[str, Any]]:
 
 
 def enter(saved: dict[str, Any]) -> None:
-    """Before any of the learner's objects is loaded."""
+    """Restores the directory, variables and imports, before any of the learner's objects loads."""
     _enter_directory(saved["cwd"])
-    context.apply_surroundings(saved["changes"])
+    context.apply_environment(saved["changes"])
     sys.setrecursionlimit(saved["recursion_limit"])
     sys.meta_path.append(_FromFiles(saved["files"]))
     importlib.invalidate_caches()
-    # All of them, since an import can add methods to classes or entries to registries.
+    # Import every module, since an import can add methods to classes or entries to registries.
     for name in saved["modules"]:
-        if name not in sys.modules:
-            # If the learner needs one that fails, loading it says so.
+        # Skip gpud's other modules: they may have moved, and are imported when needed.
+        if name not in sys.modules and (name == _FIRST or not name.startswith("gpud._")):
+            # If the learner needs a module that fails here, loading the learner reports it.
             with contextlib.suppress(Exception), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 importlib.import_module(name)
 
 
 def settle(saved: dict[str, Any]) -> None:
-    """Afterwards, since importing and loading can change these."""
-    context.apply_surroundings(saved["changes"])
+    """Applies the settings again after loading, since imports and pickles can change them."""
+    context.apply_environment(saved["changes"])
     context.filter_warnings(saved["filters"])
     for name, level in saved["levels"].items():
         logging.getLogger(name).setLevel(level)
@@ -94,7 +95,7 @@ def _enter_directory(cwd: str | None) -> None:
     if cwd is not None:
         with contextlib.suppress(FileNotFoundError):
             return os.chdir(cwd)
-    # It has been deleted. Relative paths must fail as they would have, not lead somewhere else.
+    # The directory was deleted. Enter another deleted one, so that relative paths still fail.
     with tempfile.TemporaryDirectory() as doomed:
         os.chdir(doomed)
 

@@ -1,4 +1,4 @@
-"""Which of the worker's `__main__` a snapshot takes, and the patches that go with it."""
+"""Chooses the variables of `__main__` and the library patches that a snapshot keeps."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from gpud._client import patches as search
-from gpud._wire import definitions, origins, patches
-from gpud._worker import cells
-from gpud._worker.caller import Caller
+from gpud._mirror import patch_search as search
+from gpud._pickling.state import state
+from gpud._runtime.caller import Caller
+from gpud._system import origins
 
 _DEFINITIONS = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 
 
 def of_the_shell() -> set[str]:
-    """The names that a notebook's worker has from its own shell, as its successor will."""
+    """The names that the worker's IPython shell defines, which the next worker's will too."""
     shell = getattr(sys.modules.get("gpud._worker.notebook"), "shell", None)
     main, hidden = origins.main(), getattr(shell, "user_ns_hidden", {})
     return {name for name, value in hidden.items() if main.get(name) is value}
@@ -34,9 +34,9 @@ def variables() -> dict[str, Any]:
 def wanted(callers: Iterable[Caller], lossless: bool) -> dict[str, Any]:
     """The variables to take even if no code that the learner reaches uses them."""
     main = variables()
-    names = cells.names()
+    names = state.assigned | state.given
     if lossless:
-        # Those that no client could send again, because the worker has made or changed them.
+        # Add the variables that the worker has made or changed, which no client could send again.
         copies = [caller.copies for caller in callers]
         elsewhere = {n for each in copies for n in each.unchanged_globals() + each.shared_globals()}
         names |= {n for n, v in main.items() if not issubclass(type(v), _DEFINITIONS)} - elsewhere
@@ -44,26 +44,11 @@ def wanted(callers: Iterable[Caller], lossless: bool) -> dict[str, Any]:
 
 
 def find_patches() -> list[tuple[str, Any, str, Any]]:
-    """Those that clients sent, and those that the worker's own code has made."""
+    """The patches that clients have sent, and those that the worker's own code has made."""
     found = {}
-    for patch in (*patches.applied.values(), *search._Finder().find()):
+    for patch in (*state.patches.values(), *search.Finder().find()):
         if patch.how == "register":
             found[patch.key] = patch[:4]
         elif patch.how == "assign" and patch.name in vars(patch.owner):
             found[patch.key] = (*patch[:3], vars(patch.owner)[patch.name])
     return list(found.values())
-
-
-def describe(reached: dict[int, Any]) -> dict[str, Any]:
-    """What is known of these definitions besides their contents."""
-    return {
-        "names": {name: value for name, value in variables().items() if id(value) in reached},
-        "tokens": {token: f for token, f in definitions.functions.items() if id(f) in reached},
-        "homes": [(cls, home) for cls, home in definitions.homes.items() if id(cls) in reached],
-    }
-
-
-def adopt(described: dict[str, Any]) -> None:
-    origins.main().update(described["names"])
-    definitions.functions.update(described["tokens"])
-    definitions.homes.update(described["homes"])

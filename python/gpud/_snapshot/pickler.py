@@ -1,4 +1,4 @@
-"""Pickles a worker's objects for its successor, where a call's pickler makes copies for a peer."""
+"""Pickles a worker's objects for a snapshot, keeping what a call's pickler would drop."""
 
 from __future__ import annotations
 
@@ -15,23 +15,18 @@ import cloudpickle
 
 from gpud import _adapters
 from gpud._adapters import Recipe
-from gpud._client.handle import Handle
-from gpud._client.proxy import Lease, Proxy, make_proxy
-from gpud._parking import namespace, places
-from gpud._wire import definitions, origins
-from gpud._wire.pickling import Pickler
-from gpud._wire.protocols import SPECIAL_METHODS
-from gpud._worker.caller import Caller
+from gpud._pickling import definitions
+from gpud._pickling.pickling import Pickler
+from gpud._remote.protocols import SPECIAL_METHODS
+from gpud._remote.proxy import Lease, Proxy, make_proxy
+from gpud._runtime.caller import Caller
+from gpud._snapshot import namespace, placement
+from gpud._system import origins
 
 #: The module of a typed model's source, which no file holds.
 _MODEL = "gpud_model"
-#: For an adapter's module, the module here whose `reduce` comes before that adapter's.
-_REDUCERS = {"torch": "torch_objects", "numpy": "arrays"}
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 _OBJECTS_BETWEEN_CHECKS = 1000
-
-#: The learner's object, in the worker that is restoring it.
-root: list[object] = []
 
 
 class SnapshotPickler(Pickler):
@@ -43,7 +38,7 @@ class SnapshotPickler(Pickler):
         self._shells = namespace.of_the_shell()
         #: The functions and classes that went by value, by id.
         self.definitions: dict[int, Any] = {}
-        #: The globals of `__main__` that those use.
+        #: The globals of `__main__` that those functions use.
         self.globals: set[str] = set()
         #: Objects with an attribute that names a device, by id.
         self.placed: dict[int, tuple[object, dict[str, str]]] = {}
@@ -51,12 +46,18 @@ class SnapshotPickler(Pickler):
         self.storages: dict[object, Any] = {}
         #: The storages that must not follow the learner to a GPU.
         self.on_host: set[object] = set()
-        #: What the search for those has been through, by id.
+        #: The objects already searched for such storages, by id.
         self.searched: dict[int, object] = {}
         #: Tensors whose autograd graphs are left behind.
-        self.severed: list[Any] = []
+        self.tensors_with_graphs: list[Any] = []
+
+    @property
+    def snapshot(self) -> SnapshotPickler:  # type: ignore[override]
+        return self
 
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self.referenced:
+            return self.refer(obj)
         self._count += 1
         if self._count % _OBJECTS_BETWEEN_CHECKS == 0:
             self._check()
@@ -70,16 +71,24 @@ class SnapshotPickler(Pickler):
             return reduced
         if cls.__dictoffset__ and not issubclass(cls, types.ModuleType):
             with contextlib.suppress(AttributeError):
-                if named := places.named_in(object.__getattribute__(obj, "__dict__")):
+                if named := placement.named_in(object.__getattribute__(obj, "__dict__")):
                     self.placed[id(obj)] = (obj, named)
-        if (adapter := _adapters.for_type(cls)) is not None:
-            # fastai's loaders are torch's business too.
-            own = "torch" if adapter.module.startswith("fastcore") else adapter.module
-            if own in _REDUCERS and own in sys.modules:
-                reducer = importlib.import_module(f"{__package__}.{_REDUCERS[own]}")
-                if (reduced := reducer.reduce(obj, self)) is not NotImplemented:
-                    return reduced
-        return super().reducer_override(obj)
+        # `torch_objects` also handles fastai's objects, such as its loaders.
+        adapter = _adapters.for_type(cls)
+        if adapter and adapter.module in ("torch", "fastcore.basics") and "torch" in sys.modules:
+            from gpud._snapshot import torch_objects
+
+            if (reduced := torch_objects.reduce(obj, self)) is not NotImplemented:
+                return reduced
+        reduced = super().reducer_override(obj)
+        if self.handles:
+            raise TypeError("a handle that the worker made ends with it")
+        return reduced
+
+    def store(self, storage: Any, stays_on_host: bool = False) -> object:
+        from gpud._snapshot import storages
+
+        return storages.store(storage, stays_on_host, self)
 
     def _class(self, cls: type) -> Any:
         return definitions.track(cls, self.reduce_definition(cls))
@@ -108,7 +117,7 @@ class SnapshotPickler(Pickler):
 
 @contextlib.contextmanager
 def models_by_value() -> Iterator[None]:
-    """Running a model's source again would repeat its effects, and reset its globals."""
+    """Pickles a typed model by value. Rerunning its source repeats effects and resets globals."""
     if (module := sys.modules.get(_MODEL)) is None:
         yield
         return
@@ -126,8 +135,6 @@ def _reduce_special(obj: Any) -> Any:
     if issubclass(cls, Proxy) and isinstance((state := obj._gpud_state).peer, Caller):
         special = tuple(name for name in SPECIAL_METHODS if name in vars(cls))
         return _proxy, (state.peer, state.key, state.type_name, special)
-    if cls is Handle:
-        raise TypeError("a handle that the worker made ends with it")
     if cls is weakref.ref:
         return _weak_reference, (obj(),)
     if cls in _FILES and obj.closed:
@@ -143,7 +150,7 @@ def _globals_of(name: str) -> dict[str, Any]:
 
 
 def _caller() -> Caller:
-    return Caller(None, root)
+    return Caller(None)
 
 
 def _proxy(caller: Caller, key: int, type_name: str, special: tuple[str, ...]) -> Proxy:

@@ -1,6 +1,6 @@
-"""Where a tensor goes when its learner comes back, perhaps on another kind of device.
+"""Chooses a tensor's device when its learner is restored, perhaps on another kind of device.
 
-A place is a device's name, or one of the two below.
+A place is a device's name, `HOST` or `FOLLOWS`.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from gpud._worker import limit
+from gpud._system import grant
 
 #: On the host by choice, wherever the learner is.
 HOST = "host"
@@ -23,11 +23,11 @@ _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
 def of(device: str) -> str:
     if device != "cpu":
         return device
-    return HOST if limit.gpus() else FOLLOWS
+    return HOST if grant.gpus() else FOLLOWS
 
 
 def device_for(place: str) -> str:
-    count = len(limit.gpus())
+    count = len(grant.gpus())
     kind, _, index = place.partition(":")
     if kind not in (HOST, FOLLOWS, "cuda"):
         return place

@@ -1,64 +1,64 @@
-"""What a snapshot holds, and the order in which it is put back."""
+"""Takes a snapshot of the learner, and restores its parts in the right order."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
 import importlib.util
-import pickle
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gpud import _adapters
-from gpud._parking import archive, company, namespace, pickler, places, surroundings
-from gpud._parking.archive import Piece
-from gpud._parking.pickler import SnapshotPickler
-from gpud._training.faults import FAILED_PRECONDITION, Refusal, is_out_of_memory
-from gpud._wire import diagnosis, origins, randomness
-from gpud._wire.datagrams import Fd
-from gpud._wire.patches import Patch
-from gpud._worker import cells, context
-from gpud._worker.caller import Caller
+from gpud._mirror import randomness
+from gpud._mirror.patches import Patch
+from gpud._pickling import diagnosis, old_names
+from gpud._pickling.state import state
+from gpud._runtime import context
+from gpud._runtime.caller import Caller
+from gpud._snapshot import archive, background, environment, namespace, pickler, placement
+from gpud._snapshot.archive import Piece
+from gpud._snapshot.pickler import SnapshotPickler
+from gpud._system import origins
+from gpud._system.datagrams import Fd
+from gpud._system.errors import DaemonError
+from gpud._system.out_of_memory import is_out_of_memory
 
 Check = Callable[[], None]
 
 _MOST_LOSSES = 4
 
 
-def _of_torch(module: str) -> Any:
-    return importlib.import_module(f"{__package__}.{module}")
-
-
-class _Afterword:
-    """Pickles as what the pickler has found out by the time that it gets here."""
+class _Trailer:
+    """Pickled last, to record what the pickler has found in everything before it."""
 
     def __init__(self, source: SnapshotPickler, variables: dict[str, Any]) -> None:
         self._source, self._variables = source, variables
 
     def __reduce__(self) -> Any:
-        described = namespace.describe(self._source.definitions)
-        kept = {*self._variables, *self._source.globals, *described["names"]}
+        reached = self._source.definitions
+        names = {name: each for name, each in namespace.variables().items() if id(each) in reached}
+        kept = {*self._variables, *self._source.globals, *names}
         found = {
-            "definitions": described,
+            "definitions": {"names": names, **state.save_definitions(reached)},
             "kept": kept,
             "placed": list(self._source.placed.values()),
-            "placed_globals": places.named_in(origins.main()),
+            "placed_globals": placement.named_in(origins.main()),
         }
         return dict, (found,)
 
 
-def take(root: list[object], callers: Sequence[Caller], lossless: bool, check: Check) -> Fd:
-    """Changes nothing, whether or not it succeeds."""
+def take(callers: Sequence[Caller], lossless: bool, check: Check) -> Fd:
+    """Writes a snapshot. The learner is unchanged, whether or not this succeeds."""
     if lossless:
-        _refuse_to_lose([*company.threads(), *company.processes()])
+        _refuse_to_lose([*background.threads(), *background.processes()])
     generators = randomness.generators()
     states = {name: each.get() for name, each in generators.items()}
     marks = {name: each.mark() for name, each in generators.items()}
     try:
         with pickler.models_by_value():
-            return _write(_gather(root, callers, lossless) | {"random": states}, lossless, check)
+            return _write(_gather(callers, lossless) | {"random": states}, lossless, check)
     finally:
         # A `__getstate__` of the user's may have drawn numbers.
         for name, generator in generators.items():
@@ -66,41 +66,47 @@ def take(root: list[object], callers: Sequence[Caller], lossless: bool, check: C
                 generator.set(states[name])
 
 
-def _gather(root: list[object], callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
+def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
     return {
-        "root": list(root),
+        **state.save(),
         "callers": [(caller, caller.describe()) for caller in callers],
         "variables": namespace.wanted(callers, lossless),
-        "cells": cells.describe(),
         "patches": namespace.find_patches(),
         "settings": {a.module: found for a in _adapters.active() if (found := a.settings())},
-        "deferred": context.deferred(),
-        "torch": _of_torch("torch_objects").read_state() if "torch" in sys.modules else None,
+        "torch": _torch_state() if "torch" in sys.modules else None,
     }
+
+
+def _torch_state() -> dict[str, Any]:
+    from gpud._snapshot import torch_objects
+
+    return torch_objects.read_state()
 
 
 def _write(contents: dict[str, Any], lossless: bool, check: Check) -> Fd:
     source = SnapshotPickler(check)
     try:
-        parts = source.pickle((contents, _Afterword(source, contents["variables"])))
+        parts = source.pickle((contents, _Trailer(source, contents["variables"])))
     except Exception as error:
-        if isinstance(error, Refusal) or is_out_of_memory(error):
+        if _is_in_use(error) or is_out_of_memory(error):
             raise
         path = diagnosis.culprit(_named(contents), lambda part: _fails(part, check))
-        raise Refusal(
+        raise DaemonError(
             f"{path or 'a part of the learner'} cannot be pickled: {error}",
             "the learner is as it was; delete that part, or leave it out in a __getstate__",
-            FAILED_PRECONDITION,
+            "not picklable",
         ) from None
     table: list[Any] = []
     pieces: list[Piece] = []
     if "torch" in sys.modules:
+        from gpud._snapshot import losses, storages
+
         if lossless:
-            _refuse_to_lose(list(_of_torch("tensors").losses(source, _replaceable(source, check))))
-        table, pieces = _of_torch("storages").pieces(source)
+            _refuse_to_lose(list(losses.of_torch(source, _replaceable(source, check))))
+        table, pieces = storages.pieces(source)
     has_code = any(type(each) is types.FunctionType for each in source.definitions.values())
     index = {
-        "surroundings": surroundings.read(),
+        "surroundings": environment.read(),
         "storages": table,
         "bytecode": importlib.util.MAGIC_NUMBER if has_code else None,
         "python": sys.version.split()[0],
@@ -126,11 +132,15 @@ def _fails(part: object, check: Check) -> bool:
     check()
     try:
         SnapshotPickler(check).pickle(part)
-    except Refusal:
-        raise
-    except Exception:
+    except Exception as error:
+        if _is_in_use(error):
+            raise
         return True
     return False
+
+
+def _is_in_use(error: Exception) -> bool:
+    return isinstance(error, DaemonError) and error.reason == "in use"
 
 
 def _replaceable(source: SnapshotPickler, check: Check) -> set[object]:
@@ -143,51 +153,48 @@ def _replaceable(source: SnapshotPickler, check: Check) -> set[object]:
     return set(trial.storages)
 
 
-def _refuse_to_lose(losses: list[str]) -> None:
-    if losses:
-        more = f", and {len(losses) - _MOST_LOSSES} more" if len(losses) > _MOST_LOSSES else ""
-        raise Refusal(
-            f"parking would lose {', '.join(losses[:_MOST_LOSSES])}{more}",
+def _refuse_to_lose(lost: list[str]) -> None:
+    if lost:
+        more = f", and {len(lost) - _MOST_LOSSES} more" if len(lost) > _MOST_LOSSES else ""
+        raise DaemonError(
+            f"parking would lose {', '.join(lost[:_MOST_LOSSES])}{more}",
             "`gpud park` parks it all the same",
-            FAILED_PRECONDITION,
         )
 
 
-def restore(memfd: Fd, root: list[object], check: Check) -> list[Caller]:
+def restore(memfd: Fd, check: Check) -> list[Caller]:
     """Fills a new worker. Returns the earlier one's clients, none of which is connected."""
     reader = archive.Reader(memfd, check)
     index = reader.index
     if index["bytecode"] not in (None, importlib.util.MAGIC_NUMBER):
-        raise Refusal(
+        raise DaemonError(
             f"the snapshot holds code for Python {index['python']}, "
             f"and {sys.executable} is now {sys.version.split()[0]}",
             "it is still parked; put that Python back, and use the learner again",
-            FAILED_PRECONDITION,
         )
-    surroundings.enter(index["surroundings"])
-    pickler.root = root
-    contents, afterword = _load(reader)
-    root[:] = contents["root"]
-    origins.main().update(contents["variables"])
-    namespace.adopt(afterword["definitions"])
-    cells.adopt(contents["cells"])
+    environment.enter(index["surroundings"])
+    contents, trailer = _load(reader)
+    state.restore(contents, trailer["definitions"])
+    origins.main().update(contents["variables"] | trailer["definitions"]["names"])
     for patch in contents["patches"]:
         Patch(*patch).apply()
-    places.rename(origins.main(), afterword["placed_globals"])
-    for owner, named in afterword["placed"]:
-        places.rename(vars(owner), named)
-    surroundings.settle(index["surroundings"])
+    placement.rename(origins.main(), trailer["placed_globals"])
+    for owner, named in trailer["placed"]:
+        placement.rename(vars(owner), named)
+    environment.settle(index["surroundings"])
     for module, settings in contents["settings"].items():
         importlib.import_module(module)
         _adapters.for_module(module).apply_settings(settings)
     if contents["torch"] is not None:
-        _of_torch("torch_objects").adopt_state(contents["torch"])
+        from gpud._snapshot import torch_objects
+
+        torch_objects.adopt_state(contents["torch"])
     # Last, since any of the above may draw numbers.
-    for module, state in contents["random"].items():
+    for module, saved in contents["random"].items():
         importlib.import_module(module)
-        randomness.generators()[module].set(state)
+        randomness.generators()[module].set(saved)
     for caller, described in contents["callers"]:
-        caller.adopt(described, afterword["kept"])
+        caller.adopt(described, trailer["kept"])
     for deferred in contents["deferred"]:
         context.defer(*deferred)
     return [caller for caller, _ in contents["callers"]]
@@ -195,9 +202,8 @@ def restore(memfd: Fd, root: list[object], check: Check) -> list[Caller]:
 
 def _load(reader: archive.Reader) -> Any:
     first, last = len(reader.index["storages"]), len(reader.sizes) - 1
-    storages = _of_torch("storages") if first else types.SimpleNamespace()
-    storages.source = reader
+    archive.restoring = reader
     try:
-        return pickle.loads(next(reader.read([last])), buffers=reader.read(range(first, last)))
+        return old_names.loads(next(reader.read([last])), reader.read(range(first, last)))
     finally:
-        storages.source = None
+        archive.restoring = None

@@ -1,29 +1,24 @@
-"""The memory behind tensors: each storage once and whole, so that views and ties survive."""
+"""Saves and restores each tensor storage once and whole, so that views and tied weights survive."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gpud._parking import places
-from gpud._parking.archive import SLICE_BYTES, Piece, Reader
-from gpud._training.faults import FAILED_PRECONDITION, Refusal
-from gpud._wire import memory
-from gpud._worker import limit
+from gpud._adapters.torch import version
+from gpud._snapshot import archive, placement
+from gpud._snapshot.archive import SLICE_BYTES, Piece
+from gpud._system import grant, memory
 
 if TYPE_CHECKING:
-    from gpud._parking.pickler import SnapshotPickler
+    from gpud._snapshot.pickler import SnapshotPickler
 
 _torch: Any = torch
-#: On a storage that came back without a GPU: its place before, for when it has one again.
+#: The attribute in which a storage restored without a GPU keeps its place, for a later move.
 _BEFORE = "_gpud_place"
-
-#: The snapshot that is being restored.
-source: Reader | None = None
 
 
 @dataclass(eq=False)
@@ -36,13 +31,14 @@ class _Stored:
 
 
 def key(storage: Any) -> object:
-    """Two tensors from one numpy array have a storage each, on the same memory."""
+    """Identifies a storage by its memory, which two tensors from one numpy array share."""
     is_real = storage.nbytes() and storage.device.type != "meta"
     return (storage.device, storage.data_ptr(), storage.nbytes()) if is_real else storage._cdata
 
 
-def stored(storage: Any, pickler: SnapshotPickler) -> object:
-    """What pickles as this storage."""
+def store(storage: Any, stays_on_host: bool, pickler: SnapshotPickler) -> object:
+    if stays_on_host:
+        pickler.on_host.add(key(storage))
     return pickler.storages.setdefault(key(storage), _Stored(storage, len(pickler.storages)))
 
 
@@ -56,10 +52,10 @@ def pieces(pickler: SnapshotPickler) -> tuple[list[tuple[str, bool]], list[Piece
     table, found = [], []
     for name, each in pickler.storages.items():
         storage = each.storage
-        place = places.of(str(storage.device))
-        is_pinned = has_cuda and place == places.HOST and _bytes(storage).is_pinned()
-        if place == places.FOLLOWS:
-            place = getattr(storage, _BEFORE, places.HOST if name in pickler.on_host else place)
+        place = placement.of(str(storage.device))
+        is_pinned = has_cuda and place == placement.HOST and _bytes(storage).is_pinned()
+        if place == placement.FOLLOWS:
+            place = getattr(storage, _BEFORE, placement.HOST if name in pickler.on_host else place)
         table.append((place, is_pinned))
         found.append(Piece(storage.nbytes(), _slices(storage)))
     return table, found
@@ -80,24 +76,21 @@ def _slices(storage: Any) -> Iterator[memoryview]:
 
 
 def device_for(place: str) -> torch.device:
-    device = torch.device(places.device_for(place))
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise Refusal(
-            f"the learner has a GPU, but torch {torch.__version__} of {sys.executable} "
-            "cannot use CUDA",
-            'it is still parked, and gpud.move(learn, "cpu") brings it back without one',
-            FAILED_PRECONDITION,
-        )
+    device = torch.device(placement.device_for(place))
+    if device.type == "cuda":
+        hint = 'it is still parked, and gpud.move(learn, "cpu") brings it back without one'
+        version.require_cuda(hint=hint)
     return device
 
 
 def _load(number: int) -> Any:
+    source = archive.restoring
     assert source is not None
     place, is_pinned = source.index["storages"][number]
     device, nbytes = device_for(place), source.sizes[number]
     if device.type == "cpu":
         memory.require(nbytes)
-    pin = is_pinned and bool(limit.gpus())
+    pin = is_pinned and bool(grant.gpus())
     whole = torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pin)
     for at in range(0, nbytes, SLICE_BYTES):
         part = whole[at : at + SLICE_BYTES]
@@ -106,6 +99,6 @@ def _load(number: int) -> Any:
         if staged is not part:
             part.copy_(staged)
     storage = whole.untyped_storage()
-    if not limit.gpus() and place != places.FOLLOWS:
+    if not grant.gpus() and place != placement.FOLLOWS:
         setattr(storage, _BEFORE, place)
     return storage

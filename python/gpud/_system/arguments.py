@@ -1,4 +1,4 @@
-"""Checks that the memory and sizing functions share."""
+"""Checks the whole-number arguments of the memory and sizing functions."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import operator
 from typing import Any
 
-from gpud._errors import InvalidRequest
+from gpud._system.errors import InvalidRequest
 
 
 def count(name: str, value: Any, least: int = 1, hint: str = "") -> int:

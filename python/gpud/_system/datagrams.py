@@ -1,4 +1,4 @@
-"""Datagrams with descriptors on SOCK_SEQPACKET sockets.
+"""Sends and receives datagrams with file descriptors, on SOCK_SEQPACKET sockets.
 
 A datagram is sent whole or not at all, so Ctrl-C or a crash never leaves half a message.
 """
@@ -12,7 +12,7 @@ import socket
 import struct
 from collections.abc import Sequence
 
-from gpud._errors import TransferError
+from gpud._system.errors import TransferError
 
 #: The longest body that travels in a datagram. Longer ones travel in a memfd.
 INLINE_BYTES = 32 << 10
@@ -89,7 +89,7 @@ def receive(sock: socket.socket, flags: int = 0) -> tuple[bytes, list[Fd]]:
         try:
             data, control, truncated, _ = sock.recvmsg(_CAPACITY, _FD_SPACE, flags | _CLOEXEC)
         except ConnectionResetError:
-            # A peer that exits with unread messages causes one reset, ahead of its last words.
+            # A peer that exits with unread messages causes one reset, before its own last messages.
             continue
         except BlockingIOError:
             if flags & DONTWAIT:

@@ -1,23 +1,34 @@
-"""Everything that gpud raises or warns of."""
+"""Defines gpud's exceptions and its category of warnings."""
 
 from __future__ import annotations
 
-import os
 import pickle
 import sys
 import warnings
 from typing import TYPE_CHECKING
 
+from gpud._system.origins import PACKAGE
+
 if TYPE_CHECKING:
-    from gpud._client.receipt import Receipt
+    from gpud._system.receipt import Receipt
+
+#: The message and hint for a process that has other code than is installed.
+UPGRADED = (
+    "gpud has been upgraded or replaced since this process imported it",
+    "the learner is intact. Restart this process; to keep a learner that would end with it, "
+    "first save it from another: gpud.fetch(gpud.attach(ID)), with its id from `gpud status`",
+)
 
 
 class Error(Exception):
     """The base of gpud's errors. `hint` says what to do, and is part of the message."""
 
-    def __init__(self, message: str, hint: str = "") -> None:
+    #: Tells apart errors of one class. The daemon gives the words of the proto's `Reason`.
+    reason: str | None = None
+
+    def __init__(self, message: str, hint: str = "", reason: str | None = None) -> None:
         super().__init__(f"{message}\nhint: {hint}" if hint else message)
-        self.hint = hint
+        self.hint, self.reason = hint, reason
 
 
 class InvalidRequest(Error, ValueError):
@@ -93,11 +104,14 @@ class Warning(UserWarning):
     """The category of gpud's warnings."""
 
 
+def without_hint(error: Error) -> str:
+    return str(error).removesuffix(f"\nhint: {error.hint}")
+
+
 def warn(message: str) -> None:
     """Warns at the user's line, however deep inside gpud the cause was found."""
-    package = os.path.dirname(__file__) + os.sep
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, Warning, stacklevel=level)
 

@@ -9,8 +9,8 @@ import os
 import threading
 from collections.abc import Iterator
 
-from gpud._wire.datagrams import Fd
-from gpud._wire.memory import libc
+from gpud._system.datagrams import Fd
+from gpud._system.memory import libc
 
 #: Short enough that Ctrl-C is noticed, and that the threads end together.
 _SLICE_BYTES = 8 << 20
@@ -19,17 +19,15 @@ _MOST_HELPERS = 3
 _MADV_POPULATE_WRITE = 23
 
 
-def write_at(fd: Fd, data: bytes | bytearray | memoryview, at: int) -> int:
-    """Returns where the data ends. A shortage is an error, and not SIGBUS."""
-    left = memoryview(data)
+def write_at(fd: Fd, left: memoryview, at: int) -> None:
+    """Writes with `pwrite`, so a lack of memory is an error. A mapping would get SIGBUS."""
     while left:
         written = os.pwrite(fd.fileno(), left[:_SLICE_BYTES], at)
         left, at = left[written:], at + written
-    return at
 
 
-def write_at_once(fd: Fd, data: memoryview, at: int) -> None:
-    """The same for the end of the file, with help. Writes take turns, so helpers use mappings."""
+def write_with_threads(fd: Fd, data: memoryview, at: int) -> None:
+    """Appends the data. The kernel runs one write at a time, so helpers use mappings."""
     count = min(len(os.sched_getaffinity(0)) - 1, _MOST_HELPERS)
     if len(data) < _SHARED_FROM_BYTES or not count:
         write_at(fd, data, at)
@@ -41,7 +39,7 @@ def write_at_once(fd: Fd, data: memoryview, at: int) -> None:
     try:
         with contextlib.suppress(RuntimeError):
             for _ in range(count):
-                # Its own descriptor, since a second Ctrl-C can leave it running.
+                # Each thread gets its own descriptor, since a second Ctrl-C can leave it running.
                 own = Fd(os.dup(fd.fileno()))
                 helper = threading.Thread(target=_help, args=(own, data, at, waiting, done))
                 helper.start()
@@ -58,7 +56,7 @@ def write_at_once(fd: Fd, data: memoryview, at: int) -> None:
 
 
 def _help(fd: Fd, data: memoryview, at: int, waiting: Iterator[int], done: set[int]) -> None:
-    """Gives up at the first trouble, such as a shortage or a kernel older than 5.14."""
+    """Copies slices until anything fails, as on a lack of memory or a kernel before 5.14."""
     with contextlib.suppress(OSError, MemoryError), contextlib.closing(fd):
         for start in waiting:
             piece, lead = data[start : start + _SLICE_BYTES], (at + start) % mmap.PAGESIZE

@@ -1,4 +1,4 @@
-"""Applies a caller's settings to a library now, or once the user's code has imported it."""
+"""Runs an action when a module has been imported, such as applying a caller's settings to it."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ _waiting: dict[str, dict[object, Callable[[], None]]] = {}
 
 
 class _Finder:
-    """Finds nothing itself, and notes when the loader that does has finished."""
+    """Finds no module itself, but wraps the real loader to run the actions after the import."""
 
     def __init__(self) -> None:
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in _waiting or name in self._finding:
+        if name in self._finding or not any(name in (each, _package(each)) for each in _waiting):
             return None
         self._finding.add(name)
         try:
@@ -34,14 +34,13 @@ class _Finder:
                 execute(module)
                 if module.__name__ == name:
                     del loader.exec_module
-                    # Adapters keep off a library that is still being imported.
+                    # `_adapters.active` skips a library that is marked as still being imported.
                     vars(module.__spec__)["_initializing"] = False
                     if "." in name:
                         setattr(
                             sys.modules[name.rpartition(".")[0]], name.rpartition(".")[2], module
                         )
-                    for action in _waiting.pop(name, {}).values():
-                        action()
+                    _run_actions(_package(name))
 
             loader.exec_module = execute_then_apply
         return spec
@@ -50,16 +49,29 @@ class _Finder:
 _finder = _Finder()
 
 
-def waiting() -> list[Callable[[], None]]:
-    return [action for actions in _waiting.values() for action in actions.values()]
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _is_complete(module: str) -> bool:
+    spec = getattr(sys.modules.get(module), "__spec__", None)
+    return spec is not None and not getattr(spec, "_initializing", False)
+
+
+def _run_actions(package: str) -> None:
+    """Runs ready actions. They wait for the package too: numpy 1 imports `numpy.random` early."""
+    for module in [each for each in _waiting if _package(each) == package]:
+        if _is_complete(package) and _is_complete(module):
+            for action in _waiting.pop(module, {}).values():
+                action()
 
 
 def when_imported(module: str, action: Callable[[], None], replaces: object = None) -> None:
-    """Actions run in order. Of those with the same `replaces`, only the last is kept."""
+    """Runs `action` now or after the import, in order. It drops one with the same `replaces`."""
+    _waiting.get(module, {}).pop(replaces, None)
     if module in sys.modules:
         return action()
     actions = _waiting.setdefault(module, {})
-    actions.pop(replaces, None)
     actions[replaces or object()] = action
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)

@@ -1,4 +1,4 @@
-"""Host memory: how much is free, and views of it that own no descriptor."""
+"""Checks how much host memory is free, and makes views of memory that own no descriptor."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpud._errors import HostMemoryError
-from gpud._units import format_bytes
+from gpud._system import proc
+from gpud._system.errors import HostMemoryError
+from gpud._system.units import format_bytes
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_ssize_t
@@ -17,7 +18,7 @@ libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, cty
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 _MAP_NORESERVE = 0x4000
-#: Smaller values are not worth the cost of asking.
+#: `require` does not check smaller sizes, since reading the free memory is slow.
 _CHECKED_BYTES = 16 << 20
 
 
@@ -38,14 +39,14 @@ class _Mapping:
 
 
 def view(address: int, length: int, owner: object) -> memoryview:
-    """The bytes at `address`, for as long as which `owner` is kept alive."""
+    """A view of the bytes at `address`, which keeps `owner` alive."""
     region = _Region.from_address(address)
     region.owner = owner
     return memoryview(region).cast("B")[:length]
 
 
 def fields_of(obj: object, cls: type) -> memoryview:
-    """The C fields that `cls` gives an object, live, and without its reference count."""
+    """A live view of the C fields that `cls` gives an object, without its reference count."""
     return view(id(obj) + object.__basicsize__, cls.__basicsize__ - object.__basicsize__, obj)
 
 
@@ -63,12 +64,12 @@ def map_copy_on_write(fd: int, length: int) -> memoryview:
 
 def require(nbytes: int) -> None:
     """Refuses to start a write that could only end with the OOM killer."""
-    if nbytes >= _CHECKED_BYTES and nbytes > min(_headrooms(), default=nbytes):
+    if nbytes >= _CHECKED_BYTES and nbytes > min(headrooms(), default=nbytes):
         raise shortage(nbytes)
 
 
 def shortage(nbytes: int, reason: str = "not enough host memory") -> HostMemoryError:
-    free = min(_headrooms(), default=None)
+    free = min(headrooms(), default=None)
     error = HostMemoryError(
         f"{reason}: {format_bytes(nbytes)} is needed, and {format_bytes(free)} is free",
         "release handles that you no longer need, or send the data in parts",
@@ -77,18 +78,14 @@ def shortage(nbytes: int, reason: str = "not enough host memory") -> HostMemoryE
     return error
 
 
-def _figures(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in path.read_text().splitlines())
-    return {row[0].rstrip(":"): int(row[1]) for row in rows}
-
-
-def _headrooms() -> Iterator[int]:
+def headrooms() -> Iterator[int]:
     """What the machine has free, then what each memory cgroup above this process allows."""
     try:
-        machine = _figures(Path("/proc/meminfo"))
-        yield (machine["MemAvailable"] + machine.get("SwapFree", 0)) << 10
+        available, swap = proc.sizes("meminfo", "MemAvailable", "SwapFree")
+        if available:
+            yield available + swap
         memberships = Path("/proc/self/cgroup").read_text().splitlines()
-    except (OSError, KeyError):
+    except OSError:
         return
     for _, controllers, path in (line.split(":", 2) for line in memberships):
         if not controllers:
@@ -103,8 +100,8 @@ def _headrooms() -> Iterator[int]:
             group = Path("/sys/fs/cgroup", root, level)
             try:
                 room = int((group / limit).read_text()) - int((group / usage).read_text())
-                stat = _figures(group / "memory.stat")
+                stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
                 # The kernel drops cached files before it kills.
-                yield room + stat[prefix + "inactive_file"] + stat[prefix + "active_file"]
+                yield room + int(stat[prefix + "inactive_file"]) + int(stat[prefix + "active_file"])
             except (OSError, ValueError, KeyError):
                 continue

@@ -6,8 +6,11 @@ import os
 import sys
 from typing import Any
 
-_STANDARD = os.path.dirname(os.__file__)
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+#: How the path of each of gpud's own files begins.
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+#: Matched by name and not by `site`'s list, since sys.path may include another environment's.
+SITE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 
 
 def main() -> dict[str, Any]:
@@ -16,7 +19,9 @@ def main() -> dict[str, Any]:
 
 
 def is_library(path: str) -> bool:
-    return "-packages" in path or path.startswith((_STANDARD, _PACKAGE)) or "lib-dynload" in path
+    """Whether a file or folder is installed, as against part of the user's project."""
+    is_in_site = not SITE_FOLDERS.isdisjoint(path.split(os.sep))
+    return is_in_site or (path + os.sep).startswith((_STANDARD, PACKAGE))
 
 
 def is_users(namespace: dict[str, Any]) -> bool:

@@ -1,6 +1,9 @@
-"""How libraries say that they lack memory."""
+"""Recognises the errors with which libraries say that they lack memory."""
 
 from __future__ import annotations
+
+#: The attribute in which an error carries the worker's list of holders to the client.
+HOLDERS = "_gpud_holders"
 
 #: An error that says one of these is shown to the user as out of memory.
 _CERTAIN = ("out of memory", "can't allocate memory", "alloc_failed")
@@ -37,3 +40,27 @@ def means_too_large(text: str) -> bool:
 def _says(text: str, phrases: tuple[str, ...]) -> bool:
     lines = f"{text.lower()}\n"
     return any(phrase in lines for phrase in phrases)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    try:
+        return means_out_of_memory(str(error))
+    except Exception:
+        return False
+
+
+def out_of_memory_in(error: BaseException | None) -> BaseException | None:
+    """The out-of-memory error among `error` and its causes, if there is one."""
+    for _ in range(8):
+        if error is None or is_out_of_memory(error):
+            return error
+        error = error.__cause__
+    return None
+
+
+def is_about_the_host(error: BaseException) -> bool:
+    """Whether host memory ran out, which can happen to a learner on a GPU too."""
+    is_pythons = isinstance(error, MemoryError) and not type(error).__module__.startswith("cupy")
+    return is_pythons or "DefaultCPUAllocator" in str(error)

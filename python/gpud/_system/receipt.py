@@ -1,4 +1,4 @@
-"""What a destroy proved."""
+"""Defines receipts, which say how much memory a destroy freed and whether that was verified."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ import html
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
 
-from gpud._units import format_bytes, format_seconds
+from gpud._system import driver
+from gpud._system.units import format_bytes, format_seconds
 
 T = TypeVar("T")
+
+_PATIENCE_SECONDS = 5
 
 
 def from_json(cls: type[T], message: dict[str, Any], **given: object) -> T:
@@ -60,15 +63,35 @@ class Receipt(_Figures):
     """What a destroy proved, over all of a learner's devices. A figure that is unknown is None."""
 
     devices: tuple[DeviceReceipt, ...]
+    #: What the caller's own CUDA context held at the time. 0 if it had none.
+    own_bytes: int | None = 0
 
     def __repr__(self) -> str:
-        return self._sentence([each.device for each in self.devices])
+        text = self._sentence([each.device for each in self.devices])
+        if self.own_bytes == 0:
+            return text
+        size = "an unknown amount" if self.own_bytes is None else format_bytes(self.own_bytes)
+        return (
+            f"{text}; but this process still holds {size} in a CUDA context of its own: "
+            "restart it, and call gpud.hide_gpus() before anything uses the GPU"
+        )
 
     def _repr_html_(self) -> str:
-        colour = {"verified": "#2e8540", "not freed": "#d1242f"}.get(self.outcome, "#b8860b")
+        colour = "#d1242f" if self.outcome == "not freed" else "#b8860b"
+        if self.verified and self.own_bytes == 0:
+            colour = "#2e8540"
         return f'<span style="color:{colour}">&#9679;</span> {html.escape(repr(self))}'
 
 
 def parse_receipt(message: dict[str, Any]) -> Receipt:
     devices = tuple(from_json(DeviceReceipt, each) for each in message["devices"])
-    return from_json(Receipt, message, devices=devices)
+    return from_json(Receipt, message, devices=devices, own_bytes=message.get("own_bytes", 0))
+
+
+def own_receipt(message: dict[str, Any]) -> Receipt:
+    """Parses a receipt and adds this process's own GPU memory, cached for a second destroy."""
+    if "own_bytes" not in message:
+        message["own_bytes"] = 0
+        if driver.has_context():
+            message["own_bytes"] = driver.ask_nvml(driver.Nvml.held_bytes, _PATIENCE_SECONDS)
+    return parse_receipt(message)

@@ -1,4 +1,4 @@
-"""Figures as people read them. The CLI writes them the same way."""
+"""Formats sizes and durations for people, in the same way as the CLI."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What each kind of job does."""
+"""Performs each typed job: build, train, evaluate, predict and export."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
+from gpud._system import memfds, memory
+from gpud._system.datagrams import Fd
+from gpud._system.errors import DaemonError, InvalidRequest
 from gpud._training import checkpoint, data, formats, inference, loop, randomness
 from gpud._training.checkpoint import Checkpoint
-from gpud._training.faults import FAILED_PRECONDITION, Refusal
 from gpud._training.feed import Examples, Inputs
-from gpud._training.job import Job, seal
 from gpud._training.learner import Learner, Settings
 from gpud._training.source import Source
-from gpud._wire import memory
-from gpud._wire.datagrams import Fd
+from gpud._wire.job import Job
 
 _UNSET = (None, "unspecified")
 
@@ -30,10 +30,9 @@ def perform(root: list[object], job: Job) -> tuple[object, Fd | None]:
         return None, None
     learner, request = next(iter(root), None), job.request
     if not isinstance(learner, Learner):
-        raise Refusal(
+        raise DaemonError(
             "this learner was not made from a model's source",
             "call it from the Python program that made it, or make one with `gpud create`",
-            FAILED_PRECONDITION,
         )
     batch_size = request.get("batch_size") or inference.BATCH_SIZE
 
@@ -52,11 +51,11 @@ def perform(root: list[object], job: Job) -> tuple[object, Fd | None]:
             return examples("data").evaluate(batch_size, job.check), None
         case "predict":
             column = data.read_inputs(request["data"], job.files)
-            return None, seal(_as_file(predict(learner, column, batch_size, job.check)))
+            return None, memfds.write(_as_file(predict(learner, column, batch_size, job.check)))
         case "export":
-            return None, seal(checkpoint.export(learner, request["optimizer_state"]))
+            return None, memfds.write(checkpoint.export(learner, request["optimizer_state"]))
     hint = "upgrade gpud for the learner's interpreter"
-    raise Refusal(f"this worker does not know the job {job.kind}", hint, FAILED_PRECONDITION)
+    raise DaemonError(f"this worker does not know the job {job.kind}", hint)
 
 
 def predict(
@@ -73,7 +72,7 @@ def _as_file(outputs: object) -> list[bytes | memoryview]:
     if isinstance(outputs, torch.Tensor):
         return formats.write_npy(outputs)
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        for place, tensor in inference.tensors_in(outputs):
+        for place, tensor in inference.outputs_in(outputs):
             memory.require(2 * tensor.nbytes)
             with archive.open(f"{'.'.join(map(str, place))}.npy", "w", force_zip64=True) as member:
                 for part in formats.write_npy(tensor):
@@ -103,7 +102,7 @@ def _settings(model: dict[str, Any], saved: Checkpoint | None) -> Settings:
     given = {key: value for key, value in (model["optimizer"] or {}).items() if value not in _UNSET}
     kind = settings["optimizer"]["kind"]
     if saved and saved.settings and given.get("kind", kind) != kind:
-        raise Refusal(
+        raise InvalidRequest(
             f"{saved.name} holds the state of the optimiser {kind}, not {given['kind']}",
             "leave the optimiser unset, or export the weights without optimiser state",
         )

@@ -1,4 +1,4 @@
-"""A learner as a safetensors file: its state_dict and, under "gpud.", all that resuming needs.
+"""Saves and loads a learner as safetensors: its state_dict and, under "gpud.", its training state.
 
 Files outlive a release, so a change to what is stored needs a new format, with this one still read.
 """
@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
+from gpud._system.errors import InvalidRequest
 from gpud._training import formats, randomness, safetensors
-from gpud._training.faults import Refusal, listing
-from gpud._training.job import File
 from gpud._training.learner import Learner, Place
+from gpud._wire.faults import listing
+from gpud._wire.job import File
 
 _FORMAT = 1
 _OWN = "gpud."
@@ -47,12 +48,12 @@ class Checkpoint:
         self._tensors, self._metadata = formats.read_weights(file)
         self._facts: dict[str, Any] = json.loads(self._metadata.get("gpud", "{}"))
         if self._facts and self._facts.get("format") != _FORMAT:
-            raise Refusal(
+            raise InvalidRequest(
                 f"the optimiser state in {self.name} has format {self._facts.get('format')}, "
                 f"and this release reads {_FORMAT}",
                 "upgrade gpud for the learner's interpreter",
             )
-        #: Those of the learner that was exported. Empty if there are only weights.
+        #: The exported learner's settings. Empty if the file has only weights.
         self.settings: dict[str, Any] = self._facts.get("settings", {})
 
     def load_into(self, learner: Learner) -> None:
@@ -94,5 +95,5 @@ class Checkpoint:
                 break
         if problems:
             message = f"{self.name} does not fit the model: {', and '.join(problems)}"
-            raise Refusal(message, _OTHER_MODEL)
+            raise InvalidRequest(message, _OTHER_MODEL)
         model.load_state_dict(weights)

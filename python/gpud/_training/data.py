@@ -1,4 +1,4 @@
-"""The examples that a request names, and batches of them as tensors."""
+"""Reads the examples that a request names, and makes batches of them as tensors."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpud._system.errors import InvalidRequest
 from gpud._training import formats
-from gpud._training.faults import Refusal
 from gpud._training.formats import Array
-from gpud._training.job import File
+from gpud._wire.job import File
 
 
 @dataclass
 class Column:
     """One array, as it was saved. Only batches are converted, so no second copy is ever made."""
 
-    #: What errors call it.
+    #: The column's name in error messages.
     title: str
     array: Array
 
@@ -37,7 +37,9 @@ class Column:
         """Raises for the first bad value, if there is one."""
         if is_bad.any():
             place = np.unravel_index(is_bad.argmax(), is_bad.shape)
-            raise Refusal(f"{self.title} has {self.array[place]} in row {place[0]}, {what}", hint)
+            raise InvalidRequest(
+                f"{self.title} has {self.array[place]} in row {place[0]}, {what}", hint
+            )
 
 
 def read_inputs(data: dict[str, Any], files: Mapping[str, File]) -> Column:
@@ -48,7 +50,7 @@ def read_examples(data: dict[str, Any], files: Mapping[str, File]) -> tuple[Colu
     inputs, own_file = read_inputs(data, files), data["targets_handle"]
     targets = _column(files[own_file or data["handle"]], data["targets"] or "y", bool(own_file))
     if len(inputs) != len(targets):
-        raise Refusal(
+        raise InvalidRequest(
             f"{inputs.title} has {len(inputs)} rows, but {targets.title} has {len(targets)}",
             "give one target for each input, along the first axis",
         )
@@ -58,7 +60,7 @@ def read_examples(data: dict[str, Any], files: Mapping[str, File]) -> tuple[Colu
 def _column(file: File, name: str, is_only_array: bool) -> Column:
     column = Column(f'"{name}" in {file.name}', formats.read_array(file, name, is_only_array))
     if column.array.ndim == 0 or column.array.size == 0:
-        raise Refusal(
+        raise InvalidRequest(
             f"{column.title} has the shape {column.array.shape}, so it holds no examples",
             "save an array with one example for each index along its first axis",
         )

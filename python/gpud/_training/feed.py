@@ -1,4 +1,4 @@
-"""Data that has been tried on a learner, in batches of the types that its model and loss take."""
+"""Checks data against a learner, and feeds it in batches of the types that model and loss take."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpud._training import faults, inference, randomness
+from gpud._system.errors import DaemonError, Error, InvalidRequest
+from gpud._system.out_of_memory import is_out_of_memory
+from gpud._training import inference, randomness
 from gpud._training.data import Column
-from gpud._training.faults import Refusal
 from gpud._training.learner import Learner
+from gpud._wire import faults
 
 
 class Inputs:
@@ -31,10 +33,10 @@ class Inputs:
                     randomness.restore(state, learner.device)
                 return
             except Exception as error:
-                if isinstance(error, Refusal) or faults.is_out_of_memory(error):
+                if isinstance(error, Error) or is_out_of_memory(error):
                     raise
                 errors.append(faults.explain(error))
-        raise Refusal(
+        raise InvalidRequest(
             f"the model cannot take {column.title}, of shape {column.array.shape} "
             f"and type {column.array.dtype}: {errors[0]}",
             "check that the first axis counts examples, and that the rest suit the model",
@@ -77,7 +79,9 @@ class Examples:
                 if (hits := learner.loss.hits(outputs, targets)) is not None:
                     right, answers = right + int(hits.sum()), answers + hits.numel()
         if not weights:
-            raise Refusal(f"every label of {self._targets.title} is ignored", "give some labels")
+            raise InvalidRequest(
+                f"every label of {self._targets.title} is ignored", "give some labels"
+            )
         accuracy = right / answers if answers else None
         return {"loss": total / weights, "accuracy": accuracy, "examples": len(self)}
 
@@ -91,13 +95,15 @@ class Examples:
                 values = np.ravel(column.array[row])
                 if len(bad := values[~np.isfinite(values)]):
                     message += f": {column.title} has {bad[0]} in row {row}"
-                    raise Refusal(message, "drop or fill in such values; the learner is intact")
+                    raise InvalidRequest(
+                        message, "drop or fill in such values; the learner is intact"
+                    )
         hint = "training has probably diverged: use a lower learning rate, or scale the inputs"
-        raise Refusal(message, hint, faults.FAILED_PRECONDITION)
+        raise DaemonError(message, hint)
 
 
 def _input_types(learner: Learner, column: Column) -> list[torch.dtype]:
-    """Integers are indices for a model with an embedding and quantities otherwise, most likely."""
+    """The dtypes to try, in order. Integers are probably indices if the model has an embedding."""
     if column.array.dtype.kind == "f":
         return [learner.float_type]
     lookups = (torch.nn.Embedding, torch.nn.EmbeddingBag)

@@ -16,10 +16,11 @@ import numpy.typing as npt
 import torch
 from numpy.lib import format as npy
 
+from gpud._system import memory
+from gpud._system.errors import InvalidRequest
 from gpud._training import safetensors
-from gpud._training.faults import Refusal, listing
-from gpud._training.job import File
-from gpud._wire import memory
+from gpud._wire.faults import listing
+from gpud._wire.job import File
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -35,7 +36,7 @@ _DAMAGE = (
     zlib.error,
 )
 #: What people are likely to send by mistake, by its first bytes.
-_STRANGERS = {
+_OTHER_FORMATS = {
     b"gpudpy": "a Python value from gpud.share",
     b"\x80": "a pickle",
     b"PK": "a zip archive, such as numpy.savez and torch.save write",
@@ -58,9 +59,9 @@ def read_array(file: File, name: str, is_only_array: bool = True) -> Array:
         if bytes(data[:2]) == b"PK":
             return _from_npz(file, name)
         if bytes(data[:6]) != b"\x93NUMPY":
-            raise _stranger(file, data, "an .npz, .npy or safetensors file", _SAVE_DATA)
+            raise _other_format(file, data, "an .npz, .npy or safetensors file", _SAVE_DATA)
         if not is_only_array:
-            raise Refusal(
+            raise InvalidRequest(
                 f"{file.name} is an .npy file, which holds the inputs and has no room for targets",
                 f"give the targets as a second file, or {_SAVE_DATA}",
             )
@@ -74,7 +75,7 @@ def read_weights(file: File) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     data = file.map()
     if not safetensors.recognises(data):
         hint = "save the weights with safetensors.torch.save_file(model.state_dict(), file)"
-        raise _stranger(file, data, "a safetensors file", hint)
+        raise _other_format(file, data, "a safetensors file", hint)
     with _reading(file):
         return safetensors.read(data)
 
@@ -96,9 +97,11 @@ def write_npy(tensor: torch.Tensor) -> list[bytes | memoryview]:
 def _reading(file: File) -> Iterator[None]:
     try:
         yield
+    except InvalidRequest:
+        raise
     except _DAMAGE as error:
         message = f"{file.name} is truncated or damaged: {error}"
-        raise Refusal(message, "save or copy the file again") from None
+        raise InvalidRequest(message, "save or copy the file again") from None
 
 
 def _from_npz(file: File, name: str) -> Array:
@@ -109,7 +112,7 @@ def _from_npz(file: File, name: str) -> Array:
             members = archive.namelist()
             if any(member.endswith("/data.pkl") for member in members):
                 message = f"{file.name} was written by torch.save, and gpud loads no pickles"
-                raise Refusal(message, _SAVE_DATA)
+                raise InvalidRequest(message, _SAVE_DATA)
             _check_present(file, name, [each[:-4] for each in members if each.endswith(".npy")])
             size = archive.getinfo(f"{name}.npy").file_size
             with archive.open(f"{name}.npy") as member:
@@ -136,7 +139,7 @@ def _header(
 def _checked(file: File, name: str, array: Array) -> Array:
     if array.dtype.kind not in "biuf":
         what = {"O": "Python objects", "U": "text", "S": "text", "c": "complex numbers"}
-        raise Refusal(
+        raise InvalidRequest(
             f'"{name}" in {file.name} holds {what.get(array.dtype.kind, array.dtype)}',
             "save a rectangular array of real numbers; number any labels from 0",
         )
@@ -145,13 +148,15 @@ def _checked(file: File, name: str, array: Array) -> Array:
 
 def _check_present(file: File, name: str, names: list[str]) -> None:
     if name not in names:
-        raise Refusal(
+        raise InvalidRequest(
             f'{file.name} has no array "{name}"; it has {listing(names)}',
             "name the arrays to use as inputs and targets, as with --inputs and --targets",
         )
 
 
-def _stranger(file: File, data: memoryview, wanted: str, hint: str) -> Refusal:
-    known = (what for magic, what in _STRANGERS.items() if data[: len(magic)] == magic)
+def _other_format(file: File, data: memoryview, wanted: str, hint: str) -> InvalidRequest:
+    known = (what for magic, what in _OTHER_FORMATS.items() if data[: len(magic)] == magic)
     what = next(known, None if data else "empty")
-    return Refusal(f"{file.name} is not {wanted}" + (f": it is {what}" if what else ""), hint)
+    return InvalidRequest(
+        f"{file.name} is not {wanted}" + (f": it is {what}" if what else ""), hint
+    )

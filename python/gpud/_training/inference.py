@@ -1,4 +1,4 @@
-"""Running a model without training it. This knows nothing of handles or jobs."""
+"""Runs a model over batches without training it, and joins the outputs."""
 
 from __future__ import annotations
 
@@ -10,14 +10,18 @@ from typing import Any
 
 import torch
 
-from gpud._training.faults import Refusal
-from gpud._wire import memory
+from gpud._system import memory
+from gpud._system.errors import InvalidRequest
+from gpud._training.choices import PRECISIONS
+from gpud._training.nests import Place, like, parts_of, walk
 
 BATCH_SIZE = 32
 _PREDICTIONS = "in eval mode, return just the predictions: a tensor, or a tuple or dict of tensors"
 
-#: The keys and positions that lead to one tensor of a model's outputs.
-Place = tuple[Any, ...]
+
+def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[object]:
+    name = PRECISIONS[precision]
+    return torch.autocast(device.type, getattr(torch, name)) if name else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -51,21 +55,21 @@ def predict(
     with evaluating(model):
         for batch, length in batches:
             outputs = forward(batch)
-            found = dict(tensors_in(outputs))
+            found = dict(outputs_in(outputs))
             if not found:
-                raise Refusal("the model returned no tensor", _PREDICTIONS)
+                raise InvalidRequest("the model returned no tensor", _PREDICTIONS)
             if not joined:
                 joined = {place: _Joined(place, examples) for place in found}
                 form = _form_of(outputs)
             if found.keys() != joined.keys():
                 message = "the model returned different outputs for different batches"
-                raise Refusal(message, "return the same tuple or dict for every batch")
+                raise InvalidRequest(message, "return the same tuple or dict for every batch")
             for place in found:
                 joined[place].add(found[place], length)
-            # Or the next batch would need room beside these.
+            # Free these now, or the next batch would need memory beside them.
             del batch, outputs, found
     if not joined:
-        raise Refusal("the data holds no examples", "pass at least one")
+        raise InvalidRequest("the data holds no examples", "pass at least one")
     return form({place: joined.pop(place).whole() for place in list(joined)})
 
 
@@ -82,7 +86,9 @@ class _Joined:
         if self._pieces and outputs.shape[1:] != self._pieces[0].shape[1:]:
             shapes = f"{tuple(self._pieces[0].shape[1:])} and then {tuple(outputs.shape[1:])}"
             message = f"the model's outputs for one example had the shape {shapes}"
-            raise Refusal(message + _where(self._place), "return the same shape for every example")
+            raise InvalidRequest(
+                message + _where(self._place), "return the same shape for every example"
+            )
         if not self._pieces or self._at == len(self._pieces[-1]):
             rows, self._at = self._examples or length, 0
             memory.require(rows * outputs[0].numel() * outputs.element_size())
@@ -98,30 +104,17 @@ class _Joined:
         return torch.cat(self._pieces)
 
 
-def _parts(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, tuple | list):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
-
-
-def tensors_in(value: object, place: Place = ()) -> Iterator[tuple[Place, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield place, value
-    elif (parts := _parts(value)) is not None:
-        for key, part in parts.items():
-            yield from tensors_in(part, (*place, key))
-    elif value is not None:
-        message = f"the model returned {type(value).__name__}{_where(place)}, not a tensor"
-        raise Refusal(message, _PREDICTIONS)
+def outputs_in(value: object) -> Iterator[tuple[Place, torch.Tensor]]:
+    for place, leaf in walk(value):
+        if not isinstance(leaf, torch.Tensor):
+            message = f"the model returned {type(leaf).__name__}{_where(place)}, not a tensor"
+            raise InvalidRequest(message, _PREDICTIONS)
+        yield place, leaf
 
 
 def _form_of(value: object, place: Place = ()) -> Callable[[Mapping[Place, Any]], Any]:
-    """A function that puts other tensors into a value like this one. It holds none of these."""
-    if (parts := _parts(value)) is None:
+    """A function that builds a value like this one from other tensors. It keeps no tensor alive."""
+    if (parts := parts_of(value)) is None:
         return lambda tensors: tensors.get(place)
     cls: Any = type(value)
     forms = {key: _form_of(part, (*place, key)) for key, part in parts.items()}
@@ -138,15 +131,6 @@ def _form_of(value: object, place: Place = ()) -> Callable[[Mapping[Place, Any]]
     return fill
 
 
-def like(cls: Any, items: list[Any]) -> Any:
-    """A list, tuple or named tuple of these items."""
-    if hasattr(cls, "_make"):
-        return cls._make(items)
-    if hasattr(cls, "n_fields"):  # such as what torch.max returns
-        return cls(items)
-    return tuple(items) if issubclass(cls, tuple) else items
-
-
 def _where(place: Place) -> str:
     return f" in output{''.join(f'[{key!r}]' for key in place)}" if place else ""
 
@@ -157,7 +141,7 @@ def with_batch_axis(outputs: torch.Tensor, examples: int, place: Place = ()) -> 
         return outputs
     if examples == 1:
         return outputs[None]
-    raise Refusal(
+    raise InvalidRequest(
         f"the model returned the shape {tuple(outputs.shape)}{_where(place)} "
         f"for a batch of {examples}",
         "return one output for each example, along the first axis",

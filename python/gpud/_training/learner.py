@@ -1,27 +1,23 @@
-"""A model with its loss, its optimiser and its place in the data."""
+"""Holds a typed learner's model, loss, optimiser and progress through the data."""
 
 from __future__ import annotations
 
 import contextlib
 import secrets
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from gpud._adapters.torch import version
+from gpud._system import grant
+from gpud._system.errors import DaemonError, InvalidRequest
 from gpud._training import inference, losses, randomness
-from gpud._training.faults import FAILED_PRECONDITION, Refusal
+from gpud._training.choices import OPTIMIZERS
 from gpud._training.source import Source
-from gpud._worker import limit
 
-_ADAM = {"lr", "weight_decay", "beta1", "beta2", "eps"}
-_OPTIMIZERS: dict[str, tuple[Any, set[str]]] = {
-    "sgd": (torch.optim.SGD, {"lr", "weight_decay", "momentum", "nesterov"}),
-    "adam": (torch.optim.Adam, _ADAM),
-    "adamw": (torch.optim.AdamW, _ADAM),
-}
-_AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_ADAM_SETTINGS = {"lr", "weight_decay", "beta1", "beta2", "eps"}
+_SGD_SETTINGS = {"lr", "weight_decay", "momentum", "nesterov"}
 
 
 @dataclass
@@ -37,12 +33,12 @@ class Place:
     """How far training has come."""
 
     step: int = 0
-    #: How many have ended or been abandoned.
+    #: How many epochs have ended or been abandoned.
     epochs: int = 0
     #: The examples of the present epoch that have been seen, and the sum of their losses.
     seen: int = 0
     loss_sum: float = 0.0
-    #: What the present epoch was begun with.
+    #: The number of examples and the shuffle setting with which the present epoch began.
     examples: int = 0
     shuffle: bool = True
 
@@ -64,6 +60,7 @@ class Learner:
         self.optimizer = _optimizer(self.model, **settings.optimizer)
         self.scaler = None
         if settings.precision == "fp16":
+            version.require(DaemonError)
             self.scaler = torch.amp.grad_scaler.GradScaler(self.device.type)
 
     @property
@@ -72,8 +69,7 @@ class Learner:
         return next(floats, torch.get_default_dtype())
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
-        dtype = _AUTOCAST[self.settings.precision]
-        return torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
+        return inference.autocast(self.device, self.settings.precision)
 
     def forward(self, inputs: torch.Tensor) -> Any:
         with self.autocast():
@@ -90,28 +86,23 @@ class Learner:
 
 
 def _device() -> torch.device:
-    if not limit.gpus():
+    if not grant.gpus():
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise Refusal(
-            f"the learner has a GPU, but torch {torch.__version__} of {sys.executable} "
-            "cannot use CUDA",
-            'install a build of torch that suits the driver, or ask for the device "cpu"',
-            FAILED_PRECONDITION,
-        )
+    version.require_cuda()
     return torch.device("cuda")
 
 
 def _optimizer(model: torch.nn.Module, kind: str, **given: Any) -> torch.optim.Optimizer | None:
     """None for a model with nothing to train, which can still predict."""
-    make, allowed = _OPTIMIZERS[kind]
+    make = getattr(torch.optim, OPTIMIZERS[kind])
+    allowed = _SGD_SETTINGS if kind == "sgd" else _ADAM_SETTINGS
     if foreign := sorted(given.keys() - allowed):
-        raise Refusal(
+        raise InvalidRequest(
             f"{make.__name__} has no setting {foreign[0]}",
             f"its settings are {', '.join(sorted(allowed))}",
         )
     if given.get("nesterov") and not given.get("momentum"):
-        raise Refusal("nesterov needs a momentum", "give one, such as 0.9")
+        raise InvalidRequest("nesterov needs a momentum", "give one, such as 0.9")
     if "beta1" in allowed:
         given["betas"] = given.pop("beta1", 0.9), given.pop("beta2", 0.999)
     if not any(each.requires_grad for each in model.parameters()):

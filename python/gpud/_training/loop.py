@@ -1,4 +1,4 @@
-"""The training loop. A step that fails changes no weight, and is taken again by the next call."""
+"""Runs the training loop. A step that fails changes no weight, and the next call repeats it."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from gpud._training.faults import FAILED_PRECONDITION, Refusal
+from gpud._system.errors import DaemonError, InvalidRequest
 from gpud._training.feed import Examples
-from gpud._training.job import Job
 from gpud._training.learner import Learner
+from gpud._wire.job import Job
 
 
 def train(
@@ -25,7 +25,7 @@ def train(
 
     if not steps_after(0):
         message = f"there are {len(data)} examples, fewer than one whole batch of {batch_size}"
-        raise Refusal(message, "use a smaller batch size, or do not drop the last batch")
+        raise InvalidRequest(message, "use a smaller batch size, or do not drop the last batch")
     is_same = (place.examples, place.shuffle) == (len(data), shuffle)
     if place.seen and not (is_same and steps_after(place.seen)):
         _end_epoch(learner, _draw_order(learner)[1])
@@ -82,7 +82,7 @@ class _Stepper:
     def __init__(self, learner: Learner) -> None:
         if learner.optimizer is None:
             message = "the model has no parameters to train"
-            raise Refusal(message, "give it some that require gradients", FAILED_PRECONDITION)
+            raise DaemonError(message, "give it some that require gradients")
         self._learner, self._optimizer = learner, learner.optimizer
         # A forward pass writes to these, so one batch with a NaN in it would spoil them for good.
         self._statistics = [
@@ -99,7 +99,7 @@ class _Stepper:
         try:
             _, loss = learner.score(*data.take(rows))
             (scaler.scale(loss) if scaler else loss).backward()  # type: ignore[no-untyped-call,unused-ignore]
-            # Read only now, so that a GPU has the backward pass to do while we wait for it.
+            # Read the loss only now, so that the GPU runs the backward pass during the wait.
             value = data.finite(loss, rows, f"at step {learner.place.step + 1}")
             if scaler:
                 scaler.step(self._optimizer)
@@ -114,7 +114,7 @@ class _Stepper:
                 hint = (
                     "leave out each epoch's last batch, as with --drop-last, or use larger batches"
                 )
-                raise Refusal(message, hint) from error
+                raise InvalidRequest(message, hint) from error
             raise
         finally:
             self._optimizer.zero_grad()

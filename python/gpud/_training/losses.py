@@ -1,4 +1,4 @@
-"""The losses. Each checks all its targets before the first step, and shapes them as it needs.
+"""Defines the losses. Each checks and reshapes all of its targets before the first step.
 
 On a GPU a label out of range would ruin the context, and a column of targets against a row of
 outputs would broadcast into a wrong loss without any error.
@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from gpud._system.errors import InvalidRequest
 from gpud._training.data import Column
-from gpud._training.faults import Refusal
 from gpud._training.source import Source
 
 #: The label that PyTorch leaves out of the loss.
@@ -67,7 +67,7 @@ class _CrossEntropy(Loss):
     def prepare(self, sample: Any, targets: Column) -> tuple[Column, bool]:
         shape = _shape(sample)
         if not shape or shape[0] < 2:
-            raise Refusal(
+            raise InvalidRequest(
                 "cross-entropy needs an output for each of two or more classes, "
                 f"but the model's outputs have the shape {_batch(shape)}",
                 'for one output, use the loss "bce" or "mse"',
@@ -117,7 +117,7 @@ class _Function(Loss):
             return loss
         is_tensor = isinstance(loss, torch.Tensor)
         what = f"the shape {tuple(loss.shape)}" if is_tensor else type(loss).__name__
-        raise Refusal(
+        raise InvalidRequest(
             f"the loss {self._name}() returned {what}, not a tensor with one number",
             "return the mean over the batch",
         )
@@ -129,7 +129,7 @@ def named(name: str, source: Source) -> Loss:
         "mse": _MeanSquaredError,
         "bce": _BinaryCrossEntropy,
     }
-    # The source's own `mse` is meant, if it has one.
+    # A function in the source wins over a built-in loss of the same name.
     if not source.defines(name) and (found := built_in.get(name.lower().replace("_", "-"))):
         return found()
     hint = 'the loss is "cross-entropy", "mse", "bce", or a function in the source'
@@ -137,9 +137,9 @@ def named(name: str, source: Source) -> Loss:
 
 
 def _shape(sample: Any) -> tuple[int, ...]:
-    """That of one example's outputs."""
+    """The shape of one example's outputs."""
     if not isinstance(sample, torch.Tensor):
-        raise Refusal(
+        raise InvalidRequest(
             f"the model returned {type(sample).__name__}, and this loss needs one tensor",
             "return the tensor, or use a loss function of your own",
         )
@@ -159,8 +159,8 @@ def _reshaped(targets: Column, shape: tuple[int, ...]) -> Column:
     return Column(targets.title, targets.array.reshape(len(targets), *shape))
 
 
-def _mismatch(shape: tuple[int, ...], targets: Column, hint: str) -> Refusal:
-    return Refusal(
+def _mismatch(shape: tuple[int, ...], targets: Column, hint: str) -> InvalidRequest:
+    return InvalidRequest(
         f"{targets.title} has the shape {targets.array.shape}, "
         f"which does not go with the model's outputs, of shape {_batch(shape)}",
         hint,

@@ -1,19 +1,44 @@
-"""Walks the tuples, lists and dicts in which a model takes its inputs. None is no leaf."""
+"""Walks the tuples, lists, dicts and dataclasses of a model's inputs and outputs, skipping None."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from gpud._training.inference import like
+import torch
+
+#: The keys and positions that lead to one leaf.
+Place = tuple[Any, ...]
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | list | Mapping):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from leaves(each)
+def parts_of(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def walk(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    if not isinstance(value, torch.Tensor) and (parts := parts_of(value)) is not None:
+        for key, part in parts.items():
+            yield from walk(part, (*place, key))
     elif value is not None:
-        yield value
+        yield place, value
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    return (leaf for _, leaf in walk(value) if isinstance(leaf, torch.Tensor))
+
+
+def leaves(value: Any) -> list[Any]:
+    """What `map_leaves` would pass on. It cannot rebuild a dataclass, so that is one leaf."""
+    found: list[Any] = []
+    map_leaves(found.append, value)
+    return found
 
 
 def map_leaves(
@@ -25,3 +50,12 @@ def map_leaves(
     if isinstance(value, tuple | list) and not is_leaf(value):
         return like(type(value), [map_leaves(function, each, is_leaf) for each in value])
     return None if value is None else function(value)
+
+
+def like(cls: Any, items: list[Any]) -> Any:
+    """A list, tuple or named tuple of these items."""
+    if hasattr(cls, "_make"):
+        return cls._make(items)
+    if hasattr(cls, "n_fields"):  # such as what torch.max returns
+        return cls(items)
+    return tuple(items) if issubclass(cls, tuple) else items

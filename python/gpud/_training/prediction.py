@@ -1,4 +1,4 @@
-"""`gpud.predict` in a worker: finds the model, and makes batches of what the caller sent."""
+"""Runs `gpud.predict` in a worker: finds the model, and makes batches of what the caller sent."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from gpud._memory.nests import leaves, map_leaves
 from gpud._memory.storages import loaded
+from gpud._runtime.cells import Cells
+from gpud._system import origins
+from gpud._system.errors import InvalidRequest
 from gpud._training import inference
-from gpud._training.faults import Refusal, listing
-from gpud._wire import origins
-from gpud._worker.cells import Cells
+from gpud._training.nests import leaves, map_leaves
+from gpud._wire.faults import listing
 
 _DATA = "pass a tensor or an array, a tuple or dict of them, a Dataset or a DataLoader"
 #: Given these, a transformers model also returns its loss, which is no example's output.
@@ -38,7 +39,7 @@ def predict(target: Any, data: Any, batch_size: int | None) -> Any:
         return inference.predict(model, batches, examples, call)
     if isinstance(data, list | str | bytes) or not isinstance(data, Iterable):
         # A list could be of examples, of batches or of arguments.
-        raise Refusal(f"gpud.predict cannot take a {type(data).__name__}", _DATA)
+        raise InvalidRequest(f"gpud.predict cannot take a {type(data).__name__}", _DATA)
     # fastai's loaders say how many of a batch's parts are inputs.
     if type(data).__module__.startswith("fastai."):
         call.count = getattr(data, "n_inp", call.count)
@@ -69,7 +70,7 @@ def _find_model(target: Any) -> torch.nn.Module:
     found = {k: v for k, v in found.items() if list(v.parameters())} or found
     if "model" in found or len(set(map(id, found.values()))) == 1:
         return found.get("model", next(iter(found.values())))
-    raise Refusal(
+    raise InvalidRequest(
         f"gpud.predict found {'several models' if found else 'no torch model'} "
         f"in this {type(target).__name__}" + (f": {listing(found)}" if found else ""),
         "pass the model's proxy, as in gpud.predict(learn.net, data)",
@@ -85,13 +86,13 @@ def _length(inputs: object) -> int:
     lengths = set()
     for each in leaves(inputs):
         if not _is_array(each):
-            raise Refusal(f"an input of the model is a {type(each).__name__}", _DATA)
+            raise InvalidRequest(f"an input of the model is a {type(each).__name__}", _DATA)
         lengths.add(each.shape[0] if each.ndim else 0)
     if len(lengths) > 1:
         message = f"the inputs have different lengths: {', '.join(map(str, sorted(lengths)))}"
-        raise Refusal(message, "the first axis of each must count the examples")
+        raise InvalidRequest(message, "the first axis of each must count the examples")
     if not any(lengths):
-        raise Refusal("the data holds no examples", "the first axis must count the examples")
+        raise InvalidRequest("the data holds no examples", "the first axis must count the examples")
     return int(lengths.pop())
 
 
@@ -145,7 +146,7 @@ class _Call:
 
     def split(self, inputs: Any, batch_size: int | None) -> Iterator[tuple[Any, int]]:
         examples = _length(inputs)
-        step, is_alone = batch_size or examples, len(list(leaves(inputs))) == 1
+        step, is_alone = batch_size or examples, len(leaves(inputs)) == 1
         for at in range(0, examples, step):
             rows = slice(at, at + step)
             yield (
@@ -157,7 +158,9 @@ class _Call:
         """A copy, since a model may change its input in place."""
         is_copy = not isinstance(values, torch.Tensor)
         if is_copy and values.dtype.kind not in "biufc":
-            raise Refusal(f"an array of type {values.dtype} cannot be a tensor", "pass numbers")
+            raise InvalidRequest(
+                f"an array of type {values.dtype} cannot be a tensor", "pass numbers"
+            )
         tensor: torch.Tensor = (
             torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
             if is_copy

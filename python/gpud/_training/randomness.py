@@ -1,4 +1,4 @@
-"""The global random generators: seeding them, and saving and restoring their state as tensors."""
+"""Seeds the global random generators, and saves and restores their states as tensors."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def restore(state: Mapping[str, torch.Tensor], device: torch.device) -> None:
 
 @contextlib.contextmanager
 def preserved(device: torch.device) -> Iterator[None]:
-    """Looking at a model must not change how it goes on to train."""
+    """Restores the generators afterwards, so that evaluating does not change later training."""
     state = save(device)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The safetensors format: a length, a JSON header of that length, and the tensors' bytes."""
+"""Reads and writes safetensors: a length, a JSON header of that length, and the tensors' bytes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from gpud._training.faults import Refusal
+from gpud._system.errors import InvalidRequest
 
 _TYPES = {
     name: getattr(torch, attribute)
@@ -77,7 +77,7 @@ def write(
     """The file in parts, so that only one tensor at a time is copied from its device."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor) or tensor.dtype not in _NAMES or tensor.is_sparse:
-            raise Refusal(
+            raise InvalidRequest(
                 f'"{name}" is not a dense tensor of a type that safetensors can hold',
                 "keep it out of the model's state_dict",
             )
@@ -100,7 +100,7 @@ def write(
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    """Its elements in C order."""
+    """The tensor's elements, in C order."""
     if tensor.numel() == 0:
         return memoryview(b"")
     flat = tensor.detach().cpu().contiguous().view(-1)

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from gpud._training import faults
-from gpud._training.faults import Refusal
-from gpud._training.job import File
+from gpud._system.errors import InvalidRequest
+from gpud._system.out_of_memory import is_out_of_memory
+from gpud._wire import faults
+from gpud._wire.job import File
 
-#: Not `__main__`, so that a script's own training loop stays behind its guard.
+#: Not `__main__`, so that a script's `if __name__ == "__main__"` block does not run.
 _MODULE = "gpud_model"
 
 
@@ -31,11 +32,11 @@ class Source:
                 line = text.split("\n")[error.lineno - 1 :][:1]
                 message = f"{self.name} has a syntax error on line {error.lineno}: {error.msg}"
                 message = "\n".join([message, *map(str.strip, line)])
-                raise Refusal(message, "correct the source") from None
+                raise InvalidRequest(message, "correct the source") from None
             hint = "give a text file, in UTF-8, that defines a function that returns an nn.Module"
-            raise Refusal(f"{self.name} is not Python source: {error}", hint) from None
+            raise InvalidRequest(f"{self.name} is not Python source: {error}", hint) from None
         linecache.cache[self.name] = (len(text), None, text.splitlines(True), self.name)
-        # Dataclasses and `inspect` look a class's module up there.
+        # Dataclasses and `inspect` look up a class's module in `sys.modules`.
         self._module = sys.modules[_MODULE] = ModuleType(_MODULE)
         self._module.__file__ = self.name
         self._run(f"running {self.name}", lambda: exec(code, vars(self._module)))
@@ -52,27 +53,29 @@ class Source:
                 if callable(value) and getattr(value, "__module__", None) == _MODULE
             )
             message = f'{self.name} has no function "{name}"; it defines {faults.listing(own)}'
-            raise Refusal(message, hint)
+            raise InvalidRequest(message, hint)
         return found
 
     def build(self, entry: str) -> torch.nn.Module:
         hint = "name a function that takes no arguments and returns a torch.nn.Module"
         function = self.function(entry, hint)
         if isinstance(function, torch.nn.Module):
-            raise Refusal(f'"{entry}" in {self.name} is a model that is already built', hint)
+            raise InvalidRequest(f'"{entry}" in {self.name} is a model that is already built', hint)
         model = self._run(f"{entry}() in {self.name}", function)
         if not isinstance(model, torch.nn.Module):
             what = type(model).__name__
-            raise Refusal(f"{entry}() in {self.name} returned {what}, not an nn.Module", hint)
+            raise InvalidRequest(
+                f"{entry}() in {self.name} returned {what}, not an nn.Module", hint
+            )
         return model
 
     def _run(self, what: str, function: Callable[[], object]) -> object:
         try:
             return function()
         except (Exception, SystemExit) as error:
-            if faults.is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             hint = "correct the source"
             if isinstance(error, ImportError):
                 hint = f"install that for {sys.executable}, or name another interpreter"
-            raise Refusal(f"{what} failed: {faults.explain(error)}", hint) from error
+            raise InvalidRequest(f"{what} failed: {faults.explain(error)}", hint) from error

@@ -1,1 +1,1 @@
-"""What the client and the worker share: sockets, and how values cross them."""
+"""Defines the messages between clients, workers and the daemon, and sends them over sockets."""

@@ -1,4 +1,4 @@
-"""JSON messages to and from gpud's Rust processes. `wire/src/channel.rs` is the other end."""
+"""Exchanges JSON messages with gpud's Rust processes. `wire/src/channel.rs` is the other end."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from gpud._wire import datagrams, memfds
-from gpud._wire.datagrams import Fd
+from gpud._system import datagrams, memfds
+from gpud._system.datagrams import Fd
 
 _SPILLED = b"*"
 
@@ -17,10 +17,7 @@ _SPILLED = b"*"
 def send(sock: socket.socket, message: object, fds: Sequence[Fd] = (), flags: int = 0) -> None:
     data = json.dumps(message, ensure_ascii=False).encode(errors="replace")
     if len(data) > datagrams.INLINE_BYTES:
-        spill = memfds.create()
-        with open(spill.fileno(), "wb", closefd=False) as file:
-            file.write(data)
-        data, fds = _SPILLED, [*fds, spill]
+        data, fds = _SPILLED, [*fds, memfds.write([data])]
     datagrams.send(sock, data, fds, flags)
 
 

@@ -1,42 +1,43 @@
-"""Exceptions as a gRPC client gets them: a status code, what happened, and what to do."""
+"""Turns exceptions into faults for gRPC clients: a status code, what happened, and what to do."""
 
 from __future__ import annotations
 
-import os
 import traceback
 from collections.abc import Iterable
 from typing import Any
 
-from gpud._memory.annotation import is_out_of_memory as is_out_of_memory
+from gpud._system import origins
+from gpud._system.errors import Error, InvalidRequest, without_hint
+from gpud._system.out_of_memory import is_out_of_memory
+
+#: The JSON form of the daemon's `Fault`.
+Fault = dict[str, Any]
 
 INVALID_ARGUMENT, RESOURCE_EXHAUSTED, FAILED_PRECONDITION, ABORTED = 3, 8, 9, 10
+#: The status codes of reasons. Any other error of gpud's is a failed precondition.
+_CODES = {"host memory": RESOURCE_EXHAUSTED, "out of memory": RESOURCE_EXHAUSTED, "in use": ABORTED}
 
 #: A status travels in HTTP/2 headers, twice and escaped, and many clients take only 8 KiB of those.
 _MOST_BYTES = 1200
-_OWN_CODE = os.path.dirname(__file__)
 
 
-class Refusal(Exception):
-    """A failure whose cause is known."""
-
-    def __init__(self, message: str, hint: str, code: int = INVALID_ARGUMENT) -> None:
-        super().__init__(message)
-        self.hint, self.code = hint, code
-
-
-def describe(error: BaseException, holders: str | None = None) -> dict[str, Any]:
-    """The JSON form of a `Fault`."""
-    if isinstance(error, Refusal):
-        code, message, hint = error.code, str(error), error.hint
+def describe(error: BaseException, holders: str | None = None) -> Fault:
+    reason = None
+    if isinstance(error, Error) and not isinstance(error, MemoryError):
+        reason, message, hint = error.reason, without_hint(error), error.hint
+        usual = INVALID_ARGUMENT if isinstance(error, InvalidRequest) else FAILED_PRECONDITION
+        code = _CODES.get(reason or "", usual)
     elif is_out_of_memory(error):
-        code, message = RESOURCE_EXHAUSTED, f"out of memory: {explain(error)}"
+        code, reason = RESOURCE_EXHAUSTED, "out of memory"
+        message = f"out of memory: {explain(error)}"
         if holders:
             message = f"{_shorten(message, _MOST_BYTES * 2 // 3)}\n{holders}"
         hint = "use a smaller batch size, or free memory with `gpud destroy` or `gpud rm`"
     else:
         code, message = INVALID_ARGUMENT, explain(error)
         hint = "check the model's code, and that it suits this data"
-    return {"code": code, "message": _shorten(message), "hint": _shorten(hint)}
+    fault = {"code": code, "message": _shorten(message), "hint": _shorten(hint)}
+    return fault | ({"reason": reason} if reason else {})
 
 
 def explain(error: BaseException) -> str:
@@ -44,15 +45,14 @@ def explain(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((_OWN_CODE, "<", os.path.dirname(os.__file__)))
-        and "-packages/" not in frame.filename
+        if not frame.filename.startswith("<") and not origins.is_library(frame.filename)
     ]
     places = (f"{f.filename}, line {f.lineno}, in {f.name}: {f.line}" for f in frames[-3:])
     return "\n".join([_shorten(f"{type(error).__name__}: {error}", _MOST_BYTES // 2), *places])
 
 
 def messages(error: BaseException | None) -> list[str]:
-    """The text of an exception and of those behind it, the first to be raised first."""
+    """The text of an exception and of its causes, in the order in which they were raised."""
     chain: list[BaseException] = []
     while error is not None and error not in chain:
         chain.append(error)

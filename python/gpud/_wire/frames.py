@@ -1,4 +1,4 @@
-"""What a client and a worker send each other on their call socket.
+"""Sends and receives the frames that a client and a worker exchange on their call socket.
 
 The keeper writes the worker's output to the same socket, so the client sees one ordered stream.
 """
@@ -9,8 +9,8 @@ import socket
 import struct
 from collections.abc import Sequence
 
-from gpud._wire import datagrams
-from gpud._wire.datagrams import Fd
+from gpud._system import datagrams
+from gpud._system.datagrams import Fd
 from gpud._wire.payload import Payload
 
 # From the keeper: this one byte, then the output.
@@ -20,7 +20,7 @@ HELLO = 3  # with the pipe on which it writes the number of a call to interrupt
 CONTEXT = 4  # changes to its directory, path, environment and the like
 CALL = 5
 RELEASE = 6  # proxies that it has dropped
-# Either way: answered in kind once everything before it is done.
+# In both directions: the worker answers a SYNC with a SYNC, once all earlier frames are handled.
 SYNC = 7
 # From the worker.
 RESULT = 8

@@ -1,4 +1,4 @@
-"""One job: its request, its handles, and its channel to the daemon."""
+"""Runs one job that the daemon has given a worker, and answers on that job's own channel."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import contextlib
 import os
 import select
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from gpud._wire import channel, memfds, memory
-from gpud._wire.datagrams import Fd
+from gpud._system import memory
+from gpud._system.datagrams import Fd
+from gpud._wire import channel
+from gpud._wire.faults import Fault
 
 #: Fast steps are reported together. Waking the daemon and its client for each one would take
 #: processors from training.
@@ -24,9 +26,9 @@ class Cancelled(BaseException):
 
 @dataclass
 class File:
-    """A handle."""
+    """A handle that the daemon has passed to a job, opened as a file."""
 
-    #: What errors call it.
+    #: The file's name in error messages.
     name: str
     fd: Fd
 
@@ -37,17 +39,6 @@ class File:
     def map(self) -> memoryview:
         size = os.fstat(self.fd.fileno()).st_size
         return memory.map_copy_on_write(self.fd.fileno(), size) if size else memoryview(b"")
-
-
-def seal(parts: Iterable[bytes | memoryview]) -> Fd:
-    """A memfd of these bytes, fit to become a handle."""
-    memfd = memfds.create()
-    with open(memfd.fileno(), "wb", closefd=False) as file:
-        for part in parts:
-            memory.require(len(part))
-            file.write(part)
-    memfds.seal(memfd)
-    return memfd
 
 
 class Job:
@@ -64,6 +55,32 @@ class Job:
         self._unreported: list[dict[str, Any]] = []
         self._report_due = 0.0
 
+    def run(
+        self,
+        work: Callable[[], tuple[object, Fd | None]],
+        fault_of: Callable[[BaseException], Fault],
+    ) -> bool:
+        """Sends the result and the file that `work` gives, or its fault. True if it succeeded."""
+        pid = os.getpid()
+        try:
+            self.check()
+            result, file = work()
+        except Cancelled:
+            return False
+        except BaseException as error:
+            if os.getpid() != pid:
+                # A child that the user's code forked must not come back to answer calls.
+                os._exit(1)
+            failures = [error]
+        else:
+            self._flush()
+            self._send({"op": "done", "result": result}, [file] if file else [])
+            return True
+        self._flush()
+        # Outside the handler, so that `fault_of` can let go of the failed work's frames.
+        self._send({"op": "failed", "fault": fault_of(failures.pop())})
+        return False
+
     def check(self) -> None:
         """Raises if the caller has gone. The daemon never writes, so any event means that."""
         if self._hangup.poll(0):
@@ -77,14 +94,6 @@ class Job:
         self._unreported.append(progress)
         if time.monotonic() >= self._report_due:
             self._flush()
-
-    def finish(self, result: object, file: Fd | None) -> None:
-        self._flush()
-        self._send({"op": "done", "result": result}, [file] if file else [])
-
-    def fail(self, fault: dict[str, Any]) -> None:
-        self._flush()
-        self._send({"op": "failed", "fault": fault})
 
     def close(self) -> None:
         self._sock.close()

@@ -1,1 +1,1 @@
-"""The side that runs in workers and fork servers."""
+"""Starts fork servers and workers, and runs a worker's main loop."""

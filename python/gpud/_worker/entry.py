@@ -1,4 +1,4 @@
-"""Where the daemon's interpreters start. Each has its channel to the daemon as standard input."""
+"""Starts a fork server or a cold worker. Each has its channel to the daemon as standard input."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ import socket
 import sys
 from typing import NoReturn
 
+from gpud._runtime import handles, streams
+from gpud._startup import sitecustomize
+from gpud._system import grant
+from gpud._system.datagrams import Fd
 from gpud._wire import channel
-from gpud._wire.datagrams import Fd
-from gpud._worker import forking, handles, limit, streams
-from gpud._worker.fitness import Inheritance
+from gpud._worker import forking, own_code, ranks
+from gpud._worker.fork_safety import Inheritance
 from gpud._worker.loop import Worker
 
 #: Slurm's `--signal` sends these to every process of a job, so that its script can save a learner.
@@ -32,6 +35,7 @@ def _take_channel() -> socket.socket:
         os.dup2(nothing.fileno(), 0)
     for warning in _WARNINGS:
         signal.signal(warning, signal.SIG_IGN)
+    own_code.remember()
     # Before any import can keep a reference to the interpreter's own streams.
     streams.install()
     return control
@@ -49,13 +53,18 @@ def _work(control: socket.socket, inheritance: Inheritance | None) -> NoReturn:
             if signal.getsignal(warning) is signal.SIG_IGN:
                 signal.signal(warning, signal.SIG_DFL)
     handles.address = order.get("daemon", "")
-    limit.install()
+    if os.environ.get("GPUD_GRANT"):
+        sitecustomize.pass_to_children()
+        os.environ[grant.IN_LEARNER] = "1"
+    sitecustomize.install()
+    grant.first_environment.update(os.environb)
+    ranks.install()
     worker = Worker(control, activity)
     channel.send(control, refusal or {"op": "ready"})
     if refusal is None:
         worker.serve()
     else:
-        # The daemon ends us. Exiting first would race with our own explanation.
+        # Wait for the daemon to end this process, or it might see the exit before the refusal.
         channel.receive(control)
     os._exit(0)
 
@@ -63,7 +72,7 @@ def _work(control: socket.socket, inheritance: Inheritance | None) -> NoReturn:
 def _enter(
     cwd: str, path: list[str], env: dict[str, str], inheritance: Inheritance | None
 ) -> dict[str, object] | None:
-    """Takes on the caller's surroundings, or says why this worker cannot."""
+    """Takes on the caller's directory, path and variables, or says why this worker cannot."""
     try:
         os.chdir(cwd)
     except OSError as error:
@@ -73,9 +82,14 @@ def _enter(
             return {"op": "unfit", "reason": reason, "stale": True}
         if reason := inheritance.shadowing(path):
             return {"op": "unfit", "reason": reason, "stale": False}
-        env = env | inheritance.exported
+        # What the server's imports set must not replace the grant.
+        own = map(os.fsdecode, grant.OWN_VARIABLES)
+        env = env | inheritance.exported | {name: env[name] for name in own if name in env}
     for name in os.environ.keys() - env.keys():
         del os.environ[name]
-    os.environ.update(env)
+    # Set the grant first: a client inside a learner passes on `sitecustomize`, which reads it. A
+    # system daemon may be older than this package, and then gives only the GPUs' UUIDs.
+    granted = dict.fromkeys(("GPUD_GRANT", "GPUD_GPUS"), env.get("CUDA_VISIBLE_DEVICES", ""))
+    os.environ.update(granted | env)
     sys.path[:] = path or sys.path
     return None

@@ -1,4 +1,4 @@
-"""Whether a forked worker would behave as a new interpreter does."""
+"""Checks that a forked worker would behave as a new interpreter does."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ import signal
 import sys
 import sysconfig
 from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 from gpud import _adapters
+from gpud._system import origins
+from gpud._worker import own_code
 
 _CUDA_NOT_INITIALIZED = 3
 _HANG_SECONDS = 20
@@ -38,10 +41,14 @@ class Inheritance:
             n: spec.origin for n, spec in specs.items() if getattr(spec, "has_location", False)
         }
         self._origins = {name: origin for name, origin in files.items() if "." not in name}
-        # Installing or removing a package touches its site directory. Other sources are edited.
-        sites = [entry for entry in sys.path if entry.endswith("-packages")]
+        # An install or removal changes its site directory's mtime. Other files are checked singly.
+        sites = [entry for entry in sys.path if os.path.basename(entry) in origins.SITE_FOLDERS]
         settled = (*sites, sysconfig.get_path("stdlib"))
-        loose = [origin for origin in files.values() if not origin.startswith(settled)]
+        loose = [
+            origin
+            for origin in (*files.values(), *own_code.files())
+            if not origin.startswith(settled)
+        ]
         self._stamps = {path: _stamp(path) for path in (sys.executable, *sites, *loose)}
 
     def staleness(self) -> str | None:
@@ -49,7 +56,7 @@ class Inheritance:
         return changed and f"{changed} has changed since the fork server started"
 
     def shadowing(self, path: list[str]) -> str | None:
-        """Whether the caller's own directories hide a module that is already imported."""
+        """Says which imported module the caller's own directories would hide, if any."""
         for entry in set(path) - self._path:
             try:
                 names = {name.partition(".")[0] for name in os.listdir(entry or ".")}
@@ -69,32 +76,55 @@ def _modules() -> Iterator[tuple[str, Any]]:
 
 @contextlib.contextmanager
 def environment_reads() -> Iterator[set[str]]:
-    """Collects the names of the variables that Python code looks up."""
-    names: set[str] = set()
-    environ: Any = type(os.environ)
-    look_up = environ.__getitem__
+    """Collects the variables that Python code depends on. The set is complete after the block.
 
-    def noting(self: Any, name: str | bytes) -> Any:
+    A library that goes through all of them depends on none by name. It is taken to be looking for
+    its own, which are recorded as a prefix, such as `FSSPEC_*`. The user's code depends on all.
+    """
+    names: set[str] = set()
+    #: What each line of code has looked up.
+    places: dict[tuple[CodeType, int], set[str]] = {}
+    environ: Any = type(os.environ)
+    look_up, go_through = environ.__getitem__, environ.__iter__
+
+    def noting_name(self: Any, name: str | bytes) -> Any:
+        # `items` and `values` look up each name that they pass, even in a loop that stops early.
         caller = sys._getframe(1).f_code
-        # Copying the whole environment, for a subprocess say, depends on no variable in it.
-        if caller.co_name not in ("copy", "__iter__") or not caller.co_filename.endswith(
-            _MAPPING_CODE
-        ):
-            names.add(os.fsdecode(name))
+        if caller.co_name != "__iter__" or not caller.co_filename.endswith(_MAPPING_CODE):
+            user = _user_of_environment()
+            seen = places.setdefault((user.f_code, user.f_lineno), set())
+            seen.add(os.fsdecode(name))
+            if len(seen) >= len(self) and seen.issuperset(map(os.fsdecode, go_through(self))):
+                seen.clear()
         return look_up(self, name)
 
-    environ.__getitem__ = noting
+    def noting_package(self: Any) -> Any:
+        namespace = _user_of_environment().f_globals
+        package = str(namespace.get("__name__")).partition(".")[0]
+        names.add("*" if origins.is_users(namespace) else f"{package.upper()}_*")
+        return go_through(self)
+
+    environ.__getitem__, environ.__iter__ = noting_name, noting_package
     try:
         yield names
     finally:
-        environ.__getitem__ = look_up
+        environ.__getitem__, environ.__iter__ = look_up, go_through
+        names.update(*places.values())
 
 
-_MAPPING_CODE = ("os>", "os.py", "_collections_abc>", "_collections_abc.py")
+def _user_of_environment() -> FrameType:
+    """The nearest frame above our hook that is not part of `os.environ` itself."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.endswith(_MAPPING_CODE):
+        frame = frame.f_back
+    return frame
+
+
+_MAPPING_CODE = (" os>", "/os.py", " _collections_abc>", "/_collections_abc.py")
 
 
 def fork_hazard() -> str | None:
-    """Why children of this process cannot be workers."""
+    """Why forks of this process cannot be workers, or None if they can."""
     with contextlib.suppress(OSError):
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
         if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED:

@@ -1,4 +1,4 @@
-"""The fork server: imports the heavy modules once, then forks a keeper and a worker on request."""
+"""Runs the fork server: imports heavy modules once, then forks a keeper and a worker on request."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import socket
 from typing import NoReturn
 
 from gpud import _adapters
+from gpud._system.datagrams import Fd
+from gpud._system.memory import libc
 from gpud._wire import channel
-from gpud._wire.datagrams import Fd
-from gpud._wire.memory import libc
-from gpud._worker import fitness, huge_pages, rehearsal
-from gpud._worker.fitness import Inheritance
+from gpud._worker import fork_safety, huge_pages, warmup
+from gpud._worker.fork_safety import Inheritance
 
 _PR_SET_CHILD_SUBREAPER = 36
 #: Lets an import ask whether there is a GPU without initialising CUDA.
@@ -45,19 +45,19 @@ def _preload(control: socket.socket, modules: list[str]) -> Inheritance:
 
     os.environ.setdefault(_HARMLESS_CHECK, "1")
     before = dict(os.environ)
-    with fitness.environment_reads() as reads:
+    with fork_safety.environment_reads() as reads:
         module = ""
         try:
             for module in modules:
-                # A package's parts only save time, and some cannot be imported by name.
+                # Submodules may fail: they only save time, and some cannot be imported by name.
                 with contextlib.suppress(*[Exception] * ("." in module)):
                     importlib.import_module(module)
             for adapter in _adapters.active():
                 adapter.preload()
         except BaseException as error:
             give_up(f"importing {module} failed: {error!r}")
-        rehearsal.rehearse()
-    if hazard := fitness.fork_hazard():
+        warmup.warm_up()
+    if hazard := fork_safety.fork_hazard():
         give_up(hazard)
     inheritance = Inheritance(dict(os.environ.items() - before.items()))
     # A collection in a worker would otherwise write to, and so copy, every page of these objects.
@@ -71,7 +71,7 @@ def _preload(control: socket.socket, modules: list[str]) -> Inheritance:
 def _split(keepers: Fd, workers: Fd, gpud: Fd) -> socket.socket:
     """Forks the worker, and turns this process into its keeper."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    # Set before the fork, so that no orphan can ever pass the keeper by. It survives exec.
+    # Set before the fork, so that the keeper adopts every orphan. The setting survives exec.
     libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if (worker := os.fork()) != 0:
         try:
@@ -85,5 +85,5 @@ def _split(keepers: Fd, workers: Fd, gpud: Fd) -> socket.socket:
     for adapter in _adapters.active():
         adapter.reseed()
     control = workers.into_socket()
-    rehearsal.rehearse(unless_called=control)
+    warmup.warm_up(unless_called=control)
     return control

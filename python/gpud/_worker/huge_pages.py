@@ -11,9 +11,9 @@ import contextlib
 import ctypes
 import mmap
 from collections.abc import Iterator
-from pathlib import Path
 
-from gpud._wire.memory import libc
+from gpud._system import proc
+from gpud._system.memory import libc
 
 #: Since Linux 6.1. Unlike MADV_HUGEPAGE, it leaves no advice behind for a worker to inherit.
 _MADV_COLLAPSE = 25
@@ -23,15 +23,13 @@ _PAGES = _HUGE // mmap.PAGESIZE
 
 def _anonymous_stretches() -> Iterator[int]:
     """The address of each aligned stretch of private memory that could be one huge page."""
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        span, access, _, _, _, *name = line.split()
-        if access == b"rw-p" and name in ([], [b"[heap]"]):
-            start, end = (int(each, 16) for each in span.split(b"-"))
+    for start, end, access, _, name in proc.mappings():
+        if access == b"rw-p" and name in (b"", b"[heap]"):
             yield from range(start + -start % _HUGE, end - _HUGE + 1, _HUGE)
 
 
 def collapse() -> None:
-    """Where the kernel cannot, nothing changes."""
+    """Asks the kernel for huge pages. Where it cannot give them, nothing changes."""
     resident, length = ctypes.create_string_buffer(_PAGES), ctypes.c_size_t(_HUGE)
     with contextlib.suppress(OSError):
         for address in map(ctypes.c_void_p, _anonymous_stretches()):

@@ -1,4 +1,4 @@
-"""The worker's main loop: one call at a time, on the main thread, from any of its clients."""
+"""Runs the worker's main loop: one call at a time, on the main thread, from any of its clients."""
 
 from __future__ import annotations
 
@@ -14,21 +14,27 @@ import traceback
 from typing import Any, NoReturn
 
 from gpud import _adapters
-from gpud._memory.phrases import means_too_large
 from gpud._memory.watch import Watch
-from gpud._wire import channel, datagrams, failures, frames, pickling
-from gpud._wire.datagrams import Fd
+from gpud._pickling import failures, pickling
+from gpud._pickling.pickling import Pickler
+from gpud._pickling.state import state
+from gpud._runtime import cleanup, context, notices, pools, streams
+from gpud._runtime.caller import Caller
+from gpud._runtime.interrupts import Interrupts
+from gpud._system import datagrams
+from gpud._system.datagrams import Fd
+from gpud._system.out_of_memory import means_too_large
+from gpud._wire import channel, frames, greeting
 from gpud._wire.frames import Frame
 from gpud._wire.greeting import Greeting
+from gpud._wire.job import Job
 from gpud._wire.payload import Payload
-from gpud._wire.pickling import Pickler
-from gpud._worker import context, leaving, notices, pools, streams
-from gpud._worker.caller import Caller
-from gpud._worker.interrupts import Interrupts
+from gpud._worker import cap
 
-#: The activity page: what the worker is doing, and the daemon's word that a park is final.
-_DOING, _COMMITTED = 0, 1
-#: Its second eight bytes: when the last call ended.
+#: Bytes of the activity page, which the daemon shares: what the worker is doing, whether the daemon
+#: has made a park final, and whether torch's allocator is capped.
+_DOING, _COMMITTED, _CAPPED = 0, 1, 2
+#: The page's second eight bytes hold the time when the last call ended.
 _LAST_CALL = 1
 _IDLE, _CALLING, _PARKING = 0, 1, 2
 _HUNG_UP = -1
@@ -41,18 +47,18 @@ class Worker:
         self._activity = mmap.mmap(activity.fileno(), 0)
         activity.close()
         self._pid = os.getpid()
-        self._root: list[object] = []
         self._clients: dict[int, Caller] = {}
         #: The clients of an earlier worker of this learner that have not come back, by token.
         self._absent: dict[bytes | None, Caller] = {}
         self._times = memoryview(self._activity).cast("Q")
-        self._rest()
-        self._watch = Watch(self._root, self._callers)
+        self._mark_idle()
+        self._watch = Watch(state.root, self._callers)
         self._was_loaded = False
         self._poll = select.poll()
         self._interrupts = Interrupts()
         pools.install()
-        leaving.install()
+        cleanup.install()
+        cap.install(when_capped=lambda: self._activity.__setitem__(_CAPPED, 1))
 
     def serve(self) -> None:
         """Returns when no one is left who could call: no daemon, and no client."""
@@ -69,7 +75,7 @@ class Worker:
                 # A park reads from the clients, so the other events may be stale.
                 break
 
-    def _rest(self) -> None:
+    def _mark_idle(self) -> None:
         self._times[_LAST_CALL] = time.monotonic_ns()
         self._activity[_DOING] = _IDLE
 
@@ -79,7 +85,7 @@ class Worker:
     def _hear_daemon(self) -> bool:
         order, fds = channel.receive(self._control)
         if order is not None and order["op"] == "connect":
-            client = Caller(fds[0].into_socket(), self._root)
+            client = Caller(fds[0].into_socket())
             self._clients[client.sock.fileno()] = client
             self._poll.register(client.sock, select.POLLIN)
         elif order is not None and order["op"] == "job":
@@ -87,35 +93,38 @@ class Worker:
         return order is not None
 
     def _run_job(self, order: dict[str, Any], fds: list[Fd]) -> None:
-        """A typed call of the gRPC API. Its code is imported only by workers that get one."""
+        """Runs a job from the daemon. Only workers that get a job import its code."""
         from gpud import _training
 
         if order["kind"] == "memory":
-            return self._watch.run_job(order, fds)
+            from gpud._memory import questions
+
+            questions.run_job(self._watch, order, fds)
+            self._watch.start_afresh()
+            return
         if order["kind"] in ("park", "restore"):
             self._watch.catch_up()
             self._run_parking_job(order, fds)
-            # What a restore or a refused park has taken is no part of the next call.
+            # Memory that a restore or a refused park used must not count toward the next call.
             self._watch.start_afresh()
             return
         self._activity[_DOING] = _CALLING
         self._watch.before_call()
         try:
-            ruin = _training.run_job(self._root, order, fds)
+            ruin = _training.run_job(state.root, order, fds)
         finally:
             self._watch.after_call()
-            self._rest()
+            self._mark_idle()
         if ruin:
             self._give_up(ruin)
 
     def _run_parking_job(self, order: dict[str, Any], fds: list[Fd]) -> None:
-        from gpud._parking import jobs
-        from gpud._training.job import Job
+        from gpud._snapshot import jobs
 
         with contextlib.closing(Job(order, fds)) as job:
             if job.kind == "restore":
-                self._absent = {each.token: each for each in jobs.restore(job, self._root)}
-                self._rest()
+                self._absent = {each.token: each for each in jobs.restore(job)}
+                self._mark_idle()
                 return
             self._activity[_DOING] = _PARKING
             # An object whose proxy has been dropped must not be in the snapshot.
@@ -123,7 +132,7 @@ class Worker:
                 while (client := self._clients.get(fd)) and _next_frame(client) in _NOT_CALLS:
                     self._hear(client)
             idle_for = (time.monotonic_ns() - self._times[_LAST_CALL]) / 1e9
-            is_taken = jobs.park(job, self._root, self._callers(), idle_for, self._is_wanted)
+            is_taken = jobs.park(job, self._callers(), idle_for, self._is_wanted)
         if is_taken and self._activity[_COMMITTED]:
             self._retire()
         self._activity[_DOING] = _IDLE
@@ -133,7 +142,7 @@ class Worker:
         return any(kind in (frames.CONTEXT, frames.CALL) for kind in waiting)
 
     def _retire(self) -> NoReturn:
-        """The snapshot is the learner now. The daemon measures this worker and ends it."""
+        """Hangs up on the clients after a park, and waits for the daemon to end this worker."""
         for client in self._clients.values():
             # Closing would not do, since the keeper has the socket too.
             with contextlib.suppress(OSError):
@@ -156,6 +165,14 @@ class Worker:
             client.sock.close()
             if client.sock is notices.listener:
                 notices.listener = None
+        elif frame.kind == frames.SYNC:
+            notices.reply(client.sock, frames.SYNC, frame.number, greeting.ANSWER)
+        elif frame.kind == frames.HELLO and frame.number == greeting.VERSION:
+            self._greet(client, frame)
+        elif client.interrupt_pipe is None:
+            # This client is of another release, so refuse its calls and load nothing that it sends.
+            if frame.kind == frames.CALL:
+                notices.reply(client.sock, frames.RAISED, frame.number, greeting.refusal())
         elif frame.kind == frames.CALL:
             self._answer(client, frame)
         elif frame.kind == frames.RELEASE:
@@ -163,10 +180,6 @@ class Worker:
                 client.operations.objects.release(key, count)
         elif frame.kind == frames.CONTEXT:
             client.changes.append(frame.body)
-        elif frame.kind == frames.HELLO:
-            self._greet(client, frame)
-        elif frame.kind == frames.SYNC:
-            notices.reply(client.sock, frames.SYNC, frame.number)
 
     def _greet(self, client: Caller, frame: Frame) -> None:
         hello = Greeting(*pickling.load(frame.body, client))
@@ -174,7 +187,7 @@ class Worker:
             known.sock = client.sock
             client = self._clients[known.sock.fileno()] = known
         client.token, client.process = hello.token, hello.process
-        client.doorbell = self._interrupts.listen(frame.fds[0])
+        client.interrupt_pipe = self._interrupts.listen(frame.fds[0])
         if hello.leases is not None:
             client.operations.objects.recount(hello.leases)
             body = Pickler().pickle(("kept", client.kept or set())).pack()
@@ -200,23 +213,23 @@ class Worker:
             self._watch.explain(error)
             kind, failure = frames.RAISED, failures.describe(error)
             body = Pickler().pickle(failure).pack()
-            _drop_frames(error)
+            failures.drop_frames(error)
         self._leave_if_forked(None)
         self._watch.after_call()
         _report_effects(client)
         if kind == frames.RAISED:
             ruin = _recover(failure)
             flags = (frames.FATAL if ruin else 0) | (frames.LOADED if self._was_loaded else 0)
-        self._rest()
+        self._mark_idle()
         notices.reply(client.sock, kind, frame.number, body, flags)
         if ruin:
             self._give_up(ruin)
 
     def _run(self, client: Caller, frame: Frame) -> Payload:
-        assert client.doorbell is not None
+        assert client.interrupt_pipe is not None
         self._was_loaded = False
         _catch_up(client)
-        self._interrupts.begin(client.doorbell, frame.number)
+        self._interrupts.begin(client.interrupt_pipe, frame.number)
         operation, *arguments = pickling.load(frame.body, client)
         self._was_loaded = True
         while client.new_globals:
@@ -225,7 +238,7 @@ class Worker:
         return payload
 
     def _leave_if_forked(self, error: BaseException | None) -> None:
-        """A child that the user's code forked must not come back to answer calls."""
+        """Exits in a child that the user's code forked, which must not go on to answer calls."""
         if os.getpid() == self._pid:
             return
         if isinstance(error, SystemExit):
@@ -244,13 +257,6 @@ def _next_frame(client: Caller) -> int | None:
     return waiting[0] if waiting else _HUNG_UP
 
 
-def _drop_frames(error: BaseException) -> None:
-    """An exception that something here keeps must not keep the tensors of its frames."""
-    # Not traceback.clear_frames, which would also close a generator that is only suspended.
-    for each in failures.chain(error):
-        BaseException.__setattr__(each, "__traceback__", None)
-
-
 def _catch_up(client: Caller) -> None:
     """Applies every change that came with a call, even after one has failed."""
     errors = []
@@ -264,9 +270,9 @@ def _catch_up(client: Caller) -> None:
 
 
 def _report_effects(client: Caller) -> None:
-    """Tells the client what a call did besides its result. None of it may cost the reply."""
+    """Tells the client what a call did besides its result. A failure here is only printed."""
     try:
-        for action in leaving.after_call:
+        for action in cleanup.after_call:
             action()
         if client.stream is not None and (states := client.stream.news()):
             notices.send("random", states)
@@ -277,7 +283,7 @@ def _report_effects(client: Caller) -> None:
 
 
 def _recover(failure: failures.Failure) -> str | None:
-    """Frees what a failed call held. Returns the first error if the device is beyond use."""
+    """Frees what a failed call held. Returns the error that ruined the device, if any."""
     if (ruin := _adapters.ruin(link.message for link in reversed(failure.chain))) is not None:
         return ruin
     if any(means_too_large(f"{link.type_name}: {link.message}") for link in failure.chain):

@@ -5,25 +5,29 @@ They decide at import, so a fork server imports this before them.
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import sys
 from typing import Any
 
-from gpud._worker import context, leaving, notices
+from gpud._runtime import cleanup, context, notices
 
-# They are there, since the client is a kernel, but gpud does not depend on them.
-comm, displaypub, interactiveshell, _ = (
+# These are installed, since the client is a kernel, but are not dependencies of gpud.
+displaypub, interactiveshell, kernelbase, comms, _ = (
     importlib.import_module(name)
     for name in (
-        "comm",
         "IPython.core.displaypub",
         "IPython.core.interactiveshell",
+        "ipykernel.kernelbase",
+        "ipykernel.comm",
         "ipykernel.zmqshell",
     )
 )
 _DisplayPublisher: Any = displaypub.DisplayPublisher
 _InteractiveShell: Any = interactiveshell.InteractiveShell
-_BaseComm: Any = comm.base_comm.BaseComm
+_BaseKernel: Any = kernelbase.Kernel
+# Colab's ipykernel is older than the `comm` package, and does without it.
+comm: Any = importlib.import_module("comm") if importlib.util.find_spec("comm") else None
+_BaseComm: Any = comm.base_comm.BaseComm if comm else object
 
 
 class _Publisher(_DisplayPublisher):  # type: ignore[misc]
@@ -37,33 +41,47 @@ class _Publisher(_DisplayPublisher):  # type: ignore[misc]
         notices.send("display", ("clear_output", {"wait": wait}))
 
 
+class _Session:
+    """Takes the messages of `ipykernel.comm.Comm`, which ipywidgets 7 uses."""
+
+    def send(self, stream: object, kind: str, content: dict[str, Any], **parts: Any) -> None:
+        if kind.startswith("comm_"):
+            _forward(kind, **content, metadata=parts.get("metadata"), buffers=parts.get("buffers"))
+
+
 class _Comm(_BaseComm):  # type: ignore[misc]
-    """A widget's channel to the browser."""
+    """A widget's channel to the browser. ipykernel's own holds a lock, which cannot be parked."""
 
-    def publish_msg(
-        self,
-        msg_type: str,
-        data: Any = None,
-        metadata: Any = None,
-        buffers: Any = None,
-        **keys: Any,
-    ) -> None:
-        fields = {"data": data, "metadata": metadata, "buffers": list(map(bytes, buffers or ()))}
-        notices.send("display", (msg_type, {"comm_id": self.comm_id, **fields, **keys}))
+    def publish_msg(self, msg_type: str, **fields: Any) -> None:
+        _forward(msg_type, comm_id=self.comm_id, **fields)
 
 
-class _Kernel:
+def _forward(kind: str, buffers: Any = None, **fields: Any) -> None:
+    notices.send("display", (kind, {**fields, "buffers": list(map(bytes, buffers or ()))}))
+
+
+class _Kernel(_BaseKernel):  # type: ignore[misc]
+    session = _Session()
+
     def get_parent(self, channel: object = None) -> dict[str, Any]:
-        """An output widget captures the messages of the cell that this names."""
-        return {"header": context.cell} if context.cell else {}
+        """Names the calling cell, by which an output widget chooses the messages to capture."""
+        return {"header": context.cell or {"msg_id": ""}}
+
+    def __reduce__(self) -> str:
+        """Each widget refers to the kernel, and after parking must find the new worker's."""
+        return "kernel"
+
+
+kernel = _Kernel.instance()
+kernel.comm_manager = comms.CommManager(kernel=kernel)
 
 
 class ZMQInteractiveShell(_InteractiveShell):  # type: ignore[misc]
-    """Libraries know a notebook by this name."""
+    """Libraries recognise a notebook by this class's name."""
 
-    kernel = _Kernel()
+    kernel = kernel
 
-    def get_parent(self) -> dict[str, Any]:
+    def get_parent(self) -> Any:
         return self.kernel.get_parent()
 
     def enable_gui(self, gui: object = None) -> None:
@@ -78,16 +96,18 @@ def _install() -> Any:
     config.HistoryManager.enabled = False
     # tqdm and transformers look for this section.
     config.IPKernelApp.parent_appname = "gpud"
-    vars(comm)["create_comm"] = _Comm
+    if comm is not None:
+        vars(comm)["create_comm"] = _Comm
     hook, path = sys.excepthook, list(sys.path)
     made = ZMQInteractiveShell.instance(
         config=config, user_module=sys.modules["__main__"], display_pub_class=_Publisher
     )
     sys.excepthook, sys.path[:] = hook, path
+    kernel.shell = made
     # This makes `get_ipython` a built-in, as it is while a cell runs.
     made.builtin_trap.activate()
     # Inline figures are shown when a cell ends, which for a worker is when a call does.
-    leaving.after_call.append(lambda: made.events.trigger("post_execute"))
+    cleanup.after_call.append(lambda: made.events.trigger("post_execute"))
     return made
 
 

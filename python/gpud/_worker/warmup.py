@@ -1,7 +1,7 @@
-"""Runs, to no effect, what every worker does before it reaches the user's code.
+"""Warms up the code that every worker runs before the user's, by running it to no effect.
 
-In a fork server that fills caches once for all workers. In a worker that is waiting to be needed,
-it takes the page faults that would otherwise delay the first reply.
+In a fork server, this fills caches once for all workers. In a spare worker, it takes the page
+faults that would otherwise delay the first reply.
 """
 
 from __future__ import annotations
@@ -15,13 +15,14 @@ import warnings
 from collections.abc import Iterator
 
 from gpud import _adapters
-from gpud._wire import pickling, randomness
-from gpud._wire.objects import Objects
-from gpud._wire.operations import Operations
+from gpud._mirror import randomness
+from gpud._pickling import pickling
+from gpud._remote.objects import Objects
+from gpud._remote.operations import Operations
 
 
 def _steps() -> Iterator[None]:
-    """Yields wherever it may stop."""
+    """Runs the warm-up, and yields at each point where it may be stopped."""
     yield
     for adapter in _adapters.active():
         adapter.apply_settings(pickle.loads(pickling.dumps(adapter.settings())))
@@ -39,12 +40,12 @@ def _steps() -> Iterator[None]:
     Operations([], peer).create(lambda: peer, (), {})
 
 
-def rehearse(unless_called: socket.socket | None = None) -> None:
-    """Stops as soon as there is a message on the socket."""
+def warm_up(unless_called: socket.socket | None = None) -> None:
+    """Runs the warm-up, but stops as soon as a message arrives on `unless_called`."""
     calling = select.poll()
     if unless_called is not None:
         calling.register(unless_called, select.POLLIN)
-    # It only saves time. What fails here fails again in a call, which reports it.
+    # Warming up only saves time. What fails here fails again in a call, which reports it.
     with contextlib.suppress(Exception):
         for _ in _steps():
             if calling.poll(0):

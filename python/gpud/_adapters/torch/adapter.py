@@ -1,28 +1,31 @@
-"""PyTorch: forking safely, and telling an error from a ruined context."""
+"""Implements torch's `Adapter`, including the checks for unsafe forks and fatal CUDA errors."""
 
 from __future__ import annotations
 
 import contextlib
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from gpud._adapters import Adapter, torch_settings, torch_tensors
-
-if TYPE_CHECKING:
-    from gpud._wire.pickling import Pickler
+from gpud._adapters import Adapter
+from gpud._adapters.protocols import Generator, Pickler
+from gpud._adapters.torch import assignment, devices, hidden, marks, settings, tensors
+from gpud._system import memory
 
 _FROM_CUDA = re.compile(
     r"cuda|cublas|cudnn|cusolver|cusparse|cufft|nccl|device-side", re.IGNORECASE
 )
+#: How many of a large tensor's elements a checksum reads, roughly.
+_SAMPLED = 4096
 
 
 def _version(tensor: torch.Tensor) -> object:
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch._C.DisableTorchFunction():
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference():
             return id(tensor)
-        return id(tensor), tensor._version
+        return id(tensor), tensor._version, marks.gpu_of(tensor)
 
 
 class Torch(Adapter):
@@ -34,23 +37,31 @@ class Torch(Adapter):
         return issubclass(cls, torch.dtype | torch.device | torch.layout | torch.memory_format)
 
     def reduce(self, obj: Any, pickler: Pickler) -> Any:
-        if (
-            isinstance(obj, torch.Generator)
-            and obj.device.type != "cpu"
-            and not pickler.keep_devices
-        ):
-            raise TypeError(
-                "a generator on a GPU would create a context here; send its get_state()"
-            )
-        return torch_tensors.reduce(obj, pickler)
+        if isinstance(obj, torch.device | torch._C.Generator | torch.nn.RNNBase):
+            return devices.reduce(obj, pickler)
+        return tensors.reduce(obj, pickler)
 
     def fingerprint(self, obj: Any, modes: bool) -> tuple[object, bool] | None:
+        # Neither is exact: a write through `.data` or numpy does not count as a new version.
         if isinstance(obj, torch.Tensor):
-            return _version(obj), True
+            return _version(obj), False
         if isinstance(obj, torch.nn.Module):
             weights = [(_version(each), modes and each.requires_grad) for each in obj.parameters()]
-            return weights + [each.training for each in obj.modules() if modes], True
+            buffers = [_version(each) for each in obj.buffers() if modes]
+            return (weights, buffers, [each.training for each in obj.modules() if modes]), False
         return (obj, True) if isinstance(obj, torch.dtype | torch.device) else None
+
+    def sample(self, obj: Any) -> tuple[object, ...] | None:
+        """Versions show most changes, and a write through `.data` is nearly always to all of it."""
+        if not isinstance(obj, torch.Tensor) or not tensors.is_dense(obj):
+            return None
+        with torch._C.DisableTorchFunction():
+            span = obj.detach().as_strided([tensors.extent(obj)], [1])
+            values = (
+                span[:: len(span) // _SAMPLED | 1].resolve_conj().resolve_neg().cpu().contiguous()
+            )
+            raw = bytes(memory.view(values.data_ptr(), values.nbytes, values))
+            return _version(obj), tuple(obj.shape), str(obj.dtype), raw
 
     def snapshot(self, obj: Any) -> object:
         return _version(obj) if isinstance(obj, torch.Tensor) else None
@@ -62,21 +73,29 @@ class Torch(Adapter):
         with torch.no_grad():
             target.copy_(source)
 
+    def setters(self, value: Any) -> tuple[Callable[..., None], Callable[..., None]]:
+        if isinstance(value, torch.Tensor):
+            return assignment.set_attribute, assignment.set_item
+        return super().setters(value)
+
     def settings(self) -> dict[str, Any]:
-        return torch_settings.read()
+        return settings.read()
 
     def apply_settings(self, changed: dict[str, Any]) -> None:
-        torch_settings.apply(changed)
+        settings.apply(changed)
 
-    def generator(self) -> torch_settings.Generator:
-        return torch_settings.GENERATOR
+    def generator(self) -> Generator:
+        return settings.GENERATOR
+
+    def hide_gpus(self) -> None:
+        hidden.install()
 
     def holds_a_context(self) -> bool:
         return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call,unused-ignore]
 
     def preload(self) -> None:
         # The first optimiser imports the compiler's front end, which takes as long as torch itself.
-        # Stepping one here would find the rest, but would also ask about CUDA.
+        # Stepping an optimiser here would find its other imports, but would also query CUDA.
         for module in ("torch._dynamo", "torch.profiler._cupti_monitor"):
             with contextlib.suppress(ImportError):
                 __import__(module)

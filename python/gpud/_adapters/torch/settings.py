@@ -1,4 +1,4 @@
-"""torch's global settings and random generators, as they follow a caller into its worker."""
+"""Reads and applies torch's global settings and random states, for a worker to match its caller."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from typing import Any
 
 import torch
 
-from gpud._wire import memory
+from gpud._adapters.torch import version
+from gpud._system import memory
 
 _torch: Any = torch
 _C: Any = torch._C
 _cuda: Any = torch.cuda
-_is_any_autocast_enabled = getattr(_C, "_is_any_autocast_enabled", lambda: True)
 
 
 def _precision() -> Any:
     try:
         return torch.get_float32_matmul_precision(), _C._get_cudnn_allow_tf32()
     except RuntimeError:
-        # torch refuses its older questions once the newer `fp32_precision` settings are in use.
+        # torch's older getters raise once the newer `fp32_precision` settings are in use.
         return {where: _C._get_fp32_precision_getter(*where) for where in _PRECISIONS}
 
 
@@ -46,8 +46,11 @@ def _determinism() -> tuple[bool, bool]:
 
 def _autocast() -> Any:
     # Asking about a device by name costs as much as all other settings together.
-    if not _is_any_autocast_enabled():
+    if not _C._is_any_autocast_enabled():
         return []
+    if version.RELEASE < (2, 4):
+        on_cpu = [("cpu", _C.get_autocast_cpu_dtype())] * _C.is_autocast_cpu_enabled()
+        return on_cpu + [("cuda", _C.get_autocast_gpu_dtype())] * _C.is_autocast_enabled()
     on = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
     return [(kind, torch.get_autocast_dtype(kind)) for kind in on]
 
@@ -86,8 +89,10 @@ _read: tuple[list[Any], dict[str, Any]] = ([], {})
 
 
 def read() -> dict[str, Any]:
-    """The same object for as long as nothing changes, which spares the caller a comparison."""
+    """The settings, as the same object while nothing changes, so the caller need not compare."""
     global _read
+    if not _read[0]:
+        version.require()
     now, (before, settings) = [get() for get in _GETTERS], _read
     if now != before:
         settings = dict(zip(_SETTINGS, now, strict=False), blocks=tuple(now[len(_SETTINGS) :]))
@@ -106,17 +111,17 @@ def apply(changed: dict[str, Any]) -> None:
             _blocks.enter_context(torch.inference_mode())
         _blocks.enter_context(torch.set_grad_enabled(grad))
         for kind, dtype in autocast:
-            # Its cache of cast weights would outlast the caller's block, and miss their updates.
+            # autocast's cache would outlast the caller's block, and miss updates to the weights.
             _blocks.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
 
 
-#: What `get_state` returns, and the same as `at::CPUGeneratorImpl` holds it.
+#: The layout of a generator's state in `get_state`'s result, and in `at::CPUGeneratorImpl`.
 _STATE = struct.Struct("@QiiQ624Qdddi4xf?3x")
 _ENGINE = struct.Struct("@Qi?I624I4xf?d?")
 
 
 class Generator:
-    """The CPU's generator and the first GPU's. A process without CUDA only passes the GPU's on."""
+    """The CPU's and the first GPU's generators. Without CUDA, the GPU's state is only stored."""
 
     module = "torch"
 
@@ -151,7 +156,7 @@ class Generator:
         self._gpu = gpu
 
     def _apply_gpu_state(self) -> None:
-        """As CUDA is initialised."""
+        """Sets the GPU's state. torch calls this when it initialises CUDA."""
         if isinstance(self._gpu, bytes):
             _cuda.default_generators[0].set_state(state_tensor(self._gpu))
 
@@ -174,11 +179,11 @@ class Generator:
 
 
 def _find_engine() -> memoryview | None:
-    """The default generator's state where it lies, which is far cheaper to read than `get_state`.
+    """A live view of the default generator's state, far cheaper to read than `get_state`.
 
     None unless a spare generator proves that this torch lays it out as expected.
     """
-    # Distinct values in all that `set_state` keeps, the two cached normal numbers included.
+    # Give each field that `set_state` keeps a distinct value, the two cached normal numbers too.
     seed, words = 0x1122334455667788, range(1000, 1624)
     spare, shared = _torch.Generator(), _torch.default_generator
     try:

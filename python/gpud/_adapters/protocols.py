@@ -1,0 +1,71 @@
+"""Defines the interfaces between adapters and the code that pickles and loads values."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from gpud._system.datagrams import Fd
+
+
+class Pickler(Protocol):
+    #: Whether the receiver is a worker, which may take values that would make a CUDA context.
+    keep_devices: bool
+    #: Set for a snapshot, which keeps what a copy loses: views, hooks and whole storages.
+    snapshot: Snapshot | None
+    #: How to send an object that stays in the client, if the value is a call.
+    lend: Callable[[object], Any] | None
+    #: The adapter's own notes, such as which tensors share memory.
+    scratch: dict[object, Any]
+    #: Checks `scratch` once the value is pickled. If it returns True, the value is pickled again.
+    needs_second_pass: Callable[[dict[object, Any]], bool] | None
+
+
+class Snapshot(Protocol):
+    #: Tensors whose autograd graphs are left behind.
+    tensors_with_graphs: list[Any]
+
+    def store(self, storage: Any, stays_on_host: bool = False) -> object:
+        """An object to pickle in place of this storage, whose bytes are written separately."""
+
+
+class Receiver(Protocol):
+    """Resolves the references in a value that is being loaded."""
+
+    #: How many GPUs this process has as a worker. None in a client.
+    gpus: int | None
+
+    def open_handle(self, handle_id: str) -> Fd: ...
+
+    def resolve(self, *reference: Any) -> object: ...
+
+    def note_handle(self, value: object) -> None: ...
+
+
+class _Loading(threading.local):
+    receiver: Receiver | None = None
+
+
+loading = _Loading()
+
+
+def gpus_of_receiver() -> int | None:
+    return None if loading.receiver is None else loading.receiver.gpus
+
+
+class Generator(Protocol):
+    #: The module that must have been imported for this generator to exist.
+    module: str
+
+    def mark(self) -> object:
+        """A value that changes with the state. It is read twice a call, so it must be cheap."""
+
+    def get(self) -> Any:
+        """The state, in built-in types only."""
+
+    def set(self, state: Any) -> None: ...
+
+    def seed(self, seed: int) -> None: ...
+
+    def draw(self) -> int: ...

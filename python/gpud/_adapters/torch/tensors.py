@@ -1,0 +1,247 @@
+"""Pickles tensors as buffers, for another process or for a snapshot.
+
+torch's own pickling sends a slice's whole storage, copies it twice, drops `.grad`, and puts the
+tensor back on its GPU in the receiver, which gives the notebook a CUDA context. Here a worker puts
+it on a GPU of its own, and a client keeps it on the host with a mark.
+
+Another process gets a detached copy of the bytes that the tensor covers. A snapshot keeps whole
+storages, hooks, and whether the tensor had a graph.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import pickle
+from typing import Any, cast
+
+import torch
+
+from gpud._adapters import Recipe, same
+from gpud._adapters.protocols import Pickler, Snapshot, gpus_of_receiver
+from gpud._adapters.torch import graphs, marks, mixing
+from gpud._system import memory
+
+# torch's stubs leave most of its low-level constructors untyped, and differ between releases.
+_torch: Any = torch
+
+#: A strided view is sent with its gaps, unless it is mostly gaps and spans more bytes than this.
+_SMALL_BYTES = 64 << 10
+#: Keys in the pickler's scratch: the stretches sent of each storage, and those to send whole.
+_STRETCHES, _SHARED = "stretches", "shared"
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_GENERATOR_STATE = tuple(torch.default_generator.get_state().shape)
+
+#: Until a model has been fetched, a marked weight here is one that the user's own code has moved.
+_has_fetched_weights = False
+
+
+def reduce(obj: Any, pickler: Pickler) -> Any:
+    snapshot = pickler.snapshot
+    if isinstance(obj, torch.TypedStorage):
+        return _typed_storage, (obj._untyped_storage, obj.dtype)
+    if isinstance(obj, torch.UntypedStorage) and obj.device.type != "meta":
+        if snapshot:
+            return same, (snapshot.store(obj),)
+        return _span(obj, 0, obj.nbytes(), None, pickler)[1].reduced
+    if not isinstance(obj, torch.Tensor):
+        return NotImplemented
+    wraps, is_lazy = marks.wraps(obj), _torch.nn.parameter.is_lazy(obj)
+    if snapshot and is_lazy:
+        return type(obj), (obj.requires_grad, obj.device, obj.dtype)
+    if snapshot and wraps:
+        # A wrapper rebuilds itself, and the tensors inside it pass through `reduce` in turn.
+        return cast(Any, obj).__reduce_ex__(2)
+    if snapshot and (gpu := marks.gpu_of(obj)):
+        # This worker is itself a client, and got the tensor from one of its own learners.
+        return marks.mark, (marks.plain(obj), gpu)
+    # Any subclass that does not wrap other tensors is read as a plain tensor.
+    with contextlib.nullcontext() if wraps else _torch._C.DisableTorchFunction():
+        # In a snapshot, the storage knows its device.
+        gpu = None if snapshot else str(obj.device) if obj.is_cuda else marks.gpu_of(obj)
+        if is_lazy:
+            arguments = type(obj), obj.requires_grad, obj.dtype, gpu
+            return (_lazy, arguments) if gpu else NotImplemented
+        try:
+            is_leaf, requires_grad = obj.is_leaf, obj.requires_grad
+            grad = obj.grad if is_leaf or obj.retains_grad else None
+        except RuntimeError:  # a view that autograd has given up on, since its base has changed
+            is_leaf, requires_grad, grad = True, False, None
+        cls = None if wraps else marks.plain_class(obj)
+        if snapshot and not is_leaf:
+            made = _without_graph(obj, snapshot, pickler)
+        else:
+            made = _tensor, (_body(obj, gpu, pickler), cls, requires_grad and is_leaf, gpu)
+        state = None if wraps else marks.plain_state(obj)
+        names = _HOOKS if snapshot and is_leaf else ()
+        hooks = {name: table for name in names if (table := getattr(obj, name, None)) is not None}
+    extras = (state, grad, hooks) if state or hooks or grad is not None else None
+    return *made, extras, None, None, _fill
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    if marks.wraps(tensor) or _torch.nn.parameter.is_lazy(tensor):
+        return False
+    special = tensor.is_quantized or tensor.is_nested or tensor.is_meta
+    return tensor.layout == torch.strided and not special
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+
+
+def _without_graph(tensor: Any, snapshot: Snapshot, pickler: Pickler) -> Any:
+    base = tensor._base
+    if base is not None and base.is_leaf and base.dtype == tensor.dtype and is_dense(tensor):
+        return graphs.view_of, (base, type(tensor), *_geometry(tensor))
+    snapshot.tensors_with_graphs.append(tensor)
+    return graphs.result_of, (_body(tensor, None, pickler), type(tensor))
+
+
+def _body(tensor: torch.Tensor, gpu: str | None, pickler: Pickler) -> Recipe:
+    """An object that pickles as the tensor's values."""
+    body = _values(tensor.detach().resolve_conj().resolve_neg(), gpu, pickler)
+    is_from_a_worker = not pickler.keep_devices if tensor.is_cuda else _has_fetched_weights
+    is_weight = gpu and is_from_a_worker and isinstance(tensor, torch.nn.Parameter)
+    return Recipe(_weight, (body, gpu)) if is_weight else body
+
+
+def _values(data: torch.Tensor, gpu: str | None, pickler: Pickler) -> Recipe:
+    if not (pickler.snapshot or data.is_cpu or data.is_meta or (data.is_cuda and is_dense(data))):
+        kind, device, data = type(data).__name__, data.device, data.cpu()
+        if not data.is_cpu:
+            raise TypeError(f"a {kind} on {device} cannot be moved to the CPU")
+    if data.is_mkldnn:
+        return Recipe(_to_mkldnn, (data.to_dense(),))
+    if not is_dense(data):
+        # The tensors and storages inside come back through `reduce`.
+        return Recipe(*cast(Any, data).__reduce_ex__(2))
+    if pickler.snapshot:
+        # A generator takes its state only from the host.
+        is_state = data.dtype == torch.uint8 and data.shape == _GENERATOR_STATE
+        storage = pickler.snapshot.store(data.untyped_storage(), stays_on_host=is_state)
+        return Recipe(_view, (storage, data.dtype, *_geometry(data)))
+    item = data.element_size()
+    if extent(data) * item > max(2 * data.numel() * item, _SMALL_BYTES):
+        data = data.to("cpu", copy=True)
+    start = int(data.storage_offset()) * item if data.numel() else 0
+    first, span = _span(data.untyped_storage(), start, start + extent(data) * item, gpu, pickler)
+    return Recipe(
+        _view, (span, data.dtype, (start - first) // item, tuple(data.shape), data.stride())
+    )
+
+
+def extent(data: torch.Tensor) -> int:
+    """How many elements lie from a view's first to its last."""
+    steps = zip(data.shape, data.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if data.numel() else 0
+
+
+def _span(
+    storage: Any, start: int, end: int, gpu: str | None, pickler: Pickler
+) -> tuple[int, Recipe]:
+    """A stretch of the storage that covers these bytes, and where it starts."""
+    seen = pickler.scratch.setdefault(_STRETCHES, {}).setdefault(storage._cdata, set())
+    is_shared = storage._cdata in pickler.scratch.get(_SHARED, ())
+    if is_shared or storage.nbytes() <= 4096 or (end - start) * 10 >= storage.nbytes() * 9:
+        start, end = 0, storage.nbytes()
+    seen.add((start, end))
+    if len(seen) > 1:
+        pickler.needs_second_pass = _find_overlaps
+    # Align the start, so that the offset is a whole number of elements of any type.
+    start -= start % 64
+    key = (storage._cdata, start, end, gpu)
+    if key not in pickler.scratch:
+        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        stretch = whole[start:end].cpu()
+        # Keep the storage alive too, or another could reuse its address and so match the key.
+        buffer = memory.view(stretch.data_ptr(), end - start, (stretch, storage))
+        pickler.scratch[key] = Recipe(_storage, (pickle.PickleBuffer(buffer), gpu))
+    return start, pickler.scratch[key]
+
+
+def _find_overlaps(scratch: dict[object, Any]) -> bool:
+    """Notes the storages whose views overlap. They go whole, so the views still share memory."""
+    scratch[_SHARED] = {
+        storage
+        for storage, stretches in scratch[_STRETCHES].items()
+        if any(later[0] < earlier[1] for earlier, later in itertools.pairwise(sorted(stretches)))
+    }
+    return bool(scratch[_SHARED])
+
+
+def own_device(gpu: str | None) -> str | None:
+    """This worker's device for a value from `gpu`. None in a client, or without a GPU."""
+    if not (gpu and (count := gpus_of_receiver()) and torch.cuda.is_available()):
+        return None
+    kind, _, index = gpu.partition(":")
+    return f"{kind}:{int(index) % count}" if index else kind
+
+
+def _storage(buffer: bytearray | memoryview, gpu: str | None = None) -> Any:
+    device = own_device(gpu)
+    if not buffer:
+        return _torch.UntypedStorage(0, device=device or "cpu")
+    raw = torch.frombuffer(buffer, dtype=torch.uint8)
+    if device:
+        # The storage moves, and not each tensor, so that tied weights and views stay so.
+        return raw.to(device).untyped_storage()
+    # A copy in torch's own memory is aligned, and can be resized like any tensor.
+    return (raw.clone() if isinstance(buffer, bytearray) else raw).untyped_storage()
+
+
+def _typed_storage(storage: Any, dtype: torch.dtype) -> Any:
+    return _torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _view(storage: Any, dtype: torch.dtype, offset: int, shape: Any, stride: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
+
+
+def _to_mkldnn(dense: torch.Tensor) -> torch.Tensor:
+    return dense.to_mkldnn()
+
+
+def _weight(data: Any, gpu: str) -> Any:
+    """Notes that a weight has arrived from a model that was shared or fetched from a GPU."""
+    global _has_fetched_weights
+    if gpus_of_receiver() is None:
+        _has_fetched_weights = True
+    elif own_device(gpu):
+        mixing.turn_on()
+    return data
+
+
+def _tensor(data: Any, cls: type | None, requires_grad: bool, gpu: str | None = None) -> Any:
+    if data.layout not in (torch.strided, torch.jagged):
+        # torch keeps every sparse tensor that it rebuilds, until this is called.
+        _torch._utils._validate_loaded_sparse_tensors()
+    if device := own_device(gpu):
+        data = data.to(device)
+    if cls is None or cls is torch.Tensor:
+        return _marked(data.requires_grad_() if requires_grad else data, gpu)
+    return _marked(_torch.Tensor._make_subclass(cls, data, requires_grad), gpu)
+
+
+def _lazy(cls: type, requires_grad: bool, dtype: torch.dtype, gpu: str) -> Any:
+    return _marked(cls(requires_grad, own_device(gpu) or "cpu", dtype), gpu)
+
+
+def _marked(tensor: Any, gpu: str | None) -> Any:
+    is_client = gpu and gpus_of_receiver() is None
+    return marks.mark(tensor, gpu) if is_client else tensor
+
+
+def _fill(tensor: Any, extras: tuple[Any, ...]) -> None:
+    # Shared values of format 1 may have no entry for hooks.
+    state, grad, *hooks = extras
+    for name, table in dict(*hooks).items():
+        setattr(tensor, name, table)
+    if state and type(tensor).__setstate__ is not torch.Tensor.__setstate__:
+        tensor.__setstate__(state)
+    elif state:
+        _torch._utils._set_obj_state(tensor, state)
+    if grad is not None:
+        # A gradient that was made on the host has no mark, so move it to its tensor's device.
+        with _torch._C.DisableTorchFunction():
+            tensor.grad = grad.to(tensor.device)

@@ -1,0 +1,1 @@
+"""Adds gpud's magics to a notebook's kernel."""

@@ -1,0 +1,1 @@
+"""Turns values into bytes and back: data, functions, classes and exceptions."""

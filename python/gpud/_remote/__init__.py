@@ -1,0 +1,1 @@
+"""Lets one process use objects that stay in another, through proxies."""

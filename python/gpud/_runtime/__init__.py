@@ -1,0 +1,1 @@
+"""Supports calls inside a worker: callers, their changes, output, interrupts and cells."""

@@ -1,0 +1,70 @@
+"""Runs the jobs "park" and "restore", which the daemon gives a worker."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from gpud._runtime import streams
+from gpud._runtime.caller import Caller
+from gpud._snapshot import snapshot
+from gpud._system.datagrams import Fd
+from gpud._system.errors import DaemonError, HostMemoryError, without_hint
+from gpud._system.out_of_memory import is_out_of_memory
+from gpud._wire import faults
+from gpud._wire.job import Job
+
+
+def park(
+    job: Job,
+    callers: Sequence[Caller],
+    idle_for: float,
+    is_wanted: Callable[[], bool],
+) -> bool:
+    """Sends the daemon a snapshot, and waits for its decision. False if none was sent."""
+    idle_seconds = job.request.get("idle_seconds")
+
+    def check() -> None:
+        job.check()
+        if idle_seconds is not None and (idle_for < idle_seconds or is_wanted()):
+            raise DaemonError("the learner is in use", reason="in use")
+
+    def work() -> tuple[None, Fd]:
+        check()
+        present = [caller for caller in callers if caller.may_return()]
+        memfd = snapshot.take(present, bool(job.request.get("lossless")), check)
+        streams.settle()
+        check()
+        return None, memfd
+
+    if is_taken := job.run(work, partial(_fault, "make the snapshot", "the learner is as it was")):
+        job.wait()
+    return is_taken
+
+
+def restore(job: Job) -> list[Caller]:
+    """Restores the learner and returns its clients. After a failure the daemon ends this worker."""
+    callers: list[Caller] = []
+
+    def work() -> tuple[None, None]:
+        callers.extend(snapshot.restore(job.files.pop("snapshot").fd, job.check))
+        gc.collect()
+        return None, None
+
+    job.run(work, partial(_fault, "restore the learner", "it is still parked, and nothing is lost"))
+    return [caller for caller in callers if caller.may_return()]
+
+
+def _fault(task: str, outcome: str, error: BaseException) -> faults.Fault:
+    if isinstance(error, HostMemoryError):
+        message = f"cannot {task}: {without_hint(error)}"
+        error = DaemonError(message, f"{outcome}; free some host memory", "host memory")
+    elif not isinstance(error, DaemonError):
+        is_short = is_out_of_memory(error)
+        error = DaemonError(
+            f"cannot {task}: {faults.explain(error)}",
+            f"{outcome}; {'free some memory' if is_short else 'put that right'}, and try again",
+            "out of memory" if is_short else None,
+        )
+    return faults.describe(error)

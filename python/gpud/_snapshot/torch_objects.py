@@ -1,0 +1,190 @@
+"""Saves torch's global state, and the objects whose own pickling leaves something out."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from gpud._adapters.torch import mixing, tensors
+from gpud._adapters.torch.settings import state_bytes, state_tensor
+from gpud._snapshot import placement, storages, streams
+from gpud._system import grant
+
+if TYPE_CHECKING:
+    from gpud._snapshot.pickler import SnapshotPickler
+
+_torch: Any = torch
+_Handle: Any = torch.utils.hooks.RemovableHandle
+#: The modules that keep the hooks for every model and every optimiser.
+_HOOK_HOMES = ("torch.nn.modules.module", "torch.optim.optimizer")
+_HISTORY = ("lrs", "iters", "losses", "values")
+_LOADERS_DATA = ("dataset", "sampler", "batch_sampler")
+#: A search for a data set's tensors does not go through these.
+_NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.optim.Optimizer)
+
+#: Devices that came back without a GPU, by id, with the place that each stood for.
+_before: dict[int, tuple[torch.device, str]] = {}
+#: While restoring: the generators so far, and the loaders whose processes were running.
+_generators: list[torch.Generator] = []
+_loaders: list[Any] = []
+
+
+def reduce(obj: Any, pickler: SnapshotPickler) -> Any:
+    cls = type(obj)
+    if cls is torch.device:
+        return _device, (_before[id(obj)][1] if id(obj) in _before else placement.of(str(obj)),)
+    if issubclass(cls, (torch.Stream, *streams.EVENTS)):
+        return streams.reduce(obj, pickler)
+    if cls is torch.Generator:
+        place = placement.HOST if obj.device.type == "cpu" else str(obj.device)
+        return _generator, (place, obj.initial_seed(), state_bytes(obj.get_state()))
+    if issubclass(cls, torch.utils.data.Dataset | torch.utils.data.Sampler):
+        _keep_on_host(obj, pickler)
+    if issubclass(cls, torch.optim.Optimizer):
+        return _reduce_optimizer(obj, pickler)
+    if issubclass(cls, torch.nn.Module) and _pickles_badly(obj):
+        return object.__new__, (cls,), vars(obj), None, None, _set_attributes
+    if issubclass(cls, _of_fastai("learner", "Recorder")):
+        # Its own pickling is for export, and drops the history of losses.
+        history = {name: each for name, each in vars(obj).items() if name in _HISTORY}
+        return object.__new__, (cls,), obj.__getstate__() | history
+    if issubclass(cls, (torch.utils.data.DataLoader, _of_fastai("data.load", "DataLoader"))):
+        # A loader's data set and samplers need not be of torch's classes, so search them here.
+        _keep_on_host([vars(obj).get(name) for name in _LOADERS_DATA], pickler)
+        if vars(obj).get("_iterator") is not None:
+            return _loader, (cls,), vars(obj) | {"_iterator": None}, None, None, _set_attributes
+    return NotImplemented
+
+
+def _of_fastai(module: str, name: str) -> Any:
+    """The class, or what matches no class if fastai has not been imported."""
+    return getattr(sys.modules.get(f"fastai.{module}"), name, ())
+
+
+def _pickles_badly(module: Any) -> bool:
+    """Whether the module's own pickling fails (parametrised) or drops its trainer (Lightning)."""
+    home = str(getattr(getattr(type(module), "__getstate__", None), "__module__", ""))
+    return home.startswith(("torch.nn.utils.parametrize", "lightning.", "pytorch_lightning."))
+
+
+def _reduce_optimizer(obj: Any, pickler: SnapshotPickler) -> Any:
+    state = vars(obj)
+    for group in state.get("param_groups", ()):
+        if not (group.get("fused") or group.get("capturable")):
+            counters = [
+                state.get("state", {}).get(each, {}).get("step") for each in group["params"]
+            ]
+            _keep_on_host(counters, pickler)
+    # torch's own way drops hooks, a scheduler's wrapper of `step`, and a subclass's attributes.
+    if type(obj).__getstate__ is not _torch.optim.Optimizer.__getstate__:
+        return NotImplemented
+    return _optimizer, (type(obj),), state, None, None, _set_attributes
+
+
+def _keep_on_host(value: object, pickler: SnapshotPickler) -> None:
+    """In a learner on `cpu`, keeps the tensors in `value` on the host after a move to a GPU."""
+    pending = [] if grant.gpus() else [value]
+    while pending:
+        each: Any = pending.pop()
+        if issubclass(type(each), torch.Tensor):
+            with _torch._C.DisableTorchFunctionSubclass():
+                if tensors.is_dense(each) and not each.requires_grad:
+                    pickler.on_host.add(storages.key(each.untyped_storage()))
+        elif gc.is_tracked(each) and id(each) not in pickler.searched:
+            pickler.searched[id(each)] = each
+            if _may_be_data(each):
+                pending += gc.get_referents(each)
+
+
+def _may_be_data(obj: Any) -> bool:
+    if issubclass(type(obj), torch.nn.Module):
+        # A module without parameters is taken for a transform, and any other for a model.
+        return next(torch.nn.Module.parameters(obj), None) is None
+    return not issubclass(type(obj), _NOT_DATA)
+
+
+def _set_attributes(obj: object, state: dict[str, Any]) -> None:
+    vars(obj).update(state)
+
+
+def _device(place: str) -> torch.device:
+    device = torch.device(placement.device_for(place))
+    if not grant.gpus() and place != placement.FOLLOWS:
+        _before[id(device)] = (device, place)
+    return device
+
+
+def _generator(place: str, seed: int, state: bytes) -> torch.Generator:
+    generator = torch.Generator(storages.device_for(place)).manual_seed(seed)
+    # A GPU's state means nothing to the CPU's algorithm.
+    if place == placement.HOST or generator.device.type != "cpu":
+        generator.set_state(state_tensor(state))
+    _generators.append(generator)
+    return generator
+
+
+def _optimizer(cls: Any) -> object:
+    optimizer = object.__new__(cls)
+    # This makes `step` call hooks. The constructor, which is skipped, does it to the class.
+    optimizer._patch_step_function()
+    return optimizer
+
+
+def _loader(cls: Any) -> object:
+    _loaders.append(object.__new__(cls))
+    return _loaders[-1]
+
+
+def read_state() -> dict[str, Any]:
+    cuda = _torch.cuda
+    has_cuda = cuda.is_initialized()
+    return {
+        "next_hook": _Handle.next_id,
+        "hooks": [
+            (home, name, value)
+            for home in _HOOK_HOMES
+            for name, value in vars(sys.modules[home]).items()
+            if name.startswith("_global_") and "hook" in name and value
+        ],
+        "generators": list(map(state_bytes, cuda.get_rng_state_all())) if has_cuda else [],
+        "current": cuda.current_device() if has_cuda else 0,
+        "mixes": mixing.is_on,
+        "stream": cuda.current_stream() if has_cuda and _is_on_a_side_stream() else None,
+    }
+
+
+def _is_on_a_side_stream() -> bool:
+    cuda = _torch.cuda
+    # Asking about streams would make a context.
+    is_used = _torch._C._cuda_hasPrimaryContext(cuda.current_device())
+    return bool(is_used and cuda.current_stream() != cuda.default_stream())
+
+
+def adopt_state(state: dict[str, Any]) -> None:
+    # A new hook would otherwise take the number, and the place, of one that was restored.
+    _Handle.next_id = max(_Handle.next_id, state["next_hook"])
+    for home, name, value in state["hooks"]:
+        setattr(sys.modules[home], name, value)
+    # A learner that has moved from `cpu` to a GPU still gets host tensors from its callers.
+    if state.get("mixes") or (not state["generators"] and _torch.cuda.is_initialized()):
+        mixing.turn_on()
+    count = len(grant.gpus())
+    # Skip the first GPU's generator, which is restored with the CPU's.
+    for index, saved in list(enumerate(state["generators"]))[1:count]:
+        torch.cuda.set_rng_state(state_tensor(saved), index)
+    if 0 < state["current"] < count:
+        torch.cuda.set_device(state["current"])
+    if count and state.get("stream") is not None:
+        torch.cuda.set_stream(state["stream"])
+    # Starting a loader's processes draws a seed, which its next epoch would not have done.
+    states = [(each, each.get_state()) for each in _generators]
+    while _loaders:
+        loader = _loaders.pop()
+        loader._iterator = loader._get_iterator()
+    for generator, saved in states:
+        generator.set_state(saved)
+    _generators.clear()

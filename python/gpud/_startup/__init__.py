@@ -1,0 +1,1 @@
+"""Holds only `sitecustomize`, since this folder is on the PYTHONPATH of a learner's children."""

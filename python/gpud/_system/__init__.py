@@ -1,0 +1,1 @@
+"""Provides the basics: descriptors, host memory, the GPU grant, errors and receipts."""

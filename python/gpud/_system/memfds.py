@@ -1,0 +1,72 @@
+"""Makes, fills and seals memfds.
+
+conda's Pythons are built against an old C library, so their `os` and `fcntl` lack all of this.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from gpud._system import filling, memory
+from gpud._system.datagrams import Fd
+
+Bytes: TypeAlias = bytes | bytearray | memoryview
+
+_CLOEXEC, _ALLOW_SEALING = 1, 2
+_ADD_SEALS = 1033
+#: Against further seals, shrinking, growing and writing.
+_EVERY_SEAL = 0b1111
+
+
+def _create(name: str) -> Fd:
+    flags = _CLOEXEC | _ALLOW_SEALING
+    if hasattr(os, "memfd_create"):
+        return Fd(os.memfd_create(name, flags))
+    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), flags)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return Fd(fd)
+
+
+def write(
+    parts: Iterable[Bytes],
+    nbytes: int | None = None,
+    name: str = "gpud",
+    check: Callable[[], None] = lambda: None,
+    copy: Callable[[Fd, memoryview, int], None] = filling.write_at,
+) -> Fd:
+    """A sealed memfd of these parts. Unlike /dev/shm, it has no size limit and no name to remove.
+
+    `nbytes` is their total, if that is known. `check` may raise between parts.
+    """
+    memory.require(nbytes or 0)
+    memfd, at = _create(name), 0
+    try:
+        for part in parts:
+            check()
+            if nbytes is None:
+                memory.require(len(part))
+            copy(memfd, memoryview(part), at)
+            at += len(part)
+        fcntl.fcntl(memfd, _ADD_SEALS, _EVERY_SEAL)
+    except BaseException as error:
+        # A traceback that the user keeps must not keep what was written so far.
+        memfd.close()
+        if isinstance(error, OSError) and error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EFBIG):
+            raise memory.shortage(nbytes or at, str(error.strerror)) from None
+        raise
+    return memfd
+
+
+def write_with_threads(parts: Sequence[Bytes], nbytes: int) -> Fd:
+    try:
+        return write(parts, nbytes, copy=filling.write_with_threads)
+    except OSError as error:
+        # Another thread forked while the memfd was mapped, which forbids the seal.
+        if error.errno != errno.EBUSY:
+            raise
+    return write(parts, nbytes)

@@ -1,0 +1,54 @@
+"""Reads Linux's /proc: sizes, a process's status, and this process's mappings."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+
+def sizes(file: str, *names: str) -> list[int]:
+    """In bytes, from a file of lines such as `VmRSS: 12 kB`. 0 for a name that it lacks."""
+    # The worker reads its status around calls, and `open` would cost as much as the read.
+    fd = os.open(f"/proc/{file}", os.O_RDONLY)
+    try:
+        text = "\n" + os.read(fd, 1 << 14).decode(errors="replace")
+    finally:
+        os.close(fd)
+    # No regular expression, since every new worker would spend a millisecond compiling it.
+    rests = (text.partition(f"\n{name}:")[2] for name in names)
+    return [int(rest.split(maxsplit=1)[0]) << 10 if rest else 0 for rest in rests]
+
+
+class Process(NamedTuple):
+    name: str
+    is_zombie: bool
+    parent: int
+    #: In clock ticks. With the pid, it tells this process from any later one.
+    started: bytes
+
+
+def process(pid: int) -> Process | None:
+    try:
+        head, _, rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
+        fields = rest.split()
+        name = os.fsdecode(head.partition(b"(")[2])
+        return Process(name, fields[0] == b"Z", int(fields[1]), fields[19])
+    except (OSError, IndexError):
+        return None
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    access: bytes
+    is_file: bool
+    name: bytes
+
+
+def mappings() -> Iterator[Mapping]:
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, access, _, _, inode, *name = line.split()
+        start, end = (int(each, 16) for each in span.split(b"-"))
+        yield Mapping(start, end, access, inode != b"0", b" ".join(name))
