@@ -5,15 +5,38 @@ BIN := $(abspath $(VENV))/bin
 # Use the machine's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1
 UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+# The release that tests/compat upgrades from, and where its package and binary are kept.
+RELEASE := b13b1907b533bbd1e823daf0a9fd93470da8ae83
+RELEASED := $(abspath $(or $(CARGO_TARGET_DIR),target))/released/$(RELEASE)
+e2e = $(wildcard $(patsubst %,tests/e2e/*/test_%.py,$(1)))
 
-.PHONY: demo test test-newest-torch test-cluster fuzz bench peers soak lint wheel install develop clean
+.PHONY: demo check test released test-newest-torch test-oldest-torch test-cluster fuzz bench peers soak lint wheel install develop clean
 
+# `make demo SIMULATE=1` trains on simulated GPUs.
 demo: $(VENV)/.demo install
-	$(BIN)/python examples/cross_validation.py
+	$(if $(SIMULATE),$(BIN)/python tests/sim) $(BIN)/python examples/cross_validation.py
 
-test: $(VENV)/.dev install
+# The quick loop: it builds no wheel and starts no daemon.
+check: lint
+	cargo test --locked --workspace --lib --bins
+	PYTHONPATH=$(abspath python) $(BIN)/pytest --quiet tests/unit
+
+test: $(VENV)/.dev $(VENV)/.colab install released
 	cargo test --locked --workspace
-	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses 2 --dist loadfile --ignore tests/gpu
+	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses auto tests/gpu
+
+# A source archive has no history to build it from. The upgrade tests then skip, except in CI.
+released: $(if $(shell git rev-parse --quiet --verify '$(RELEASE)^{commit}' 2>/dev/null),$(RELEASED)/gpud)
+
+# It has a target directory of its own: cargo would take its crates for the present ones.
+$(RELEASED)/gpud:
+	mkdir -p $(@D)/source
+	git archive $(RELEASE) | tar -x -C $(@D)/source
+	cd $(@D)/source && CARGO_INCREMENTAL=0 cargo build --locked --target-dir ../build --bin gpud
+	rm -rf $(@D)/python
+	mv $(@D)/source/python $(@D)/build/debug/gpud $(@D)
+	rm -rf $(@D)/source $(@D)/build
 
 # fastai holds the main environment to an older torch.
 test-newest-torch: wheel
@@ -21,7 +44,16 @@ test-newest-torch: wheel
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)-newest --upgrade \
 		--reinstall-package gpud dist/*.whl torch jax matplotlib psutil pytest pytest-timeout scikit-learn
 	$(VENV)-newest/bin/pytest --timeout 300 \
-		$(patsubst %,tests/e2e/test_%.py,values handles proxies failures workers like_local)
+		$(call e2e,values marks handles proxies failures workers like_local)
+
+# OLDEST_PYTHON may be a version or a path.
+OLDEST_PYTHON ?= 3.10
+test-oldest-torch: wheel
+	$(BIN)/uv venv --quiet --allow-existing --python $(OLDEST_PYTHON) $(VENV)-oldest
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)-oldest \
+		--reinstall-package gpud dist/*.whl --group oldest
+	$(VENV)-oldest/bin/pytest --timeout 300 -k "not fastai" $(call e2e,\
+		values marks handles proxies failures workers like_local training parking memory predict sizing)
 
 # As root. Slurm's part needs slurmctld, slurmd and slurm-client.
 test-cluster: $(VENV)/.dev $(VENV)/.bench install
@@ -67,6 +99,11 @@ $(BIN)/maturin:
 
 $(VENV)/.bench $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/maturin
 	$(UV_INSTALL) --group $*
+	touch $@
+
+$(VENV)/.colab: pyproject.toml | $(BIN)/maturin
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)/colab
+	$(BIN)/uv pip install --quiet --python $(VENV)/colab --group colab
 	touch $@
 
 clean:

@@ -29,14 +29,13 @@ sleep infinity & wait
 
 
 class Machine:
-    def __init__(self, folder, nvml):
+    def __init__(self, folder):
         self.folder, self.home, self.gpus = folder, folder / "home", Gpus(folder / "gpus")
         self.home.mkdir()
         self.env = dict.fromkeys(("HOME", "XDG_RUNTIME_DIR"), str(self.home)) | {
             "PATH": f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin",
             "PYTHONPATH": os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", str(HERE))]),
-            "LD_LIBRARY_PATH": str(nvml),
-            "STANDIN_GPUS": str(self.gpus.folder),
+            **self.gpus.env,
             "GPUD_BINARY": GPUD,
             "OMP_NUM_THREADS": "1",
             "TORCHINDUCTOR_CACHE_DIR": str(folder / "torch"),
@@ -80,10 +79,10 @@ class Machine:
 
 
 @contextlib.contextmanager
-def machine(nvml, setup="", cgroups=()):
+def machine(setup="", cgroups=()):
     """Its cgroup namespace has its roots in `cgroups`."""
     with tempfile.TemporaryDirectory(prefix="node-", dir="/tmp") as folder:
-        node = Machine(Path(folder), nvml)
+        node = Machine(Path(folder))
         joins = "".join(f"echo $$ > {each}/cgroup.procs; " for each in cgroups)
         node.join = ["sh", "-ec", joins + 'exec "$@"', "join"]
         unshare = ["unshare", *SPACES, "--fork", "--kill-child", "--mount-proc"]

@@ -1,4 +1,4 @@
-"""A Slurm cluster of one node with four stand-in GPUs, whose config and state are temporary."""
+"""A Slurm cluster of one node with four simulated GPUs, whose config and state are temporary."""
 
 import contextlib
 import os
@@ -64,7 +64,7 @@ def own_cgroups():
 
 
 @contextlib.contextmanager
-def slurm(nvml, tracking):
+def slurm(tracking):
     """`tracking` is how Slurm knows a job's processes. With `cgroup` it also hides other GPUs."""
     if not shutil.which("slurmd", path="/usr/sbin") or not shutil.which("sbatch"):
         pytest.skip("needs Slurm: apt-get install slurmctld slurmd slurm-client")
@@ -73,7 +73,7 @@ def slurm(nvml, tracking):
     setup = "".join(map(mount.format, CONTROLLERS)) if confines else ""
     with (
         own_cgroups() if confines else contextlib.nullcontext(()) as cgroups,
-        machine(nvml, setup, cgroups) as node,
+        machine(setup, cgroups) as node,
     ):
         folder, node.tracking = node.folder, tracking
         for index in range(4):

@@ -65,9 +65,9 @@ def python_for_nobody():
     pytest.skip("no Python of this version can be run by another user")
 
 
-def test_an_unprivileged_container_trains_on_a_handle_larger_than_its_shared_memory(nvml):
+def test_an_unprivileged_container_trains_on_a_handle_larger_than_its_shared_memory():
     python = python_for_nobody()
-    with machine(nvml, SETUP) as node:
+    with machine(SETUP) as node:
         os.chown(node.folder, NOBODY, NOBODY)
         os.chown(node.home, NOBODY, NOBODY)
         for name in ("XDG_RUNTIME_DIR", "LD_LIBRARY_PATH", "TORCHINDUCTOR_CACHE_DIR"):

@@ -26,7 +26,7 @@ import json, os, pathlib, subprocess, sys, time, gpud, ray, workloads
 ray.init(runtime_env={{"env_vars": {{"GPUD_PRELOAD": ""}}}})
 
 def look():
-    return os.environ["CUDA_VISIBLE_DEVICES"], os.environ["GPUD_SOCKET"]
+    return os.environ["GPUD_GPUS"], os.environ["GPUD_SOCKET"]
 
 def report():
     gpu, socket = gpud.isolated(look)()
@@ -56,9 +56,9 @@ def installed():
 
 
 @pytest.fixture(scope="module")
-def cluster(nvml):
+def cluster():
     """Two nodes on one machine, with GPUs 0 and 1, and 2 and 3."""
-    with machine(nvml) as node:
+    with machine() as node:
         node.env |= SETTINGS | {"RAY_TMPDIR": str(node.folder)}
         for role, gpus in ((HEAD, "0,1"), (["--address=127.0.0.1:6379"], "2,3")):
             shell = {"CUDA_VISIBLE_DEVICES": gpus, "GPUD_SOCKET": str(node.home / "gpud.sock")}
@@ -142,7 +142,7 @@ def test_cancelling_a_ray_task_ends_its_worker(node):
     node.run(*driver(source))
 
 
-def test_ray_inside_slurm_keeps_to_the_jobs_gpus_and_leaves_nothing(nvml):
+def test_ray_inside_slurm_keeps_to_the_jobs_gpus_and_leaves_nothing():
     source = """
     actor = Actor.remote()
     seen = ray.get([actor.report.remote(), ray.remote(report).remote()])
@@ -150,7 +150,7 @@ def test_ray_inside_slurm_keeps_to_the_jobs_gpus_and_leaves_nothing(nvml):
     print("seen", *(f"[{each['gpu']}] {each['socket']}" for each in seen))
     time.sleep(600)
     """
-    with slurm(nvml, "linuxproc") as node:
+    with slurm("linuxproc") as node:
         node.env |= SETTINGS | {"RAY_TMPDIR": str(node.folder)}
         other = node.start("srun", "--gpus=3", "sh", "-c", "echo ready; sleep 600")
         assert other.stdout.readline() == "ready\n"

@@ -15,7 +15,7 @@ def facts():
     return [pathlib.Path("/proc/self/cgroup").read_text(), *map(os.environ.get, names)]
 
 def look():
-    return facts(), os.environ["CUDA_VISIBLE_DEVICES"], os.environ.get("GPUD_SOCKET")
+    return facts(), os.environ["GPUD_GPUS"], os.environ.get("GPUD_SOCKET")
 
 inside, gpu, socket = gpud.isolated(look)()
 assert inside == facts(), (inside, facts())
@@ -39,8 +39,8 @@ print("saved", gpud.share(learner).get())
 
 
 @pytest.fixture(scope="module", params=["cgroup", "linuxproc", "pgid"])
-def cluster(request, nvml):
-    with slurm(nvml, request.param) as node:
+def cluster(request):
+    with slurm(request.param) as node:
         (node.folder / "report.py").write_text(REPORT)
         (node.folder / "hold.py").write_text(HOLD)
         yield node

@@ -1,6 +1,7 @@
 """What users depend on, as facts of one line each. A change breaks them if a fact stops being true.
 
-`python tests/compat/surface.py` adds today's facts to baseline.txt, and never removes one.
+`python tests/compat/surface.py` adds to baseline.txt those of today's facts that the user docs
+show. It never removes one.
 """
 
 import dataclasses
@@ -19,7 +20,9 @@ from google.protobuf import descriptor_pb2
 from gpud._client.binary import find_binary
 
 BASELINE = Path(__file__).with_name("baseline.txt")
-PROTO = Path(__file__).parents[2] / "proto"
+ROOT = Path(__file__).parents[2]
+PROTO = ROOT / "proto"
+DEVELOPER_DOCS = ("architecture.md", "testing.md")
 Field, Parameter = descriptor_pb2.FieldDescriptorProto, inspect.Parameter
 #: The one kind of fact that is not compared as text: a call may come to need fewer parameters.
 NEEDS = " needs only"
@@ -149,6 +152,30 @@ def present():
     return {*proto_facts(schema(PROTO)), *python, *cli_facts()}
 
 
+def user_docs(root=ROOT):
+    pages = [root / "README.md", *sorted(root.glob("docs/**/*.md"))]
+    return "\n".join(page.read_text() for page in pages if page.name not in DEVELOPER_DOCS)
+
+
+def documented(facts, docs):
+    """The facts whose names the docs show as code. Clients are built from all of the proto."""
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", docs))
+    shown = {*re.findall(r"[\w-]+", code), *re.findall(r"\w+", code), *re.findall(r"\w+\(", code)}
+    return {fact for fact in facts if shown.issuperset(_names(fact))}
+
+
+def _names(fact):
+    """What the docs must show of a fact. They may show a field without naming its class."""
+    kind, path, *rest = fact.split()
+    if kind != "python":
+        return [word for word in rest if word != "VALUE"] if kind == "cli" else []
+    name = path.rpartition(".")[2]
+    # Naming a class does not show that users may make one.
+    name = name.removesuffix(")" if name[0].isupper() else "()")
+    detail = re.match(r"(?:is a|takes|has) (\w+)", " ".join(rest))
+    return [name, detail[1]] if detail else [name]
+
+
 def broken(baseline, facts):
     """The facts of the baseline that no longer hold."""
     facts = set(facts)
@@ -161,14 +188,15 @@ def broken(baseline, facts):
     return sorted(fact for fact in set(baseline) - facts if not needs_less(fact))
 
 
-def extend(path, facts):
+def extend(path, facts, docs):
     """Returns what is broken, in which case nothing is written."""
     baseline = set(path.read_text().splitlines() if path.exists() else ())
     if not (lost := broken(baseline, facts)):
-        path.write_text("".join(f"{fact}\n" for fact in sorted(baseline | facts)))
+        baseline |= documented(facts, docs)
+        path.write_text("".join(f"{fact}\n" for fact in sorted(baseline)))
     return lost
 
 
 if __name__ == "__main__":
-    if lost := extend(BASELINE, present()):
+    if lost := extend(BASELINE, present(), user_docs()):
         sys.exit("\n".join(["error: these no longer hold, so nothing was added:", *lost]))

@@ -131,7 +131,39 @@ def test_a_change_to_the_command_line(old, new, culprit):
 
 
 def test_extending_the_baseline_cannot_hide_a_break(tmp_path):
+    def extend(*names):
+        return surface.extend(path, {f"proto {name}" for name in names}, docs="")
+
     path = tmp_path / "baseline.txt"
-    assert surface.extend(path, {"b"}) == surface.extend(path, {"a", "b"}) == []
-    assert surface.extend(path, {"a", "c"}) == ["b"]
-    assert path.read_text() == "a\nb\n"
+    assert extend("b") == extend("a", "b") == []
+    assert extend("a", "c") == ["proto b"]
+    assert path.read_text() == "proto a\nproto b\n"
+
+
+def test_the_baseline_gains_only_what_the_user_docs_show_as_code(tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "README.md").write_text("```sh\ngpud get ID -o FILE\n```\nDo not drain or park.")
+    (tmp_path / "docs/python.md").write_text("`gpud.make(keep=True)` gives a `Pool` with a `pid`.")
+    (tmp_path / "docs/testing.md").write_text("`gpud.Pool(inner=1)`, `gpud drain`, `--output`")
+    shown = {
+        "cli gpud get -o VALUE",
+        "proto gpud.v1.Anything",
+        "python gpud.Info.pid",
+        "python gpud.Pool",
+        "python gpud.make() needs only #0",
+        "python gpud.make() takes #0",
+        "python gpud.make() takes keep=",
+    }
+    hidden = {
+        "cli gpud drain",
+        "cli gpud get --output VALUE",
+        "python gpud.Info",
+        "python gpud.Pool is a Generic",
+        "python gpud.Pool() takes keep=",
+        "python gpud.Pool.inner",
+        "python gpud.make() has inner=1",
+        "python gpud.park",
+    }
+    path = tmp_path / "baseline.txt"
+    assert surface.extend(path, shown | hidden, surface.user_docs(tmp_path)) == []
+    assert set(path.read_text().splitlines()) == shown

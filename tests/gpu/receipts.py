@@ -1,4 +1,4 @@
-"""What a receipt must say on a real GPU."""
+"""What a receipt must say on a GPU."""
 
 
 def check_receipt(receipt):

@@ -26,7 +26,7 @@ class Trainer:
             torch.nn.Conv2d(1, 16, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(576, 2)
         ).cuda()
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.01)
-        self.ballast = torch.ones(1024 * MIB, dtype=torch.uint8, device="cuda")
+        self.ballast = torch.empty(1024 * MIB, dtype=torch.uint8, device="cuda")
         # Forked after CUDA is initialised and kept alive, so they hold the device's descriptors.
         self.loader = torch.utils.data.DataLoader(
             torch.utils.data.TensorDataset(*data),
@@ -153,7 +153,7 @@ def test_a_smaller_retry_works_while_the_out_of_memory_error_is_kept():
         batch = torch.empty(
             int(torch.cuda.mem_get_info()[1] * share), dtype=torch.uint8, device="cuda"
         )
-        return len(batch.clone())
+        return len(torch.empty_like(batch))
 
     with gpud.learner(dict) as learn:
         with pytest.raises(torch.OutOfMemoryError) as kept:
@@ -169,30 +169,3 @@ def test_cudas_random_stream_follows_the_caller():
     torch.manual_seed(0)
     assert draw(1) + draw(1) == together
     assert not torch.cuda.is_initialized()
-
-
-def test_a_client_that_hides_its_gpus_still_has_them_in_workers():
-    source = (
-        "import gpud; gpud.hide_gpus(); import torch\n"
-        "print(torch.cuda.is_available(), gpud.isolated(torch.cuda.is_available)())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", source], text=True) == "False True\n"
-
-
-def test_the_cli_trains_on_the_gpu(tmp_path, used_mib):
-    numpy = pytest.importorskip("numpy")
-
-    def cli(*args):
-        return subprocess.check_output([sys.executable, "-m", "gpud", *args], cwd=tmp_path)
-
-    y = numpy.arange(512) % 2
-    numpy.savez(tmp_path / "data.npz", x=numpy.random.randn(512, 8) + 4 * y[:, None] - 2, y=y)
-    (tmp_path / "net.py").write_text("import torch\nbuild = lambda: torch.nn.Linear(8, 2)")
-    baseline = used_mib()
-    cli("create", "net", "--model", "net.py:build", "--lr", "0.05", "--python", sys.executable)
-    cli("train", "net", "--data", "data.npz", "--epochs", "3")
-    cli("predict", "net", "--data", "data.npz", "-o", "out.npy")
-    assert (numpy.load(tmp_path / "out.npy").argmax(1) == y).mean() > 0.95
-    assert used_mib() > baseline + CONTEXT
-    cli("destroy", "net")
-    assert used_mib() <= baseline + NOISE

@@ -1,8 +1,9 @@
-"""Memory reports, the warning on growth, out-of-memory errors and gpud.predict, on a real GPU."""
+"""Memory reports, the warning on growth, out-of-memory errors and gpud.predict, on CUDA."""
 
 import json
 import subprocess
 import sys
+import time
 
 import cloudpickle
 import gpud
@@ -15,12 +16,12 @@ MIB = 1 << 20
 
 
 def block(mib):
-    return torch.ones(mib * MIB, dtype=torch.uint8, device="cuda")
+    return torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
 
 
 class Trainer:
-    def __init__(self):
-        layers = torch.nn.Linear(1024, 4096), torch.nn.ReLU(), torch.nn.Linear(4096, 1024)
+    def __init__(self, width=4096):
+        layers = torch.nn.Linear(1024, width), torch.nn.ReLU(), torch.nn.Linear(width, 1024)
         self.model = torch.nn.Sequential(*layers).cuda()
         self.optimizer = torch.optim.Adam(self.model.parameters())
         self.history = []
@@ -80,7 +81,7 @@ def test_the_peak_is_the_last_calls_and_torchs_own_is_undisturbed():
         gpud.apply(learn, lambda _: len(block(2048)))
         learn.replace(256)
         learn.replace(256)
-        last = gpud.memory(learn).last_call
+        last = gpud.memory(learn, libraries=False).last_call
         assert last.peak_bytes - last.before_bytes == pytest.approx(256 * MIB, abs=2 * MIB)
         assert last.after_bytes == pytest.approx(last.before_bytes, abs=2 * MIB)
         assert gpud.apply(learn, highest) >= 2048 * MIB
@@ -91,17 +92,22 @@ def test_the_peak_is_the_last_calls_and_torchs_own_is_undisturbed():
 
 def test_watching_and_reporting_do_not_initialise_cuda():
     with gpud.learner(lambda: [torch.ones(5)]) as learn:
-        assert gpud.memory(learn).tensor_bytes == 0
+        assert gpud.memory(learn, libraries=False).tensor_bytes == 0
         assert not gpud.apply(learn, lambda _: torch.cuda.is_initialized())
 
 
 def test_only_a_leak_is_warned_of(capfd):
-    with gpud.learner(Trainer) as learn:
-        for number in range(60):
+    def leak(trainer):
+        trainer.keep(8)
+        # Shorter calls are measured several at a time.
+        time.sleep(0.05)
+
+    with gpud.learner(Trainer, 16) as learn:
+        for number in range(40):
             learn.step(rows=64 * (number + 1))
         assert "grows from call to call" not in capfd.readouterr().err
-        for _ in range(200):
-            learn.keep(8)
+        for _ in range(60):
+            gpud.apply(learn, leak)
     err = capfd.readouterr().err
     assert err.count("GPU memory grows from call to call: `learner.history` gains 8.0 MiB") == 1
 
@@ -118,13 +124,13 @@ def test_an_out_of_memory_error_names_holders_and_neighbours():
         assert "2.0 GiB  <step()>.activations" in str(caught.value)
         assert "1.0 GiB  learner.history" in str(caught.value)
         assert "learner neighbour (Trainer)" in str(caught.value)
-        assert gpud.memory(learn).tensors[0].nbytes == 1024 * MIB
+        assert gpud.memory(learn, libraries=False).tensors[0].nbytes == 1024 * MIB
 
 
 def test_predict_needs_no_more_device_memory_for_more_batches():
     data = torch.randn(64 * 256, 1024)
-    with gpud.learner(Trainer) as learn:
-        expected = gpud.apply(learn, lambda it: it.model(data[:256].cuda()).detach())
+    with gpud.learner(Trainer, 16) as learn:
+        expected = gpud.apply(learn, lambda it, x: it.model(x.cuda()).detach(), data[:256].clone())
         peaks = []
         for batches in (1, 2, 64):
             outputs = gpud.predict(learn, gpud.share(data[: batches * 256]), batch_size=256)

@@ -1,7 +1,5 @@
 """Parking, moving and the allocator's cap, with a real context."""
 
-import os
-import subprocess
 import sys
 
 import cloudpickle
@@ -74,7 +72,7 @@ def test_training_on_cuda_after_parking_matches_an_unbroken_run():
 
 def test_a_parked_learner_holds_no_device_memory(used_mib):
     def make():
-        sys.leaked = torch.ones(GIB, dtype=torch.uint8, device="cuda")
+        sys.leaked = torch.empty(GIB, dtype=torch.uint8, device="cuda")
         whole = torch.arange(25 * MIB, dtype=torch.int32, device="cuda")
         return {
             "whole": whole,
@@ -121,17 +119,14 @@ def test_a_learner_moves_between_the_gpu_and_cpu(first, used_mib):
             assert (used_mib() <= before + NOISE) == (device == "cpu")
 
 
-def test_a_learner_moves_to_another_gpu(gpu, monkeypatch):
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    others = [each for each in subprocess.check_output(query, text=True).split() if each != gpu]
-    if not others:
-        pytest.skip("this machine has one GPU")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"{gpu},{others[0]}")
+def test_a_learner_moves_to_another_gpu(two_gpus, used_mib):
+    before = used_mib(0), used_mib(1)
     with gpud.learner(Trainer, "cuda", device="cuda:0") as learn:
         learn.fit()
         gpud.move(learn, "cuda:1")
-        assert gpud.apply(learn, lambda _: os.environ["CUDA_VISIBLE_DEVICES"]) == others[0]
         assert learn.places() == ({"cuda"}, {"cpu"})
+        assert used_mib(0) <= before[0] + NOISE
+        assert used_mib(1) > before[1] + NOISE
 
 
 @pytest.mark.parametrize("preload", ["torch", ""])
@@ -151,7 +146,7 @@ def test_a_limit_is_an_ordinary_out_of_memory_error(preload, used_mib, monkeypat
         ).cuda()
         model(torch.ones(4, 3, 8, 8, device="cuda")).sum().backward()
         for _ in range(128):
-            held.append(torch.ones(64 * MIB, dtype=torch.uint8, device="cuda"))
+            held.append(torch.empty(64 * MIB, dtype=torch.uint8, device="cuda"))
 
     monkeypatch.setenv("GPUD_PRELOAD", preload)
     before = used_mib()
@@ -164,3 +159,33 @@ def test_a_limit_is_an_ordinary_out_of_memory_error(preload, used_mib, monkeypat
             learn.clear()
             # The cap holds in the next worker too.
             gpud.park(learn)
+
+
+def test_streams_and_events_are_parked_and_moved():
+    def build():
+        side, start, end = torch.cuda.Stream(priority=-1), *(torch.cuda.Event(True) for _ in "ab")
+        torch.cuda.set_stream(side)
+        start.record()
+        x = torch.ones(2, device="cuda")
+        end.record()
+        end.synchronize()
+        streams = side, torch.cuda.current_stream(), torch.cuda.default_stream()
+        return {"x": x, "streams": streams, "events": (start, end, torch.cuda.Event())}
+
+    def use(d):
+        (side, same, default), (start, end, fresh) = d["streams"], d["events"]
+        default.wait_stream(side), side.wait_event(end), side.record_event(fresh).synchronize()
+        return side.query(), side == same != default, start.elapsed_time(end), d["x"].sum().item()
+
+    def look(d):
+        side, _, default = d["streams"]
+        is_current = side == torch.cuda.current_stream()
+        return side.priority, is_current, default == torch.cuda.default_stream()
+
+    learn = gpud.learner(build)
+    before = pytest.approx(gpud.apply(learn, use), abs=0.01)
+    gpud.park(learn)
+    assert (gpud.apply(learn, use), gpud.apply(learn, look)) == (before, (-1, True, True))
+    for device in "cpu", "cuda":
+        gpud.move(learn, device)
+        assert gpud.apply(learn, use) == before

@@ -1,4 +1,4 @@
-"""The daemon, its clients and the stand-in GPUs of one soak. All descend from this process."""
+"""The daemon, its clients and the simulated GPUs of one soak. All descend from this process."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import users
 from administration import configure
-from support import GPUD, PATIENCE, ROOT, Gpus, eventually
+from support import GPUD, PATIENCE, Gpus, eventually
 
 _PR_SET_CHILD_SUBREAPER = 36
 FIRST_UID = 61001
@@ -34,8 +34,6 @@ class Site:
             self.gpus.folder.chmod(0o777)
             os.chown(folder / "run", *[self.uid_of(None) or 0] * 2)
         self.script = path[0] / "soak_client.py"
-        source, library = ROOT / "tests/standin/nvml.c", folder / "libnvidia-ml.so.1"
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
         path += filter(None, [os.environ.get("PYTHONPATH")] * (self.python == sys.executable))
         self.env = {
             "PATH": os.environ["PATH"],
@@ -43,7 +41,7 @@ class Site:
             "GPUD_SOCKET": str(folder / "run/s"),
             "GPUD_BINARY": str(self.binary),
             "GPUD_PRELOAD": "soak_client,workloads" + ",torch" * with_torch,
-            "STANDIN_GPUS": str(self.gpus.folder),
+            "CUDA_SIM": str(self.gpus.folder),
             "OMP_NUM_THREADS": "1",
         }
         self.config = configure(folder, '[idle]\ntimeout = "1s"\n')
@@ -68,7 +66,7 @@ class Site:
     def start_daemon(self):
         flags = {"no-cgroup": ["--no-cgroup"], "system": ["--system"]}.get(self.mode, [])
         command = [self.binary, "serve", "--config", self.config, "--reclaim-timeout", "1s", *flags]
-        self.daemon = self._spawn(command, "daemon.log", env={"LD_LIBRARY_PATH": str(self.folder)})
+        self.daemon = self._spawn(command, "daemon.log", env=self.gpus.env)
         eventually(lambda: self.daemon.poll() is not None or self.status())
         assert self.daemon.poll() is None, (self.folder / "daemon.log").read_text()[-2000:]
 

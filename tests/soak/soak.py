@@ -6,16 +6,18 @@ The daemon is killed only in the first half, so that the second can show one dae
 
 import argparse
 import collections
+import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "e2e"))
+sys.path.append(str(Path(__file__).parents[1] / "support"))
 
 import psutil
 from chaos import Chaos
@@ -52,7 +54,13 @@ def private_bytes(site):
 
 
 def descriptors(site):
-    return [psutil.Process(each.pid).num_fds() for each in (site.daemon, *site.holders())]
+    """How many of each kind the daemon and the holder have."""
+    kinds = collections.Counter()
+    for name, pid in [("daemon", site.daemon.pid), *(("holder", h.pid) for h in site.holders())]:
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                kinds[name, re.sub(r"\d+", "N", os.readlink(link))] += 1
+    return kinds
 
 
 def churn(site, chaos, lifecycles):
@@ -95,12 +103,8 @@ def check_nothing_is_left(site, at_start):
         return site.matching(lambda process: process.pid not in own)
 
     settles("processes", strays, [])
-
-    def gained():
-        # The first count may include a connection that was closing.
-        return [max(a - b, 0) for a, b in zip(descriptors(site), at_start, strict=True)]
-
-    settles("descriptors gained by daemon and holder", gained, [0, 0])
+    # The first count may include a connection that was closing, so only gains count.
+    settles("descriptors gained", lambda: dict(descriptors(site) - at_start), {})
     if root := site.status()["daemon"]["cgroup"]:
         settles("cgroups", lambda: [each for each in Path(root).iterdir() if each.is_dir()], [])
     site.cli("stop")

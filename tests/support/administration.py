@@ -13,7 +13,7 @@ from pathlib import Path
 import gpud
 import psutil
 import pytest
-from support import GPUD, PATIENCE, eventually
+from support import GPUD, PATIENCE, eventually, names
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -62,6 +62,8 @@ setpriv --reuid "$1" --regid "$1" --clear-groups "$5" --user
 class UserManager:
     """A real `systemd --user` for `nobody`, with its own /run, pids, network and cgroups."""
 
+    uid, boot = NOBODY, BOOT
+
     def __init__(self, home):
         self.home = home
         self.systemd = shutil.which("systemd", path="/usr/lib/systemd:/lib/systemd")
@@ -73,7 +75,7 @@ class UserManager:
         self.env = {
             "HOME": str(home),
             "PATH": "/usr/bin:/bin",
-            "XDG_RUNTIME_DIR": f"/run/user/{NOBODY}",
+            "XDG_RUNTIME_DIR": f"/run/user/{self.uid}",
             "PYTHONPATH": "/run/package:/run/site",
             "GPUD_BINARY": "/run/gpud",
             "CUDA_VISIBLE_DEVICES": "",
@@ -84,11 +86,11 @@ class UserManager:
     def running(self):
         with own_cgroup() as cgroup:
             for path in (self.home, cgroup, *cgroup.glob("cgroup.*")):
-                os.chown(path, NOBODY, NOBODY)
+                os.chown(path, self.uid, self.uid)
             join = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', cgroup]
             unshare = ["unshare", *self.spaces, "--fork", "--kill-child", "--mount-proc"]
             lent = [Path(gpud.__file__).parent, sysconfig.get_path("purelib"), GPUD, self.systemd]
-            command = [*join, *unshare, "sh", "-c", BOOT, "boot", str(NOBODY), *lent]
+            command = [*join, *unshare, "sh", "-c", self.boot, "boot", str(self.uid), *lent]
             outer = subprocess.Popen(command, env=self.env, umask=0o022)
             try:
                 (self.init,) = eventually(psutil.Process(outer.pid).children)
@@ -102,15 +104,15 @@ class UserManager:
                 outer.wait()
 
     def is_up(self):
-        return any(each.name() == "systemd" for each in self.init.children())
+        return "systemd" in names(self.init.children()).values()
 
     def path(self, inside):
         return Path(f"/proc/{self.init.pid}/root{inside}")
 
-    def start(self, *command):
-        ids = ["--setuid", str(NOBODY), "--setgid", str(NOBODY)]
+    def start(self, *command, **streams):
+        ids = ["--setuid", str(self.uid), "--setgid", str(self.uid)]
         enter = ["nsenter", "--target", str(self.init.pid), *self.spaces, *ids]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
         return subprocess.Popen([*enter, *map(str, command)], env=self.env, text=True, **pipes)
 
     def run(self, *command, succeeds=True):

@@ -14,6 +14,9 @@ from pathlib import Path
 import psutil
 from gpud._client.binary import find_binary
 
+sys.path.append(str(Path(__file__).parents[1] / "sim"))
+from simulator import Gpus as Gpus
+
 GPUD = find_binary()
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -70,6 +73,15 @@ def eventually(condition):
     return result
 
 
+def names(processes):
+    """The name of each process, without those that have gone since they were listed."""
+    found = {}
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found[process] = process.name()
+    return found
+
+
 def is_unlocked(path):
     with open(path) as file:
         try:
@@ -124,6 +136,9 @@ class Daemon:
     def descendants(self):
         return psutil.Process(self.pid).children(recursive=True)
 
+    def holders(self):
+        return [each for each, name in names(self.descendants()).items() if name == "gpud-holder"]
+
     def stop(self):
         """Also checks that the daemon leaves no process behind."""
         if self.process.poll() is not None:
@@ -132,22 +147,3 @@ class Daemon:
         cli("stop", "--socket", self.socket, check=False)
         assert self.process.wait(PATIENCE) == 0
         assert [each for each in before if each.is_running()] == []
-
-
-class Gpus:
-    """The stand-in's four GPUs. tests/standin/nvml.c describes the settings."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        folder.mkdir()
-        self.set("count", 4)
-
-    def set(self, name, value=""):
-        (self.folder / name).write_text(str(value))
-
-    def clear(self, name):
-        (self.folder / name).unlink(missing_ok=True)
-
-    @staticmethod
-    def uuid(index):
-        return f"GPU-{index}0000000-5a5a-5a5a-5a5a-5a5a5a5a5a5a"

@@ -138,7 +138,7 @@ class Transcript:
     """Commands with all that they print, compared with a file. UPDATE_SNAPSHOTS=1 rewrites it."""
 
     def __init__(self, name):
-        self._path, self._text = HERE / "snapshots" / f"{name}.txt", ""
+        self._path, self._text = HERE / "transcripts" / f"{name}.txt", ""
 
     def __call__(self, *args):
         done = cli(*args, check=False)

@@ -5,7 +5,6 @@ import fcntl
 import os
 import signal
 import sys
-import tempfile
 import time
 
 MIB = 1 << 20
@@ -30,14 +29,20 @@ def take_host(nbytes):
     vars(sys).setdefault("parked", []).append(b"x" * nbytes)
 
 
+def _driver():
+    return ctypes.CDLL(f"{os.environ['CUDA_SIM']}/lib/libcuda.so.1")
+
+
+def own_gpu(ordinal=0):
+    """The index of the simulated GPU that CUDA would give this process as cuda:`ordinal`."""
+    return _driver().sim_gpu(ordinal)
+
+
 def take_gpu(nbytes, ordinal=0, gpu=None):
-    """Allocates on a stand-in GPU: by default, the worker's own cuda:0."""
-    folder = os.environ["STANDIN_GPUS"]
-    if gpu is None:
-        gpu = int(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[ordinal][4])
-    fd, draft = tempfile.mkstemp(dir=folder)
-    fcntl.flock(fd, fcntl.LOCK_EX)
-    os.rename(draft, f"{folder}/alloc-{gpu}-{os.getpid()}-{nbytes}-{os.path.basename(draft)}")
+    """Allocates on a simulated GPU, without a context: by default, on the worker's own cuda:0."""
+    fd = _driver().sim_take(own_gpu(ordinal) if gpu is None else gpu, ctypes.c_uint64(nbytes))
+    if fd < 0:
+        raise RuntimeError(f"CUDA error {-fd}")
     return fd
 
 

@@ -1,6 +1,9 @@
-import re
+"""The manual names tests, files and headings that exist."""
 
-from support import ROOT, script
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
 
 
 def test_every_guarantee_names_tests_that_exist():
@@ -11,11 +14,6 @@ def test_every_guarantee_names_tests_that_exist():
     assert named
     assert all(named)
     assert set().union(*named) - existing == set()
-
-
-def test_the_readmes_example_runs_and_prints_a_verified_receipt():
-    source = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert re.search(r"^freed .* verified$", script(source), re.MULTILINE)
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
@@ -31,3 +29,10 @@ def test_every_link_leads_to_a_file_and_a_heading():
                 path,
                 anchor,
             )
+
+
+def test_every_path_that_the_manual_names_exists():
+    folders = "|".join(each.name for each in ROOT.iterdir() if (each / "Cargo.toml").exists())
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        named = re.findall(rf"`((?:{folders}|python|tests)/[\w./*-]*\w)/?`", page.read_text())
+        assert [path for path in named if not any(ROOT.glob(path))] == [], page

@@ -1,8 +1,8 @@
 """Which tensors a move from `cpu` would take to a GPU. tests/gpu makes the real move."""
 
 import torch
-from gpud._parking import places, storages
-from gpud._parking.pickler import SnapshotPickler
+from gpud._snapshot import placement, storages
+from gpud._snapshot.pickler import SnapshotPickler
 from torch import nn
 from torch.utils import data
 
@@ -22,7 +22,7 @@ def test_data_sets_and_samplers_stay_on_the_host_with_or_without_a_loader():
     subset, order = data.SubsetRandomSampler(torch.arange(7)), torch.arange(5)
     learner = [data.DataLoader(rows, sampler=each) for each in (weighted, order)], subset, alone
     staying = weighted.weights, subset.indices, order, rows.transform[0].mean, *alone.tensors
-    assert places_of(learner, *staying) == {places.HOST}
+    assert places_of(learner, *staying) == {placement.HOST}
 
 
 def test_a_model_and_its_optimiser_move_even_if_a_sampler_refers_to_them():
@@ -33,4 +33,4 @@ def test_a_model_and_its_optimiser_move_even_if_a_sampler_refers_to_them():
     sampler = data.SequentialSampler(range(3))
     sampler.trainer = model, optimizer
     moving = model.weight, model.running_mean, optimizer.state[model.weight]["exp_avg"]
-    assert places_of(sampler, *moving) == {places.FOLLOWS}
+    assert places_of(sampler, *moving) == {placement.FOLLOWS}

@@ -7,15 +7,11 @@ import socket
 
 import gpud
 import pytest
-from gpud._wire import channel, datagrams, frames, payload
-from gpud._wire.datagrams import INLINE_BYTES, Fd
+from gpud._system import datagrams
+from gpud._system.datagrams import INLINE_BYTES, Fd
+from gpud._wire import channel, frames, payload
 
 LENGTHS = (0, 1, 9, 10, 63, 64, 65, 4096, INLINE_BYTES - 1, INLINE_BYTES, INLINE_BYTES + 1)
-
-
-@pytest.fixture(autouse=True)
-def own_session():
-    """These need no daemon."""
 
 
 @pytest.fixture

@@ -86,7 +86,7 @@ def test_without_descriptors_clients_are_told_and_can_make_room(site):
     assert "run out of descriptors" in cli("run", "--", "true", check=False).stderr
     with pytest.raises(gpud.Error, match=short):
         # Some trees were made ahead of time.
-        _ = [gpud.learner(Box()) for _ in range(3)]
+        _ = [gpud.learner(Box()) for _ in range(20)]
     assert site.bystander.echo(1) == 1
 
     assert len(status()["handles"]) == len(handles)

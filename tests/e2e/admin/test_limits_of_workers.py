@@ -14,7 +14,7 @@ import pytest
 from flooding import MIB
 from gpud._wire import channel
 from limited import api, command, connect, open_site, peak_memory, site
-from support import cli, eventually, start_script
+from support import cli, eventually, names, start_script
 from training import stubs
 from workloads import Box
 
@@ -30,7 +30,7 @@ def test_endless_output_keeps_256_kib_and_waits_for_no_watcher(site, api):
     watcher = api.stub.ReadLogs(api.pb.ReadLogsRequest(learner=learner.id, follow=True))
     next(watcher)
     site.serves_others()
-    eventually(lambda: "sleep" in [c.name() for c in psutil.Process(learner.pid).children()])
+    eventually(lambda: "sleep" in names(psutil.Process(learner.pid).children()).values())
     kept = list(api.stub.ReadLogs(api.pb.ReadLogsRequest(learner=learner.id)))
     assert (kept[0].after_gap, kept[-1].data) == (True, b"end\n")
     assert 256 << 10 <= sum(len(output.data) for output in kept) <= 288 << 10
@@ -43,7 +43,7 @@ def test_endless_output_keeps_256_kib_and_waits_for_no_watcher(site, api):
 def test_a_worker_that_prints_to_a_stopped_client_grows_nothing(site, fifo, hurries):
     source = """
         import os, select, signal
-        from gpud._worker import streams
+        from gpud._runtime import streams
         from workloads import Box, announce
 
         def shout(_, client, fifo, hurries):

@@ -14,7 +14,7 @@ import grpc
 import pytest
 import users
 from administration import configure, needs_root, reload
-from conftest import short_folder
+from fixtures import short_folder
 from gpud._wire import channel
 from support import cli, finish, status
 from training import stubs
@@ -30,14 +30,14 @@ def site():
 
 
 @pytest.fixture
-def lab(site, gpus, serve, standin, folder, monkeypatch):
+def lab(site, gpus, serve, folder, monkeypatch):
     """A daemon that has a secret, a descriptor and a capability to leak, under umask 077."""
     folder.chmod(0o755)
     gpus.folder.chmod(0o777)
     monkeypatch.setattr("support.GPUD", str(site[0] / "gpud-binary"))
     config = configure(folder, f"[access]\nadmin_group = {ADMINS}")
     leaky = ["setpriv", "--inh-caps=+chown", "sh", "-c", 'umask 077; exec "$@" 9</etc/passwd', "-"]
-    env = {"LD_LIBRARY_PATH": str(standin["nvml"]), "SECRET": "root's"}
+    env = gpus.env | {"SECRET": "root's"}
     daemon = serve("--system", "--config", config, env=env, wrapper=leaky)
     people = {"first": (61001, [STAFF]), "second": (61002, []), "admin": (61003, [ADMINS])}
     people = {name: User(uid, groups, *site, folder) for name, (uid, groups) in people.items()}

@@ -97,7 +97,8 @@ def test_a_full_disk_loses_nothing(serve, folder):
     disk = folder / "s.usage"
     disk.mkdir()
     fill = f'mount -t tmpfs -o size=4k,mode=700 none {disk} && echo > {disk}/full && exec "$@"'
-    daemon = serve(wrapper=["unshare", "--mount", "sh", "-c", fill, "sh"])
+    config = configure(folder, "access.allow_other_namespaces = true")
+    daemon = serve("--config", config, wrapper=["unshare", "--mount", "sh", "-c", fill, "sh"])
     seen = Path(f"/proc/{daemon.pid}/root{disk}")
 
     def work():

@@ -8,7 +8,7 @@ import gpud
 import psutil
 import pytest
 from gpud._client import session
-from support import cli, eventually, is_gone, status
+from support import cli, eventually, is_gone, names, status
 from workloads import Box
 
 
@@ -83,7 +83,7 @@ def test_a_bad_interpreter_is_named(serve, tmp_path, monkeypatch, content, messa
     with pytest.raises(gpud.Error, match=message):
         gpud.learner(Box)
     monkeypatch.undo()
-    eventually(lambda: [each.name() for each in daemon.descendants()] == ["gpud-holder"])
+    eventually(lambda: list(names(daemon.descendants()).values()) == ["gpud-holder"])
 
 
 def test_a_socket_path_that_is_too_long_is_named(shared_daemon, monkeypatch, tmp_path):

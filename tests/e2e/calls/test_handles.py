@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from administration import configure
 from support import script, status
 from workloads import MIB, Box
 
@@ -89,12 +90,12 @@ def test_more_handles_than_the_client_has_descriptors():
     assert out == "44850\n"
 
 
-def test_handles_do_not_use_dev_shm(serve):
+def test_handles_do_not_use_dev_shm(serve, folder):
     mount = 'mount -t tmpfs -o size=64k tmpfs /dev/shm && exec "$@"'
     tiny = ["unshare", "--mount", "sh", "-c", mount, "sh"]
     if subprocess.run([*tiny, "true"], capture_output=True).returncode:
         pytest.skip("cannot mount a private /dev/shm")
-    serve(wrapper=tiny)
+    serve("--config", configure(folder, "access.allow_other_namespaces = true"), wrapper=tiny)
 
     def client_and_worker():
         import numpy
@@ -127,7 +128,7 @@ def test_a_value_larger_than_the_cgroups_room_is_refused(small_cgroup):
 
 
 def test_a_large_value_arrives_whole_if_a_fork_forbids_its_seal_or_a_helper_fails(monkeypatch):
-    from gpud._wire import filling
+    from gpud._system import filling
 
     values = np.arange((150 << 20) // 8 + 3)
     populate, children = filling.libc.madvise, []

@@ -288,7 +288,7 @@ def test_plain_pickle_in_the_worker_saves_what_the_notebook_defined(tmp_path):
 def test_a_client_that_has_a_context_is_warned_once():
     source = """
         import torch, warnings
-        from gpud._adapters.torch import Torch
+        from gpud._adapters.torch.adapter import Torch
         warnings.simplefilter("always", gpud.Warning)
         Torch.holds_a_context = lambda self: True
         gpud.learner(dict), gpud.learner(dict)
@@ -304,9 +304,9 @@ def test_hidden_gpus_still_go_to_workers(gpus, monkeypatch):
         look = lambda: os.environ["CUDA_VISIBLE_DEVICES"]
         print(repr(look()), gpud.isolated(look)())
     """
-    assert script(source) == f"'' {gpus.uuid(0)}\n"
+    assert script(source) == "'' 0\n"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
-    assert script(source) == f"'' {gpus.uuid(2)}\n"
+    assert script(source) == "'' 2\n"
 
 
 def test_a_kept_learner_outlives_its_session_and_is_found_again(serve, capsys):
@@ -367,7 +367,7 @@ def test_the_latest_cuda_seed_or_state_applies_when_cuda_is_initialised():
     """With a stand-in for the GPU's generator."""
     source = """
         import types, torch
-        from gpud._adapters.torch_settings import GENERATOR
+        from gpud._adapters.torch.settings import GENERATOR
         cuda, applied = torch.cuda, []
         cuda.random.device_count = lambda: 1
         set_state = lambda state: applied.append(bytes(state.tolist()))

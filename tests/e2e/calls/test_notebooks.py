@@ -3,7 +3,7 @@
 import textwrap
 
 import nbformat
-from nbclient import NotebookClient
+from notebooks import NotebookClient, shown, text, widgets
 from support import ROOT
 
 
@@ -16,21 +16,6 @@ def run(*added, example=None, tmp_path, **options):
     NotebookClient(book, kernel_name="python3", resources=resources, **options).execute()
     cells = [cell for cell in book.cells if cell.cell_type == "code"]
     return book, cells
-
-
-def text(cell):
-    return "".join(
-        out.get("text") or out.get("data", {}).get("text/plain", "") for out in cell.outputs
-    )
-
-
-def shown(cell, kind):
-    return [out.data[kind] for out in cell.outputs if kind in out.get("data", {})]
-
-
-def widgets(book):
-    states = book.metadata.widgets["application/vnd.jupyter.widget-state+json"]["state"]
-    return [each["state"] for each in states.values()]
 
 
 def test_fastai(tmp_path):
@@ -75,14 +60,6 @@ def test_fastai(tmp_path):
         learn.export("model.pkl")
         loaded = load_learner(path / "model.pkl")
         assert loaded.predict(files[0])[0] == learn.predict(files[0])[0]
-        """,
-        """
-        def pretend_to_have_a_gpu(_):
-            import fastai.torch_core
-            fastai.torch_core.default_device = lambda: torch.device("meta")
-
-        gpud.apply(learn, pretend_to_have_a_gpu)
-        assert gpud.apply(learn, lambda _, d: d.train.device.type, dls) == "meta"
         """,
         """
         from fastai.tabular.all import *

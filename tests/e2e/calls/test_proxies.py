@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import re
 import subprocess
 import sys
 import weakref
@@ -157,3 +158,8 @@ def test_isolated_works_on_imported_functions_methods_and_itself(tmp_path):
         print(folds.count(), folds.count(), depth(2), Study().trial(2))
     """
     assert script(source, cwd=tmp_path) == "1 1 2 42\n"
+
+
+def test_the_readmes_example_runs_and_prints_a_verified_receipt():
+    source = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert re.search(r"^freed .* verified$", script(source), re.MULTILINE)

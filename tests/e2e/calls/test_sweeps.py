@@ -7,7 +7,7 @@ import threading
 import gpud
 import pytest
 import torch
-from support import finish, script, start_script, status
+from support import eventually, finish, is_gone, script, start_script, status
 from workloads import announce, crash, sleep_for_ever
 
 
@@ -45,10 +45,17 @@ def test_map_keeps_order_shows_progress_and_repeats_under_a_seed(capsys):
     assert "4/4" in capsys.readouterr().err
 
 
-def test_a_failure_ends_a_map_and_its_other_workers():
-    with pytest.raises(ZeroDivisionError):
-        gpud.isolated(lambda n: sleep_for_ever() if n else 1 / n).map([1, 0, 1], max_workers=2)
-    assert status()["learners"] == []
+def test_a_failure_ends_a_map_and_its_other_workers(fifo):
+    def task(role):
+        if role == "fail":
+            raise LookupError(int(fifo.read_text()))
+        sleep_for_ever(fifo if role == "announce" else None)
+
+    with pytest.raises(LookupError) as raised:
+        gpud.isolated(task).map(["announce", "fail", "follow"], max_workers=2)
+    assert is_gone(raised.value.args[0])
+    # The third may be withdrawn while its worker starts. That worker is ended in the background.
+    eventually(lambda: status()["learners"] == [])
 
 
 def test_ctrl_c_ends_a_sweep(fifo):
@@ -91,3 +98,42 @@ def test_scikit_learn_runs_isolated_through_joblib():
                 print(len({*pids} - {os.getpid()}), search() == local)
     """
     assert script(source) == "5 True\n" * 2
+
+
+@pytest.mark.parametrize(
+    "sweep",
+    ["gpud.isolated(len).map(items, max_workers=2)", "list(gpud.Executor(2).map(len, items))"],
+)
+def test_more_large_items_than_descriptors_are_swept(sweep, no_torch):
+    source = f"""
+        import resource
+        gpud.status()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        items = [bytes(40_000 + extra) for extra in range(100)]
+        print({sweep} == list(map(len, items)))
+    """
+    assert script(source) == "True\n"
+
+
+def test_each_item_is_sent_as_it_was_when_it_was_yielded(no_torch):
+    def settings():
+        shared = {}
+        for shared["rate"] in range(6):
+            yield shared
+
+    rates = gpud.isolated(lambda each: each["rate"]).map(settings(), max_workers=1)
+    assert rates == list(range(6))
+
+
+def test_a_callback_may_submit_many_large_tasks(no_torch):
+    source = """
+        import queue, resource
+        gpud.status()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        executor, later = gpud.Executor(1), queue.SimpleQueue()
+        def submit_more(_):
+            later.put([executor.submit(len, bytes(40_000)) for _ in range(20)])
+        executor.submit(int).add_done_callback(submit_more)
+        print({each.result() for each in later.get()})
+    """
+    assert script(source) == "{40000}\n"

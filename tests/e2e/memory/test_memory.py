@@ -1,12 +1,10 @@
 """What holds a learner's memory."""
 
 import collections
-import ctypes
 import functools
 import gc
 import json
 import re
-import struct
 import subprocess
 import sys
 import threading
@@ -21,13 +19,15 @@ import numpy as np
 import pytest
 import torch
 from gpud._memory import gauges
-from gpud._worker import cells, limit
+from gpud._runtime import cells
 from measured import Trainer, block, paths_by_size, quick_report
 from support import cli, script
 from torch.utils.checkpoint import checkpoint
 from workloads import MIB, Box
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
+SHOWS_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
+needs_saved = pytest.mark.skipif(not SHOWS_SAVED, reason="this torch hides what graphs save")
 
 BASES = object, list, dict
 GROWS = "grows from call to call"
@@ -136,6 +136,7 @@ def test_every_kind_of_reference_has_a_path():
     assert 118 * 4 not in paths_by_size(quick_report(learn))
 
 
+@needs_saved
 def test_totals_are_grouped_and_add_up_to_what_the_daemon_measures():
     def prepare(trainer, data):
         trainer.step()
@@ -171,6 +172,7 @@ def test_totals_are_grouped_and_add_up_to_what_the_daemon_measures():
     assert holders["learner.last"] == pytest.approx(report.groups["graphs"], abs=64)
 
 
+@needs_saved
 def test_a_report_runs_none_of_the_learners_code_and_keeps_nothing_alive():
     def prepare(box):
         box.ran = ran = []
@@ -225,6 +227,11 @@ def test_a_report_runs_none_of_the_learners_code_and_keeps_nothing_alive():
     assert gpud.apply(learn, afterwards) == ([], True, True, True)
 
 
+def test_a_report_says_so_when_torch_hides_what_graphs_save():
+    report = report_after(lambda box: vars(box).update(y=torch.ones(9, requires_grad=True).exp()))
+    assert ("does not show what graphs have saved" in str(report)) != SHOWS_SAVED
+
+
 def test_the_peak_is_that_of_the_last_call():
     def replace(box, mib):
         box.a = b"x" * (mib * MIB)
@@ -241,6 +248,7 @@ def test_the_peak_is_that_of_the_last_call():
     assert quick_report(learn).peak_bytes == last.peak_bytes
 
 
+@needs_saved
 def test_a_hundred_thousand_tensors_and_a_graph_as_deep():
     def prepare(box):
         box.history = [torch.ones(3) for _ in range(100_000)]
@@ -363,29 +371,6 @@ def test_a_report_that_is_too_long_for_grpc_says_so():
     learn = gpud.learner(lambda: [torch.ones(1) for _ in range(20_000)], name="many")
     assert "list fewer" in cli("memory", "many", "--top", 99_999, check=False).stderr
     assert len(learn) == 20_000
-
-
-@pytest.mark.parametrize("record_bytes", [{"v2": 24, "v3": 32}, {"v3": 24}])
-def test_a_context_is_found_under_a_threads_id_and_in_either_query(record_bytes, monkeypatch):
-    def query(size):
-        def fill(device, count, found):
-            rows = (1 << 30, 7), (thread.native_id, 300 * MIB)
-            records = b"".join(struct.pack("IQ", *row).ljust(size, b"\0") for row in rows)
-            ctypes.memmove(found, records, len(records))
-            count._obj.value = len(rows)
-
-        return fill
-
-    queries = {f"{limit._LIST}_{name}": query(size) for name, size in record_bytes.items()}
-    nvml = types.SimpleNamespace(nvmlInit_v2=int, nvmlShutdown=int, **queries)
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: nvml)
-    monkeypatch.setattr(limit, "_find_device", lambda *_: "device")
-    done = threading.Event()
-    (thread := threading.Thread(target=done.wait)).start()
-    try:
-        assert limit._held_bytes(b"GPU-0") == 300 * MIB
-    finally:
-        done.set()
 
 
 def test_a_restore_is_not_charged_to_the_next_call():

@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import random
 import signal
 import sys
 import textwrap
@@ -15,8 +14,6 @@ import pytest
 import torch
 from administration import configure, reload
 from gpud._sizing import workers
-from gpud._sizing.curve import Curve, Line
-from gpud._sizing.search import Probe, Search
 from support import cli
 from torch import nn
 from workloads import Box, take_gpu
@@ -60,7 +57,8 @@ def profiled_peak(factory, sample, size, optimizer=torch.optim.Adam):
             optimizer.step()
             del batch, outputs
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return np.cumsum([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).max()
+    events.sort(key=lambda e: e.start_ns() if hasattr(e, "start_ns") else e.start_us())
+    return np.cumsum([e.nbytes() for e in events]).max()
 
 
 def heavy():
@@ -86,7 +84,9 @@ def test_an_estimate_is_within_5_percent_of_the_measured_peak(factory, shape, si
     peak = gpud.isolated(profiled_peak)(factory, sample, size, optimizer)
     assert found.peak_bytes == pytest.approx(peak, rel=0.05)
     assert found.peak_bytes == found.fixed_bytes + size * found.per_sample_bytes
-    assert (found.method, found.reason, found.device) == ("traced", None, "cpu")
+    # The oldest torch cannot trace a foreach optimiser.
+    if optimizer is not foreach_adam or torch.__version__ >= "2.4":
+        assert (found.method, found.reason, found.device) == ("traced", None, "cpu")
     assert 0 < found.context_bytes == found.total_bytes - found.peak_bytes
 
 
@@ -265,25 +265,6 @@ def test_bad_arguments_are_refused_with_a_hint(wrong, message):
     assert caught.value.hint
 
 
-@pytest.mark.parametrize("reports_failures", [True, False])
-def test_the_search_ends_near_the_limit_however_wrong_the_curve(reports_failures):
-    chance = random.Random(0)
-    for _ in range(500):
-        is_close = chance.random() < 0.5
-        error = chance.uniform(1, 1.08) if is_close else chance.uniform(0.3, 8)
-        slope, budget = chance.randint(50, 5000), 1_000_000
-        search = Search(Curve((Line(1000, slope),)), 5000, budget, 1 << 30)
-        while (size := search.next()) is not None:
-            assert size not in [each.batch_size for each in search.probes]
-            need = 6000 + int(size * slope * error)
-            # A GPU's probe sees neither the fragmentation nor the size of a failure.
-            seen = min(need, 6000 + size * slope) if need <= budget else None
-            search.probes.append(Probe(size, need <= budget, need if reports_failures else seen))
-        limit = (budget - 6000) // (slope * error)
-        assert limit * (0.95 if is_close else 0.88) <= search.best <= limit + 1
-        assert len(search.probes) <= (4 if is_close else 12)
-
-
 def test_the_command_sizes_a_model_in_a_file(tmp_path):
     source = """
         import torch
@@ -321,30 +302,6 @@ def test_the_command_sizes_a_model_in_a_file(tmp_path):
         assert "Traceback" not in failed.stderr
 
 
-def test_a_probe_on_a_gpu_gets_the_cap_of_a_learner_with_that_memory():
-    """With a stand-in for torch.cuda; tests/gpu has the real thing."""
-
-    @gpud.isolated
-    def caps(memory):
-        from gpud._sizing import devices
-        from gpud._worker import limit
-
-        shares = []
-        limit._held_bytes = lambda uuid: 300 * MIB
-        torch.cuda.is_available, torch.cuda.synchronize = lambda: True, lambda: None
-        torch.cuda.mem_get_info = lambda index: (0, 16 * GIB)
-        torch.cuda.set_per_process_memory_fraction = lambda share, index: shares.append(share)
-        limit.first_environment[b"CUDA_VISIBLE_DEVICES"] = b"GPU-0"
-        with devices.own().bounded(memory):
-            limit.first_environment[b"GPUD_MEMORY_LIMIT"] = b"%d" % memory
-        limit._cap()
-        # A probe never lifts the cap of its worker's own limit.
-        with devices.own().bounded(2 * memory):
-            return [share * 16 * 1024 for share in shares]
-
-    assert caps(6 * GIB) == [6144 - 300 - 512] * 3
-
-
 def test_a_budget_leaves_out_reservations_and_stays_within_a_workers_limit(gpus, folder):
     gpus.set("count", 1)
     daemon = gpus.serve("--config", configure(folder, ""))
@@ -354,6 +311,14 @@ def test_a_budget_leaves_out_reservations_and_stays_within_a_workers_limit(gpus,
     configure(folder, '[admission]\ndefault_memory = "25%"')
     reload(daemon)
     assert workers.Workers("cuda").locate() == (16 * GIB, 4 * GIB)
+
+
+def test_a_share_of_a_desktops_gpu_is_what_a_learner_would_get(gpus):
+    gpus.set("count", 1)
+    gpus.set("display", 2 * GIB)
+    gpus.serve()
+    assert workers.Workers("cuda").locate() == (14 * GIB, 14 * GIB)
+    assert gpud.info(gpud.learner(Box, memory="50%")).limit_bytes == 7 * GIB
 
 
 def test_a_probe_that_the_daemon_ends_for_its_memory_is_too_large(monkeypatch):

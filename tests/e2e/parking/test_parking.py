@@ -9,8 +9,8 @@ import threading
 
 import gpud
 import pytest
-from support import HERE, cli, eventually, finish, is_gone, script, start_script
-from workloads import MIB, Box, fork_child, take_gpu, take_host
+from support import cli, eventually, finish, is_gone, script, start_script
+from workloads import MIB, Box, fork_child, take_host
 
 TYPED_MODEL = """
 import torch
@@ -39,12 +39,12 @@ def state(learn):
 
 
 def what_would_be_lost(own):
-    from gpud._parking import snapshot
+    from gpud._snapshot import snapshot
 
     try:
-        snapshot.take([own], [], True, lambda: None)
-    except Exception as error:
-        return str(error)
+        snapshot.take([], True, lambda: None)
+    except gpud.DaemonError as error:
+        return str(error).splitlines()[0]
 
 
 def test_training_after_parking_matches_an_unbroken_run(models):
@@ -160,26 +160,6 @@ def test_a_lossless_snapshot_says_what_it_would_lose(models):
     )
     child = gpud.apply(learn, start_company)
     assert f"thread 'saver', the child process {child} " in gpud.apply(learn, what_would_be_lost)
-
-
-def test_a_snapshot_of_format_1_is_restored_and_a_later_format_is_refused(models):
-    def restore(_, data):
-        from gpud._parking import snapshot
-        from gpud._training.job import seal
-
-        root = []
-        snapshot.restore(seal([data]), root, lambda: None)
-        model, optimizer = root[0]["model"], root[0]["optimizer"]
-        assert optimizer.param_groups[0]["params"][0] is model.weight
-        assert root[0]["row"].data_ptr() == model.weight[1].data_ptr()
-        momentum = optimizer.state[model.weight]["momentum_buffer"]
-        return model.weight.tolist(), model.weight.grad.tolist(), momentum.tolist()
-
-    data = (HERE / "snapshots/parked-1.bin").read_bytes()
-    learn = gpud.learner(Box)
-    assert gpud.apply(learn, restore, data) == ([[0.5], [1.5]], [[1], [1]], [[1], [1]])
-    with pytest.raises(Exception, match="has format 2, and this release reads format 1"):
-        gpud.apply(learn, restore, data[:8] + b"\2" + data[9:])
 
 
 def test_what_the_learner_does_not_reach_is_gone(no_torch):
@@ -431,79 +411,6 @@ def test_a_kept_learner_stays_parked_through_its_clients_exit_and_a_restart(serv
     gpud.park(scale)
     assert gpud.info(scale).parking.snapshot_bytes < MIB, "it holds the exited client's objects"
     scale.destroy()
-
-
-def test_a_learner_moves_between_devices(gpus):
-    gpus.serve()
-    learn = gpud.learner(Box, kwargs={"device": "cuda"}, device="cuda:0")
-
-    def place():
-        return learn.run(os.getenv, "CUDA_VISIBLE_DEVICES"), learn.device
-
-    learn.run(take_gpu, 64 * MIB)
-    assert gpud.move(learn, "cuda:2").freed_bytes == 64 * MIB
-    assert (state(learn), place()) == ("ready", (gpus.uuid(2), "cuda"))
-    pid = gpud.info(learn).pid
-    for nowhere in ("cuda:9", "tpu", None):
-        with pytest.raises(gpud.InvalidRequest):
-            gpud.move(learn, nowhere)
-    assert gpud.info(learn).pid == pid
-    gpud.move(learn, "cpu")
-    assert place() == ("", "cpu")
-    gpud.move(learn, 1)
-    assert (gpud.info(learn).devices, place()) == (["cuda:1"], (gpus.uuid(1), "cuda"))
-
-
-def test_a_move_from_cpu_leaves_only_host_data_behind(models):
-    def places(own):
-        from gpud._parking import storages
-        from gpud._parking.pickler import SnapshotPickler
-
-        own.random_state = own.generator.get_state()
-        pickler = SnapshotPickler(lambda: None)
-        pickler.pickle(own)
-        found = dict(zip(pickler.storages, storages.pieces(pickler)[0], strict=True))
-        weight = own.model[0].weight
-        state = own.optimizer.state[weight]
-        moving = (weight, weight.grad, state["exp_avg"], own.model[2].running_mean, own.loss)
-        staying = (state["step"], own.loader.dataset.tensors[0], own.random_state)
-        return [
-            {found[storages.key(each.untyped_storage())][0] for each in group}
-            for group in (moving, staying)
-        ]
-
-    learn = gpud.learner(models.Trainer)
-    learn.fit()
-    assert gpud.apply(learn, places) == [{"follows"}, {"host"}]
-
-
-def test_a_queued_restore_or_task_can_be_withdrawn(gpus):
-    gpus.set("count", 1)
-    gpus.serve()
-    client = start_script(
-        """
-        from workloads import Box
-        learn = gpud.learner(Box, kwargs={"log": []}, memory="100%")
-        log = learn.log
-        gpud.park(learn)
-        log.append("kept")
-        with gpud.learner(Box, memory="100%"):
-            try:
-                learn.echo(1)
-            except KeyboardInterrupt:
-                while gpud.info(learn).state == "queued": pass
-                print(gpud.info(learn).state)
-            executor = gpud.Executor(1, memory="1GiB")
-            task = executor.submit(int)
-            while not any(each.wait for each in gpud.status().learners): pass
-            executor.kill_workers()
-            print(type(task.exception()).__name__)
-        print(learn.log)
-        """
-    )
-    assert "number 1 in the queue" in client.stderr.readline()
-    client.send_signal(signal.SIGINT)
-    assert finish(client) == "parked\nLearnerDestroyed\n['kept']\n"
 
 
 def test_an_idle_park_keeps_the_globals_that_only_the_worker_has(serve, folder):

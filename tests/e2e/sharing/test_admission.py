@@ -1,4 +1,4 @@
-"""Reservations, the queue, limits and quotas, on four stand-in GPUs of 16 GiB."""
+"""Reservations, the queue, limits and quotas, on four simulated GPUs of 16 GiB."""
 
 import os
 import signal
@@ -152,7 +152,7 @@ def test_quotas_cover_device_memory_learners_and_handles(gpus, folder, watch):
         unreserved.echo(1)
 
     kept = gpud.share(bytes(2 * MIB))
-    with pytest.raises(gpud.NotAdmitted, match=r"your quota is 3.0 MiB"):
+    with pytest.raises(gpud.HostMemoryError, match=r"your quota is 3.0 MiB"):
         gpud.share(bytes(2 * MIB))
     (folder / "blob").write_bytes(bytes(2 * MIB))
     assert "your quota is 3.0 MiB" in cli("put", folder / "blob", check=False).stderr

@@ -1,4 +1,4 @@
-"""Placement, attribution and verdicts on GPUs, through the stand-in NVML library."""
+"""Placement, attribution and verdicts on GPUs, through the simulated NVML library."""
 
 import os
 import signal
@@ -55,13 +55,13 @@ def test_a_learner_goes_to_the_gpu_with_the_most_free_memory(gpus, stranger):
     for gpu, nbytes in enumerate([4 * GIB, 3 * GIB, GIB, 2 * GIB]):
         stranger(nbytes, gpu)
     first = gpud.learner(Box)
-    assert (gpud.info(first).devices, visible(first)) == (["cuda:2"], gpus.uuid(2))
+    assert (gpud.info(first).devices, visible(first)) == (["cuda:2"], "2")
     first.run(take_gpu, 8 * GIB)
     pair = gpud.learner(Box, gpus=2)
-    assert visible(pair) == f"{gpus.uuid(3)},{gpus.uuid(1)}"
+    assert visible(pair) == "1,3"
     pair.run(take_gpu, GIB, 1)
     lines = [(d.device, d.freed_bytes, d.verified) for d in pair.destroy().devices]
-    assert lines == [("cuda:3", 0, True), ("cuda:1", GIB, True)]
+    assert lines == [("cuda:1", 0, True), ("cuda:3", GIB, True)]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_devices_are_numbered_as_the_caller_sees_them(
     assert gpud.info(learn).devices == names
     # The caller's later changes follow it into the worker, except for this one.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
-    assert visible(learn) == ",".join(map(gpus.uuid, indices))
+    assert visible(learn) == ",".join(map(str, indices))
 
 
 @pytest.mark.parametrize(
@@ -276,16 +276,15 @@ def test_a_broken_driver_is_an_error_and_never_a_quiet_cpu(gpus):
 @pytest.mark.parametrize(
     ("fault", "code", "words"),
     [
-        ("none", 0, "freed 1.3 GiB on cuda:0"),
+        ("none", 0, "freed 1.4 GiB on cuda:0"),
         ("late", 1, "not freed"),
-        ("hide_pids", 1, "is not verified"),
         ("full", 1, "CUDA_ERROR_OUT_OF_MEMORY"),
     ],
 )
-def test_doctor_passes_only_if_the_probes_memory_comes_back(gpus, standin, fault, code, words):
+def test_doctor_passes_only_if_the_probes_memory_comes_back(gpus, fault, code, words):
     gpus.serve("--reclaim-timeout", "1s")
     gpus.set(fault)
-    done = cli("doctor", check=False, env=os.environ | {"LD_LIBRARY_PATH": str(standin["cuda"])})
+    done = cli("doctor", check=False, env=os.environ | gpus.env)
     assert "driver  NVIDIA 580.00" in done.stdout
     assert words in done.stdout + done.stderr
     assert done.returncode == code

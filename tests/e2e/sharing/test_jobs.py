@@ -16,7 +16,7 @@ SLURM = {"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "node"}
 #: Each makes a shell into the first process of a job.
 TASK = "export SLURM_TASK_PID=$$; exec sh"
 RAY_WORKER = "export RAY_RAYLET_PID=$$; sh; exit"
-SHOW_GPUS = "sh -c 'echo \"[$CUDA_VISIBLE_DEVICES]\"'"
+SHOW_GPUS = "sh -c 'echo \"[$GPUD_GPUS]\"'"
 KEEP = """
 import gpud, os, workloads
 gpud.apply(gpud.learner(workloads.Box, name="kept", keep=True), lambda _: workloads.fork_child())
@@ -60,13 +60,13 @@ def home(folder):
 
 
 @pytest.fixture
-def start(gpus, standin, home):
+def start(gpus, home):
     """Starts jobs from a shell that has a daemon of its own, on a node with four GPUs."""
     jobs = []
 
     def start(begin=TASK, scheduler=SLURM, **variables):
         env = os.environ | dict.fromkeys(("HOME", "TMPDIR", "XDG_RUNTIME_DIR"), str(home))
-        env |= {"GPUD": GPUD, "LD_LIBRARY_PATH": str(standin["nvml"])}
+        env |= {"GPUD": GPUD} | gpus.env
         env["PYTHONPATH"] = os.pathsep.join([str(HERE), *filter(None, sys.path)])
         jobs.append(Job(begin, env | scheduler | variables))
         return jobs[-1]
@@ -159,7 +159,7 @@ def test_workers_stay_in_the_jobs_cgroup_and_see_its_variables(start):
 
 
 def test_a_sweep_in_a_job_runs_one_task_for_each_of_its_gpus(start):
-    source = "from gpud._client.executor import default_workers; print(default_workers())"
+    source = "from gpud._client.executor import default_workers; print(default_workers(None, 1))"
     assert start(CUDA_VISIBLE_DEVICES="2,3").python(source) == "2"
     assert start().python(source) == "1"
 

@@ -112,7 +112,7 @@ def test_killed_helpers_are_replaced(serve):
     daemon = serve()
     learn, data = gpud.learner(Box), gpud.share("kept")
     (bridge,) = [each for each in psutil.Process().children() if "bridge" in each.cmdline()]
-    (holder,) = [each for each in daemon.descendants() if each.name() == "gpud-holder"]
+    (holder,) = daemon.holders()
     for helper in (bridge, holder):
         helper.kill()
         wait_for_exit(helper.pid)
@@ -130,6 +130,8 @@ def test_a_frozen_daemon_is_an_error_and_stops_no_call(serve):
     daemon = serve()
     learn = gpud.learner(Box)
     daemon.process.send_signal(signal.SIGSTOP)
+    # Its other threads go on answering until the one that got the signal has run.
+    os.waitid(os.P_PID, daemon.process.pid, os.WSTOPPED)
     try:
         command = subprocess.Popen([GPUD, "status"], stderr=subprocess.PIPE, text=True)
         assert learn.echo(1) == 1
@@ -154,7 +156,8 @@ def test_a_daemon_serves_only_its_owner(serve, folder):
         assert b"serves only user 0" in subprocess.run(command, **options).stderr
     source = """
         import os, socket
-        from gpud._wire import channel, datagrams
+        from gpud._wire import channel
+        from gpud._system import datagrams
         os.setuid(65534)
         line = socket.socket(socket.AF_UNIX)
         line.connect(os.environ["GPUD_SOCKET"])

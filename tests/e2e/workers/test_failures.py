@@ -55,8 +55,13 @@ def test_a_crash_is_named_with_the_tail_of_stderr(stage, how, request, serve, ca
 
 
 def test_a_segfault_shows_where_python_was():
+    def crash_among_many_modules():
+        import sklearn.ensemble  # noqa: F401
+
+        crash("segfault")
+
     with pytest.raises(gpud.WorkerDied, match=r'workloads.py", line \d+ in crash'):
-        gpud.isolated(crash)("segfault")
+        gpud.isolated(crash_among_many_modules)()
 
 
 def caught_from(function, kind):
@@ -144,10 +149,10 @@ def test_a_kept_out_of_memory_error_keeps_no_tensor():
         cycle = [batch]
         cycle.append(cycle)
         box.batch = weakref.ref(batch)
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     learn = gpud.learner(Box)
-    with pytest.raises(torch.OutOfMemoryError) as kept:
+    with pytest.raises(torch.cuda.OutOfMemoryError) as kept:
         gpud.apply(learn, step)
     assert gpud.apply(learn, lambda box: box.batch() is None)
     assert "2.00 GiB" in str(kept.value)

@@ -3,12 +3,12 @@
 import gpud
 import pytest
 from gpud._client import session
-from gpud._client.surroundings import Surroundings
+from gpud._mirror.environment import Environment
 from support import cli, status
 
 
 def create(**fields):
-    return session.current().ask("create", request=Surroundings().request | {"keep": True} | fields)
+    return session.current().ask("create", request=Environment().request | {"keep": True} | fields)
 
 
 def test_a_kept_learner_outlives_its_client_and_the_daemon(serve, monkeypatch):

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import GPUD, script, wait_for_exit
+from support import GPUD, eventually, script, wait_for_exit
 from workloads import Box
 
 
@@ -169,7 +169,7 @@ def test_a_forked_child_of_the_client_destroys_nothing_of_its_parents():
 
 
 def test_a_variable_that_an_import_reads_gets_a_server_of_its_own(preload, monkeypatch):
-    preload("import os\nMODE = os.environ.get('HEAVY_MODE')\nEVERYTHING = os.environ.copy()")
+    preload("import os\nMODE = os.environ.get('HEAVY_MODE')")
     first = gpud.learner(Box)
     monkeypatch.setenv("UNRELATED", "1")
     assert fork_server(gpud.learner(Box)) == fork_server(first)
@@ -211,19 +211,20 @@ def test_a_module_of_the_users_is_not_hidden_by_the_servers(tmp_path):
     ],
     ids=["through torch", "through the driver", "import fails", "import crashes"],
 )
-def test_a_poisoned_server_gives_way_to_a_cold_start(
-    gpus, standin, tmp_path, monkeypatch, source, reason
-):
-    gpus.serve()
+def test_a_poisoned_server_gives_way_to_a_cold_start(gpus, tmp_path, monkeypatch, source, reason):
+    daemon = gpus.serve()
     (tmp_path / "heavy.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("GPUD_PRELOAD", "heavy")
     if "libcuda" in source:
-        monkeypatch.setenv("LD_LIBRARY_PATH", str(standin["cuda"]))
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(gpus.libraries))
     learn = gpud.learner(Box)
     assert gpud.info(learn).cold_reason == reason
     assert learn.run(lambda: "heavy" in sys.modules) is False
     assert learn.destroy().verified
+    # The daemon keeps no pidfd of the server that has gone.
+    search = ["grep", "-rqsP", r"^Pid:\t-1", f"/proc/{daemon.process.pid}/fdinfo"]
+    eventually(lambda: subprocess.call(search) == 1)
 
 
 def test_a_killed_server_harms_no_learner_and_is_replaced(either_daemon):
