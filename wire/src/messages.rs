@@ -174,6 +174,9 @@ pub enum FromJob {
         /// A list with the `Progress` of each.
         steps: serde_json::Value,
     },
+    /// Some of the files that a snapshot holds, which are the descriptors in this message. The
+    /// daemon sends the same to a worker that restores it.
+    Files,
     /// The job is done. If it made a file, that is the sealed memfd in this message.
     Done {
         /// The `Metrics` of an evaluation.

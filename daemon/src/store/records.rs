@@ -52,6 +52,11 @@ pub enum Record {
         learner: Box<pb::Learner>,
         plan: Box<Plan>,
     },
+    /// With one batch of the files that a learner's snapshot holds.
+    SnapshotFiles {
+        learner: String,
+        batch: usize,
+    },
     Drain {
         reason: String,
     },
@@ -71,6 +76,10 @@ pub fn snapshot_key(learner: &str) -> String {
     format!("{learner}/snapshot")
 }
 
+pub fn files_key(learner: &str, batch: usize) -> String {
+    format!("{learner}/files/{batch}")
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct WorkerRecord {
     keeper: Identity,
@@ -88,6 +97,7 @@ impl Record {
             Self::Handle { handle } => handle.id.clone(),
             Self::Learner { learner, .. } => learner.id.clone(),
             Self::Snapshot { learner, .. } => snapshot_key(&learner.id),
+            Self::SnapshotFiles { learner, batch } => files_key(learner, *batch),
             Self::Drain { .. } => DRAIN_KEY.into(),
         }
     }
@@ -154,6 +164,12 @@ impl HasFds for Worker {
     fn fds(&self) -> Vec<BorrowedFd<'_>> {
         let channels = [self.tree.to_keeper.as_fd(), self.tree.to_worker.as_fd()];
         channels.into_iter().chain(self.activity.as_ref().map(AsFd::as_fd)).collect()
+    }
+}
+
+impl HasFds for Vec<OwnedFd> {
+    fn fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.iter().map(AsFd::as_fd).collect()
     }
 }
 

@@ -9,7 +9,8 @@ use gpud_wire::Process;
 
 use super::{LearnerSlot, Supervisor};
 use crate::ledger::Event;
-use crate::store::records::{Plan, Record, snapshot_key};
+use crate::store::records::{Plan, Record, files_key, snapshot_key};
+use crate::workers::snapshot::Snapshot;
 use crate::workers::worker::Worker;
 
 /// A learner's records: that of its worker, that of its snapshot, or both.
@@ -17,6 +18,8 @@ use crate::workers::worker::Worker;
 struct LearnerRecords {
     running: Option<(pb::Learner, Plan, Worker)>,
     parked: Option<(pb::Learner, Plan, OwnedFd)>,
+    /// The batches of files that its snapshot holds.
+    files: BTreeMap<usize, Arc<Vec<OwnedFd>>>,
 }
 
 impl Supervisor {
@@ -42,6 +45,10 @@ impl Supervisor {
                     let found = learners.entry(learner.id.clone()).or_default();
                     found.parked = Some((*learner, *plan, memfd));
                 }),
+                Record::SnapshotFiles { learner, batch } => {
+                    learners.entry(learner).or_default().files.insert(batch, Arc::new(fds));
+                    Ok(())
+                }
                 Record::Learner { learner, worker, plan, .. } => {
                     let worker = worker.into_worker(fds, &self.context.tree_maker.children);
                     worker.map_err(|error| Fault::system("adopt a worker", error)).map(|worker| {
@@ -55,10 +62,14 @@ impl Supervisor {
         let mut learners: Vec<_> = learners.into_iter().collect();
         learners.sort_by(|(_, a), (_, b)| a.created().total_cmp(&b.created()));
         for (id, found) in learners {
+            let batches: Vec<_> = found.files.keys().copied().collect();
             if let Err(fault) = self.adopt_learner(&id, found) {
                 self.slots.remove(&id);
                 self.holder.forget(&snapshot_key(&id));
                 self.log_or_forget(&id, Err(fault));
+            }
+            if self.slots.get(&id).is_none_or(|slot| slot.snapshot.is_none()) {
+                batches.into_iter().for_each(|batch| self.holder.forget(&files_key(&id, batch)));
             }
         }
         self.report(Event::Configure(self.context.policy()));
@@ -77,8 +88,12 @@ impl Supervisor {
     fn adopt_learner(
         &mut self,
         id: &str,
-        LearnerRecords { running, parked }: LearnerRecords,
+        LearnerRecords { running, parked, files }: LearnerRecords,
     ) -> Result<(), Fault> {
+        let parked = parked.map(|(learner, plan, memfd)| {
+            let files = files.into_values().collect();
+            (learner, plan, Snapshot { memfd: Arc::new(memfd), files })
+        });
         let (learner, plan, worker, snapshot) = match (running, parked) {
             (None, None) => return Ok(()),
             (None, Some((learner, plan, snapshot))) => (learner, plan, None, Some(snapshot)),
@@ -88,8 +103,7 @@ impl Supervisor {
                 // The last daemon may have died between the commit and its record.
                 if learner.parkings == before.parkings {
                     let message = "it was parked".into();
-                    let snapshot_bytes =
-                        rustix::fs::fstat(&snapshot).map_or(0, |s| s.st_size as u64);
+                    let snapshot_bytes = snapshot.bytes();
                     let time = crate::base::now();
                     learner.parkings += 1;
                     learner.parking =

@@ -25,6 +25,7 @@ use crate::config::policy::Policy;
 use crate::ledger::{Event, Ledger, Terms, Want};
 use crate::store::holder::Link;
 use crate::store::records::{DRAIN_KEY, Record};
+use crate::workers::snapshot::Snapshot;
 use crate::workers::worker::Worker;
 use crate::workers::{Context, Program};
 
@@ -52,7 +53,7 @@ struct LearnerSlot {
     /// Runs while it is queued.
     timer: Option<Task>,
     attempt: Option<parking::Attempt>,
-    snapshot: Option<Arc<OwnedFd>>,
+    snapshot: Option<Arc<Snapshot>>,
     /// How many callers are waiting for it to be resumed, and why the last attempt failed.
     wakers: usize,
     resume_error: Option<Fault>,

@@ -4,19 +4,20 @@
 //! reads in the activity page whether the parking is committed. The daemon commits only once the
 //! holder has the snapshot. So whenever the daemon dies, exactly one of the two is the learner.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpud_proto::{Code, Fault, v1 as pb};
-use gpud_wire::messages::ToWorker;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use super::{Supervisor, SupervisorHandle, Task};
 use crate::ledger::Event;
-use crate::store::records::{Record, snapshot_key};
-use crate::workers::jobs::{JobChannel, bad_reply};
+use crate::platform::scheduler;
+use crate::store::records::{Record, files_key, snapshot_key};
+use crate::workers::environment;
+use crate::workers::snapshot::{Saving, Snapshot};
+use crate::workers::start::StartRequest;
 use crate::workers::worker::Worker;
 
 /// How long an idle worker may take to begin its snapshot, and to finish it.
@@ -104,7 +105,7 @@ impl Supervisor {
     }
 
     pub(super) fn save(&mut self, id: String, idle: Option<Duration>) {
-        let Some(slot) = self.slots.get_mut(&id) else { return };
+        let Some((trial, slot)) = self.trial(&id).zip(self.slots.get_mut(&id)) else { return };
         let Some(worker) = slot.worker.clone() else { return };
         let lossless = match idle {
             Some(_) => !self.context.policy().park_with_loss,
@@ -112,15 +113,14 @@ impl Supervisor {
         };
         let idle_seconds = idle.map(|idle| idle.as_secs_f64());
         let request = serde_json::json!({"idle_seconds": idle_seconds, "lossless": lossless});
-        let job =
-            worker.send_job(&ToWorker::Job { kind: "park".into(), request, handles: vec![] }, &[]);
+        let (saving, context) = (Saving::begin(&worker, request), self.context.clone());
         self.attempts += 1;
         let (number, supervisor) = (self.attempts, self.own_handle.clone());
         let task = Task::spawn(async move {
             let saved = async {
-                let job = job?;
+                let mut saving = saving?;
                 let snapshot = tokio::select! {
-                    snapshot = receive(&job) => snapshot?,
+                    snapshot = saving.finish(&context, trial) => snapshot?,
                     fault = overdue(&worker), if idle.is_some() => return Err(fault),
                 };
                 let theirs = id.clone();
@@ -132,7 +132,7 @@ impl Supervisor {
                     .map_err(|_| Fault::system("keep the snapshot", "there is no holder"))?;
                 let id = id.clone();
                 // The job's channel goes along, so that it cannot close before the commit.
-                supervisor.tell(move |s| drop((s.commit(id, number), job)));
+                supervisor.tell(move |s| drop((s.commit(id, number), saving.job)));
                 Ok(())
             };
             if let Err(fault) = saved.await {
@@ -140,6 +140,17 @@ impl Supervisor {
             }
         });
         slot.attempt = Some(Attempt { number, _task: task, asker: None });
+    }
+
+    /// A worker like the one that will restore this learner, but with no device.
+    fn trial(&self, id: &str) -> Option<StartRequest> {
+        let slot = self.slots.get(id)?;
+        let mut program = slot.program.clone()?;
+        environment::grant(&mut program.env, &[], &self.context.monitor.latest());
+        scheduler::set_socket_variable(&mut program.env);
+        program.cwd = "/".into();
+        let owner = self.owner(&slot.view.borrow().session).or(scheduler::anchor());
+        Some(StartRequest { program, owner, gpus: Vec::new(), snapshot: None })
     }
 
     fn is_current(&self, id: &str, number: u64) -> bool {
@@ -152,7 +163,7 @@ impl Supervisor {
         &mut self,
         id: &str,
         number: u64,
-        snapshot: OwnedFd,
+        snapshot: Snapshot,
     ) -> oneshot::Receiver<()> {
         if self.is_current(id, number) {
             self.slots.entry(id.into()).and_modify(|slot| slot.snapshot = Some(Arc::new(snapshot)));
@@ -163,8 +174,7 @@ impl Supervisor {
 
     fn commit(&mut self, id: String, number: u64) -> Option<()> {
         let slot = self.slots.get(&id).filter(|_| self.is_current(&id, number))?;
-        let bytes =
-            rustix::fs::fstat(slot.snapshot.as_ref()?).map_or(0, |stat| stat.st_size as u64);
+        let bytes = slot.snapshot.as_ref()?.bytes();
         if let Err(error) = slot.worker.as_ref()?.commit_parking() {
             self.not_saved(id, number, Some(Fault::system("park the learner", error)));
             return None;
@@ -197,24 +207,20 @@ impl Supervisor {
         let Some(snapshot) = slot.snapshot.clone() else { return };
         let learner = Box::new(slot.view.borrow().clone());
         let session = learner.session.clone();
-        self.record(&snapshot_key(id), &session, &Record::Snapshot { learner, plan }, snapshot);
+        // The files go first, so that the holder never has a snapshot without them.
+        for (batch, files) in snapshot.files.iter().enumerate() {
+            let record = Record::SnapshotFiles { learner: id.into(), batch };
+            self.record(&record.key(), &session, &record, files.clone());
+        }
+        let record = Record::Snapshot { learner, plan };
+        self.record(&record.key(), &session, &record, snapshot.memfd.clone());
     }
 
     pub(super) fn drop_snapshot(&mut self, id: &str) {
         if let Some(snapshot) = self.slots.get_mut(id).and_then(|slot| slot.snapshot.take()) {
             self.holder.forget(&snapshot_key(id));
+            (0..snapshot.files.len()).for_each(|batch| self.holder.forget(&files_key(id, batch)));
             crate::base::close_in_background(snapshot);
-        }
-    }
-}
-
-async fn receive(job: &JobChannel) -> Result<OwnedFd, Fault> {
-    match job.outcome().await? {
-        Some(file) => file.ok_or_else(|| bad_reply("it sent no snapshot")),
-        None => {
-            // A worker that has died ends this attempt in a moment, and with a better reason.
-            sleep(Duration::from_secs(5)).await;
-            Err(bad_reply("it hung up"))
         }
     }
 }
@@ -225,6 +231,6 @@ async fn overdue(worker: &Worker) -> Fault {
     if worker.is_busy() {
         return Fault::new(Code::Aborted, "it is in a call", "");
     }
-    sleep(if worker.is_saving() { TO_FINISH } else { TO_BEGIN * 5 }).await;
+    sleep(if worker.is_at_own_work() { TO_FINISH } else { TO_BEGIN * 5 }).await;
     Fault::precondition("its worker did not answer", "")
 }

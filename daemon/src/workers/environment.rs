@@ -17,6 +17,9 @@ const GRANT: &str = "GPUD_GRANT";
 const ADDED: &str = "GPUD_ADDED";
 /// How much of a limit those libraries must leave for the CUDA context. It is never more than half.
 const OUTSIDE_ALLOCATOR: u64 = 1 << 30;
+const HASH_SEED: &str = "PYTHONHASHSEED";
+/// Snapshots outlive a release, so this must never change.
+const USUAL_HASH_SEED: &str = "1735423332";
 const ORDER: &str = "CUDA_DEVICE_ORDER";
 const BY_BUS: &str = "PCI_BUS_ID";
 
@@ -41,6 +44,16 @@ pub fn grant(env: &mut Env, devices: &[pb::Assignment], survey: &Survey) {
     };
     forget_added(env);
     limit_libraries(env, devices, survey);
+}
+
+/// The environment in which a worker's interpreter starts. It fixes the seed of string hashes, unless
+/// the caller has chosen one, since a learner that is parked may come back in any interpreter.
+pub fn of_interpreter(env: &Env) -> Env {
+    let mut env = env.clone();
+    if env.get(HASH_SEED).is_none_or(|seed| seed.is_empty() || seed == "random") {
+        env.insert(HASH_SEED.into(), USUAL_HASH_SEED.into());
+    }
+    env
 }
 
 /// Removes the settings that gpud added for the caller, if the caller is itself a worker.

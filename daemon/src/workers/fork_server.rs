@@ -66,7 +66,8 @@ impl ForkServer {
         });
         let Ok((channel, server)) = spawned else { return };
         let argv = super::python_argv(&self.python, "fork_server");
-        let imports = import(&channel, argv, self.env.clone(), self.python.preload.clone());
+        let env = super::environment::of_interpreter(&self.env);
+        let imports = import(&channel, argv, env, self.python.preload.clone());
         let imported = tokio::select! {
             imported = timeout(IMPORT_TIMEOUT, imports) => imported.unwrap_or(Err("its imports hang".into())),
             None = self.requests.recv() => Err("it was retired".into()),

@@ -13,6 +13,8 @@ use crate::base::{UntrustedFds, is_immutable};
 
 pub enum Report {
     Progress(serde_json::Value),
+    /// Descriptors for a snapshot to hold.
+    Files(Vec<OwnedFd>),
     Done(serde_json::Value, Option<OwnedFd>),
 }
 
@@ -45,6 +47,13 @@ impl JobChannel {
     pub async fn next(&self) -> Result<Option<Report>, Fault> {
         Ok(match self.0.recv_within(super::MOST_WORKER_BYTES).await.map_err(bad_reply)? {
             Some((FromJob::Progress { steps }, _)) => Some(Report::Progress(steps)),
+            Some((FromJob::Files, fds)) => {
+                let mut fds = UntrustedFds(fds);
+                if !fds.0.iter().all(is_path_only) {
+                    return Err(bad_reply("it sent an open file"));
+                }
+                Some(Report::Files(std::mem::take(&mut fds.0)))
+            }
             Some((FromJob::Done { result }, fds)) => {
                 Some(Report::Done(result, UntrustedFds(fds).0.pop_if(|fd| is_immutable(fd))))
             }
@@ -58,10 +67,20 @@ impl JobChannel {
     pub async fn outcome(&self) -> Result<Option<Option<OwnedFd>>, Fault> {
         match self.next().await? {
             Some(Report::Done(_, file)) => Ok(Some(file)),
-            Some(Report::Progress(_)) => Err(bad_reply("it reported progress")),
+            Some(_) => Err(bad_reply("it reported progress")),
             None => Ok(None),
         }
     }
+
+    /// If this fails the worker has gone, which the job's reader finds out.
+    pub async fn send_files(&self, files: &[OwnedFd]) {
+        let fds: Vec<_> = files.iter().map(AsFd::as_fd).collect();
+        let _ = self.0.send(&FromJob::Files, &fds).await;
+    }
+}
+
+fn is_path_only(fd: &OwnedFd) -> bool {
+    rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| flags.contains(rustix::fs::OFlags::PATH))
 }
 
 /// A worker need not give a reason, and memory is all that one can run out of.

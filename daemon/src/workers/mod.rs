@@ -9,6 +9,7 @@ pub mod jobs;
 pub mod oom;
 pub mod pool;
 pub mod reclaim;
+pub mod snapshot;
 pub mod start;
 pub mod tree;
 pub mod worker;

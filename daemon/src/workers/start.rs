@@ -1,21 +1,20 @@
 //! Starts a worker: from a fork server if that makes no difference, else as a new process ("cold").
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::fchown;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gpud_proto::Fault;
 use gpud_proto::v1::{self as pb, Cause};
 use gpud_wire::messages::{FromWorker, ToKeeper, ToWorker};
 use gpud_wire::mps::Mps;
 use gpud_wire::{Channel, Identity};
 
-use super::jobs::bad_reply;
+use super::snapshot::Snapshot;
 use super::tree::Tree;
 use super::worker::{Worker, activity_page};
-use super::{Context, Kind, MOST_WORKER_BYTES, Program, death, python_argv};
+use super::{Context, Kind, MOST_WORKER_BYTES, Program, death, environment, python_argv};
 use crate::base::lock;
 use crate::devices::host;
 use crate::devices::meter::Meter;
@@ -28,7 +27,7 @@ pub struct StartRequest {
     pub owner: Option<Identity>,
     pub gpus: Vec<String>,
     /// What a parked learner comes back from.
-    pub snapshot: Option<Arc<OwnedFd>>,
+    pub snapshot: Option<Arc<Snapshot>>,
 }
 
 enum StartError {
@@ -64,23 +63,12 @@ pub async fn start(
         tokio::select! {
             biased;
             end = death::wait(context, worker) => return Err(end),
-            restored = restore(worker, snapshot) => {
+            restored = snapshot.restore(worker) => {
                 restored.map_err(|fault| pb::End::new(Cause::FailedToStart, fault.message))?
             }
         }
     }
     Ok(cold_reason)
-}
-
-async fn restore(worker: &Worker, snapshot: &OwnedFd) -> Result<(), Fault> {
-    let handles = vec![("snapshot".into(), "snapshot".into())];
-    let request = ToWorker::Job { kind: "restore".into(), request: serde_json::json!({}), handles };
-    if worker.send_job(&request, &[snapshot.as_fd()])?.outcome().await?.is_some() {
-        return Ok(());
-    }
-    // If it has died, its keeper says why in a moment.
-    tokio::time::sleep(Duration::from_secs(5)).await;
-    Err(bad_reply("it hung up"))
 }
 
 async fn fork_or_spawn(
@@ -159,12 +147,13 @@ async fn begin(
     let mps = (!request.gpus.is_empty()).then(|| Mps::of(&env));
     tree.to_keeper.send(&ToKeeper::Assign { owner: request.owner, mps }, &fds).await?;
     if cold {
-        let (argv, keep_channel) = match &kind {
-            Kind::Python(python) => (python_argv(python, "cold_worker"), true),
-            Kind::Command(argv) => (argv.clone(), false),
+        let (argv, env, keep_channel) = match &kind {
+            Kind::Python(python) => {
+                (python_argv(python, "cold_worker"), environment::of_interpreter(&env), true)
+            }
+            Kind::Command(argv) => (argv.clone(), env.clone(), false),
         };
-        let launch =
-            ToWorker::Launch { argv, env: env.clone(), cwd: cwd.clone(), keep_channel, umask };
+        let launch = ToWorker::Launch { argv, env, cwd: cwd.clone(), keep_channel, umask };
         let fds = match &streams {
             Some(lent) => lent.0.iter().map(AsFd::as_fd).collect(),
             None => vec![stdout.as_fd(), stderr.as_fd()],

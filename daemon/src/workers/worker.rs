@@ -19,14 +19,19 @@ use crate::base::lock;
 use crate::devices::meter::{Meter, TreeState};
 use crate::devices::{Survey, host};
 
-/// The offsets of the activity page's fields. `DOING` holds `IN_A_CALL`, `SAVING` or neither.
+/// The offsets of the activity page's fields. `DOING` holds `IN_A_CALL`, `OWN_WORK` or neither.
 const DOING: u64 = 0;
 const COMMITTED: u64 = 1;
 const CAPPED: u64 = 2;
 /// When the last call ended, in nanoseconds of the monotonic clock.
 const LAST_CALL: u64 = 8;
+/// The host memory that gpud's own work has left in the worker, mostly as copies of pages that it
+/// shared with its fork server. The worker reports it, so only so much of it is believed.
+const OVERHEAD: u64 = 16;
+const MOST_OVERHEAD: u64 = 1 << 30;
 const IN_A_CALL: u8 = 1;
-const SAVING: u8 = 2;
+/// Making a snapshot or a memory report.
+const OWN_WORK: u8 = 2;
 
 pub struct Worker {
     pub tree: Tree,
@@ -69,12 +74,18 @@ impl Worker {
         Some(self.activity.as_ref()?.read_exact_at(&mut flag, at).map_or(0, |()| flag[0]))
     }
 
+    fn number(&self, at: u64) -> Option<u64> {
+        let mut bytes = [0; 8];
+        self.activity.as_ref()?.read_exact_at(&mut bytes, at).ok()?;
+        Some(u64::from_ne_bytes(bytes))
+    }
+
     pub fn is_busy(&self) -> bool {
         self.flag(DOING).is_none_or(|doing| doing == IN_A_CALL)
     }
 
-    pub fn is_saving(&self) -> bool {
-        self.flag(DOING) == Some(SAVING)
+    pub fn is_at_own_work(&self) -> bool {
+        self.flag(DOING) == Some(OWN_WORK)
     }
 
     /// Whether it holds torch's allocator under its limit.
@@ -98,9 +109,7 @@ impl Worker {
 
     /// The time since its last call ended, if it says when that was.
     pub fn idle_for(&self) -> Option<Duration> {
-        let mut bytes = [0; 8];
-        self.activity.as_ref()?.read_exact_at(&mut bytes, LAST_CALL).ok()?;
-        let ended = Duration::from_nanos(u64::from_ne_bytes(bytes));
+        let ended = Duration::from_nanos(self.number(LAST_CALL)?);
         let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).ok()?;
         let most = lock(&self.idle_reset_at).map_or(Duration::MAX, |at| at.elapsed());
         (!ended.is_zero()).then(|| now.saturating_sub(ended).min(most))
@@ -146,8 +155,8 @@ impl Worker {
 
     /// What it holds of host memory.
     pub async fn host_bytes(&self, patience: Duration) -> Option<u64> {
-        let (worker, inherited, was_saving) =
-            (self.tree.worker.pid(), self.inherited, self.is_saving());
+        let (worker, inherited, was_at_own_work) =
+            (self.tree.worker.pid(), self.inherited, self.is_at_own_work());
         let bytes = async {
             let mut last = self.measuring.clone().lock_owned().await;
             let mark = host::mark(worker);
@@ -164,8 +173,11 @@ impl Worker {
         };
         let bytes = tokio::time::timeout(patience, bytes).await.ok()?.ok()?;
         let bytes = bytes.filter(|_| !self.tree.worker.has_exited());
-        // A snapshot's working memory is gpud's doing, and must not count against a limit.
-        *lock(&self.host_seen) = bytes.filter(|_| !was_saving && !self.is_saving());
+        // What gpud's own work takes must not count against a limit.
+        let is_learners = !was_at_own_work && !self.is_at_own_work();
+        let overhead = self.number(OVERHEAD).unwrap_or(0).min(MOST_OVERHEAD);
+        *lock(&self.host_seen) =
+            bytes.filter(|_| is_learners).map(|bytes| bytes.saturating_sub(overhead));
         bytes
     }
 }

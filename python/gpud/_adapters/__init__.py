@@ -69,6 +69,10 @@ class Adapter:
         """What a checksum reads of `obj`, if that is less than pickling it would."""
         return None
 
+    def summary(self, obj: Any, is_exact: bool) -> object:
+        """Describes an array alike on any device. If `is_exact`, that covers its values too."""
+        return None
+
     def snapshot(self, obj: Any) -> object:
         """Records a copy of a worker's mutable data for `edit_since`. None if that is not done."""
         return None
@@ -139,6 +143,11 @@ def for_type(cls: type) -> Adapter | None:
         return adapter
     except TypeError:  # its metaclass makes it unhashable
         return None
+
+
+def summary(obj: Any, is_exact: bool) -> object:
+    adapter = for_type(type(obj))
+    return None if adapter is None else adapter.summary(obj, is_exact)
 
 
 _active: tuple[int, list[Adapter]] = (0, [])

@@ -7,6 +7,7 @@ from typing import Any
 
 from gpud._adapters import Adapter
 from gpud._adapters.protocols import Pickler
+from gpud._system import grant
 
 
 class DeviceArrays(Adapter):
@@ -14,10 +15,20 @@ class DeviceArrays(Adapter):
         return cls.__name__ in ("ArrayImpl", "ndarray")
 
     def reduce(self, obj: Any, pickler: Pickler) -> Any:
+        if pickler.snapshot and type(obj).__name__ == "ndarray":
+            return _to_cupy, (obj.get(), obj.device.id)
         if pickler.keep_devices or not self.is_data(type(obj)):
             return NotImplemented
         numpy = sys.modules["numpy"]
         return numpy.asarray, (obj.get() if type(obj).__name__ == "ndarray" else numpy.array(obj),)
+
+
+def _to_cupy(array: Any, index: int) -> Any:
+    """A worker without a GPU, such as the one that tries a snapshot, keeps the numpy array."""
+    if not (count := len(grant.gpus())):
+        return array
+    with sys.modules["cupy"].cuda.Device(index % count):
+        return sys.modules["cupy"].asarray(array)
 
 
 ADAPTER = DeviceArrays()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import sys
+import zlib
 from typing import Any
 
 import numpy as np
@@ -71,6 +73,16 @@ class Numpy(Adapter):
         is_exact = obj.nbytes <= _COMPARED_BYTES // 16
         sample = obj if is_exact else np.asarray(obj).flat[:: max(1, obj.size // 256)]
         return (obj.shape, hash(sample.tobytes())), is_exact and not obj.dtype.hasobject
+
+    def summary(self, obj: Any, is_exact: bool) -> object:
+        if not issubclass(type(obj), np.ndarray):
+            return None
+        plain, values = np.asarray(obj), None
+        if is_exact:
+            # A large one is not read, and equals no other process's array.
+            is_read = plain.nbytes <= _COMPARED_BYTES and not plain.dtype.hasobject
+            values = zlib.crc32(plain.tobytes()) if is_read else os.getpid()
+        return plain.dtype.str, plain.shape, values
 
     def snapshot(self, obj: Any) -> object:
         if not isinstance(obj, np.ndarray):

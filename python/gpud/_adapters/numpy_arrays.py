@@ -1,12 +1,7 @@
-"""Pickles arrays as buffers, also where numpy's own pickling would copy or inflate them.
-
-In a snapshot, views stay views, and a mapped file is mapped again and not copied.
-"""
+"""Pickles arrays as buffers, also where numpy's own pickling would copy or inflate them."""
 
 from __future__ import annotations
 
-import mmap
-import os
 import pickle
 from typing import Any
 
@@ -19,13 +14,6 @@ def reduce(obj: Any, pickler: Pickler) -> Any:
     cls = type(obj)
     if not issubclass(cls, np.ndarray) or obj.dtype.hasobject or obj.nbytes == 0:
         return NotImplemented
-    # A process of the first release may load this file, and its pickler lacks the attribute.
-    if (
-        getattr(pickler, "snapshot", None)
-        and cls in (np.ndarray, np.memmap)
-        and (reduced := _on_its_base(obj))
-    ):
-        return reduced
     if (
         cls.__reduce__ is not np.ndarray.__reduce__
         or cls.__reduce_ex__ is not np.ndarray.__reduce_ex__
@@ -50,20 +38,8 @@ def reduce(obj: Any, pickler: Pickler) -> Any:
     )
 
 
-def _on_its_base(obj: Any) -> Any:
-    base = obj.base
-    if isinstance(obj, np.memmap) and isinstance(base, mmap.mmap):
-        if obj.mode == "c" or not (obj.filename and os.path.exists(obj.filename)):
-            return None
-        mode, order = "r" if obj.mode == "r" else "r+", "C" if obj.flags.c_contiguous else "F"
-        return np.memmap, (obj.filename, obj.dtype, mode, obj.offset, obj.shape, order)
-    if isinstance(base, np.ndarray) and base.flags.forc and not base.dtype.hasobject:
-        offset = obj.ctypes.data - base.ctypes.data
-        return _view, (base, obj.dtype, offset, obj.shape, obj.strides, obj.flags.writeable)
-    return None
-
-
 def _view(base: Any, dtype: Any, offset: int, shape: Any, strides: Any, writeable: bool) -> Any:
+    """Snapshots of format 1 name this."""
     view: Any = np.ndarray(shape, dtype, base, offset, strides)
     if not writeable:
         view.flags.writeable = False

@@ -16,7 +16,7 @@ _PAGED_BYTES = 256 << 10
 
 def uncharged(spans: list[Span]) -> int:
     """The bytes that cost the learner nothing: those of handles and files, and unwritten ones."""
-    files = [(each.start, each.end) for each in proc.mappings() if each.is_file]
+    files = [(each.start, each.end) for each in proc.mappings() if each.inode]
     starts, total = [start for start, _ in files], 0
     for span in spans:
         at = bisect.bisect_right(starts, span.address) - 1

@@ -59,20 +59,16 @@ def _copy_state(old: dict[str, Any], root: list[object]) -> None:
 
 def _pickle_old_objects(old: dict[str, Any]) -> None:
     """Makes the snapshot name the old classes and functions as their own release would."""
-    from gpud._pickling import old_names
-    from gpud._snapshot import pickler
+    from gpud._snapshot import ways
 
-    names = {
+    ways.Ways.old_definitions = {
         id(value): (module, name)
         for module, members in old.items()
         for name, value in vars(members).items()
         if isinstance(value, type | types.FunctionType) and value.__module__ == module
     }
-    own: Any = pickler.SnapshotPickler
-    own.referenced = names
-    own.refer = lambda _, value: (old_names.find, names[id(value)])
-    vars(pickler)["Caller"] = old["gpud._worker.caller"].Caller
-    vars(pickler)["Proxy"] = old["gpud._client.proxy"].Proxy
+    vars(ways)["Caller"] = old["gpud._worker.caller"].Caller
+    vars(ways)["Proxy"] = old["gpud._client.proxy"].Proxy
 
 
 def take_over() -> NoReturn:

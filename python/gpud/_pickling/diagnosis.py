@@ -58,14 +58,15 @@ def _culprit(
         found = ""
         if id(part) not in seen:
             seen.add(id(part))
-            inner = _members(path, part) if depth < _DEEPEST else ()
+            inner = members(path, part) if depth < _DEEPEST else ()
             deeper = _culprit(inner, fails, seen, depth + 1)
             if deeper != "":
                 return deeper or path
     return found
 
 
-def _members(path: str, value: Any) -> Iterator[tuple[str, object]]:
+def members(path: str, value: Any) -> Iterator[tuple[str, object]]:
+    """What a value holds, each with its path."""
     if isinstance(value, types.FunctionType):
         yield from ((f"{path} -> {name}", each) for name, each in _captured(value))
     elif isinstance(value, types.MethodType):

@@ -22,7 +22,9 @@ _MOVED = {
     "gpud._client.receipt": "gpud._system.receipt",
     "gpud._memory.api": "gpud._client.memory",
     "gpud._parking.arrays": "gpud._adapters.numpy_arrays",
-    "gpud._parking.pickler": "gpud._snapshot.pickler",
+    "gpud._parking.pickler": "gpud._snapshot.first_format",
+    "gpud._parking.pickler _caller": "gpud._snapshot.ways _caller",
+    "gpud._parking.pickler _proxy": "gpud._snapshot.ways _proxy",
     "gpud._parking.storages": "gpud._snapshot.storages",
     "gpud._parking.tensors": "gpud._adapters.torch.tensors",
     "gpud._parking.tensors _leaf": "gpud._adapters.torch.tensors _tensor",
@@ -41,7 +43,11 @@ _MOVED = {
 
 
 def loads(stream: Bytes, buffers: Iterable[Bytes] | None = None) -> Any:
-    return _Unpickler(_Reader(stream), buffers=buffers).load()
+    return unpickler(stream, buffers).load()
+
+
+def unpickler(stream: Bytes, buffers: Iterable[Bytes] | None) -> pickle.Unpickler:
+    return _Unpickler(_Reader(stream), buffers=buffers)
 
 
 @functools.cache
@@ -57,6 +63,10 @@ class _Unpickler(pickle.Unpickler):
         return (
             find(module, name) if module.startswith("gpud._") else super().find_class(module, name)
         )
+
+    def persistent_load(self, saved: Any) -> int:
+        """A snapshot saves the `id` of one of its objects as that object."""
+        return id(saved[0])
 
 
 class _Reader(io.RawIOBase):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import importlib
 import importlib.util
+import io
 import logging
 import os
 import sys
 import tempfile
 import types
 import warnings
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -25,7 +28,7 @@ _FIRST = "gpud._worker.notebook"
 
 def read() -> dict[str, Any]:
     first, now = grant.first_environment, os.environb
-    modules = _modules()
+    imported = modules()
     return {
         "cwd": current_directory(),
         "changes": {
@@ -38,9 +41,9 @@ def read() -> dict[str, Any]:
                 "cpus": os.sched_getaffinity(0),
             },
         },
-        "modules": sorted(modules, key=lambda name: name != _FIRST),
+        "modules": sorted(imported, key=lambda name: name != _FIRST),
         "files": {
-            name: each["__file__"] for name, each in modules.items() if origins.is_users(each)
+            name: each["__file__"] for name, each in imported.items() if origins.is_users(each)
         },
         "levels": {
             name: int(logger.level)
@@ -52,7 +55,8 @@ def read() -> dict[str, Any]:
     }
 
 
-def _modules() -> dict[str, dict[str, Any]]:
+def modules() -> dict[str, dict[str, Any]]:
+    """The variables of each module that an import has made."""
     # Asking a lazy module for anything would load it.
     found = {
         name: object.__getattribute__(module, "__dict__")
@@ -98,6 +102,28 @@ def _enter_directory(cwd: str | None) -> None:
     # The directory was deleted. Enter another deleted one, so that relative paths still fail.
     with tempfile.TemporaryDirectory() as doomed:
         os.chdir(doomed)
+
+
+_open = io.open
+_is_sparing = False
+
+
+@contextlib.contextmanager
+def sparing_files() -> Iterator[None]:
+    """For code that runs a second time, such as an import that starts a log and would empty it."""
+    global _is_sparing
+    _is_sparing, builtins.open, io.open = True, _spare, _spare
+    try:
+        yield
+    finally:
+        _is_sparing, builtins.open, io.open = False, _open, _open
+
+
+def _spare(file: Any, mode: Any = "r", *arguments: Any, **keywords: Any) -> Any:
+    is_written = _is_sparing and not isinstance(file, int) and not set(mode).isdisjoint("wxa")
+    if is_written and os.path.isfile(file):
+        file, mode = os.devnull, mode.replace("x", "w")
+    return _open(file, mode, *arguments, **keywords)
 
 
 class _FromFiles:

@@ -8,7 +8,9 @@ from functools import partial
 
 from gpud._runtime import streams
 from gpud._runtime.caller import Caller
-from gpud._snapshot import snapshot
+from gpud._snapshot import restoring, snapshot
+from gpud._snapshot.archive import Reader
+from gpud._snapshot.trial import Trial
 from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError, HostMemoryError, without_hint
 from gpud._system.out_of_memory import is_out_of_memory
@@ -33,9 +35,17 @@ def park(
     def work() -> tuple[None, Fd]:
         check()
         present = [caller for caller in callers if caller.may_return()]
-        memfd = snapshot.take(present, bool(job.request.get("lossless")), check)
+        if "trial" not in job.files:
+            raise DaemonError(
+                "the daemon is of an older release, which cannot try a snapshot first",
+                "the learner is as it was; restart the daemon, which keeps every learner",
+            )
+        with job.files.pop("trial").fd.into_socket() as link:
+            lossless = bool(job.request.get("lossless"))
+            memfd, files = snapshot.take(present, lossless, Trial(link, check), check)
         streams.settle()
         check()
+        job.send_files(files)
         return None, memfd
 
     if is_taken := job.run(work, partial(_fault, "make the snapshot", "the learner is as it was")):
@@ -46,9 +56,10 @@ def park(
 def restore(job: Job) -> list[Caller]:
     """Restores the learner and returns its clients. After a failure the daemon ends this worker."""
     callers: list[Caller] = []
+    files = job.receive_files()
 
     def work() -> tuple[None, None]:
-        callers.extend(snapshot.restore(job.files.pop("snapshot").fd, job.check))
+        callers.extend(restoring.restore(Reader(job.files.pop("snapshot").fd, files, job.check)))
         gc.collect()
         return None, None
 

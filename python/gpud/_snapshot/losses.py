@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 from collections.abc import Container, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -14,17 +14,14 @@ from gpud._snapshot import storages
 from gpud._system import grant
 from gpud._system.units import format_bytes
 
-if TYPE_CHECKING:
-    from gpud._snapshot.pickler import SnapshotPickler
-
 _torch: Any = torch
 
 
-def of_torch(pickler: SnapshotPickler, replaceable: Container[object]) -> Iterator[str]:
-    """Describes the tensors and graphs that would be lost. Clients can resend `replaceable`."""
+def of_torch(with_graphs: list[Any], safe: Container[object]) -> Iterator[str]:
+    """Describes the tensors and graphs that would be lost. `safe` has the storages that are not."""
     seen: dict[Any, bool] = {}
     with _torch._C.DisableTorchFunctionSubclass():
-        if any(not _is_spent(each.grad_fn, seen) for each in pickler.tensors_with_graphs):
+        if any(not _is_spent(each.grad_fn, seen) for each in with_graphs):
             yield "an autograd graph that has not been through a backward pass"
         gc.collect()
         kind, lost = "cuda" if grant.gpus() else "cpu", {}
@@ -35,7 +32,7 @@ def of_torch(pickler: SnapshotPickler, replaceable: Container[object]) -> Iterat
                     # Libraries pickle a tensor of one number, such as a loss scale, as a number.
                     if tensors.is_dense(each) and each.device.type == kind and each.numel() > 1:
                         name = storages.key(storage := each.untyped_storage())
-                        if name not in pickler.storages and name not in replaceable:
+                        if name not in safe:
                             lost[name] = (storage.nbytes(), tuple(each.shape))
     if lost:
         total = format_bytes(sum(nbytes for nbytes, _ in lost.values()))

@@ -1,166 +1,125 @@
-"""Pickles a worker's objects for a snapshot, keeping what a call's pickler would drop."""
+"""Pickles a graph step by step, in the order that `graph` has chosen, and loads it again."""
 
 from __future__ import annotations
 
-import contextlib
-import importlib
-import io
-import sys
-import types
-import weakref
-from collections.abc import Callable, Iterator
+import pickle
+from collections.abc import Callable, Container
 from typing import Any
 
-import cloudpickle
-
-from gpud import _adapters
 from gpud._adapters import Recipe
-from gpud._pickling import definitions
-from gpud._pickling.pickling import Pickler
-from gpud._remote.protocols import SPECIAL_METHODS
-from gpud._remote.proxy import Lease, Proxy, make_proxy
-from gpud._runtime.caller import Caller
-from gpud._snapshot import namespace, placement
-from gpud._system import origins
+from gpud._pickling import old_names
+from gpud._pickling.pickling import Parts
+from gpud._snapshot import anatomy, archive, graph, modules, standard
+from gpud._snapshot.graph import Node, Step
 
-#: The module of a typed model's source, which no file holds.
-_MODEL = "gpud_model"
-_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
-_OBJECTS_BETWEEN_CHECKS = 1000
+_STEPS_BETWEEN_CHECKS = 1000
 
 
-class SnapshotPickler(Pickler):
-    keep_devices = True
+class StepFailed(Exception):
+    def __init__(self, node: Node, error: Exception) -> None:
+        self.node, self.error = node, error
 
-    def __init__(self, check: Callable[[], None]) -> None:
-        super().__init__()
-        self._check, self._count = check, 0
-        self._shells = namespace.of_the_shell()
-        #: The functions and classes that went by value, by id.
-        self.definitions: dict[int, Any] = {}
-        #: The globals of `__main__` that those functions use.
-        self.globals: set[str] = set()
-        #: Objects with an attribute that names a device, by id.
-        self.placed: dict[int, tuple[object, dict[str, str]]] = {}
-        #: The storages of tensors, whose bytes are left for the caller to write.
-        self.storages: dict[object, Any] = {}
-        #: The storages that must not follow the learner to a GPU.
-        self.on_host: set[object] = set()
-        #: The objects already searched for such storages, by id.
-        self.searched: dict[int, object] = {}
-        #: Tensors whose autograd graphs are left behind.
-        self.tensors_with_graphs: list[Any] = []
 
-    @property
-    def snapshot(self) -> SnapshotPickler:  # type: ignore[override]
-        return self
+class _Pickler(pickle.Pickler):
+    def __init__(self, nodes: dict[int, Node], check: Callable[[], None]) -> None:
+        self.parts = Parts()
+        super().__init__(self.parts, 5, buffer_callback=self.parts.keep_in_band)
+        self.nodes, self._check, self._count = nodes, check, 0
+        self.step: Step | None = None
 
     def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in self.referenced:
-            return self.refer(obj)
-        self._count += 1
-        if self._count % _OBJECTS_BETWEEN_CHECKS == 0:
+        if (node := self.nodes.get(id(obj))) is not None:
+            assert node.way is not None
+            return node.way.make or NotImplemented
+        if type(obj) is Step:
+            return self._reduce_step(obj)
+        return obj.reduced if type(obj) is Recipe else NotImplemented
+
+    def _reduce_step(self, step: Step) -> Any:
+        self.step, self._count, node = step, self._count + 1, step.node
+        if self._count % _STEPS_BETWEEN_CHECKS == 0:
             self._check()
-        cls = type(obj)
-        if cls is types.FunctionType or issubclass(cls, type):
-            reduced = self._function(obj) if cls is types.FunctionType else self._class(obj)
-            if reduced is not NotImplemented:
-                self.definitions[id(obj)] = obj
-            return reduced
-        if (reduced := _reduce_special(obj)) is not NotImplemented:
-            return reduced
-        if cls.__dictoffset__ and not issubclass(cls, types.ModuleType):
-            with contextlib.suppress(AttributeError):
-                if named := placement.named_in(object.__getattribute__(obj, "__dict__")):
-                    self.placed[id(obj)] = (obj, named)
-        # `torch_objects` also handles fastai's objects, such as its loaders.
-        adapter = _adapters.for_type(cls)
-        if adapter and adapter.module in ("torch", "fastcore.basics") and "torch" in sys.modules:
-            from gpud._snapshot import torch_objects
-
-            if (reduced := torch_objects.reduce(obj, self)) is not NotImplemented:
-                return reduced
-        reduced = super().reducer_override(obj)
-        if self.handles:
-            raise TypeError("a handle that the worker made ends with it")
-        return reduced
-
-    def store(self, storage: Any, stays_on_host: bool = False) -> object:
-        from gpud._snapshot import storages
-
-        return storages.store(storage, stays_on_host, self)
-
-    def _class(self, cls: type) -> Any:
-        return definitions.track(cls, self.reduce_definition(cls))
-
-    def _function(self, function: types.FunctionType) -> Any:
-        """A function that goes by value still shares its module's globals afterwards."""
-        home, name = function.__globals__, str(function.__globals__.get("__name__"))
-        module = sys.modules.get(name)
-        if home is origins.main():
-            reduced = self.reduce_into_main(function)
-            slots = reduced[2][1]
-            used = {k: v for k, v in slots["__globals__"].items() if k not in self._shells}
-            slots["__globals__"] = used
-            self.globals.update(used)
-            return definitions.track(function, reduced)
-        is_shared = getattr(module, "__dict__", None) is home and (
-            name == _MODEL or home.get("__spec__") is not None
+        assert node.way is not None
+        if not step.fills:
+            return _done, (node.obj,)
+        return _done, (
+            node.obj,
+            *(node.way.fill or (anatomy.set_members, anatomy.members(node.obj))),
         )
-        if is_shared:
-            self.globals_ref.setdefault(id(home), Recipe(_globals_of, (name,)))
-        reduced = self.reduce_definition(function)
-        if reduced is not NotImplemented and is_shared and name != _MODEL:
-            reduced[2][1]["__globals__"] = {}
-        return definitions.track(function, reduced)
+
+    def stand_in(self, originals: list[Any], stand_ins: list[Any]) -> None:
+        """Pickle has one way with a built-in container. So pickle another object in its place."""
+        self.dump(stand_ins)
+        memo = self.memo.copy()
+        for original, other in zip(originals, stand_ins, strict=True):
+            memo[id(original)] = memo.pop(id(other))[0], original
+        self.memo = memo
 
 
-@contextlib.contextmanager
-def models_by_value() -> Iterator[None]:
-    """Pickles a typed model by value. Rerunning its source repeats effects and resets globals."""
-    if (module := sys.modules.get(_MODEL)) is None:
-        yield
-        return
-    cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]
+class _Translating(_Pickler):
+    """Saves the `id` of an object as that object's. It is slower, so it is used only if need be."""
+
+    def persistent_id(self, obj: Any) -> Any:
+        node = self.nodes.get(obj) if type(obj) is int else None
+        return None if node is None else (node.obj,)
+
+
+def dump(
+    root: Node,
+    nodes: dict[int, Node],
+    found_again: Container[int],
+    has_ids: bool,
+    check: Callable[[], None],
+) -> tuple[Parts, list[Step]]:
+    early, steps = graph.order(root)
+    pickler = (_Translating if has_ids else _Pickler)(nodes, check)
+    # Paths are followed first, since a change to a module may take one away.
+    paths = (modules.find, modules.find_owner)
+    first = [node for node in nodes.values() if node.way and node.way.make and (
+        id(node.obj) in found_again or node.way.make[0] in paths
+    )]  # fmt: skip
+    native = [node for node in first if type(node.obj) in (*anatomy.CONTAINERS, bytearray)]
+    stand_ins = [Recipe(*node.way.make) for node in native if node.way and node.way.make]
+    pickler.stand_in(
+        [node.obj for node in (*native, *early)], [*stand_ins, *(type(n.obj)() for n in early)]
+    )
+    pickler.dump([node.obj for node in first])
     try:
-        yield
+        pickler.dump(steps)
+    except (pickle.PicklingError, RecursionError, TypeError, BufferError) as error:
+        assert pickler.step is not None
+        raise StepFailed(pickler.step.node, error) from None
+    return pickler.parts, steps
+
+
+def _done(obj: Any, fill: Any = None, *arguments: Any) -> None:
+    if fill is not None:
+        fill(obj, *arguments)
+    archive.current().objects.append(obj)
+
+
+def load(reader: archive.Reader) -> Any:
+    first, last = reader.index["first_buffer"], len(reader.sizes) - 1
+    unpickler = old_names.unpickler(reader.peek(last), map(reader.read, range(first, last)))
+    archive.restoring = reader
+    try:
+        if reader.format == 1:
+            return unpickler.load()
+        modules.finder = modules.Finder()
+        for _ in ("stand-ins", "paths", "steps"):
+            unpickler.load()
+        return reader.objects[-1]
+    except BaseException:
+        # Freeing what has loaded would run its finalisers, which may delete the learner's files.
+        kept.append((unpickler, reader))
+        raise
     finally:
-        cloudpickle.unregister_pickle_by_value(module)  # type: ignore[no-untyped-call]
+        archive.restoring = modules.finder = None
+        if reader.is_trial:
+            kept.append(unpickler)
+        else:
+            standard.doomed.clear()
 
 
-def _reduce_special(obj: Any) -> Any:
-    cls = type(obj)
-    if cls is Caller:
-        return _caller, ()
-    if issubclass(cls, Proxy) and isinstance((state := obj._gpud_state).peer, Caller):
-        special = tuple(name for name in SPECIAL_METHODS if name in vars(cls))
-        return _proxy, (state.peer, state.key, state.type_name, special)
-    if cls is weakref.ref:
-        return _weak_reference, (obj(),)
-    if cls in _FILES and obj.closed:
-        # What `with open(...) as file` leaves behind.
-        return _closed_file, ()
-    return NotImplemented
-
-
-def _globals_of(name: str) -> dict[str, Any]:
-    if name == _MODEL:
-        return vars(sys.modules.setdefault(name, types.ModuleType(name)))
-    return vars(importlib.import_module(name))
-
-
-def _caller() -> Caller:
-    return Caller(None)
-
-
-def _proxy(caller: Caller, key: int, type_name: str, special: tuple[str, ...]) -> Proxy:
-    return make_proxy(caller, Lease(key, None), type_name, special)
-
-
-def _weak_reference(target: object) -> weakref.ref[Any]:
-    return weakref.ref(set() if target is None else target)
-
-
-def _closed_file() -> io.BytesIO:
-    with io.BytesIO() as file:
-        return file
+#: What must never be freed. A process that has any of this ends without running finalisers.
+kept: list[object] = []

@@ -1,69 +1,63 @@
-"""Takes a snapshot of the learner, and restores its parts in the right order."""
+"""Takes a snapshot of the learner, and returns it only once it has loaded on trial."""
 
 from __future__ import annotations
 
-import contextlib
-import importlib
-import importlib.util
 import sys
-import types
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpud import _adapters
 from gpud._mirror import randomness
-from gpud._mirror.patches import Patch
-from gpud._pickling import diagnosis, old_names
 from gpud._pickling.state import state
-from gpud._runtime import context
+from gpud._runtime import cleanup
 from gpud._runtime.caller import Caller
-from gpud._snapshot import archive, background, environment, namespace, pickler, placement
-from gpud._snapshot.archive import Piece
-from gpud._snapshot.pickler import SnapshotPickler
-from gpud._system import origins
+from gpud._snapshot import background, environment, fidelity, modules, namespace
+from gpud._snapshot.graph import Graph
+from gpud._snapshot.pickler import StepFailed
+from gpud._snapshot.saver import Saver, is_fatal
+from gpud._snapshot.trial import Trial
 from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError
-from gpud._system.out_of_memory import is_out_of_memory
 
 Check = Callable[[], None]
 
 _MOST_LOSSES = 4
+_PATIENCE_SECONDS = 60
 
 
-class _Trailer:
-    """Pickled last, to record what the pickler has found in everything before it."""
-
-    def __init__(self, source: SnapshotPickler, variables: dict[str, Any]) -> None:
-        self._source, self._variables = source, variables
-
-    def __reduce__(self) -> Any:
-        reached = self._source.definitions
-        names = {name: each for name, each in namespace.variables().items() if id(each) in reached}
-        kept = {*self._variables, *self._source.globals, *names}
-        found = {
-            "definitions": {"names": names, **state.save_definitions(reached)},
-            "kept": kept,
-            "placed": list(self._source.placed.values()),
-            "placed_globals": placement.named_in(origins.main()),
-        }
-        return dict, (found,)
-
-
-def take(callers: Sequence[Caller], lossless: bool, check: Check) -> Fd:
-    """Writes a snapshot. The learner is unchanged, whether or not this succeeds."""
+def take(
+    callers: Sequence[Caller], lossless: bool, trial: Trial, check: Check
+) -> tuple[Fd, list[Fd]]:
+    """The snapshot and the files that it holds. The learner is as it was, whatever happens."""
     if lossless:
         _refuse_to_lose([*background.threads(), *background.processes()])
+    _finish_work(check)
     generators = randomness.generators()
     states = {name: each.get() for name, each in generators.items()}
     marks = {name: each.mark() for name, each in generators.items()}
     try:
-        with pickler.models_by_value():
-            return _write(_gather(callers, lossless) | {"random": states}, lossless, check)
+        return _write(_gather(callers, lossless) | {"random": states}, lossless, trial, check)
     finally:
         # A `__getstate__` of the user's may have drawn numbers.
         for name, generator in generators.items():
             if generator.mark() != marks[name]:
                 generator.set(states[name])
+
+
+def _finish_work(check: Check) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+
+    def check_time() -> None:
+        check()
+        if time.monotonic() > deadline and (work := next(cleanup.unfinished_work(), None)):
+            raise DaemonError(
+                f"{work} is still running after {_PATIENCE_SECONDS} s, and parking would end it",
+                "the learner is as it was; park it once that has finished",
+            )
+
+    cleanup.wait_for_work(check_time)
+    cleanup.flush_files()
 
 
 def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
@@ -72,85 +66,47 @@ def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
         "callers": [(caller, caller.describe()) for caller in callers],
         "variables": namespace.wanted(callers, lossless),
         "patches": namespace.find_patches(),
+        "exit_hooks": cleanup.exit_hooks(),
         "settings": {a.module: found for a in _adapters.active() if (found := a.settings())},
-        "torch": _torch_state() if "torch" in sys.modules else None,
     }
 
 
-def _torch_state() -> dict[str, Any]:
-    from gpud._snapshot import torch_objects
-
-    return torch_objects.read_state()
-
-
-def _write(contents: dict[str, Any], lossless: bool, check: Check) -> Fd:
-    source = SnapshotPickler(check)
-    try:
-        parts = source.pickle((contents, _Trailer(source, contents["variables"])))
-    except Exception as error:
-        if _is_in_use(error) or is_out_of_memory(error):
-            raise
-        path = diagnosis.culprit(_named(contents), lambda part: _fails(part, check))
-        raise DaemonError(
-            f"{path or 'a part of the learner'} cannot be pickled: {error}",
-            "the learner is as it was; delete that part, or leave it out in a __getstate__",
-            "not picklable",
-        ) from None
-    table: list[Any] = []
-    pieces: list[Piece] = []
-    if "torch" in sys.modules:
-        from gpud._snapshot import losses, storages
-
-        if lossless:
-            _refuse_to_lose(list(losses.of_torch(source, _replaceable(source, check))))
-        table, pieces = storages.pieces(source)
-    has_code = any(type(each) is types.FunctionType for each in source.definitions.values())
-    index = {
-        "surroundings": environment.read(),
-        "storages": table,
-        "bytecode": importlib.util.MAGIC_NUMBER if has_code else None,
-        "python": sys.version.split()[0],
-    }
-    pieces += [Piece(len(buffer), [buffer]) for buffer in parts.buffers]
-    pieces.append(Piece(sum(map(len, parts.stream)), parts.stream))
-    return archive.write(index, pieces, check)
+def _write(
+    contents: dict[str, Any], lossless: bool, trial: Trial, check: Check
+) -> tuple[Fd, list[Fd]]:
+    surroundings, imported = environment.read(), set(sys.modules)
+    baseline, fresh = trial.begin(surroundings)
+    missing = {name for name in imported - fresh if not name.startswith("gpud.")}
+    changes = modules.Changes(baseline, check)
+    saver = Saver(contents, changes, missing, check)
+    # Each round takes away a way of saving some object, so this ends.
+    while True:
+        root = saver.explore()
+        if lossless and "torch" in sys.modules:
+            _refuse_to_lose(_lost_tensors(saver, Saver({}, changes, missing, check), check))
+        try:
+            memfd, steps = saver.write(root, surroundings)
+        except StepFailed as failure:
+            saver.graph.reject(failure.node, failure.error)
+            continue
+        files = saver.ways.held.fds
+        if not (failures := trial.load(memfd, files, fidelity.expect(steps))):
+            return memfd, files
+        memfd.close()
+        for node, why in {steps[number].node: why for number, why in failures}.items():
+            saver.graph.reject(node, TypeError(why))
 
 
-def _named(contents: dict[str, Any]) -> Iterator[tuple[str, object]]:
-    yield from (("learner", each) for each in contents["root"])
-    yield from contents["variables"].items()
-    for _, described in contents["callers"]:
-        for value in described["objects"].values():
-            yield f"<your proxy of a {type(value).__name__}>", value
-    for _, owner, name, value in contents["patches"]:
-        yield f"{owner.__name__}.{name}", value
-    yield from ((f"<the settings of {n}>", each) for n, each in contents["settings"].items())
-    yield "<torch's global state>", contents["torch"]
+def _lost_tensors(saver: Saver, spare: Saver, check: Check) -> list[str]:
+    from gpud._snapshot import losses
 
-
-def _fails(part: object, check: Check) -> bool:
-    check()
-    try:
-        SnapshotPickler(check).pickle(part)
-    except Exception as error:
-        if _is_in_use(error):
-            raise
-        return True
-    return False
-
-
-def _is_in_use(error: Exception) -> bool:
-    return isinstance(error, DaemonError) and error.reason == "in use"
-
-
-def _replaceable(source: SnapshotPickler, check: Check) -> set[object]:
-    """The storages in `__main__`. A lossless snapshot leaves out only what a client has too."""
-    trial = SnapshotPickler(check)
-    for name, value in namespace.variables().items():
-        if name not in source.globals and id(value) not in source.definitions:
-            with contextlib.suppress(Exception):
-                trial.pickle(value)
-    return set(trial.storages)
+    # A lossless snapshot leaves out of `__main__` only what a client has too.
+    graph = Graph(spare.ways.of, spare.ways.found_again, check, is_fatal)
+    for value in namespace.variables().values():
+        if id(value) not in saver.reached:
+            graph.explore((value,))
+    with_graphs = [each for each in saver.ways.tensors_with_graphs if id(each) in saver.reached]
+    return list(losses.of_torch(with_graphs, saver.storages().keys() | spare.ways.storages.keys()))
 
 
 def _refuse_to_lose(lost: list[str]) -> None:
@@ -160,50 +116,3 @@ def _refuse_to_lose(lost: list[str]) -> None:
             f"parking would lose {', '.join(lost[:_MOST_LOSSES])}{more}",
             "`gpud park` parks it all the same",
         )
-
-
-def restore(memfd: Fd, check: Check) -> list[Caller]:
-    """Fills a new worker. Returns the earlier one's clients, none of which is connected."""
-    reader = archive.Reader(memfd, check)
-    index = reader.index
-    if index["bytecode"] not in (None, importlib.util.MAGIC_NUMBER):
-        raise DaemonError(
-            f"the snapshot holds code for Python {index['python']}, "
-            f"and {sys.executable} is now {sys.version.split()[0]}",
-            "it is still parked; put that Python back, and use the learner again",
-        )
-    environment.enter(index["surroundings"])
-    contents, trailer = _load(reader)
-    state.restore(contents, trailer["definitions"])
-    origins.main().update(contents["variables"] | trailer["definitions"]["names"])
-    for patch in contents["patches"]:
-        Patch(*patch).apply()
-    placement.rename(origins.main(), trailer["placed_globals"])
-    for owner, named in trailer["placed"]:
-        placement.rename(vars(owner), named)
-    environment.settle(index["surroundings"])
-    for module, settings in contents["settings"].items():
-        importlib.import_module(module)
-        _adapters.for_module(module).apply_settings(settings)
-    if contents["torch"] is not None:
-        from gpud._snapshot import torch_objects
-
-        torch_objects.adopt_state(contents["torch"])
-    # Last, since any of the above may draw numbers.
-    for module, saved in contents["random"].items():
-        importlib.import_module(module)
-        randomness.generators()[module].set(saved)
-    for caller, described in contents["callers"]:
-        caller.adopt(described, trailer["kept"])
-    for deferred in contents["deferred"]:
-        context.defer(*deferred)
-    return [caller for caller, _ in contents["callers"]]
-
-
-def _load(reader: archive.Reader) -> Any:
-    first, last = len(reader.index["storages"]), len(reader.sizes) - 1
-    archive.restoring = reader
-    try:
-        return old_names.loads(next(reader.read([last])), reader.read(range(first, last)))
-    finally:
-        archive.restoring = None

@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from gpud._adapters.torch import version
-from gpud._snapshot import archive, placement
-from gpud._snapshot.archive import SLICE_BYTES, Piece
+from gpud._snapshot import archive, placement, regions
+from gpud._snapshot.archive import SLICE_BYTES
+from gpud._snapshot.regions import Span
 from gpud._system import grant, memory
 
 if TYPE_CHECKING:
-    from gpud._snapshot.pickler import SnapshotPickler
+    from gpud._snapshot.ways import Ways
 
 _torch: Any = torch
 #: The attribute in which a storage restored without a GPU keeps its place, for a later move.
 _BEFORE = "_gpud_place"
-
-
-@dataclass(eq=False)
-class _Stored:
-    storage: Any
-    number: int
-
-    def __reduce__(self) -> Any:
-        return _load, (self.number,)
 
 
 def key(storage: Any) -> object:
@@ -36,29 +28,33 @@ def key(storage: Any) -> object:
     return (storage.device, storage.data_ptr(), storage.nbytes()) if is_real else storage._cdata
 
 
-def store(storage: Any, stays_on_host: bool, pickler: SnapshotPickler) -> object:
+def store(storage: Any, stays_on_host: bool, ways: Ways) -> Span:
     if stays_on_host:
-        pickler.on_host.add(key(storage))
-    return pickler.storages.setdefault(key(storage), _Stored(storage, len(pickler.storages)))
+        ways.on_host.add(key(storage))
+    if (span := ways.storages.get(key(storage))) is None:
+        is_host = storage.device.type == "cpu"
+        address, content = (storage.data_ptr(), None) if is_host else (0, partial(_slices, storage))
+        span = ways.regions.add(_load, storage, address, storage.nbytes(), content)
+        ways.storages[key(storage)] = span
+    return span
 
 
-def pieces(pickler: SnapshotPickler) -> tuple[list[tuple[str, bool]], list[Piece]]:
-    """The place of each storage and whether it is pinned, and its bytes."""
+def places(stored: dict[object, Span], on_host: set[object]) -> dict[int, tuple[str, bool]]:
+    """By the number of its span: the place of each storage, and whether it is pinned."""
     if has_cuda := _torch.cuda.is_initialized():
         # Work on other streams may still be writing.
-        for device in {each.storage.device for each in pickler.storages.values()}:
+        for device in {each.owner.device for each in stored.values()}:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-    table, found = [], []
-    for name, each in pickler.storages.items():
-        storage = each.storage
+    table = {}
+    for name, span in stored.items():
+        storage = span.owner
         place = placement.of(str(storage.device))
         is_pinned = has_cuda and place == placement.HOST and _bytes(storage).is_pinned()
         if place == placement.FOLLOWS:
-            place = getattr(storage, _BEFORE, placement.HOST if name in pickler.on_host else place)
-        table.append((place, is_pinned))
-        found.append(Piece(storage.nbytes(), _slices(storage)))
-    return table, found
+            place = getattr(storage, _BEFORE, placement.HOST if name in on_host else place)
+        table[span.number] = place, is_pinned
+    return table
 
 
 def _bytes(storage: Any) -> torch.Tensor:
@@ -84,21 +80,28 @@ def device_for(place: str) -> torch.device:
 
 
 def _load(number: int) -> Any:
-    source = archive.restoring
-    assert source is not None
+    source = archive.current()
     place, is_pinned = source.index["storages"][number]
-    device, nbytes = device_for(place), source.sizes[number]
-    if device.type == "cpu":
-        memory.require(nbytes)
-    pin = is_pinned and bool(grant.gpus())
-    whole = torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pin)
-    for at in range(0, nbytes, SLICE_BYTES):
-        part = whole[at : at + SLICE_BYTES]
-        staged = part if part.is_cpu else torch.empty_like(part, device="cpu")
-        source.read_into(_memory(staged), number, at)
-        if staged is not part:
-            part.copy_(staged)
+    device, nbytes = device_for(place), source.spans[number].nbytes
+    if not source.spans[number].is_alone or (source.is_trial and nbytes and device.type == "cpu"):
+        whole = torch.frombuffer(regions.view(number), dtype=torch.uint8).to(device)
+    else:
+        whole = _read(number, nbytes, device, is_pinned and bool(grant.gpus()))
     storage = whole.untyped_storage()
     if not grant.gpus() and place != placement.FOLLOWS:
         setattr(storage, _BEFORE, place)
     return storage
+
+
+def _read(number: int, nbytes: int, device: torch.device, pin: bool) -> torch.Tensor:
+    source = archive.current()
+    if device.type == "cpu":
+        memory.require(nbytes)
+    whole = torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pin)
+    for at in range(0, nbytes, SLICE_BYTES):
+        part = whole[at : at + SLICE_BYTES]
+        staged = part if part.is_cpu else torch.empty_like(part, device="cpu")
+        source.read_into(_memory(staged), source.spans[number].piece, at)
+        if staged is not part:
+            part.copy_(staged)
+    return whole

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from gpud._adapters import Recipe, same
+from gpud._adapters.protocols import Pickler
 from gpud._snapshot import storages
 from gpud._system import grant
-
-if TYPE_CHECKING:
-    from gpud._snapshot.pickler import SnapshotPickler
 
 _cuda: Any = torch.cuda
 _torch: Any = torch
@@ -21,7 +19,7 @@ _torch: Any = torch
 EVENTS = (_cuda.Event, getattr(torch, "Event", _cuda.Event))
 
 
-def reduce(obj: Any, pickler: SnapshotPickler) -> Any:
+def reduce(obj: Any, pickler: Pickler) -> Any:
     if isinstance(obj, EVENTS):
         is_recorded = obj.device is not None and obj.device.type == "cuda"
         when = _when(obj, pickler) if is_recorded else None
@@ -41,7 +39,7 @@ def reduce(obj: Any, pickler: SnapshotPickler) -> Any:
     return same, (pickler.scratch[key],)
 
 
-def _when(event: Any, pickler: SnapshotPickler) -> float | None:
+def _when(event: Any, pickler: Pickler) -> float | None:
     """When the event happened, in milliseconds of the host's clock. None if it was not timed."""
     if isinstance(event, _Event) and event.happened is not None:
         return event.happened

@@ -1,27 +1,25 @@
-"""Saves torch's global state, and the objects whose own pickling leaves something out."""
+"""Saves torch's global state, and its objects whose real state is tied to a device or a process."""
 
 from __future__ import annotations
 
 import gc
 import sys
 import types
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from gpud._adapters.torch import mixing, tensors
 from gpud._adapters.torch.settings import state_bytes, state_tensor
-from gpud._snapshot import placement, storages, streams
+from gpud._snapshot import placement, samplers, storages, streams
 from gpud._system import grant
 
 if TYPE_CHECKING:
-    from gpud._snapshot.pickler import SnapshotPickler
+    from gpud._snapshot.ways import Ways
 
 _torch: Any = torch
 _Handle: Any = torch.utils.hooks.RemovableHandle
-#: The modules that keep the hooks for every model and every optimiser.
-_HOOK_HOMES = ("torch.nn.modules.module", "torch.optim.optimizer")
-_HISTORY = ("lrs", "iters", "losses", "values")
 _LOADERS_DATA = ("dataset", "sampler", "batch_sampler")
 #: A search for a data set's tensors does not go through these.
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.optim.Optimizer)
@@ -33,59 +31,40 @@ _generators: list[torch.Generator] = []
 _loaders: list[Any] = []
 
 
-def reduce(obj: Any, pickler: SnapshotPickler) -> Any:
+def reduce(obj: Any, ways: Ways) -> Any:
     cls = type(obj)
     if cls is torch.device:
         return _device, (_before[id(obj)][1] if id(obj) in _before else placement.of(str(obj)),)
     if issubclass(cls, (torch.Stream, *streams.EVENTS)):
-        return streams.reduce(obj, pickler)
+        return streams.reduce(obj, ways.usual)
     if cls is torch.Generator:
         place = placement.HOST if obj.device.type == "cpu" else str(obj.device)
         return _generator, (place, obj.initial_seed(), state_bytes(obj.get_state()))
     if issubclass(cls, torch.utils.data.Dataset | torch.utils.data.Sampler):
-        _keep_on_host(obj, pickler)
+        _keep_on_host(obj, ways)
     if issubclass(cls, torch.optim.Optimizer):
-        return _reduce_optimizer(obj, pickler)
-    if issubclass(cls, torch.nn.Module) and _pickles_badly(obj):
-        return object.__new__, (cls,), vars(obj), None, None, _set_attributes
-    if issubclass(cls, _of_fastai("learner", "Recorder")):
-        # Its own pickling is for export, and drops the history of losses.
-        history = {name: each for name, each in vars(obj).items() if name in _HISTORY}
-        return object.__new__, (cls,), obj.__getstate__() | history
-    if issubclass(cls, (torch.utils.data.DataLoader, _of_fastai("data.load", "DataLoader"))):
+        _keep_on_host(_step_counters(vars(obj)), ways)
+    if issubclass(cls, _torch.utils.data.dataloader._SingleProcessDataLoaderIter):
+        samplers.settle(obj)
+    of_fastai = getattr(sys.modules.get("fastai.data.load"), "DataLoader", ())
+    if issubclass(cls, (torch.utils.data.DataLoader, of_fastai)):
         # A loader's data set and samplers need not be of torch's classes, so search them here.
-        _keep_on_host([vars(obj).get(name) for name in _LOADERS_DATA], pickler)
+        _keep_on_host([vars(obj).get(name) for name in _LOADERS_DATA], ways)
         if vars(obj).get("_iterator") is not None:
             return _loader, (cls,), vars(obj) | {"_iterator": None}, None, None, _set_attributes
     return NotImplemented
 
 
-def _of_fastai(module: str, name: str) -> Any:
-    """The class, or what matches no class if fastai has not been imported."""
-    return getattr(sys.modules.get(f"fastai.{module}"), name, ())
+def _step_counters(optimizer: dict[str, Any]) -> list[Any]:
+    return [
+        optimizer.get("state", {}).get(each, {}).get("step")
+        for group in optimizer.get("param_groups", ())
+        if not (group.get("fused") or group.get("capturable"))
+        for each in group["params"]
+    ]
 
 
-def _pickles_badly(module: Any) -> bool:
-    """Whether the module's own pickling fails (parametrised) or drops its trainer (Lightning)."""
-    home = str(getattr(getattr(type(module), "__getstate__", None), "__module__", ""))
-    return home.startswith(("torch.nn.utils.parametrize", "lightning.", "pytorch_lightning."))
-
-
-def _reduce_optimizer(obj: Any, pickler: SnapshotPickler) -> Any:
-    state = vars(obj)
-    for group in state.get("param_groups", ()):
-        if not (group.get("fused") or group.get("capturable")):
-            counters = [
-                state.get("state", {}).get(each, {}).get("step") for each in group["params"]
-            ]
-            _keep_on_host(counters, pickler)
-    # torch's own way drops hooks, a scheduler's wrapper of `step`, and a subclass's attributes.
-    if type(obj).__getstate__ is not _torch.optim.Optimizer.__getstate__:
-        return NotImplemented
-    return _optimizer, (type(obj),), state, None, None, _set_attributes
-
-
-def _keep_on_host(value: object, pickler: SnapshotPickler) -> None:
+def _keep_on_host(value: object, ways: Ways) -> None:
     """In a learner on `cpu`, keeps the tensors in `value` on the host after a move to a GPU."""
     pending = [] if grant.gpus() else [value]
     while pending:
@@ -93,9 +72,9 @@ def _keep_on_host(value: object, pickler: SnapshotPickler) -> None:
         if issubclass(type(each), torch.Tensor):
             with _torch._C.DisableTorchFunctionSubclass():
                 if tensors.is_dense(each) and not each.requires_grad:
-                    pickler.on_host.add(storages.key(each.untyped_storage()))
-        elif gc.is_tracked(each) and id(each) not in pickler.searched:
-            pickler.searched[id(each)] = each
+                    ways.on_host.add(storages.key(each.untyped_storage()))
+        elif gc.is_tracked(each) and id(each) not in ways.searched:
+            ways.searched[id(each)] = each
             if _may_be_data(each):
                 pending += gc.get_referents(each)
 
@@ -128,6 +107,7 @@ def _generator(place: str, seed: int, state: bytes) -> torch.Generator:
 
 
 def _optimizer(cls: Any) -> object:
+    """Snapshots of format 1 name this."""
     optimizer = object.__new__(cls)
     # This makes `step` call hooks. The constructor, which is skipped, does it to the class.
     optimizer._patch_step_function()
@@ -139,19 +119,14 @@ def _loader(cls: Any) -> object:
     return _loaders[-1]
 
 
-def read_state() -> dict[str, Any]:
+def read_state(saved: Iterable[Any]) -> dict[str, Any]:
+    """`saved` are the objects that the snapshot has."""
     cuda = _torch.cuda
     has_cuda = cuda.is_initialized()
     return {
-        "next_hook": _Handle.next_id,
-        "hooks": [
-            (home, name, value)
-            for home in _HOOK_HOMES
-            for name, value in vars(sys.modules[home]).items()
-            if name.startswith("_global_") and "hook" in name and value
-        ],
         "generators": list(map(state_bytes, cuda.get_rng_state_all())) if has_cuda else [],
         "current": cuda.current_device() if has_cuda else 0,
+        "recurrent": [each for each in saved if issubclass(type(each), torch.nn.RNNBase)],
         "mixes": mixing.is_on,
         "stream": cuda.current_stream() if has_cuda and _is_on_a_side_stream() else None,
     }
@@ -165,10 +140,13 @@ def _is_on_a_side_stream() -> bool:
 
 
 def adopt_state(state: dict[str, Any]) -> None:
-    # A new hook would otherwise take the number, and the place, of one that was restored.
-    _Handle.next_id = max(_Handle.next_id, state["next_hook"])
-    for home, name, value in state["hooks"]:
+    # Format 1 has these two, since it has no other state of modules.
+    _Handle.next_id = max(_Handle.next_id, state.get("next_hook", 0))
+    for home, name, value in state.get("hooks", ()):
         setattr(sys.modules[home], name, value)
+    # After a move to a GPU, cuDNN wants a layer's weights in one block, as `.cuda()` leaves them.
+    for layer in state.get("recurrent", ()):
+        layer.flatten_parameters()
     # A learner that has moved from `cpu` to a GPU still gets host tensors from its callers.
     if state.get("mixes") or (not state["generators"] and _torch.cuda.is_initialized()):
         mixing.turn_on()

@@ -18,6 +18,8 @@ libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, cty
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 _MAP_NORESERVE = 0x4000
+#: The size of CPython's `Py_buffer`, and its `PyBUF_FULL_RO`.
+_BUFFER_WORDS, _ANY_LAYOUT = 10, 0x11C
 #: `require` does not check smaller sizes, since reading the free memory is slow.
 _CHECKED_BYTES = 16 << 20
 
@@ -31,7 +33,8 @@ class _Region(ctypes.Array[ctypes.c_ubyte]):
 
 
 class _Mapping:
-    def __init__(self, address: int, length: int) -> None:
+    def __init__(self, address: int, length: int, keeps: object) -> None:
+        self.keeps = keeps
         self.unmap = lambda munmap=libc.munmap: munmap(address, length)
 
     def __del__(self) -> None:
@@ -45,21 +48,32 @@ def view(address: int, length: int, owner: object) -> memoryview:
     return memoryview(region).cast("B")[:length]
 
 
+def address(view: memoryview) -> int:
+    """Where a view begins. ctypes itself would tell that only of a writable one."""
+    buffer = (ctypes.c_size_t * _BUFFER_WORDS)()
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(view), buffer, _ANY_LAYOUT)
+    found: int = buffer[0]
+    ctypes.pythonapi.PyBuffer_Release(buffer)
+    return found
+
+
 def fields_of(obj: object, cls: type) -> memoryview:
     """A live view of the C fields that `cls` gives an object, without its reference count."""
     return view(id(obj) + object.__basicsize__, cls.__basicsize__ - object.__basicsize__, obj)
 
 
-def map_copy_on_write(fd: int, length: int) -> memoryview:
-    """Maps a file so that writes stay in this process.
+def map_file(
+    fd: int, length: int, offset: int = 0, is_shared: bool = False, keeps: object = None
+) -> memoryview:
+    """Maps a file. Writes stay in this process unless it is shared. `keeps` lives as long as it.
 
     The mmap module would keep a descriptor for each mapping, and a list of results would run out.
     """
     access = mmap.PROT_READ | mmap.PROT_WRITE
-    address = libc.mmap(None, length, access, mmap.MAP_PRIVATE | _MAP_NORESERVE, fd, 0)
-    if address == -1:
+    flags = mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE | _MAP_NORESERVE
+    if (start := libc.mmap(None, length, access, flags, fd, offset)) == -1:
         raise shortage(length, os.strerror(ctypes.get_errno()))
-    return view(address, length, _Mapping(address, length))
+    return view(start, length, _Mapping(start, length, keeps))
 
 
 def require(nbytes: int) -> None:

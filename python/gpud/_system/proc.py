@@ -43,12 +43,14 @@ class Mapping(NamedTuple):
     start: int
     end: int
     access: bytes
-    is_file: bool
+    offset: int
+    #: 0 unless it maps a file.
+    inode: int
     name: bytes
 
 
 def mappings() -> Iterator[Mapping]:
     for line in Path("/proc/self/maps").read_bytes().splitlines():
-        span, access, _, _, inode, *name = line.split()
+        span, access, offset, _, inode, *name = line.split(maxsplit=5)
         start, end = (int(each, 16) for each in span.split(b"-"))
-        yield Mapping(start, end, access, inode != b"0", b" ".join(name))
+        yield Mapping(start, end, access, int(offset, 16), int(inode), b"".join(name))

@@ -12,6 +12,8 @@ from gpud._system import datagrams, memfds
 from gpud._system.datagrams import Fd
 
 _SPILLED = b"*"
+#: A message takes 16 descriptors, and a long one needs one of them for itself.
+_MOST_FDS = 15
 
 
 def send(sock: socket.socket, message: object, fds: Sequence[Fd] = (), flags: int = 0) -> None:
@@ -19,6 +21,11 @@ def send(sock: socket.socket, message: object, fds: Sequence[Fd] = (), flags: in
     if len(data) > datagrams.INLINE_BYTES:
         data, fds = _SPILLED, [*fds, memfds.write([data])]
     datagrams.send(sock, data, fds, flags)
+
+
+def batches(fds: Sequence[Fd]) -> list[Sequence[Fd]]:
+    """Splits descriptors so that each part fits a message."""
+    return [fds[at : at + _MOST_FDS] for at in range(0, len(fds), _MOST_FDS)]
 
 
 def receive(sock: socket.socket) -> tuple[Any, list[Fd]]:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import select
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -38,7 +38,7 @@ class File:
 
     def map(self) -> memoryview:
         size = os.fstat(self.fd.fileno()).st_size
-        return memory.map_copy_on_write(self.fd.fileno(), size) if size else memoryview(b"")
+        return memory.map_file(self.fd.fileno(), size) if size else memoryview(b"")
 
 
 class Job:
@@ -82,7 +82,7 @@ class Job:
         return False
 
     def check(self) -> None:
-        """Raises if the caller has gone. The daemon never writes, so any event means that."""
+        """Raises if the caller has gone. The daemon writes no more, so any event means that."""
         if self._hangup.poll(0):
             raise Cancelled
 
@@ -94,6 +94,16 @@ class Job:
         self._unreported.append(progress)
         if time.monotonic() >= self._report_due:
             self._flush()
+
+    def send_files(self, files: Sequence[Fd]) -> None:
+        """Gives the daemon files to hold along with the job's result."""
+        for batch in channel.batches(files):
+            self._send({"op": "files"}, batch)
+
+    def receive_files(self) -> list[Fd]:
+        """The files that the daemon has held. Call this before `run`."""
+        batches = range(self.request.get("batches", 0))
+        return [fd for _ in batches for fd in channel.receive(self._sock)[1]]
 
     def close(self) -> None:
         self._sock.close()

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from gpud._system import memfds, memory
+from gpud._system import grant, memfds, memory
 from gpud._system.datagrams import INLINE_BYTES, Fd, garbled
 from gpud._system.errors import TransferError
 from gpud._system.memfds import Bytes
@@ -20,6 +20,9 @@ Payload: TypeAlias = bytes | Fd
 
 #: In a call, smaller buffers are copied out, so that they are ordinary memory and pin no mapping.
 MAPPED_IN_CALLS = 1 << 20
+
+#: A worker keeps the descriptor of a handle this large, so that a snapshot need not copy it.
+_KEPT_BYTES = 16 << 20
 
 _MAGIC = b"gpudpy1\n"
 _HEADER = struct.Struct("<8sQQ")
@@ -54,7 +57,9 @@ def unpack(payload: Payload, mapped_from: int) -> tuple[Bytes, Iterator[Bytes] |
     nbytes = os.fstat(payload.fileno()).st_size
     if nbytes < _HEADER.size or os.pread(payload.fileno(), len(_MAGIC), 0) != _MAGIC:
         raise TransferError("this handle does not hold a Python value", "make it with gpud.share")
-    whole = memory.map_copy_on_write(payload.fileno(), nbytes)
+    is_kept = grant.first_environment and not mapped_from and nbytes >= _KEPT_BYTES
+    kept = Fd(os.dup(payload.fileno())) if is_kept else None
+    whole = memory.map_file(payload.fileno(), nbytes, keeps=kept)
     _, stream_bytes, count = _HEADER.unpack_from(whole)
     start = _HEADER.size + _PLACE.size * count
     if start + stream_bytes > len(whole):

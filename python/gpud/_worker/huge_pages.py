@@ -23,7 +23,7 @@ _PAGES = _HUGE // mmap.PAGESIZE
 
 def _anonymous_stretches() -> Iterator[int]:
     """The address of each aligned stretch of private memory that could be one huge page."""
-    for start, end, access, _, name in proc.mappings():
+    for start, end, access, _, _, name in proc.mappings():
         if access == b"rw-p" and name in (b"", b"[heap]"):
             yield from range(start + -start % _HUGE, end - _HUGE + 1, _HUGE)
 

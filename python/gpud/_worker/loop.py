@@ -102,6 +102,10 @@ class Worker:
             questions.run_job(self._watch, order, fds)
             self._watch.start_afresh()
             return
+        if order["kind"] == "trial":
+            from gpud._snapshot import trial_worker
+
+            trial_worker.serve(Job(order, fds))
         if order["kind"] in ("park", "restore"):
             self._watch.catch_up()
             self._run_parking_job(order, fds)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -62,6 +63,16 @@ class Torch(Adapter):
             )
             raw = bytes(memory.view(values.data_ptr(), values.nbytes, values))
             return _version(obj), tuple(obj.shape), str(obj.dtype), raw
+
+    def summary(self, obj: Any, is_exact: bool) -> object:
+        if not issubclass(type(obj), torch.Tensor):
+            return None
+        if is_exact:
+            # Reading its values could take GPU memory, so it equals no other process's tensor.
+            return os.getpid()
+        with torch._C.DisableTorchFunction():
+            shape = tuple(obj.shape) if tensors.is_dense(obj) else None
+            return str(obj.dtype), str(obj.layout), shape
 
     def snapshot(self, obj: Any) -> object:
         return _version(obj) if isinstance(obj, torch.Tensor) else None

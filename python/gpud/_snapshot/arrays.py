@@ -1,0 +1,59 @@
+"""Saves a numpy array as a view of the memory that it really uses."""
+
+from __future__ import annotations
+
+import mmap
+from typing import Any
+
+import numpy as np
+
+from gpud._adapters import same
+from gpud._snapshot import anatomy, archive, instances, regions
+from gpud._snapshot.graph import Way
+from gpud._snapshot.regions import Regions
+from gpud._system import memory
+
+_Array: Any = np.ndarray
+
+
+def way(obj: Any, spans: Regions) -> Way | None:
+    if not issubclass(type(obj), np.ndarray):
+        return None
+    plain = np.asarray(obj)
+    if plain.dtype.hasobject or not plain.nbytes:
+        return None
+    address, base = plain.ctypes.data, _Array.base.__get__(obj)
+    base = base.obj if type(base) is memoryview else base
+    layout = type(obj), plain.shape, plain.dtype, plain.strides, plain.flags.writeable
+    if issubclass(type(base), np.ndarray) and base.flags.forc and not base.dtype.hasobject:
+        make = _on, (base, address - base.ctypes.data, *layout)
+    elif type(base) in (mmap.mmap, bytearray):
+        make = _on, (base, address - memory.address(memoryview(base)), *layout)
+    else:
+        reaches = [(size - 1) * step for size, step in zip(plain.shape, plain.strides, strict=True)]
+        offset = -sum(each for each in reaches if each < 0)
+        nbytes = sum(map(abs, reaches)) + plain.itemsize
+        span = spans.add(same, obj, address - offset, nbytes)
+        make = _of_span, (span, offset, base is None and nbytes == plain.nbytes, *layout)
+    own = anatomy.attributes(obj)
+    return instances.of_reduced((*make, own or None, None, None, instances.set_attributes))
+
+
+def _of_span(number: int, offset: int, owns_memory: bool, *layout: Any) -> Any:
+    source = archive.current()
+    piece, _, nbytes, is_alone = source.spans[number]
+    if source.is_trial or not (is_alone and owns_memory):
+        return _on(regions.view(number), offset, *layout)
+    memory.require(nbytes)
+    array = _on(None, 0, *layout)
+    source.read_into(memory.view(np.asarray(array).ctypes.data, nbytes, array), piece)
+    return array
+
+
+def _on(
+    buffer: Any, offset: int, cls: type, shape: Any, dtype: Any, strides: Any, is_writable: bool
+) -> Any:
+    array = _Array.__new__(cls, shape, dtype, buffer, offset, strides)
+    if not is_writable:
+        _Array.setflags(array, write=False)
+    return array

@@ -1,0 +1,2 @@
+def way(obj):
+    raise TypeError("it was made by torch.compile")

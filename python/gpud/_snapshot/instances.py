@@ -1,0 +1,152 @@
+"""Saves an instance by its real state, or failing that by its class's own pickling."""
+
+from __future__ import annotations
+
+import collections
+import copyreg
+import enum
+import threading
+import types
+from typing import Any
+
+from gpud._snapshot import anatomy
+from gpud._snapshot.graph import Way
+
+_REDUCERS = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
+
+
+class Optional:
+    """A value that a snapshot keeps if it can. It is restored as a tuple of the value, or as ()."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def defines(cls: type, *names: str) -> type | None:
+    """The base, written in Python, that gives this class one of these methods."""
+    bases = filter(anatomy.is_written_in_python, cls.__mro__)
+    return next((base for base in bases if any(name in vars(base) for name in names)), None)
+
+
+def has_own_pickling(cls: type) -> bool:
+    is_registered = any(cls is each for each in copyreg.dispatch_table)
+    return is_registered or defines(cls, *_REDUCERS, "__getstate__") is not None
+
+
+def prefers_own_pickling(obj: Any) -> bool:
+    """Whether the class knows something about its state that cannot be seen from outside."""
+    cls = type(obj)
+    if not has_own_pickling(cls):
+        return False
+    # A value may be interned, and an object with a finaliser holds something of this process's.
+    is_value = cls.__hash__ not in (None, object.__hash__) and defines(cls, *_REDUCERS)
+    if is_value or issubclass(cls, enum.Enum) or defines(cls, "__del__"):
+        return True
+    return any(is_of_this_process(*each) for each in anatomy.attributes(obj).items())
+
+
+def is_of_this_process(name: object, value: object) -> bool:
+    """Whether an attribute looks like a pointer or a cached hash."""
+    return anatomy.is_address(value) or (type(value) is int and "hash" in str(name))
+
+
+def _values(obj: Any) -> list[Any]:
+    return list(anatomy.attributes(obj).values())
+
+
+def real_state(obj: Any) -> Way:
+    cls = type(obj)
+    base = anatomy.layout(cls).base
+    members = anatomy.members(obj)
+    if defines(cls, "__del__") and set(anatomy.addresses(_values(obj))) - {id(obj)}:
+        raise TypeError("it holds a pointer to memory that only this process has")
+    contents: tuple[Any, ...] = ()
+    if base in anatomy.FIXED_BASES:
+        is_container = base in anatomy.CONTAINERS
+        contents, members = (members,) if is_container else base.__getnewargs__(obj), []
+    elif base is collections.deque:
+        contents = (vars(base)["maxlen"].__get__(obj),)
+    dictionary, slots = anatomy.dictionary(obj), anatomy.slots(obj)
+    # The dict and the simple slots are there from the start, for a hash that is needed early.
+    simple = {name: each for name, each in slots.items() if type(each) in anatomy.ATOMS}
+    is_early = dictionary is not obj and base not in (types.SimpleNamespace, threading.local)
+    early, late = (dictionary, None) if is_early else (None, dictionary)
+    keys = members[::2] if base in anatomy.MAPPINGS else members if base is set else ()
+    needs_filling = members or len(slots) > len(simple) or late is not None
+    fill = (_fill, late, slots, members) if needs_filling else None
+    return Way((_new, (cls, contents, early, simple)), fill, keys, is_exact=True)
+
+
+def _new(cls: Any, contents: tuple[Any, ...], dictionary: Any, slots: dict[str, Any]) -> Any:
+    base = anatomy.layout(cls).base
+    # A class that is restored in the same cycle has not got its methods yet.
+    if abstract := vars(cls).get("__abstractmethods__"):
+        type.__setattr__(cls, "__abstractmethods__", frozenset())
+    try:
+        obj = base.__new__(cls, *(contents if base in anatomy.FIXED_BASES else ()))
+    finally:
+        if abstract:
+            type.__setattr__(cls, "__abstractmethods__", abstract)
+    if base is collections.deque:
+        base.__init__(obj, (), *contents)
+    _fill(obj, dictionary, slots, [])
+    return obj
+
+
+def _fill(obj: Any, dictionary: Any, slots: dict[str, Any], members: list[Any]) -> None:
+    if dictionary is not None:
+        anatomy.set_dictionary(obj, dictionary)
+    for name, value in slots.items():
+        anatomy.set_attribute(obj, name, value)
+    if members:
+        anatomy.set_members(obj, members)
+
+
+def of_reduced(reduced: tuple[Any, ...], extra: tuple[Any, ...] | None = None) -> Way:
+    """The way that a `__reduce__` value describes. `extra` is what `_add_attributes` takes."""
+    make, arguments, state, items, pairs, set_state = (*reduced, None, None, None, None)[:6]
+    items, pairs = list(items or ()), list(pairs or ())
+    if state is None and not items and not pairs and extra is None:
+        return Way((make, arguments))
+    fill = _build, state, items, pairs, set_state, extra
+    return Way((make, arguments), fill, [key for key, _ in pairs])
+
+
+def _build(obj: Any, state: Any, items: Any, pairs: Any, set_state: Any, extra: Any) -> None:
+    """Does what pickle does with the rest of a `__reduce__` value."""
+    if items and hasattr(obj, "extend"):
+        obj.extend(items)
+    else:
+        for item in items:
+            obj.append(item)
+    for key, value in pairs:
+        obj[key] = value
+    if state is not None and (set_state := set_state or getattr(type(obj), "__setstate__", None)):
+        set_state(obj, state)
+    elif state is not None:
+        for part in state if isinstance(state, tuple) else (state,):
+            for name, value in (part or {}).items():
+                anatomy.set_attribute(obj, name, value)
+    if extra is not None:
+        _add_attributes(obj, *extra)
+
+
+def _add_attributes(obj: Any, cls: type, saved: dict[str, tuple[Any, ...]], replace: bool) -> None:
+    """Puts back the attributes that a class's own pickling has dropped or changed."""
+    if type(obj) is not cls:
+        return
+    present = anatomy.attributes(obj)
+    for name, value in kept_attributes(saved).items():
+        if replace or name not in present:
+            anatomy.set_attribute(obj, name, value)
+
+
+def kept_attributes(saved: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
+    """Beside something that was left out, a flag that is set may say that it is there."""
+    is_whole = all(saved.values())
+    return {k: v[0] for k, v in saved.items() if v and (is_whole or v[0] is not True)}
+
+
+def set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        anatomy.set_attribute(obj, name, value)

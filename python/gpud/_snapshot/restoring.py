@@ -1,0 +1,65 @@
+"""Restores a snapshot's parts in the right order."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+from gpud import _adapters
+from gpud._mirror import randomness
+from gpud._mirror.patches import Patch
+from gpud._pickling.state import state
+from gpud._runtime import cleanup, context
+from gpud._runtime.caller import Caller
+from gpud._snapshot import anatomy, environment, pickler, placement
+from gpud._snapshot.archive import Reader
+from gpud._system import origins
+from gpud._system.errors import DaemonError
+
+
+def restore(reader: Reader) -> list[Caller]:
+    """Fills a new worker. Returns the earlier one's clients, none of which is connected."""
+    index = reader.index
+    if index["bytecode"] not in (None, importlib.util.MAGIC_NUMBER):
+        raise DaemonError(
+            f"the snapshot holds code for Python {index['python']}, "
+            f"and {sys.executable} is now {sys.version.split()[0]}",
+            "it is still parked; put that Python back, and use the learner again",
+        )
+    # Format 1 does not have the files that imports have opened, so those must open them.
+    with environment.sparing_files() if reader.format > 1 else contextlib.nullcontext():
+        environment.enter(index["surroundings"])
+    return adopt(reader, pickler.load(reader))
+
+
+def adopt(reader: Reader, loaded: Any) -> list[Caller]:
+    *_, contents, trailer = loaded
+    state.restore(contents, trailer["definitions"])
+    origins.main().update(contents["variables"] | trailer["definitions"]["names"])
+    for patch in contents["patches"]:
+        Patch(*patch).apply()
+    placement.rename(origins.main(), trailer["placed_globals"])
+    for owner, named in trailer["placed"]:
+        placement.rename(anatomy.dictionary(owner) or {}, named)
+    environment.settle(reader.index["surroundings"])
+    for module, settings in contents["settings"].items():
+        importlib.import_module(module)
+        _adapters.for_module(module).apply_settings(settings)
+    # A trial starts no loader's processes, which would run the user's code.
+    if (torch_state := (contents | trailer)["torch"]) is not None and not reader.is_trial:
+        from gpud._snapshot import torch_objects
+
+        torch_objects.adopt_state(torch_state)
+    # Last, since any of the above may draw numbers.
+    for module, saved in contents["random"].items():
+        importlib.import_module(module)
+        randomness.generators()[module].set(saved)
+    for caller, described in contents["callers"]:
+        caller.adopt(described, trailer["kept"])
+    for deferred in contents["deferred"]:
+        context.defer(*deferred)
+    cleanup.adopt_exit_hooks(contents.get("exit_hooks", ()))
+    return [caller for caller, _ in contents["callers"]]

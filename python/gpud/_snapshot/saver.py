@@ -1,0 +1,189 @@
+"""Finds everything that one snapshot holds, and writes it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import sys
+import types
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple
+
+from gpud._adapters import Recipe
+from gpud._pickling import diagnosis
+from gpud._pickling.state import state
+from gpud._snapshot import (
+    anatomy,
+    archive,
+    modules,
+    namespace,
+    pickler,
+    placement,
+    regions,
+    standard,
+)
+from gpud._snapshot.archive import Piece
+from gpud._snapshot.graph import Graph, Node, Step
+from gpud._snapshot.instances import Optional
+from gpud._snapshot.modules import Change
+from gpud._snapshot.outline import ABSENT
+from gpud._snapshot.regions import Span
+from gpud._snapshot.ways import Ways
+from gpud._system import origins
+from gpud._system.datagrams import Fd
+from gpud._system.errors import DaemonError
+from gpud._system.out_of_memory import is_out_of_memory
+
+
+class Written(NamedTuple):
+    memfd: Fd
+    steps: list[Step]
+
+
+def is_fatal(error: Exception) -> bool:
+    """Whether it ends the parking, and says nothing about the object that was being saved."""
+    return is_out_of_memory(error) or (type(error) is DaemonError and error.reason == "in use")
+
+
+class Saver:
+    def __init__(
+        self,
+        contents: dict[str, Any],
+        changes: modules.Changes,
+        missing: Container[str],
+        check: Callable[[], None],
+    ) -> None:
+        self._contents, self._changes, self._check = contents, changes, check
+        self.ways = Ways(changes, missing)
+        self.graph = Graph(self.ways.of, self.ways.found_again, check, is_fatal)
+        self._recipes = [(each, _recipe(each)) for each in changes.found]
+        self.reached: dict[int, Node] = {}
+
+    def explore(self) -> Node:
+        """The root, for the ways that are left. Raises if a part that is needed has none."""
+        first = self._carried(lambda subject: subject is None), self._contents
+        self.reached = self.graph.reached(self._needed(first))
+        finalizers = [
+            Optional(each)
+            for target, found in standard.finalizers().items()
+            if target in self.reached and target not in self.ways.found_again
+            for each in found
+        ]
+        second = first, self._carried(self.reached.__contains__), finalizers
+        self.reached = self.graph.reached(self._needed(second))
+        root = self._needed((second, self._contents, self._trailer()))
+        self.reached = self.graph.reached(root)
+        return root
+
+    def _carried(self, is_wanted: Callable[[Any], bool]) -> list[Any]:
+        """The changes to modules. Those of a library are left out if they cannot be saved."""
+        wanted = [each for each in self._recipes if is_wanted(each[0].subject)]
+        lost = {id(c.owner.obj) for c, recipe in wanted if self.graph.explore(recipe).is_lost}
+        return [
+            recipe if change.is_users else Optional(recipe)
+            for change, recipe in wanted
+            # Beside something that is left out, a flag that is set may say that it is there.
+            if change.is_users or change.value is not True or id(change.owner.obj) not in lost
+        ]
+
+    def _trailer(self) -> dict[str, Any]:
+        """What can be known only once the rest has been found."""
+        made = {
+            key: node.obj
+            for key, node in self.reached.items()
+            if node.way and node.way.make and key not in self.ways.found_again
+        }
+        code = {k: v for k, v in made.items() if issubclass(type(v), type | types.FunctionType)}
+        names = {name: each for name, each in namespace.variables().items() if id(each) in code}
+        used = {name for key in code for name in self.ways.globals.get(key, ())}
+        attributes = ((each, anatomy.dictionary(each)) for k, each in made.items() if k not in code)
+        torch_state = None
+        if "torch" in sys.modules:
+            from gpud._snapshot import torch_objects
+
+            torch_state = torch_objects.read_state(made.values())
+        return {
+            "definitions": {"names": names, **state.save_definitions(code)},
+            "kept": {*self._contents["variables"], *used, *names},
+            "placed": [
+                (each, named)
+                for each, own in attributes
+                if own is not None and (named := placement.named_in(own))
+            ],
+            "placed_globals": placement.named_in(origins.main()),
+            "torch": torch_state,
+        }
+
+    def _needed(self, value: object) -> Node:
+        if (node := self.graph.explore(value)).is_lost:
+            chain = node.cause()
+            raise DaemonError(
+                f"{self._path([each.obj for each in chain])} cannot be saved: {chain[-1].error}",
+                "the learner is as it was; delete that part, or leave it out in a __getstate__",
+                "not picklable",
+            )
+        return node
+
+    def _path(self, chain: list[Any]) -> str:
+        """Names the last of these objects, each of which holds the next."""
+        places = {id(each): at for at, each in enumerate(chain)}
+        found = [each for each in self._named() if id(each[1]) in places]
+        if not found:
+            return "a part of the learner"
+        path, obj = min(found, key=lambda each: places[id(each[1])])
+        while True:
+            deeper = []
+            with contextlib.suppress(Exception):
+                for each in diagnosis.members(path, obj):
+                    if places.get(id(each[1]), -1) > places[id(obj)]:
+                        deeper.append(each)
+            if not deeper:
+                return path
+            path, obj = max(deeper, key=lambda each: places[id(each[1])])
+
+    def _named(self) -> Iterator[tuple[str, Any]]:
+        contents = self._contents
+        yield from (("learner", each) for each in contents["root"])
+        yield from contents["variables"].items()
+        for _, described in contents["callers"]:
+            for value in described["objects"].values():
+                yield f"<your proxy of a {type(value).__name__}>", value
+        for _, owner, name, value in contents["patches"]:
+            yield f"{owner.__name__}.{name}", value
+        yield from (("<an atexit hook>", each) for each in contents["exit_hooks"])
+        yield from ((f"<the settings of {n}>", each) for n, each in contents["settings"].items())
+        for change in self._changes.found:
+            path = *modules.path_of(change.owner), (change.name,)
+            yield modules.name_of_path(path), change.value
+
+    def storages(self) -> dict[object, Span]:
+        return {key: span for key, span in self.ways.storages.items() if id(span) in self.reached}
+
+    def write(self, root: Node, surroundings: dict[str, Any]) -> Written:
+        nodes = self.reached
+        has_ids = any(n in nodes and id(node.obj) in nodes for node, n in self.graph.addresses)
+        parts, steps = pickler.dump(root, nodes, self.ways.found_again, has_ids, self._check)
+        places = {}
+        if stored := self.storages():
+            from gpud._snapshot import storages
+
+            places = storages.places(stored, self.ways.on_host)
+        objects = [node.obj for node in nodes.values()]
+        index, pieces = regions.lay_out(each for each in objects if type(each) is Span)
+        has_code = any(type(each) is types.CodeType for each in objects)
+        index |= {
+            "surroundings": surroundings,
+            "storages": places,
+            "first_buffer": len(pieces),
+            "bytecode": importlib.util.MAGIC_NUMBER if has_code else None,
+            "python": sys.version.split()[0],
+        }
+        pieces += [Piece(len(buffer), [buffer]) for buffer in parts.buffers]
+        pieces.append(Piece(sum(map(len, parts.stream)), parts.stream))
+        return Written(archive.write(index, pieces, self._check), steps)
+
+
+def _recipe(change: Change) -> Recipe:
+    owner = Recipe(modules.find_owner, (modules.path_of(change.owner),))
+    value = () if change.value is ABSENT else (change.value,)
+    return Recipe(modules.apply, (owner, change.name, change.key, *value))

@@ -1,0 +1,82 @@
+"""Asks the trial worker, a disposable process with no GPU, to import and to load.
+
+The daemon starts it for each parking. `trial_worker` is the other end.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import select
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpud._snapshot.fidelity import Expected
+from gpud._snapshot.outline import Outline
+from gpud._system import grant, memfds, memory
+from gpud._system.datagrams import Fd
+from gpud._system.errors import DaemonError
+from gpud._wire import channel
+
+_IMPORT_SECONDS = 300
+_POLL_MILLISECONDS = 20
+
+
+def send(link: socket.socket, value: object, fds: Sequence[Fd] = ()) -> None:
+    for batch in channel.batches(fds):
+        channel.send(link, {"is_last": False}, batch)
+    channel.send(link, {"is_last": True}, [memfds.write([pickle.dumps(value, 5)])])
+
+
+def receive(link: socket.socket) -> tuple[Any, list[Fd]]:
+    fds: list[Fd] = []
+    while True:
+        message, more = channel.receive(link)
+        if message is None:
+            raise EOFError
+        fds += more
+        if message["is_last"]:
+            body = fds.pop()
+            return pickle.loads(
+                memory.map_file(body.fileno(), os.fstat(body.fileno()).st_size)
+            ), fds
+
+
+class Trial:
+    def __init__(self, link: socket.socket, check: Callable[[], None]) -> None:
+        self._link, self._check = link, check
+
+    def begin(self, surroundings: dict[str, Any]) -> tuple[Outline, set[str]]:
+        """Has it import the learner's modules. Returns their outline, and the names of all."""
+        gpus = [os.fsdecode(each) for each in grant.gpus()]
+        request = surroundings, gpus
+        answer: tuple[Outline, set[str]] = self._ask(
+            "importing the learner's modules", request, (), _IMPORT_SECONDS
+        )
+        return answer
+
+    def load(self, memfd: Fd, files: list[Fd], expected: Expected) -> list[tuple[int, str]]:
+        """The number of each step that fails or comes back wrong, and why."""
+        answer = self._ask("loading the snapshot", expected, [memfd, *files], None)
+        if isinstance(answer, str):
+            raise DaemonError(
+                f"the snapshot does not load: {answer}", "the learner is as it was", "not picklable"
+            )
+        return list(answer)
+
+    def _ask(self, task: str, request: object, fds: Sequence[Fd], seconds: float | None) -> Any:
+        start, waiting = time.monotonic(), select.poll()
+        waiting.register(self._link, select.POLLIN)
+        hint = "the learner is as it was; a module's top-level code must be able to run again"
+        try:
+            send(self._link, request, fds)
+            while not waiting.poll(_POLL_MILLISECONDS):
+                self._check()
+                if seconds is not None and time.monotonic() - start > seconds:
+                    raise DaemonError(f"{task} in a new process takes over {seconds} s", hint)
+            return receive(self._link)[0]
+        except (EOFError, BrokenPipeError, ConnectionError):
+            self._check()
+            raise DaemonError(f"a new process ended while {task}", hint) from None

@@ -1,0 +1,243 @@
+"""Lists the ways to save each object, best first.
+
+1. What the next worker's imports will make is saved as where to find it.
+2. What is tied to a process or a device, such as a lock, a file or a tensor, has a way of its own.
+3. Any other object is saved by its real state.
+4. If a part of that cannot be saved, its class's own pickling may know how to do without it.
+"""
+
+from __future__ import annotations
+
+import enum
+import gc
+import importlib
+import mmap
+import pickle
+import sys
+import types
+from collections.abc import Callable, Container, Iterator
+from functools import partial
+from typing import Any, ClassVar
+
+from gpud import _adapters
+from gpud._adapters import Recipe
+from gpud._pickling import old_names
+from gpud._pickling.pickling import Pickler
+from gpud._remote.protocols import SPECIAL_METHODS
+from gpud._remote.proxy import Lease, Proxy, make_proxy
+from gpud._runtime.caller import Caller
+from gpud._snapshot import anatomy, definitions, files, instances, modules, namespace, standard
+from gpud._snapshot.graph import Way
+from gpud._snapshot.instances import Optional
+from gpud._snapshot.mappings import Mappings
+from gpud._snapshot.regions import Regions, Span
+from gpud._system import origins
+
+Attempt = Callable[[], Way]
+
+#: Code that is made here holds a compiler's state, and cannot run in another process.
+_COMPILERS = ("torch._dynamo.", "torch._inductor.")
+
+
+class Ways:
+    #: The module and name of each of an older gpud's own definitions, by id. See `_parking`.
+    old_definitions: ClassVar[dict[int, tuple[str, str]]] = {}
+
+    def __init__(self, changes: modules.Changes, missing: Container[str]) -> None:
+        """`missing` names the modules that the next worker's imports will not bring back."""
+        self._changes, self._missing = changes, missing
+        self._shells = namespace.of_the_shell()
+        found = [each for each in gc.get_objects() if issubclass(type(each), types.ModuleType)]
+        #: Each module, by the id of its variables.
+        self._modules = {id(anatomy.dictionary(each)): each for each in found}
+        self._names = {id(each): name for name, each in reversed(list(sys.modules.items()))}
+        #: Stand-ins for the globals of functions that belong to no module, by id.
+        self._homes: dict[int, Recipe] = {}
+        #: The ids of objects that a restore finds, and does not make.
+        self.found_again = self._modules.keys() | changes.pairs.keys()
+        self.held = files.Held()
+        self._mappings = Mappings(self.held)
+        self.regions = Regions(self._mappings)
+        #: How a call would pickle what has no real state to see.
+        self.usual = Pickler()
+        self.usual.keep_devices, self.usual.snapshot = True, self
+        #: The globals of `__main__` that each function uses, by its id.
+        self.globals: dict[int, list[str]] = {}
+        self.storages: dict[object, Span] = {}
+        #: The storages that must not follow the learner to a GPU.
+        self.on_host: set[object] = set()
+        #: The objects already searched for such storages, by id.
+        self.searched: dict[int, object] = {}
+        #: Tensors whose autograd graphs are left behind.
+        self.tensors_with_graphs: list[Any] = []
+
+    def store(self, storage: Any, stays_on_host: bool = False) -> object:
+        from gpud._snapshot import storages
+
+        return storages.store(storage, stays_on_host, self)
+
+    def of(self, obj: Any) -> Iterator[Attempt]:
+        """An attempt raises to pass to the next."""
+        cls = type(obj)
+        if cls is Optional:
+            yield lambda: Way((_kept, (obj.value,)))
+            yield lambda: Way((_kept, ()))
+        elif issubclass(cls, Recipe):
+            yield lambda: instances.of_reduced(obj.reduced)
+        elif id(obj) in self._modules:
+            yield lambda: Way((anatomy.dictionary, (self._modules[id(obj)],)))
+        elif issubclass(cls, types.ModuleType):
+            yield partial(self._module, obj)
+        elif cls is types.FunctionType or issubclass(cls, type):
+            yield from self._of_definition(obj)
+        elif id(obj) in self._changes.pairs:
+            yield partial(self._path, obj)
+        else:
+            yield from self._of_instance(obj)
+
+    def _path(self, obj: Any) -> Way:
+        return Way((modules.find, (modules.path_of(self._changes.pairs[id(obj)]),)))
+
+    def _module(self, obj: Any) -> Way:
+        name = self._names.get(id(obj))
+        if name is not None and name not in self._missing:
+            return Way((importlib.import_module, (name,)))
+        if (path := self._changes.unlisted.get(id(obj))) is not None:
+            return Way((modules.find, (path,)))
+        return definitions.module(obj, name)
+
+    def _of_definition(self, obj: Any) -> Iterator[Attempt]:
+        if id(obj) in self.old_definitions:
+            yield lambda: Way((old_names.find, self.old_definitions[id(obj)]))
+            return
+        is_function = type(obj) is types.FunctionType
+        # A wrapper of the user's may have taken the name of the library function that it wraps.
+        is_mains = is_function and obj.__globals__ is origins.main()
+        home = None if is_mains else definitions.home_of(obj, obj.__qualname__)
+        has_name = home is not None and home not in self._missing
+        if has_name and self._changes.is_found_by_name(obj):
+            yield lambda: Way(None)
+        elif id(obj) in self._changes.pairs:
+            yield partial(self._path, obj)
+        elif is_function:
+            yield from self._of_function(obj)
+        elif issubclass(obj, enum.Enum) or not anatomy.is_written_in_python(obj):
+            yield partial(self._as_usual, obj)
+        else:
+            yield partial(definitions.class_, obj)
+
+    def _of_function(self, obj: Any) -> Iterator[Attempt]:
+        home, used = obj.__globals__, definitions.globals_used(obj)
+        if modules.is_in(_COMPILERS, home.get("__name__")):
+            yield partial(self._compiled, obj)
+        elif home is origins.main():
+            used = {name: each for name, each in used.items() if name not in self._shells}
+            self.globals[id(obj)] = list(used)
+            yield partial(definitions.function, obj, home, used)
+        elif (module := self._modules.get(id(home))) is not None:
+            name = self._names.get(id(module))
+            is_imported = name is not None and name not in self._missing
+            yield partial(definitions.function, obj, home, {} if is_imported else used)
+        else:
+            yield partial(definitions.function, obj, home, used)
+            stand_in = self._homes.setdefault(id(home), Recipe(dict, ()))
+            yield partial(definitions.function, obj, stand_in, used)
+
+    def _compiled(self, obj: Any) -> Way:
+        from gpud._snapshot import compiled
+
+        return compiled.way(obj)
+
+    def _of_instance(self, obj: Any) -> Iterator[Attempt]:
+        cls = type(obj)
+        try:
+            way = self._own_way(obj)
+        except Exception as error:
+            yield partial(_raise, error)
+            return
+        if way is not None:
+            yield lambda: way
+        elif not anatomy.is_transparent(cls):
+            yield partial(self._by_its_class, obj, False)
+        elif instances.prefers_own_pickling(obj) or (
+            modules.is_in(modules.OF_THE_PROCESS, cls.__module__)
+            and instances.has_own_pickling(cls)
+        ):
+            yield partial(self._by_its_class, obj, False)
+            yield partial(instances.real_state, obj)
+        else:
+            yield partial(instances.real_state, obj)
+            if instances.has_own_pickling(cls):
+                yield partial(self._by_its_class, obj, True)
+
+    def _own_way(self, obj: Any) -> Way | None:
+        cls = type(obj)
+        if cls is Caller:
+            return Way((_caller, ()))
+        if issubclass(cls, Proxy) and isinstance((state := obj._gpud_state).peer, Caller):
+            special = tuple(name for name in SPECIAL_METHODS if name in vars(cls))
+            return Way((_proxy, (state.peer, state.key, state.type_name, special)))
+        if cls is bytearray or cls is pickle.PickleBuffer:
+            return Way(None)
+        if cls is mmap.mmap:
+            return self._mappings.of_mmap(obj)
+        if standard.is_file(obj):
+            return files.way(obj, self.held)
+        if (way := standard.way(obj)) is not None:
+            return way
+        library = getattr(_adapters.for_type(cls), "module", None)
+        if library == "numpy":
+            from gpud._snapshot import arrays
+
+            if (way := arrays.way(obj, self.regions)) is not None:
+                return way
+        # `torch_objects` also handles fastai's loaders.
+        if library in ("torch", "fastcore.basics") and "torch" in sys.modules:
+            from gpud._snapshot import torch_objects
+
+            if (reduced := torch_objects.reduce(obj, self)) is not NotImplemented:
+                return instances.of_reduced(reduced)
+        if anatomy.is_transparent(cls) and not hasattr(cls, "_gpud_reduce_"):
+            return None
+        way = self._as_usual(obj)
+        return None if way.make is None else way
+
+    def _as_usual(self, obj: Any) -> Way:
+        self.usual.handles.clear()
+        reduced = self.usual.reducer_override(obj)
+        if self.usual.handles:
+            raise TypeError("a handle that the worker made ends with it")
+        return Way(None) if reduced is NotImplemented else instances.of_reduced(reduced)
+
+    def _by_its_class(self, obj: Any, replaces: bool) -> Way:
+        """With the attributes that this drops. If `replaces`, also with those that it changes."""
+        cls = type(obj)
+        reduce = self.usual.dispatch_table.get(cls) if type(cls).__hash__ else None
+        reduced = reduce(obj) if reduce else cls.__reduce_ex__(obj, 4)
+        if isinstance(reduced, str):
+            if (home := definitions.home_of(obj, reduced)) is None or home in self._missing:
+                raise TypeError(f"it is saved by its name, {reduced}, which does not lead to it")
+            return Way((definitions.named, (home, reduced)))
+        saved = {
+            name: Optional(value)
+            for name, value in anatomy.attributes(obj).items()
+            if not instances.is_of_this_process(name, value)
+        }
+        way = instances.of_reduced(reduced, (cls, saved, replaces) if saved else None)
+        return way._replace(keeps_class=cls.__module__ != "builtins")
+
+
+def _raise(error: Exception) -> Way:
+    raise error
+
+
+def _kept(*value: Any) -> tuple[Any, ...]:
+    return value
+
+
+def _caller() -> Caller:
+    return Caller(None)
+
+
+def _proxy(caller: Caller, key: int, type_name: str, special: tuple[str, ...]) -> Proxy:
+    return make_proxy(caller, Lease(key, None), type_name, special)
