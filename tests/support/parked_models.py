@@ -119,3 +119,62 @@ def unbroken_fastai_run(_):
     learn.fit_one_cycle(1, 0.01)
     learn.fit_one_cycle(2, 0.01)
     return learn.model.state_dict(), [list(row) for row in learn.recorder.values]
+
+
+class Everyday:
+    """What a notebook has of torch and numpy besides a model."""
+
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(1)
+        self.loaders = [
+            torch.utils.data.DataLoader(range(8), 2, shuffle=True, generator=self.generator),
+            torch.utils.data.DataLoader(range(9), 2, shuffle=True, drop_last=True),
+            torch.utils.data.DataLoader(range(4), None, shuffle=True),
+        ]
+        self.batches = [iter(each) for each in self.loaders]
+        self.array, self.tensor = np.zeros((3, 4), order="F"), torch.zeros(6)
+        self.of_array, self.of_tensor = torch.from_numpy(self.array[:, 1]), self.tensor[2:].numpy()
+        self.backwards, self.masked = self.array[::-1], np.ma.masked_less(np.arange(3), 1)
+        self.compiled = torch.compile(nn.Linear(2, 2), backend="eager", dynamic=True)
+        self.compiled.register_forward_hook(lambda module, inputs, output: output + 1)
+        self.function = torch.compile(lambda x: x * self.tensor[3], backend="eager")
+        self.in_place = nn.Linear(2, 2)
+        self.in_place.compile(backend="eager")
+        quantized = torch.ao.nn.quantized
+        self.quantized = nn.Sequential(
+            quantized.Quantize(0.1, 0, torch.quint8),
+            quantized.Conv1d(1, 1, 1),
+            quantized.DeQuantize(),
+        )
+        nn.modules.module.register_module_forward_hook(self.count)
+        self.calls = 0
+
+    def count(self, module, inputs, output):
+        if module is self.quantized:
+            self.calls += 1
+
+    def step(self):
+        drawn = []
+        for at, loader in enumerate(self.loaders):
+            if (batch := next(self.batches[at], None)) is None:
+                batch = next(self.batches.__setitem__(at, iter(loader)) or self.batches[at])
+            drawn.append(batch)
+        self.of_array += 1
+        self.of_tensor += 1
+        x = torch.rand(1, 1, 2)
+        outputs = self.compiled(x), self.function(x), self.in_place(x), self.quantized(x)
+        is_compiled = self.in_place._compiled_call_impl is not None
+        shared = self.backwards, self.tensor, self.masked, self.array.flags.owndata
+        return repr((drawn, [each.tolist() for each in outputs], is_compiled, shared, self.calls))
+
+
+def places_of(learner, *tensors):
+    """Where a snapshot of the learner would put these tensors."""
+    from gpud._snapshot import modules, saver, storages
+
+    no_changes = modules.Changes([(None, {})], lambda: None)
+    found = saver.Saver({}, no_changes, (), lambda: None)
+    assert not found.graph.explore([learner]).is_lost
+    places = storages.places(found.ways.storages, found.ways.on_host)
+    spans = [found.ways.storages[storages.key(each.untyped_storage())] for each in tensors]
+    return {places[each.number][0] for each in spans}

@@ -134,3 +134,11 @@ def crash_while_sending(how):
 
     os.pwrite = partial
     return b"x" * (8 * MIB)
+
+
+class SavedItsOwnWay:
+    """It holds what no snapshot can, so that parking turns to its class's own pickling."""
+
+    def __init__(self):
+        self.started = (each for each in range(2))
+        next(self.started)

@@ -1,17 +1,10 @@
 """Which tensors a move from `cpu` would take to a GPU. tests/gpu makes the real move."""
 
 import torch
-from gpud._snapshot import placement, storages
-from gpud._snapshot.pickler import SnapshotPickler
+from gpud._snapshot import placement
+from parked_models import places_of
 from torch import nn
 from torch.utils import data
-
-
-def places_of(learner, *tensors):
-    pickler = SnapshotPickler(lambda: None)
-    pickler.pickle(learner)
-    found = dict(zip(pickler.storages, storages.pieces(pickler)[0], strict=True))
-    return {found[storages.key(each.untyped_storage())][0] for each in tensors}
 
 
 def test_data_sets_and_samplers_stay_on_the_host_with_or_without_a_loader():

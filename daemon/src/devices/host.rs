@@ -38,10 +38,15 @@ pub fn mark(pid: u32) -> Option<Mark> {
     (stat.minflt > 0).then_some((stat.minflt, stat.majflt, stat.rss))
 }
 
-/// The memory that only this process maps, without handles, which outlive it.
+/// The memory that only this process maps, without handles and files, which outlive it.
 fn exclusive_bytes(pid: u32) -> Option<u64> {
     let rollup = sizes(&format!("/proc/{pid}/smaps_rollup"));
-    Some(rollup.get("Private_Dirty")?.saturating_sub(*rollup.get("Pss_Shmem").unwrap_or(&0)))
+    let size = |name: &str| rollup.get(name).copied();
+    let (anonymous, shared) = (size("Pss_Anon"), size("Pss_Shmem").unwrap_or(0));
+    // The pages of a mapped file that has just been saved are dirty too, until they reach the disk.
+    let of_files = size("Pss_Dirty").unwrap_or(0).saturating_sub(anonymous.unwrap_or(0) + shared);
+    let dirty = size("Private_Dirty")?.saturating_sub(shared + of_files);
+    Some(dirty.min(anonymous.unwrap_or(dirty)))
 }
 
 /// A lower bound on what the exit of this tree gives back. It walks page tables, so it can be slow.

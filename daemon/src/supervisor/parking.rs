@@ -231,6 +231,6 @@ async fn overdue(worker: &Worker) -> Fault {
     if worker.is_busy() {
         return Fault::new(Code::Aborted, "it is in a call", "");
     }
-    sleep(if worker.is_at_own_work() { TO_FINISH } else { TO_BEGIN * 5 }).await;
+    sleep(if worker.is_saving() { TO_FINISH } else { TO_BEGIN * 5 }).await;
     Fault::precondition("its worker did not answer", "")
 }

@@ -19,10 +19,12 @@ use crate::base::lock;
 use crate::devices::meter::{Meter, TreeState};
 use crate::devices::{Survey, host};
 
-/// The offsets of the activity page's fields. `DOING` holds `IN_A_CALL`, `OWN_WORK` or neither.
+/// The offsets of the activity page's fields. `DOING` holds `IN_A_CALL`, `SAVING` or neither.
 const DOING: u64 = 0;
 const COMMITTED: u64 = 1;
 const CAPPED: u64 = 2;
+/// Set while it makes a memory report.
+const OWN_WORK: u64 = 3;
 /// When the last call ended, in nanoseconds of the monotonic clock.
 const LAST_CALL: u64 = 8;
 /// The host memory that gpud's own work has left in the worker, mostly as copies of pages that it
@@ -30,8 +32,7 @@ const LAST_CALL: u64 = 8;
 const OVERHEAD: u64 = 16;
 const MOST_OVERHEAD: u64 = 1 << 30;
 const IN_A_CALL: u8 = 1;
-/// Making a snapshot or a memory report.
-const OWN_WORK: u8 = 2;
+const SAVING: u8 = 2;
 
 pub struct Worker {
     pub tree: Tree,
@@ -84,8 +85,12 @@ impl Worker {
         self.flag(DOING).is_none_or(|doing| doing == IN_A_CALL)
     }
 
-    pub fn is_at_own_work(&self) -> bool {
-        self.flag(DOING) == Some(OWN_WORK)
+    pub fn is_saving(&self) -> bool {
+        self.flag(DOING) == Some(SAVING)
+    }
+
+    fn is_at_own_work(&self) -> bool {
+        self.is_saving() || self.flag(OWN_WORK) == Some(1)
     }
 
     /// Whether it holds torch's allocator under its limit.

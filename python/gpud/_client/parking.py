@@ -52,7 +52,9 @@ class Parking:
             raise learner.why_ended()
         self._own = learner.facts["parkings"]
         idle_output.show(learner.connection, most=4096)
-        return own_receipt(learner.facts["parking"]["receipt"])
+        parking = learner.facts["parking"]
+        parking["receipt"]["snapshot_bytes"] = parking["snapshot_bytes"]
+        return own_receipt(parking["receipt"])
 
     def wake(self, learner: Learner, wanted: bool = True) -> None:
         """Reconnects after its worker has hung up, or raises why not. The caller holds the lock."""

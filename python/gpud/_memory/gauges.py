@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpud._system import proc
-from gpud._system.memory import libc
 
 #: torch's functions to read and to reset an allocator's statistics. Releases differ in the second.
 _STATISTICS = (
@@ -22,12 +21,6 @@ class Reading(NamedTuple):
     level: int
     #: None where the kernel keeps no peak that can be reset.
     peak: int | None
-
-
-def trim() -> None:
-    """Has glibc give its free memory back."""
-    with contextlib.suppress(AttributeError):
-        libc.malloc_trim(0)
 
 
 class Host:

@@ -7,9 +7,10 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
-from gpud._memory import gauges, host, survey
+from gpud._memory import host, survey
 from gpud._memory.report import GROUPS, Holder, LastCall, MemoryReport, Sample
 from gpud._memory.survey import Block, Survey
+from gpud._system import overhead
 from gpud._system.errors import DaemonError, InvalidRequest
 from gpud._system.out_of_memory import is_about_the_host
 from gpud._system.units import format_bytes
@@ -18,7 +19,8 @@ from gpud._wire.job import Job
 
 if TYPE_CHECKING:
     from gpud._memory.watch import Watch
-    from gpud._system.datagrams import Fd
+    from gpud._system import overhead
+from gpud._system.datagrams import Fd
 
 _LISTED, _HOLDERS = 20, 5
 _PATIENCE_SECONDS = 20
@@ -47,7 +49,7 @@ def report(
     watch.catch_up()
     cuda, level = watch.cuda, watch.start_afresh()
     # What malloc can give back is the host's counterpart of torch's cache.
-    gauges.trim()
+    overhead.trim()
     free_in_malloc = 0 if cuda else max(level - watch.host.level(), 0)
 
     def compile(found: Survey) -> MemoryReport:

@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from gpud._memory import gauges, inspection, storages
 from gpud._memory import heap as kinds
+from gpud._memory import inspection, storages
 from gpud._memory.heap import UNREACHED, Heap, Roots
 from gpud._memory.paths import MOST_PATHS, Paths
 from gpud._memory.report import Holder, TensorInfo
 from gpud._memory.storages import Span, Torch, loaded
+from gpud._system import overhead
 
 T = TypeVar("T")
 
@@ -39,8 +40,7 @@ def look(
 ) -> T:
     """Surveys the heap and returns `question`'s result, which must hold none of its objects."""
     with contextlib.ExitStack() as stack:
-        # The walk's own memory should not count as the learner's afterwards.
-        stack.callback(gauges.trim)
+        stack.enter_context(overhead.uncharged())
         # A collection would run finalizers, and free what is being asked about.
         if gc.isenabled():
             gc.disable()

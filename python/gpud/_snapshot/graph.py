@@ -1,7 +1,7 @@
 """Chooses a way to save each object that a snapshot reaches, and an order in which to restore them.
 
-An object has ways in order of preference. If a way needs something that cannot be saved, the next is
-tried, and an object with none left fails those that need it.
+An object has ways in order of preference. If a way needs something that cannot be saved, the next
+is tried, and an object with none left fails those that need it.
 
 Each object is made empty first and filled after its parts, so that cycles close. A set or a dict
 whose keys are in a cycle is filled after all of that cycle, since a hash may read any of it.
@@ -46,7 +46,7 @@ class Node:
         self.parts: list[Node] = []
         #: The nodes that need this one, each with the way that does.
         self.needed_by: list[tuple[Node, Way | None]] = []
-        #: Why its best way failed: an exception, or a part that cannot be saved.
+        #: Why its last way failed: an exception, or a part that cannot be saved.
         self.error: BaseException | Node | None = None
 
     @property
@@ -152,7 +152,7 @@ class Graph:
 
     def _fail(self, node: Node, error: BaseException | Node) -> None:
         if node.way is not None:
-            node.way, node.parts, node.error = None, [], node.error or error
+            node.way, node.parts, node.error = None, [], error
             self._pending.append(node)
 
     def reached(self, root: Node) -> dict[int, Node]:

@@ -40,7 +40,9 @@ def prefers_own_pickling(obj: Any) -> bool:
         return False
     # A value may be interned, and an object with a finaliser holds something of this process's.
     is_value = cls.__hash__ not in (None, object.__hash__) and defines(cls, *_REDUCERS)
-    if is_value or issubclass(cls, enum.Enum) or defines(cls, "__del__"):
+    if is_value or cls.__module__ == "typing" or issubclass(cls, enum.Enum):
+        return True
+    if defines(cls, "__del__"):
         return True
     return any(is_of_this_process(*each) for each in anatomy.attributes(obj).items())
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import io
 import marshal
 import os
@@ -21,40 +22,27 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpud import _adapters
-from gpud._snapshot import anatomy, environment, outline, standard
+from gpud._snapshot import anatomy, compiled, environment, outline, standard
 from gpud._snapshot.outline import ABSENT, ATTRIBUTE, Outline, Pair, Path
 from gpud._system import origins
 
-#: Their state mirrors a driver's or a compiler's in this process, and is built again on first use.
-OF_NATIVE_STATE = (
-    "torch.cuda.",
-    "torch.accelerator.",
-    "torch.distributed.distributed_c10d.",
-    "torch._dynamo.",
-    "torch._inductor.",
-    "torch._ops.",
-    "torch._library.",
-    "torch.library.",
-    "torch.jit._state.",
-    "triton.",
-    "jax._src.",
-    "jaxlib.",
+# fmt: off
+#: The next worker has its own of these. They run the worker itself, or their state mirrors a
+#: driver's or a compiler's in this process, and is built again on first use.
+_OF_THE_PROCESS = (
+    "gpud.", "cloudpickle.", "IPython.", "ipykernel.", "zmq.", "threading.", "multiprocessing.",
+    "asyncio.", "importlib.", "_frozen_importlib.", "_frozen_importlib_external.", "os.", "typing.",
+    "torch.cuda.", "torch.accelerator.", "torch.distributed.distributed_c10d.", "torch._dynamo.",
+    "torch._inductor.", "torch._ops.", "torch._library.", "torch.library.", "torch.jit._state.",
+    "triton.", "jax._src.", "jaxlib.",
 )
-#: These run the worker itself, and the next worker has its own.
-OF_THE_PROCESS = (
-    *OF_NATIVE_STATE,
-    *[
-        "gpud.",
-        "cloudpickle.",
-        "IPython.",
-        "ipykernel.",
-        "zmq.",
-        "threading.",
-        "multiprocessing.",
-        "asyncio.",
-    ],
-    *["importlib.", "_frozen_importlib.", "_frozen_importlib_external.", "os.", "typing."],
-)
+#: Python's own notes in a module or a class.
+_NOISE = frozenset({
+    "__annotations__", "__builtins__", "__cached__", "__dict__", "__doc__", "__file__",
+    "__loader__", "__path__", "__slotnames__", "__spec__", "__warningregistry__", "__weakref__",
+    "_abc_impl",
+})
+# fmt: on
 #: Most of the standard library's state describes the interpreter. These hold the program's.
 _STANDARD_BUT_CARRIED = ("logging", "copyreg", "mimetypes")
 _STREAMS = ("stdout", "stderr")
@@ -63,27 +51,15 @@ _STREAMS = ("stdout", "stderr")
 #: and the state of an object that is not written in Python.
 WHOLE, _UNNAMED, _SIZE, _STATE = ("whole",), ("unnamed",), ("size",), ("state",)
 _MANY = 256
-_NOISE = frozenset(
-    [
-        "__builtins__",
-        "__cached__",
-        "__dict__",
-        "__doc__",
-        "__file__",
-        "__loader__",
-        "__path__",
-        "__slotnames__",
-        "__spec__",
-        "__annotations__",
-        "__warningregistry__",
-        "__weakref__",
-        "_abc_impl",
-    ]
-)
 
 
-def is_in(packages: tuple[str, ...], module: object) -> bool:
-    return f"{module}.".startswith(packages)
+def is_of_the_process(module: object) -> bool:
+    return f"{module}.".startswith(_OF_THE_PROCESS)
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    return origins.is_library(file) and not file.startswith(origins.PACKAGE)
 
 
 def _is_standard(name: str) -> bool:
@@ -111,12 +87,18 @@ class Modules(outline.View):
         return {
             name: _Namespace(self.namespaces[name])
             for name in (self.namespaces if names is None else names)
-            if name in self.namespaces
-            and (name in self.standard or not is_in(OF_THE_PROCESS, name))
+            if name in self.namespaces and (name in self.standard or not is_of_the_process(name))
         }
 
     def fixed(self, value: Any) -> tuple[Any, Sequence[Any]] | None:
         cls = type(value)
+        if cls is types.FunctionType:
+            # Half of all objects are functions that have no state, and that their names lead to.
+            has_state = value.__closure__ or value.__dict__ or "<" in value.__qualname__
+            if has_state or not _is_installed(value.__code__.co_filename):
+                return None
+            defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+            return (value.__qualname__, value.__code__.co_firstlineno), defaults
         if cls is int and value == self._pid:
             return "pid", ()
         if cls is types.BuiltinFunctionType:
@@ -155,7 +137,7 @@ class Modules(outline.View):
 
     def _is_closed(self, obj: Any) -> bool:
         owner = obj if issubclass(type(obj), type) else type(obj)
-        return id(obj) in self._closed or is_in(OF_THE_PROCESS, getattr(owner, "__module__", ""))
+        return id(obj) in self._closed or is_of_the_process(getattr(owner, "__module__", ""))
 
     def entries(self, obj: Any) -> dict[Any, Any] | None:
         cls = type(obj)
@@ -218,7 +200,7 @@ def _label_of_function(function: Any) -> Any:
     code = function.__code__
     if code.co_filename.startswith(origins.PACKAGE):
         return "gpud"
-    if origins.is_users(function.__globals__):
+    if not _is_installed(code.co_filename) and origins.is_users(function.__globals__):
         # Its file may have been edited since it was imported.
         return code.co_name, zlib.crc32(marshal.dumps(_essence(code), 2))
     return code.co_name, code.co_firstlineno
@@ -325,6 +307,8 @@ class Changes:
                     subject = _subject(key) if _UNNAMED in theirs else None
                     yield Change(pair, _UNNAMED, key, value, False, subject)
         for name, value in different.items():
+            if type(obj) is _Namespace and compiled.ADDED.match(name):
+                continue
             if name != _UNNAMED and not self._is_gpuds(value, theirs.get(name)):
                 yield Change(pair, name, keys.get(name), value, is_users)
 

@@ -10,6 +10,7 @@ from typing import Any
 from gpud._mirror import patch_search as search
 from gpud._pickling.state import state
 from gpud._runtime.caller import Caller
+from gpud._snapshot import compiled
 from gpud._system import origins
 
 _DEFINITIONS = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
@@ -27,7 +28,9 @@ def variables() -> dict[str, Any]:
     return {
         name: value
         for name, value in origins.main().items()
-        if name not in shells and not (name.startswith("__") and name.endswith("__"))
+        if name not in shells
+        and not (name.startswith("__") and name.endswith("__"))
+        and not compiled.ADDED.match(name)
     }
 
 

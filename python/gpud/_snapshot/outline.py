@@ -64,7 +64,7 @@ class View:
     """Says what an outline shows of each object."""
 
     def fixed(self, value: Any) -> tuple[Any, Sequence[Any]] | None:
-        """The label and parts of a value that cannot change. None for an object with an identity."""
+        """The label and parts of a value that cannot change. None if it has an identity."""
         cls = type(value)
         if cls in anatomy.ATOMS:
             if anatomy.is_address(value):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpud import _adapters
+from gpud._adapters import Recipe
 from gpud._mirror import randomness
 from gpud._pickling.state import state
 from gpud._runtime import cleanup
@@ -36,9 +38,14 @@ def take(
     generators = randomness.generators()
     states = {name: each.get() for name, each in generators.items()}
     marks = {name: each.mark() for name, each in generators.items()}
+    # Collections would take a third of the time, and run the learner's finalisers meanwhile.
+    collects = gc.isenabled()
+    gc.disable()
     try:
         return _write(_gather(callers, lossless) | {"random": states}, lossless, trial, check)
     finally:
+        if collects:
+            gc.enable()
         # A `__getstate__` of the user's may have drawn numbers.
         for name, generator in generators.items():
             if generator.mark() != marks[name]:
@@ -63,12 +70,19 @@ def _finish_work(check: Check) -> None:
 def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
     return {
         **state.save(),
-        "callers": [(caller, caller.describe()) for caller in callers],
+        "callers": [(caller, _described(caller)) for caller in callers],
         "variables": namespace.wanted(callers, lossless),
         "patches": namespace.find_patches(),
         "exit_hooks": cleanup.exit_hooks(),
         "settings": {a.module: found for a in _adapters.active() if (found := a.settings())},
     }
+
+
+def _described(caller: Caller) -> dict[str, Any]:
+    described = caller.describe()
+    # A client knows each object by its first `id`, which must not follow the object as others do.
+    objects = {Recipe(int, (str(key),)): each for key, each in described["objects"].items()}
+    return described | {"objects": objects}
 
 
 def _write(

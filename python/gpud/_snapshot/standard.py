@@ -1,15 +1,17 @@
-"""Saves the objects of Python's own that pickle refuses, or that cloudpickle swaps for lookalikes."""
+"""Saves Python's own objects that pickle refuses, or that cloudpickle swaps for lookalikes."""
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
 import contextvars
+import csv
 import functools
 import gc
 import inspect
 import io
 import itertools
+import multiprocessing.synchronize
 import queue
 import re
 import struct
@@ -21,13 +23,17 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpud._snapshot import anatomy, instances
+from gpud._snapshot import anatomy, archive, instances
 from gpud._snapshot.graph import Way
 from gpud._snapshot.instances import Optional
 from gpud._system import memory, origins
 
 _CachedFunction: Any = type(functools.cache(len))
+_SemLock: Any = multiprocessing.synchronize.SemLock
 _finalize: Any = weakref.finalize
+_OF_DIALECTS = (
+    "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace strict"
+)
 #: Targets for the weak references whose own are gone. Restoring clears this when it has finished.
 doomed: list[object] = []
 
@@ -37,8 +43,8 @@ def way(obj: Any) -> Way | None:
     for base in cls.__mro__:
         if type(base) is type and base in _WAYS:
             return _WAYS[base](obj)
-    if cls.__module__.startswith("multiprocessing.") and hasattr(cls, "fileno"):
-        raise TypeError("it is a connection to another process")
+    if cls.__module__ in ("multiprocessing.connection", "multiprocessing.heap"):
+        raise TypeError("it is a connection to other processes, or memory that they share")
     return None
 
 
@@ -82,6 +88,25 @@ def _new_reentrant_lock(count: int) -> Any:
     for _ in range(count):
         lock.acquire()
     return lock
+
+
+def _semaphore(obj: Any) -> Way:
+    """The processes that could share it are the worker's children, and those end with it."""
+    inner = obj._semlock
+    held = inner._count() if inner._is_mine() else 0
+    value = inner.maxvalue if held and inner.maxvalue == 1 else inner._get_value()
+    facts = inner.kind, value, inner.maxvalue, held * (inner.maxvalue == 1), inner.name is not None
+    return Way((_new_semaphore, (type(obj), *facts)))
+
+
+def _new_semaphore(cls: Any, kind: int, value: int, most: int, held: int, has_name: bool) -> Any:
+    # Nothing would remove a name that a trial had made.
+    method = "spawn" if has_name and not archive.current().is_trial else "fork"
+    obj = object.__new__(cls)
+    _SemLock.__init__(obj, kind, value, most, ctx=multiprocessing.get_context(method))
+    for _ in range(held):
+        obj.acquire()
+    return obj
 
 
 def _thread(thread: threading.Thread) -> Way:
@@ -128,6 +153,41 @@ def _match_again(pattern: Any, text: Any, start: int, end: int, spans: Any) -> A
     whole = filter(None, (pattern.match(text, start, end), pattern.fullmatch(text, start, end)))
     matches = itertools.chain(whole, pattern.finditer(text, start, end))
     return next(each for each in matches if each.regs == spans)
+
+
+def _csv(obj: Any) -> Way:
+    options = {name: getattr(obj.dialect, name) for name in _OF_DIALECTS.split()}
+    inside = gc.get_referents(obj)
+    if hasattr(obj, "writerow"):
+        write = next(each for each in inside if hasattr(each, "__self__"))
+        return Way((_new_csv_writer, (write.__self__, options)))
+    lines = next(each for each in inside if hasattr(type(each), "__next__"))
+    lines = lines.lines if type(lines) is _Resumed else lines
+    return Way((_new_csv_reader, (lines, options, obj.line_num)))
+
+
+def _new_csv_writer(file: Any, options: dict[str, Any]) -> Any:
+    return csv.writer(file, **options)
+
+
+class _Resumed:
+    """Gives empty lines first, since a reader's `line_num` cannot be set."""
+
+    def __init__(self, lines: Any, count: int) -> None:
+        self.lines, self._all = lines, itertools.chain(itertools.repeat("", count), lines)
+
+    def __iter__(self) -> _Resumed:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._all)
+
+
+def _new_csv_reader(lines: Any, options: dict[str, Any], count: int) -> Any:
+    reader = csv.reader(_Resumed(lines, count), **options)
+    for _ in range(count):
+        next(reader)
+    return reader
 
 
 def _weak_reference(reference: Any) -> Way:
@@ -208,7 +268,8 @@ def _cached_function(function: Any) -> Way | None:
 def _cached_results(function: Any, is_typed: bool) -> Iterator[tuple[Any, Any, Any]]:
     """Each result with its arguments and keywords. Only the collector can see into the cache."""
     inside = gc.get_referents(function)
-    end = max(at for at, each in enumerate(inside) if each is function.__wrapped__)
+    wrapped = function.__wrapped__
+    end = max(at for at, each in enumerate(inside) if each is wrapped or type(each) is _Primed)
     cache = next(each for each in inside if type(each) is dict and _is_cache(each, function))
     separator = next(each for each in inside[end:] if type(each) is object)
     pairs: Any = cache.items()
@@ -357,11 +418,14 @@ def _closed(cls: Any) -> Any:
 _WAYS: dict[type, Callable[[Any], Way | None]] = {
     type(threading.Lock()): _lock,
     type(threading.RLock()): _reentrant_lock,
+    _SemLock: _semaphore,
     threading.Thread: _thread,
     subprocess.Popen: _process,
     concurrent.futures.ThreadPoolExecutor: _thread_pool,
     queue.SimpleQueue: _simple_queue,
     re.Match: _match,
+    type(csv.reader(())): _csv,
+    type(csv.writer(io.StringIO())): _csv,
     struct.Struct: lambda each: Way((type(each), (each.format,))),
     weakref.ref: _weak_reference,
     weakref.ProxyType: _weak_proxy,

@@ -26,7 +26,16 @@ from gpud._pickling.pickling import Pickler
 from gpud._remote.protocols import SPECIAL_METHODS
 from gpud._remote.proxy import Lease, Proxy, make_proxy
 from gpud._runtime.caller import Caller
-from gpud._snapshot import anatomy, definitions, files, instances, modules, namespace, standard
+from gpud._snapshot import (
+    anatomy,
+    compiled,
+    definitions,
+    files,
+    instances,
+    modules,
+    namespace,
+    standard,
+)
 from gpud._snapshot.graph import Way
 from gpud._snapshot.instances import Optional
 from gpud._snapshot.mappings import Mappings
@@ -34,9 +43,6 @@ from gpud._snapshot.regions import Regions, Span
 from gpud._system import origins
 
 Attempt = Callable[[], Way]
-
-#: Code that is made here holds a compiler's state, and cannot run in another process.
-_COMPILERS = ("torch._dynamo.", "torch._inductor.")
 
 
 class Ways:
@@ -47,7 +53,9 @@ class Ways:
         """`missing` names the modules that the next worker's imports will not bring back."""
         self._changes, self._missing = changes, missing
         self._shells = namespace.of_the_shell()
-        found = [each for each in gc.get_objects() if issubclass(type(each), types.ModuleType)]
+        # The collector does not list what a fork server has frozen.
+        everything = (*sys.modules.values(), *gc.get_objects())
+        found = [each for each in everything if issubclass(type(each), types.ModuleType)]
         #: Each module, by the id of its variables.
         self._modules = {id(anatomy.dictionary(each)): each for each in found}
         self._names = {id(each): name for name, each in reversed(list(sys.modules.items()))}
@@ -128,8 +136,8 @@ class Ways:
 
     def _of_function(self, obj: Any) -> Iterator[Attempt]:
         home, used = obj.__globals__, definitions.globals_used(obj)
-        if modules.is_in(_COMPILERS, home.get("__name__")):
-            yield partial(self._compiled, obj)
+        if home.get("__name__") == compiled.HOME:
+            yield partial(compiled.of_function, obj)
         elif home is origins.main():
             used = {name: each for name, each in used.items() if name not in self._shells}
             self.globals[id(obj)] = list(used)
@@ -143,11 +151,6 @@ class Ways:
             stand_in = self._homes.setdefault(id(home), Recipe(dict, ()))
             yield partial(definitions.function, obj, stand_in, used)
 
-    def _compiled(self, obj: Any) -> Way:
-        from gpud._snapshot import compiled
-
-        return compiled.way(obj)
-
     def _of_instance(self, obj: Any) -> Iterator[Attempt]:
         cls = type(obj)
         try:
@@ -159,10 +162,7 @@ class Ways:
             yield lambda: way
         elif not anatomy.is_transparent(cls):
             yield partial(self._by_its_class, obj, False)
-        elif instances.prefers_own_pickling(obj) or (
-            modules.is_in(modules.OF_THE_PROCESS, cls.__module__)
-            and instances.has_own_pickling(cls)
-        ):
+        elif instances.prefers_own_pickling(obj):
             yield partial(self._by_its_class, obj, False)
             yield partial(instances.real_state, obj)
         else:
@@ -184,6 +184,8 @@ class Ways:
         if standard.is_file(obj):
             return files.way(obj, self.held)
         if (way := standard.way(obj)) is not None:
+            return way
+        if cls.__module__ == compiled.HOME and (way := compiled.of_context(obj)) is not None:
             return way
         library = getattr(_adapters.for_type(cls), "module", None)
         if library == "numpy":

@@ -65,9 +65,13 @@ class Receipt(_Figures):
     devices: tuple[DeviceReceipt, ...]
     #: What the caller's own CUDA context held at the time. 0 if it had none.
     own_bytes: int | None = 0
+    #: After a parking, the host memory that the snapshot holds.
+    snapshot_bytes: int | None = None
 
     def __repr__(self) -> str:
         text = self._sentence([each.device for each in self.devices])
+        if self.snapshot_bytes is not None:
+            text += f"; its snapshot holds {format_bytes(self.snapshot_bytes)} of host memory"
         if self.own_bytes == 0:
             return text
         size = "an unknown amount" if self.own_bytes is None else format_bytes(self.own_bytes)
@@ -85,7 +89,7 @@ class Receipt(_Figures):
 
 def parse_receipt(message: dict[str, Any]) -> Receipt:
     devices = tuple(from_json(DeviceReceipt, each) for each in message["devices"])
-    return from_json(Receipt, message, devices=devices, own_bytes=message.get("own_bytes", 0))
+    return from_json(Receipt, {"own_bytes": 0, "snapshot_bytes": None} | message, devices=devices)
 
 
 def own_receipt(message: dict[str, Any]) -> Receipt:

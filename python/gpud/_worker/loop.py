@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import mmap
 import os
 import select
@@ -21,7 +22,7 @@ from gpud._pickling.state import state
 from gpud._runtime import cleanup, context, notices, pools, streams
 from gpud._runtime.caller import Caller
 from gpud._runtime.interrupts import Interrupts
-from gpud._system import datagrams
+from gpud._system import datagrams, overhead
 from gpud._system.datagrams import Fd
 from gpud._system.out_of_memory import means_too_large
 from gpud._wire import channel, frames, greeting
@@ -51,6 +52,7 @@ class Worker:
         #: The clients of an earlier worker of this learner that have not come back, by token.
         self._absent: dict[bytes | None, Caller] = {}
         self._times = memoryview(self._activity).cast("Q")
+        overhead.page = memoryview(self._activity)
         self._mark_idle()
         self._watch = Watch(state.root, self._callers)
         self._was_loaded = False
@@ -136,9 +138,12 @@ class Worker:
                 while (client := self._clients.get(fd)) and _next_frame(client) in _NOT_CALLS:
                     self._hear(client)
             idle_for = (time.monotonic_ns() - self._times[_LAST_CALL]) / 1e9
-            is_taken = jobs.park(job, self._callers(), idle_for, self._is_wanted)
-        if is_taken and self._activity[_COMMITTED]:
-            self._retire()
+            with overhead.uncharged():
+                is_taken = jobs.park(job, self._callers(), idle_for, self._is_wanted)
+                if is_taken and self._activity[_COMMITTED]:
+                    self._retire()
+                # What a refused park has made is in cycles.
+                gc.collect()
         self._activity[_DOING] = _IDLE
 
     def _is_wanted(self) -> bool:

@@ -1,6 +1,7 @@
 """The daemon parks idle learners."""
 
 import os
+import socket
 import threading
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import gpud
 import pytest
 from administration import configure, reload
 from support import cli, eventually
-from workloads import GIB, Box, announce, fork_child, take_gpu, take_host
+from workloads import GIB, Box, SavedItsOwnWay, announce, fork_child, take_gpu, take_host
 
 
 def test_only_the_idle_learner_is_parked_and_its_next_call_just_works(
@@ -55,23 +56,23 @@ def test_a_learner_that_would_lose_something_is_flagged_and_left_alone(serve, fo
     daemon = serve("--config", configure(folder, ""))
     events = watch()
     threaded, parent = gpud.learner(Box, name="threaded"), gpud.learner(Box)
-    locked = gpud.learner(lambda: Box(lock=threading.Lock()))
+    serving = gpud.learner(lambda: Box(server=socket.socket(socket.AF_UNIX)))
     threaded.run(start_thread)
     parent.run(fork_child)
     configure(folder, '[idle]\ntimeout = "100ms"')
     reload(daemon)
-    for learn, why in [(threaded, "logger"), (parent, "process"), (locked, "lock")]:
+    for learn, why in [(threaded, "logger"), (parent, "process"), (serving, "learner.server")]:
         assert why in eventually(lambda: gpud.info(learn).not_parked_reason)  # noqa: B023
     assert "idle, but not parked: threaded" in cli("status").stdout
 
     configure(folder, '[idle]\ntimeout = "100ms"\npark_with_loss = true')
     reload(daemon)
     events.learner("parked", name="threaded")
-    assert threaded.echo(1) == 1 and locked.echo(2) == 2
-    assert gpud.info(locked).parkings == 0
+    assert threaded.echo(1) == 1 and serving.echo(2) == 2
+    assert gpud.info(serving).parkings == 0
 
 
-class SlowToPickle:
+class SlowToPickle(SavedItsOwnWay):
     """Its pickling takes far more than its limit, until the daemon has measured that."""
 
     def __getstate__(self):
@@ -95,14 +96,21 @@ def test_the_memory_that_a_snapshot_takes_is_not_held_against_a_limit(
     assert parking.result().outcome == "verified" and learn.took == 200 << 20
 
 
-class FailsLoudly:
-    def __reduce__(self):
-        return exec, ("import os; os.write(2, '█'.encode() * 9000 + b'the end'); os._exit(3)",)
+class FailsLoudly(SavedItsOwnWay):
+    def __getstate__(self):
+        return self.trigger
+
+    def __setstate__(self, trigger):
+        if trigger.exists():
+            os.write(2, "█".encode() * 9000 + b"the end")
+            os._exit(3)
 
 
-def test_long_last_words_keep_their_error(serve):
+def test_long_last_words_keep_their_error(serve, tmp_path):
     serve()
     learn = gpud.learner(FailsLoudly)
+    learn.trigger = tmp_path / "trigger"
     gpud.park(learn)
+    (tmp_path / "trigger").touch()
     with pytest.raises(gpud.Error, match=r"(?s)could not be restored.*code 3.*█the end"):
         gpud.apply(learn, id)

@@ -37,21 +37,12 @@ def test_a_learner_moves_between_devices(gpus):
 
 def test_a_move_from_cpu_leaves_only_host_data_behind():
     def places(own):
-        from gpud._snapshot import storages
-        from gpud._snapshot.pickler import SnapshotPickler
-
         own.random_state = own.generator.get_state()
-        pickler = SnapshotPickler(lambda: None)
-        pickler.pickle(own)
-        found = dict(zip(pickler.storages, storages.pieces(pickler)[0], strict=True))
         weight = own.model[0].weight
         state = own.optimizer.state[weight]
         moving = (weight, weight.grad, state["exp_avg"], own.model[2].running_mean, own.loss)
         staying = (state["step"], own.loader.dataset.tensors[0], own.random_state)
-        return [
-            {found[storages.key(each.untyped_storage())][0] for each in group}
-            for group in (moving, staying)
-        ]
+        return [parked_models.places_of(own, *group) for group in (moving, staying)]
 
     learn = gpud.learner(parked_models.Trainer)
     learn.fit()

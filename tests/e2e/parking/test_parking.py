@@ -4,13 +4,14 @@ import gc
 import json
 import os
 import signal
+import socket
 import sys
 import threading
 
 import gpud
 import pytest
 from support import cli, eventually, finish, is_gone, script, start_script
-from workloads import MIB, Box, fork_child, take_host
+from workloads import MIB, Box, SavedItsOwnWay, fork_child, take_host
 
 TYPED_MODEL = """
 import torch
@@ -38,11 +39,10 @@ def state(learn):
     return gpud.info(learn).state
 
 
-def what_would_be_lost(own):
-    from gpud._snapshot import snapshot
-
+def what_would_be_lost(learn):
+    """Parks it as the idle timer would, unless that loses something."""
     try:
-        snapshot.take([], True, lambda: None)
+        learn._gpud_state.peer.ask("park", lossless=True)
     except gpud.DaemonError as error:
         return str(error).splitlines()[0]
 
@@ -101,8 +101,7 @@ def test_a_purged_fastai_learner_trains_on_exactly(models):
     learn = gpud.learner(models.fastai_learner, seed=0)
     learn.fit_one_cycle(1, 0.01)
     history = learn.recorder.lrs
-    assert gpud.apply(learn, what_would_be_lost) is None
-    assert learn.purge().verified
+    assert what_would_be_lost(learn) is None
     assert learn.recorder.lrs == history
     learn.fit_one_cycle(2, 0.01)
     values = gpud.apply(learn, lambda own: [list(row) for row in own.recorder.values])
@@ -151,15 +150,15 @@ def test_a_lossless_snapshot_says_what_it_would_lose(models):
     learn = gpud.learner(models.Trainer)
     gpud.apply(learn, start_helpers)
     learn.fit()
-    assert gpud.apply(learn, what_would_be_lost) is None
+    assert what_would_be_lost(learn) is None
     gpud.apply(learn, lambda own: setattr(sys, "stray", own.loss.detach().repeat(1024)))
     gpud.apply(learn, lambda own: setattr(own, "pending", own.model[0].weight.square()))
-    assert gpud.apply(learn, what_would_be_lost) == (
+    assert what_would_be_lost(learn) == (
         "parking would lose an autograd graph that has not been through a backward pass, "
         "4.0 KiB in 1 tensor that the learner does not reach, the largest of shape (1024,)"
     )
     child = gpud.apply(learn, start_company)
-    assert f"thread 'saver', the child process {child} " in gpud.apply(learn, what_would_be_lost)
+    assert f"thread 'saver', the child process {child} " in what_would_be_lost(learn)
 
 
 def test_what_the_learner_does_not_reach_is_gone(no_torch):
@@ -299,15 +298,16 @@ def test_the_cells_namespace_comes_back(no_torch):
 
 
 def test_something_unpicklable_is_named_and_the_learner_stays(no_torch):
-    learn = gpud.learner(lambda: Box(parts=[1, Box(lock=threading.Lock())]))
+    learn = gpud.learner(lambda: Box(parts=[1, Box(server=socket.socket(socket.AF_UNIX))]))
     pid = gpud.info(learn).pid
-    with pytest.raises(gpud.TransferError, match=r"learner\.parts\[1\]\.lock cannot be pickled"):
+    with pytest.raises(gpud.TransferError, match=r"learner\.parts\[1\]\.server cannot be saved"):
         gpud.park(learn)
     numbers = learn.run(lambda: (n for n in range(3)))
     learn.parts.pop()
+    assert next(numbers) == 0
     with pytest.raises(gpud.TransferError, match="your proxy of a generator"):
         gpud.park(learn)
-    assert (next(numbers), learn.run(os.getpid)) == (0, pid)
+    assert (next(numbers), learn.run(os.getpid)) == (1, pid)
     del numbers
     gc.collect()
     assert gpud.park(learn).verified
@@ -325,7 +325,7 @@ def test_too_little_host_memory_leaves_the_learner_as_it_was(small_cgroup, no_to
 
 
 def test_a_failed_restore_keeps_the_snapshot(no_torch, tmp_path):
-    class Needy:
+    class Needy(SavedItsOwnWay):
         def __getstate__(self):
             return {"value": 5}
 
@@ -334,7 +334,9 @@ def test_a_failed_restore_keeps_the_snapshot(no_torch, tmp_path):
 
     learn = gpud.learner(lambda: Box(needy=Needy(), log=[]))
     log = learn.log
+    (tmp_path / "needed").write_text("gone soon")
     gpud.park(learn)
+    (tmp_path / "needed").unlink()
     log.append("not lost")
     with pytest.raises(gpud.DaemonError, match=r"FileNotFoundError.*needed"):
         learn.echo(1)
@@ -347,7 +349,8 @@ def test_an_interrupted_park_leaves_the_learner_as_it_was(no_torch, fifo):
     client = start_script(
         """
         import os
-        class Slow:
+        from workloads import SavedItsOwnWay
+        class Slow(SavedItsOwnWay):
             def __getstate__(self):
                 with open(sys.argv[1], "w"): pass
                 with open(sys.argv[1]) as file: file.read()

@@ -1,0 +1,95 @@
+"""What a learner holds behaves after a parking as it does without one."""
+
+import json
+
+import gpud
+import pytest
+from support import HERE, script
+from workloads import Box
+
+COMPARE = """
+import gpud, json
+def make(name, folder):
+    folder.mkdir()
+    return Thing(use=KINDS[name](folder))
+def use(own):
+    return repr(own.use())
+results = {}
+for name in KINDS:
+    local = make(name, pathlib.Path(sys.argv[1], f"{name}-local"))
+    expected = [use(local), use(local)]
+    try:
+        with gpud.learner(make, name, pathlib.Path(sys.argv[1], name)) as learn:
+            found = [gpud.apply(learn, use)]
+            # The second snapshot is of objects that the first has made.
+            for _ in range(2):
+                gpud.park(learn)
+                gpud.apply(learn, id)
+            found.append(gpud.apply(learn, use))
+    except Exception as error:
+        found = repr(error)
+    results[name] = found, expected
+print(json.dumps(results))
+"""
+
+
+def test_each_kind_of_object_comes_back_as_it_was(no_torch, tmp_path):
+    source = (HERE / "parked_kinds.py").read_text()
+    results = json.loads(script(source + COMPARE, tmp_path))
+    assert len(results) == source.count("@kind")
+    wrong = [f"{name}: {a} is not {b}" for name, (a, b) in results.items() if a != b]
+    assert not wrong, "\n".join(wrong)
+
+
+def test_strings_hash_alike_in_a_worker_of_another_fork_server(serve):
+    daemon = serve()
+    learn = gpud.learner(Box)
+    before = learn.run(hash, "word")
+    gpud.park(learn)
+    daemon.process.terminate()
+    daemon.process.wait()
+    daemon.start()
+    assert learn.run(hash, "word") == before
+
+
+def test_star_imports_come_back():
+    out = script(
+        """
+        from IPython.core.interactiveshell import InteractiveShell
+        shell = InteractiveShell.instance(user_module=sys.modules["__main__"])
+        shell.run_line_magic("load_ext", "gpud")
+        first = "from fastai.tabular.all import *\\nfrom scipy.special import *\\nold = set(dir())"
+        shell.run_cell_magic("gpud", "lab", first)
+        assert shell.run_line_magic("gpud", "park lab").verified
+        shell.run_cell_magic("gpud", "lab", "print(old - set(dir()), expit(0), L(1, 2).sum())")
+        """
+    )
+    assert out == "set() 0.5 3\n"
+
+
+def test_torchs_objects_go_on_as_they_would_have():
+    import parked_models
+
+    with gpud.learner(parked_models.Everyday, seed=0) as unbroken:
+        expected = [unbroken.step() for _ in range(6)]
+    with gpud.learner(parked_models.Everyday, seed=0) as learn:
+        found = [learn.step()]
+        gpud.park(learn)
+        found.append(learn.step())
+        gpud.park(learn)
+        found += [learn.step() for _ in range(4)]
+    assert found == expected
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_graphs_come_back_the_same(seed):
+    import parked_graphs
+
+    seeds = range(seed * 150, (seed + 1) * 150)
+    with gpud.learner(parked_graphs.Graphs, seeds) as learn:
+        gpud.park(learn)
+        found = learn.describe()
+    for number, one, other in zip(
+        seeds, found, parked_graphs.Graphs(seeds).describe(), strict=True
+    ):
+        assert one == other, f"seed {number}"

@@ -1,0 +1,102 @@
+"""What has changed in imported modules comes back with a parked learner."""
+
+from support import script
+
+LIBRARY = """
+import itertools
+DEFAULT = object()
+REGISTRY, HISTORY, RATE, DOOMED = {"first": 1}, [], 0.1, 1
+LOG = open("library.log", "w")
+numbers = itertools.count()
+connection, is_connected = None, False
+
+class State:
+    shared = {}
+    def __init__(self):
+        self.__dict__ = self.shared
+
+class Model:
+    made = 0
+    def __init__(self, option=DEFAULT, seen=[]):
+        Model.made += 1
+        REGISTRY[type(self)] = self
+        seen.append(1)
+        self.option, self.state, self.seen = option, State(), seen
+
+def counter():
+    count = 0
+    def add():
+        nonlocal count
+        count += 1
+        return count
+    return add
+add = counter()
+"""
+
+CLIENT = """
+def make():
+    import library
+    del library.DOOMED, library.REGISTRY["first"]
+    library.RATE = 0.5
+    library.State().step = 0
+    return library.Model()
+def use(own):
+    import library
+    own.state.step += 1
+    library.HISTORY.append(next(library.numbers))
+    print("step", file=library.LOG, flush=True)
+    return (
+        own.option is library.DEFAULT, library.REGISTRY == {library.Model: own}, library.RATE,
+        hasattr(library, "DOOMED"), library.State().step, library.Model.made, library.add(),
+        list(library.HISTORY), own.seen is library.Model.__init__.__defaults__[1],
+        open("library.log").read().split(),
+    )
+def connect(_):
+    import library, socket
+    library.connection, library.is_connected = socket.socket(socket.AF_UNIX), True
+learn = gpud.learner(make)
+gpud.apply(learn, use)
+gpud.park(learn)
+print(gpud.apply(learn, use))
+gpud.apply(learn, connect)
+try:
+    gpud.park(learn)
+    print(gpud.apply(learn, lambda _: sys.modules["library"].is_connected))
+except gpud.TransferError as error:
+    print(str(error).partition(":")[0])
+"""
+EXPECTED = "(True, True, 0.5, False, 2, 1, 2, [0, 1], True, ['step', 'step'])"
+
+
+def run_with_library_in(folder, cwd):
+    folder.mkdir(exist_ok=True)
+    (folder / "library.py").write_text(LIBRARY)
+    return script(f"sys.path.append({str(folder)!r})\n{CLIENT}", cwd=cwd).splitlines()
+
+
+def test_a_librarys_state_comes_back_except_what_it_must_make_again(no_torch, tmp_path):
+    assert run_with_library_in(tmp_path / "site-packages", tmp_path) == [EXPECTED, "False"]
+
+
+def test_the_state_of_the_users_module_comes_back_or_parking_is_refused(no_torch, tmp_path):
+    refusal = "library.connection cannot be saved"
+    assert run_with_library_in(tmp_path / "project", tmp_path) == [EXPECTED, refusal]
+
+
+def test_a_module_that_was_edited_or_deleted_keeps_its_code(no_torch, tmp_path):
+    for name in "edited", "deleted":
+        (tmp_path / f"{name}.py").write_text("W = 3\nclass Net:\n def size(self): return W + 1\n")
+    out = script(
+        """
+        import os, importlib
+        def make():
+            return [importlib.import_module(name).Net() for name in ("edited", "deleted")]
+        learn = gpud.learner(make)
+        open("edited.py", "w").write("W = 64\\nclass Net:\\n def size(self): return W * 1000\\n")
+        os.remove("deleted.py")
+        gpud.park(learn)
+        print(gpud.apply(learn, lambda own: [each.size() for each in own]))
+        """,
+        cwd=tmp_path,
+    )
+    assert out == "[4, 4]\n"

@@ -1,0 +1,377 @@
+"""Things that a learner holds. Each function makes one, and returns a function that uses it.
+
+The tests call that function on either side of a parking, and compare with a run that has none. They
+run this file as `__main__`, so that its classes travel by value, as a notebook's do.
+"""
+
+import abc
+import array
+import collections
+import concurrent.futures
+import contextvars
+import csv
+import dataclasses
+import decimal
+import enum
+import functools
+import io
+import itertools
+import logging
+import mmap
+import os
+import pathlib
+import queue
+import random
+import re
+import sys
+import tempfile
+import threading
+import types
+import typing
+import weakref
+
+KINDS = {}
+
+
+def kind(make):
+    KINDS[make.__name__] = make
+    return make
+
+
+class Thing:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+@kind
+def state_that_pickling_drops(folder):
+    class Forgetful:
+        def __getstate__(self):
+            return {}
+
+        def __reduce__(self):
+            return dict, ()
+
+    own = Forgetful()
+    own.history = [1]
+    return lambda: (type(own).__name__, own.history.append(2), list(own.history))
+
+
+@kind
+def state_beside_what_only_its_class_can_rebuild(folder):
+    class Reader:
+        def __init__(self):
+            self.count = 0
+            self.__setstate__({})
+
+        def __getstate__(self):
+            return {"count": 0}
+
+        def __setstate__(self, state):
+            self.started = (each for each in range(2))
+            next(self.started)
+
+    def use(own=Reader()):  # noqa: B008
+        own.count += 1
+        return own.count, type(own.started).__name__
+
+    return use
+
+
+@kind
+def containers_with_their_own_methods(folder):
+    class Counting(dict):
+        def __setitem__(self, key, value):
+            self.writes += 1
+            super().__setitem__(key, value)
+
+    class Attributes(dict):
+        def __init__(self):
+            self.__dict__ = self
+
+    class Forwarding:
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    counting, named, forwarding = Counting(), Attributes(), Forwarding()
+    counting.writes, forwarding.inner = 0, [4, 4]
+    recent, groups = collections.deque(maxlen=2), collections.defaultdict(lambda: [0])
+    ordered = collections.OrderedDict(a=1, b=2)
+    keys = ordered.keys()
+
+    def use():
+        counting[len(counting)] = named[f"n{len(named)}"] = 1
+        recent.append(len(counting))
+        ordered.move_to_end(next(iter(ordered)))
+        groups[len(groups)].append(1)
+        return repr((counting.writes, vars(named), forwarding.count(4), recent, keys, [*groups]))
+
+    return use
+
+
+@kind
+def keys_in_a_cycle(folder):
+    class Node:
+        def __init__(self, name):
+            self.name, self.peers, self.costs = [name], set(), {}
+
+        def __hash__(self):
+            return hash(self.name[0])
+
+    nodes = [Node(name) for name in "abc"]
+    for one, other in itertools.permutations(nodes, 2):
+        one.peers.add(other)
+        one.costs[other] = other.name
+    return lambda: [(b in a.peers, a.costs[b]) for a, b in itertools.permutations(nodes, 2)]
+
+
+@kind
+def a_long_chain(folder):
+    head = None
+    for number in range(5000):
+        head = Thing(number=number, rest=head)
+
+    def use():
+        total, link = 0, head
+        while link:
+            total, link = total + link.number, link.rest
+        return total
+
+    return use
+
+
+@kind
+def tables_by_id(folder):
+    parts = [Thing(), Thing()]
+    names = {id(each): str(at) for at, each in enumerate(parts)}
+    return lambda: [names[id(each)] for each in parts]
+
+
+@kind
+def weak_references(folder):
+    part = Thing(use=lambda: 1)
+    values, keys = weakref.WeakValueDictionary(a=part), weakref.WeakKeyDictionary({part: 1})
+    members, proxy, dead = weakref.WeakSet([part]), weakref.proxy(part), weakref.ref(Thing())
+    doomed = [Thing(), Thing()]
+    values.update(b=doomed[0], c=doomed[1])
+    ends = []
+    for at, each in enumerate(doomed):
+        weakref.finalize(each, ends.append, at)
+    del each
+
+    def use():
+        doomed.pop()
+        found = values["a"] is part, keys[part], part in members, proxy.use(), dead()
+        return found, sorted(values), list(ends)
+
+    return use
+
+
+@kind
+def closures_that_share_a_variable(folder):
+    count = 0
+
+    def add():
+        nonlocal count
+        count += 1
+
+    return lambda: (add(), count)
+
+
+@kind
+def cached_results(folder):
+    @functools.lru_cache(maxsize=4)
+    def bounded(name, size=0):
+        return [name]
+
+    @functools.cache
+    def unbounded(name):
+        return [name]
+
+    class Corpus:
+        @functools.cached_property
+        def words(self):
+            return []
+
+    def use(corpus=Corpus()):  # noqa: B008
+        found = bounded("a"), bounded("b", size=1), unbounded(3), corpus.words
+        return [(each.append(0), len(each)) for each in found]
+
+    return use
+
+
+@kind
+def classes(folder):
+    class Slotted:
+        __slots__ = ("__hidden", "rate")
+
+    class Head(abc.ABC):
+        known: typing.ClassVar = []
+
+        def __init_subclass__(cls, *, task):
+            cls.known.append(task)
+
+        @abc.abstractmethod
+        def size(self): ...
+
+    class Boxes(Head, task="boxes"):
+        def size(self):
+            return super().size() or 4
+
+    class Colour(enum.Enum):
+        RED = 1
+
+    @dataclasses.dataclass(frozen=True)
+    class Run:
+        name: str
+        colour: Colour = Colour.RED
+
+    Pair = collections.namedtuple("Pair", "a b")
+    Epoch, unset = typing.NewType("Epoch", int), object()
+    slotted, runs = Slotted(), {Run("a"): Pair(unset, Boxes())}
+    slotted.rate = 1
+
+    def use():
+        required = [f.name for f in dataclasses.fields(Run) if f.default is dataclasses.MISSING]
+        pair = runs[Run("a", Colour(1))]
+        abstract = sorted(Head.__abstractmethods__), isinstance(pair.b, Head), Head.known
+        found = hasattr(slotted, "__dict__"), slotted.rate, pair.a is unset, pair.b.size()
+        return required, abstract, found, Epoch(1)
+
+    return use
+
+
+@kind
+def values_of_the_standard_library(folder):
+    match, view = re.search(r"(?P<n>\d+)", "epoch 12"), memoryview(data := bytearray(b"abc"))[1:]
+    numbers, cycle = random.Random(1), itertools.cycle("abc")
+    pairs, fresh = zip("abc", itertools.count(), strict=False), (n for n in range(3))
+    error = KeyError("gone")
+    error.detail = Thing(n=1)
+    values = decimal.Decimal("1.5"), pathlib.Path("a"), array.array("f", [1]), range(3), ...
+    space, frozen = types.SimpleNamespace(a=[1]), types.MappingProxyType(table := {})
+
+    def use():
+        data[1] += 1
+        table[len(table)] = 1
+        moving = numbers.random(), next(cycle), next(pairs), len(table) > 1 and list(fresh)
+        return match["n"], bytes(view), moving, repr((values, space, frozen)), error.detail.n
+
+    return use
+
+
+@kind
+def locks_queues_and_pools(folder):
+    held, again, event = threading.Lock(), threading.RLock(), threading.Event()
+    tasks, simple, local = queue.Queue(), queue.SimpleQueue(), threading.local()
+    pool, variable = concurrent.futures.ThreadPoolExecutor(1), contextvars.ContextVar("step")
+    held.acquire()
+    event.set()
+    local.count = 0
+
+    def use():
+        with again:
+            local.count += 1
+        variable.set(variable.get(0) + 1)
+        tasks.put(1)
+        simple.put(1)
+        sizes = tasks.qsize(), simple.qsize(), local.count, variable.get()
+        return held.locked(), event.is_set(), sizes, pool.submit(abs, -1).result()
+
+    return use
+
+
+@kind
+def open_files(folder):
+    (folder / "lines").write_text("".join(f"é{n}\n" for n in range(9000)), "utf-8")
+    lines, binary = open(folder / "lines", encoding="utf-8"), open(folder / "lines", "rb")  # noqa: SIM115
+    log, table = open(folder / "log", "a+"), open(folder / "table", "w", newline="")  # noqa: SIM115
+    cells = csv.reader(lines, delimiter="é")
+    rows, text = csv.DictWriter(table, ["a"]), io.StringIO()
+    unnamed = tempfile.TemporaryFile()  # noqa: SIM115
+    with open(folder / "lines") as closed:
+        pass
+
+    def use():
+        for file, data in (log, "a"), (text, "b"), (unnamed, b"c"):
+            file.write(data)
+        rows.writerow({"a": "x,y"})
+        table.flush()
+        log.seek(0)
+        written = log.read(), text.getvalue(), unnamed.tell(), (folder / "table").read_bytes()
+        return (
+            next(cells),
+            cells.line_num,
+            binary.read(3),
+            written,
+            closed.closed,
+            os.path.basename(log.name),
+        )
+
+    return use
+
+
+@kind
+def temporary_files(folder):
+    directory = tempfile.TemporaryDirectory(dir=folder)
+    named = tempfile.NamedTemporaryFile(dir=folder)  # noqa: SIM115
+    uses = itertools.count()
+
+    def use():
+        found = os.path.exists(directory.name), os.path.exists(named.name)
+        if next(uses):
+            directory.cleanup()
+            named.close()
+        return found, os.path.exists(directory.name), os.path.exists(named.name)
+
+    return use
+
+
+@kind
+def a_mapped_file(folder):
+    (folder / "mapped").write_bytes(bytes(10))
+    with open(folder / "mapped", "r+b") as file:
+        shared = mmap.mmap(file.fileno(), 0)
+        private = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+    def use():
+        private.write(b"p")
+        shared.write(b"s")
+        return private[:], (folder / "mapped").read_bytes()
+
+    return use
+
+
+@kind
+def a_logger_with_a_file(folder):
+    logger = logging.getLogger(f"kinds.{folder.name}")
+    logger.addHandler(logging.FileHandler(folder / "events", "w"))
+    logger.propagate = False
+
+    def use():
+        logging.getLogger(f"kinds.{folder.name}").error("step")
+        return (folder / "events").read_text(), logger is logging.getLogger(logger.name)
+
+    return use
+
+
+@kind
+def standard_streams(folder):
+    out, write = sys.stdout, sys.stderr.write
+    return lambda: (out is sys.stdout, write.__self__ is sys.stderr)
+
+
+@kind
+def a_progress_bar(folder):
+    import tqdm
+
+    bar = tqdm.tqdm(total=5, file=io.StringIO(), mininterval=0, bar_format="{n}")
+    return lambda: (bar.update(), bar.n, bar.fp.getvalue())
+
+
+@kind
+def code_from_a_string(folder):
+    space, module = {}, types.ModuleType("unlisted")
+    for variables in space, vars(module):
+        exec("count = 0\ndef add():\n global count\n count += 1", variables)
+    return lambda: (space["add"](), space["count"], module.add(), module.count)
