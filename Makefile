@@ -10,7 +10,7 @@ RELEASE := b13b1907b533bbd1e823daf0a9fd93470da8ae83
 RELEASED := $(abspath $(or $(CARGO_TARGET_DIR),target))/released/$(RELEASE)
 e2e = $(wildcard $(patsubst %,tests/e2e/*/test_%.py,$(1)))
 
-.PHONY: demo check test released test-newest-torch test-oldest-torch test-cluster fuzz bench peers soak lint wheel install develop clean
+.PHONY: demo check test released test-newest-torch test-oldest-torch test-pretrained test-cluster fuzz bench peers soak lint wheel install develop clean
 
 # `make demo SIMULATE=1` trains on simulated GPUs.
 demo: $(VENV)/.demo install
@@ -23,7 +23,7 @@ check: lint
 
 test: $(VENV)/.dev $(VENV)/.colab install released
 	cargo test --locked --workspace
-	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses 2 --dist loadfile --ignore tests/gpu
+	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses 2 --dist loadfile --ignore tests/gpu --ignore tests/pretrained
 	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses auto tests/gpu
 
 # A source archive has no history to build it from. The upgrade tests then skip, except in CI.
@@ -54,6 +54,10 @@ test-oldest-torch: wheel
 		--reinstall-package gpud dist/*.whl --group oldest
 	$(VENV)-oldest/bin/pytest --timeout 300 -k "not fastai" $(call e2e,\
 		values marks handles proxies failures workers like_local training parking memory predict sizing)
+
+# It downloads three small models from Hugging Face.
+test-pretrained: $(VENV)/.dev install
+	$(BIN)/pytest --timeout 600 tests/pretrained $(ARGS)
 
 # As root. Slurm's part needs slurmctld, slurmd and slurm-client.
 test-cluster: $(VENV)/.dev $(VENV)/.bench install

@@ -1,11 +1,13 @@
 """Parking, moving and the allocator's cap, with a real context."""
 
+import importlib.util
 import sys
 
 import cloudpickle
 import gpud
 import pytest
 import torch
+from parked_libraries import Together, steps
 from receipts import check_receipt
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -189,3 +191,29 @@ def test_streams_and_events_are_parked_and_moved():
     for device in "cpu", "cuda":
         gpud.move(learn, device)
         assert gpud.apply(learn, use) == before
+
+
+def test_libraries_models_give_the_same_bits_when_parked_between_calls(tmp_path):
+    for library in "peft", "sentence_transformers", "timm":
+        if importlib.util.find_spec(library) is None:
+            pytest.skip(f"needs {library}")
+    unbroken = steps(Together, False, "cuda", tmp_path, parks=False)
+    assert unbroken[1] != unbroken[2]
+    assert steps(Together, False, "cuda", tmp_path, parks=True) == unbroken
+
+
+def test_a_module_that_uses_the_gpu_as_it_is_imported_is_tried_without_one(client, tmp_path):
+    (tmp_path / "table.py").write_text("import torch\nTABLE = torch.zeros(4).cuda()\n")
+    out = client(
+        """
+        import gpud
+        def add(_):
+            import table
+            return table.TABLE.add_(1).sum().item(), str(table.TABLE.device)
+        learn = gpud.learner(list)
+        gpud.apply(learn, add)
+        gpud.park(learn)
+        print(gpud.apply(learn, add))
+        """
+    )
+    assert out.strip() == "(8.0, 'cuda:0')"

@@ -1,4 +1,4 @@
-"""Real models give the same bits when they are parked before every call as when they never are."""
+"""Real models give the same bits when they are parked between every two calls as when never."""
 
 import pytest
 from parked_libraries import LEARNERS, steps

@@ -48,7 +48,9 @@ class SentenceEncoder:
             words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "a", "gpu"]
             BertTokenizerFast(vocab={w: n for n, w in enumerate(words)}).save_pretrained(name)
             sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-            BertModel(BertConfig(len(words), num_hidden_layers=1, **sizes)).save_pretrained(name)
+            BertModel(
+                BertConfig(vocab_size=len(words), num_hidden_layers=1, **sizes)
+            ).save_pretrained(name)
         self.model, self.texts = SentenceTransformer(name, device=device), list(TEXTS)
 
     def step(self):
@@ -58,7 +60,7 @@ class SentenceEncoder:
 
 class ImageModel:
     def __init__(self, is_real, device, folder):
-        import timm
+        import timm.optim
 
         tiny = {} if is_real else {"layers": (1, 1, 1, 1), "channels": (8, 8, 8, 8)}
         self.model = timm.create_model("resnet18.a1_in1k", pretrained=is_real, **tiny).to(device)
@@ -101,13 +103,23 @@ class LoraTrainer:
 LEARNERS = [LanguageModel, SentenceEncoder, ImageModel, LoraTrainer]
 
 
-def steps(cls, is_real, device, folder, parks, count=3):
+class Together:
+    """One learner for all, since each parking imports the libraries twice."""
+
+    def __init__(self, *arguments):
+        self.learners = [cls(*arguments) for cls in LEARNERS]
+
+    def step(self):
+        return [each.step() for each in self.learners]
+
+
+def steps(cls, is_real, device, folder, parks):
     import gpud
 
     found = []
     with gpud.learner(cls, is_real, device, folder, device=device, seed=0) as learn:
-        for _ in range(count):
-            if parks:
+        for step in range(3):
+            if parks and step:
                 gpud.park(learn)
             found.append(learn.step())
     return found

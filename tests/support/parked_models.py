@@ -147,7 +147,7 @@ class Everyday:
             quantized.DeQuantize(),
         )
         nn.modules.module.register_module_forward_hook(self.count)
-        self.calls = 0
+        self.calls, self.alone = 0, np.ones(3)
 
     def count(self, module, inputs, output):
         if module is self.quantized:
@@ -164,7 +164,12 @@ class Everyday:
         x = torch.rand(1, 1, 2)
         outputs = self.compiled(x), self.function(x), self.in_place(x), self.quantized(x)
         is_compiled = self.in_place._compiled_call_impl is not None
-        shared = self.backwards, self.tensor, self.masked, self.array.flags.owndata
+        shared = self.backwards, self.tensor, self.masked, self.alone.flags.owndata
+        # A copy of a library's global generator would not be the one that its native code uses.
+        np.random.seed(self.calls)
+        drawn.append((np.random.rand(), np.random.ranf()))
+        drawn.append(torch.manual_seed(self.calls).initial_seed() == torch.initial_seed())
+        drawn.append(torch.default_generator.initial_seed())
         return repr((drawn, [each.tolist() for each in outputs], is_compiled, shared, self.calls))
 
 

@@ -77,6 +77,10 @@ def is_transparent(cls: type) -> bool:
     return (base in OPEN_BASES or base in FIXED_BASES) and not is_hidden
 
 
+def hashes_by_value(cls: Any) -> bool:
+    return cls.__hash__ not in (None, object.__hash__)
+
+
 def dictionary(obj: Any) -> dict[str, Any] | None:
     base, _, descriptor = layout(type(obj))
     if base is threading.local:
@@ -110,7 +114,8 @@ def set_attribute(obj: Any, name: str, value: object) -> None:
     if (descriptor := layout(type(obj)).slots.get(name)) is not None:
         descriptor.__set__(obj, value)
     else:
-        dict.__setitem__(dictionary(obj), name, value)  # type: ignore[arg-type]
+        own: Any = dictionary(obj)
+        dict.__setitem__(own, name, value)
 
 
 def members(obj: Any) -> list[Any]:

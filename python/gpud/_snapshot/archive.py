@@ -47,7 +47,7 @@ def write(index: dict[str, Any], pieces: Sequence[Piece], check: Callable[[], No
     def slices() -> Iterator[Bytes]:
         yield _HEADER.pack(_MAGIC, FORMAT, len(head)) + head
         for piece in pieces:
-            for part in map(memoryview, piece.content):
+            for part in (memoryview(each) for each in piece.content):
                 yield from (part[at : at + SLICE_BYTES] for at in range(0, len(part), SLICE_BYTES))
             if piece is not pieces[-1] and (gap := -piece.nbytes % _ALIGNMENT):
                 yield bytes(gap)

@@ -22,8 +22,9 @@ def way(obj: Any, spans: Regions) -> Way | None:
     plain = np.asarray(obj)
     if plain.dtype.hasobject or not plain.nbytes:
         return None
-    address, base = plain.ctypes.data, _Array.base.__get__(obj)
-    base = base.obj if type(base) is memoryview else base
+    address, owner = plain.ctypes.data, _Array.base.__get__(obj)
+    base: Any = owner.obj if type(owner) is memoryview else owner
+    make: tuple[Any, ...]
     layout = type(obj), plain.shape, plain.dtype, plain.strides, plain.flags.writeable
     if issubclass(type(base), np.ndarray) and base.flags.forc and not base.dtype.hasobject:
         make = _on, (base, address - base.ctypes.data, *layout)

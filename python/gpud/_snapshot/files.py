@@ -62,12 +62,11 @@ def way(file: Any, held: Held) -> Way:
         return instances.of_reduced((*_raw(file, held), attributes))
     if file.writable():
         file.flush()
-    if base is io.TextIOWrapper:
-        options = file.encoding, file.errors, _newline(file), file.line_buffering
-        inner, options, place = file.buffer, (*options, file.write_through), _place_in_text(file)
-    else:
-        inner, options, place = file.raw, (), _place(file)
-    return instances.of_reduced((_layer, (cls, inner, options, place), attributes))
+    if base is not io.TextIOWrapper:
+        return instances.of_reduced((_layer, (cls, file.raw, (), _place(file)), attributes))
+    options = file.encoding, file.errors, _newline(file), file.line_buffering, file.write_through
+    layer = cls, file.buffer, options, _place_in_text(file)
+    return instances.of_reduced((_layer, layer, attributes))
 
 
 def _raw(file: Any, held: Held) -> tuple[Any, ...]:
@@ -88,7 +87,7 @@ def _place(file: Any) -> int | None:
     return int(file.tell()) if file.seekable() else None
 
 
-def _place_in_text(file: Any) -> int | None:
+def _place_in_text(file: Any) -> Any:
     try:
         return _place(file)
     except OSError:

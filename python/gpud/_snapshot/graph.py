@@ -173,7 +173,7 @@ def order(root: Node) -> tuple[list[Node], list[Step]]:
     for group in _cycles(root):
         within = {id(node.obj) for node in group}
         is_cycle = len(group) > 1 or any(part is group[0] for part in group[0].parts)
-        last = []
+        last: list[Step] = []
         if is_cycle:
             group.sort(key=lambda node: not (node.way and node.way.is_first))
         for node in group:
@@ -192,7 +192,7 @@ def order(root: Node) -> tuple[list[Node], list[Step]]:
 
 
 def _has_own_hash(obj: Any) -> bool:
-    return type(obj).__hash__ is not object.__hash__ and not issubclass(type(obj), type)
+    return anatomy.hashes_by_value(type(obj)) and not issubclass(type(obj), type)
 
 
 def _cycles(root: Node) -> Iterator[list[Node]]:

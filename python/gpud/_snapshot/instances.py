@@ -39,7 +39,7 @@ def prefers_own_pickling(obj: Any) -> bool:
     if not has_own_pickling(cls):
         return False
     # A value may be interned, and an object with a finaliser holds something of this process's.
-    is_value = cls.__hash__ not in (None, object.__hash__) and defines(cls, *_REDUCERS)
+    is_value = anatomy.hashes_by_value(cls) and defines(cls, *_REDUCERS)
     if is_value or cls.__module__ == "typing" or issubclass(cls, enum.Enum):
         return True
     if defines(cls, "__del__"):
@@ -106,7 +106,7 @@ def _fill(obj: Any, dictionary: Any, slots: dict[str, Any], members: list[Any]) 
 
 def of_reduced(reduced: tuple[Any, ...], extra: tuple[Any, ...] | None = None) -> Way:
     """The way that a `__reduce__` value describes. `extra` is what `_add_attributes` takes."""
-    make, arguments, state, items, pairs, set_state = (*reduced, None, None, None, None)[:6]
+    make, arguments, state, items, pairs, set_state = (reduced + (None,) * 4)[:6]
     items, pairs = list(items or ()), list(pairs or ())
     if state is None and not items and not pairs and extra is None:
         return Way((make, arguments))

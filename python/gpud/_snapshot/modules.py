@@ -132,8 +132,11 @@ class Modules(outline.View):
             return name, _label_of_function(obj.__wrapped__), obj.cache_info().currsize
         if (summary := _adapters.summary(obj, is_exact=True)) is not None:
             return name, summary
-        reduced = _reduced(obj)
-        return name, _digest(reduced[:2] if _takes_state(obj, reduced) else reduced)
+        if not _takes_state(obj, reduced := _reduced(obj)):
+            return name, _digest(reduced)
+        # It must stay this very object, since its library's native code may refer to it.
+        arguments = [type(a) if _takes_state(a, _reduced(a)) else a for a in reduced[1]]
+        return name, _digest(arguments)
 
     def _is_closed(self, obj: Any) -> bool:
         owner = obj if issubclass(type(obj), type) else type(obj)
@@ -216,14 +219,15 @@ def _essence(code: Any) -> Any:
 
 def _reduced(obj: Any) -> Any:
     try:
-        return type(obj).__reduce_ex__(obj, 4)
+        cls: Any = type(obj)
+        return cls.__reduce_ex__(obj, 4)
     except Exception:
         return None
 
 
 def _takes_state(obj: Any, reduced: Any) -> bool:
     """Whether the object can be given another's state in place, as a random generator can."""
-    cls = type(obj)
+    cls: Any = type(obj)
     has_state = type(reduced) is tuple and len(reduced) > 2 and hasattr(cls, "__setstate__")
     return has_state and cls.__hash__ is object.__hash__
 

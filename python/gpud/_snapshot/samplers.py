@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-_FINITE = (type(iter([])), type(iter(())), type(iter(range(0))), zip, map)
+_FINITE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), zip, map)
 
 
 class _Rest:

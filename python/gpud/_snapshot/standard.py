@@ -390,7 +390,7 @@ def _read_only(mapping: Any) -> Any:
 
 
 def _memory_view(view: memoryview) -> Way:
-    whole = memoryview(view.obj)  # type: ignore[arg-type]
+    whole = memoryview(view.obj)
     if not (view.c_contiguous and whole.c_contiguous):
         raise TypeError("it is a strided view of memory")
     start = memory.address(view) - memory.address(whole)

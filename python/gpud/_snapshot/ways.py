@@ -213,8 +213,8 @@ class Ways:
 
     def _by_its_class(self, obj: Any, replaces: bool) -> Way:
         """With the attributes that this drops. If `replaces`, also with those that it changes."""
-        cls = type(obj)
-        reduce = self.usual.dispatch_table.get(cls) if type(cls).__hash__ else None
+        cls: Any = type(obj)
+        reduce = self.usual.dispatch_table.get(cls)
         reduced = reduce(obj) if reduce else cls.__reduce_ex__(obj, 4)
         if isinstance(reduced, str):
             if (home := definitions.home_of(obj, reduced)) is None or home in self._missing:
@@ -226,7 +226,8 @@ class Ways:
             if not instances.is_of_this_process(name, value)
         }
         way = instances.of_reduced(reduced, (cls, saved, replaces) if saved else None)
-        return way._replace(keeps_class=cls.__module__ != "builtins")
+        # A built-in iterator or function may rightly come back as one of another class.
+        return way._replace(keeps_class=not cls.__module__.endswith("builtins"))
 
 
 def _raise(error: Exception) -> Way:
