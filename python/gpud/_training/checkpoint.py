@@ -90,6 +90,9 @@ class Checkpoint:
             problems.append(f"the model has no {listing(extra, 4)}")
         for name in wanted if not problems else ():
             ours, theirs = wanted[name], tuple(weights[name].shape)
+            if weights[name].dtype is safetensors.PACKED and ours.dtype is not safetensors.PACKED:
+                problems = [f'"{name}" has the type F4, which cannot be converted to {ours.dtype}']
+                break
             if not torch.nn.parameter.is_lazy(ours) and ours.shape != theirs:
                 problems = [f'"{name}" has the shape {theirs}, not {tuple(ours.shape)}']
                 break

@@ -53,8 +53,10 @@ def read_array(file: File, name: str, is_only_array: bool = True) -> Array:
     data = file.map()
     with _reading(file):
         if safetensors.recognises(data):
-            tensors, _ = safetensors.read(data)
+            tensors, _ = safetensors.read(data, name.__eq__)
             _check_present(file, name, list(tensors))
+            if tensors[name].dtype is safetensors.PACKED:
+                raise safetensors.Unsupported(f'"{name}" has the type F4')
             return _checked(file, name, to_numpy(tensors[name]))
         if bytes(data[:2]) == b"PK":
             return _from_npz(file, name)
@@ -99,6 +101,10 @@ def _reading(file: File) -> Iterator[None]:
         yield
     except InvalidRequest:
         raise
+    except safetensors.Unsupported as error:
+        message = f"in {file.name}, {error}, which torch {torch.__version__} cannot use here"
+        hint = "save that tensor in a wider type, such as bfloat16, or use a later torch"
+        raise InvalidRequest(message, hint) from None
     except _DAMAGE as error:
         message = f"{file.name} is truncated or damaged: {error}"
         raise InvalidRequest(message, "save or copy the file again") from None

@@ -4,53 +4,69 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
 from gpud._system.errors import InvalidRequest
 
-_TYPES = {
-    name: getattr(torch, attribute)
-    for name, attribute in {
-        "F64": "float64",
-        "F32": "float32",
-        "F16": "float16",
-        "BF16": "bfloat16",
-        "F8_E4M3": "float8_e4m3fn",
-        "F8_E5M2": "float8_e5m2",
-        "C64": "complex64",
-        "I64": "int64",
-        "I32": "int32",
-        "I16": "int16",
-        "I8": "int8",
-        "U64": "uint64",
-        "U32": "uint32",
-        "U16": "uint16",
-        "U8": "uint8",
-        "BOOL": "bool",
-    }.items()
-    if hasattr(torch, attribute)
+_ATTRIBUTES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F4": "float4_e2m1fn_x2",
+    "C64": "complex64",
+    "I64": "int64",
+    "I32": "int32",
+    "I16": "int16",
+    "I8": "int8",
+    "U64": "uint64",
+    "U32": "uint32",
+    "U16": "uint16",
+    "U8": "uint8",
+    "BOOL": "bool",
 }
+_TYPES = {name: getattr(torch, own) for name, own in _ATTRIBUTES.items() if hasattr(torch, own)}
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
+#: Two values in a byte, which torch can store but not convert. None in an older torch.
+PACKED = _TYPES.get("F4")
 _MOST_HEADER_BYTES = 100_000_000
+
+
+class Unsupported(ValueError):
+    """A tensor of a sound file has a type that cannot be read here."""
 
 
 def recognises(data: memoryview) -> bool:
     return bytes(data[8:9]) == b"{" and int.from_bytes(data[:8], "little") <= _MOST_HEADER_BYTES
 
 
-def read(data: memoryview) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """Views of the tensors, and the metadata. Raises ValueError if the file is damaged."""
+def read(
+    data: memoryview, is_wanted: Callable[[str], bool] = lambda name: True
+) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Views of the tensors, and the metadata. Raises ValueError if the file is damaged.
+
+    A tensor of an unknown type is left out, unless it is wanted.
+    """
     start = 8 + int.from_bytes(data[:8], "little")
     if start > len(data):
         raise ValueError("it ends inside its header")
     header = json.loads(bytes(data[8:start]))
     metadata = header.pop("__metadata__", None) or {}
     try:
-        tensors = {name: _view(name, data[start:], **entry) for name, entry in header.items()}
+        tensors = {
+            name: _view(name, data[start:], **entry)
+            for name, entry in header.items()
+            if is_wanted(name) or entry["dtype"] in _TYPES
+        }
         return tensors, dict(metadata)
-    except (TypeError, RuntimeError) as error:
+    except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError("its header is malformed") from error
 
 
@@ -58,7 +74,12 @@ def _view(
     name: str, body: memoryview, dtype: str, shape: list[int], data_offsets: list[int]
 ) -> torch.Tensor:
     if dtype not in _TYPES:
-        raise ValueError(f'"{name}" has the unknown type {dtype}')
+        raise Unsupported(f'"{name}" has the type {dtype}')
+    if dtype == "F4":
+        # The file counts values, and torch counts pairs of them.
+        if not shape or shape[-1] % 2:
+            raise Unsupported(f'"{name}" has the type F4 with rows of odd length')
+        shape = [*shape[:-1], shape[-1] // 2]
     kind, (begin, end) = _TYPES[dtype], data_offsets
     if min([begin, *shape]) < 0 or end - begin != math.prod(shape) * kind.itemsize:
         raise ValueError(f'the size of "{name}" does not match its shape')
@@ -87,11 +108,10 @@ def write(
     at = 0
     for name, tensor in ordered:
         offsets = [at, at := at + tensor.numel() * tensor.element_size()]
-        header[name] = {
-            "dtype": _NAMES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": offsets,
-        }
+        dtype, shape = _NAMES[tensor.dtype], list(tensor.shape)
+        if dtype == "F4":
+            shape[-1:] = [2 * math.prod(shape[-1:])]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
