@@ -5,7 +5,8 @@ use std::process::ExitCode;
 
 use gpud_client::{Client, Fault, Target};
 
-use crate::context::files::{Destination, announce, upload};
+use crate::context::destination::Destination;
+use crate::context::files::{announce, upload};
 use crate::output::render::{self, say};
 
 pub async fn put(target: &Target, file: &Path, json: bool) -> Result<ExitCode, Fault> {

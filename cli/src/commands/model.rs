@@ -1,12 +1,14 @@
 //! The commands on a learner's model: `train`, `evaluate`, `predict` and `export`.
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use futures_util::TryStreamExt;
-use gpud_client::{Fault, Handle, Learner, Length, Plan, v1 as pb};
+use gpud_client::{Fault, Handle, Learner, Length, Plan, Reason, v1 as pb};
 
-use crate::context::files::{self, Destination, Scratch};
+use crate::context::destination::Destination;
+use crate::context::files::{self, Scratch};
 use crate::output::progress::{self, Display};
 use crate::output::render::{self, say};
 
@@ -143,9 +145,27 @@ pub async fn train(scratch: &Scratch, options: Train) -> Result<ExitCode, Fault>
     let mut training = learner.train(plan).await?;
     let mut display = Display::new(examples.inputs.json);
     while let Some(progress) = training.try_next().await? {
-        display.show(&progress);
+        let shown = display.show(&progress);
+        if progress.steps_done == progress.steps_total {
+            render::check_written(shown);
+            return Ok(ExitCode::SUCCESS);
+        }
+        if let Err(error) = shown {
+            let pb::Progress { steps_done, steps_total, .. } = progress;
+            let why = match error.kind() {
+                ErrorKind::BrokenPipe => "its output was closed".into(),
+                _ => format!("its output cannot be written: {error}"),
+            };
+            let message = format!(
+                "training was stopped near step {steps_done} of {steps_total}, since {why}"
+            );
+            return Err(Fault::precondition(
+                message,
+                "the learner keeps those steps; train again to go on",
+            ));
+        }
     }
-    Ok(ExitCode::SUCCESS)
+    Err(Fault::unavailable("training was stopped before its last step"))
 }
 
 pub async fn evaluate(scratch: &Scratch, options: Examples) -> Result<ExitCode, Fault> {
@@ -170,7 +190,13 @@ pub async fn predict(
 }
 
 pub async fn export(scratch: &Scratch, options: Export) -> Result<ExitCode, Fault> {
-    let learner = crate::context::admission::awake(&scratch.client, &options.learner).await?;
+    let learner = match crate::context::admission::awake(&scratch.client, &options.learner).await {
+        // The daemon then exports from a copy.
+        Err(fault) if fault.reason() == Reason::NotAdmitted => {
+            scratch.client.find_learner(&options.learner).await?
+        }
+        learner => learner?,
+    };
     let make = async |learner: Learner| match options.optimizer_state {
         true => Ok(learner.checkpoint().await?),
         false => Ok(learner.export().await?),

@@ -5,8 +5,6 @@ use std::io::{self, Write};
 use gpud_client::v1 as pb;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::output::render::say;
-
 pub struct Display {
     json: bool,
     /// It draws only on a terminal, and only once the number of steps is known.
@@ -18,9 +16,9 @@ impl Display {
         Self { json, bar: None }
     }
 
-    pub fn show(&mut self, progress: &pb::Progress) {
+    pub fn show(&mut self, progress: &pb::Progress) -> io::Result<()> {
         if self.json {
-            return say(serde_json::to_string(progress).unwrap_or_default());
+            return writeln!(io::stdout(), "{}", serde_json::to_string(progress)?);
         }
         let bar = self.bar.get_or_insert_with(|| {
             let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}, {eta} left");
@@ -40,11 +38,13 @@ impl Display {
             bar.finish_and_clear();
             let pb::Progress { step, steps_done, seconds, .. } = progress;
             let plural = if *steps_done == 1 { "" } else { "s" };
-            say(format!(
+            writeln!(
+                io::stdout(),
                 "trained {steps_done} step{plural} in {seconds:.1} s, to step {step}: {}",
                 losses(progress)
-            ));
+            )?;
         }
+        Ok(())
     }
 }
 
