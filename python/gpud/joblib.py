@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from gpud._client.executor import Executor, default_workers
@@ -46,6 +46,9 @@ class Backend(_Base):  # type: ignore[misc]
         if n_jobs is None or n_jobs < 1:
             n_jobs = default_workers(self._options["device"], self._options["gpus"])
         self._workers = n_jobs
+        # joblib's callbacks take a lock that it holds while `submit` waits for tasks to finish.
+        # On the tasks' own threads they would keep the next tasks from starting.
+        self._callbacks = ThreadPoolExecutor(1, "gpud-joblib")
         self._executor = Executor(self._workers, **self._options)
         return self.effective_n_jobs(self._workers)
 
@@ -54,7 +57,7 @@ class Backend(_Base):  # type: ignore[misc]
     ) -> Future[Any]:
         future = self._executor.submit(func)
         if callback is not None:
-            future.add_done_callback(callback)
+            future.add_done_callback(lambda done: self._callbacks.submit(callback, done))
         return future
 
     #: The name of `submit` before joblib 1.5.

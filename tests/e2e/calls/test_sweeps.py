@@ -115,6 +115,18 @@ def test_more_large_items_than_descriptors_are_swept(sweep, no_torch):
     assert script(source) == "True\n"
 
 
+def test_joblib_may_dispatch_more_large_items_than_descriptors(monkeypatch):
+    monkeypatch.setenv("GPUD_PRELOAD", "joblib")
+    source = """
+        import gpud.joblib, joblib, resource
+        gpud.status()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        parallel = joblib.Parallel(2, backend="gpud", pre_dispatch="all")
+        print(sum(parallel(joblib.delayed(len)(bytes(40_000)) for _ in range(70))))
+    """
+    assert script(source) == "2800000\n"
+
+
 def test_each_item_is_sent_as_it_was_when_it_was_yielded(no_torch):
     def settings():
         shared = {}
