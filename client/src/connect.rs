@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use gpud_proto::v1::gpud_client::GpudClient;
 use gpud_proto::{Code, Fault, VERSION, v1 as pb};
-use gpud_wire::paths;
+use gpud_wire::{beacon, paths};
 use hyper_util::rt::TokioIo;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::SocketType;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
@@ -143,7 +144,13 @@ pub(crate) async fn dial(socket: &Path) -> Result<Option<UnixStream>, Fault> {
         let message = format!("cannot connect to {}: {why}", socket.display());
         Err(Fault::new(code, message, "check GPUD_SOCKET, or unset it to get a daemon of your own"))
     };
-    match UnixStream::connect(paths::address(socket)).await {
+    let mut connected = UnixStream::connect(paths::address(socket)).await;
+    if connected.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound)
+        && let Some(stream) = beacon::dial(socket, SocketType::STREAM)
+    {
+        connected = UnixStream::from_std(stream.into());
+    }
+    match connected {
         // A daemon is sent our environment and code, so it must be ours or the administrator's.
         Ok(stream) => match stream.peer_cred().map(|peer| peer.uid()) {
             Ok(uid) if uid == 0 || uid == paths::own_uid() => Ok(Some(stream)),
@@ -174,8 +181,8 @@ async fn start(target: &Target) -> Result<bool, Fault> {
         let pipes = child.stdout.take().zip(child.stderr.take());
         let (mut out, mut err) = pipes.ok_or(ErrorKind::BrokenPipe)?;
         let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-        out.read_to_end(&mut stdout).await?;
-        err.read_to_end(&mut stderr).await?;
+        // Both at once, or a daemon that has much to log would block on a full pipe.
+        tokio::try_join!(out.read_to_end(&mut stdout), err.read_to_end(&mut stderr))?;
         if target.job.is_none() {
             child.wait().await?;
         }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use gpud_proto::{Fault, PROTOCOL};
-use gpud_wire::paths;
 use gpud_wire::scheduler::Job;
+use gpud_wire::{beacon, paths};
 
 /// A daemon's socket, and how to reach it.
 #[derive(Clone, Debug)]
@@ -113,7 +113,8 @@ impl Target {
 
     /// Whether a daemon here has died and left learners or handles that a new one would adopt.
     pub fn has_orphans(&self) -> bool {
-        paths::socket_exists(&paths::holder(&self.current().socket))
+        let holder = paths::holder(&self.current().socket);
+        paths::socket_exists(&holder) || paths::socket_exists(&beacon::name(&holder))
     }
 
     /// Refuses to start a daemon where someone else normally does, since ours would have default

@@ -1,5 +1,6 @@
 //! What gpud's processes share apart from gRPC: channels, messages, processes and paths.
 
+pub mod beacon;
 mod channel;
 mod credentials;
 pub mod messages;

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use rustix::fs::{Access, access};
+use rustix::net::SocketType;
 
-use crate::mounts;
+use crate::{beacon, mounts};
 
 /// The system daemon's socket. Another project owns the plain name `gpud` in system directories.
 pub const SYSTEM_SOCKET: &str = "/run/gpud-supervisor/gpud.sock";
@@ -17,6 +18,9 @@ pub const SYSTEM_SOCKET: &str = "/run/gpud-supervisor/gpud.sock";
 pub const MAX_SOCKET_BYTES: usize = 107;
 /// What the lock file begins with if the last daemon on its socket was started by hand.
 pub const STARTED_BY_HAND: &str = "started by hand\n";
+/// The folder of a user's daemon in their runtime directory, and the socket in it.
+const IN_RUNTIME: &str = "gpud-supervisor";
+const SOCKET_NAME: &str = "gpud.sock";
 /// The prefix of the sockets of a user's daemons in other containers.
 const OTHER: &str = "mounts-";
 
@@ -38,7 +42,7 @@ pub fn user_socket() -> io::Result<PathBuf> {
     };
     let runtime = env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
     let directory = match runtime.filter(is_usable) {
-        Some(runtime) => runtime.join("gpud-supervisor"),
+        Some(runtime) => runtime.join(IN_RUNTIME),
         None => PathBuf::from(format!("/tmp/gpud-supervisor-{}", own_uid())),
     };
     let explain = |error| io::Error::other(format!("cannot use {}: {error}", directory.display()));
@@ -47,12 +51,18 @@ pub fn user_socket() -> io::Result<PathBuf> {
     if !meta.is_dir() || meta.uid() != own_uid() || meta.mode() & 0o022 != 0 {
         return Err(explain(io::Error::other("it is not a directory that only you can write")));
     }
-    Ok(directory.join("gpud.sock"))
+    Ok(directory.join(SOCKET_NAME))
 }
 
 /// The socket of this user's daemon for this process's mounts. That is [`user_socket`], unless the
 /// daemon of a container or host that shares the directory was there first.
 pub fn user_socket_here() -> io::Result<PathBuf> {
+    // A process that has outlived its user's last login keeps to the daemon that it had.
+    let removed = env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from).filter(|path| !path.exists());
+    let removed = removed.map(|runtime| runtime.join(IN_RUNTIME).join(SOCKET_NAME));
+    if let Some(socket) = removed.filter(|it| beacon::dial(it, SocketType::STREAM).is_some()) {
+        return Ok(socket);
+    }
     let usual = user_socket()?;
     let is_foreign = |socket: &Path| {
         mounts::is_foreign_signature(&fs::read_to_string(lock(socket)).unwrap_or_default())

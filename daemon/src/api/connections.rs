@@ -39,12 +39,19 @@ const REFUSAL_PATIENCE: Duration = Duration::from_secs(5);
 /// Less than the 10 s after which tokio ends an idle thread.
 const THREAD_PULSE: Duration = Duration::from_secs(4);
 
+/// Clients that came by the beacon, each with the new socket if one was made for it.
+type Arrivals = mpsc::UnboundedReceiver<(UnixStream, Option<UnixListener>)>;
 type Connections = mpsc::Sender<io::Result<Connection>>;
 
 /// Serves until `closed` is dropped, and then until the replies under way have left.
-pub async fn serve(listener: UnixListener, service: Service, closed: oneshot::Receiver<()>) {
+pub async fn serve(
+    listener: UnixListener,
+    arrivals: Arrivals,
+    service: Service,
+    closed: oneshot::Receiver<()>,
+) {
     let (connections, incoming) = mpsc::channel(16);
-    let accepting = tokio::spawn(accept(listener, connections, service.clone()));
+    let accepting = tokio::spawn(accept(listener, arrivals, connections, service.clone()));
     tokio::spawn(keep_a_thread());
     let closed = async {
         drop(closed.await);
@@ -72,10 +79,22 @@ async fn keep_a_thread() {
     }
 }
 
-async fn accept(listener: UnixListener, grpc: Connections, service: Service) {
+async fn accept(
+    mut listener: UnixListener,
+    mut arrivals: Arrivals,
+    grpc: Connections,
+    service: Service,
+) {
     let (mut limiter, mut reserve) = (Limiter::default(), Reserve::new());
     loop {
-        match listener.accept().await.and_then(|(stream, _)| Ok((stream.peer_cred()?, stream))) {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted.map(|(stream, _)| stream),
+            Some((stream, restored)) = arrivals.recv() => {
+                listener = restored.unwrap_or(listener);
+                Ok(stream)
+            }
+        };
+        match accepted.and_then(|stream| Ok((stream.peer_cred()?, stream))) {
             Ok((credentials, stream)) => {
                 if let Some(mut limits) = limiter.connect(credentials.uid(), pid(&credentials)) {
                     limits.shortage = reserve.refill().err();

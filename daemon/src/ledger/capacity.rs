@@ -272,8 +272,7 @@ impl Ledger {
     }
 
     /// Refuses a learner that would be one too many. Those that it replaces do not count.
-    pub(super) fn check_count(&self, new: &Learner) -> Result<(), Fault> {
-        let (uid, replaced) = (new.info.uid, self.namesakes(new));
+    pub(super) fn check_count(&self, uid: u32, replaced: &[String]) -> Result<(), Fault> {
         let stays = |learner: &&Learner| {
             !matches!(learner.state, super::State::Draining(_))
                 && !replaced.contains(&learner.info.id)

@@ -62,6 +62,11 @@ pub enum Event {
         learner: pb::Learner,
         terms: Terms,
     },
+    /// A new parked learner that has the snapshot of `original`, and comes back on `cpu`.
+    Copy {
+        learner: pb::Learner,
+        original: String,
+    },
     /// A learner of an earlier daemon's, with a worker, a snapshot, or both.
     Adopt {
         learner: pb::Learner,

@@ -1,11 +1,11 @@
 //! Chooses the idle learners to park: after a timeout, or sooner if a request needs their memory.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gpud_proto::units::format_duration;
 use gpud_proto::v1 as pb;
 
+use super::claims::{Claims, Scope};
 use super::learner::{Learner, State};
 use super::queue::Obstacle;
 use super::{Effect, Ledger};
@@ -19,10 +19,11 @@ impl Ledger {
             }
         }
         let Some(timeout) = self.policy.idle_timeout_when_wanted else { return };
-        let mut claimed = BTreeSet::new();
+        let mut claims = Claims::default();
         for (id, obstacle) in waiting {
             let waiter = &self.live[id];
-            let mut helpful = self.in_the_way(waiter, obstacle, timeout, &claimed);
+            let mut helpful = self.in_the_way(waiter, obstacle, timeout, &claims);
+            let helpful_exists = !helpful.is_empty();
             // One at a time, the longest idle first, so that no more go than need to.
             helpful.sort_by_key(|learner| self.measured.idle.get(&learner.info.id));
             if let Some(first) = helpful.last().filter(|_| !helpful.iter().any(|l| l.is_leaving()))
@@ -30,8 +31,9 @@ impl Ledger {
                 let why = format!(", because {} was waiting for its memory", waiter.terms.user);
                 self.park_for_idleness(&first.info.id.clone(), timeout, &why);
             }
-            if let Obstacle::Memory(devices) = obstacle {
-                claimed.extend(devices.iter().map(|device| device.id.as_str()));
+            if let Obstacle::Memory(devices, scope) = obstacle {
+                // While learners are being parked for one request, none are for the next.
+                claims.add(devices, if helpful_exists { &Scope::Everyone } else { scope });
             }
         }
     }
@@ -50,7 +52,7 @@ impl Ledger {
         waiter: &'a Learner,
         obstacle: &Obstacle,
         timeout: Duration,
-        claimed: &BTreeSet<&str>,
+        claims: &Claims,
     ) -> Vec<&'a Learner> {
         let can_go = |learner: &Learner| learner.is_leaving() || self.is_idle(learner, timeout);
         let terms = &waiter.terms;
@@ -60,11 +62,11 @@ impl Ledger {
                 let own = self.of_user(waiter.info.uid);
                 own.filter(|learner| can_go(learner) && self.gpu_bytes(learner) > 0).collect()
             }
-            Obstacle::Memory(_) => {
+            Obstacle::Memory(..) => {
                 let (count, devices) = terms.want.among();
                 let mut devices: Vec<_> = devices.iter().map(|device| device.id.as_str()).collect();
                 devices.retain(|id| {
-                    !claimed.contains(id)
+                    claims.against(waiter, id).is_none()
                         && self.fits(terms, id, self.availability(id, can_go).as_ref())
                 });
                 if devices.len() < count {

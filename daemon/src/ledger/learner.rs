@@ -97,6 +97,11 @@ impl Learner {
         matches!(self.state, State::Saving(_) | State::Vacating | State::Draining(_))
     }
 
+    /// Whether it keeps its devices until someone parks or ends it.
+    pub fn is_staying(&self) -> bool {
+        matches!(self.state, State::Starting | State::Ready | State::Busy)
+    }
+
     /// Its grant of this device, if it has one.
     pub fn grant(&self, device: &str) -> Option<&pb::Assignment> {
         self.info.devices.iter().find(|each| each.id == device)

@@ -4,6 +4,7 @@
 //! applies, such as the start of a learner that is being destroyed, changes nothing.
 
 mod capacity;
+mod claims;
 mod events;
 mod excess;
 mod idle;
@@ -14,7 +15,7 @@ mod tests;
 mod transitions;
 mod unattributed;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use gpud_proto::v1::{self as pb, Cause, EventKind};
@@ -48,6 +49,8 @@ pub struct Ledger {
     splits: BTreeMap<String, unattributed::Split>,
     /// By learner and GPU, when it was first seen over its limit, if it still is.
     over_since: BTreeMap<(String, String), f64>,
+    /// The users whose quota has changed, and who have not been seen within the new one.
+    under_new_quota: BTreeSet<u32>,
     arrivals: u64,
     drain_reason: Option<String>,
     stopping: bool,
@@ -64,7 +67,10 @@ impl Ledger {
             Event::Activity { .. } | Event::StoreHandle(_) | Event::ReleaseHandle(_)
         );
         match event {
-            Event::Configure(policy) => self.policy = policy,
+            Event::Configure(policy) => {
+                self.note_new_quotas(&policy);
+                self.policy = policy;
+            }
             Event::Drain { reason, by_uid } => {
                 let kind = if reason.is_some() { EventKind::Drained } else { EventKind::Undrained };
                 self.drain_reason = reason.clone();
@@ -82,6 +88,7 @@ impl Ledger {
             }
             Event::ReleaseHandle(id) => self.release(&id),
             Event::Create { learner, terms } => self.create(learner, terms)?,
+            Event::Copy { learner, original } => self.copy(learner, &original)?,
             Event::Adopt { learner, terms, has_worker, has_snapshot } => {
                 self.adopt(learner, terms, has_worker, has_snapshot)?
             }
@@ -91,6 +98,7 @@ impl Ledger {
                 self.measured = measurement;
                 self.split_unattributed();
                 self.time_excesses();
+                self.forget_quotas_that_are_met();
                 self.offenders().into_iter().for_each(|(id, end)| self.end(&id, end));
             }
             Event::Late(id) => {

@@ -2,7 +2,7 @@
 //!
 //! Users take turns, and each user's requests keep their order. A request that does not fit claims
 //! the devices that are nearest to fitting, and nothing behind it gets those, so small requests
-//! cannot starve a large one. The other devices stay open.
+//! cannot starve a large one. The other devices stay open. [`Scope`] has the exceptions.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,8 +11,9 @@ use gpud_proto::units::{format_bytes, format_duration};
 use gpud_proto::v1::{self as pb, Cause};
 
 use super::capacity::{Availability, not_admitted};
+use super::claims::{Claims, Scope};
 use super::learner::{Learner, State};
-use super::{Effect, Ledger, Terms, Want};
+use super::{Effect, Ledger, Want};
 
 /// Room is compared in steps of this size, so that noise does not decide between idle GPUs.
 const PLACEMENT_STEP: u64 = 64 << 20;
@@ -25,19 +26,20 @@ pub enum Obstacle {
         held: u64,
         quota: u64,
     },
-    /// Too little memory. These devices are the nearest to having enough.
-    Memory(Vec<pb::Assignment>),
+    /// Too little memory. These devices are the nearest to having enough, and it claims them.
+    Memory(Vec<pb::Assignment>, Scope),
 }
 
 /// The state of one pass over the queue.
 #[derive(Default)]
 struct Pass {
-    claimed: BTreeSet<String>,
+    claims: Claims,
     /// Users who have a request waiting for their quota, which their later ones must not pass.
     at_quota: BTreeSet<u32>,
     /// Worked out once for each device, since a long queue asks about the same few.
     availability: BTreeMap<String, Option<Availability>>,
-    emptied: BTreeMap<String, Option<Availability>>,
+    /// The same if all learners left but those in a scope.
+    emptied: BTreeMap<(String, Scope), Option<Availability>>,
     holders: BTreeMap<String, Vec<String>>,
 }
 
@@ -78,8 +80,7 @@ impl Ledger {
                 Err(obstacle) => obstacle,
                 Ok(devices) => {
                     self.last_turn = self.last_turn.max(turn);
-                    pass =
-                        Pass { claimed: pass.claimed, at_quota: pass.at_quota, ..Pass::default() };
+                    pass = Pass { claims: pass.claims, at_quota: pass.at_quota, ..Pass::default() };
                     // It holds nothing yet. If that were left unknown, another process's memory
                     // could be counted as this learner's.
                     let nothing = devices.iter().map(|device| ((id.clone(), device.id.clone()), 0));
@@ -98,13 +99,7 @@ impl Ledger {
                 continue;
             }
             match &obstacle {
-                Obstacle::Memory(devices)
-                    if devices.iter().all(|device| {
-                        self.is_within_reach(&learner.terms, &device.id, &mut pass)
-                    }) =>
-                {
-                    pass.claimed.extend(devices.iter().map(|device| device.id.clone()));
-                }
+                Obstacle::Memory(devices, scope) => pass.claims.add(devices, scope),
                 Obstacle::Quota { .. } => pass.at_quota.extend([learner.info.uid]),
                 _ => {}
             }
@@ -119,14 +114,26 @@ impl Ledger {
         waiting
     }
 
-    /// Whether the request would fit if every learner left the device. If not, claiming the device
-    /// would only keep others out.
-    fn is_within_reach(&self, terms: &Terms, device: &str, pass: &mut Pass) -> bool {
-        let available = pass
-            .emptied
-            .entry(device.into())
-            .or_insert_with(|| self.availability(device, |_| true));
-        self.fits(terms, device, available.as_ref())
+    /// Whom a request may keep off a device. If it would not fit even once the others' learners had
+    /// left, claiming the device would only keep them out.
+    fn scope(&self, learner: &Learner, device: &str, pass: &mut Pass) -> Scope {
+        let mut fits_beside = |staying: &Scope| {
+            let is_gone = |holder: &Learner| !(holder.is_staying() && staying.includes(holder));
+            let available = (pass.emptied.entry((device.into(), staying.clone())))
+                .or_insert_with(|| self.availability(device, is_gone));
+            self.fits(&learner.terms, device, available.as_ref())
+        };
+        let user = Scope::User(learner.info.uid);
+        let session = Scope::Session(learner.info.session.clone());
+        if fits_beside(&user) {
+            Scope::Everyone
+        } else if fits_beside(&session) {
+            user
+        } else if fits_beside(&Scope::NoOne) {
+            session
+        } else {
+            Scope::NoOne
+        }
     }
 
     fn place(&self, learner: &Learner, pass: &mut Pass) -> Result<Vec<pb::Assignment>, Obstacle> {
@@ -134,14 +141,13 @@ impl Ledger {
         if !self.namesakes(learner).is_empty() {
             return Err(Obstacle::Namesake);
         }
-        if let Some(reason) = &self.drain_reason {
+        if let Some(reason) = self.drain_against(learner) {
             return Err(Obstacle::Drain(reason.clone()));
         }
         let (count, devices) = terms.want.among();
         let mut ranked = Vec::new();
         for device in devices.iter().filter(|device| self.could_fit(terms, &device.id)) {
             let id = &device.id;
-            let is_within_reach = self.is_within_reach(terms, id, pass);
             let available = pass
                 .availability
                 .entry(id.clone())
@@ -149,23 +155,31 @@ impl Ledger {
             let limit_bytes = self.limit(terms, id);
             // A `cpu` learner with no reservation takes nothing that a reservation waits for.
             let is_light = terms.want.is_cpu() && limit_bytes.is_none() && !terms.exclusive;
-            let is_open = is_light || !pass.claimed.contains(id);
+            let claim = pass.claims.against(learner, id).filter(|_| !is_light).cloned();
+            let is_open = claim.is_none();
             let fits = is_open && self.fits(terms, id, available.as_ref());
             let (spare, holders) = available.as_ref().map_or((0, 0), |available| {
                 (if available.is_taken { 0 } else { available.spare }, available.holders)
             });
             // Learners started together hold nothing yet, so their number breaks the tie.
             let steps = (spare + PLACEMENT_STEP / 2) / PLACEMENT_STEP;
-            let rank = (!fits, !is_within_reach, !is_open, Reverse(steps), holders);
+            // Behind a claim, it waits for all that the claim's request waits for.
+            let scope = if fits { Scope::Everyone } else { self.scope(learner, id, pass) };
+            let scope = claim.into_iter().fold(scope, Scope::max);
+            let rank = (!fits, scope, !is_open, Reverse(steps), holders);
             ranked.push((rank, pb::Assignment { limit_bytes, ..device.clone() }));
         }
         if matches!(terms.want, Want::Best(..)) {
-            ranked.sort_by_key(|(rank, _)| *rank);
+            ranked.sort_by(|(a, _), (b, _)| a.cmp(b));
             ranked.truncate(count);
             // Ranks that each have a learner must agree on which GPU is `cuda:1`.
             ranked.sort_by_key(|(_, chosen)| devices.iter().position(|each| each.id == chosen.id));
         }
         let fits = ranked.iter().all(|((misfit, ..), _)| !misfit);
+        let scope = ranked
+            .iter()
+            .map(|((_, scope, ..), _)| scope.clone())
+            .fold(Scope::Everyone, Scope::max);
         let chosen: Vec<_> = ranked.into_iter().map(|(_, device)| device).collect();
         if let Some(quota) = self.gpu_quota(uid).filter(|_| !terms.want.is_cpu()) {
             let not_freed = self.not_freed.iter().filter(|each| each.info.uid == uid);
@@ -176,7 +190,7 @@ impl Ledger {
                 return Err(Obstacle::Quota { held, quota });
             }
         }
-        if fits { Ok(chosen) } else { Err(Obstacle::Memory(chosen)) }
+        if fits { Ok(chosen) } else { Err(Obstacle::Memory(chosen, scope)) }
     }
 
     /// Why a request waits. A wait for the learner that it replaces is short, and is not reported.
@@ -188,7 +202,7 @@ impl Ledger {
                 let [held, quota] = [*held, *quota].map(format_bytes);
                 return Some(format!("your learners hold {held} of your quota of {quota}"));
             }
-            Obstacle::Memory(devices) => devices,
+            Obstacle::Memory(devices, _) => devices,
         };
         let amount = match (learner.terms.exclusive, devices.first()?.limit_bytes) {
             (true, _) => "the whole of".into(),
@@ -217,10 +231,24 @@ impl Ledger {
             if !holders.is_empty() {
                 part += &format!(", and is held by {}", holders.join(", "));
             }
-            if pass.claimed.contains(id) {
+            if pass.claims.against(learner, id).is_some() {
                 part += ", with an earlier request waiting for it";
             }
             parts.push(part);
+        }
+        let mut is_blocked = |device: &&pb::Assignment| {
+            matches!(self.scope(learner, &device.id, pass), Scope::User(_) | Scope::Session(_))
+        };
+        if let Some(device) = devices.iter().find(|device| is_blocked(device)) {
+            let own = self.holders(&device.id).filter(|each| each.info.uid == learner.info.uid);
+            let size = |each: &&Learner| {
+                let limit = each.grant(&device.id).and_then(|grant| grant.limit_bytes);
+                limit.unwrap_or(0).max(self.used(each, &device.id))
+            };
+            parts.extend(own.filter(|each| each.is_staying()).max_by_key(size).map(|largest| {
+                let name = largest.info.name.as_ref().unwrap_or(&largest.info.id);
+                format!("it cannot start until one of your own learners, such as {name:?}, is parked or ends")
+            }));
         }
         Some(parts.join("; "))
     }

@@ -5,13 +5,13 @@ use gpud_proto::v1::{self as pb, Cause, EventKind};
 
 use super::capacity::not_admitted;
 use super::learner::{Learner, State};
-use super::{ENDED_KEPT, Effect, Ledger, Terms};
+use super::{ENDED_KEPT, Effect, Ledger, Terms, Want};
 
 impl Ledger {
     pub(super) fn create(&mut self, info: pb::Learner, terms: Terms) -> Result<(), Fault> {
         let learner = self.arrive(info, terms)?;
-        self.check_admitting()?;
-        self.check_count(&learner)?;
+        self.check_admitting(&learner)?;
+        self.check_count(learner.info.uid, &self.namesakes(&learner))?;
         self.check_request(&learner.terms, learner.info.uid)?;
         let (id, by_uid) = (learner.info.id.clone(), Some(learner.info.uid));
         let namesakes = self.namesakes(&learner);
@@ -22,6 +22,14 @@ impl Ledger {
             self.end(&old, pb::End { by_uid, ..end });
         }
         Ok(())
+    }
+
+    pub(super) fn copy(&mut self, info: pb::Learner, original: &str) -> Result<(), Fault> {
+        // A user who is at their quota of learners must still be able to read one.
+        self.check_count(info.uid, &[original.into()])?;
+        let user = self.terms(original).map(|terms| terms.user.clone()).unwrap_or_default();
+        let terms = Terms { want: Want::cpu(), can_park: true, user, ..Terms::default() };
+        self.adopt(info, terms, false, true)
     }
 
     pub(super) fn adopt(
@@ -50,9 +58,22 @@ impl Ledger {
         Ok(Learner { info, terms, arrival: self.arrivals, has_snapshot: false, state })
     }
 
-    fn check_admitting(&self) -> Result<(), Fault> {
-        let Some(reason) = &self.drain_reason else { return Ok(()) };
-        let hint = "try again when the administrator has run `gpud drain --cancel`";
+    /// The reason of the drain that keeps this learner out. A parked one may come back on `cpu`, so
+    /// that its owner can save it before the machine goes down.
+    pub(super) fn drain_against(&self, learner: &Learner) -> Option<&String> {
+        self.drain_reason
+            .as_ref()
+            .filter(|_| !(learner.has_snapshot && learner.terms.want.is_cpu()))
+    }
+
+    fn check_admitting(&self, learner: &Learner) -> Result<(), Fault> {
+        let Some(reason) = self.drain_against(learner) else { return Ok(()) };
+        let hint = match learner.has_snapshot {
+            true => {
+                "it stays parked until the drain ends; `gpud.fetch(learner)` and `gpud export` still work, and so does `gpud.move(learner, \"cpu\")`"
+            }
+            false => "try again when the administrator has run `gpud drain --cancel`",
+        };
         Err(not_admitted(format!("admission is stopped: {reason}"), hint))
     }
 
@@ -111,7 +132,7 @@ impl Ledger {
 
     pub(super) fn resume(&mut self, id: &str) -> Result<(), Fault> {
         if let Some(learner @ Learner { state: State::Parked, .. }) = self.live.get(id) {
-            self.check_admitting()?;
+            self.check_admitting(learner)?;
             self.check_request(&learner.terms, learner.info.uid)?;
             self.enqueue(id);
         }

@@ -2,18 +2,16 @@
 
 mod reload;
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpud_proto::{Fault, PROTOCOL, VERSION, v1 as pb};
-use gpud_wire::paths;
 use gpud_wire::scheduler::Job;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::net::UnixListener;
+use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::{Notify, oneshot, watch};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
@@ -97,10 +95,6 @@ impl Server {
             Link::open(&options.socket, children.clone()).await.map_err(|error| {
                 Fault::system("reach the holder, which keeps learners between daemons", error)
             })?;
-        if !paths::is_abstract(&options.socket) {
-            let private = std::fs::Permissions::from_mode(0o600);
-            std::fs::set_permissions(paths::holder(&options.socket), private).map_err(failed)?;
-        }
         let records =
             old_records.into_iter().map(|(record, fds)| Ok((Record::decode(record)?, fds)));
         let records = records.collect::<Result<Vec<_>, String>>().map_err(|error| {
@@ -134,6 +128,7 @@ impl Server {
         // Wait for the adoption. Before it the daemon looks empty, and a SIGTERM would make it
         // discard the old records.
         supervisor.ask(|_| Ok(())).await?;
+        link.restore_socket();
         let config = watch::Sender::new(config);
         Ok(Self {
             options,
@@ -158,7 +153,7 @@ impl Server {
             options,
             history,
             config,
-            claim,
+            mut claim,
             listener,
             context,
             supervisor,
@@ -199,7 +194,8 @@ impl Server {
             load.clone(),
         ));
         let (close, closed) = oneshot::channel::<()>();
-        let serving = tokio::spawn(connections::serve(listener, service, closed));
+        let (arrivals, to_serve) = mpsc::unbounded_channel();
+        let serving = tokio::spawn(connections::serve(listener, to_serve, service, closed));
 
         let idle_exit = options.flags.idle_exit.or(config.borrow().daemon.idle_exit);
         let idle_exit = idle_exit.unwrap_or(options.on_demand.then_some(ON_DEMAND_IDLE_EXIT));
@@ -214,6 +210,7 @@ impl Server {
             () = stopped.notified() => false,
             () = idle(load.clone(), idle_exit) => false,
             () = scheduler::ended() => false,
+            never = serve_beacon(&mut claim, arrivals, &link) => match never {},
             _ = interrupt.recv() => false,
             _ = terminate.recv() => {
                 !in_job && supervisor.ask(|s| Ok(s.retire())).await.unwrap_or(true)
@@ -244,6 +241,23 @@ impl Server {
         }
         cgroups.iter().for_each(|root| root.remove());
         drop(claim);
+    }
+}
+
+/// Serves the clients that find the socket removed, and makes it again where that is possible.
+async fn serve_beacon(
+    claim: &mut SocketClaim,
+    arrivals: mpsc::UnboundedSender<(UnixStream, Option<UnixListener>)>,
+    link: &Link,
+) -> std::convert::Infallible {
+    loop {
+        let client = claim.accept_by_beacon().await;
+        let restored = claim.restore();
+        if restored.is_some() {
+            tracing::warn!("the socket was removed, and has been made again");
+            link.restore_socket();
+        }
+        let _ = arrivals.send((client, restored));
     }
 }
 

@@ -4,6 +4,7 @@
 //! spawned, and comes back as an event.
 
 mod adoption;
+mod copies;
 mod effects;
 mod observe;
 mod parking;

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
+import struct
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gpud._adapters import Adapter, numpy_arrays
+from gpud._adapters import Adapter, numpy_arrays, twister
 from gpud._adapters.protocols import Pickler
 from gpud._system import memory
 
@@ -48,6 +51,28 @@ class _Generator:
 
     def draw(self) -> int:
         return int(np.random.randint(1 << 31))
+
+    def divert(self) -> Callable[[], None]:
+        self.mark()
+        _, fields, bits, words = self._views
+        if words is not None and (flag := _place_of_cached_normal()) >= 0:
+            return twister.divert(words[: twister.STATE_BYTES], fields[flag:])
+        before = self.get()
+        other = type(bits)(self.draw()).state
+        np.random.set_state({**other, "has_gauss": 0, "gauss": 0.0})
+        return functools.partial(self.set, before)
+
+    def set_on_device(self, state: Any) -> None:
+        pass
+
+
+@functools.cache
+def _place_of_cached_normal() -> int:
+    """Where a RandomState's fields say that it has a normal number in store, or -1."""
+    spare = np.random.RandomState(0)
+    spare.set_state({**spare.get_state(legacy=False), "has_gauss": 1, "gauss": 0.123})
+    fields = memory.fields_of(spare, np.random.RandomState).tobytes()
+    return fields.find(struct.pack("<i4xd", 1, 0.123))
 
 
 _GENERATOR = _Generator()

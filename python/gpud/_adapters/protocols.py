@@ -69,3 +69,9 @@ class Generator(Protocol):
     def seed(self, seed: int) -> None: ...
 
     def draw(self) -> int: ...
+
+    def divert(self) -> Callable[[], None]:
+        """Switches to numbers that are unrelated to the next ones. Returns what switches back."""
+
+    def set_on_device(self, state: Any) -> None:
+        """Takes only that part of a state from which a GPU draws."""

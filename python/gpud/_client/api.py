@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast, overload
 
 from gpud import _adapters
-from gpud._client import handle, session
+from gpud._client import copies, handle, session
 from gpud._client.handle import Handle
 from gpud._client.launch import Launch
 from gpud._client.learner import Learner
@@ -172,7 +172,7 @@ def apply(proxy: Proxy, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 def fetch(proxy: Proxy) -> Any:
     """A copy of a worker's object in this process, with every tensor on the CPU."""
     own, key = target_of(proxy, "fetch")
-    return own.call("fetch", key)
+    return copies.read(own, lambda source: source.call("fetch", key))
 
 
 @overload
@@ -188,7 +188,7 @@ def share(value: object) -> Handle[Any]:
         return value
     if isinstance(value, Proxy):
         own, key = target_of(value, "share")
-        memfd = own.call_unloaded("share", key)
+        memfd = copies.read(own, lambda source: source.call_unloaded("share", key))
         assert isinstance(memfd, Fd)
         return handle.store(memfd, value._gpud_state.type_name)
     hint = "share only the data, and create that part inside the worker"

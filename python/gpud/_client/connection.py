@@ -51,7 +51,7 @@ class Connection:
         self.unclaimed: list[Frame] = []
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {kind: decoder("replace") for kind in (frames.STDOUT, frames.STDERR)}
-        self._token = os.urandom(16)
+        self.token = os.urandom(16)
         #: Whether a call may be made: the socket is open, and its worker knows this client.
         self.is_ready = False
         self._greet(sock, None)
@@ -60,7 +60,7 @@ class Connection:
     def _greet(self, sock: socket.socket, leases: dict[int, int] | None) -> None:
         datagrams.wake_for_signals(sock)
         bell, self._bell = map(Fd, os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK))
-        hello = greeting.Greeting(self._token, greeting.identify(os.getpid()), leases)
+        hello = greeting.Greeting(self.token, greeting.identify(os.getpid()), leases)
         with contextlib.suppress(OSError):
             body = payload.pack([pickle.dumps(tuple(hello))], [])
             frames.send(sock, frames.HELLO, greeting.VERSION, body, fds=[bell])

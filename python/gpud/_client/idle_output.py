@@ -8,6 +8,7 @@ import select
 import threading
 
 from gpud._client.connection import Connection
+from gpud._mirror.context import OUTPUT_THREAD
 
 #: How long a connection in a call is left alone, so that calls do not keep waking the thread.
 _RETRY_MS = 100
@@ -18,7 +19,7 @@ class _Watcher:
     def __init__(self) -> None:
         self.connections: set[Connection] = set()
         self.wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        threading.Thread(target=self._run, name="gpud-output", daemon=True).start()
+        threading.Thread(target=self._run, name=OUTPUT_THREAD, daemon=True).start()
 
     def _run(self) -> None:
         busy: set[Connection] = set()

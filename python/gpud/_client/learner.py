@@ -223,12 +223,17 @@ class Learner(Handles):
     def _answer(self, frame: Frame) -> None:
         """Runs the worker's call to one of this process's objects."""
         with frame.fds[0].into_socket() as asker:
+            states = None
             try:
-                operation, *arguments = pickling.load(frame.body, self)
+                states, operation, *arguments = pickling.load(frame.body, self)
+                if states is not None:
+                    self._context.begin_callback(states)
                 kind, body = frames.RESULT, getattr(self._operations, operation)(*arguments)
             except Exception as error:
                 kind, body = frames.RAISED, Pickler().pickle(failures.describe(error)).pack()
             with contextlib.suppress(BrokenPipeError):
+                if states is not None and (news := self._context.end_callback()):
+                    frames.send(asker, frames.NOTICE, body=Pickler().pickle(news).pack())
                 frames.send(asker, kind, body=body)
 
     def ask(self, op: str, **fields: object) -> None:

@@ -34,23 +34,23 @@ class Parking:
         if self.seen and not is_connected:
             self.seen -= 1
         #: The number of the parking that this client asked for. Waking from it prints no message.
-        self._own: int | None = None
+        self.own: int | None = None
 
     def park(self, learner: Learner, device: str | None) -> Receipt:
         # A call first sends pending edits and proxy releases, which the snapshot must include.
         with contextlib.suppress(Parked):
             learner.load(learner.call_unloaded("root", wake=False))
-        before, self._own = self._own, learner.facts["parkings"] + 1
+        before, self.own = self.own, learner.facts["parkings"] + 1
         try:
             learner.ask("park", device=device)
         except BaseException as error:
-            self._own = before
+            self.own = before
             if isinstance(error, Error):
                 learner.check_alive()
             raise
         if learner.has_ended:
             raise learner.why_ended()
-        self._own = learner.facts["parkings"]
+        self.own = learner.facts["parkings"]
         idle_output.show(learner.connection, most=4096)
         return own_receipt(learner.facts["parking"]["receipt"])
 
@@ -115,7 +115,7 @@ class Parking:
         learner.connection.reconnect(fds[0].into_socket(), leases)
         self.seen = facts["parkings"]
         idle_output.watch(learner.connection)
-        if self.seen != self._own:
+        if self.seen != self.own:
             devices = ", ".join(device["name"] for device in facts["devices"])
             why = facts["parking"]["message"]
             print(f"gpud: {learner.title} is back on {devices}; {why}", file=sys.stderr)

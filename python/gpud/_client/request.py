@@ -19,6 +19,8 @@ from gpud._system.errors import Error, TransferError, warn
 from gpud._wire.payload import Payload
 
 _UNSENDABLE = "create it inside the worker instead, or leave it out of what is sent"
+#: The operations that are taken to draw no random numbers.
+_READS = ("root", "attribute", "fetch", "share")
 
 
 def label_of(model: object) -> str:
@@ -43,7 +45,7 @@ class Request:
         except BaseException:
             self.abandon()
             raise
-        self._set_preludes(context.news(title, follows), definitions)
+        self._set_preludes(context.news(title, follows, message[0] not in _READS), definitions)
 
     def rebuild(self) -> None:
         """Pickles the call again for a restored worker, which has lost its unused globals."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
+import pickle
 import threading
 import warnings
 from typing import Any
@@ -22,11 +24,26 @@ Seeds = dict[str, int]
 #: Held by the one call that is drawing from this process's generators.
 _turn = threading.RLock()
 _overlaps = itertools.count(1)
+#: The name of the thread that shows output between calls. It draws no random numbers.
+OUTPUT_THREAD = "gpud-output"
 
 
 def derive_seeds() -> Seeds:
     """Seeds for a call that runs beside others. Drawing them makes a seeded program repeatable."""
     return {name: generator.draw() for name, generator in randomness.generators().items()}
+
+
+def _overlap_seeds() -> Seeds:
+    """Seeds that leave the generators as they are, since another call is drawing from them."""
+    overlap, seeds = next(_overlaps), {}
+    for name, generator in randomness.generators().items():
+        digest = hashlib.blake2b(pickle.dumps((generator.get(), overlap)), digest_size=7).digest()
+        seeds[name] = int.from_bytes(digest, "little")
+    return seeds
+
+
+def _has_other_threads() -> bool:
+    return sum(thread.name != OUTPUT_THREAD for thread in threading.enumerate()) > 1
 
 
 def _differs(now: object, before: object) -> bool:
@@ -51,6 +68,8 @@ class Context:
         self._imports = Imports()
         self._seeds, self._is_private = seeds, seeds is not None
         self._follows = False
+        #: Whether a call is under way that draws from the caller's generators.
+        self._has_lent_generators = False
         self._settings: dict[str, dict[str, Any]] = {}
         self._filters: list[Any] | None = None
         self._cell: object = None
@@ -63,9 +82,23 @@ class Context:
 
     def release_generators(self, follows: bool) -> None:
         if follows:
-            _turn.release()
+            try:
+                self._has_lent_generators = False
+                self.stream.rejoin()
+            finally:
+                _turn.release()
 
-    def news(self, title: str, follows: bool) -> list[dict[str, Any]]:
+    def begin_callback(self, states: dict[str, Any]) -> None:
+        """Takes the generators back from a call, while it waits for an object that is here."""
+        for name, state in states.items():
+            self.stream.adopt(name, state)
+        self.stream.rejoin()
+
+    def end_callback(self) -> dict[str, Any]:
+        """The "states" and "seeds" with which the call goes on."""
+        return self._lend_generators(may_draw=True) if self._has_lent_generators else {}
+
+    def news(self, title: str, follows: bool, may_draw: bool) -> list[dict[str, Any]]:
         """What the worker must apply before it can load a call. Kept until `delivered`."""
         news = self.environment.changes()
         if news:
@@ -79,7 +112,7 @@ class Context:
             news["filters"] = portable_filters(self._filters)
         if settings := self._changed_settings():
             news["settings"] = settings
-        self._add_randomness(news, follows)
+        self._add_randomness(news, follows, may_draw)
         if news:
             self._unsent.append(news)
         return self._unsent
@@ -110,19 +143,25 @@ class Context:
                     warn(f"the settings of {adapter.module} cannot be sent to the worker: {error}")
         return found
 
-    def _add_randomness(self, news: dict[str, Any], follows: bool) -> None:
+    def _add_randomness(self, news: dict[str, Any], follows: bool, may_draw: bool) -> None:
         # Drop an interrupted call's states. Resending them would rewind the worker's generators.
         if self._unsent and [each.pop("states") for each in self._unsent if "states" in each]:
             self.stream.marks.clear()
         if follows != self._follows:
             news["follows"] = self._follows = follows
         if follows:
-            if states := self.stream.news():
-                news["states"] = states
+            news |= self._lend_generators(may_draw)
         elif not self._is_private:
-            # The call that holds the generators will reset them, so draws may recur. Add a counter.
-            overlap = next(_overlaps)
-            news["seeds"] = {n: hash((s, overlap)) % (1 << 62) for n, s in derive_seeds().items()}
+            news["seeds"] = _overlap_seeds()
             self.stream.marks.clear()
         elif self._seeds is not None:
             news["seeds"], self._seeds = self._seeds, None
+
+    def _lend_generators(self, may_draw: bool) -> dict[str, Any]:
+        self._has_lent_generators = True
+        news: dict[str, Any] = {}
+        if states := self.stream.news():
+            news["states"] = states
+        if may_draw and _has_other_threads() and (seeds := self.stream.divert()):
+            news["seeds"] = seeds
+        return news

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import _random
+import os
 import random
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from gpud import _adapters
+from gpud._adapters import twister
 from gpud._adapters.protocols import Generator
 from gpud._system import memory
 
@@ -33,6 +36,20 @@ class _Python:
 
     def draw(self) -> int:
         return random.getrandbits(32)
+
+    def divert(self) -> Callable[[], None]:
+        # The words follow their index, which is a C int.
+        undo_words = twister.divert(self._fields[4 : 4 + twister.STATE_BYTES])
+        normal, self._shared.gauss_next = self._shared.gauss_next, None
+
+        def undo() -> None:
+            undo_words()
+            self._shared.gauss_next = normal
+
+        return undo
+
+    def set_on_device(self, state: Any) -> None:
+        pass
 
 
 _PYTHON: Generator = _Python()
@@ -60,6 +77,8 @@ class Stream:
 
     def __init__(self) -> None:
         self.marks: dict[str, object] = {}
+        #: For each generator that is diverted: its mark just afterwards, and what switches it back.
+        self._diverted: dict[str, tuple[object, Callable[[], None]]] = {}
 
     def news(self) -> dict[str, Any]:
         """The states that have changed since the two last agreed."""
@@ -69,7 +88,44 @@ class Stream:
                 self.marks[name], states[name] = mark, generator.get()
         return states
 
+    def divert(self) -> dict[str, int]:
+        """After `news`: keeps this process from drawing the numbers that the worker will.
+
+        Returns seeds for the worker, for those generators that another thread has drawn from since.
+        """
+        seeds = {}
+        for name, generator in generators().items():
+            if generator.mark() == self.marks.get(name):
+                undo = generator.divert()
+                self._diverted[name] = generator.mark(), undo
+            else:
+                seeds[name] = int.from_bytes(os.urandom(7), "little")
+                self._diverted[name] = None, lambda: None
+        return seeds
+
+    def rejoin(self) -> None:
+        """Switches back the generators that no thread has used. The others go on as they are."""
+        while self._diverted:
+            name, (mark, undo) = self._diverted.popitem()
+            if generators()[name].mark() == mark:
+                undo()
+            else:
+                self.marks.pop(name, None)
+
+    def follow(self, news: dict[str, Any]) -> None:
+        """In a worker: takes the "states" and "seeds" that a callback has left."""
+        for name, state in news.get("states", {}).items():
+            self.adopt(name, state)
+        for name in generators().keys() & news.get("seeds", {}):
+            generators()[name].seed(news["seeds"][name])
+
     def adopt(self, name: str, state: Any) -> None:
-        if (generator := generators().get(name)) is not None:
-            generator.set(state)
-            self.marks[name] = generator.mark()
+        if (generator := generators().get(name)) is None:
+            return
+        if name in self._diverted and generator.mark() != self._diverted[name][0]:
+            # Another thread has drawn, and may have set a seed that it counts on.
+            generator.set_on_device(state)
+            return
+        self._diverted.pop(name, None)
+        generator.set(state)
+        self.marks[name] = generator.mark()

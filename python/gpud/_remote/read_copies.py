@@ -2,13 +2,19 @@
 
 A list, dict, set, tensor, array or table that is read from a proxy arrives as an ordinary copy. It
 is remembered for as long as the user holds it, and a change to it is sent ahead of the next call.
+
+A user may hold thousands, such as one loss for each step, and they must not slow later calls. So
+beyond a few, a call checks only those changes that it would have to send, and checks them in bulk.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
+import itertools
 import operator
 import sys
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +22,17 @@ from gpud import _adapters
 from gpud._remote import edits
 from gpud._remote.edits import Edit, Step
 from gpud._remote.proxy import Lease, Proxy
+from gpud._remote.settled import Settled
 from gpud._system.errors import Error
 
 #: Of one value, only this many containers and tensors are followed.
 _MOST_PARTS = 2000
+#: Up to this many copies are all looked at before every call.
+_FEW_COPIES = 64
+#: With more, looking at all of them takes at most this share of the time.
+_SHARE_OF_TIME = 0.02
+#: Many copies from one place are a log. Changes are sent only from this many at each end of it.
+_ENDS_OF_A_LOG = 4
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -31,6 +44,10 @@ class _Copy:
     before: Any
     #: Whether no call has been made since this copy was read.
     is_fresh: bool = True
+    #: Whether a change to it has been sent.
+    is_edited: bool = False
+    #: Whether it is in the middle of a log, so that a change to it is refused.
+    is_logged: bool = False
 
 
 def _contents(value: Any) -> Any:
@@ -77,6 +94,22 @@ def _difference(copy: _Copy) -> tuple[str, Any] | None:
     return "rearrange", (len(before), recipe)
 
 
+def _is_held(copy: _Copy) -> bool:
+    # Lists and dicts allow no weak references, so count: `copy` and the argument make two.
+    return sys.getrefcount(copy.value) > 2
+
+
+def _mark_logs(copies: list[_Copy]) -> None:
+    logs = collections.defaultdict(list)
+    for copy in filter(_is_held, copies):
+        # An index such as a slice has no hash.
+        with contextlib.suppress(TypeError):
+            logs[copy.owner, copy.path].append(copy)
+    for log in logs.values():
+        for copy in log[_ENDS_OF_A_LOG:-_ENDS_OF_A_LOG]:
+            copy.is_logged = not copy.is_edited
+
+
 class ReadCopies:
     """The copies that have been read from one learner. Its connection's lock guards them."""
 
@@ -84,6 +117,15 @@ class ReadCopies:
         #: Containers come before their elements.
         self._copies: list[_Copy] = []
         self._unsent: list[tuple[Edit, Lease]] = []
+        #: The first this many copies are not looked at one by one before every call.
+        self._settled_count = 0
+        #: Those of them whose changes must be sent, which `_settled` watches.
+        self._watched: list[_Copy] = []
+        self._settled = Settled()
+        #: How many may be watched before the logs among them are thinned.
+        self._most_watched = 0
+        #: When all copies are next looked at.
+        self._due = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._copies)
@@ -109,26 +151,35 @@ class ReadCopies:
         """The changes since last time, elements before the containers that may have moved them."""
         if not self._copies and not self._unsent:
             return []
-        found, refused = [], None
-        for copy in reversed(self._copies):
+        began = time.perf_counter()
+        if began >= self._due or self._settled.has_changed():
+            self._unsettle()
+        is_thorough = not self._settled_count
+        found, rearranged, refused = [], [], None
+        for copy in reversed(self._copies[self._settled_count :]):
             if (difference := _difference(copy)) is not None:
-                if copy.is_fresh or _contents(copy.value) is not None:
+                if copy.is_fresh or not (copy.is_logged or _contents(copy.value) is None):
                     found.append((Edit(copy.owner.key, copy.path, *difference), copy.owner))
+                    copy.is_edited = True
+                    rearranged += [copy] if difference[0] == "rearrange" else []
                 else:
                     refused = copy.path
                 copy.before = _snapshot(copy.value)
             copy.is_fresh = False
-        for edit, owner in found:
-            if edit.how == "rearrange":
-                self._refollow(owner, edit.path)
+        while rearranged:
+            self._refollow(rearranged.pop(0))
+        self._unsent += found
+        self._forget_from(self._settled_count)
+        if len(self._copies) > _FEW_COPIES:
+            self._settle()
+            if is_thorough:
+                self._due = began + (time.perf_counter() - began) / _SHARE_OF_TIME
         if refused is not None:
-            self._unsent += found
             raise Error(
                 f"you changed a copy of {edits.describe(refused)} from before an earlier call",
                 "the worker's value is as it was; read it again to change it, or copy it first",
             )
-        found, self._unsent = self._unsent + found, []
-        self.forget_dropped()
+        found, self._unsent = self._unsent, []
         return found
 
     def put_back(self, unsent: list[tuple[Edit, Lease]]) -> None:
@@ -136,14 +187,43 @@ class ReadCopies:
 
     def forget_dropped(self) -> None:
         """Lets go of the unchanged copies that no one else holds, and of the proxies in them."""
-        pending, self._copies = collections.deque(self._copies), []
+        self._unsettle()
+        self._forget_from(0)
+
+    def _forget_from(self, start: int) -> None:
+        pending = collections.deque(self._copies[start:])
+        del self._copies[start:]
         while pending:
             copy = pending.popleft()
-            # Lists and dicts allow no weak references, so count: `copy` and the argument make two.
-            if sys.getrefcount(copy.value) > 2 or _difference(copy) is not None:
+            if _is_held(copy) or _difference(copy) is not None:
                 self._copies.append(copy)
 
-    def _refollow(self, owner: Lease, path: tuple[Step, ...]) -> None:
-        inside = [c for c in self._copies if c.owner is owner and c.path[: len(path)] == path]
-        self._copies = [c for c in self._copies if all(c is not other for other in inside)]
-        self.follow(inside[0].value, owner, path)
+    def _settle(self) -> None:
+        # `_refollow` makes fresh copies, whose tensors the next call must still look at.
+        new = [*itertools.takewhile(lambda c: not c.is_fresh, self._copies[self._settled_count :])]
+        self._settled_count += len(new)
+        new = [copy for copy in new if _contents(copy.value) is not None]
+        if len(self._watched) + len(new) > self._most_watched:
+            new, self._watched, self._settled = self._watched + new, [], Settled()
+            _mark_logs(new)
+            self._most_watched = 2 * sum(not copy.is_logged for copy in new) + _FEW_COPIES
+        for copy in new:
+            if not copy.is_logged:
+                self._watched.append(copy)
+                self._settled.add(_contents(copy.value), copy.before)
+
+    def _unsettle(self) -> None:
+        if self._settled_count:
+            self._settled_count = self._most_watched = 0
+            self._watched, self._settled = [], Settled()
+
+    def _refollow(self, copy: _Copy) -> None:
+        """Follows a list anew once its elements have moved."""
+        self._unsettle()
+        owner, path = copy.owner, copy.path
+        self._copies = [
+            each
+            for each in self._copies
+            if each.owner is not owner or each.path[: len(path)] != path
+        ]
+        self.follow(copy.value, owner, path)

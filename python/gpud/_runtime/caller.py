@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 import socket
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +50,7 @@ class Caller:
         self.new_globals: list[str] = []
         #: Set while calls draw from the client's random generators.
         self.stream: randomness.Stream | None = None
+        self._pid = os.getpid()
 
     def may_return(self) -> bool:
         return self.token is not None and not greeting.has_exited(self.process)
@@ -105,11 +108,18 @@ class Caller:
             return pickler
 
         hint = "pass plain data to an object that is in the client"
+        # The object draws from the generators where the call has left them, as local code would.
+        is_the_call = threading.current_thread() is threading.main_thread()
+        stream = self.stream if is_the_call and os.getpid() == self._pid else None
+        message = None if stream is None else stream.news(), operation, *arguments
         pickler = diagnosis.pickle_or_explain(
-            (operation, *arguments), make_pickler, lambda: [("arguments", arguments)], hint
+            message, make_pickler, lambda: [("arguments", arguments)], hint
         )
         with self._ask(frames.CALLBACK, pickler.parts.pack()) as answer:
             reply = frames.receive(answer)
+            if stream is not None and reply is not None and reply.kind == frames.NOTICE:
+                stream.follow(pickling.load(reply.body, self))
+                reply = frames.receive(answer)
         if reply is None:
             raise Error("the client did not answer a call to one of its objects")
         result = pickling.load(reply.body, self)

@@ -66,6 +66,9 @@ impl Service {
         caller: Caller,
         reports: WaitReports,
     ) -> Result<pb::Learner, Fault> {
+        if let Some(original) = request.copy_of {
+            return self.copy(original, request.session, &caller).await;
+        }
         let (uid, policy) = (caller.uid, self.context.policy());
         caller.peer.check_mounts(&policy)?;
         check_size(&request)?;

@@ -1,6 +1,7 @@
 //! The gRPC service `gpud.v1.Gpud`. It hands each call to the supervisor, and waits for the result.
 
 mod calls;
+mod copies;
 mod create;
 mod handles;
 mod jobs;

@@ -1,13 +1,14 @@
 //! Serves the calls on a learner's model. Requests are checked here, and files in the worker.
 
-use gpud_proto::Fault;
 use gpud_proto::units::format_bytes;
 use gpud_proto::v1::{self as pb, OptimizerKind};
+use gpud_proto::{Fault, Reason};
 use gpud_wire::paths;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
+use super::copies::Discard;
 use super::jobs::{Job, PreparedJob};
 use super::{ReplyStream, Service};
 use crate::access::{Caller, Right};
@@ -149,9 +150,20 @@ impl Service {
         request: pb::ExportRequest,
         caller: &Caller,
     ) -> Result<pb::Handle, Fault> {
-        let prepared = self.prepare_job("export", &request, Vec::new(), caller).await?;
-        self.produce(request.learner, prepared, request.session, "weights.safetensors", caller)
-            .await
+        let export = async |learner: &str| {
+            let prepared = self.prepare_job("export", &request, Vec::new(), caller).await?;
+            let session = request.session.clone();
+            self.produce(learner.into(), prepared, session, "weights.safetensors", caller).await
+        };
+        match export(&request.learner).await {
+            Err(fault) if fault.reason() == Reason::NotAdmitted => {
+                let original = self.find(request.learner.clone(), caller, Right::Use).await?;
+                let copy = self.copy(original.id, original.session, caller).await?;
+                let copy = Discard(&self.supervisor, copy.id);
+                export(&copy.1).await
+            }
+            exported => exported,
+        }
     }
 
     pub(super) async fn memory(

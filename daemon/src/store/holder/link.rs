@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::io::ErrorKind::{ConnectionRefused, NotFound, UnexpectedEof};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use gpud_wire::{AsyncChannel, Identity, Process, paths};
+use gpud_wire::{AsyncChannel, Identity, Process, beacon, paths};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use tokio::sync::{mpsc, oneshot};
@@ -41,6 +42,7 @@ pub struct Link(mpsc::UnboundedSender<Step>);
 enum Step {
     Send(Entry),
     Confirm(oneshot::Sender<()>),
+    RestoreSocket,
     Leave,
 }
 
@@ -90,6 +92,11 @@ impl Link {
         confirmed
     }
 
+    /// If the holder's socket has been removed, replaces the holder with one that has a socket.
+    pub fn restore_socket(&self) {
+        let _ = self.0.send(Step::RestoreSocket);
+    }
+
     /// Leaves the holder to the next daemon, or tells it to exit.
     pub fn close(&self, keep_holder: bool) {
         let _ =
@@ -107,7 +114,10 @@ impl Connection {
         loop {
             let channel = match connect(&paths::holder(daemon)) {
                 Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => {
-                    return Ok(None);
+                    match beacon::dial(&paths::holder(daemon), SocketType::SEQPACKET) {
+                        Some(socket) => AsyncChannel::new(socket)?,
+                        None => return Ok(None),
+                    }
                 }
                 channel => channel?,
             };
@@ -125,9 +135,14 @@ impl Connection {
         let (listener, path) = (socket()?, &paths::holder(daemon));
         unlink(path);
         with_address(path, |address| net::bind(&listener, address))?;
+        let mut beacon = None;
+        if !paths::is_abstract(path) {
+            fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+            beacon = beacon::listen(path, SocketType::SEQPACKET).ok();
+        }
         net::listen(&listener, 8)?;
         let channel = connect(path)?;
-        let _claim = children.spawn("holder", None, listener, None)?;
+        let _claim = children.spawn("holder", None, listener, beacon)?;
         Ok(Self::greet(channel, daemon, children).await?.0)
     }
 
@@ -189,6 +204,21 @@ fn connect(path: &Path) -> io::Result<AsyncChannel> {
     AsyncChannel::new(socket)
 }
 
+/// Starts a holder in place of one that has exited, and returns whether it has every record.
+async fn replace(
+    connection: &mut Connection,
+    entries: &BTreeMap<String, Entry>,
+    daemon: &Path,
+    children: &Children,
+) -> bool {
+    let mut has_all =
+        Connection::to_new(daemon, children).await.map(|new| *connection = new).is_ok();
+    for entry in entries.values() {
+        has_all = has_all && connection.send(entry).await;
+    }
+    has_all
+}
+
 async fn mirror(
     mut connection: Connection,
     mut inbox: mpsc::UnboundedReceiver<Step>,
@@ -207,10 +237,7 @@ async fn mirror(
             step = inbox.recv() => step,
             () = connection.holder.process.exited() => {
                 tracing::warn!("the holder died; starting another");
-                has_all = Connection::to_new(&daemon, &children).await.map(|new| connection = new).is_ok();
-                for entry in entries.values() {
-                    has_all = has_all && connection.send(entry).await;
-                }
+                has_all = replace(&mut connection, &entries, &daemon, &children).await;
                 if !has_all {
                     waiting.clear();
                     tokio::time::sleep(Duration::from_secs(1)).await;
@@ -222,6 +249,15 @@ async fn mirror(
             Some(Step::Send(entry)) => entry,
             Some(Step::Confirm(confirm)) => {
                 waiting.push(confirm);
+                continue;
+            }
+            Some(Step::RestoreSocket) => {
+                let path = paths::holder(&daemon);
+                if !paths::is_abstract(&path) && !path.exists() {
+                    connection.holder.process.kill();
+                    connection.holder.process.exited().await;
+                    has_all = replace(&mut connection, &entries, &daemon, &children).await;
+                }
                 continue;
             }
             Some(Step::Leave) | None => return,

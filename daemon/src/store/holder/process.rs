@@ -1,4 +1,5 @@
-//! The holder's own process, `gpud holder`. Its standard input is its listening socket.
+//! The holder's own process, `gpud holder`. Its standard input is its listening socket, and its
+//! standard output that socket's beacon, if it has one.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -17,13 +18,18 @@ type Records = BTreeMap<String, (Message, Vec<OwnedFd>)>;
 
 /// Serves one daemon after another, until none is left and there is nothing to keep.
 pub fn run() -> io::Result<()> {
-    let listener = io::stdin();
+    let (stdin, stdout) = (io::stdin(), io::stdout());
+    let mut listeners = vec![stdin.as_fd(), stdout.as_fd()];
+    listeners.retain(|fd| rustix::net::sockopt::socket_acceptconn(fd) == Ok(true));
     let _ = rustix::process::setsid();
     nix::sys::prctl::set_name(c"gpud-holder")?;
     let mut records = Records::new();
     loop {
-        if poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&OWNER_POLL)) == Ok(1) {
-            let daemon = rustix::net::accept_with(&listener, SocketFlags::CLOEXEC)?;
+        let mut polled: Vec<_> =
+            listeners.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+        let _ = poll(&mut polled, Some(&OWNER_POLL));
+        if let Some(listener) = polled.iter().find(|each| !each.revents().is_empty()) {
+            let daemon = rustix::net::accept_with(listener, SocketFlags::CLOEXEC)?;
             let peer = rustix::net::sockopt::socket_peercred(&daemon)?;
             if peer.uid.as_raw() == gpud_wire::paths::own_uid()
                 && serve(&daemon.into(), &mut records).unwrap_or(false)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from gpud._adapters import twister
 from gpud._adapters.torch import version
 from gpud._system import memory
 
@@ -118,6 +119,7 @@ def apply(changed: dict[str, Any]) -> None:
 #: The layout of a generator's state in `get_state`'s result, and in `at::CPUGeneratorImpl`.
 _STATE = struct.Struct("@QiiQ624Qdddi4xf?3x")
 _ENGINE = struct.Struct("@Qi?I624I4xf?d?")
+_WORDS_AT, _HAS_FLOAT_NORMAL_AT = struct.calcsize("@Qi?I"), struct.calcsize("@Qi?I624I4xf")
 
 
 class Generator:
@@ -140,8 +142,11 @@ class Generator:
         return state_bytes(torch.default_generator.get_state()), self._gpu_state()
 
     def set(self, state: Any) -> None:
-        cpu, gpu = state
-        torch.default_generator.set_state(state_tensor(cpu))
+        torch.default_generator.set_state(state_tensor(state[0]))
+        self.set_on_device(state)
+
+    def set_on_device(self, state: Any) -> None:
+        gpu = state[1]
         if gpu is None or gpu == self._gpu_state():
             return
         # None of these initialises CUDA.
@@ -165,6 +170,14 @@ class Generator:
 
     def draw(self) -> int:
         return int(torch.randint(1 << 62, (), device="cpu"))
+
+    def divert(self) -> Callable[[], None]:
+        if (engine := self._engine) is not None:
+            words = engine[_WORDS_AT : _WORDS_AT + twister.STATE_BYTES]
+            return twister.divert(words, engine[_HAS_FLOAT_NORMAL_AT:], engine[-1:])
+        before = self.get()
+        torch.default_generator.manual_seed(self.draw())
+        return lambda: self.set(before)
 
     def _gpu_state(self) -> int | bytes | None:
         if _cuda.is_initialized():
