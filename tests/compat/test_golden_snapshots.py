@@ -22,7 +22,7 @@ def shared_daemon():
     names = [path.stem.removeprefix("snapshot-") for path in stored.GOLDEN.glob("snapshot-*")]
     snapshots = {name: stored.read_snapshot(name) for name in names}
     first = snapshots["parked-1"] = (stored.GOLDEN / "parked-1.bin").read_bytes()
-    snapshots["parked-2"] = first[:8] + b"\2" + first[9:]
+    snapshots["parked-9"] = first[:8] + b"\x09" + first[9:]
     with tempfile.TemporaryDirectory(prefix="gpud-") as folder, pytest.MonkeyPatch.context() as env:
         env.setenv("GPUD_SOCKET", f"{folder}/s")
         env.setenv("GPUD_PRELOAD", "torch")
@@ -50,8 +50,8 @@ def test_format_1_is_restored_and_a_later_format_is_refused():
         return model.weight.tolist(), model.weight.grad.tolist(), momentum.tolist()
 
     assert gpud.apply(gpud.attach("parked-1"), inspect) == ([[0.5], [1.5]], [[1], [1]], [[1], [1]])
-    later = gpud.attach("parked-2")
-    with pytest.raises(gpud.Error, match="has format 2, and this release reads format 1"):
+    later = gpud.attach("parked-9")
+    with pytest.raises(gpud.Error, match="has format 9, and this release reads formats 1 to 2"):
         gpud.apply(later, inspect)
     assert gpud.info(later).state == "parked"
 

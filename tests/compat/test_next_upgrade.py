@@ -58,7 +58,8 @@ def test_a_newer_client_moves_the_learner_to_its_release(package):
 
 def test_a_learner_that_would_lose_something_by_that_is_left_as_it_was(package):
     keep_a_counter("""import threading
-        gpud.apply(learn, lambda _: threading.Thread(target=threading.Event().wait).start())""")
+        forever = {"target": lambda: threading.Event().wait(), "daemon": True}
+        gpud.apply(learn, lambda _: threading.Thread(**forever).start())""")
     raise_version(package)
     _, err = start_script("gpud.attach('counter')").communicate()
     assert "another release of gpud" in err and "would lose the running thread" in err

@@ -79,7 +79,7 @@ AWKWARD = """
     for module in "numpy", "torch":
         (restored := make(f"restored-{module}")).purge()
         gpud.apply(restored, lambda table: use(module, table))
-    gpud.apply(make("locked"), lambda table: table.update(lock=threading.Lock()))
+    gpud.apply(make("piped"), lambda table: table.update(pipe=open(__import__("os").pipe()[0])))
     gpud.apply(make("threaded"), lambda _: threading.Thread(target=threading.Event().wait).start())
 """
 
@@ -272,7 +272,7 @@ def test_old_processes_that_import_a_library_late_lose_nothing(restarted):
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("locked", "install the release that made it"), ("threaded", "would lose the running thread")],
+    [("piped", "install the release that made it"), ("threaded", "would lose the running thread")],
 )
 def test_an_old_worker_that_cannot_move_is_left_as_it_was(restarted, name, words):
     assert words in refusal_to_attach(restarted, name)

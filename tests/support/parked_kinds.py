@@ -148,6 +148,26 @@ def tables_by_id(folder):
 
 
 @kind
+def many_records(folder):
+    Pair = collections.namedtuple("Pair", "a b")
+
+    @dataclasses.dataclass(frozen=True)
+    class Row:
+        label: int
+        ids: list
+
+    rows = [Row(n, [Pair(n, "x")]) for n in range(100)]
+    again, places, ends = rows[7].ids, {id(rows[3]): "third"}, []
+    weakref.finalize(rows[-2], ends.append, "ended")
+
+    def use():
+        again.append(rows.pop().label)
+        return repr(rows[7]), places[id(rows[3])], list(ends)
+
+    return use
+
+
+@kind
 def weak_references(folder):
     part = Thing(use=lambda: 1)
     values, keys = weakref.WeakValueDictionary(a=part), weakref.WeakKeyDictionary({part: 1})

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import gc
 import itertools
 import threading
 import types
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
@@ -27,8 +26,6 @@ FIXED_BASES = (tuple, frozenset, str, bytes, int, float)
 _NO_INSTANCES, _IMMUTABLE, _HEAP_TYPE = 1 << 7, 1 << 8, 1 << 9
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _LOWEST_ADDRESS, _ADDRESS_SPACE = 1 << 44, 1 << 48
-#: `is_plain` looks this many levels into a container, if that has at least this many members.
-_PLAIN_DEPTH, _PLAIN_MEMBERS = 6, 32
 
 
 class Layout(NamedTuple):
@@ -144,23 +141,3 @@ def is_address(value: object) -> bool:
 def addresses(values: Iterable[Any]) -> list[int]:
     large = [v for v in values if type(v) is int and v >= _LOWEST_ADDRESS]
     return list(filter(is_address, large))
-
-
-def is_plain(container: Any, special: Container[int] = ()) -> bool:
-    """Whether it holds only numbers, text and built-in containers of those, none of them `special`.
-
-    Data sets are often millions of these, so each level is checked by loops that run in C.
-    """
-    level: Collection[Any] = [container]
-    for _ in range(_PLAIN_DEPTH if len(container) >= _PLAIN_MEMBERS else 1):
-        inner = gc.get_referents(*level)
-        kinds = set(map(type, inner))
-        if not kinds - ATOMS <= CONTAINERS or (int in kinds and addresses(inner)):
-            return False
-        if kinds <= ATOMS:
-            return True
-        by_id = {id(each): each for each in inner if type(each) in CONTAINERS}
-        if any(map(special.__contains__, by_id)):
-            return False
-        level = by_id.values()
-    return False

@@ -10,10 +10,11 @@ whose keys are in a cycle is filled after all of that cycle, since a hash may re
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpud._snapshot import anatomy
+from gpud._snapshot.plain import Plain
 
 _MUTABLE = (dict, list, set)
 _OBJECTS_BETWEEN_CHECKS = 1000
@@ -35,12 +36,10 @@ class Way(NamedTuple):
 
 
 class Node:
-    __slots__ = ("error", "finder", "needed_by", "obj", "parts", "way", "ways")
+    __slots__ = ("error", "needed_by", "obj", "parts", "way", "ways")
 
-    def __init__(self, obj: Any, finder: Node | None) -> None:
+    def __init__(self, obj: Any) -> None:
         self.obj = obj
-        #: The node through which this one was first reached.
-        self.finder = finder
         self.ways: Iterator[Callable[[], Way]] | None = None
         self.way: Way | None = None
         self.parts: list[Node] = []
@@ -75,18 +74,20 @@ class Graph:
         self,
         ways: Callable[[Any], Iterator[Callable[[], Way]]],
         special: Container[int],
+        plain: Plain,
         check: Callable[[], None],
         is_fatal: Callable[[Exception], bool],
     ) -> None:
         """`special` has the ids of the built-in containers that have ways, as other objects do."""
         self._ways, self._special, self._check, self._is_fatal = ways, special, check, is_fatal
+        self._plain = plain
         self.nodes: dict[int, Node] = {}
         #: The integers that look like addresses, with the node that holds each.
         self.addresses: list[tuple[Node, int]] = []
         self._pending: collections.deque[Node] = collections.deque()
 
     def explore(self, root: Any) -> Node:
-        node = self._node(root, None)
+        node = self._node(root)
         self._settle()
         return node
 
@@ -95,9 +96,9 @@ class Graph:
         self._fail(node, error)
         self._settle()
 
-    def _node(self, obj: Any, finder: Node | None) -> Node:
+    def _node(self, obj: Any) -> Node:
         if (node := self.nodes.get(id(obj))) is None:
-            node = self.nodes[id(obj)] = Node(obj, finder)
+            node = self.nodes[id(obj)] = Node(obj)
             self._pending.append(node)
         return node
 
@@ -127,13 +128,13 @@ class Graph:
                 node.error = node.error or error.with_traceback(None)
                 continue
             made = (way.make[0], *way.make[1]) if way.make else ()
-            return self._take(node, way, (*made, *(way.fill or ())))
+            return self._take(node, way, [*made, *(way.fill or ())])
         node.ways, node.error = None, node.error or TypeError("there is no way to save it")
         for parent, way_then in node.needed_by:
             if parent.way is way_then:
                 self._fail(parent, node)
 
-    def _take(self, node: Node, way: Way, parts: Iterable[Any]) -> None:
+    def _take(self, node: Node, way: Way, parts: list[Any]) -> None:
         node.way, node.parts = way, []
         for part in parts:
             cls = type(part)
@@ -142,9 +143,11 @@ class Graph:
                     self.addresses.append((node, part))
                 continue
             is_new = id(part) not in self.nodes
-            if is_new and self.is_built_in(part) and anatomy.is_plain(part, self._special):
+            classes = self._plain.classes_in(part) if is_new and self.is_built_in(part) else None
+            if classes is not None:
+                parts += classes
                 continue
-            child = self._node(part, node)
+            child = self._node(part)
             if child.is_lost and child.ways is None:
                 return self._fail(node, child)
             child.needed_by.append((node, way))

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from gpud import _adapters
 from gpud._snapshot import anatomy, compiled, environment, outline, standard
 from gpud._snapshot.outline import ABSENT, ATTRIBUTE, Outline, Pair, Path
+from gpud._snapshot.plain import Plain
 from gpud._system import origins
 
 # fmt: off
@@ -81,7 +82,7 @@ class Modules(outline.View):
         #: Objects that are known by their path, but not looked into.
         self._closed = {id(value) for each in standard.values() for value in each.values()}
         self._closed |= {id(each) for each in (origins.main(), *self.namespaces.values())}
-        self._pid = os.getpid()
+        self._pid, self._plain = os.getpid(), Plain()
 
     def root(self, names: Iterable[str] | None = None) -> dict[str, Any]:
         return {
@@ -158,9 +159,12 @@ class Modules(outline.View):
         reduced = _reduced(obj)
         return {_STATE: _digest(reduced[2])} if _takes_state(obj, reduced) else None
 
+    def _is_plain(self, container: Any) -> bool:
+        return self._plain.classes_in(container) is not None
+
     def items(self, obj: Any) -> dict[Any, Any]:
         base = anatomy.layout(type(obj)).base
-        if type(obj) in anatomy.CONTAINERS and len(obj) > _MANY and anatomy.is_plain(obj):
+        if type(obj) in anatomy.CONTAINERS and len(obj) > _MANY and self._is_plain(obj):
             content = sorted(map(repr, obj)) if base in (set, frozenset) else obj
             return {WHOLE: zlib.crc32(marshal.dumps(content, 2))}
         if base not in (*anatomy.MAPPINGS, set):

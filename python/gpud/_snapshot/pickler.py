@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import gc
 import pickle
+import types
 from collections.abc import Callable, Container
 from typing import Any
 
 from gpud._adapters import Recipe
 from gpud._pickling import old_names
 from gpud._pickling.pickling import Parts
-from gpud._snapshot import anatomy, archive, graph, modules, standard
+from gpud._snapshot import anatomy, archive, graph, modules, plain, standard
 from gpud._snapshot.graph import Node, Step
 
 _STEPS_BETWEEN_CHECKS = 1000
@@ -33,7 +35,10 @@ class _Pickler(pickle.Pickler):
             return node.way.make or NotImplemented
         if type(obj) is Step:
             return self._reduce_step(obj)
-        return obj.reduced if type(obj) is Recipe else NotImplemented
+        if type(obj) is Recipe:
+            return obj.reduced
+        # Only gpud's own functions, and the records in plain data, have no node.
+        return NotImplemented if type(obj) is types.FunctionType else plain.reduce_record(obj)
 
     def _reduce_step(self, step: Step) -> Any:
         self.step, self._count, node = step, self._count + 1, step.node
@@ -102,6 +107,9 @@ def load(reader: archive.Reader) -> Any:
     first, last = reader.index["first_buffer"], len(reader.sizes) - 1
     unpickler = old_names.unpickler(reader.peek(last), map(reader.read, range(first, last)))
     archive.restoring = reader
+    # Nothing that loads is garbage, and collections would take most of the time.
+    collects = gc.isenabled()
+    gc.disable()
     try:
         if reader.format == 1:
             return unpickler.load()
@@ -115,6 +123,8 @@ def load(reader: archive.Reader) -> Any:
         raise
     finally:
         archive.restoring = modules.finder = None
+        if collects:
+            gc.enable()
         if reader.is_trial:
             kept.append(unpickler)
         else:

@@ -16,7 +16,7 @@ HOST = "host"
 FOLLOWS = "follows"
 
 #: Variables of these names that hold a device's name follow a move, as a `torch.device` does.
-_NAMES = ("device", "_device", "DEVICE", "dev")
+NAMES = frozenset({"device", "_device", "DEVICE", "dev"})
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
 
 
@@ -40,7 +40,7 @@ def named_in(variables: dict[str, Any]) -> dict[str, str]:
     """The place of each of these variables that names a device."""
     return {
         name: of(value)
-        for name in _NAMES
+        for name in NAMES
         if type(value := variables.get(name)) is str and _DEVICE.fullmatch(value)
     }
 

@@ -27,6 +27,7 @@ from gpud._snapshot.graph import Graph, Node, Step
 from gpud._snapshot.instances import Optional
 from gpud._snapshot.modules import Change
 from gpud._snapshot.outline import ABSENT
+from gpud._snapshot.plain import Plain
 from gpud._snapshot.regions import Span
 from gpud._snapshot.ways import Ways
 from gpud._system import origins
@@ -40,7 +41,7 @@ class Written(NamedTuple):
     steps: list[Step]
 
 
-def is_fatal(error: Exception) -> bool:
+def _is_fatal(error: Exception) -> bool:
     """Whether it ends the parking, and says nothing about the object that was being saved."""
     return is_out_of_memory(error) or (type(error) is DaemonError and error.reason == "in use")
 
@@ -55,7 +56,8 @@ class Saver:
     ) -> None:
         self._contents, self._changes, self._check = contents, changes, check
         self.ways = Ways(changes, missing)
-        self.graph = Graph(self.ways.of, self.ways.found_again, check, is_fatal)
+        self._plain = Plain(self.ways.found_again, self.ways.is_record)
+        self.graph = Graph(self.ways.of, self.ways.found_again, self._plain, check, _is_fatal)
         self._recipes = [(each, _recipe(each)) for each in changes.found]
         self.reached: dict[int, Node] = {}
 
@@ -63,13 +65,18 @@ class Saver:
         """The root, for the ways that are left. Raises if a part that is needed has none."""
         first = self._carried(lambda subject: subject is None), self._contents
         self.reached = self.graph.reached(self._needed(first))
+        waiting = standard.finalizers()
+        # Plain data has no nodes, but a finaliser or a table may know a part of it by its id.
+        ids = {*waiting, *(address for _, address in self.graph.addresses)} - self.reached.keys()
+        known = [self.graph.explore(each).obj for each in self._plain.find(ids)]
+        self.reached |= self.graph.reached(self._needed(known))
         finalizers = [
             Optional(each)
-            for target, found in standard.finalizers().items()
+            for target, found in waiting.items()
             if target in self.reached and target not in self.ways.found_again
             for each in found
         ]
-        second = first, self._carried(self.reached.__contains__), finalizers
+        second = first, known, self._carried(self.reached.__contains__), finalizers
         self.reached = self.graph.reached(self._needed(second))
         root = self._needed((second, self._contents, self._trailer()))
         self.reached = self.graph.reached(root)

@@ -15,9 +15,8 @@ from gpud._pickling.state import state
 from gpud._runtime import cleanup
 from gpud._runtime.caller import Caller
 from gpud._snapshot import background, environment, fidelity, modules, namespace
-from gpud._snapshot.graph import Graph
 from gpud._snapshot.pickler import StepFailed
-from gpud._snapshot.saver import Saver, is_fatal
+from gpud._snapshot.saver import Saver
 from gpud._snapshot.trial import Trial
 from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError
@@ -97,7 +96,7 @@ def _write(
     while True:
         root = saver.explore()
         if lossless and "torch" in sys.modules:
-            _refuse_to_lose(_lost_tensors(saver, Saver({}, changes, missing, check), check))
+            _refuse_to_lose(_lost_tensors(saver, Saver({}, changes, missing, check)))
         try:
             memfd, steps = saver.write(root, surroundings)
         except StepFailed as failure:
@@ -111,14 +110,13 @@ def _write(
             saver.graph.reject(node, TypeError(why))
 
 
-def _lost_tensors(saver: Saver, spare: Saver, check: Check) -> list[str]:
+def _lost_tensors(saver: Saver, spare: Saver) -> list[str]:
     from gpud._snapshot import losses
 
     # A lossless snapshot leaves out of `__main__` only what a client has too.
-    graph = Graph(spare.ways.of, spare.ways.found_again, check, is_fatal)
     for value in namespace.variables().values():
         if id(value) not in saver.reached:
-            graph.explore((value,))
+            spare.graph.explore((value,))
     with_graphs = [each for each in saver.ways.tensors_with_graphs if id(each) in saver.reached]
     return list(losses.of_torch(with_graphs, saver.storages().keys() | spare.ways.storages.keys()))
 
@@ -128,5 +126,5 @@ def _refuse_to_lose(lost: list[str]) -> None:
         more = f", and {len(lost) - _MOST_LOSSES} more" if len(lost) > _MOST_LOSSES else ""
         raise DaemonError(
             f"parking would lose {', '.join(lost[:_MOST_LOSSES])}{more}",
-            "`gpud park` parks it all the same",
+            "`gpud park` waits for what Python would at exit, and parks it without the rest",
         )

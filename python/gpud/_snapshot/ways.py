@@ -103,6 +103,19 @@ class Ways:
         else:
             yield from self._of_instance(obj)
 
+    def is_record(self, cls: Any) -> bool:
+        """Whether every instance is saved by its real state, and that is just a dict or a tuple."""
+        base, slots, dictionary = anatomy.layout(cls)
+        if slots or _adapters.for_type(cls) or str(cls.__module__).startswith("gpud."):
+            return False
+        if base is tuple:
+            return hasattr(cls, "_fields") and dictionary is None
+        is_usual = not instances.defines(cls, "__del__", "__getattribute__")
+        packages = {str(each.__module__).partition(".")[0] for each in cls.__mro__[:-1]}
+        is_standard = not packages.isdisjoint(sys.stdlib_module_names)
+        has_own_way = instances.has_own_pickling(cls) or is_standard
+        return base is object and dictionary is not None and is_usual and not has_own_way
+
     def _path(self, obj: Any) -> Way:
         return Way((modules.find, (modules.path_of(self._changes.pairs[id(obj)]),)))
 
