@@ -76,7 +76,7 @@ def start_ray(folder: Path, **options: Any) -> Any:
 
 def stop_daemon(socket: Path) -> None:
     if socket.exists():
-        command = [sys.executable, "-m", "gpud", "stop", "--socket", str(socket)]
+        command = [sys.executable, "-m", "gpud", "stop", "--force", "--socket", str(socket)]
         subprocess.run(command, stdout=subprocess.DEVNULL)
 
 

@@ -174,6 +174,9 @@ enum Command {
     },
     /// Destroy every learner, release every handle, and end the daemon
     Stop {
+        /// Destroy kept learners too, instead of refusing
+        #[arg(long)]
+        force: bool,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -279,7 +282,7 @@ fn run(Arguments { socket, command }: Arguments) -> Result<ExitCode, Fault> {
         Command::Run(options) => block_on(run::run(&target()?, options)),
         Command::Logs { learner, follow } => block_on(learners::logs(&target()?, &learner, follow)),
         Command::Doctor { device, json } => block_on(doctor::run(&target()?, device, json)),
-        Command::Stop { json } => block_on(daemon::stop(&target()?, json)),
+        Command::Stop { force, json } => block_on(daemon::stop(&target()?, force, json)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "gpud", &mut script);

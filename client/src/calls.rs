@@ -6,7 +6,7 @@ use gpud_wire::paths;
 use crate::Client;
 
 fn learner(id_or_name: &str) -> pb::LearnerRequest {
-    pb::LearnerRequest { learner: id_or_name.into(), reason: None }
+    pb::LearnerRequest { learner: id_or_name.into(), ..Default::default() }
 }
 
 impl Client {
@@ -25,7 +25,13 @@ impl Client {
 
     /// Ends a session, and returns its learners with their receipts.
     pub async fn close_session(&self, session: &str) -> Result<Vec<pb::Learner>, Fault> {
-        let request = pb::CloseSessionRequest { session: session.into() };
+        let request = pb::CloseSessionRequest { session: session.into(), finish: false };
+        Ok(self.grpc.clone().close_session(request).await?.into_inner().learners)
+    }
+
+    /// The same, once each learner has finished its work.
+    pub async fn finish_session(&self, session: &str) -> Result<Vec<pb::Learner>, Fault> {
+        let request = pb::CloseSessionRequest { session: session.into(), finish: true };
         Ok(self.grpc.clone().close_session(request).await?.into_inner().learners)
     }
 
@@ -35,6 +41,11 @@ impl Client {
         request: pb::CreateLearnerRequest,
     ) -> Result<pb::Learner, Fault> {
         self.admitted(self.grpc.clone().start_learner(request).await?.into_inner()).await
+    }
+
+    /// Says that a `provisional` learner has been built.
+    pub async fn confirm_learner(&self, id: &str) -> Result<pb::Learner, Fault> {
+        Ok(self.grpc.clone().confirm_learner(learner(id)).await?.into_inner())
     }
 
     /// One learner, with its present memory use.
@@ -85,6 +96,12 @@ impl Client {
         reason: Option<String>,
     ) -> Result<pb::Learner, Fault> {
         let request = pb::LearnerRequest { reason, ..learner(id_or_name) };
+        Ok(self.grpc.clone().destroy_learner(request).await?.into_inner())
+    }
+
+    /// Ends a learner once its worker has finished its work, as Python does at its exit.
+    pub async fn finish_learner(&self, id_or_name: &str) -> Result<pb::Learner, Fault> {
+        let request = pb::LearnerRequest { finish: true, ..learner(id_or_name) };
         Ok(self.grpc.clone().destroy_learner(request).await?.into_inner())
     }
 
@@ -144,8 +161,13 @@ impl Client {
         Ok(self.grpc.clone().get_usage(period).await?.into_inner())
     }
 
-    /// Destroys every learner, and makes the daemon exit.
+    /// Destroys every learner, and makes the daemon exit. It is refused while a learner is kept.
     pub async fn stop(&self) -> Result<Vec<pb::Learner>, Fault> {
-        Ok(self.grpc.clone().stop(pb::StopRequest {}).await?.into_inner().learners)
+        self.stop_with(pb::StopRequest::default()).await
+    }
+
+    /// The same, with options such as `force`.
+    pub async fn stop_with(&self, request: pb::StopRequest) -> Result<Vec<pb::Learner>, Fault> {
+        Ok(self.grpc.clone().stop(request).await?.into_inner().learners)
     }
 }

@@ -22,7 +22,8 @@ impl Client {
         self.tied(label, pb::Tie::Caller, None).await
     }
 
-    /// A new session that ends once it has gone unused for `lease`.
+    /// A new session that ends once it has gone unused for `lease`. If it has learners, they are
+    /// parked instead.
     pub async fn detached_session(&self, label: &str, lease: Duration) -> Result<Session> {
         self.tied(label, pb::Tie::Detached, Some(lease.as_secs_f64())).await
     }

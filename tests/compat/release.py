@@ -76,6 +76,8 @@ class Installation:
                 client.communicate()
         if self._daemon.poll() is not None:
             self.start_daemon()
+        # The last release has no `stop --force`.
+        self.cli("destroy", "--all")
         self.cli("stop")
         self._daemon.wait(PATIENCE)
 

@@ -134,7 +134,7 @@ def socket(all_gpus):
     with tempfile.TemporaryDirectory(prefix="gpud-") as folder:
         yield f"{folder}/s"
         if os.path.exists(f"{folder}/s"):
-            command = [sys.executable, "-m", "gpud", "stop", "--socket", f"{folder}/s"]
+            command = [sys.executable, "-m", "gpud", "stop", "--force", "--socket", f"{folder}/s"]
             subprocess.run(command, check=True, capture_output=True)
 
 

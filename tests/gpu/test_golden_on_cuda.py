@@ -31,7 +31,7 @@ def golden_trainer(client, socket, monkeypatch):
         stored.replace_snapshots(own, {"trainer": stored.read_snapshot("trainer-cuda")})
         yield "trainer"
     finally:
-        cli("stop")
+        cli("stop", "--force")
 
 
 @pytest.mark.skipif(

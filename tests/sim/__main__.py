@@ -42,7 +42,9 @@ def main():
         if used := subprocess.run(query, env=env, capture_output=True, text=True).stdout.split():
             print(f"MiB in use on each simulated GPU: {', '.join(used)}", file=sys.stderr)
         if os.path.exists(env["GPUD_SOCKET"]):
-            subprocess.run([sys.executable, "-m", "gpud", "stop"], env=env, capture_output=True)
+            subprocess.run(
+                [sys.executable, "-m", "gpud", "stop", "--force"], env=env, capture_output=True
+            )
     return code if code >= 0 else 128 - code
 
 

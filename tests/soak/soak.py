@@ -107,7 +107,7 @@ def check_nothing_is_left(site, at_start):
     settles("descriptors gained", lambda: dict(descriptors(site) - at_start), {})
     if root := site.status()["daemon"]["cgroup"]:
         settles("cgroups", lambda: [each for each in Path(root).iterdir() if each.is_dir()], [])
-    site.cli("stop")
+    site.cli("stop", "--force")
     settles("processes after the stop", site.processes, [])
     assert not (root and os.path.exists(root)), f"{root} is left"
 

@@ -87,7 +87,7 @@ def on_demand(folder, monkeypatch, no_torch):
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(folder))
     socket = folder / "gpud-supervisor" / "gpud.sock"
     yield socket
-    cli("stop", "--socket", socket)
+    cli("stop", "--force", "--socket", socket)
 
 
 @pytest.fixture

@@ -144,6 +144,6 @@ class Daemon:
         if self.process.poll() is not None:
             self.start()
         before = self.descendants()
-        cli("stop", "--socket", self.socket, check=False)
+        cli("stop", "--force", "--socket", self.socket, check=False)
         assert self.process.wait(PATIENCE) == 0
         assert [each for each in before if each.is_running()] == []

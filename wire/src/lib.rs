@@ -8,7 +8,8 @@ pub mod mps;
 pub mod paths;
 mod process;
 pub mod scheduler;
+pub mod shared_memory;
 
 pub use channel::{AsyncChannel, Channel, Received};
 pub use credentials::{Credentials, RUN_AS};
-pub use process::{Identity, Process, children, descendants, own_environment, parent};
+pub use process::{Identity, Process, children, cpu_ticks, descendants, own_environment, parent};

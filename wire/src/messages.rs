@@ -32,6 +32,12 @@ pub enum ToKeeper {
         /// For a learner that has GPUs: whom to tell before its processes are killed.
         #[serde(default)]
         mps: Option<Mps>,
+        /// The list of its named shared memory, which ends with its owner.
+        #[serde(default)]
+        shared_memory: Option<String>,
+        /// For a command, whose output filters may finish after it has exited.
+        #[serde(default)]
+        command: Option<CommandFacts>,
     },
     /// Send the output so far, and all later output, to the socket in this message.
     Listen,
@@ -42,6 +48,13 @@ pub enum ToKeeper {
     },
     /// Kill the tree.
     Kill,
+}
+
+/// What a keeper must know of a command.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CommandFacts {
+    /// The device and inode of its standard input, if it was lent one.
+    pub input: Option<(u64, u64)>,
 }
 
 /// From a keeper to the daemon, in this order.
@@ -150,13 +163,16 @@ pub enum ToWorker {
         /// The daemon's socket, from which it fetches handles.
         #[serde(default)]
         daemon: String,
+        /// Where it lists the named shared memory that it makes.
+        #[serde(default)]
+        shared_memory: String,
     },
     /// To a Python worker: serve calls on the socket in this message.
     Connect,
     /// To a Python worker: do this job. Descriptors: the job's own channel, on which the worker
     /// sends [`FromJob`] and whose closing cancels the job, and then the memfd of each handle.
     Job {
-        /// "build", "train", "evaluate", "predict", "export", "memory", "park" or "restore".
+        /// "build", "train", "evaluate", "predict", "export", "memory", "finish", "park" or "restore".
         kind: String,
         /// The request of that call, or the `Model` to build.
         request: serde_json::Value,

@@ -144,6 +144,12 @@ pub fn parent(pid: u32) -> Option<u32> {
     stat(pid).map(|stat| stat.ppid as u32)
 }
 
+/// The processor time that a process and its reaped children have used. `None` once it has exited.
+pub fn cpu_ticks(pid: u32) -> Option<u64> {
+    let stat = stat(pid).filter(|stat| stat.state != 'Z' || stat.num_threads > 1)?;
+    Some((stat.utime + stat.stime).saturating_add_signed(stat.cutime + stat.cstime))
+}
+
 /// A process's children, zombies included. One that is being forked may be missed.
 pub fn children(pid: u32) -> Vec<u32> {
     let own = std::process::id();

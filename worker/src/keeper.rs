@@ -1,23 +1,25 @@
 //! `gpud keeper`: the small resident parent of one worker.
 //!
 //! It is the subreaper of the worker's tree, so nothing in the tree can leave it. It ends the tree
-//! when the worker dies, the daemon says so, or the owner exits. It does not end the tree when the
-//! daemon dies: training goes on, and the next daemon takes over the same channel.
+//! when the worker dies, the daemon says so, or the owner exits. A command's output filters may
+//! finish first. It does not end the tree when the daemon dies: training goes on, and the next
+//! daemon takes over the same channel.
 
 use std::io;
 use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use gpud_wire::messages::{FromKeeper, ToKeeper, Why};
+use gpud_wire::messages::{CommandFacts, FromKeeper, ToKeeper, Why};
 use gpud_wire::mps::Mps;
-use gpud_wire::{Channel, Process};
+use gpud_wire::{Channel, Process, paths, shared_memory};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, waitid, waitpid};
 
+use crate::filters::{self, Filters};
 use crate::output::{Output, is_readable};
 use crate::sweep::sweep;
 
@@ -27,6 +29,8 @@ struct Keeper {
     assigned: bool,
     owner: Option<Process>,
     mps: Option<Mps>,
+    shared_memory: Option<String>,
+    command: Option<CommandFacts>,
     signals: SignalFd,
     output: Output,
 }
@@ -51,17 +55,24 @@ pub fn run(worker: Option<u32>) -> io::Result<()> {
         assigned: false,
         owner: None,
         mps: None,
+        shared_memory: None,
+        command: None,
         signals,
         output,
     };
     keeper.tell(&FromKeeper::Hello { keeper: std::process::id(), worker });
 
     let why = keeper.watch();
+    let why = keeper.wait_for_filters(why);
     let stderr_tail = keeper.output.stderr_tail();
     // Before `Ending` is sent, since the daemon then kills the tree too.
     keeper.mps.iter().for_each(crate::mps::terminate_clients);
     keeper.tell(&FromKeeper::Ending { why, stderr_tail });
     let processes = sweep(worker, &keeper.signals);
+    // Otherwise the daemon does this, since only it knows an end from a parking.
+    if let Some(list) = keeper.shared_memory.as_ref().filter(|_| why == Why::OwnerGone) {
+        shared_memory::remove(list, paths::own_uid());
+    }
     keeper.tell(&FromKeeper::Swept { processes });
     // Wait for a crash's last output to be read, but do not hold up a destroy for it.
     let crashed = matches!(why, Why::Exited(_) | Why::Killed(_));
@@ -98,31 +109,51 @@ impl Keeper {
             if let Some(why) = why {
                 return why;
             }
-            self.wait();
+            self.wait(None);
             // Orders come first: a destroy also kills the worker, which is then not a crash.
-            why = self.hear_daemon().or_else(|| self.hear_signals()).or_else(|| {
-                self.owner.as_ref().is_some_and(Process::has_exited).then_some(Why::OwnerGone)
-            });
+            why = self.hear_daemon().or_else(|| self.hear_signals()).or_else(|| self.hear_owner());
             self.output.step();
         }
     }
 
-    fn wait(&self) {
+    /// Lets a command's filters finish once it has ended by itself, unless the tree must end sooner.
+    fn wait_for_filters(&mut self, why: Why) -> Why {
+        let is_own_end = |why| matches!(why, Why::Exited(_) | Why::Killed(_));
+        let Some(command) = self.command.filter(|_| is_own_end(why)) else { return why };
+        let mut filters = Filters::new(command.input);
+        while filters.are_working(|| self.mps.take().iter().for_each(crate::mps::terminate_clients))
+        {
+            self.wait(Some(filters::POLL));
+            self.output.step();
+            let signalled = self.hear_signals().filter(|heard| !is_own_end(*heard));
+            if let Some(why) = self.hear_daemon().or(signalled).or(self.hear_owner()) {
+                return why;
+            }
+        }
+        why
+    }
+
+    fn hear_owner(&self) -> Option<Why> {
+        self.owner.as_ref().is_some_and(Process::has_exited).then_some(Why::OwnerGone)
+    }
+
+    fn wait(&self, most: Option<Duration>) {
         let owner = self.owner.as_ref().map(Process::pidfd);
         let own =
             [Some(self.signals.as_fd()), self.daemon.as_ref().map(AsFd::as_fd), owner.flatten()];
         let own = own.into_iter().flatten().map(|fd| (fd, PollFlags::IN));
         let all = own.chain(self.output.interests());
         let mut fds: Vec<_> = all.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
-        let timeout =
-            Timespec::try_from(Process::POLL).ok().filter(|_| matches!(owner, Some(None)));
+        let most = most.or(matches!(owner, Some(None)).then_some(Process::POLL));
+        let timeout = most.and_then(|most| Timespec::try_from(most).ok());
         let _ = poll(&mut fds, timeout.as_ref());
     }
 
     fn hear_daemon(&mut self) -> Option<Why> {
         while let Some(daemon) = self.daemon.as_ref().filter(|daemon| is_readable(daemon.as_fd())) {
             match daemon.recv() {
-                Ok(Some((ToKeeper::Assign { owner, mps }, fds))) => {
+                Ok(Some((ToKeeper::Assign { owner, mps, shared_memory, command }, fds))) => {
+                    (self.shared_memory, self.command) = (shared_memory, command);
                     (self.assigned, self.mps) = (true, mps);
                     self.owner = owner.map(Process::reopen);
                     match fds.try_into() {

@@ -2,6 +2,7 @@
 //!
 //! None of them starts a runtime or a thread.
 
+mod filters;
 mod history;
 pub mod keeper;
 pub mod launch;

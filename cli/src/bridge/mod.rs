@@ -9,7 +9,6 @@ mod requests;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use gpud_client::{Client, Code, Fault, PROTOCOL, Target};
@@ -38,7 +37,7 @@ struct Bridge {
     target: Result<Target, Fault>,
     label: String,
     link: Mutex<Link>,
-    /// Read-locked by each destroy that Python does not wait for. A create or a resume waits for
+    /// Read-locked by each end that Python does not wait for. A create or a resume waits for
     /// those first, so that it finds their memory free.
     pending_destroys: Arc<RwLock<()>>,
 }
@@ -128,6 +127,7 @@ impl Bridge {
             Request::Create { .. }
                 | Request::Attach { .. }
                 | Request::Wait { .. }
+                | Request::Finish { .. }
                 | Request::Park { .. }
                 | Request::Resume { .. }
         );
@@ -161,10 +161,8 @@ impl Bridge {
         loop {
             let (began, before) =
                 (std::time::Instant::now(), self.link.lock().await.client.clone());
-            let has_waited = Arc::new(AtomicBool::new(false));
-            let (waited, reply) = (has_waited.clone(), reply.clone());
+            let reply = reply.clone();
             let on_wait = move |line: String| {
-                waited.store(true, Ordering::Relaxed);
                 reply.iter().for_each(|reply| drop(reply.try_send(&json!({"Waiting": line}), &[])));
             };
             let mut answer = self.forward(request.clone(), fd.as_ref(), on_wait).await;
@@ -178,13 +176,8 @@ impl Bridge {
             if !answer.as_ref().is_err_and(|fault| fault.code() == Code::Unavailable) {
                 return answer;
             }
-            let can_repeat = match request {
-                // A create that was still queued has vanished with the daemon, so it is safe to
-                // repeat.
-                Request::Create { .. } => has_waited.load(Ordering::Relaxed),
-                Request::Store { .. } => false,
-                _ => true,
-            };
+            // A create has a request id, by which the daemon knows it again.
+            let can_repeat = !matches!(request, Request::Store { .. });
             repeats += 1;
             let is_frozen = began.elapsed() > Duration::from_secs(10)
                 && before.is_some_and(|used| used.is_connected());

@@ -1,13 +1,18 @@
 //! Defines the requests that Python sends to the bridge, and answers each by calling the daemon.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use gpud_client::{Client, Code, Fault, units, v1 as pb};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::sleep;
 
 use super::Bridge;
 use crate::context::admission::connect_if_needed;
+
+/// How long a learner that is finishing holds up a user who has not asked to wait for it.
+const BRIEF_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
@@ -42,6 +47,15 @@ pub enum Request {
     },
     Destroy {
         id: String,
+    },
+    Confirm {
+        id: String,
+    },
+    /// Ends a learner once it has finished its work. If `is_brief`, this waits only a little.
+    Finish {
+        id: String,
+        #[serde(default)]
+        is_brief: bool,
     },
     Store {
         label: String,
@@ -153,6 +167,18 @@ impl Bridge {
             Request::Destroy { id } => {
                 Ok(value(self.client(false).await?.destroy_learner(&id).await?))
             }
+            Request::Confirm { id } => match self.client(false).await?.confirm_learner(&id).await {
+                // An older system daemon has replaced the namesake already.
+                Err(fault) if fault.code() == Code::Unimplemented => Ok(value(())),
+                confirmed => confirmed.map(|_| value(())),
+            },
+            Request::Finish { id, is_brief } => {
+                let client = self.client(false).await?;
+                tokio::select! {
+                    ended = client.finish_learner(&id) => Ok(value(ended?)),
+                    () = sleep(BRIEF_WAIT), if is_brief => Ok(value(client.learner(&id).await?)),
+                }
+            }
             Request::Store { label } => {
                 let memfd = fd.ok_or_else(|| Fault::invalid("the memfd is missing", ""))?;
                 let (client, session) = self.session().await?;
@@ -169,7 +195,7 @@ impl Bridge {
                 let Some(session) = self.link.lock().await.session.clone() else {
                     return Ok(value(()));
                 };
-                Ok(value(self.client(false).await?.close_session(&session).await?))
+                Ok(value(self.client(false).await?.finish_session(&session).await?))
             }
         }
     }

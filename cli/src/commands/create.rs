@@ -61,7 +61,7 @@ pub struct Options {
     device: Option<String>,
     #[command(flatten)]
     admission: crate::context::admission::Flags,
-    /// Destroy the learner that has this name first
+    /// Replace the learner that has this name, once the new one is built
     #[arg(long)]
     replace: bool,
     /// Print JSON
@@ -117,7 +117,7 @@ pub async fn run(scratch: &Scratch, options: Options) -> Result<ExitCode, Fault>
     };
     let learner = scratch.session.create_with(request).await.map_err(|error| match error {
         Error::AlreadyExists(mut fault) => {
-            fault.hint = "pass --replace to destroy it first, or choose another name".into();
+            fault.hint = "pass --replace to replace it, or choose another name".into();
             fault
         }
         other => other.into(),

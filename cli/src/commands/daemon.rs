@@ -40,13 +40,13 @@ pub async fn events(target: &Target, json: bool) -> Result<ExitCode, Fault> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub async fn stop(target: &Target, json: bool) -> Result<ExitCode, Fault> {
+pub async fn stop(target: &Target, force: bool, json: bool) -> Result<ExitCode, Fault> {
     let Some(client) = connect_if_needed(target).await? else {
         say(if json { "[]" } else { "no daemon is running" });
         return Ok(ExitCode::SUCCESS);
     };
     let daemon = Process::open(client.daemon().pid);
-    let ended = client.stop().await?;
+    let ended = client.stop_with(pb::StopRequest { force }).await?;
     drop(client);
     ended.iter().filter(|_| !json).map(render::ended).for_each(say);
     if let Ok(daemon) = daemon {

@@ -10,6 +10,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::stream::{self, Stream, StreamExt};
 use gpud_client::{Client, Code, Fault, Reason, Target, v1 as pb};
@@ -37,6 +38,7 @@ const FOR_THE_COMMAND: [Signal; 3] = [Signal::SIGTERM, Signal::SIGUSR1, Signal::
 const FINAL: [Signal; 4] = [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP, Signal::SIGTERM];
 /// Keeps a script that sets `CUDA_VISIBLE_DEVICES` on the GPUs that it was given.
 const GUARD: &str = include_str!("../../../python/gpud/_startup/sitecustomize.py");
+const QUIET_WAIT: Duration = Duration::from_secs(5);
 /// What a shell returns for a command that it cannot find.
 const NOT_FOUND: u8 = 127;
 
@@ -104,12 +106,30 @@ pub async fn run(target: &Target, options: Options) -> Result<ExitCode, Fault> {
     };
     let process = learner.info().pid.and_then(|pid| Process::open(pid).ok());
     let mut ended = std::pin::pin!(wait(target, client, learner.id()));
+    let mut filtering = std::pin::pin!(tell_of_filters(process.as_ref()));
     loop {
         tokio::select! {
             ended = &mut ended => return Ok(report_end(&ended?)),
-            Some(signal) = signals.next() => process.iter().for_each(|process| pass_on(signal, process)),
+            () = &mut filtering => {}
+            Some(signal) = signals.next() => match process.as_ref().filter(|p| !p.has_exited()) {
+                Some(process) => pass_on(signal, process),
+                // Only its output filters are left, and they end with this process.
+                None if FINAL.contains(&signal) => return Ok(die_of(signal as i32)),
+                None => {}
+            },
         }
     }
+}
+
+/// Says why this process stays after its command has exited. It never returns.
+async fn tell_of_filters(command: Option<&Process>) {
+    if let Some(command) = command {
+        command.exited().await;
+        tokio::time::sleep(QUIET_WAIT).await;
+        let line = "the command has exited; waiting for what it left running, which Ctrl-C ends";
+        admission::note(line.into());
+    }
+    std::future::pending().await
 }
 
 /// This process's environment, in which any Python starts by importing [`GUARD`].
@@ -144,7 +164,6 @@ fn signals() -> io::Result<impl Stream<Item = Signal> + Unpin> {
 fn pass_on(signal: Signal, process: &Process) {
     let pid = Pid::from_raw(process.pid() as i32);
     let _ = match signal {
-        _ if process.has_exited() => Ok(()),
         // The kernel discards SIGTSTP for a group that has no parent in its session.
         Signal::SIGTSTP => signal::killpg(pid, Signal::SIGSTOP).and(signal::raise(Signal::SIGSTOP)),
         _ if FOR_THE_GROUP.contains(&signal) => signal::killpg(pid, signal),

@@ -1,8 +1,8 @@
-//! Closes descriptors without blocking the main thread, and checks the seals of a memfd.
+//! Closes descriptors without blocking the main thread, and asks what a client's descriptor is.
 
 use std::os::fd::OwnedFd;
 
-use rustix::fs::SealFlags;
+use rustix::fs::{AtFlags, SealFlags, StatxFlags};
 
 /// Closes a descriptor off the main thread: the last close of 1 GiB takes about 160 ms.
 pub fn close_in_background(holder: impl Send + 'static) {
@@ -27,4 +27,12 @@ impl Drop for UntrustedFds {
 pub fn is_immutable(memfd: &OwnedFd) -> bool {
     let needed = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK;
     rustix::fs::fcntl_get_seals(memfd).is_ok_and(|seals| seals.contains(needed))
+}
+
+/// The device and inode of a pipe. No file system is asked, since a client's may hang.
+pub fn pipe_identity(fd: &OwnedFd) -> Option<(u64, u64)> {
+    rustix::pipe::fcntl_getpipe_size(fd).ok()?;
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    let found = rustix::fs::statx(fd, "", flags, StatxFlags::INO).ok()?;
+    Some((rustix::fs::makedev(found.stx_dev_major, found.stx_dev_minor), found.stx_ino))
 }

@@ -4,7 +4,7 @@ mod fds;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use fds::{UntrustedFds, close_in_background, is_immutable};
+pub use fds::{UntrustedFds, close_in_background, is_immutable, pipe_identity};
 
 /// Locks a mutex. None is held across an await or across code that can panic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

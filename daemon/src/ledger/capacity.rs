@@ -273,10 +273,10 @@ impl Ledger {
 
     /// Refuses a learner that would be one too many. Those that it replaces do not count.
     pub(super) fn check_count(&self, new: &Learner) -> Result<(), Fault> {
-        let (uid, replaced) = (new.info.uid, self.namesakes(new));
+        let (uid, replaced) = (new.info.uid, self.namesakes(new).collect::<Vec<_>>());
         let stays = |learner: &&Learner| {
             !matches!(learner.state, super::State::Draining(_))
-                && !replaced.contains(&learner.info.id)
+                && !replaced.iter().any(|old| old.info.id == learner.info.id)
         };
         let quota = self.policy.quota_of(uid).learners.map_or(MOST_LEARNERS, |n| n as usize);
         let most = quota.min(MOST_LEARNERS);

@@ -56,12 +56,16 @@ pub enum Event {
     },
     OpenSession(pb::Session),
     EndSession(String),
+    /// This detached session's lease has run out.
+    Expire(String),
     StoreHandle(pb::Handle),
     ReleaseHandle(String),
     Create {
         learner: pb::Learner,
         terms: Terms,
     },
+    /// This learner has been built, so those that it replaces can end.
+    Confirm(String),
     /// A learner of an earlier daemon's, with a worker, a snapshot, or both.
     Adopt {
         learner: pb::Learner,
@@ -107,6 +111,16 @@ pub enum Event {
         id: String,
         end: pb::End,
     },
+    /// Ends a learner once its worker has finished its work.
+    Finish {
+        id: String,
+        end: pb::End,
+    },
+    /// What a learner holds on `cpu` as it begins to finish.
+    BeforeFinishing {
+        id: String,
+        host_bytes: Option<u64>,
+    },
     /// Destroys a learner. If it is already ending, the earlier cause is kept.
     End {
         id: String,
@@ -132,6 +146,8 @@ pub enum Effect {
     /// Ask its worker for a snapshot, and answer with `Saved` or `NotSaved`. With a time, that is
     /// only if it has been idle for so long.
     Save(String, Option<Duration>),
+    /// Have its worker finish its work, and answer with `End` and this cause.
+    Finish(String, pb::End),
     /// Kill this learner's tree, and answer with `Reclaimed`.
     Reclaim(String),
     /// Tell those who wait for this learner why it stays parked.

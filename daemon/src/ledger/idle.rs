@@ -85,6 +85,17 @@ impl Ledger {
         }
     }
 
+    /// Parks a learner on the idle timer's conditions: not if it is in a call, or would lose anything.
+    pub(super) fn park_if_idle(&mut self, id: &str, message: &str) {
+        if self.live.get(id).is_some_and(|learner| {
+            learner.terms.can_park && matches!(learner.state, State::Ready | State::Busy)
+        }) {
+            let (time, message) = (self.measured.time, message.into());
+            self.enter(id, State::Saving(pb::Parking { time, message, ..Default::default() }));
+            self.effects.push(Effect::Save(id.into(), Some(Duration::ZERO)));
+        }
+    }
+
     fn park_for_idleness(&mut self, id: &str, timeout: Duration, why: &str) {
         // It is not tried again before a new measurement says that it is still idle.
         let idle = self.measured.idle.remove(id).unwrap_or(timeout);

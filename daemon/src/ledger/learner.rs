@@ -54,6 +54,29 @@ pub struct Terms {
     pub can_park: bool,
     /// Its owner's name, which those who wait for its memory are shown.
     pub user: String,
+    /// Set until it has been built. Until then it replaces no learner.
+    #[serde(default)]
+    pub builder: Option<Builder>,
+    /// The client's name for the request that made it.
+    #[serde(default)]
+    pub request_id: Option<String>,
+}
+
+/// Who is building a learner. It ends if they go before they have done so.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Builder {
+    /// This daemon, within the call that creates it.
+    Daemon,
+    /// The client that has this session.
+    Session(String),
+}
+
+/// A learner that is finishing its work before it ends.
+#[derive(Clone, Debug, Default)]
+pub struct Finishing {
+    /// What it held on `cpu` before its finalisers gave some of that back.
+    pub host_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -84,6 +107,8 @@ pub struct Learner {
     pub arrival: u64,
     /// Whether a snapshot is what it would start from.
     pub has_snapshot: bool,
+    /// It stays in its state meanwhile, so that its limits still hold.
+    pub finishing: Option<Finishing>,
     pub state: State,
 }
 

@@ -4,11 +4,13 @@
 //! applies, such as the start of a learner that is being destroyed, changes nothing.
 
 mod capacity;
+mod endings;
 mod events;
 mod excess;
 mod idle;
 mod learner;
 mod queue;
+mod replacement;
 #[cfg(test)]
 mod tests;
 mod transitions;
@@ -21,8 +23,8 @@ use gpud_proto::v1::{self as pb, Cause, EventKind};
 use gpud_proto::{Code, Fault, Reason};
 
 pub use events::{Effect, Event, Measurement, Space};
+pub use learner::{Builder, Terms, Want};
 use learner::{Learner, State};
-pub use learner::{Terms, Want};
 
 use crate::config::policy::Policy;
 
@@ -74,6 +76,7 @@ impl Ledger {
             Event::EndSession(id) => {
                 self.end_session(&id, Cause::SessionEnded, "its session ended")
             }
+            Event::Expire(id) => self.expire(&id),
             Event::StoreHandle(handle) => {
                 self.check_session(&handle.session, handle.uid)?;
                 self.check_handle(handle.uid, handle.nbytes)?;
@@ -82,6 +85,7 @@ impl Ledger {
             }
             Event::ReleaseHandle(id) => self.release(&id),
             Event::Create { learner, terms } => self.create(learner, terms)?,
+            Event::Confirm(id) => self.confirm(&id),
             Event::Adopt { learner, terms, has_worker, has_snapshot } => {
                 self.adopt(learner, terms, has_worker, has_snapshot)?
             }
@@ -116,6 +120,11 @@ impl Ledger {
             Event::Resume(id) => self.resume(&id)?,
             Event::Withdraw(id) => self.withdraw(&id),
             Event::Failed { id, end } => self.fail(&id, end),
+            Event::Finish { id, end } => self.finish(&id, end),
+            Event::BeforeFinishing { id, host_bytes } => {
+                let learner = self.live.get_mut(&id).and_then(|each| each.finishing.as_mut());
+                learner.into_iter().for_each(|finishing| finishing.host_bytes = host_bytes);
+            }
             Event::End { id, end } => self.end(&id, end),
             Event::Reclaimed { id, receipt } => self.reclaimed(&id, receipt),
             Event::Recovered { id } => {
@@ -179,16 +188,36 @@ impl Ledger {
         learners.into_iter().map(Learner::view).collect()
     }
 
+    /// The learner that this user's request has made, unless it is ending.
+    pub fn made_by(&self, request_id: &str, uid: u32) -> Option<pb::Learner> {
+        let mut own = self.of_user(uid).filter(|each| !matches!(each.state, State::Draining(_)));
+        own.find(|each| each.terms.request_id.as_deref() == Some(request_id)).map(Learner::view)
+    }
+
     /// The learner with this id, or the only live one with this name. The user's own come first.
     pub fn find(&self, wanted: &str, uid: u32) -> Result<pb::Learner, Fault> {
         let ended = || self.ended.values().flatten().find(|learner| learner.id == wanted).cloned();
-        if let Some(learner) = self.live.get(wanted).map(Learner::view).or_else(ended) {
+        if let Some(learner) = self
+            .live
+            .get(wanted)
+            .map(Learner::view)
+            .or_else(ended)
+            .or_else(|| self.made_by(wanted, uid))
+        {
             return Ok(learner);
         }
         let mut named = self.learners();
         named.retain(|learner| learner.name.as_deref() == Some(wanted));
         if named.iter().any(|learner| learner.uid == uid) {
             named.retain(|learner| learner.uid == uid);
+        }
+        // During a replacement, the name is that of the one that is neither being built nor going.
+        let is_settled = |learner: &pb::Learner| {
+            let Learner { terms, finishing, .. } = &self.live[&learner.id];
+            terms.builder.is_none() && finishing.is_none() && learner.end.is_none()
+        };
+        if named.iter().any(is_settled) {
+            named.retain(is_settled);
         }
         if named.len() > 1 {
             let ids: Vec<_> = named.iter().map(|learner| learner.id.as_str()).collect();
@@ -244,14 +273,21 @@ impl Ledger {
 
     fn end_session(&mut self, id: &str, cause: Cause, message: &str) {
         let Some(session) = self.sessions.remove(id) else { return };
-        for learner in self.learners().iter().filter(|learner| learner.session == id) {
-            self.end(&learner.id, pb::End::new(cause, message));
+        let builder = Some(Builder::Session(id.into()));
+        for learner in self.learners() {
+            if learner.session == id || self.live[&learner.id].terms.builder == builder {
+                self.end(&learner.id, pb::End::new(cause, message));
+            }
         }
-        let owned = self.handles.values().filter(|handle| handle.session == id);
+        self.release_all(id);
+        self.announce(EventKind::SessionEnded, |event| event.session = Some(session));
+    }
+
+    fn release_all(&mut self, session: &str) {
+        let owned = self.handles.values().filter(|handle| handle.session == session);
         for handle in owned.map(|handle| handle.id.clone()).collect::<Vec<_>>() {
             self.release(&handle);
         }
-        self.announce(EventKind::SessionEnded, |event| event.session = Some(session));
     }
 
     fn release(&mut self, id: &str) {

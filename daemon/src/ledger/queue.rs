@@ -90,6 +90,10 @@ impl Ledger {
                     continue;
                 }
             };
+            if let Some(message) = self.blocked_by_namesake(learner, &obstacle) {
+                self.turn_away(&id, message);
+                continue;
+            }
             let reason = self.explain(learner, &obstacle, &mut pass);
             if let Some(reason) = reason.as_ref().filter(|_| is_late) {
                 let patience = learner.terms.patience.or(self.policy.queue_timeout);
@@ -131,7 +135,7 @@ impl Ledger {
 
     fn place(&self, learner: &Learner, pass: &mut Pass) -> Result<Vec<pb::Assignment>, Obstacle> {
         let (terms, uid) = (&learner.terms, learner.info.uid);
-        if !self.namesakes(learner).is_empty() {
+        if self.namesakes(learner).any(Learner::is_leaving) {
             return Err(Obstacle::Namesake);
         }
         if let Some(reason) = &self.drain_reason {

@@ -4,7 +4,7 @@ use gpud_proto::Fault;
 use gpud_proto::v1::{self as pb, Cause, EventKind};
 
 use super::capacity::not_admitted;
-use super::learner::{Learner, State};
+use super::learner::{Builder, Learner, State};
 use super::{ENDED_KEPT, Effect, Ledger, Terms};
 
 impl Ledger {
@@ -13,14 +13,10 @@ impl Ledger {
         self.check_admitting()?;
         self.check_count(&learner)?;
         self.check_request(&learner.terms, learner.info.uid)?;
-        let (id, by_uid) = (learner.info.id.clone(), Some(learner.info.uid));
-        let namesakes = self.namesakes(&learner);
+        let id = learner.info.id.clone();
         self.live.insert(id.clone(), learner);
         self.enqueue(&id);
-        for old in namesakes {
-            let end = pb::End::new(Cause::Replaced, "a new learner took its name");
-            self.end(&old, pb::End { by_uid, ..end });
-        }
+        self.make_way_for(&id);
         Ok(())
     }
 
@@ -39,6 +35,13 @@ impl Ledger {
             (true, false) => self.enter(&id, State::Ready),
             (false, _) => self.enter(&id, State::Parked),
         }
+        let has_gone = |builder: &Builder| match builder {
+            Builder::Daemon => true,
+            Builder::Session(session) => !self.sessions.contains_key(session),
+        };
+        if self.live[&id].terms.builder.as_ref().is_some_and(has_gone) {
+            self.end(&id, pb::End::new(Cause::Destroyed, "its creation was cut short"));
+        }
         Ok(())
     }
 
@@ -47,24 +50,20 @@ impl Ledger {
         self.arrivals += 1;
         info.exclusive = terms.exclusive;
         let state = State::Starting;
-        Ok(Learner { info, terms, arrival: self.arrivals, has_snapshot: false, state })
+        Ok(Learner {
+            info,
+            terms,
+            arrival: self.arrivals,
+            has_snapshot: false,
+            finishing: None,
+            state,
+        })
     }
 
     fn check_admitting(&self) -> Result<(), Fault> {
         let Some(reason) = &self.drain_reason else { return Ok(()) };
         let hint = "try again when the administrator has run `gpud drain --cancel`";
         Err(not_admitted(format!("admission is stopped: {reason}"), hint))
-    }
-
-    /// The live learners that this one replaces.
-    pub(super) fn namesakes(&self, new: &Learner) -> Vec<String> {
-        fn name(learner: &Learner) -> Option<&String> {
-            learner.info.name.as_ref().filter(|_| !learner.terms.shares_name)
-        }
-        let Some(taken) = name(new) else { return Vec::new() };
-        let older = self.live.values().filter(|old| old.arrival < new.arrival);
-        let same = older.filter(|old| old.info.session == new.info.session);
-        same.filter(|old| name(old) == Some(taken)).map(|old| old.info.id.clone()).collect()
     }
 
     pub(super) fn started(&mut self, id: &str, pid: u32, cold_reason: Option<String>) {
@@ -154,7 +153,11 @@ impl Ledger {
                     residual_bytes: Some(0),
                     ..Default::default()
                 };
-                self.enter(id, State::Ended(end, nothing));
+                // The memory of a replaced learner was freed by its parking.
+                let parking = self.live[id].info.parking.clone();
+                let parked = parking.filter(|_| end.cause() == Cause::Replaced);
+                let receipt = parked.and_then(|parking| parking.receipt).unwrap_or(nothing);
+                self.enter(id, State::Ended(end, receipt));
             }
             Some(State::Starting | State::Ready | State::Busy | State::Saving(_)) => {
                 self.enter(id, State::Draining(end));
@@ -165,8 +168,9 @@ impl Ledger {
         }
     }
 
-    pub(super) fn reclaimed(&mut self, id: &str, receipt: pb::Receipt) {
+    pub(super) fn reclaimed(&mut self, id: &str, mut receipt: pb::Receipt) {
         let Some(learner) = self.live.get_mut(id) else { return };
+        learner.finishing.iter().for_each(|finishing| finishing.add_to(&mut receipt));
         let next = match (&learner.state, &mut learner.info.parking) {
             (State::Draining(end), _) => State::Ended(end.clone(), receipt.clone()),
             (State::Vacating, Some(parking)) => {

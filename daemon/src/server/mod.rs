@@ -151,8 +151,8 @@ impl Server {
 
     /// Serves until it is stopped, idle or signalled.
     ///
-    /// SIGTERM leaves learners and handles for the next daemon, except in a job, where it is how the
-    /// scheduler cancels. The other ways out destroy them.
+    /// SIGTERM and SIGINT leave learners and handles for the next daemon, except in a job, where
+    /// they are how the scheduler cancels. The other ways out destroy them.
     pub async fn run(self) {
         let Self {
             options,
@@ -210,16 +210,21 @@ impl Server {
         }
         manager.ready("serving");
 
+        let signalled = async {
+            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        };
         let hand_over = tokio::select! {
             () = stopped.notified() => false,
             () = idle(load.clone(), idle_exit) => false,
             () = scheduler::ended() => false,
-            _ = interrupt.recv() => false,
-            _ = terminate.recv() => {
+            () = signalled => {
                 !in_job && supervisor.ask(|s| Ok(s.retire())).await.unwrap_or(true)
             }
         };
         tracing::info!(hand_over, "exiting");
+        if hand_over {
+            tracing::info!("learners and handles stay; `gpud stop --force` ends them");
+        }
         manager.stopping(match hand_over {
             true => "learners and handles are left for the next daemon",
             false => "no learner or handle is left",

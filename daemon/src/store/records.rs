@@ -63,6 +63,9 @@ pub struct Plan {
     pub terms: Terms,
     /// `None` for a command, which is never started again.
     pub program: Option<Program>,
+    /// Whether its snapshot holds finalisers.
+    #[serde(default)]
+    pub has_finalisers: bool,
 }
 
 pub const DRAIN_KEY: &str = "drain";

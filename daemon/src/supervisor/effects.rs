@@ -6,7 +6,7 @@ use gpud_proto::v1::{self as pb, EventKind, State};
 use gpud_proto::{CPU, Fault};
 
 use super::worker_task::WorkerTask;
-use super::{Load, Supervisor, Task};
+use super::{Load, Supervisor, Task, finishing};
 use crate::ledger::{Effect, Event};
 use crate::platform::scheduler;
 use crate::store::holder::HasFds;
@@ -40,7 +40,7 @@ impl Supervisor {
         Ok(())
     }
 
-    fn carry_out(&mut self, effect: Effect) {
+    pub(super) fn carry_out(&mut self, effect: Effect) {
         match effect {
             Effect::Launch(id) => self.launch(&id),
             Effect::Time(id, patience) => {
@@ -52,6 +52,7 @@ impl Supervisor {
                 self.slots.entry(id).and_modify(|slot| slot.timer = Some(timer));
             }
             Effect::Save(id, idle) => self.save(id, idle),
+            Effect::Finish(id, end) => self.finish(id, end),
             Effect::Reclaim(id) => {
                 self.slots.get(&id).iter().for_each(|slot| slot.halt.notify_one())
             }
@@ -98,7 +99,14 @@ impl Supervisor {
             .get(&learner.session)
             .and_then(|session_watch| session_watch.owner);
         let owner = owner.or(scheduler::anchor());
-        tokio::spawn(worker_task.begin(StartRequest { program, owner, gpus, snapshot }));
+        let shared_memory = gpud_wire::shared_memory::list_of(id);
+        tokio::spawn(worker_task.begin(StartRequest {
+            program,
+            owner,
+            shared_memory,
+            gpus,
+            snapshot,
+        }));
     }
 
     pub fn started(&mut self, id: String, worker: Arc<Worker>, cold_reason: Option<String>) {
@@ -127,7 +135,7 @@ impl Supervisor {
     pub(super) fn plan(&self, id: &str) -> Option<Box<Plan>> {
         let (terms, program) =
             (self.ledger.terms(id)?.clone(), self.slots.get(id)?.program.clone());
-        Some(Box::new(Plan { terms, program }))
+        Some(Box::new(Plan { terms, program, has_finalisers: self.slots[id].has_finalisers }))
     }
 
     pub(super) fn record(&self, key: &str, session: &str, record: &Record, kept: Arc<dyn HasFds>) {
@@ -159,12 +167,18 @@ impl Supervisor {
     fn changed(&mut self, learner: &pb::Learner) {
         let (id, state) = (&learner.id, learner.state());
         let Some(slot) = self.slots.get_mut(id) else { return };
-        slot.view.send_replace(learner.clone());
+        if state == State::Ended {
+            finishing::publish_end(slot.view.clone(), learner.clone());
+        } else {
+            slot.view.send_replace(learner.clone());
+        }
         slot.timer.take_if(|_| state != State::Queued);
         slot.attempt.take_if(|_| state != State::Parking);
         match state {
             State::Parked => {
-                slot.worker = None;
+                if let Some(worker) = slot.worker.take() {
+                    slot.has_finalisers = finishing::has_finalisers(&worker);
+                }
                 self.record_snapshot(id);
                 self.holder.forget(id);
             }

@@ -5,6 +5,7 @@
 
 mod adoption;
 mod effects;
+mod finishing;
 mod observe;
 mod parking;
 mod sessions;
@@ -51,6 +52,10 @@ struct LearnerSlot {
     worker: Option<Arc<Worker>>,
     /// Runs while it is queued.
     timer: Option<Task>,
+    /// Runs from its normal end until it has ended.
+    finishing: Option<Task>,
+    /// Whether its last snapshot holds finalisers, for which a normal end brings it back.
+    has_finalisers: bool,
     attempt: Option<parking::Attempt>,
     snapshot: Option<Arc<OwnedFd>>,
     /// How many callers are waiting for it to be resumed, and why the last attempt failed.
@@ -68,6 +73,8 @@ impl LearnerSlot {
             program,
             worker: None,
             timer: None,
+            finishing: None,
+            has_finalisers: false,
             attempt: None,
             snapshot: None,
             wakers: 0,
@@ -235,6 +242,19 @@ impl Supervisor {
         self.apply(Event::Create { learner, terms })
             .inspect_err(|_| drop(self.slots.remove(&id)))?;
         Ok(changes)
+    }
+
+    /// Records that a learner has been built, and follows the learners that it thereby replaces.
+    pub fn confirm(&mut self, id: &str) -> Result<Vec<watch::Receiver<pb::Learner>>, Fault> {
+        let replaced = self.ledger.namesake_ids(id);
+        let views = replaced.iter().filter_map(|old| Some(self.slots.get(old)?.view.subscribe()));
+        let views = views.collect();
+        let effects = self.ledger.apply(Event::Confirm(id.into()))?;
+        // First, so that no daemon finds the old one gone and the new one unconfirmed.
+        self.worker(id).into_iter().for_each(|worker| self.record_worker(id, worker));
+        self.record_snapshot(id);
+        effects.into_iter().for_each(|effect| self.carry_out(effect));
+        Ok(views)
     }
 
     /// Follows the learner with this id or name.

@@ -12,6 +12,9 @@ use crate::base::UntrustedFds;
 use crate::ledger::Event;
 use crate::store::records::Record;
 
+/// The least time between attempts to end a session that has outlived its lease for its learners.
+const AFTER_EXPIRY: Duration = Duration::from_secs(60);
+
 /// Watches the process or the lease of a session that can end by itself.
 pub struct SessionWatch {
     pub owner: Option<Identity>,
@@ -48,17 +51,20 @@ impl Supervisor {
         let lease = Duration::try_from_secs_f64(session.lease_seconds()).unwrap_or_default();
         self.holder.put(&id, owner, Record::Session { session, owner }.encode(), None);
         let (calls, mut count) = watch::channel(0);
-        let ended = Event::EndSession(id.clone());
+        let session = id.clone();
         let watcher = Task::spawn(async move {
-            match process {
-                Some(process) => process.exited().await,
-                None => {
-                    while count.wait_for(|calls| *calls == 0).await.is_ok()
-                        && timeout(lease, count.changed()).await.is_ok()
-                    {}
-                }
+            if let Some(process) = process {
+                process.exited().await;
+                return own_handle.send(Event::EndSession(session));
             }
-            own_handle.send(ended);
+            let mut wait = lease;
+            while count.wait_for(|calls| *calls == 0).await.is_ok() {
+                let is_used = timeout(wait, count.changed()).await.is_ok();
+                if !is_used {
+                    own_handle.send(Event::Expire(session.clone()));
+                }
+                wait = if is_used { lease } else { lease.max(AFTER_EXPIRY) };
+            }
         });
         self.session_watches
             .insert(id, SessionWatch { owner, calls, _watcher: watcher, lent: None });

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use gpud_proto::Fault;
 use gpud_proto::v1::{self as pb, Cause};
-use gpud_wire::messages::{FromWorker, ToKeeper, ToWorker};
+use gpud_wire::messages::{CommandFacts, FromWorker, ToKeeper, ToWorker};
 use gpud_wire::mps::Mps;
 use gpud_wire::{Channel, Identity};
 
@@ -16,7 +16,7 @@ use super::jobs::bad_reply;
 use super::tree::Tree;
 use super::worker::{Worker, activity_page};
 use super::{Context, Kind, MOST_WORKER_BYTES, Program, death, python_argv};
-use crate::base::lock;
+use crate::base::{lock, pipe_identity};
 use crate::devices::host;
 use crate::devices::meter::Meter;
 
@@ -26,6 +26,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(120);
 pub struct StartRequest {
     pub program: Program,
     pub owner: Option<Identity>,
+    /// The list of the learner's named shared memory.
+    pub shared_memory: String,
     pub gpus: Vec<String>,
     /// What a parked learner comes back from.
     pub snapshot: Option<Arc<OwnedFd>>,
@@ -157,7 +159,15 @@ async fn begin(
     let (keepers, workers) = Channel::pair()?;
     let fds = [stdout_reader.as_fd(), stderr_reader.as_fd(), keepers.as_fd()];
     let mps = (!request.gpus.is_empty()).then(|| Mps::of(&env));
-    tree.to_keeper.send(&ToKeeper::Assign { owner: request.owner, mps }, &fds).await?;
+    let shared_memory = request.shared_memory.clone();
+    let input = streams.as_ref().and_then(|lent| pipe_identity(lent.0.get(2)?));
+    let assign = ToKeeper::Assign {
+        owner: request.owner,
+        mps,
+        shared_memory: Some(shared_memory.clone()),
+        command: worker.activity.is_none().then_some(CommandFacts { input }),
+    };
+    tree.to_keeper.send(&assign, &fds).await?;
     if cold {
         let (argv, keep_channel) = match &kind {
             Kind::Python(python) => (python_argv(python, "cold_worker"), true),
@@ -173,7 +183,13 @@ async fn begin(
     }
     if let (Kind::Python(python), Some(page)) = (kind, &worker.activity) {
         let fds = [stdout.as_fd(), stderr.as_fd(), workers.as_fd(), page.as_fd()];
-        let start = ToWorker::Start { env, cwd, path: python.path, daemon: context.socket.clone() };
+        let start = ToWorker::Start {
+            env,
+            cwd,
+            path: python.path,
+            daemon: context.socket.clone(),
+            shared_memory,
+        };
         // If this fails the worker has gone, and it or its keeper says why below.
         let _ = tree.to_worker.send(&start, &fds).await;
     }

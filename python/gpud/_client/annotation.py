@@ -21,9 +21,23 @@ def annotate(error: BaseException, learner: dict[str, Any]) -> None:
         mine = ["cpu"] if is_about_the_host(cause) else [d["id"] for d in learner["devices"]]
         status = session.current().ask("status")
         parts += [_others(d, status, learner["id"]) for d in status["devices"] if d["id"] in mine]
+        parts += _replaced(status, learner)
     if text := "\n".join(filter(None, parts)):
         with contextlib.suppress(Exception):
             append_to(error, text)
+
+
+def _replaced(status: dict[str, Any], own: dict[str, Any]) -> list[str]:
+    """Says how to free the memory of a learner that `own` is to replace, if it still has any."""
+    return [
+        f"the learner that this one replaces could not be parked; to give it up and free its "
+        f"memory, call its destroy(), or run `gpud destroy {each['id']}`"
+        for each in status["learners"]
+        if own["name"] is not None
+        and (each["name"], each["uid"]) == (own["name"], own["uid"])
+        and each["created"] < own["created"]
+        and each["not_parked_reason"]
+    ]
 
 
 def _others(device: dict[str, Any], status: dict[str, Any], own_id: str) -> str:

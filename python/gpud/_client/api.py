@@ -50,9 +50,9 @@ def learner(
     A function, class or partial is called there with `args` and `kwargs`. Any other object, or the
     value of a handle, is copied there.
 
-    A learner of this session that already has `name` is destroyed first. `device` is "cpu", "cuda",
-    "cuda:N", a UUID or a list of them; without it, the `gpus` visible GPUs with the most free
-    memory are taken. In the worker they are cuda:0, cuda:1 and so on.
+    A learner of this session that already has `name` is parked, and ends once the new one is built.
+    `device` is "cpu", "cuda", "cuda:N", a UUID or a list of them; without it, the `gpus` visible
+    GPUs with the most free memory are taken. In the worker they are cuda:0, cuda:1 and so on.
 
     Calls draw from this process's random generators, unless `seed` gives the learner its own. With
     `keep` it outlives this process, and `gpud.attach(name)` finds it; taking the name of a kept
@@ -68,16 +68,22 @@ def learner(
     if keep and name is None:
         raise InvalidRequest("a kept learner needs a name", "add name=..., for gpud.attach to find")
     launch = Launch(options, label_of(model), "create", model, args, dict(kwargs or {}))
-    proxy: LearnerProxy = launch.start(keep=bool(keep), replace=bool(replace))
-    if name is not None:
-        _named[name] = proxy
+    try:
+        proxy: LearnerProxy = launch.create(bool(keep), bool(replace))
+        if name is not None:
+            _named[name] = proxy
+    except BaseException:
+        # A notebook keeps the traceback, and so the proxy, which would keep the learner alive.
+        launch.discard()
+        raise
     return proxy
 
 
 def attach(name: str) -> LearnerProxy:
     """The learner with this name: one of this session's, or one that was made with `keep=True`.
 
-    An id reaches any learner of yours, and does not keep it alive.
+    An id reaches any learner of yours, and does not keep it alive. Leaving a `with` block on the
+    result does not end the learner.
     """
     proxy = _named.get(name)
     if proxy is None or info(proxy).state == "ended":
@@ -85,6 +91,7 @@ def attach(name: str) -> LearnerProxy:
             proxy = _named[name] = Learner(Context(), "attach", name=name).root()
         except session.NotFound as error:
             raise NoSuchLearner(*error.args) from None
+    target_of(proxy, "attach")[0].is_borrowed = True
     return proxy
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import codecs
 import collections
 import contextlib
+import fcntl
 import os
 import pickle
 import select
 import socket
 import struct
 import sys
+import termios
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TextIO
@@ -25,6 +27,8 @@ from gpud._wire.payload import Payload
 
 if TYPE_CHECKING:
     from gpud._remote.proxy import Lease
+
+_NO_BYTES = bytes(4)
 
 
 class HungUp(Exception):
@@ -189,6 +193,9 @@ class Connection:
         """Stops the call. Returns its reply only if the user's code handled the interrupt."""
         try:
             self._send_interrupt(number)
+            if self._is_unread():
+                # The worker is busy for someone else, and will skip this call when it comes to it.
+                return None
             # The interrupt may have lost the reply, so wait for a SYNC, which is answered after it.
             self._send(frames.SYNC, number)
             self._await(number, (frames.SYNC,))
@@ -201,6 +208,13 @@ class Connection:
         if last is not None and last.number == number and last.flags & frames.HANDLED_INTERRUPT:
             return self.unclaimed.pop()
         return None
+
+    def _is_unread(self) -> bool:
+        """Whether the worker has yet to read the last frame that was sent."""
+        try:
+            return fcntl.ioctl(self.sock.fileno(), termios.TIOCOUTQ, _NO_BYTES) != _NO_BYTES
+        except (OSError, ValueError):
+            return False
 
     def _deal_with(self, frame: Frame) -> None:
         if frame.kind in self._decoders:

@@ -6,8 +6,10 @@ import contextlib
 import os
 import select
 import threading
+from typing import TYPE_CHECKING
 
-from gpud._client.connection import Connection
+if TYPE_CHECKING:
+    from gpud._client.connection import Connection
 
 #: How long a connection in a call is left alone, so that calls do not keep waking the thread.
 _RETRY_MS = 100
@@ -60,6 +62,16 @@ def show(connection: Connection, most: int = 64) -> bool:
     finally:
         connection.lock.release()
     return True
+
+
+def show_all() -> None:
+    """Shows the last output of ended workers, before this process exits and stops the thread."""
+    for connection in list(_watcher.connections) if _watcher else []:
+        if connection.lock.acquire(timeout=_RETRY_MS / 1000):
+            try:
+                show(connection, most=4096)
+            finally:
+                connection.lock.release()
 
 
 def _do_idle_task(connection: Connection) -> None:

@@ -126,7 +126,7 @@ def isolated(
     exclusive: bool = False,
     queue_timeout: Duration = None,
 ) -> Any:
-    """Makes each call of a function run in a fresh worker, which is destroyed before it returns.
+    """Makes each call of a function run in a fresh worker, which ends before it returns.
 
     The result is a copy, with every tensor on the CPU. The options are those of `gpud.learner`,
     except that calls never replace each other, whatever their name.

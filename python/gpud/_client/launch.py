@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from gpud import _adapters
+from gpud._client import session
 from gpud._client.learner import Learner
 from gpud._client.options import Options
 from gpud._client.queueing import Ticket
@@ -34,7 +36,9 @@ class Launch:
             raise
         self.learner: Learner | None = None
         self.receipt: Receipt | None = None
-        self._ticket = Ticket()
+        self._ticket, self._pid = Ticket(), os.getpid()
+        #: Names the learner even if an interrupt loses the daemon's answer.
+        self._request_id = os.urandom(16).hex()
 
     @property
     def descriptors(self) -> int:
@@ -43,44 +47,66 @@ class Launch:
             isinstance(each, Fd) for each in (self._request.payload, *self._request.preludes)
         )
 
-    def start(self, **fields: object) -> Any:
-        """Creates the learner and returns its first call's result. A failure destroys it."""
-        request: dict[str, Any] = {
-            **self._context.environment.request,
-            **self._options.request,
-            "label": self._label,
-        }
-        # A client that runs inside a worker has that worker's limit, which must not be passed on.
-        request["env"].pop("GPUD_MEMORY_LIMIT", None)
+    def create(self, keep: bool, replace: bool) -> Any:
+        """Creates the learner and returns its proxy. Only then does it replace another."""
+        # The daemon ends a provisional learner with this process, even if it is to be kept.
+        is_provisional = self._options.request["name"] is not None
+        proxy = self._start(keep=keep, replace=replace, provisional=is_provisional)
+        assert self.learner is not None
+        self.learner.is_built = True
+        if is_provisional:
+            session.current().ask("confirm", id=self.learner.id)
+        return proxy
+
+    def discard(self) -> None:
+        """Ends the learner of a `create` that raised, unless it has been built and is kept."""
+        if self.learner is None:
+            session.current().notify("destroy", self._request_id)
+        elif self.learner.is_built and self.learner.facts["kept"]:
+            # The one that it replaces may have gone already.
+            session.current().notify("confirm", self.learner.id)
+        else:
+            self.learner.finish(is_brief=True)
+
+    def run_once(self) -> Any:
+        """Returns the first call's result, and ends the learner once that has been loaded."""
         try:
+            return self._start(shares_name=True)
+        finally:
+            if self.learner is None:
+                self.discard()
+            else:
+                self.receipt = self.learner.finish()
+            # The user may never read this receipt, so warn if the memory was not freed.
+            if self.receipt is not None and self.receipt.outcome == "not freed":
+                warn(f"after {self._label}: {self.receipt}")
+
+    def cancel(self) -> None:
+        """Withdraws the request or destroys the learner, from another thread."""
+        if self._pid != os.getpid():
+            return
+        self._ticket.withdraw()
+        if self.learner is not None:
+            self.learner.destroy()
+
+    def _start(self, **fields: object) -> Any:
+        try:
+            request: dict[str, Any] = {
+                **self._context.environment.request,
+                **self._options.request,
+                "label": self._label,
+                "request_id": self._request_id,
+            }
+            # A client inside a worker has that worker's limit, which must not be passed on.
+            request["env"].pop("GPUD_MEMORY_LIMIT", None)
             self.learner = learner = Learner(
                 self._context, "create", ticket=self._ticket, request=request | fields
             )
             if self._ticket.is_withdrawn:
                 learner.destroy()
             return learner.load(learner.exchange(self._request))
-        except BaseException:
-            self.receipt = None if self.learner is None else self.learner.destroy()
-            raise
         finally:
             self._context.release_generators(self._follows)
-
-    def run_once(self) -> Any:
-        """Like `start`, but always destroys the learner afterwards."""
-        try:
-            return self.start(shares_name=True)
-        finally:
-            if self.learner is not None:
-                self.receipt = self.learner.destroy()
-                # The user may never read this receipt, so warn if the memory was not freed.
-                if self.receipt.outcome == "not freed":
-                    warn(f"after {self._label}: {self.receipt}")
-
-    def cancel(self) -> None:
-        """Withdraws the request or destroys the learner, from another thread."""
-        self._ticket.withdraw()
-        if self.learner is not None:
-            self.learner.destroy()
 
 
 def _warn_of_own_context() -> None:

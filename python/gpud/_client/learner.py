@@ -41,6 +41,12 @@ class Learner(Handles):
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         #: Whether the learner was parked when attached to, so its object's type is not known yet.
         self._is_unknown = False
+        #: Whether its first call has succeeded. Until then it has nothing to lose.
+        self.is_built = op != "create"
+        #: Whether it was reached through `gpud.attach`, so that a `with` block does not own it.
+        self.is_borrowed = op != "create"
+        #: For each `with` block that it is in, whether that block ends it.
+        self._blocks: list[bool] = []
         self._resolving = threading.RLock()
         #: Serves the worker's calls to objects that have stayed here.
         self._operations = Operations([], self)
@@ -56,10 +62,10 @@ class Learner(Handles):
             if not fds:
                 self.connection.close()
             self.connection.on_frame = functools.partial(_on_frame, weakref.ref(self))
-            destroy = functools.partial(self._session.notify, "destroy", self.id)
+            drop = functools.partial(_drop, self._session, self.connection, self.id)
             self._finalizer = weakref.finalize(
                 self,
-                destroy if op == "create" and not facts.get("kept") else self.connection.hang_up,
+                drop if op == "create" and not facts.get("kept") else self.connection.hang_up,
             )
             self._finalizer.atexit = False
         idle_output.watch(self.connection)
@@ -208,6 +214,23 @@ class Learner(Handles):
         self._settle("destroy")
         return own_receipt(self.facts["receipt"])
 
+    def finish(self, is_brief: bool = False) -> Receipt | None:
+        """Ends it as Python ends. Ctrl-C destroys it. If `is_brief`, it may still be finishing."""
+        try:
+            self._settle("finish", is_brief=is_brief)
+        except KeyboardInterrupt:
+            self.destroy()
+            raise
+        return own_receipt(self.facts["receipt"]) if self.has_ended else None
+
+    def enter_block(self) -> None:
+        self._blocks.append(not (self.is_borrowed or self.facts["kept"]))
+
+    def leave_block(self) -> None:
+        # A forked child leaves its parent's blocks when it exits.
+        if self._blocks and self._blocks.pop() and self._session.pid == os.getpid():
+            self.finish()
+
     def describe(self) -> dict[str, Any]:
         if not self.has_ended:
             self.ask("info")
@@ -240,17 +263,22 @@ class Learner(Handles):
         if not self.has_ended:
             self.facts = facts
 
-    def _settle(self, op: str) -> None:
+    def _settle(self, op: str, **fields: object) -> None:
         """Ends the learner, or waits for its end, and shows the last of its output."""
         if not self.has_ended:
-            self.ask(op)
+            self.ask(op, **fields)
         self._finalizer.detach()
         idle_output.show(self.connection, most=4096)
-        notices.remove_resources(self._context)
 
     def _give_up(self) -> None:
-        receipt = self.destroy()
-        print(f"gpud: interrupted twice, so {self.title} was destroyed: {receipt}", file=sys.stderr)
+        if self.is_built:
+            outcome = (
+                f"so no longer waiting; {self.title} is kept, and its call has not stopped yet. "
+                f"To give it up, call its destroy(), or run `gpud destroy {self.id}`"
+            )
+        else:
+            outcome = f"so {self.title} was destroyed: {self.destroy()}"
+        print(f"gpud: interrupted twice, {outcome}", file=sys.stderr)
 
     def _revived(self, body: Payload, fatal: bool) -> BaseException:
         error = failures.revive(pickling.load(body, self))
@@ -267,6 +295,12 @@ class Learner(Handles):
     def why_ended(self) -> Error:
         self._settle("wait")
         return endings.explain(self.title, self.facts)
+
+
+def _drop(own: session.Session, connection: Connection, id: str) -> None:
+    """Lets a learner finish once its last proxy has gone."""
+    connection.release(ROOT, 0)
+    own.notify("finish", id, is_brief=True)
 
 
 def _on_frame(reference: weakref.ref[Learner], frame: Frame) -> None:

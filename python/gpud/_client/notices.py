@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import logging
 from typing import Any
 
@@ -19,22 +17,10 @@ def take(topic: str, value: Any, context: Context) -> None:
     elif topic == "random":
         for module, state in value.items():
             context.stream.adopt(module, state)
-    elif topic == "resource":
-        exists, name, kind = value
-        context.resources.update({name: kind}) if exists else context.resources.pop(name, None)
     elif topic == "kept":
         context.namespace.keep_only(value)
     elif topic == "changed":
         context.diverged += value
-
-
-def remove_resources(context: Context) -> None:
-    """Removes an ended worker's shared memory and semaphores, as its resource tracker would."""
-    while context.resources:
-        name, kind = context.resources.popitem()
-        tracker = importlib.import_module("multiprocessing.resource_tracker")
-        with contextlib.suppress(OSError, KeyError):
-            tracker._CLEANUP_FUNCS[kind](name)
 
 
 def _log(logger: str, fields: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from gpud._client import queueing
+from gpud._client import idle_output, queueing
 from gpud._client.binary import find_binary
 from gpud._system import datagrams
 from gpud._system.datagrams import Fd
@@ -56,7 +56,7 @@ class Session:
         #: One for each request in flight.
         self._users: set[object] = set()
         #: Requests from `notify` that could not be sent. The next bridge gets them.
-        self._unsent: list[dict[str, str]] = []
+        self._unsent: list[dict[str, object]] = []
 
     def ask(self, op: str, **fields: Any) -> Any:
         with self.exchange(op, **fields) as (answer, _):
@@ -106,14 +106,15 @@ class Session:
         finally:
             self._users.discard(user)
 
-    def notify(self, op: str, id: str) -> None:
+    def notify(self, op: str, id: str, **fields: object) -> None:
         """Sends a request that has no answer. It takes no lock, so a finalizer may call it."""
         if self.pid != os.getpid() or self._bridge is None:
             return
+        request = {"op": op, "id": id, **fields}
         try:
-            channel.send(self._bridge[1], {"op": op, "id": id})
+            channel.send(self._bridge[1], request)
         except OSError:
-            self._unsent.append({"op": op, "id": id})
+            self._unsent.append(request)
 
     def _send(self, message: object, fds: list[Fd]) -> None:
         with self._lock:
@@ -154,10 +155,11 @@ class Session:
             bridge.wait()
 
     def close(self) -> None:
-        """Ends the session and waits for its memory, so a script's next program finds it free."""
+        """Lets its learners finish and waits for their memory, so the next program has it."""
         with contextlib.suppress(Error, OSError):
             if self._id is not None:
                 self.ask("close")
+                idle_output.show_all()
         self._dismiss()
 
     def abandon(self) -> None:

@@ -46,8 +46,6 @@ class Context:
         self.stream = randomness.Stream()
         #: The names of values whose copies the worker has changed, not yet warned of.
         self.diverged: list[str] = []
-        #: The shared memory and semaphores that the worker has made, with the kind of each.
-        self.resources: dict[str, str] = {}
         self._imports = Imports()
         self._seeds, self._is_private = seeds, seeds is not None
         self._follows = False

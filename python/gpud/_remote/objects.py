@@ -91,6 +91,9 @@ class Objects:
             if not self._is_root(each):
                 self._held[id(each)] = (each, self._held.get(id(each), (each, 0))[1] + 1)
 
+    def release_all(self) -> None:
+        self._held, self._ids, self._keys = {}, {}, {}
+
     def holds(self, value: object) -> bool:
         return id(value) in self._held or self._is_root(value)
 

@@ -42,8 +42,6 @@ class Operations:
         self.objects = Objects(root)
         #: The caller's token, if it is a client.
         self.home: bytes | None = None
-        #: Called when a function that was to be run once has returned.
-        self.after_run: Callable[[], None] = lambda: None
         #: Told of the user's function and its arguments, just before it is called.
         self.before_call: Callable[[Any, Arguments, Keywords], None] = lambda *_: None
         #: Handles in the last result, kept until the client has had time to open them.
@@ -68,9 +66,9 @@ class Operations:
         return Pickler().pickle(_Root(self.objects.reference(self._root[0]))).pack()
 
     def run(self, function: Callable[..., object], args: Arguments, kwargs: Keywords) -> Payload:
-        payload = self._pickle(self._call(function, args, kwargs), "result").parts.pack()
-        self.after_run()
-        return payload
+        # Held until the worker ends: its finalisers may remove what the caller needs to load it.
+        self.objects.hold([result := self._call(function, args, kwargs)])
+        return self._pickle(result, "result").parts.pack()
 
     def apply(self, key: int, function: Any, args: Arguments, kwargs: Keywords) -> Payload:
         return self._export(self._call(function, (self.objects.get(key), *args), kwargs))

@@ -44,6 +44,10 @@ class Learner(Peer, Protocol):
 
     def park(self) -> Receipt: ...
 
+    def enter_block(self) -> None: ...
+
+    def leave_block(self) -> None: ...
+
 
 @dataclass(eq=False)
 class Lease:
@@ -153,10 +157,11 @@ class LearnerProxy(Proxy):
         return self._gpud_state.learner.park()
 
     def __enter__(self) -> LearnerProxy:
+        self._gpud_state.learner.enter_block()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.destroy()
+        self._gpud_state.learner.leave_block()
 
     def __repr__(self) -> str:
         state = self._gpud_state

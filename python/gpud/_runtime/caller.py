@@ -15,7 +15,7 @@ from gpud._pickling.state import state
 from gpud._remote.edits import Step
 from gpud._remote.operations import Operations
 from gpud._remote.proxy import Lease, make_proxy
-from gpud._runtime import cleanup, handles, streams
+from gpud._runtime import handles, streams
 from gpud._runtime.interrupts import InterruptPipe
 from gpud._system import datagrams, grant
 from gpud._system.datagrams import Fd
@@ -43,7 +43,6 @@ class Caller:
         self.operations.before_call = functools.partial(
             self.copies.watch_call, is_own=self.operations.objects.holds
         )
-        self.operations.after_run = cleanup.finish_background_work
         #: The globals that the present call brings, to be watched once they are here.
         self.new_globals: list[str] = []
         #: Set while calls draw from the client's random generators.

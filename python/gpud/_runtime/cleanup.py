@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import gc
 import io
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing import resource_tracker, util
-from types import FrameType
+from multiprocessing import util
+from types import FrameType, FunctionType
 from typing import Any
 
 from gpud._pickling import definitions
-from gpud._runtime import notices
 from gpud._system import origins
 from gpud._system.memory import libc
 
@@ -24,8 +23,6 @@ from gpud._system.memory import libc
 Hook = tuple[Callable[..., object], tuple[Any, ...], dict[str, Any]]
 
 _POLL_SECONDS = 0.02
-_PATIENCE_SECONDS = 30
-_hooks_at_start = 0
 _hooks: list[Hook] = []
 _register, _unregister = atexit.register, atexit.unregister
 #: What to do at the end of every call, as at the end of a cell.
@@ -33,17 +30,11 @@ after_call: list[Callable[[], None]] = []
 
 
 def install() -> None:
-    global _hooks_at_start
-    _hooks_at_start = atexit._ncallbacks()
     # Python does not say which hooks it has, so note them as they come.
     atexit.register, atexit.unregister = register, unregister  # type: ignore[assignment]
-    # Tell the client of shared memory, since the tracker that would remove it dies with the worker.
-    for name in ("register", "unregister"):
-        setattr(
-            resource_tracker,
-            name,
-            functools.partial(_report, getattr(resource_tracker, name), name),
-        )
+    # These are the fork server's, and clean up what its other workers still use.
+    for inherited in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        inherited.atexit = False
 
 
 def register(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
@@ -84,13 +75,34 @@ def adopt_exit_hooks(saved: Iterable[Hook]) -> None:
         register(function, *args, **kwargs)
 
 
-def open_files() -> list[Any]:
-    """The files that are open for writing. One that wraps another comes before it."""
+def instances(is_wanted: Callable[[type], bool]) -> list[Any]:
+    """This worker's objects of some classes, without those that came from its fork server."""
     # By class first, since `isinstance` would ask each of many objects for its `__class__`.
     objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
-    kinds -= {io.StringIO, io.BytesIO}
-    files = {id(each): each for each in objects if type(each) in kinds and _is_writable(each)}
+    # By id, since a metaclass can make a class unhashable.
+    kinds = dict(zip(map(id, map(type, objects)), map(type, objects), strict=True))
+    wanted = {key for key, kind in kinds.items() if is_wanted(kind)}
+    return [each for each in objects if id(type(each)) in wanted] if wanted else []
+
+
+def has_users_finaliser(kind: type) -> bool:
+    """Whether a class has a `__del__` from the user's own code."""
+    found = next((vars(base)["__del__"] for base in kind.__mro__ if "__del__" in vars(base)), None)
+    return isinstance(found, FunctionType) and not _is_library(found.__code__.co_filename)
+
+
+def _is_library(file: str) -> bool:
+    return origins.is_library(file) or file.startswith("<frozen ")
+
+
+def has_finalisers() -> bool:
+    """Whether a normal end would run code of the user's."""
+    return bool(_hooks or instances(has_users_finaliser))
+
+
+def open_files() -> list[Any]:
+    """The files that are open for writing. One that wraps another comes before it."""
+    files = {id(each): each for each in instances(_is_file_class) if _is_writable(each)}
     inner_first: dict[int, Any] = {}
 
     def visit(file: Any) -> None:
@@ -103,6 +115,10 @@ def open_files() -> list[Any]:
     while files:
         visit(files.popitem()[1])
     return list(reversed(inner_first.values()))
+
+
+def _is_file_class(kind: type) -> bool:
+    return io.IOBase.__base__ in kind.__mro__ and kind not in (io.StringIO, io.BytesIO)
 
 
 def _is_writable(file: Any) -> bool:
@@ -158,39 +174,3 @@ def unfinished_work() -> Iterator[str]:
         with contextlib.suppress(ValueError):
             if not child.daemon and id(child) not in helpers and child.is_alive():
                 yield f"the process {child.name!r}"
-
-
-def _report(track: Callable[[str, str], None], what: str, name: str, kind: str) -> None:
-    track(name, kind)
-    notices.send("resource", (what == "register", name, kind))
-
-
-def finish_background_work() -> None:
-    """Waits for an isolated function's threads, such as a checkpoint's, and runs its hooks."""
-
-    def threads() -> list[threading.Thread]:
-        return [
-            t for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()
-        ]
-
-    def finish() -> None:
-        # These end the idle threads of executors, which would otherwise wait for ever.
-        for hook in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
-            hook()
-        for thread in threads():
-            thread.join()
-
-    if threads():
-        helper = threading.Thread(target=finish, daemon=True)
-        helper.start()
-        helper.join(_PATIENCE_SECONDS)
-    if names := ", ".join(thread.name for thread in threads()):
-        print(
-            f"gpud: after {_PATIENCE_SECONDS} s these threads are ended unfinished: {names}",
-            file=sys.stderr,
-        )
-    # Run these before the exit hooks, one of which closes matplotlib's figures.
-    while after_call:
-        after_call.pop()()
-    if atexit._ncallbacks() != _hooks_at_start:
-        atexit._run_exitfuncs()

@@ -23,15 +23,18 @@ class InterruptPipe:
 
     def __init__(self, pipe: Fd) -> None:
         self._pipe = pipe
-        self._wanted = -1
+        #: The latest call that the client has asked to interrupt.
+        self.wanted = -1
+        #: The count of rings when it was last read. One may have come before it could raise SIGIO.
+        self.rings_seen = -1
         fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)
 
     def wants(self, number: int) -> bool:
         with contextlib.suppress(BlockingIOError):
             if rung := os.read(self._pipe.fileno(), 512 * CALL_NUMBER.size):
-                (self._wanted,) = CALL_NUMBER.unpack(rung[-CALL_NUMBER.size :])
-        return self._wanted >= number
+                (self.wanted,) = CALL_NUMBER.unpack(rung[-CALL_NUMBER.size :])
+        return self.wanted >= number
 
 
 class Interrupts:
@@ -39,27 +42,23 @@ class Interrupts:
         #: The call that may be interrupted now. Outside the user's code it is None.
         self.call: tuple[InterruptPipe, int] | None = None
         self.delivered = False
-        # A client may have written to its pipe before the pipe could raise SIGIO.
-        self._rung = True
+        self._rings = 0
         signal.signal(signal.SIGIO, self._on_ring)
         signal.signal(signal.SIGINT, self._on_interrupt)
         os.register_at_fork(after_in_child=self._forget)
 
-    def listen(self, pipe: Fd) -> InterruptPipe:
-        interrupt_pipe = InterruptPipe(pipe)
-        self._rung = True
-        return interrupt_pipe
-
     def begin(self, interrupt_pipe: InterruptPipe, number: int) -> None:
         self.delivered = False
         self.call = (interrupt_pipe, number)
-        if self._rung:
-            self._rung = False
-            if interrupt_pipe.wants(number):
-                raise KeyboardInterrupt
+        if interrupt_pipe.rings_seen != self._rings:
+            interrupt_pipe.rings_seen = self._rings
+            interrupt_pipe.wants(number)
+        # Several of a client's calls may have been withdrawn while they waited.
+        if interrupt_pipe.wanted >= number:
+            raise KeyboardInterrupt
 
     def _on_ring(self, number: int, frame: FrameType | None) -> None:
-        self._rung = True
+        self._rings += 1
         if self.call is not None and not self.delivered and self.call[0].wants(self.call[1]):
             self.delivered = True
             _interrupt_children()

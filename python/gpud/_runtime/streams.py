@@ -84,6 +84,11 @@ def install() -> None:
         setattr(sys, f"__{name}__", text)
 
 
+def is_own(file: object) -> bool:
+    """Whether this is standard output or error, as `install` made it."""
+    return type(file) is _Ordered or file is sys.__stdout__ or file is sys.__stderr__
+
+
 def attach(stdout: Fd, stderr: Fd, sock: socket.socket) -> None:
     global _keeper
     os.dup2(stdout.fileno(), 1)

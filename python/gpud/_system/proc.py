@@ -39,6 +39,17 @@ def process(pid: int) -> Process | None:
         return None
 
 
+def cpu_seconds(pid: int) -> float:
+    """The processor time that a process and all below it have used."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        listings = Path(f"/proc/{pid}/task").glob("*/children")
+        children = [int(child) for each in listings for child in each.read_text().split()]
+    except OSError:
+        return 0
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK") + sum(map(cpu_seconds, children))
+
+
 class Mapping(NamedTuple):
     start: int
     end: int

@@ -8,7 +8,7 @@ import socket
 import sys
 from typing import NoReturn
 
-from gpud._runtime import handles, streams
+from gpud._runtime import handles, shared_memory, streams
 from gpud._startup import sitecustomize
 from gpud._system import grant
 from gpud._system.datagrams import Fd
@@ -53,6 +53,8 @@ def _work(control: socket.socket, inheritance: Inheritance | None) -> NoReturn:
             if signal.getsignal(warning) is signal.SIG_IGN:
                 signal.signal(warning, signal.SIG_DFL)
     handles.address = order.get("daemon", "")
+    if folder := order.get("shared_memory"):
+        shared_memory.install(folder)
     if os.environ.get("GPUD_GRANT"):
         sitecustomize.pass_to_children()
         os.environ[grant.IN_LEARNER] = "1"

@@ -18,22 +18,25 @@ from gpud._memory.watch import Watch
 from gpud._pickling import failures, pickling
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
+from gpud._remote.protocols import ROOT
 from gpud._runtime import cleanup, context, notices, pools, streams
 from gpud._runtime.caller import Caller
-from gpud._runtime.interrupts import Interrupts
+from gpud._runtime.interrupts import InterruptPipe, Interrupts
 from gpud._system import datagrams
 from gpud._system.datagrams import Fd
 from gpud._system.out_of_memory import means_too_large
-from gpud._wire import channel, frames, greeting
+from gpud._wire import channel, faults, frames, greeting
 from gpud._wire.frames import Frame
 from gpud._wire.greeting import Greeting
 from gpud._wire.job import Job
 from gpud._wire.payload import Payload
-from gpud._worker import cap
+from gpud._worker import cap, finishing
 
 #: Bytes of the activity page, which the daemon shares: what the worker is doing, whether the daemon
 #: has made a park final, and whether torch's allocator is capped.
 _DOING, _COMMITTED, _CAPPED = 0, 1, 2
+#: Set for a parking, if a normal end should bring the learner back to run its finalisers.
+_HAS_FINALISERS = 7
 #: The page's second eight bytes hold the time when the last call ended.
 _LAST_CALL = 1
 _IDLE, _CALLING, _PARKING = 0, 1, 2
@@ -54,6 +57,8 @@ class Worker:
         self._mark_idle()
         self._watch = Watch(state.root, self._callers)
         self._was_loaded = False
+        #: Whether its owner has dropped its last proxy.
+        self._is_dropped = False
         self._poll = select.poll()
         self._interrupts = Interrupts()
         pools.install()
@@ -94,6 +99,8 @@ class Worker:
 
     def _run_job(self, order: dict[str, Any], fds: list[Fd]) -> None:
         """Runs a job from the daemon. Only workers that get a job import its code."""
+        if order["kind"] == "finish":
+            self._finish(Job(order, fds))
         from gpud import _training
 
         if order["kind"] == "memory":
@@ -104,6 +111,7 @@ class Worker:
             return
         if order["kind"] in ("park", "restore"):
             self._watch.catch_up()
+            self._activity[_HAS_FINALISERS] = order["kind"] == "park" and cleanup.has_finalisers()
             self._run_parking_job(order, fds)
             # Memory that a restore or a refused park used must not count toward the next call.
             self._watch.start_afresh()
@@ -136,6 +144,25 @@ class Worker:
         if is_taken and self._activity[_COMMITTED]:
             self._retire()
         self._activity[_DOING] = _IDLE
+
+    def _finish(self, job: Job) -> NoReturn:
+        """Finishes the learner's work, even if the daemon goes, and waits to be ended."""
+
+        def release() -> None:
+            state.root.clear()
+            for caller in self._callers():
+                caller.operations.objects.release_all()
+
+        job.report({})
+        self._activity[_DOING] = _CALLING
+        for fd in list(self._clients):
+            while (client := self._clients.get(fd)) and _next_frame(client) == frames.RELEASE:
+                self._hear(client)
+        finishing.finish(release, self._is_dropped)
+        self._leave_if_forked(None)
+        job.run(lambda: (None, None), faults.describe)
+        job.wait()
+        os._exit(0)
 
     def _is_wanted(self) -> bool:
         waiting = map(_next_frame, self._clients.values())
@@ -178,6 +205,7 @@ class Worker:
         elif frame.kind == frames.RELEASE:
             for key, count in struct.iter_unpack("<QQ", frame.data):
                 client.operations.objects.release(key, count)
+                self._is_dropped |= key == ROOT
         elif frame.kind == frames.CONTEXT:
             client.changes.append(frame.body)
 
@@ -187,7 +215,7 @@ class Worker:
             known.sock = client.sock
             client = self._clients[known.sock.fileno()] = known
         client.token, client.process = hello.token, hello.process
-        client.interrupt_pipe = self._interrupts.listen(frame.fds[0])
+        client.interrupt_pipe = InterruptPipe(frame.fds[0])
         if hello.leases is not None:
             client.operations.objects.recount(hello.leases)
             body = Pickler().pickle(("kept", client.kept or set())).pack()

@@ -135,6 +135,7 @@ def test_users_see_all_usage_and_touch_only_their_own(lab, stubs, monkeypatch):
         "Evaluate": pb.EvaluateRequest(learner=other.learner, data=data),
         "Predict": pb.PredictRequest(learner=other.learner, data=data),
         "DownloadHandle": pb.HandleRequest(handle=handle),
+        "ConfirmLearner": named,
         "CreateLearner": pb.CreateLearnerRequest(session=session, name="net", command=["true"]),
         "StartLearner": pb.CreateLearnerRequest(session="s-kept-61001", command=["true"]),
     }
@@ -193,7 +194,9 @@ def test_an_admin_parks_and_destroys_with_a_reason_that_the_owner_sees(lab, watc
     lab.daemon.start()
     assert client.call() == "61001"
     assert "parked by user 61003: a deadline" in client.stderr.readline()
-    cli("destroy", "net", "--reason", "the GPU is failing")
+    refusal = lab.admin.cli("destroy", "net", succeeds=False)
+    assert "you have no learner named" in refusal and f"gpud destroy {client.learner}" in refusal
+    cli("destroy", client.learner, "--reason", "the GPU is failing")
     assert client.call().endswith("it was destroyed by root: the GPU is failing")
     finish(client)
 

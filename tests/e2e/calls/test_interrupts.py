@@ -1,4 +1,4 @@
-"""The first Ctrl-C interrupts the call and keeps the learner; a second destroys it."""
+"""The first Ctrl-C interrupts the call, and a second stops waiting for it. The learner is kept."""
 
 import os
 import signal
@@ -50,7 +50,7 @@ print(learn.run(fit))
     assert finish(interrupted(source, fifo)[0]) == "stopped early\n"
 
 
-def test_the_second_destroys_a_learner_that_does_not_stop(fifo):
+def test_the_second_stops_waiting_and_keeps_a_learner_that_does_not_stop(fifo):
     source = """
 def stubborn():
     try:
@@ -68,9 +68,9 @@ except KeyboardInterrupt:
     second.read_text()
     os.killpg(client.pid, signal.SIGINT)
     out, err = client.communicate()
-    assert out == "ended 2\n"
-    assert "interrupted twice" in err
-    assert is_gone(pid)
+    assert out == "busy 2\n"
+    assert "interrupted twice" in err and "gpud destroy l-" in err
+    assert is_gone(pid), "the call does not keep the script from exiting"
 
 
 @pytest.mark.parametrize(

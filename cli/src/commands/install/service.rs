@@ -154,7 +154,8 @@ impl Service {
             let (title, owner) = (render::title(learner), render::user(learner.uid));
             message += &format!("\n{title} of {owner}, {}", learner.state());
         }
-        let hint = "wait for them, or destroy them all with `gpud stop`; then uninstall again";
+        let hint =
+            "wait for them, or destroy them all with `gpud stop --force`; then uninstall again";
         Err(Fault::precondition(message, hint))
     }
 

@@ -21,13 +21,14 @@ pub use requests::MOST_PIECE_BYTES;
 
 /// The calls that are still served when the daemon is out of descriptors. They show who holds them,
 /// and release them.
-const IN_A_SHORTAGE: [&str; 10] = [
+const IN_A_SHORTAGE: [&str; 11] = [
     "Hello",
     "GetStatus",
     "GetLearner",
     "GetHandle",
     "ListLearners",
     "ListHandles",
+    "ConfirmLearner",
     "DestroyLearner",
     "ReleaseHandle",
     "CloseSession",

@@ -67,13 +67,18 @@ impl Gpud for Service {
     ) -> Reply<pb::EndedLearners> {
         let (caller, request) = with_caller(request)?;
         let (id, uid) = (request.session, caller.uid);
+        let close = request.finish.then(|| Event::EndSession(id.clone()));
         let views = self.supervisor.ask(move |supervisor| {
             if let Some(session) = supervisor.ledger.session(&id) {
                 caller.check(Right::Manage, session.uid, &format!("session {id}"))?;
             }
-            Ok(supervisor.end_many(Event::EndSession(id.clone()), |learner| learner.session == id))
+            Ok(match request.finish {
+                true => supervisor.finish_session(&id),
+                false => supervisor.end_many(Event::EndSession(id.clone()), |l| l.session == id),
+            })
         });
         let learners = try_join_all(views.await?.into_iter().map(ended)).await?;
+        close.into_iter().for_each(|close| self.supervisor.send(close));
         let learners = learners.into_iter().map(|learner| redact(learner, uid)).collect();
         Ok(Response::new(pb::EndedLearners { learners }))
     }
@@ -96,6 +101,14 @@ impl Gpud for Service {
         let service = self.clone();
         let create = |reports| async move { service.create(request, caller, reports).await };
         Ok(Response::new(WaitReports::stream(create)))
+    }
+
+    async fn confirm_learner(&self, request: Request<pb::LearnerRequest>) -> Reply<pb::Learner> {
+        let (caller, request) = with_caller(request)?;
+        let view = self.follow(request.learner, &caller, Right::Use).await?;
+        let id = view.borrow().id.clone();
+        self.confirm(id).await?;
+        Ok(Response::new(view.borrow().clone()))
     }
 
     async fn get_learner(&self, request: Request<pb::LearnerRequest>) -> Reply<pb::Learner> {
@@ -151,11 +164,29 @@ impl Gpud for Service {
         let view = self.supervisor.ask(move |supervisor| {
             let view = supervisor.watch(&request.learner, &caller, Right::Manage)?;
             let (id, owner) = (view.borrow().id.clone(), view.borrow().uid);
+            if owner != uid && request.learner != id {
+                // Names are each user's own, so this one may match another's by chance.
+                let (name, user) = (
+                    label(request.learner),
+                    supervisor.ledger.terms(&id).map(|terms| terms.user.as_str()),
+                );
+                let message = format!(
+                    "you have no learner named {name:?}; {id} has that name, and is {}'s",
+                    user.unwrap_or_default()
+                );
+                let hint =
+                    format!("to destroy another user's learner, give its id: `gpud destroy {id}`");
+                return Err(Fault::precondition(message, hint));
+            }
             let end = pb::End::new(
                 Cause::Destroyed,
                 caller.describe_action("destroyed", owner, request.reason),
             );
-            supervisor.report(Event::End { id, end: pb::End { by_uid: Some(uid), ..end } });
+            let end = pb::End { by_uid: Some(uid), ..end };
+            supervisor.report(match request.finish {
+                true => Event::Finish { id, end },
+                false => Event::End { id, end },
+            });
             Ok(view)
         });
         Ok(Response::new(redact(ended(view.await?).await?, uid)))
@@ -333,14 +364,18 @@ impl Gpud for Service {
     }
 
     async fn stop(&self, request: Request<pb::StopRequest>) -> Reply<pb::EndedLearners> {
-        let caller = with_caller(request)?.0;
+        let (caller, request) = with_caller(request)?;
         caller.check_admin("stop the daemon")?;
-        let views =
-            self.supervisor.ask(|supervisor| Ok(supervisor.end_many(Event::Stop, |_| true)));
-        // Queue the stop before the exit is signalled. The daemon exits even if this caller hangs
-        // up.
-        let (views, ()) = tokio::join!(biased; views, async { self.stopped.notify_one() });
-        let learners = try_join_all(views?.into_iter().map(ended)).await?;
+        let stopped = self.stopped.clone();
+        let views = self.supervisor.ask(move |supervisor| {
+            if !request.force {
+                supervisor.ledger.check_stop()?;
+            }
+            // Here, so that the daemon exits even if this caller hangs up.
+            stopped.notify_one();
+            Ok(supervisor.end_many(Event::Stop, |_| true))
+        });
+        let learners = try_join_all(views.await?.into_iter().map(ended)).await?;
         let learners = learners.into_iter().map(|learner| redact(learner, caller.uid)).collect();
         Ok(Response::new(pb::EndedLearners { learners }))
     }

@@ -1,6 +1,7 @@
-//! Serves `CreateLearner`. It checks all that it can before it destroys a learner of the same name.
+//! Serves `CreateLearner`. It checks all that it can before it parks a learner of the same name.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use gpud_proto::units::{Size, format_bytes, parse_duration};
 use gpud_proto::v1::{self as pb, Cause, State};
@@ -14,7 +15,7 @@ use crate::base::label;
 use crate::devices::choice::{Choice, VISIBLE, check_within_job};
 use crate::devices::monitor::WAKING;
 use crate::devices::rocm;
-use crate::ledger::{Event, Terms, Want};
+use crate::ledger::{Builder, Event, Terms, Want};
 use crate::platform::scheduler;
 use crate::supervisor::{Supervisor, SupervisorHandle};
 use crate::workers::{Kind, Program};
@@ -22,6 +23,9 @@ use crate::workers::{Kind, Program};
 const MAX_NAME_CHARS: usize = 128;
 /// A request stays in memory as long as its learner, which may have to be started again.
 const MAX_REQUEST_BYTES: usize = 1 << 20;
+
+/// How long a replaced learner that is finishing its work holds up the new one.
+const REPLACED_WAIT: Duration = Duration::from_secs(5);
 
 /// Destroys a learner whose creator stopped waiting for it.
 struct DestroyOnDrop<'a>(&'a SupervisorHandle, Option<String>);
@@ -81,7 +85,16 @@ impl Service {
             None => None,
         };
         let visible = request.env.get(VISIBLE).map(String::as_str);
+        let request_id = request.request_id.as_deref().map(check_request_id).transpose()?;
+        let has_own_name = request.name.is_some() && !request.shares_name;
+        let builder = match request.provisional {
+            true => Some(Builder::Session(request.session.clone())),
+            false => (build.is_some() || has_own_name).then_some(Builder::Daemon),
+        };
+        let is_ours_to_confirm = builder == Some(Builder::Daemon);
         let terms = Terms {
+            builder,
+            request_id: request_id.clone(),
             memory: request.memory.as_deref().map(read_memory).transpose()?,
             patience: request.queue_timeout.as_deref().map(parse_duration).transpose()?,
             want: self.want(request.device.as_deref(), request.gpus, visible).await?,
@@ -116,9 +129,19 @@ impl Service {
             ..Default::default()
         };
 
+        if let Some(request_id) = request_id
+            && let Some(made) =
+                self.supervisor.ask(move |s| Ok(made_before(s, &request_id, uid))).await?
+        {
+            return Ok(made);
+        }
         let mut cleanup = DestroyOnDrop(&self.supervisor, Some(id));
         let (view, _in_use) = (self.supervisor)
             .ask(move |supervisor| {
+                if let Some(Builder::Session(session)) = &terms.builder {
+                    supervisor.open_if_kept(session, uid)?;
+                    supervisor.ledger.check_session(session, uid)?;
+                }
                 if keep {
                     learner.session = supervisor.kept_session(uid)?.id;
                 }
@@ -157,13 +180,49 @@ impl Service {
         let end = pb::End::new(Cause::Destroyed, "it could not be recorded for the next daemon");
         let destroy = Event::End { id: learner.id.clone(), end };
         self.supervisor.until_recorded(|supervisor| supervisor.report(destroy)).await?;
+        // From here a cancellation must leave it, since the learner that it replaces is ending.
         cleanup.1 = None;
+        if is_ours_to_confirm && learner.pid.is_some() {
+            self.confirm(learner.id.clone()).await?;
+        }
         match &learner.end {
             // A short command can start and finish before we look.
             Some(end) if learner.pid.is_none() => Err(never_started(end)),
             _ => Ok(learner),
         }
     }
+
+    pub(super) async fn confirm(&self, id: String) -> Result<(), Fault> {
+        for old in self.supervisor.ask(move |supervisor| supervisor.confirm(&id)).await? {
+            // It may come back to run its finalisers, and then holds memory again.
+            let is_away = |now: &pb::Learner| {
+                matches!(now.state(), State::Parked | State::Queued | State::Starting)
+            };
+            super::until(old.clone(), |now| !is_away(now)).await?;
+            let _ = tokio::time::timeout(REPLACED_WAIT, super::ended(old)).await;
+        }
+        self.supervisor.until_recorded(|_| {}).await
+    }
+}
+
+/// The learner that an earlier attempt at this request has made. One that is not ready is ended.
+fn made_before(supervisor: &mut Supervisor, request_id: &str, uid: u32) -> Option<pb::Learner> {
+    let made = supervisor.ledger.made_by(request_id, uid)?;
+    let has_started = made.pid.is_some() || made.parkings > 0;
+    if has_started && supervisor.ledger.terms(&made.id)?.builder != Some(Builder::Daemon) {
+        return Some(made);
+    }
+    let end = pb::End::new(Cause::Destroyed, "its request was repeated");
+    supervisor.report(Event::End { id: made.id, end });
+    None
+}
+
+fn check_request_id(id: &str) -> Result<String, Fault> {
+    if (1..=MAX_NAME_CHARS).contains(&id.len()) {
+        return Ok(id.into());
+    }
+    let message = format!("a request's id takes 1 to {MAX_NAME_CHARS} bytes");
+    Err(Fault::invalid(message, "give a UUID, or leave `request_id` unset"))
 }
 
 /// A kept learner can be found only by its name, and may hold hours of training. So it must have a
@@ -178,8 +237,9 @@ fn check_kept(
         let message = "a kept learner needs a name of its own";
         return Err(Fault::invalid(message, "give it a name, by which it is found again"));
     };
-    let has_it =
-        |old: &pb::Learner| old.session == new.session && old.name == new.name && old.end.is_none();
+    let has_it = |old: &pb::Learner| {
+        old.kept && old.session == new.session && old.name == new.name && old.end.is_none()
+    };
     if !replace && supervisor.ledger.learners().iter().any(has_it) {
         let message = format!("a kept learner is already named {name:?}");
         return Err(Fault::new(Code::AlreadyExists, message, "pass replace=True, or attach to it"));

@@ -3,6 +3,7 @@
 mod limits;
 mod machines;
 mod properties;
+mod replacements;
 mod rules;
 
 use std::time::Duration;

@@ -32,7 +32,10 @@ fn event(world: &mut World, step: usize, (kind, a, b): Numbers) -> Event {
             terms.patience = (b % 13 == 0).then_some(Duration::ZERO);
             create(&step.to_string(), uid, [None, Some("x"), None, Some("y")][a % 4], terms)
         }
-        15..=24 => started(&id),
+        15..=22 => started(&id),
+        23 => Event::Confirm(id),
+        24 if b < 128 => Event::Expire(format!("s{uid}")),
+        24 => Event::Finish { id, end: pb::End::new(Cause::Destroyed, "") },
         25 => Event::Activity { id, busy: b > 100 },
         26..=29 => destroy(&id),
         30..=39 => {
@@ -124,9 +127,9 @@ impl Books {
         assert!(ledger.handles().all(|handle| ledger.sessions.contains_key(&handle.session)));
         for learner in ledger.live.values() {
             let is_queued = matches!(learner.state, State::Queued { .. });
-            let has_namesake = !ledger.namesakes(learner).is_empty();
-            assert!(is_queued || !has_namesake);
-            assert_eq!(is_queued && !has_namesake, learner.info.wait.is_some(), "told why");
+            let awaits_namesake = ledger.namesakes(learner).any(Learner::is_leaving);
+            assert!(is_queued || learner.info.wait.is_none());
+            assert!(!is_queued || awaits_namesake || learner.info.wait.is_some(), "told why");
             let is_draining = matches!(learner.state, State::Draining(_));
             assert!(is_draining || ledger.sessions.contains_key(&learner.info.session));
         }

@@ -16,21 +16,6 @@ fn parked(world: &mut World, id: &str) {
 }
 
 #[test]
-fn a_replacement_waits_and_is_placed_by_the_memory_that_is_free_afterwards() {
-    let mut world = World::new(&["a", "b"], Policy::default());
-    world.set_free("b", 4);
-    world.apply(create("old", 0, Some("net"), world.terms(1, 0)));
-    world.set_free("a", 1);
-    let impatient = Terms { patience: Some(Duration::ZERO), ..world.terms(1, 0) };
-    world.apply(create("new", 0, Some("net"), impatient));
-    assert_eq!(world.state("new"), Seen::Queued);
-    world.set_free("a", 8);
-    assert!(world.apply(reclaimed("old", Verified)).contains(&Effect::Launch("new".into())));
-    assert_eq!(world.get("net").devices[0].id, "a");
-    assert_eq!(world.get("old").end.unwrap().cause(), Cause::Replaced);
-}
-
-#[test]
 fn learners_started_together_spread_over_equal_gpus() {
     let mut world = World::new(&["a", "b"], Policy::default());
     world.measured.devices.insert("b".into(), with_free(CAPACITY - 4096));
