@@ -150,6 +150,11 @@ pub fn cpu_ticks(pid: u32) -> Option<u64> {
     Some((stat.utime + stat.stime).saturating_add_signed(stat.cutime + stat.cstime))
 }
 
+/// Whether a process is running or about to, as against asleep, stopped or gone.
+pub fn is_runnable(pid: u32) -> bool {
+    stat(pid).is_some_and(|stat| matches!(stat.state, 'R' | 'D'))
+}
+
 /// A process's children, zombies included. One that is being forked may be missed.
 pub fn children(pid: u32) -> Vec<u32> {
     let own = std::process::id();

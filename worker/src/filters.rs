@@ -8,12 +8,14 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::{Duration, Instant};
 
-use gpud_wire::{Process, children, cpu_ticks};
+use gpud_wire::{Process, children, cpu_ticks, is_runnable};
 
 /// How often to look again.
 pub const POLL: Duration = Duration::from_millis(20);
 /// A process that does nothing for this long after the end of its input is no filter after all.
 const MOST_IDLE: Duration = Duration::from_secs(30);
+/// How long a process that has just been forked may take to connect its input.
+const TO_START: Duration = Duration::from_secs(1);
 /// A part of each helper's command line.
 const HELPERS: [&str; 2] = [".resource_tracker import main", "torch_shm_manager"];
 
@@ -23,27 +25,34 @@ pub type Pipe = (u64, u64);
 pub struct Filters {
     /// The command's own standard input, which what it starts may inherit and never read.
     input: Option<Pipe>,
+    began: Instant,
     /// The processor time of the filters, and when it last changed.
     progress: (u64, Instant),
 }
 
 impl Filters {
     pub fn new(input: Option<Pipe>) -> Self {
-        Self { input, progress: (0, Instant::now()) }
+        Self { input, began: Instant::now(), progress: (0, Instant::now()) }
     }
 
     /// Kills what is neither a filter nor below one. Returns whether a filter is still at work.
     pub fn are_working(&mut self, before_kill: impl FnOnce()) -> bool {
         let (mut pending, mut filters) = (children(std::process::id()), Vec::new());
-        let mut others = Vec::new();
+        let (mut others, mut may_be_starting) = (Vec::new(), false);
         // Bounded, since a tree may fork faster than it is read.
         while let Some(pid) = pending.pop().filter(|_| others.len() < 4096) {
+            // Read first, or it could connect its input and fall asleep between the two readings.
+            let was_runnable = is_runnable(pid);
             if self.is_filter(pid) {
                 filters.extend([pid].into_iter().chain(gpud_wire::descendants(pid)));
             } else {
                 pending.extend(children(pid));
                 others.push(pid);
+                may_be_starting |= was_runnable;
             }
+        }
+        if may_be_starting && self.began.elapsed() < TO_START {
+            return true;
         }
         let Some(ticks) = filters.into_iter().filter_map(cpu_ticks).reduce(|a, b| a + b) else {
             return false;

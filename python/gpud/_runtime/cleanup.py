@@ -6,13 +6,14 @@ import atexit
 import contextlib
 import gc
 import io
+import itertools
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import util
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from gpud._pickling import definitions
@@ -23,6 +24,7 @@ from gpud._system.memory import libc
 Hook = tuple[Callable[..., object], tuple[Any, ...], dict[str, Any]]
 
 _POLL_SECONDS = 0.02
+_modules_at_start = 0
 _hooks: list[Hook] = []
 _register, _unregister = atexit.register, atexit.unregister
 #: What to do at the end of every call, as at the end of a cell.
@@ -30,6 +32,8 @@ after_call: list[Callable[[], None]] = []
 
 
 def install() -> None:
+    global _modules_at_start
+    _modules_at_start = len(sys.modules)
     # Python does not say which hooks it has, so note them as they come.
     atexit.register, atexit.unregister = register, unregister  # type: ignore[assignment]
     # These are the fork server's, and clean up what its other workers still use.
@@ -83,6 +87,13 @@ def instances(is_wanted: Callable[[type], bool]) -> list[Any]:
     kinds = dict(zip(map(id, map(type, objects)), map(type, objects), strict=True))
     wanted = {key for key, kind in kinds.items() if is_wanted(kind)}
     return [each for each in objects if id(type(each)) in wanted] if wanted else []
+
+
+def new_modules() -> list[ModuleType]:
+    """The modules that this worker has imported, newest first. To touch the others copies them."""
+    count = max(0, len(sys.modules) - _modules_at_start)
+    newest = list(itertools.islice(reversed(sys.modules.values()), count))
+    return [each for each in newest if type(each) is ModuleType]
 
 
 def has_users_finaliser(kind: type) -> bool:

@@ -9,7 +9,6 @@ import gc
 import os
 import stat
 import subprocess
-import sys
 import threading
 import time
 import types
@@ -34,24 +33,31 @@ _STAYING = (types.ModuleType, type, types.FunctionType, str, bytes, int, float, 
 
 def finish(release: Callable[[], None], is_dropped: bool) -> None:
     """`release` lets go of the learner's objects. If `is_dropped`, the client has done so."""
-    # Whatever fails, the later steps still run, as they do in Python.
-    steps = [
-        # A `__del__` may be what stops a thread.
-        *([release, gc.collect] if is_dropped else []),
+    steps: list[Callable[[], object]] = [
         _wait_for_threads,
         atexit._run_exitfuncs,
-        release,
-        _run_finalisers,
+        lambda: _run_finalisers(release),
         _wait_for_subprocesses,
         streams.settle,
     ]
-    teller = threading.Timer(_QUIET_SECONDS, _tell_of_work)
-    teller.daemon = True
-    for step in [*([teller.start] if any(cleanup.unfinished_work()) else []), *steps]:
+    if is_dropped:
+        # A `__del__` may be what stops a thread.
+        steps.insert(0, lambda: _drop(release))
+    # Whatever fails, the later steps still run, as they do in Python.
+    for step in steps:
         try:
             step()
         except BaseException as error:
             _say(f"at the end of the learner: {error!r}")
+
+
+def _drop(release: Callable[[], None]) -> None:
+    # Files are held meanwhile, since the collector could close one before its wrapper.
+    files = cleanup.open_files()
+    release()
+    gc.collect()
+    while files:
+        del files[0]
 
 
 def _say(text: str) -> None:
@@ -69,29 +75,30 @@ def _tell_of(work: str) -> None:
 
 
 def _wait_for_threads() -> None:
-    if threading.active_count() > 1 or any(cleanup.unfinished_work()):
+    if any(cleanup.unfinished_work()):
         # The wait may be cut short.
         cleanup.flush_files()
+        teller = threading.Timer(_QUIET_SECONDS, _tell_of_work)
+        teller.daemon = True
+        teller.start()
     threading._shutdown()  # type: ignore[attr-defined]
 
 
-def _run_finalisers() -> None:
+def _run_finalisers(release: Callable[[], None]) -> None:
     # Python freezes daemon threads here. Ours run on, and may trip over what is taken away.
     threading.excepthook = lambda failure: None
-    # The user's run first, while their globals and files are all there. Each runs only once.
-    finalise = ctypes.PYFUNCTYPE(None, ctypes.py_object)
-    for each in cleanup.instances(cleanup.has_users_finaliser):
-        finalise(("PyObject_CallFinalizer", ctypes.pythonapi))(each)
-    each = None
-    # A library's object, such as an archive or a database, completes its file when it is freed.
-    # Files are held meanwhile, since the collector could close one before its wrapper.
     files = cleanup.open_files()
-    modules = [m for m in list(sys.modules.values()) if type(m) is types.ModuleType]
-    for namespace in [origins.main(), *filter(origins.is_users, map(vars, modules))]:
-        for name, value in reversed(list(namespace.items())):
-            if not (name.startswith("__") or issubclass(type(value), _STAYING)):
+    release()
+    # The rest of the user's run while their globals are all there. Each runs only once.
+    finalise = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
+        ("PyObject_CallFinalizer", ctypes.pythonapi)
+    )
+    list(map(finalise, cleanup.instances(cleanup.has_users_finaliser)))
+    # A library's object, such as an archive or a database, completes its file when it is freed.
+    for namespace in [origins.main(), *filter(origins.is_users, map(vars, cleanup.new_modules()))]:
+        for name in reversed(list(namespace)):
+            if not (name.startswith("__") or issubclass(type(namespace.get(name)), _STAYING)):
                 namespace.pop(name, None)
-    value = None
     gc.collect()
     _close(files)
     libc.fflush(None)

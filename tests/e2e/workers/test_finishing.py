@@ -204,6 +204,12 @@ def test_a_commands_filters_finish_and_its_other_processes_do_not():
     assert is_gone(int(Path("pid").read_text()))
 
 
+def test_a_filter_that_has_not_started_when_its_command_exits_finishes():
+    for n in range(10):
+        cli("run", "--", "bash", "-c", f"exec > >(cat > {n}); echo done")
+    assert [Path(str(n)).read_text() for n in range(10)] == ["done\n"] * 10
+
+
 def test_ctrl_c_ends_a_filter_that_does_not(watch):
     command = [GPUD, "run", "--", "bash", "-c", "echo $$; exec > >(while :; do :; done)"]
     events = watch()
