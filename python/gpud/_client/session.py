@@ -145,6 +145,11 @@ class Session:
             raise DaemonError(f"cannot run {command[0]}: {error.strerror}", hint) from None
         finally:
             theirs.close()
+        if (
+            multiprocessing := sys.modules.get("multiprocessing")
+        ) and multiprocessing.parent_process():
+            # Its children exit without running `atexit` hooks.
+            multiprocessing.util.Finalize(None, self.close, exitpriority=0)
         return bridge, ours
 
     def _dismiss(self) -> None:

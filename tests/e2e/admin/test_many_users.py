@@ -7,6 +7,7 @@ import json
 import os
 import socket
 import subprocess
+import tempfile
 from types import SimpleNamespace
 
 import gpud
@@ -223,3 +224,19 @@ def test_a_caller_in_a_container_is_refused_unless_the_config_allows_it(lab, fol
     configure(folder, "[access]\nallow_other_namespaces = true")
     reload(lab.daemon)
     assert lab.first.cli("run", "id", "-u", wrapper=mounts) == "61001\n"
+
+
+def test_the_daemon_removes_only_shared_memory_that_the_learners_owner_could(lab):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as roots:
+        client = lab.first.script(f"""
+            from multiprocessing import resource_tracker, shared_memory
+            learn = gpud.learner(lambda: shared_memory.SharedMemory(create=True, size=8))
+            other = {os.path.basename(roots.name)!r}
+            gpud.apply(learn, lambda _: resource_tracker.register(other, "shared_memory"))
+            listed = f"/dev/shm/gpud-{{gpud.info(learn).id}}"
+            paths = f"/dev/shm/{{learn.name}}", f"/dev/shm/{{other}}", listed
+            print(len(os.listdir(listed)))
+            learn.destroy()
+            print(*map(os.path.exists, paths))
+            """)
+        assert finish(client) == "2\nFalse True False\n"

@@ -66,6 +66,10 @@ def train(fails):
 ENDS = {
     "exit": "learn = gpud.learner(Trainer)",
     "exit by an exception": "learn = gpud.learner(Trainer); sys.excepthook = lambda *_: 0; 1 / 0",
+    "exit of a pool's process": (
+        "def work(): global learn; learn = gpud.learner(Trainer)\n"
+        "multiprocessing.get_context('fork').Process(target=work).start()"
+    ),
     "with": "with gpud.learner(Trainer): pass",
     "dropped": "gpud.learner(Trainer); gpud.learner(dict)",
     "replaced": "old = gpud.learner(Trainer, name='a'); gpud.learner(dict, name='a')",
@@ -256,6 +260,17 @@ def test_named_shared_memory_ends_with_its_learner_and_no_sooner(end):
     err = client.communicate("\n", timeout=PATIENCE)[1]
     assert "AssertionError" not in err and "FileNotFoundError" not in err
     eventually(lambda: files.isdisjoint(os.listdir("/dev/shm")))
+
+
+def test_shared_memory_ends_with_its_client_while_no_daemon_runs(serve):
+    daemon, name = serve(), f"gpud-test-{os.getpid()}"
+    client = start_script(f"{SHARING}\nlearn = gpud.learner(make); print(); input()", name)
+    client.stdout.readline()
+    for process in (daemon.process, client):
+        assert name in os.listdir("/dev/shm")
+        process.kill()
+        process.communicate()
+    eventually(lambda: name not in os.listdir("/dev/shm"))
 
 
 def test_shared_memory_that_a_learner_only_opens_stays():
