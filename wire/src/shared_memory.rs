@@ -8,6 +8,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 const SHARED: &str = "/dev/shm";
+/// How torch, joblib and loky begin their names. The id of the process that made each comes next.
+const BEFORE_A_PID: [&str; 3] = ["torch_", "joblib_memmapping_folder_", "sem.loky-"];
 
 /// The path of a learner's list, which exists only once it has had an entry.
 pub fn list_of(learner: &str) -> String {
@@ -30,4 +32,19 @@ pub fn remove(list: &str, uid: u32) {
         let _ = fs::remove_file(entry.path());
     }
     let _ = fs::remove_dir(list);
+}
+
+/// Removes this user's files that are named after these processes, which have been killed together
+/// with the helpers that would have removed them.
+pub fn remove_named_after(pids: &[u32]) {
+    for entry in fs::read_dir(SHARED).into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let rest = BEFORE_A_PID.iter().find_map(|prefix| name.strip_prefix(prefix));
+        let pid = rest.and_then(|rest| rest.split(['_', '-']).next()?.parse().ok());
+        if pid.is_some_and(|pid| pids.contains(&pid))
+            && entry.metadata().is_ok_and(|found| found.uid() == crate::paths::own_uid())
+        {
+            let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+        }
+    }
 }

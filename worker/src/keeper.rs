@@ -68,12 +68,13 @@ pub fn run(worker: Option<u32>) -> io::Result<()> {
     // Before `Ending` is sent, since the daemon then kills the tree too.
     keeper.mps.iter().for_each(crate::mps::terminate_clients);
     keeper.tell(&FromKeeper::Ending { why, stderr_tail });
-    let processes = sweep(worker, &keeper.signals);
+    let reaped = sweep(worker, &keeper.signals);
+    shared_memory::remove_named_after(&reaped);
     // Otherwise the daemon does this, since only it knows an end from a parking.
     if let Some(list) = keeper.shared_memory.as_ref().filter(|_| why == Why::OwnerGone) {
         shared_memory::remove(list, paths::own_uid());
     }
-    keeper.tell(&FromKeeper::Swept { processes });
+    keeper.tell(&FromKeeper::Swept { processes: reaped.len() as u32 });
     // Wait for a crash's last output to be read, but do not hold up a destroy for it.
     let crashed = matches!(why, Why::Exited(_) | Why::Killed(_));
     keeper.output.finish(Duration::from_millis(if crashed { 2000 } else { 100 }));

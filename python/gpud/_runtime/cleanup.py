@@ -35,7 +35,7 @@ def install() -> None:
     global _modules_at_start
     _modules_at_start = len(sys.modules)
     # Python does not say which hooks it has, so note them as they come.
-    atexit.register, atexit.unregister = register, unregister  # type: ignore[assignment]
+    atexit.register, atexit.unregister = register, unregister
     # These are the fork server's, and clean up what its other workers still use.
     for inherited in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         inherited.atexit = False

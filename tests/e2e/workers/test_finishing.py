@@ -280,6 +280,21 @@ def test_shared_memory_that_a_learner_only_opens_stays():
     memory.unlink()
 
 
+def test_torchs_named_shared_memory_goes_with_a_destroyed_worker(monkeypatch):
+    def share():
+        import torch
+
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        return Box(tensor=torch.ones(8).share_memory_())
+
+    monkeypatch.setenv("GPUD_PRELOAD", "torch")
+    learn = gpud.learner(share)
+    pattern = f"torch_{gpud.info(learn).pid}_*"
+    assert list(Path("/dev/shm").glob(pattern))
+    learn.destroy()
+    assert not list(Path("/dev/shm").glob(pattern))
+
+
 def test_a_commands_shared_memory_is_removed():
     code = "from multiprocessing.shared_memory import *; print(SharedMemory(None, True, 8).name)"
     name = cli("run", "--", sys.executable, "-c", code).stdout.strip()
