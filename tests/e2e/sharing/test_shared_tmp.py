@@ -84,7 +84,7 @@ def enter(start, on_demand, folder):
 
     yield enter
     for socket in on_demand.parent.glob("mounts-*.sock"):
-        cli("stop", "--socket", socket, check=False)
+        cli("stop", "--force", "--socket", socket, check=False)
 
 
 @needs_root
