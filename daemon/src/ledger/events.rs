@@ -66,6 +66,11 @@ pub enum Event {
     },
     /// This learner has been built, so those that it replaces can end.
     Confirm(String),
+    /// A new parked learner that has the snapshot of `original`, and comes back on `cpu`.
+    Copy {
+        learner: pb::Learner,
+        original: String,
+    },
     /// A learner of an earlier daemon's, with a worker, a snapshot, or both.
     Adopt {
         learner: pb::Learner,

@@ -60,7 +60,7 @@ impl Ledger {
     pub(super) fn blocked_by_namesake(&self, new: &Learner, obstacle: &Obstacle) -> Option<String> {
         let is_in_the_way = |old: &&Learner| match obstacle {
             Obstacle::Quota { .. } => self.gpu_bytes(old) > 0,
-            Obstacle::Memory(_) => {
+            Obstacle::Memory(..) => {
                 let (count, devices) = new.terms.want.among();
                 let fitting = |gone: &dyn Fn(&Learner) -> bool| {
                     let fits = |device: &&pb::Assignment| {

@@ -4,6 +4,7 @@
 //! spawned, and comes back as an event.
 
 mod adoption;
+mod copies;
 mod effects;
 mod finishing;
 mod observe;
@@ -26,6 +27,7 @@ use crate::config::policy::Policy;
 use crate::ledger::{Event, Ledger, Terms, Want};
 use crate::store::holder::Link;
 use crate::store::records::{DRAIN_KEY, Record};
+use crate::workers::snapshot::Snapshot;
 use crate::workers::worker::Worker;
 use crate::workers::{Context, Program};
 
@@ -57,7 +59,7 @@ struct LearnerSlot {
     /// Whether its last snapshot holds finalisers, for which a normal end brings it back.
     has_finalisers: bool,
     attempt: Option<parking::Attempt>,
-    snapshot: Option<Arc<OwnedFd>>,
+    snapshot: Option<Arc<Snapshot>>,
     /// How many callers are waiting for it to be resumed, and why the last attempt failed.
     wakers: usize,
     resume_error: Option<Fault>,

@@ -8,6 +8,8 @@ import select
 import threading
 from typing import TYPE_CHECKING
 
+from gpud._mirror.context import OUTPUT_THREAD
+
 if TYPE_CHECKING:
     from gpud._client.connection import Connection
 
@@ -20,7 +22,7 @@ class _Watcher:
     def __init__(self) -> None:
         self.connections: set[Connection] = set()
         self.wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        threading.Thread(target=self._run, name="gpud-output", daemon=True).start()
+        threading.Thread(target=self._run, name=OUTPUT_THREAD, daemon=True).start()
 
     def _run(self) -> None:
         busy: set[Connection] = set()
