@@ -136,15 +136,19 @@ def test_a_receipt_counts_what_finalisers_freed():
     assert learn.destroy().freed_bytes >= 100 * MIB
 
 
-def test_a_parked_learner_comes_back_only_if_it_has_finalisers(watch):
+def test_a_parked_learner_comes_back_only_if_it_has_finalisers():
     class Saver:
         def __del__(self):
             Path("saved").touch()
 
     with gpud.learner(Saver) as learn:
         gpud.park(learn)
-        Path("saved").unlink(missing_ok=True)
+        assert os.listdir() == []
     assert os.listdir() == ["saved"]
+    with gpud.learner(lambda: [atexit.register(Path.touch, Path("hook"))]) as learn:
+        gpud.park(learn)
+        assert os.listdir() == ["saved"]
+    assert sorted(os.listdir()) == ["hook", "saved"]
     with gpud.learner(Box) as learn:
         gpud.park(learn)
     assert learn.destroy().processes == 0
