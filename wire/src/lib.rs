@@ -9,7 +9,10 @@ pub mod mps;
 pub mod paths;
 mod process;
 pub mod scheduler;
+pub mod shared_memory;
 
 pub use channel::{AsyncChannel, Channel, Received};
 pub use credentials::{Credentials, RUN_AS};
-pub use process::{Identity, Process, children, descendants, own_environment, parent};
+pub use process::{
+    Identity, Process, children, cpu_ticks, descendants, is_runnable, own_environment, parent,
+};

@@ -150,7 +150,9 @@ impl Supervisor {
         scheduler::set_socket_variable(&mut program.env);
         program.cwd = "/".into();
         let owner = self.owner(&slot.view.borrow().session).or(scheduler::anchor());
-        Some(StartRequest { program, owner, gpus: Vec::new(), snapshot: None })
+        // A trial has no list of shared memory, since it makes none and must remove none.
+        let shared_memory = String::new();
+        Some(StartRequest { program, owner, shared_memory, gpus: Vec::new(), snapshot: None })
     }
 
     fn is_current(&self, id: &str, number: u64) -> bool {

@@ -7,6 +7,7 @@ import json
 import os
 import socket
 import subprocess
+import tempfile
 from types import SimpleNamespace
 
 import gpud
@@ -135,6 +136,7 @@ def test_users_see_all_usage_and_touch_only_their_own(lab, stubs, monkeypatch):
         "Evaluate": pb.EvaluateRequest(learner=other.learner, data=data),
         "Predict": pb.PredictRequest(learner=other.learner, data=data),
         "DownloadHandle": pb.HandleRequest(handle=handle),
+        "ConfirmLearner": named,
         "CreateLearner": pb.CreateLearnerRequest(session=session, name="net", command=["true"]),
         "StartLearner": pb.CreateLearnerRequest(session="s-kept-61001", command=["true"]),
     }
@@ -193,7 +195,9 @@ def test_an_admin_parks_and_destroys_with_a_reason_that_the_owner_sees(lab, watc
     lab.daemon.start()
     assert client.call() == "61001"
     assert "parked by user 61003: a deadline" in client.stderr.readline()
-    cli("destroy", "net", "--reason", "the GPU is failing")
+    refusal = lab.admin.cli("destroy", "net", succeeds=False)
+    assert "you have no learner named" in refusal and f"gpud destroy {client.learner}" in refusal
+    cli("destroy", client.learner, "--reason", "the GPU is failing")
     assert client.call().endswith("it was destroyed by root: the GPU is failing")
     finish(client)
 
@@ -220,3 +224,19 @@ def test_a_caller_in_a_container_is_refused_unless_the_config_allows_it(lab, fol
     configure(folder, "[access]\nallow_other_namespaces = true")
     reload(lab.daemon)
     assert lab.first.cli("run", "id", "-u", wrapper=mounts) == "61001\n"
+
+
+def test_the_daemon_removes_only_shared_memory_that_the_learners_owner_could(lab):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as roots:
+        client = lab.first.script(f"""
+            from multiprocessing import resource_tracker, shared_memory
+            learn = gpud.learner(lambda: shared_memory.SharedMemory(create=True, size=8))
+            other = {os.path.basename(roots.name)!r}
+            gpud.apply(learn, lambda _: resource_tracker.register(other, "shared_memory"))
+            listed = f"/dev/shm/gpud-{{gpud.info(learn).id}}"
+            paths = f"/dev/shm/{{learn.name}}", f"/dev/shm/{{other}}", listed
+            print(len(os.listdir(listed)))
+            learn.destroy()
+            print(*map(os.path.exists, paths))
+            """)
+        assert finish(client) == "2\nFalse True False\n"

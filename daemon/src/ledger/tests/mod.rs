@@ -4,6 +4,7 @@ mod fairness;
 mod limits;
 mod machines;
 mod properties;
+mod replacements;
 mod rules;
 
 use std::time::Duration;
