@@ -18,6 +18,8 @@ import io
 import itertools
 import logging
 import mmap
+import multiprocessing
+import operator
 import os
 import pathlib
 import queue
@@ -262,6 +264,28 @@ def classes(folder):
 
 
 @kind
+def a_class_that_holds_what_is_built_from_it(folder):
+    class Model:
+        def size(self):
+            return self.getter({Model: 3})
+
+    schema = {"class": Model}
+
+    class Validator:
+        def __init__(self, schema):
+            self.schema, self.cls = schema, schema["class"]
+
+        def __del__(self):
+            pass
+
+        def __reduce__(self):
+            return Validator, (self.schema,)
+
+    Model.validator, Model.getter = Validator(schema), operator.itemgetter(Model)
+    return lambda: (Model().size(), Model.validator.cls is Model)
+
+
+@kind
 def values_of_the_standard_library(folder):
     match, view = re.search(r"(?P<n>\d+)", "epoch 12"), memoryview(data := bytearray(b"abc"))[1:]
     numbers, cycle = random.Random(1), itertools.cycle("abc")
@@ -282,8 +306,13 @@ def values_of_the_standard_library(folder):
 
 @kind
 def locks_queues_and_pools(folder):
+    class Local(threading.local):
+        pass
+
+    shared = multiprocessing.Event()
+    shared.set()
     held, again, event = threading.Lock(), threading.RLock(), threading.Event()
-    tasks, simple, local = queue.Queue(), queue.SimpleQueue(), threading.local()
+    tasks, simple, local = queue.Queue(), queue.SimpleQueue(), Local()
     pool, variable = concurrent.futures.ThreadPoolExecutor(1), contextvars.ContextVar("step")
     held.acquire()
     event.set()
@@ -296,7 +325,7 @@ def locks_queues_and_pools(folder):
         tasks.put(1)
         simple.put(1)
         sizes = tasks.qsize(), simple.qsize(), local.count, variable.get()
-        return held.locked(), event.is_set(), sizes, pool.submit(abs, -1).result()
+        return held.locked(), event.is_set(), shared.wait(), sizes, pool.submit(abs, -1).result()
 
     return use
 

@@ -147,6 +147,8 @@ class Everyday:
             quantized.DeQuantize(),
         )
         nn.modules.module.register_module_forward_hook(self.count)
+        self.scripted, self.operator = torch.jit.script(nn.Linear(2, 1)), torch.ops.aten.neg.default
+        self.optimizer = torch.optim.SGD(self.scripted.parameters(), 0.1)
         self.calls, self.alone = 0, np.ones(3)
 
     def count(self, module, inputs, output):
@@ -163,6 +165,9 @@ class Everyday:
         self.of_tensor += 1
         x = torch.rand(1, 1, 2)
         outputs = self.compiled(x), self.function(x), self.in_place(x), self.quantized(x)
+        self.operator(self.scripted(x)).sum().backward()
+        self.optimizer.step()
+        drawn.append(self.scripted.weight.tolist())
         is_compiled = self.in_place._compiled_call_impl is not None
         shared = self.backwards, self.tensor, self.masked, self.alone.flags.owndata
         # A copy of a library's global generator would not be the one that its native code uses.

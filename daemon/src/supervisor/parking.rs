@@ -16,8 +16,9 @@ use crate::ledger::Event;
 use crate::platform::scheduler;
 use crate::store::records::{Record, files_key, snapshot_key};
 use crate::workers::environment;
-use crate::workers::snapshot::{Saving, Snapshot};
+use crate::workers::snapshot::Snapshot;
 use crate::workers::start::StartRequest;
+use crate::workers::trial::Saving;
 use crate::workers::worker::Worker;
 
 /// How long an idle worker may take to begin its snapshot, and to finish it.

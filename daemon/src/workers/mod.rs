@@ -12,6 +12,7 @@ pub mod reclaim;
 pub mod snapshot;
 pub mod start;
 pub mod tree;
+pub mod trial;
 pub mod worker;
 
 use std::sync::{Arc, Mutex};

@@ -22,6 +22,8 @@ SEQUENCES = (list, collections.deque)
 OPEN_BASES = (object, types.SimpleNamespace, threading.local, set, *MAPPINGS, *SEQUENCES)
 #: The same, but their contents are fixed when they are made.
 FIXED_BASES = (tuple, frozenset, str, bytes, int, float)
+#: An instance of these cannot be given another `__dict__`.
+KEEP_THEIR_DICT = (types.SimpleNamespace, threading.local)
 
 _NO_INSTANCES, _IMMUTABLE, _HEAP_TYPE = 1 << 7, 1 << 8, 1 << 9
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
@@ -87,11 +89,12 @@ def dictionary(obj: Any) -> dict[str, Any] | None:
 
 def set_dictionary(obj: Any, value: dict[str, Any]) -> None:
     """Gives the object this very dict, where its type allows that, since others may share it."""
-    try:
-        layout(type(obj)).dictionary.__set__(obj, value)
-    except (AttributeError, TypeError):
+    base, _, descriptor = layout(type(obj))
+    if base in KEEP_THEIR_DICT:
         for name, each in list(value.items()):
             set_attribute(obj, name, each)
+    else:
+        descriptor.__set__(obj, value)
 
 
 def slots(obj: Any) -> dict[str, Any]:

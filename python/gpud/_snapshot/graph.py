@@ -18,6 +18,7 @@ from gpud._snapshot.plain import Plain
 
 _MUTABLE = (dict, list, set)
 _OBJECTS_BETWEEN_CHECKS = 1000
+_DEEPEST = 10
 
 
 class Way(NamedTuple):
@@ -178,7 +179,7 @@ def order(root: Node) -> tuple[list[Node], list[Step]]:
         is_cycle = len(group) > 1 or any(part is group[0] for part in group[0].parts)
         last: list[Step] = []
         if is_cycle:
-            group.sort(key=lambda node: not (node.way and node.way.is_first))
+            group.sort(key=lambda node: not _can_go_first(node, within))
         for node in group:
             assert node.way is not None
             keys, fills = node.way.keys, node.way.fill is not None
@@ -192,6 +193,25 @@ def order(root: Node) -> tuple[list[Node], list[Step]]:
                 (last if must_wait else steps).append(Step(node, True))
         steps += last
     return early, steps
+
+
+def _can_go_first(node: Node, within: set[int]) -> bool:
+    assert node.way is not None
+    return node.way.is_first and all(_can_be_made(each, within, False) for each in node.parts)
+
+
+def _can_be_made(node: Node, within: set[int], is_read: bool, depth: int = 0) -> bool:
+    """Whether it can be made before its cycle is filled. If `is_read`, a constructor uses it."""
+    way = node.way
+    assert way is not None
+    if id(node.obj) not in within or way.is_first:
+        return True
+    if way is _BY_PICKLE and type(node.obj) in _MUTABLE:
+        return not is_read
+    is_read = is_read or not way.is_exact
+    needed = set(map(id, (way.make[0], *way.make[1]) if way.make else anatomy.members(node.obj)))
+    parts = (each for each in node.parts if id(each.obj) in needed)
+    return depth < _DEEPEST and all(_can_be_made(p, within, is_read, depth + 1) for p in parts)
 
 
 def _has_own_hash(obj: Any) -> bool:

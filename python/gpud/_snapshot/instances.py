@@ -5,8 +5,6 @@ from __future__ import annotations
 import collections
 import copyreg
 import enum
-import threading
-import types
 from typing import Any
 
 from gpud._snapshot import anatomy
@@ -71,7 +69,7 @@ def real_state(obj: Any) -> Way:
     dictionary, slots = anatomy.dictionary(obj), anatomy.slots(obj)
     # The dict and the simple slots are there from the start, for a hash that is needed early.
     simple = {name: each for name, each in slots.items() if type(each) in anatomy.ATOMS}
-    is_early = dictionary is not obj and base not in (types.SimpleNamespace, threading.local)
+    is_early = dictionary is not obj and base not in anatomy.KEEP_THEIR_DICT
     early, late = (dictionary, None) if is_early else (None, dictionary)
     keys = members[::2] if base in anatomy.MAPPINGS else members if base is set else ()
     needs_filling = members or len(slots) > len(simple) or late is not None

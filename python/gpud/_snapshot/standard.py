@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _multiprocessing
 import concurrent.futures
 import contextlib
 import contextvars
@@ -36,6 +37,8 @@ _OF_DIALECTS = (
 )
 #: Targets for the weak references whose own are gone. Restoring clears this when it has finished.
 doomed: list[object] = []
+#: A semaphore's name is removed with the object that made it.
+_owners_of_names: list[object] = []
 
 
 def way(obj: Any) -> Way | None:
@@ -90,23 +93,21 @@ def _new_reentrant_lock(count: int) -> Any:
     return lock
 
 
-def _semaphore(obj: Any) -> Way:
+def _semaphore(lock: Any) -> Way:
     """The processes that could share it are the worker's children, and those end with it."""
-    inner = obj._semlock
-    held = inner._count() if inner._is_mine() else 0
-    value = inner.maxvalue if held and inner.maxvalue == 1 else inner._get_value()
-    facts = inner.kind, value, inner.maxvalue, held * (inner.maxvalue == 1), inner.name is not None
-    return Way((_new_semaphore, (type(obj), *facts)))
+    held = lock._count() if lock._is_mine() and lock.maxvalue == 1 else 0
+    value = 1 if held else lock._get_value()
+    return Way((_new_semaphore, (lock.kind, value, lock.maxvalue, held, lock.name is not None)))
 
 
-def _new_semaphore(cls: Any, kind: int, value: int, most: int, held: int, has_name: bool) -> Any:
+def _new_semaphore(kind: int, value: int, most: int, held: int, has_name: bool) -> Any:
     # Nothing would remove a name that a trial had made.
     method = "spawn" if has_name and not archive.current().is_trial else "fork"
-    obj = object.__new__(cls)
-    _SemLock.__init__(obj, kind, value, most, ctx=multiprocessing.get_context(method))
+    owner = _SemLock(kind, value, most, ctx=multiprocessing.get_context(method))
+    _owners_of_names.append(owner)
     for _ in range(held):
-        obj.acquire()
-    return obj
+        owner.acquire()
+    return owner._semlock
 
 
 def _thread(thread: threading.Thread) -> Way:
@@ -418,7 +419,7 @@ def _closed(cls: Any) -> Any:
 _WAYS: dict[type, Callable[[Any], Way | None]] = {
     type(threading.Lock()): _lock,
     type(threading.RLock()): _reentrant_lock,
-    _SemLock: _semaphore,
+    _multiprocessing.SemLock: _semaphore,
     threading.Thread: _thread,
     subprocess.Popen: _process,
     concurrent.futures.ThreadPoolExecutor: _thread_pool,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import operator
 import sys
 import types
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ import torch
 
 from gpud._adapters.torch import mixing, tensors
 from gpud._adapters.torch.settings import state_bytes, state_tensor
-from gpud._snapshot import placement, samplers, storages, streams
+from gpud._snapshot import placement, samplers, scripts, storages, streams
 from gpud._system import grant
 
 if TYPE_CHECKING:
@@ -40,6 +41,10 @@ def reduce(obj: Any, ways: Ways) -> Any:
     if cls is torch.Generator:
         place = placement.HOST if obj.device.type == "cpu" else str(obj.device)
         return _generator, (place, obj.initial_seed(), state_bytes(obj.get_state()))
+    if issubclass(cls, _torch._ops.OpOverload | _torch._ops.OpOverloadPacket):
+        return operator.attrgetter(str(obj)), (torch.ops,)
+    if issubclass(cls, torch.jit.RecursiveScriptModule):
+        return scripts.reduce(obj)
     if issubclass(cls, torch.utils.data.Dataset | torch.utils.data.Sampler):
         _keep_on_host(obj, ways)
     if issubclass(cls, torch.optim.Optimizer):
