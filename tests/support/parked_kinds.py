@@ -5,6 +5,7 @@ run this file as `__main__`, so that its classes travel by value, as a notebook'
 """
 
 import abc
+import argparse
 import array
 import collections
 import concurrent.futures
@@ -290,7 +291,7 @@ def values_of_the_standard_library(folder):
     match, view = re.search(r"(?P<n>\d+)", "epoch 12"), memoryview(data := bytearray(b"abc"))[1:]
     numbers, cycle = random.Random(1), itertools.cycle("abc")
     pairs, fresh = zip("abc", itertools.count(), strict=False), (n for n in range(3))
-    error = KeyError("gone")
+    parser, error = argparse.ArgumentParser(), KeyError("gone")
     error.detail = Thing(n=1)
     values = decimal.Decimal("1.5"), pathlib.Path("a"), array.array("f", [1]), range(3), ...
     space, frozen = types.SimpleNamespace(a=[1]), types.MappingProxyType(table := {})
@@ -299,7 +300,8 @@ def values_of_the_standard_library(folder):
         data[1] += 1
         table[len(table)] = 1
         moving = numbers.random(), next(cycle), next(pairs), len(table) > 1 and list(fresh)
-        return match["n"], bytes(view), moving, repr((values, space, frozen)), error.detail.n
+        kept = values, space, frozen, parser.parse_args([])
+        return match["n"], bytes(view), moving, repr(kept), error.detail.n
 
     return use
 

@@ -51,7 +51,7 @@ _STREAMS = ("stdout", "stderr")
 #: The keys of entries that stand for a whole container, its entries that have no name, its size,
 #: and the state of an object that is not written in Python.
 WHOLE, _UNNAMED, _SIZE, _STATE = ("whole",), ("unnamed",), ("size",), ("state",)
-_MANY = 256
+_MANY, _LONGEST_CONSTANT = 256, 64
 
 
 def is_of_the_process(module: object) -> bool:
@@ -405,6 +405,25 @@ def find_owner(path: tuple[Path, ...]) -> Any:
     """What is gone needs no change, so this does not raise."""
     assert finder is not None
     return finder.find(path)
+
+
+def constants() -> list[tuple[str, tuple[str, str]]]:
+    """Modules' short constants of text, each with its module and name.
+
+    Some are sentinels, such as `argparse.SUPPRESS`, and an equal copy would not pass for one.
+    """
+    found = {
+        id(value): (value, (module, name))
+        for module, variables in environment.modules().items()
+        for name, value in list(variables.items())
+        if type(value) is str and str(name).isupper() and 1 < len(value) <= _LONGEST_CONSTANT
+    }
+    return [each for each in found.values() if each[0].isascii()]
+
+
+def constant(module: str, name: str, data: bytes) -> str:
+    found = find_owner(((module,), (name,)))
+    return found if type(found) is str and found == data.decode() else data.decode()
 
 
 def name_of_path(path: tuple[Path, ...]) -> str:

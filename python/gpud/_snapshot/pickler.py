@@ -57,7 +57,9 @@ class _Pickler(pickle.Pickler):
         self.dump(stand_ins)
         memo = self.memo.copy()
         for original, other in zip(originals, stand_ins, strict=True):
-            memo[id(original)] = memo.pop(id(other))[0], original
+            # A stand-in may have used the very text that another stands for.
+            if id(original) not in memo:
+                memo[id(original)] = memo.pop(id(other))[0], original
         self.memo = memo
 
 
@@ -79,15 +81,15 @@ def dump(
     early, steps = graph.order(root)
     pickler = (_Translating if has_ids else _Pickler)(nodes, check)
     # Paths are followed first, since a change to a module may take one away.
-    paths = (modules.find, modules.find_owner)
-    first = [node for node in nodes.values() if node.way and node.way.make and (
-        id(node.obj) in found_again or node.way.make[0] in paths
-    )]  # fmt: skip
+    made = [(node, node.way.make) for node in nodes.values() if node.way and node.way.make]
+    first = [n for n, make in made if id(n.obj) in found_again or make[0] is modules.find_owner]
     native = [node for node in first if type(node.obj) in (*anatomy.CONTAINERS, bytearray)]
     stand_ins = [Recipe(*node.way.make) for node in native if node.way and node.way.make]
-    pickler.stand_in(
-        [node.obj for node in (*native, *early)], [*stand_ins, *(type(n.obj)() for n in early)]
-    )
+    stand_ins += (type(node.obj)() for node in early)
+    constants = modules.constants()
+    stand_ins += (Recipe(modules.constant, (*place, text.encode())) for text, place in constants)
+    originals = [node.obj for node in (*native, *early)] + [text for text, _ in constants]
+    pickler.stand_in(originals, stand_ins)
     pickler.dump([node.obj for node in first])
     try:
         pickler.dump(steps)
