@@ -82,6 +82,22 @@ def state_beside_what_only_its_class_can_rebuild(folder):
 
 
 @kind
+def state_beside_a_descriptor(folder):
+    class Reader:
+        def __init__(self):
+            self.fd, self.reads = os.open(os.devnull, os.O_RDONLY), 0
+
+        def __reduce__(self):
+            return Reader, ()
+
+    def use(own=Reader()):  # noqa: B008
+        own.reads += 1
+        return own.reads, os.read(own.fd, 1)
+
+    return use
+
+
+@kind
 def containers_with_their_own_methods(folder):
     class Counting(dict):
         def __setitem__(self, key, value):

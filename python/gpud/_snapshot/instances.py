@@ -5,12 +5,15 @@ from __future__ import annotations
 import collections
 import copyreg
 import enum
+import os
+import re
 from typing import Any
 
 from gpud._snapshot import anatomy
 from gpud._snapshot.graph import Way
 
 _REDUCERS = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
+_DESCRIPTOR, _OPEN = re.compile(r"(^|_)(fd|fileno)$"), "/proc/self/fd/%d"
 
 
 class Optional:
@@ -31,35 +34,44 @@ def has_own_pickling(cls: type) -> bool:
     return is_registered or defines(cls, *_REDUCERS, "__getstate__") is not None
 
 
+def is_value(cls: type) -> bool:
+    """Whether its instances may be interned, so that only its own pickling gives the right one."""
+    is_hashed = anatomy.hashes_by_value(cls) and defines(cls, *_REDUCERS) is not None
+    return is_hashed or cls.__module__ == "typing" or issubclass(cls, enum.Enum)
+
+
 def prefers_own_pickling(obj: Any) -> bool:
     """Whether the class knows something about its state that cannot be seen from outside."""
     cls = type(obj)
-    if not has_own_pickling(cls):
-        return False
-    # A value may be interned, and an object with a finaliser holds something of this process's.
-    is_value = anatomy.hashes_by_value(cls) and defines(cls, *_REDUCERS)
-    if is_value or cls.__module__ == "typing" or issubclass(cls, enum.Enum):
-        return True
-    if defines(cls, "__del__"):
-        return True
-    return any(is_of_this_process(*each) for each in anatomy.attributes(obj).items())
+    # An object with a finaliser holds something of this process's.
+    return has_own_pickling(cls) and bool(
+        is_value(cls) or defines(cls, "__del__") or of_this_process(obj)
+    )
 
 
-def is_of_this_process(name: object, value: object) -> bool:
-    """Whether an attribute looks like a pointer or a cached hash."""
-    return anatomy.is_address(value) or (type(value) is int and "hash" in str(name))
-
-
-def _values(obj: Any) -> list[Any]:
-    return list(anatomy.attributes(obj).values())
+def of_this_process(obj: Any) -> dict[str, str]:
+    """The attributes whose numbers would mean nothing in another process, with what each is."""
+    own, found = anatomy.attributes(obj), {}
+    for name, value in own.items():
+        if type(value) is not int:
+            continue
+        if anatomy.is_address(value) and value not in map(id, (obj, *own.values())):
+            found[name] = "pointer"
+        elif "hash" in str(name):
+            found[name] = "hash"
+        elif _DESCRIPTOR.search(str(name)) and value > 2 and os.path.lexists(_OPEN % value):
+            found[name] = "file descriptor"
+    return found
 
 
 def real_state(obj: Any) -> Way:
     cls = type(obj)
     base = anatomy.layout(cls).base
     members = anatomy.members(obj)
-    if defines(cls, "__del__") and set(anatomy.addresses(_values(obj))) - {id(obj)}:
-        raise TypeError("it holds a pointer to memory that only this process has")
+    for name, kind in of_this_process(obj).items():
+        # Without a finaliser, what looks like a pointer is more likely an `id`.
+        if kind == "file descriptor" or (kind == "pointer" and defines(cls, "__del__")):
+            raise TypeError(f"its {name} is a {kind}, which only this process has")
     contents: tuple[Any, ...] = ()
     if base in anatomy.FIXED_BASES:
         is_container = base in anatomy.CONTAINERS

@@ -176,7 +176,7 @@ class Ways:
         elif not anatomy.is_transparent(cls):
             yield partial(self._by_its_class, obj, False)
         elif instances.prefers_own_pickling(obj):
-            yield partial(self._by_its_class, obj, False)
+            yield partial(self._by_its_class, obj, not instances.is_value(cls))
             yield partial(instances.real_state, obj)
         else:
             yield partial(instances.real_state, obj)
@@ -233,11 +233,8 @@ class Ways:
             if (home := definitions.home_of(obj, reduced)) is None or home in self._missing:
                 raise TypeError(f"it is saved by its name, {reduced}, which does not lead to it")
             return Way((definitions.named, (home, reduced)))
-        saved = {
-            name: Optional(value)
-            for name, value in anatomy.attributes(obj).items()
-            if not instances.is_of_this_process(name, value)
-        }
+        stale = instances.of_this_process(obj)
+        saved = {k: Optional(v) for k, v in anatomy.attributes(obj).items() if k not in stale}
         way = instances.of_reduced(reduced, (cls, saved, replaces) if saved else None)
         # A built-in iterator or function may rightly come back as one of another class.
         return way._replace(keeps_class=not cls.__module__.endswith("builtins"))

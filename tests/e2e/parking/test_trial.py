@@ -38,11 +38,17 @@ class Meddles(SavedItsOwnWay):
         history.losses = None
 
 
+class HasDescriptor:
+    def __init__(self):
+        self.fd = os.open(os.devnull, os.O_RDONLY)
+
+
 @pytest.mark.parametrize(
     ("cls", "message"),
     [
         (Raises, r"learner\.parts\[0\] cannot be saved: .*ValueError.*not a number"),
         (Crashes, r"learner\.parts\[0\] cannot be saved: .*SIGABRT"),
+        (HasDescriptor, r"learner\.parts\[0\] cannot be saved: its fd is a file descriptor"),
         (Lookalike, r"learner\.parts\[0\] cannot be saved: it comes back as builtins\.list"),
         (Meddles, r"learner\.parts\[0\]\.history cannot be saved: .*other contents"),
     ],
