@@ -52,7 +52,9 @@ def build(seed):
             each.name = [number]
     objects.append(owner := Plain())
     base, array = torch.arange(12.0) + seed, np.arange(12.0)
+    objects.append(raw := bytearray(4))
     makers = [
+        lambda: np.frombuffer(raw, np.uint8)[rng.randrange(3) :],
         lambda: tuple(rng.sample(objects, 2)),
         lambda: base[rng.randrange(6) :: rng.randint(1, 3)],
         lambda: base.view(3, 4).t(),
@@ -105,6 +107,8 @@ def describe(objects):
             parts = [(name(key), name(each[key])) for key in each]
         elif issubclass(cls, list | tuple | collections.deque):
             parts = list(map(name, each))
+        elif cls is bytearray:
+            each[-1] += 1
         elif cls is functools.partial:
             parts = name(each.args[0])
         elif hasattr(cls, "__func__"):

@@ -28,7 +28,7 @@ def way(obj: Any, spans: Regions) -> Way | None:
     layout = type(obj), plain.shape, plain.dtype, plain.strides, plain.flags.writeable
     if issubclass(type(base), np.ndarray) and base.flags.forc and not base.dtype.hasobject:
         make = _on, (base, address - base.ctypes.data, *layout)
-    elif type(base) in (mmap.mmap, bytearray):
+    elif type(base) is mmap.mmap:
         make = _on, (base, address - memory.address(memoryview(base)), *layout)
     else:
         reaches = [(size - 1) * step for size, step in zip(plain.shape, plain.strides, strict=True)]

@@ -83,7 +83,8 @@ def dump(
     # Paths are followed first, since a change to a module may take one away.
     made = [(node, node.way.make) for node in nodes.values() if node.way and node.way.make]
     first = [n for n, make in made if id(n.obj) in found_again or make[0] is modules.find_owner]
-    native = [node for node in first if type(node.obj) in (*anatomy.CONTAINERS, bytearray)]
+    native = [node for node in first if type(node.obj) in anatomy.CONTAINERS]
+    native += (node for node, _ in made if type(node.obj) is bytearray)
     stand_ins = [Recipe(*node.way.make) for node in native if node.way and node.way.make]
     stand_ins += (type(node.obj)() for node in early)
     constants = modules.constants()

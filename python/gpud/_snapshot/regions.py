@@ -95,6 +95,12 @@ def view(number: int) -> memoryview:
     return source.shared[piece][offset : offset + nbytes]
 
 
+def whole(number: int) -> bytearray:
+    """A span that was a bytearray, which arrays and tensors may be views of."""
+    data = view(number)
+    return data.obj if type(data.obj) is bytearray else bytearray(data)
+
+
 def _map(
     piece: int, number: int, offset: int, length: int, is_shared: bool, changed: Any
 ) -> memoryview:

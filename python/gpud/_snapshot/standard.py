@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _multiprocessing
 import concurrent.futures
 import contextlib
 import contextvars
@@ -419,7 +418,7 @@ def _closed(cls: Any) -> Any:
 _WAYS: dict[type, Callable[[Any], Way | None]] = {
     type(threading.Lock()): _lock,
     type(threading.RLock()): _reentrant_lock,
-    _multiprocessing.SemLock: _semaphore,
+    sys.modules["_multiprocessing"].SemLock: _semaphore,
     threading.Thread: _thread,
     subprocess.Popen: _process,
     concurrent.futures.ThreadPoolExecutor: _thread_pool,

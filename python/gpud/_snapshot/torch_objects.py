@@ -43,7 +43,7 @@ def reduce(obj: Any, ways: Ways) -> Any:
         return _generator, (place, obj.initial_seed(), state_bytes(obj.get_state()))
     if issubclass(cls, _torch._ops.OpOverload | _torch._ops.OpOverloadPacket):
         return operator.attrgetter(str(obj)), (torch.ops,)
-    if issubclass(cls, torch.jit.RecursiveScriptModule):
+    if issubclass(cls, _torch.jit.RecursiveScriptModule):
         return scripts.reduce(obj)
     if issubclass(cls, torch.utils.data.Dataset | torch.utils.data.Sampler):
         _keep_on_host(obj, ways)

@@ -20,7 +20,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from gpud import _adapters
-from gpud._adapters import Recipe
+from gpud._adapters import Recipe, same
 from gpud._pickling import old_names
 from gpud._pickling.pickling import Pickler
 from gpud._remote.protocols import SPECIAL_METHODS
@@ -34,13 +34,14 @@ from gpud._snapshot import (
     instances,
     modules,
     namespace,
+    regions,
     standard,
 )
 from gpud._snapshot.graph import Way
 from gpud._snapshot.instances import Optional
 from gpud._snapshot.mappings import Mappings
 from gpud._snapshot.regions import Regions, Span
-from gpud._system import origins
+from gpud._system import memory, origins
 
 Attempt = Callable[[], Way]
 
@@ -190,6 +191,9 @@ class Ways:
         if issubclass(cls, Proxy) and isinstance((state := obj._gpud_state).peer, Caller):
             special = tuple(name for name in SPECIAL_METHODS if name in vars(cls))
             return Way((_proxy, (state.peer, state.key, state.type_name, special)))
+        if cls is bytearray and obj:
+            address = memory.address(memoryview(obj))
+            return Way((regions.whole, (self.regions.add(same, obj, address, len(obj)),)))
         if cls is bytearray or cls is pickle.PickleBuffer:
             return Way(None)
         if cls is mmap.mmap:

@@ -3,7 +3,6 @@
 import json
 
 import gpud
-import pytest
 from support import HERE, script
 from workloads import Box
 
@@ -81,13 +80,15 @@ def test_torchs_objects_go_on_as_they_would_have():
     assert found == expected
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_random_graphs_come_back_the_same(seed):
+def test_random_graphs_come_back_the_same():
     import parked_graphs
 
-    seeds = range(seed * 150, (seed + 1) * 150)
+    seeds = range(300)
     with gpud.learner(parked_graphs.Graphs, seeds) as learn:
-        gpud.park(learn)
+        # The second snapshot is of objects that the first has made.
+        for _ in range(2):
+            gpud.park(learn)
+            gpud.apply(learn, id)
         found = learn.describe()
     for number, one, other in zip(
         seeds, found, parked_graphs.Graphs(seeds).describe(), strict=True
