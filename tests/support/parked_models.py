@@ -180,9 +180,9 @@ class Everyday:
 
 def places_of(learner, *tensors):
     """Where a snapshot of the learner would put these tensors."""
-    from gpud._snapshot import modules, saver, storages
+    from gpud._snapshot import changes, saver, storages
 
-    no_changes = modules.Changes([(None, {})], lambda: None)
+    no_changes = changes.Changes([(None, {})], lambda: None)
     found = saver.Saver({}, no_changes, (), lambda: None)
     assert not found.graph.explore([learner]).is_lost
     places = storages.places(found.ways.storages, found.ways.on_host)

@@ -11,7 +11,7 @@ from typing import Any
 from gpud._adapters import Recipe
 from gpud._pickling import old_names
 from gpud._pickling.pickling import Parts
-from gpud._snapshot import anatomy, archive, graph, modules, plain, standard
+from gpud._snapshot import anatomy, archive, graph, paths, plain, weak
 from gpud._snapshot.graph import Node, Step
 
 _STEPS_BETWEEN_CHECKS = 1000
@@ -82,13 +82,13 @@ def dump(
     pickler = (_Translating if has_ids else _Pickler)(nodes, check)
     # Paths are followed first, since a change to a module may take one away.
     made = [(node, node.way.make) for node in nodes.values() if node.way and node.way.make]
-    first = [n for n, make in made if id(n.obj) in found_again or make[0] is modules.find_owner]
+    first = [n for n, make in made if id(n.obj) in found_again or make[0] is paths.find_owner]
     native = [node for node in first if type(node.obj) in anatomy.CONTAINERS]
     native += (node for node, _ in made if type(node.obj) is bytearray)
     stand_ins = [Recipe(*node.way.make) for node in native if node.way and node.way.make]
     stand_ins += (type(node.obj)() for node in early)
-    constants = modules.constants()
-    stand_ins += (Recipe(modules.constant, (*place, text.encode())) for text, place in constants)
+    constants = paths.constants()
+    stand_ins += (Recipe(paths.constant, (*place, text.encode())) for text, place in constants)
     originals = [node.obj for node in (*native, *early)] + [text for text, _ in constants]
     pickler.stand_in(originals, stand_ins)
     pickler.dump([node.obj for node in first])
@@ -116,7 +116,7 @@ def load(reader: archive.Reader) -> Any:
     try:
         if reader.format == 1:
             return unpickler.load()
-        modules.finder = modules.Finder()
+        paths.finder = paths.Finder()
         for _ in ("stand-ins", "paths", "steps"):
             unpickler.load()
         return reader.objects[-1]
@@ -125,13 +125,13 @@ def load(reader: archive.Reader) -> Any:
         kept.append((unpickler, reader))
         raise
     finally:
-        archive.restoring = modules.finder = None
+        archive.restoring = paths.finder = None
         if collects:
             gc.enable()
         if reader.is_trial:
             kept.append(unpickler)
         else:
-            standard.doomed.clear()
+            weak.doomed.clear()
 
 
 #: What must never be freed. A process that has any of this ends without running finalisers.

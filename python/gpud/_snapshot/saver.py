@@ -15,17 +15,17 @@ from gpud._pickling.state import state
 from gpud._snapshot import (
     anatomy,
     archive,
-    modules,
     namespace,
+    paths,
     pickler,
     placement,
     regions,
-    standard,
+    weak,
 )
 from gpud._snapshot.archive import Piece
+from gpud._snapshot.changes import Change, Changes, apply
 from gpud._snapshot.graph import Graph, Node, Step
 from gpud._snapshot.instances import Optional
-from gpud._snapshot.modules import Change
 from gpud._snapshot.outline import ABSENT
 from gpud._snapshot.plain import Plain
 from gpud._snapshot.regions import Span
@@ -50,7 +50,7 @@ class Saver:
     def __init__(
         self,
         contents: dict[str, Any],
-        changes: modules.Changes,
+        changes: Changes,
         missing: Container[str],
         check: Callable[[], None],
     ) -> None:
@@ -65,7 +65,7 @@ class Saver:
         """The root, for the ways that are left. Raises if a part that is needed has none."""
         first = self._carried(lambda subject: subject is None), self._contents
         self.reached = self.graph.reached(self._needed(first))
-        waiting = standard.finalizers()
+        waiting = weak.finalizers()
         # Plain data has no nodes, but a finaliser or a table may know a part of it by its id.
         ids = {*waiting, *(address for _, address in self.graph.addresses)} - self.reached.keys()
         known = [self.graph.explore(each).obj for each in self._plain.find(ids)]
@@ -160,8 +160,8 @@ class Saver:
         yield from (("<an atexit hook>", each) for each in contents["exit_hooks"])
         yield from ((f"<the settings of {n}>", each) for n, each in contents["settings"].items())
         for change in self._changes.found:
-            path = *modules.path_of(change.owner), (change.name,)
-            yield modules.name_of_path(path), change.value
+            path = *paths.path_of(change.owner), (change.name,)
+            yield paths.name_of_path(path), change.value
 
     def storages(self) -> dict[object, Span]:
         return {key: span for key, span in self.ways.storages.items() if id(span) in self.reached}
@@ -191,6 +191,6 @@ class Saver:
 
 
 def _recipe(change: Change) -> Recipe:
-    owner = Recipe(modules.find_owner, (modules.path_of(change.owner),))
+    owner = Recipe(paths.find_owner, (paths.path_of(change.owner),))
     value = () if change.value is ABSENT else (change.value,)
-    return Recipe(modules.apply, (owner, change.name, change.key, *value))
+    return Recipe(apply, (owner, change.name, change.key, *value))

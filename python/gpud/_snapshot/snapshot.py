@@ -14,7 +14,8 @@ from gpud._mirror import randomness
 from gpud._pickling.state import state
 from gpud._runtime import cleanup
 from gpud._runtime.caller import Caller
-from gpud._snapshot import background, environment, fidelity, modules, namespace
+from gpud._snapshot import background, environment, fidelity, namespace
+from gpud._snapshot.changes import Changes
 from gpud._snapshot.pickler import StepFailed
 from gpud._snapshot.saver import Saver
 from gpud._snapshot.trial import Trial
@@ -90,7 +91,7 @@ def _write(
     surroundings, imported = environment.read(), set(sys.modules)
     baseline, fresh = trial.begin(surroundings)
     missing = {name for name in imported - fresh if not name.startswith("gpud.")}
-    changes = modules.Changes(baseline, check)
+    changes = Changes(baseline, check)
     saver = Saver(contents, changes, missing, check)
     # Each round takes away a way of saving some object, so this ends.
     while True:

@@ -32,11 +32,12 @@ from gpud._snapshot import (
     definitions,
     files,
     instances,
-    modules,
     namespace,
+    paths,
     regions,
     standard,
 )
+from gpud._snapshot.changes import Changes
 from gpud._snapshot.graph import Way
 from gpud._snapshot.instances import Optional
 from gpud._snapshot.mappings import Mappings
@@ -50,7 +51,7 @@ class Ways:
     #: The module and name of each of an older gpud's own definitions, by id. See `_parking`.
     old_definitions: ClassVar[dict[int, tuple[str, str]]] = {}
 
-    def __init__(self, changes: modules.Changes, missing: Container[str]) -> None:
+    def __init__(self, changes: Changes, missing: Container[str]) -> None:
         """`missing` names the modules that the next worker's imports will not bring back."""
         self._changes, self._missing = changes, missing
         self._shells = namespace.of_the_shell()
@@ -118,14 +119,14 @@ class Ways:
         return base is object and dictionary is not None and is_usual and not has_own_way
 
     def _path(self, obj: Any) -> Way:
-        return Way((modules.find, (modules.path_of(self._changes.pairs[id(obj)]),)))
+        return Way((paths.find, (paths.path_of(self._changes.pairs[id(obj)]),)))
 
     def _module(self, obj: Any) -> Way:
         name = self._names.get(id(obj))
         if name is not None and name not in self._missing:
             return Way((importlib.import_module, (name,)))
         if (path := self._changes.unlisted.get(id(obj))) is not None:
-            return Way((modules.find, (path,)))
+            return Way((paths.find, (path,)))
         return definitions.module(obj, name)
 
     def _of_definition(self, obj: Any) -> Iterator[Attempt]:

@@ -1,0 +1,185 @@
+"""Finds what has changed in imported modules, by comparing them with a fresh import of the same.
+
+The trial worker imports the learner's modules and outlines them. Each difference is saved as a
+change to make after the next worker's imports.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from gpud._snapshot import anatomy, compiled, outline
+from gpud._snapshot.modules import (
+    STATE,
+    UNNAMED,
+    WHOLE,
+    Modules,
+    Namespace,
+    is_attribute,
+    label_of_function,
+    pairs_in,
+    reduced_of,
+)
+from gpud._snapshot.outline import ABSENT, Outline, Pair
+from gpud._system import origins
+
+_STREAMS = ("stdout", "stderr")
+
+
+class Change(NamedTuple):
+    """One entry to set or delete in an object that the next worker's imports will make."""
+
+    owner: Pair
+    #: The entry's key in the outline, and the container's own key for it.
+    name: Any
+    key: Any
+    value: Any
+    #: Whether it is in the user's own objects, so that a snapshot cannot do without it.
+    is_users: bool
+    #: The id of an object, if the entry matters only to a snapshot that has that object.
+    subject: int | None = None
+
+
+class Changes:
+    """How this process's modules differ from the fresh ones in `baseline`."""
+
+    def __init__(self, baseline: Outline, check: Callable[[], None]) -> None:
+        self._view = view = Modules()
+        comparison = outline.Comparison(view, baseline, check)
+        self._baseline = baseline
+        self.found: list[Change] = []
+        for pair, different in comparison.differences(view.root(baseline[0][1] or ())):
+            if pair.parent is not None:
+                self.found += self._changes(pair, different)
+        self.pairs = comparison.pairs
+        self._rebound = {(id(target(each.owner)), each.name) for each in self.found}
+        #: By id, the paths of the modules that are variables of others. Extensions make some that
+        #: have no name to be imported by.
+        self.unlisted = {
+            id(value): ((module,), (name,))
+            for module, variables in view.namespaces.items()
+            if module in (baseline[0][1] or ())
+            for name, value in list(variables.items())
+            if issubclass(type(value), types.ModuleType)
+            and (id(sys.modules[module]), name) not in self._rebound
+        }
+
+    def _changes(self, pair: Pair, different: dict[Any, Any]) -> Iterator[Change]:
+        lineage, obj = pair.lineage(), pair.obj
+        module = lineage[0].steps[0]
+        if module in self._view.standard:
+            if len(lineage) == 1 and module == "sys":
+                yield from (
+                    Change(pair, n, n, different[n], True) for n in _STREAMS if n in different
+                )
+            return
+        is_users = origins.is_users(lineage[0].obj.variables) and not any(
+            _is_librarys(each.obj) for each in lineage[1:]
+        )
+        theirs = self._baseline[pair.number][1] or {}
+        if STATE in different:
+            yield Change(pair, STATE, None, reduced_of(obj)[2], is_users)
+            return
+        is_container = type(obj) is not Namespace and not issubclass(type(obj), type)
+        items = {name for name in different if is_container and not is_attribute(name)}
+        if issubclass(type(obj), tuple) and items:
+            return
+        keys = {}
+        if items and (is_users or WHOLE in items or issubclass(type(obj), anatomy.SEQUENCES)):
+            yield Change(pair, WHOLE, None, anatomy.members(obj), is_users)
+            different = {name: each for name, each in different.items() if name not in items}
+        elif items:
+            for key, value in pairs_in(obj):
+                keys[name := outline.key_of(key)] = key
+                if name is ABSENT and UNNAMED in items:
+                    # Nothing tells these entries from those that the import makes, if it makes any.
+                    subject = _subject(key) if UNNAMED in theirs else None
+                    yield Change(pair, UNNAMED, key, value, False, subject)
+        for name, value in different.items():
+            if type(obj) is Namespace and compiled.ADDED.match(name):
+                continue
+            if name != UNNAMED and not self._is_gpuds(value, theirs.get(name)):
+                yield Change(pair, name, keys.get(name), value, is_users)
+
+    def _is_gpuds(self, value: Any, token: Any) -> bool:
+        """Whether gpud has patched this entry, on either side. Each worker does that for itself."""
+        if type(token) is list and "gpud" in str(self._baseline[token[0]][0]).split(".")[0]:
+            return True
+        if type(value) is types.FunctionType:
+            return bool(label_of_function(value) == "gpud")
+        return False
+
+    def is_found_by_name(self, definition: Any) -> bool:
+        """Whether its name would lead to the same function or class in the next worker."""
+        owner = sys.modules.get(getattr(definition, "__module__", None) or "")
+        for name in definition.__qualname__.split("."):
+            if (id(owner), name) in self._rebound:
+                return False
+            owner = getattr(owner, "__dict__", {}).get(name)
+        return True
+
+
+def _is_librarys(obj: Any) -> bool:
+    cls = obj if issubclass(type(obj), type) else type(obj)
+    home = getattr(sys.modules.get(str(cls.__module__)), "__dict__", {})
+    return cls.__module__ not in ("builtins", "collections") and not origins.is_users(home)
+
+
+def _subject(key: Any) -> int:
+    if anatomy.is_address(key):
+        return int(key)
+    if issubclass(type(key), weakref.ref):
+        return id(weakref.ref.__call__(key))
+    return id(key)
+
+
+def target(pair: Pair) -> Any:
+    return sys.modules[pair.steps[0]] if type(pair.obj) is Namespace else pair.obj
+
+
+def apply(owner: Any, name: Any, key: Any, *value: Any) -> None:
+    """Makes one change. Without a value it deletes the entry."""
+    cls = type(owner)
+    if owner is ABSENT:
+        return
+    if name == WHOLE:
+        anatomy.set_members(owner, *value)
+    elif name == STATE:
+        owner.__setstate__(*value)
+    elif issubclass(cls, types.ModuleType):
+        _put(object.__getattribute__(owner, "__dict__"), name, name, *value)
+    elif issubclass(cls, type):
+        type.__setattr__(owner, name, *value) if value else type.__delattr__(owner, name)
+    elif not is_attribute(name):
+        _put(owner, name, key, *value)
+    elif cls is contextvars.ContextVar:
+        owner.set(*value)
+    elif not value:
+        object.__delattr__(owner, name[1])
+    elif name[1] == "__dict__":
+        anatomy.set_dictionary(owner, *value)
+    elif name[1] == "__closure__":
+        for cell, other in zip(owner.__closure__, value[0], strict=True):
+            cell.cell_contents = other.cell_contents
+    elif cls is types.FunctionType or cls is types.CellType:
+        setattr(owner, name[1], *value)
+    else:
+        anatomy.set_attribute(owner, name[1], *value)
+
+
+def _put(container: Any, name: Any, key: Any, *value: Any) -> None:
+    base = anatomy.layout(type(container)).base
+    if not value:
+        for each in [k for k, _ in pairs_in(container) if outline.key_of(k) == name]:
+            with contextlib.suppress(KeyError):
+                (base.remove if base is set else base.__delitem__)(container, each)
+    elif base is set:
+        base.add(container, key)
+    else:
+        base.__setitem__(container, key, *value)

@@ -1,0 +1,77 @@
+"""Saves weak references and finalisers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from gpud._snapshot import anatomy, instances
+from gpud._snapshot.graph import Way
+from gpud._snapshot.instances import Optional
+
+_finalize: Any = weakref.finalize
+#: Targets for the weak references whose own are gone. Restoring clears this when it has finished.
+doomed: list[object] = []
+
+
+def _weak_reference(reference: Any) -> Way:
+    target = weakref.ref.__call__(reference)
+    callback = vars(weakref.ref)["__callback__"].__get__(reference)
+    arguments = type(reference), Optional(target), callback
+    attributes = anatomy.attributes(reference)
+    return instances.of_reduced((_new_reference, arguments, attributes or None))
+
+
+class _Gone:
+    pass
+
+
+def _target(saved: tuple[Any, ...]) -> object:
+    if saved and saved[0] is not None:
+        return saved[0]
+    doomed.append(_Gone())
+    return doomed[-1]
+
+
+def _new_reference(cls: Any, target: tuple[Any, ...], callback: Any) -> Any:
+    return weakref.ref.__new__(cls, _target(target), callback)
+
+
+def _weak_proxy(proxy: Any) -> Way:
+    try:
+        target = proxy.__getattribute__.__self__
+    except ReferenceError:
+        target = None
+    return Way((_new_proxy, ((target,),)))
+
+
+def _new_proxy(target: tuple[Any, ...]) -> Any:
+    return weakref.proxy(_target(target))
+
+
+def _finalizer(finalizer: Any) -> Way:
+    return Way((object.__new__, (type(finalizer),)), (_arm, finalizer.peek(), finalizer.atexit))
+
+
+def _arm(finalizer: Any, task: Any, at_exit: bool) -> None:
+    if task is not None:
+        target, function, arguments, keywords = task
+        _finalize.__init__(finalizer, target, function, *arguments, **keywords)
+        finalizer.atexit = at_exit
+
+
+def finalizers() -> dict[int, list[Any]]:
+    """The live `weakref.finalize` objects, by the id of the object that each waits for."""
+    found: dict[int, list[Any]] = {}
+    for finalizer, task in list(_finalize._registry.items()):
+        found.setdefault(id(task.weakref()), []).append(finalizer)
+    return found
+
+
+WAYS: dict[type, Callable[[Any], Way | None]] = {
+    weakref.ref: _weak_reference,
+    weakref.ProxyType: _weak_proxy,
+    weakref.CallableProxyType: _weak_proxy,
+    weakref.finalize: _finalizer,
+}
