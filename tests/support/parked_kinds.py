@@ -26,6 +26,7 @@ import pathlib
 import queue
 import random
 import re
+import signal
 import sys
 import tempfile
 import threading
@@ -145,6 +146,45 @@ def keys_in_a_cycle(folder):
 
 
 @kind
+def the_order_of_sets(folder):
+    # Of numbers, since this process and its workers may hash strings differently.
+    draw = random.Random(0).sample
+    small = [set(draw(range(999), 6)) for _ in range(40)]
+    large, frozen = set(draw(range(10**6), 1000)), frozenset(draw(range(999), 50))
+
+    def use():
+        large.difference_update(list(large)[::3])
+        large.update(draw(range(10**6), 50))
+        return large.pop(), list(large), list(frozen), [list(each) for each in small]
+
+    return use
+
+
+@kind
+def a_log_whose_class_would_open_it_again(folder):
+    class Log:
+        def __init__(self):
+            self.file = open(folder / "log", "w")  # noqa: SIM115
+
+        def __reduce__(self):
+            self.file.close()
+            return Log, ()
+
+        def __del__(self):
+            self.file.close()
+
+    log = Log()
+    return lambda: (print("x", file=log.file, flush=True), (folder / "log").read_text())
+
+
+@kind
+def a_signal_handler(folder):
+    seen = []
+    signal.signal(signal.SIGALRM, lambda *_: seen.append(1))
+    return lambda: (signal.raise_signal(signal.SIGALRM), len(seen))
+
+
+@kind
 def a_long_chain(folder):
     head = None
     for number in range(5000):
@@ -260,6 +300,9 @@ def classes(folder):
     class Colour(enum.Enum):
         RED = 1
 
+        def __init__(self, number):
+            self.width = number * 2
+
     @dataclasses.dataclass(frozen=True)
     class Run:
         name: str
@@ -275,7 +318,7 @@ def classes(folder):
         pair = runs[Run("a", Colour(1))]
         abstract = sorted(Head.__abstractmethods__), isinstance(pair.b, Head), Head.known
         found = hasattr(slotted, "__dict__"), slotted.rate, pair.a is unset, pair.b.size()
-        return required, abstract, found, Epoch(1)
+        return required, abstract, found, Epoch(1), Colour(1).width
 
     return use
 

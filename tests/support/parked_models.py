@@ -126,10 +126,16 @@ class Everyday:
 
     def __init__(self):
         self.generator = torch.Generator().manual_seed(1)
+        endless = torch.utils.data.RandomSampler(range(99), True, 10**12, self.generator)
+        subset = torch.utils.data.SubsetRandomSampler([4, 2, 0, 1, 3])
+        weighted = torch.utils.data.WeightedRandomSampler([1.0] * 5, 5)
         self.loaders = [
             torch.utils.data.DataLoader(range(8), 2, shuffle=True, generator=self.generator),
             torch.utils.data.DataLoader(range(9), 2, shuffle=True, drop_last=True),
             torch.utils.data.DataLoader(range(4), None, shuffle=True),
+            torch.utils.data.DataLoader(range(99), 20, sampler=endless),
+            torch.utils.data.DataLoader(range(5), 2, sampler=subset),
+            torch.utils.data.DataLoader(range(5), 2, sampler=weighted),
         ]
         self.batches = [iter(each) for each in self.loaders]
         self.array, self.tensor = np.zeros((3, 4), order="F"), torch.zeros(6)

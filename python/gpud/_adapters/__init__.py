@@ -99,6 +99,17 @@ class Adapter:
         """The library's global random generator."""
         return None
 
+    def remember(self, saved: Iterable[Any]) -> object:
+        """For a snapshot that has these objects: the library's state that it would not see."""
+        return None
+
+    def recall(self, remembered: Any) -> None:
+        """Puts that state back, after the snapshot has loaded."""
+
+    def registered(self) -> Iterable[str]:
+        """Names what Python code has registered in the library's native code."""
+        return ()
+
     def hide_gpus(self) -> None:
         """Keeps the library off CUDA, in a client that has called `gpud.hide_gpus`."""
 
@@ -167,6 +178,10 @@ def active() -> list[Adapter]:
 def _is_imported(package: str) -> bool:
     module = sys.modules[package]
     return module is not None and not getattr(module.__spec__, "_initializing", False)
+
+
+def registered() -> set[str]:
+    return {name for adapter in active() for name in adapter.registered()}
 
 
 def for_module(module: str) -> Adapter:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from gpud._adapters import Adapter
@@ -21,6 +22,19 @@ class DeviceArrays(Adapter):
             return NotImplemented
         numpy = sys.modules["numpy"]
         return numpy.asarray, (obj.get() if type(obj).__name__ == "ndarray" else numpy.array(obj),)
+
+    def remember(self, saved: Iterable[Any]) -> object:
+        return dict(sys.modules["jax"].config.values) if "jax" in sys.modules else None
+
+    def recall(self, remembered: Any) -> None:
+        config = sys.modules["jax"].config
+        for name, value in config.values.items():
+            if remembered.get(name, value) != value and "platform" not in name:
+                config.update(name, remembered[name])
+
+    def registered(self) -> Iterable[str]:
+        nodes = getattr(sys.modules.get("jax._src.tree_util"), "_registry", ())
+        return (f"the pytree {each.__qualname__}" for each in nodes)
 
 
 def _to_cupy(array: Any, index: int) -> Any:

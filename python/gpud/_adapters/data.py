@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterable
 from typing import Any
 
 from gpud._adapters import Adapter
@@ -27,6 +29,22 @@ class Data(Adapter):
 
     def edit_since(self, obj: Any, snapshot: Any) -> str | None:
         return None if obj.equals(snapshot) else "replace"
+
+    def remember(self, saved: Iterable[Any]) -> object:
+        """The blocks that pandas would copy before a write, since other tables share them."""
+        tables = getattr(sys.modules.get("pandas.core.generic"), "NDFrame", ())
+        return [
+            (each, at)
+            for each in saved
+            if issubclass(type(each), tables)
+            for at, block in enumerate(each._mgr.blocks)
+            if hasattr(block, "refs") and block.refs.has_reference()
+        ]
+
+    def recall(self, remembered: Any) -> None:
+        for table, at in remembered:
+            # Anything that outlives the table makes the block count as shared.
+            table._mgr.blocks[at].refs.add_index_reference(self)
 
 
 ADAPTER = Data()

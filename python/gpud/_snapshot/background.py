@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from gpud._system import proc
 
@@ -47,6 +50,13 @@ def processes() -> Iterator[str]:
             command = " ".join(_command(pid))
             if not any(helper in command for helper in _HELPER_COMMANDS):
                 yield f"the child process {pid} ({found.name})"
+
+
+def commands() -> list[Any]:
+    """The `subprocess.Popen` objects of the commands that the user's code has started."""
+    found = (each for each in gc.get_objects() if issubclass(type(each), subprocess.Popen))
+    ours = ("gpud bridge", *_HELPER_COMMANDS)
+    return [p for p in found if not any(part in " ".join(_command(p.pid or 0)) for part in ours)]
 
 
 def _command(pid: int) -> list[str]:

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from gpud._snapshot import anatomy, compiled, outline
+from gpud._snapshot import anatomy, compiled, modules, outline
 from gpud._snapshot.modules import (
     STATE,
     UNNAMED,
@@ -27,7 +27,6 @@ from gpud._snapshot.modules import (
     reduced_of,
 )
 from gpud._snapshot.outline import ABSENT, Outline, Pair
-from gpud._system import origins
 
 _STREAMS = ("stdout", "stderr")
 
@@ -79,9 +78,7 @@ class Changes:
                     Change(pair, n, n, different[n], True) for n in _STREAMS if n in different
                 )
             return
-        is_users = origins.is_users(lineage[0].obj.variables) and not any(
-            _is_librarys(each.obj) for each in lineage[1:]
-        )
+        is_users = modules.is_users(pair)
         theirs = self._baseline[pair.number][1] or {}
         if STATE in different:
             yield Change(pair, STATE, None, reduced_of(obj)[2], is_users)
@@ -123,12 +120,6 @@ class Changes:
                 return False
             owner = getattr(owner, "__dict__", {}).get(name)
         return True
-
-
-def _is_librarys(obj: Any) -> bool:
-    cls = obj if issubclass(type(obj), type) else type(obj)
-    home = getattr(sys.modules.get(str(cls.__module__)), "__dict__", {})
-    return cls.__module__ not in ("builtins", "collections") and not origins.is_users(home)
 
 
 def _subject(key: Any) -> int:

@@ -14,9 +14,10 @@ from typing import Any
 from cloudpickle import cloudpickle
 
 from gpud._pickling import definitions
-from gpud._snapshot import anatomy, instances
+from gpud._snapshot import anatomy, compiled, instances
 from gpud._snapshot.graph import Way
 from gpud._snapshot.instances import Optional
+from gpud._system import origins
 
 _abc: Any = abc
 _cloudpickle: Any = cloudpickle
@@ -124,9 +125,30 @@ def _fill_class(cls: Any, contents: Any) -> None:
 
 
 def module(obj: Any, listed_as: str | None) -> Way:
-    """Keeps the variables that can be saved. Those that its functions use must be."""
-    saved = {k: Optional(v) for k, v in anatomy.attributes(obj).items() if k != "__builtins__"}
+    """A library's keeps the variables that can be saved. Those that its functions use must be."""
+    variables = anatomy.attributes(obj)
+    keep = (lambda value: (value,)) if origins.is_users(variables) else Optional
+    saved = {
+        name: keep(value)
+        for name, value in variables.items()
+        if name not in ("__builtins__", "__warningregistry__") and not compiled.ADDED.match(name)
+    }
     return Way((_module, (type(obj), listed_as)), (_fill_module, saved))
+
+
+def with_members(way: Way, cls: Any) -> Way:
+    """cloudpickle's way with an enum drops what its `__init__` has given each member."""
+    members = [
+        (name, {k: v for k, v in vars(member).items() if k not in ("_value_", "__objclass__")})
+        for name, member in cls.__members__.items()
+    ]
+    return way._replace(fill=(_fill_enum, way.fill, members)) if way.fill else way
+
+
+def _fill_enum(cls: Any, fill: tuple[Any, ...], members: Any) -> None:
+    fill[0](cls, *fill[1:])
+    for name, attributes in members:
+        vars(cls.__members__[name]).update(attributes)
 
 
 def _module(cls: Any, listed_as: str | None) -> Any:

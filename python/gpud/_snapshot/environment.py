@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
+import csv
 import importlib
 import importlib.util
-import io
 import logging
+import multiprocessing
 import os
 import sys
 import tempfile
 import types
 import warnings
-from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -52,7 +51,17 @@ def read() -> dict[str, Any]:
         },
         "filters": portable_filters(list(warnings.filters)),
         "recursion_limit": sys.getrecursionlimit(),
+        "start_method": multiprocessing.get_start_method(allow_none=True),
+        "field_size_limit": csv.field_size_limit(),
     }
+
+
+def without_the_users(saved: dict[str, Any]) -> dict[str, Any]:
+    """The same, but the user's own Python modules are not imported."""
+    own = {name for name, file in saved["files"].items() if file.endswith(".py")}
+    # Importing what has no file, such as a folder without `__init__.py`, would import its package.
+    left = [n for n in saved["modules"] if n in saved["files"] or n.partition(".")[0] not in own]
+    return saved | {"modules": [name for name in left if name not in own]}
 
 
 def modules() -> dict[str, dict[str, Any]]:
@@ -91,6 +100,9 @@ def settle(saved: dict[str, Any]) -> None:
     """Applies the settings again after loading, since imports and pickles can change them."""
     context.apply_environment(saved["changes"])
     context.filter_warnings(saved["filters"])
+    if method := saved.get("start_method"):
+        multiprocessing.set_start_method(method, force=True)
+    csv.field_size_limit(saved.get("field_size_limit", csv.field_size_limit()))
     for name, level in saved["levels"].items():
         logging.getLogger(name).setLevel(level)
 
@@ -102,28 +114,6 @@ def _enter_directory(cwd: str | None) -> None:
     # The directory was deleted. Enter another deleted one, so that relative paths still fail.
     with tempfile.TemporaryDirectory() as doomed:
         os.chdir(doomed)
-
-
-_open = io.open
-_is_sparing = False
-
-
-@contextlib.contextmanager
-def sparing_files() -> Iterator[None]:
-    """For code that runs a second time, such as an import that starts a log and would empty it."""
-    global _is_sparing
-    _is_sparing, builtins.open, io.open = True, _spare, _spare
-    try:
-        yield
-    finally:
-        _is_sparing, builtins.open, io.open = False, _open, _open
-
-
-def _spare(file: Any, mode: Any = "r", *arguments: Any, **keywords: Any) -> Any:
-    is_written = _is_sparing and not isinstance(file, int) and not set(mode).isdisjoint("wxa")
-    if is_written and os.path.isfile(file):
-        file, mode = os.devnull, mode.replace("x", "w")
-    return _open(file, mode, *arguments, **keywords)
 
 
 class _FromFiles:

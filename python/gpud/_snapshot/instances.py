@@ -11,6 +11,7 @@ from typing import Any
 
 from gpud._snapshot import anatomy
 from gpud._snapshot.graph import Way
+from gpud._system import memory
 
 _REDUCERS = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
 _DESCRIPTOR, _OPEN = re.compile(r"(^|_)(fd|fileno)$"), "/proc/self/fd/%d"
@@ -43,10 +44,7 @@ def is_value(cls: type) -> bool:
 def prefers_own_pickling(obj: Any) -> bool:
     """Whether the class knows something about its state that cannot be seen from outside."""
     cls = type(obj)
-    # An object with a finaliser holds something of this process's.
-    return has_own_pickling(cls) and bool(
-        is_value(cls) or defines(cls, "__del__") or of_this_process(obj)
-    )
+    return has_own_pickling(cls) and (is_value(cls) or bool(of_this_process(obj)))
 
 
 def of_this_process(obj: Any) -> dict[str, str]:
@@ -55,13 +53,17 @@ def of_this_process(obj: Any) -> dict[str, str]:
     for name, value in own.items():
         if type(value) is not int:
             continue
-        if anatomy.is_address(value) and value not in map(id, (obj, *own.values())):
+        if _is_pointer(value) and value not in map(id, (obj, *own.values())):
             found[name] = "pointer"
         elif "hash" in str(name):
             found[name] = "hash"
         elif _DESCRIPTOR.search(str(name)) and value > 2 and os.path.lexists(_OPEN % value):
             found[name] = "file descriptor"
     return found
+
+
+def _is_pointer(value: int) -> bool:
+    return anatomy.is_address(value) and memory.is_mapped(value)
 
 
 def real_state(obj: Any) -> Way:

@@ -15,11 +15,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpud._snapshot import archive
-from gpud._snapshot.files import Held
+from gpud._snapshot.files import MOST_FILES, Held
 from gpud._snapshot.graph import Way
-from gpud._system import memory, proc
+from gpud._system import filling, memory, proc
+from gpud._system.datagrams import Fd
 
-_PAGE = mmap.PAGESIZE
+_PAGE, _LARGE = mmap.PAGESIZE, 16 << 20
 #: How many entries of /proc/self/pagemap to read at a time.
 _PAGES_AT_ONCE = 1 << 16
 #: Marks the top byte of an entry whose page is swapped out, or is present and not the file's.
@@ -60,6 +61,7 @@ class Mappings:
             if last and is_adjacent and last.start - last.offset == new.start - new.offset:
                 new = self._stretches.pop()._replace(end=new.end)
             self._stretches.append(new)
+        self._copies: dict[Stretch, tuple[Fd, int]] = {}
         self._files: dict[Stretch, int | None] = {}
 
     def find(self, address: int, nbytes: int, is_mmap: bool = False) -> tuple[Stretch, int] | None:
@@ -72,10 +74,34 @@ class Mappings:
             return None
         if stretch not in self._files:
             self._files[stretch] = self._hold(stretch)
+        if self._files[stretch] is None and stretch.is_deleted and not stretch.is_shared:
+            return self._write_again(stretch, address, nbytes)
         number = self._files[stretch]
         return None if number is None else (stretch, number)
 
+    def _write_again(
+        self, stretch: Stretch, address: int, nbytes: int
+    ) -> tuple[Stretch, int] | None:
+        """Puts bytes whose file has been replaced in a file with no name, in the same folder."""
+        folder = os.path.dirname(stretch.name)
+        if stretch.end - stretch.start < _LARGE or stretch.name.startswith(b"/memfd:"):
+            return None
+        try:
+            if stretch not in self._copies:
+                file = Fd(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600))
+                os.ftruncate(file.fileno(), stretch.offset + stretch.end - stretch.start)
+                self._copies[stretch] = file, self._held.hold(f"/proc/self/fd/{file.fileno()}")
+            file, number = self._copies[stretch]
+            at = stretch.offset + address - stretch.start
+            filling.write_at(file, memory.view(address, nbytes, None), at)
+        except (OSError, TypeError):
+            return None
+        return stretch._replace(is_writable=False), number
+
     def _hold(self, stretch: Stretch) -> int | None:
+        # Open files need the rest of the room more, since they cannot be copied.
+        if not stretch.is_shared and len(self._held.fds) >= MOST_FILES * 3 // 4:
+            return None
         for path in _paths(stretch):
             with contextlib.suppress(OSError):
                 facts = os.stat(path)

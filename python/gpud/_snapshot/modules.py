@@ -17,7 +17,7 @@ from typing import Any
 
 from gpud import _adapters
 from gpud._snapshot import anatomy, caches, environment, outline, standard
-from gpud._snapshot.outline import ABSENT, ATTRIBUTE
+from gpud._snapshot.outline import ABSENT, ATTRIBUTE, Pair
 from gpud._snapshot.plain import Plain
 from gpud._system import origins
 
@@ -96,7 +96,8 @@ class Modules(outline.View):
         if cls is int and value == self._pid:
             return "pid", ()
         if cls is types.BuiltinFunctionType:
-            return ("built-in", value.__name__), ()
+            is_of_file = standard.is_file(value.__self__)
+            return ("built-in", value.__name__), (value.__self__,) if is_of_file else ()
         if issubclass(cls, types.ModuleType):
             return ("module", str(object.__getattribute__(value, "__dict__").get("__name__"))), ()
         if cls is weakref.ref:
@@ -131,6 +132,15 @@ class Modules(outline.View):
         # It must stay this very object, since its library's native code may refer to it.
         arguments = [type(a) if _takes_state(a, reduced_of(a)) else a for a in reduced[1]]
         return name, _digest(arguments)
+
+    def hides_state(self, obj: Any, parent: Pair) -> bool:
+        """Whether this is a user's generator, connection or the like, which may have changed."""
+        cls = type(obj)
+        is_pythons = cls.__module__.partition(".")[0] in sys.stdlib_module_names
+        if anatomy.is_transparent(cls) or callable(obj) or not is_pythons or self._is_closed(obj):
+            return False
+        is_opaque = self.entries(obj) is None and _digest(obj) is None
+        return is_opaque and is_users(parent) and not standard.standard_stream(obj)
 
     def _is_closed(self, obj: Any) -> bool:
         owner = obj if issubclass(type(obj), type) else type(obj)
@@ -177,6 +187,19 @@ class Modules(outline.View):
 class Namespace:
     def __init__(self, variables: dict[str, Any]) -> None:
         self.variables = variables
+
+
+def is_users(pair: Pair) -> bool:
+    """Whether it is in a module of the user's, and not inside a library's object there."""
+    module, *inside = pair.lineage() or [pair]
+    is_own = type(module.obj) is Namespace and origins.is_users(module.obj.variables)
+    return is_own and not any(_is_librarys(each.obj) for each in inside)
+
+
+def _is_librarys(obj: Any) -> bool:
+    cls = obj if issubclass(type(obj), type) else type(obj)
+    home = getattr(sys.modules.get(str(cls.__module__)), "__dict__", {})
+    return cls.__module__ not in ("builtins", "collections") and not origins.is_users(home)
 
 
 def _without_noise(variables: Any) -> dict[Any, Any]:

@@ -81,6 +81,10 @@ class View:
         """Two objects correspond only if their labels are equal."""
         raise NotImplementedError
 
+    def hides_state(self, obj: Any, parent: Pair) -> bool:
+        """Whether two such objects may differ although their labels are equal."""
+        raise NotImplementedError
+
     def entries(self, obj: Any) -> dict[Any, Any] | None:
         """What the object holds, by key. None if the outline does not look inside it."""
         cls = type(obj)
@@ -192,6 +196,8 @@ class Comparison:
             if number in self._taken or type(value) in anatomy.ATOMS:
                 return False
             if self._view.label(value) != self.outline[number][0]:
+                return False
+            if self._view.hides_state(value, parent):
                 return False
             self._taken.add(number)
             self.pairs[id(value)] = pair = Pair(value, number, parent, steps)

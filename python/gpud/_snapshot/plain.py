@@ -26,9 +26,12 @@ class Plain:
         self._special, self._is_record = special, is_record
         #: By id, each large container that is plain, with the classes of the records in it.
         self._known: dict[int, tuple[Any, set[type]]] = {}
+        #: By id, the sets that it has met.
+        self.sets: dict[int, Any] = {}
 
     def classes_in(self, container: Any) -> set[type] | None:
         """The classes of the records in a built-in container. None if it is not plain."""
+        self._note_sets([container])
         if len(container) < _MANY:
             inner = gc.get_referents(container)
             return set() if set(map(type, inner)) <= anatomy.ATOMS and _is_portable(inner) else None
@@ -57,7 +60,12 @@ class Plain:
             if any(map(self._special.__contains__, by_id)):
                 return None
             level = by_id.values()
+            if set in kinds or frozenset in kinds:
+                self._note_sets(level)
         return None
+
+    def _note_sets(self, found: Collection[Any]) -> None:
+        self.sets.update((id(each), each) for each in found if type(each) in (set, frozenset))
 
     def find(self, ids: set[int]) -> list[Any]:
         """The objects with these ids in the large containers that are plain."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,6 +15,9 @@ from gpud._system import memory
 from gpud._system.memfds import Bytes
 
 Content = Callable[[], Iterable[Bytes]]
+
+_LARGE = 16 << 20
+_ZEROS = bytes(64 << 10)
 
 
 class Span(Recipe):
@@ -56,12 +60,28 @@ def lay_out(spans: Iterable[Span]) -> tuple[dict[str, Any], list[Piece]]:
             start, ranges = stretch.start, mappings.changed_pages(stretch, start, end)
             changed = [(low - start, high - start) for low, high in ranges]
             mapped[len(pieces)] = number, stretch.offset, end - start, stretch.is_shared, changed
-        is_alone = len(group) == 1 and not first.file
+        elif not first.content and (written := _mostly_zeros(start, end)) is not None:
+            ranges = written
+            changed = [(low - start, high - start) for low, high in ranges]
+            mapped[len(pieces)] = None, 0, end - start, False, changed
+        is_alone = len(group) == 1 and len(pieces) not in mapped
         for each in group:
             located[each.number] = len(pieces), each.address - start, each.nbytes, is_alone
         content = first.content() if first.content else _contents(ranges, group)
         pieces.append(Piece(sum(high - low for low, high in ranges), content))
     return {"spans": located, "mapped": mapped}, pieces
+
+
+def _mostly_zeros(start: int, end: int) -> list[tuple[int, int]] | None:
+    """The ranges that are not zero, if the rest is much. Memory that was never written is free."""
+    if end - start < _LARGE:
+        return None
+    ranges: list[tuple[int, int]] = []
+    for low in range(start, end, len(_ZEROS)):
+        high = min(low + len(_ZEROS), end)
+        if memory.libc.memcmp(ctypes.c_void_p(low), _ZEROS, ctypes.c_size_t(high - low)):
+            ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == low else low, high))
+    return ranges if end - start - sum(high - low for low, high in ranges) >= _LARGE // 2 else None
 
 
 def _contents(ranges: list[tuple[int, int]], owner: object) -> Iterator[memoryview]:
@@ -102,18 +122,24 @@ def whole(number: int) -> bytearray:
 
 
 def _map(
-    piece: int, number: int, offset: int, length: int, is_shared: bool, changed: Any
+    piece: int, number: int | None, offset: int, length: int, is_shared: bool, changed: Any
 ) -> memoryview:
     source = archive.current()
-    is_shared = is_shared and not source.is_trial
-    file = source.open(number, os.O_RDWR if is_shared else os.O_RDONLY)
-    if os.fstat(file.fileno()).st_size < offset + length:
-        name = os.readlink(f"/proc/self/fd/{file.fileno()}")
-        raise OSError(f"{name} has been cut short, and the learner has data mapped from it")
-    # The descriptor is kept for the next snapshot, since the file may have no name any more.
-    whole = memory.map_file(file.fileno(), length, offset, is_shared, keeps=file)
+    if number is None:
+        whole = memory.map_file(-1, length)
+    else:
+        whole = _map_file(number, offset, length, is_shared and not source.is_trial)
     at = 0
     for low, high in changed:
         source.read_into(whole[low:high], piece, at)
         at += high - low
     return whole
+
+
+def _map_file(number: int, offset: int, length: int, is_shared: bool) -> memoryview:
+    file = archive.current().open(number, os.O_RDWR if is_shared else os.O_RDONLY)
+    if os.fstat(file.fileno()).st_size < offset + length:
+        name = os.readlink(f"/proc/self/fd/{file.fileno()}")
+        raise OSError(f"{name} has been cut short, and the learner has data mapped from it")
+    # The descriptor is kept for the next snapshot, since the file may have no name any more.
+    return memory.map_file(file.fileno(), length, offset, is_shared, keeps=file)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
+import signal
 import sys
 from typing import Any
 
@@ -14,9 +15,9 @@ from gpud._mirror.patches import Patch
 from gpud._pickling.state import state
 from gpud._runtime import cleanup, context
 from gpud._runtime.caller import Caller
-from gpud._snapshot import anatomy, environment, pickler, placement
+from gpud._snapshot import anatomy, environment, pickler, placement, rerunning, sets
 from gpud._snapshot.archive import Reader
-from gpud._system import origins
+from gpud._system import origins, overhead
 from gpud._system.errors import DaemonError
 
 
@@ -30,13 +31,22 @@ def restore(reader: Reader) -> list[Caller]:
             "it is still parked; put that Python back, and use the learner again",
         )
     # Format 1 does not have the files that imports have opened, so those must open them.
-    with environment.sparing_files() if reader.format > 1 else contextlib.nullcontext():
+    with rerunning.sparing_files() if reader.format > 1 else contextlib.nullcontext():
         environment.enter(index["surroundings"])
-    return adopt(reader, pickler.load(reader))
+    callers = adopt(reader, pickler.load(reader))
+    overhead.was_charged = index.get("host_bytes")
+    return callers
 
 
 def adopt(reader: Reader, loaded: Any) -> list[Caller]:
     *_, contents, trailer = loaded
+    for each in trailer.get("sets", ()):
+        sets.arrange(*each)
+    for adapter, remembered in trailer.get("recalled", {}).items():
+        if remembered is not None:
+            importlib.import_module(adapter).ADAPTER.recall(remembered)
+    for number, handler in contents.get("signals", {}).items():
+        signal.signal(number, handler)
     state.restore(contents, trailer["definitions"])
     origins.main().update(contents["variables"] | trailer["definitions"]["names"])
     for patch in contents["patches"]:

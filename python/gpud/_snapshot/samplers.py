@@ -1,59 +1,65 @@
-"""Lets a loader that is part of the way through an epoch be saved.
+"""Saves torch's samplers part of the way through an epoch, which lets a loader go on from there.
 
-Its place is in generators, which Python cannot save. So the rest of the epoch's indices are drawn
-now, and the loader goes on from that list.
+They are generators, which Python cannot save. So each is read, and saved as what is left of it.
 """
 
 from __future__ import annotations
 
+import copy
 import gc
-import inspect
-import types
-from collections.abc import Iterator
+import operator
 from typing import Any
 
 import torch
 
-_FINITE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), zip, map)
+from gpud._snapshot.graph import Way
+
+_data: Any = torch.utils.data
+#: How many indices `RandomSampler` draws at a time, with replacement.
+_DRAWN = 32
 
 
-class _Rest:
-    """The indices that are left. A sampler may draw from its generator once more at its end."""
+class _Chain:
+    """`itertools.chain` cannot be saved in every Python."""
 
-    def __init__(self, source: Iterator[Any], generator: Any) -> None:
-        self._generator = generator
-        self._before = generator and generator.get_state()
-        self._indices = iter(list(source))
-        self._after = generator and generator.get_state()
-        if generator:
-            generator.set_state(self._before)
+    def __init__(self, *sources: Any) -> None:
+        self._sources = list(sources)
 
-    def __iter__(self) -> _Rest:
+    def __iter__(self) -> _Chain:
         return self
 
     def __next__(self) -> Any:
-        try:
-            return next(self._indices)
-        except StopIteration:
-            generator, self._generator = self._generator, None
-            if generator and generator.get_state().tolist() == self._before.tolist():
-                generator.set_state(self._after)
-            raise
+        while self._sources:
+            # A sampler begins only when it is reached, since that draws numbers.
+            if not hasattr(self._sources[0], "__next__"):
+                self._sources[0] = iter(self._sources[0])
+            for index in self._sources[0]:
+                return index
+            del self._sources[0]
+        raise StopIteration
 
 
-def settle(batches: Any) -> None:
-    source = batches._sampler_iter
-    is_generator = type(source) is types.GeneratorType
-    if is_generator and inspect.getgeneratorstate(source) == inspect.GEN_SUSPENDED:
-        sampler = getattr(batches._index_sampler, "sampler", batches._index_sampler)
-        if _is_torchs(source):
-            batches._sampler_iter = _Rest(source, getattr(sampler, "generator", None))
+def way(started: Any) -> Way | None:
+    variables, code = started.gi_frame.f_locals, started.gi_code
+    sampler, drawn = variables.get("self"), started.gi_yieldfrom
+    inside = gc.get_referents(started)
+    loops = [e for e in inside if hasattr(type(e), "__next__") and type(e) is not zip]
+    if code is _data.BatchSampler.__iter__.__code__:
+        return Way((_batches, (loops[0], sampler.batch_size, sampler.drop_last)))
+    if code is _data.SubsetRandomSampler.__iter__.__code__:
+        return Way((map, (sampler.indices.__getitem__, loops[0])))
+    if code is _data.WeightedRandomSampler.__iter__.__code__:
+        return Way((_Chain, (drawn,)))
+    if code is not _data.RandomSampler.__iter__.__code__:
+        return None
+    if not (rounds := [each for each in loops if each is not drawn]):
+        return Way((_Chain, (drawn,)))
+    size = _DRAWN if sampler.replacement else variables["n"]
+    rest = copy.copy(sampler)
+    rest._num_samples = operator.length_hint(rounds[0]) * size + sampler.num_samples % size
+    rest.generator = variables["generator"]
+    return Way((_Chain, (drawn, rest)))
 
 
-def _is_torchs(source: Any) -> bool:
-    """Whether only torch's code would run. The user's may never end, or have effects."""
-    if type(source) is not types.GeneratorType:
-        return type(source) in _FINITE
-    inner = [each for each in gc.get_referents(source) if hasattr(type(each), "__next__")]
-    is_torchs = source.gi_code.co_filename == torch.utils.data.sampler.__file__
-    return is_torchs and all(map(_is_torchs, inner))
+def _batches(indices: Any, size: int, drops_last: bool) -> Any:
+    return iter(_data.BatchSampler(_Chain(indices), size, drops_last))

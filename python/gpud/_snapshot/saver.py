@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
+from gpud import _adapters
 from gpud._adapters import Recipe
 from gpud._pickling import diagnosis
 from gpud._pickling.state import state
@@ -20,6 +21,7 @@ from gpud._snapshot import (
     pickler,
     placement,
     regions,
+    sets,
     weak,
 )
 from gpud._snapshot.archive import Piece
@@ -30,7 +32,7 @@ from gpud._snapshot.outline import ABSENT
 from gpud._snapshot.plain import Plain
 from gpud._snapshot.regions import Span
 from gpud._snapshot.ways import Ways
-from gpud._system import origins
+from gpud._system import origins, overhead
 from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError
 from gpud._system.out_of_memory import is_out_of_memory
@@ -109,7 +111,17 @@ class Saver:
             from gpud._snapshot import torch_objects
 
             torch_state = torch_objects.read_state(made.values())
+        own_sets = {
+            k: n.obj for k, n in self.reached.items() if issubclass(type(n.obj), set | frozenset)
+        }
+        # A set that has a node, but is not reached, cannot be saved or is not needed.
+        own_sets |= {k: v for k, v in self._plain.sets.items() if k not in self.graph.nodes}
+        layouts = (
+            (v, sets.layout(v)) for k, v in own_sets.items() if k not in self.ways.found_again
+        )
         return {
+            "sets": [(each, *layout) for each, layout in layouts if layout],
+            "recalled": {type(a).__module__: a.remember(made.values()) for a in _adapters.active()},
             "definitions": {"names": names, **state.save_definitions(code)},
             "kept": {*self._contents["variables"], *used, *names},
             "placed": [
@@ -152,6 +164,8 @@ class Saver:
         contents = self._contents
         yield from (("learner", each) for each in contents["root"])
         yield from contents["variables"].items()
+        for module in contents["modules"]:
+            yield from ((f"{module.__name__}.{k}", v) for k, v in vars(module).items())
         for _, described in contents["callers"]:
             for value in described["objects"].values():
                 yield f"<your proxy of a {type(value).__name__}>", value
@@ -181,6 +195,7 @@ class Saver:
         index |= {
             "surroundings": surroundings,
             "storages": places,
+            "host_bytes": overhead.charged_bytes,
             "first_buffer": len(pieces),
             "bytecode": importlib.util.MAGIC_NUMBER if has_code else None,
             "python": sys.version.split()[0],

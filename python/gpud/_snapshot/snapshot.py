@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import gc
+import itertools
+import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gpud import _adapters
@@ -25,7 +28,8 @@ from gpud._system.errors import DaemonError
 Check = Callable[[], None]
 
 _MOST_LOSSES = 4
-_PATIENCE_SECONDS = 60
+_ALIKE = 3
+_PATIENCE_SECONDS, _POLL_SECONDS = 60, 0.02
 
 
 def take(
@@ -55,15 +59,24 @@ def take(
 def _finish_work(check: Check) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
 
+    commands = background.commands()
+
+    def running() -> Iterator[str]:
+        yield from (f"the process {each.pid}" for each in commands if each.poll() is None)
+
     def check_time() -> None:
         check()
-        if time.monotonic() > deadline and (work := next(cleanup.unfinished_work(), None)):
+        unfinished = itertools.chain(cleanup.unfinished_work(), running())
+        if time.monotonic() > deadline and (work := next(unfinished, None)):
             raise DaemonError(
                 f"{work} is still running after {_PATIENCE_SECONDS} s, and parking would end it",
                 "the learner is as it was; park it once that has finished",
             )
 
     cleanup.wait_for_work(check_time)
+    while any(running()):
+        check_time()
+        time.sleep(_POLL_SECONDS)
     cleanup.flush_files()
 
 
@@ -74,7 +87,19 @@ def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
         "variables": namespace.wanted(callers, lossless),
         "patches": namespace.find_patches(),
         "exit_hooks": cleanup.exit_hooks(),
+        "signals": _signal_handlers(),
         "settings": {a.module: found for a in _adapters.active() if (found := a.settings())},
+    }
+
+
+def _signal_handlers() -> dict[int, Any]:
+    """Those that the learner's code has set. Without its handler, a signal may end the worker."""
+    found = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
+    return {
+        number: handler
+        for number, handler in found.items()
+        if callable(handler)
+        and not str(getattr(handler, "__module__", "")).startswith(("gpud.", "_signal", "torch."))
     }
 
 
@@ -88,14 +113,53 @@ def _described(caller: Caller) -> dict[str, Any]:
 def _write(
     contents: dict[str, Any], lossless: bool, trial: Trial, check: Check
 ) -> tuple[Fd, list[Fd]]:
-    surroundings, imported = environment.read(), set(sys.modules)
-    baseline, fresh = trial.begin(surroundings)
-    missing = {name for name in imported - fresh if not name.startswith("gpud.")}
-    changes = Changes(baseline, check)
-    saver = Saver(contents, changes, missing, check)
+    """The user's own modules are saved whole if they can be, so that their code runs only once."""
+    everything, imported = environment.read(), set(sys.modules)
+    surroundings = environment.without_the_users(everything)
+    try:
+        return _write_for(surroundings, imported, contents, lossless, trial, check)
+    except _MustImport as problem:
+        if surroundings["modules"] == everything["modules"]:
+            raise problem.error from None
+    try:
+        return _write_for(everything, imported, contents, lossless, trial, check)
+    except _MustImport as problem:
+        raise problem.error from None
+
+
+class _MustImport(Exception):
+    """A module of the user's cannot be saved, though importing it again may make what it has."""
+
+    def __init__(self, error: DaemonError) -> None:
+        self.error = error
+
+
+def _write_for(
+    surroundings: dict[str, Any],
+    imported: set[str],
+    contents: dict[str, Any],
+    lossless: bool,
+    trial: Trial,
+    check: Check,
+) -> tuple[Fd, list[Fd]]:
+    fresh = trial.begin(surroundings)
+    if lost := sorted(_adapters.registered() - fresh.registered):
+        message = f"{lost[0]} is registered in native code, and no import registers it again"
+        hint = "the learner is as it was; register it at the top level of a module"
+        raise _MustImport(DaemonError(message, hint, "not picklable"))
+    missing = {name for name in imported - fresh.modules if not name.startswith("gpud.")}
+    changes = Changes(fresh.outline, check)
+    own = [sys.modules[name] for name in surroundings["files"] if name in missing]
+    saver = Saver(contents | {"modules": own}, changes, missing, check)
+    failed: collections.Counter[int] = collections.Counter()
     # Each round takes away a way of saving some object, so this ends.
     while True:
-        root = saver.explore()
+        try:
+            root = saver.explore()
+        except DaemonError as error:
+            if error.reason == "not picklable" and saver.graph.explore(own).is_lost:
+                raise _MustImport(error) from None
+            raise
         if lossless and "torch" in sys.modules:
             _refuse_to_lose(_lost_tensors(saver, Saver({}, changes, missing, check)))
         try:
@@ -108,7 +172,12 @@ def _write(
             return memfd, files
         memfd.close()
         for node, why in {steps[number].node: why for number, why in failures}.items():
-            saver.graph.reject(node, TypeError(why))
+            failed[cls := id(type(node.obj))] += 1
+            # A trial stops at its first error, and one for each of many alike would take too long.
+            is_usual = failed[cls] >= _ALIKE and node.way is not None and node.way.keeps_class
+            alike = [n for n in saver.reached.values() if is_usual and id(type(n.obj)) == cls]
+            for each in [n for n in alike if n.way and n.way.keeps_class] or [node]:
+                saver.graph.reject(each, TypeError(why))
 
 
 def _lost_tensors(saver: Saver, spare: Saver) -> list[str]:
@@ -127,5 +196,5 @@ def _refuse_to_lose(lost: list[str]) -> None:
         more = f", and {len(lost) - _MOST_LOSSES} more" if len(lost) > _MOST_LOSSES else ""
         raise DaemonError(
             f"parking would lose {', '.join(lost[:_MOST_LOSSES])}{more}",
-            "`gpud park` waits for what Python would at exit, and parks it without the rest",
+            "`gpud park` waits for its work, and parks it without the rest",
         )

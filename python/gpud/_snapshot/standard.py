@@ -9,6 +9,7 @@ import gc
 import inspect
 import io
 import itertools
+import random
 import re
 import struct
 import sys
@@ -16,7 +17,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from gpud._snapshot import anatomy, caches, concurrency, weak
+from gpud._snapshot import anatomy, caches, concurrency, instances, weak
 from gpud._snapshot.graph import Way
 from gpud._system import memory
 
@@ -58,6 +59,20 @@ def _match_again(pattern: Any, text: Any, start: int, end: int, spans: Any) -> A
     whole = filter(None, (pattern.match(text, start, end), pattern.fullmatch(text, start, end)))
     matches = itertools.chain(whole, pattern.finditer(text, start, end))
     return next(each for each in matches if each.regs == spans)
+
+
+def _random(obj: Any) -> Way | None:
+    """Its own pickling calls a subclass's constructor without arguments."""
+    if issubclass(type(obj), random.SystemRandom):
+        return None
+    make = _new_random, (type(obj), random.Random.getstate(obj))
+    return Way(make, (instances.set_attributes, anatomy.attributes(obj)))
+
+
+def _new_random(cls: Any, state: Any) -> Any:
+    obj = random.Random.__new__(cls)
+    random.Random.setstate(obj, state)
+    return obj
 
 
 def _csv(obj: Any) -> Way:
@@ -194,6 +209,7 @@ _WAYS: dict[type, Callable[[Any], Way | None]] = {
     **caches.WAYS,
     **concurrency.WAYS,
     **weak.WAYS,
+    random.Random: _random,
     re.Match: _match,
     type(csv.reader(())): _csv,
     type(csv.writer(io.StringIO())): _csv,

@@ -85,6 +85,7 @@ def _load(number: int) -> Any:
     device, nbytes = device_for(place), source.spans[number].nbytes
     if not source.spans[number].is_alone or (source.is_trial and nbytes and device.type == "cpu"):
         whole = torch.frombuffer(regions.view(number), dtype=torch.uint8).to(device)
+        whole = whole.pin_memory() if is_pinned and grant.gpus() else whole
     else:
         whole = _read(number, nbytes, device, is_pinned and bool(grant.gpus()))
     storage = whole.untyped_storage()

@@ -13,7 +13,7 @@ import torch
 
 from gpud._adapters.torch import mixing, tensors
 from gpud._adapters.torch.settings import state_bytes, state_tensor
-from gpud._snapshot import placement, samplers, scripts, storages, streams
+from gpud._snapshot import placement, scripts, storages, streams
 from gpud._system import grant
 
 if TYPE_CHECKING:
@@ -49,8 +49,6 @@ def reduce(obj: Any, ways: Ways) -> Any:
         _keep_on_host(obj, ways)
     if issubclass(cls, torch.optim.Optimizer):
         _keep_on_host(_step_counters(vars(obj)), ways)
-    if issubclass(cls, _torch.utils.data.dataloader._SingleProcessDataLoaderIter):
-        samplers.settle(obj)
     of_fastai = getattr(sys.modules.get("fastai.data.load"), "DataLoader", ())
     if issubclass(cls, (torch.utils.data.DataLoader, of_fastai)):
         # A loader's data set and samplers need not be of torch's classes, so search them here.

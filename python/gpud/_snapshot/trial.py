@@ -11,7 +11,7 @@ import select
 import socket
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpud._snapshot.fidelity import Expected
 from gpud._snapshot.outline import Outline
@@ -22,6 +22,16 @@ from gpud._wire import channel
 
 _IMPORT_SECONDS = 300
 _POLL_MILLISECONDS = 20
+_TOP_LEVEL = "the learner is as it was; move that module's top-level work into a function"
+
+
+class Fresh(NamedTuple):
+    """What a process has after its imports."""
+
+    outline: Outline
+    modules: set[str]
+    #: What its libraries have registered in native code.
+    registered: set[str]
 
 
 def send(link: socket.socket, value: object, fds: Sequence[Fd] = ()) -> None:
@@ -48,14 +58,13 @@ class Trial:
     def __init__(self, link: socket.socket, check: Callable[[], None]) -> None:
         self._link, self._check = link, check
 
-    def begin(self, surroundings: dict[str, Any]) -> tuple[Outline, set[str]]:
-        """Has it import the learner's modules. Returns their outline, and the names of all."""
-        gpus = [os.fsdecode(each) for each in grant.gpus()]
-        request = surroundings, gpus
-        answer: tuple[Outline, set[str]] = self._ask(
-            "importing the learner's modules", request, (), _IMPORT_SECONDS
-        )
-        return answer
+    def begin(self, surroundings: dict[str, Any]) -> Fresh:
+        """Has it import modules. It may be asked again, for more."""
+        request = surroundings, [os.fsdecode(each) for each in grant.gpus()]
+        answer = self._ask("importing the learner's modules", request, (), _IMPORT_SECONDS)
+        if isinstance(answer, str):
+            raise DaemonError(answer, _TOP_LEVEL, "not picklable")
+        return Fresh(*answer)
 
     def load(self, memfd: Fd, files: list[Fd], expected: Expected) -> list[tuple[int, str]]:
         """The number of each step that fails or comes back wrong, and why."""
@@ -69,14 +78,13 @@ class Trial:
     def _ask(self, task: str, request: object, fds: Sequence[Fd], seconds: float | None) -> Any:
         start, waiting = time.monotonic(), select.poll()
         waiting.register(self._link, select.POLLIN)
-        hint = "the learner is as it was; a module's top-level code must be able to run again"
         try:
             send(self._link, request, fds)
             while not waiting.poll(_POLL_MILLISECONDS):
                 self._check()
                 if seconds is not None and time.monotonic() - start > seconds:
-                    raise DaemonError(f"{task} in a new process takes over {seconds} s", hint)
+                    raise DaemonError(f"{task} in a new process takes over {seconds} s", _TOP_LEVEL)
             return receive(self._link)[0]
         except (EOFError, BrokenPipeError, ConnectionError):
             self._check()
-            raise DaemonError(f"a new process ended while {task}", hint) from None
+            raise DaemonError(f"a new process ended while {task}", _TOP_LEVEL) from None

@@ -20,7 +20,16 @@ from typing import Any, NoReturn
 
 from gpud import _adapters
 from gpud._mirror.environment import HIDDEN
-from gpud._snapshot import environment, fidelity, modules, outline, pickler, restoring, trial
+from gpud._snapshot import (
+    environment,
+    fidelity,
+    modules,
+    outline,
+    pickler,
+    rerunning,
+    restoring,
+    trial,
+)
 from gpud._snapshot.archive import Reader
 from gpud._system import import_hooks
 from gpud._system.datagrams import Fd
@@ -38,16 +47,14 @@ def serve(job: Job) -> NoReturn:
     # The tracker would remove the learner's shared memory when this process ends.
     vars(resource_tracker).update(register=_ignore, unregister=_ignore)
     try:
-        with environment.sparing_files():
-            _enter(*trial.receive(link)[0])
-            # A collection would run finalisers, and only take time.
-            gc.disable()
-            view = modules.Modules()
-            trial.send(link, (outline.describe(view, view.root()), set(sys.modules)))
+        # A collection would run finalisers, and only take time.
+        gc.disable()
+        rerunning.forbid_removals()
+        with rerunning.sparing_files():
             while True:
-                expected, (memfd, *files) = trial.receive(link)
-                trial.send(link, _try_in_child(link, memfd, files, expected))
-                memfd.close()
+                request, fds = trial.receive(link)
+                trial.send(link, _try_in_child(link, fds, request) if fds else _enter(*request))
+                fds.clear()
     finally:
         os._exit(0)
 
@@ -61,13 +68,17 @@ def _ignore(*_: object) -> None:
     pass
 
 
-def _enter(surroundings: dict[str, Any], gpus: list[str]) -> None:
+def _enter(surroundings: dict[str, Any], gpus: list[str]) -> Any:
     if gpus:
         # Code that moves a tensor to the learner's GPU must work here, and take none of it.
         os.environ[HIDDEN] = gpus[0]
         import_hooks.when_imported("torch", lambda: _adapters.for_module("torch").hide_gpus())
-    environment.enter(surroundings)
-    _adapters.active()
+    try:
+        environment.enter(surroundings)
+    except rerunning.WouldLose as error:
+        return str(error)
+    registered, view = _adapters.registered(), modules.Modules()
+    return trial.Fresh(outline.describe(view, view.root()), set(sys.modules), registered)
 
 
 class _Counted(list[Any]):
@@ -81,14 +92,14 @@ class _Counted(list[Any]):
         self._progress[_LOADING] += 1
 
 
-def _try_in_child(link: socket.socket, memfd: Fd, files: list[Fd], expected: Any) -> Any:
+def _try_in_child(link: socket.socket, fds: list[Fd], expected: Any) -> Any:
     """Each attempt has a process of its own, so that it starts from fresh modules."""
     progress = memoryview(mmap.mmap(-1, 16)).cast("Q")
     answer, writer = map(Fd, os.pipe())
     if (child := os.fork()) == 0:
         try:
             link.close()
-            reader = Reader(memfd, files, _ignore, is_trial=True)
+            reader = Reader(fds[0], fds[1:], _ignore, is_trial=True)
             reader.objects = _Counted(progress)
             with open(writer.detach(), "wb") as out:
                 pickle.dump(_try(reader, expected, progress), out)

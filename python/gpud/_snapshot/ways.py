@@ -11,6 +11,7 @@ from __future__ import annotations
 import enum
 import gc
 import importlib
+import inspect
 import mmap
 import pickle
 import sys
@@ -45,6 +46,8 @@ from gpud._snapshot.regions import Regions, Span
 from gpud._system import memory, origins
 
 Attempt = Callable[[], Way]
+
+_SAMPLERS = "torch.utils.data.sampler"
 
 
 class Ways:
@@ -144,7 +147,9 @@ class Ways:
             yield partial(self._path, obj)
         elif is_function:
             yield from self._of_function(obj)
-        elif issubclass(obj, enum.Enum) or not anatomy.is_written_in_python(obj):
+        elif issubclass(obj, enum.Enum):
+            yield lambda: definitions.with_members(self._as_usual(obj), obj)
+        elif not anatomy.is_written_in_python(obj) and home not in self._missing:
             yield partial(self._as_usual, obj)
         else:
             yield partial(definitions.class_, obj)
@@ -201,6 +206,17 @@ class Ways:
             return self._mappings.of_mmap(obj)
         if standard.is_file(obj):
             return files.way(obj, self.held)
+        if (
+            cls is types.GeneratorType
+            and obj.gi_frame
+            and obj.gi_frame.f_globals.get("__name__") == _SAMPLERS
+        ):
+            from gpud._snapshot import samplers
+
+            if inspect.getgeneratorstate(obj) == inspect.GEN_SUSPENDED and (
+                way := samplers.way(obj)
+            ):
+                return way
         if (way := standard.way(obj)) is not None:
             return way
         if cls.__module__ == compiled.HOME and (way := compiled.of_context(obj)) is not None:

@@ -57,6 +57,11 @@ def address(view: memoryview) -> int:
     return found
 
 
+def is_mapped(address: int) -> bool:
+    page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+    return bool(libc.mincore(page, ctypes.c_size_t(1), ctypes.create_string_buffer(1)) == 0)
+
+
 def fields_of(obj: object, cls: type) -> memoryview:
     """A live view of the C fields that `cls` gives an object, without its reference count."""
     return view(id(obj) + object.__basicsize__, cls.__basicsize__ - object.__basicsize__, obj)
@@ -65,12 +70,14 @@ def fields_of(obj: object, cls: type) -> memoryview:
 def map_file(
     fd: int, length: int, offset: int = 0, is_shared: bool = False, keeps: object = None
 ) -> memoryview:
-    """Maps a file. Writes stay in this process unless it is shared. `keeps` lives as long as it.
+    """Maps a file, or zeros if `fd` is -1. Writes stay in this process unless it is shared.
 
+    `keeps` lives as long as the mapping.
     The mmap module would keep a descriptor for each mapping, and a list of results would run out.
     """
     access = mmap.PROT_READ | mmap.PROT_WRITE
     flags = mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE | _MAP_NORESERVE
+    flags |= mmap.MAP_ANONYMOUS if fd < 0 else 0
     if (start := libc.mmap(None, length, access, flags, fd, offset)) == -1:
         raise shortage(length, os.strerror(ctypes.get_errno()))
     return view(start, length, _Mapping(start, length, keeps))

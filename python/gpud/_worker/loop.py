@@ -137,7 +137,8 @@ class Worker:
 
         with contextlib.closing(Job(order, fds)) as job:
             if job.kind == "restore":
-                self._absent = {each.token: each for each in jobs.restore(job)}
+                with overhead.restoring():
+                    self._absent = {each.token: each for each in jobs.restore(job)}
                 self._mark_idle()
                 return
             self._activity[_DOING] = _PARKING

@@ -94,3 +94,34 @@ def test_random_graphs_come_back_the_same():
         seeds, found, parked_graphs.Graphs(seeds).describe(), strict=True
     ):
         assert one == other, f"seed {number}"
+
+
+def test_tables_that_shared_memory_are_still_written_apart(no_torch):
+    def make():
+        import pandas
+
+        raw = pandas.DataFrame({"a": [1, 2]})
+        return Box(raw=raw, work=raw.reset_index(drop=True))
+
+    def write(own):
+        own.work.loc[0, "a"] = 99
+        return own.raw.a.tolist(), own.work.a.tolist()
+
+    learn = gpud.learner(make)
+    gpud.park(learn)
+    assert gpud.apply(learn, write) == ([1, 2], [99, 2])
+
+
+def test_jaxs_settings_come_back_and_its_registrations_are_not_lost(no_torch):
+    def make():
+        import jax
+
+        jax.config.update("jax_enable_x64", True)
+        return Box(jax=jax)
+
+    learn = gpud.learner(make)
+    gpud.park(learn)
+    assert gpud.apply(learn, lambda own: str(own.jax.numpy.ones(1).dtype)) == "float64"
+    gpud.apply(learn, lambda own: own.jax.tree_util.register_pytree_node(Box, vars, Box))
+    with pytest.raises(gpud.TransferError, match="the pytree Box is registered in native code"):
+        gpud.park(learn)

@@ -19,21 +19,45 @@ def anonymous_bytes():
         return int(status.read().split("RssAnon:")[1].split()[0]) << 10
 
 
-def test_mapped_weights_cost_only_their_changed_pages_and_outlive_their_file(tmp_path):
+@pytest.mark.parametrize("is_replaced_first", [False, True])
+def test_mapped_weights_cost_only_their_changed_pages_and_outlive_their_file(
+    tmp_path, is_replaced_first
+):
     path = tmp_path / "weights.pt"
     torch.save(torch.zeros(COUNT), path)
     learn = gpud.learner(lambda: Box(weights=torch.load(path, mmap=True)))
     gpud.apply(learn, lambda own: own.weights[5000:5003].fill_(1).numel())
     before = learn.run(anonymous_bytes)
     for _ in range(2):
+        torch.save(torch.ones(COUNT), tmp_path / "other.pt")
+        if is_replaced_first:
+            os.replace(tmp_path / "other.pt", path)
         receipt = gpud.park(learn)
         assert 0 < receipt.snapshot_bytes < MIB
         assert "snapshot" in repr(receipt)
-        torch.save(torch.ones(COUNT), tmp_path / "other.pt")
-        os.replace(tmp_path / "other.pt", path)
+        if not is_replaced_first:
+            os.replace(tmp_path / "other.pt", path)
         assert gpud.apply(learn, total) == 3
     assert learn.run(anonymous_bytes) < before + 48 * MIB
     assert torch.load(path).all()
+
+
+def test_what_a_restore_could_inflate_stays_within_its_limit(no_torch, watch):
+    def make():
+        import numpy
+
+        replay = numpy.zeros(400 * MIB, numpy.uint8)
+        replay[[5, 200 * MIB]] = 1, 2
+        return Box(replay=replay, scores=[[0.5] * 1000 for _ in range(4000)])
+
+    events = watch()
+    learn = gpud.learner(make, memory="100MiB")
+    assert gpud.park(learn).snapshot_bytes < 40 * MIB
+    assert gpud.apply(learn, lambda own: own.replay.nonzero()[0].tolist()) == [5, 200 * MIB]
+    witness = gpud.learner(Box, name="witness", memory="40MiB")
+    witness.run(take_host, 80 * MIB)
+    events.learner("ended", name="witness")
+    assert learn.echo(1) == 1
 
 
 def test_a_large_handle_stays_shared():

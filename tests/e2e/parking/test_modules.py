@@ -68,9 +68,9 @@ except gpud.TransferError as error:
 EXPECTED = "(True, True, 0.5, False, 2, 1, 2, [0, 1], True, ['step', 'step'])"
 
 
-def run_with_library_in(folder, cwd):
+def run_with_library_in(folder, cwd, source=LIBRARY):
     folder.mkdir(exist_ok=True)
-    (folder / "library.py").write_text(LIBRARY)
+    (folder / "library.py").write_text(source)
     return script(f"sys.path.append({str(folder)!r})\n{CLIENT}", cwd=cwd).splitlines()
 
 
@@ -100,3 +100,46 @@ def test_a_module_that_was_edited_or_deleted_keeps_its_code(no_torch, tmp_path):
         cwd=tmp_path,
     )
     assert out == "[4, 4]\n"
+
+
+TOP_LEVEL = """
+import json, os, shutil
+shutil.rmtree("results", ignore_errors=True)
+os.mkdir("results")
+RATES = json.load(open("rates.json"))
+"""
+
+
+def park_with_results(source, folder):
+    (folder / "rates.json").write_text("[0.1]")
+    (folder / "job.py").write_text(source)
+    return script(
+        """
+        import importlib, os
+        learn = gpud.learner(lambda: [importlib.import_module("job").RATES])
+        open("results/best", "w").close()
+        os.remove("rates.json")
+        try:
+            gpud.park(learn)
+        except gpud.TransferError as error:
+            print(str(error).splitlines()[0])
+        print(learn[0], os.listdir("results"))
+        """,
+        cwd=folder,
+    ).splitlines()
+
+
+def test_the_users_module_does_not_run_again(no_torch, tmp_path):
+    assert park_with_results(TOP_LEVEL, tmp_path) == ["[0.1] ['best']"]
+
+
+def test_one_that_must_be_imported_again_removes_nothing(no_torch, tmp_path):
+    source = TOP_LEVEL + "import ctypes\nLENGTH = ctypes.CDLL(None).strlen\n"
+    refusal = "importing job again would remove results"
+    assert park_with_results(source, tmp_path) == [refusal, "[0.1] ['best']"]
+
+
+def test_one_that_is_imported_again_keeps_its_state(no_torch, tmp_path):
+    source = LIBRARY + "import ctypes\nLENGTH = ctypes.CDLL(None).strlen\n"
+    refusal = "library.connection cannot be saved"
+    assert run_with_library_in(tmp_path / "project", tmp_path, source) == [EXPECTED, refusal]

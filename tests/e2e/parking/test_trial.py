@@ -1,13 +1,14 @@
 """A worker ends only after its snapshot has loaded elsewhere, and its work is done."""
 
 import os
+import subprocess
 import threading
 import time
 from multiprocessing import shared_memory
 
 import gpud
 import pytest
-from support import cli, script
+from support import GPUD, cli, script
 from workloads import Box, SavedItsOwnWay
 
 
@@ -86,11 +87,14 @@ def test_a_park_waits_for_threads_and_flushes_files(no_torch, tmp_path):
         os.stray = open(tmp_path / "log", "w")  # noqa: SIM115
         os.stray.write("unflushed")
         threading.Thread(target=save).start()
+        wait = f"until {GPUD} status | grep -q parking; do :; done; touch uploaded"
+        own.upload = subprocess.Popen(wait, shell=True, cwd=tmp_path)
 
     learn = gpud.learner(Box)
     gpud.apply(learn, start)
     gpud.park(learn)
     assert ((tmp_path / "log").read_text(), learn.saved) == ("unflushed", True)
+    assert (tmp_path / "uploaded").exists() and learn.upload.wait() == 0
 
 
 def test_exit_hooks_run_once_at_the_end_and_not_at_a_park(no_torch, tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -97,6 +97,9 @@ class Torch(Adapter):
 
     def generator(self) -> Generator:
         return settings.GENERATOR
+
+    def registered(self) -> Iterable[str]:
+        return (f"the operator {name}" for name in getattr(torch.library, "_defs", ()))
 
     def hide_gpus(self) -> None:
         hidden.install()
