@@ -298,7 +298,7 @@ def classes(folder):
             return super().size() or 4
 
     class Colour(enum.Enum):
-        RED = 1
+        RED = CRIMSON = 1
 
         def __init__(self, number):
             self.width = number * 2
@@ -308,6 +308,8 @@ def classes(folder):
         name: str
         colour: Colour = Colour.RED
 
+    collections.abc.Sized.register(Slotted)
+    later = [type(name, (Slotted,), {}) for name in "abc"][::-1]
     Pair = collections.namedtuple("Pair", "a b")
     Epoch, unset = typing.NewType("Epoch", int), object()
     slotted, runs = Slotted(), {Run("a"): Pair(unset, Boxes())}
@@ -318,7 +320,9 @@ def classes(folder):
         pair = runs[Run("a", Colour(1))]
         abstract = sorted(Head.__abstractmethods__), isinstance(pair.b, Head), Head.known
         found = hasattr(slotted, "__dict__"), slotted.rate, pair.a is unset, pair.b.size()
-        return required, abstract, found, Epoch(1), Colour(1).width
+        order = [later.index(each) for each in Slotted.__subclasses__()]
+        is_sized = isinstance(slotted, collections.abc.Sized)
+        return required, abstract, found, Epoch(1), Colour.CRIMSON.width, order, is_sized
 
     return use
 
@@ -463,6 +467,12 @@ def a_logger_with_a_file(folder):
         return (folder / "events").read_text(), logger is logging.getLogger(logger.name)
 
     return use
+
+
+@kind
+def shims_in_the_standard_library(folder):
+    collections.Mapping = collections.abc.Mapping
+    return lambda: collections.Mapping.__name__
 
 
 @kind

@@ -73,10 +73,7 @@ class Changes:
         lineage, obj = pair.lineage(), pair.obj
         module = lineage[0].steps[0]
         if module in self._view.standard:
-            if len(lineage) == 1 and module == "sys":
-                yield from (
-                    Change(pair, n, n, different[n], True) for n in _STREAMS if n in different
-                )
+            yield from self._patches(pair, different) if len(lineage) == 1 else ()
             return
         is_users = modules.is_users(pair)
         theirs = self._baseline[pair.number][1] or {}
@@ -103,6 +100,16 @@ class Changes:
                 continue
             if name != UNNAMED and not self._is_gpuds(value, theirs.get(name)):
                 yield Change(pair, name, keys.get(name), value, is_users)
+
+    def _patches(self, pair: Pair, different: dict[Any, Any]) -> Iterator[Change]:
+        """What a program has put in a standard module. The rest describes the interpreter."""
+        (module,), theirs = pair.steps, self._baseline[pair.number][1] or {}
+        for name, value in different.items():
+            is_stream = module == "sys" and name in _STREAMS
+            is_definition = issubclass(type(value), type | types.FunctionType)
+            is_patch = is_definition or (module == "builtins" and name not in theirs)
+            if is_stream or (is_patch and not self._is_gpuds(value, theirs.get(name))):
+                yield Change(pair, name, name, value, is_stream)
 
     def _is_gpuds(self, value: Any, token: Any) -> bool:
         """Whether gpud has patched this entry, on either side. Each worker does that for itself."""

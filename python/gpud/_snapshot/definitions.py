@@ -63,7 +63,28 @@ def _fill_function(obj: Any, contents: Any) -> None:
     obj.__globals__.update(used)
 
 
-def class_(cls: Any) -> Way:
+def virtual_bases() -> dict[int, list[type]]:
+    """By its id, the abstract classes with which each class has been registered."""
+    found: dict[int, list[type]] = {}
+    classes, seen = [object], set()
+    for cls in classes:
+        for each in type.__subclasses__(cls):
+            if id(each) not in seen:
+                seen.add(id(each))
+                classes.append(each)
+        for virtual in _abc._get_dump(cls)[0] if "_abc_impl" in vars(cls) else ():
+            found.setdefault(id(virtual()), []).append(cls)
+    return found
+
+
+def in_order(classes: list[Any]) -> list[Any]:
+    """So that `__subclasses__`, which often serves as a registry, lists them as it did."""
+    bases = {id(each.__base__): each.__base__ for each in classes}.values()
+    places = {id(c): at for base in bases for at, c in enumerate(type.__subclasses__(base))}
+    return sorted(classes, key=lambda each: (len(each.__mro__), places[id(each)]))
+
+
+def class_(cls: Any, registered_with: list[type]) -> Way:
     """A copy of the class as it is. Its metaclass and its bases' hooks have had their turn."""
     if not anatomy.is_written_in_python(cls):
         raise TypeError("its module cannot be imported again")
@@ -77,7 +98,8 @@ def class_(cls: Any) -> Way:
         start[name] = members.pop(name)
     virtual = [each() for each in _abc._get_dump(cls)[0]] if "_abc_impl" in members else []
     contents = tuple(each for each in members.items() if each[0] not in (*made, "_abc_impl"))
-    fill = definitions._fill, (_fill_class, (contents, tuple(filter(None, virtual))))
+    pairs = (*((cls, each) for each in virtual if each), *((each, cls) for each in registered_with))
+    fill = definitions._fill, (_fill_class, (contents, pairs))
     # By this token, a class that a client sends again is known to be the same one.
     token = _cloudpickle._get_or_create_tracker_id(cls)
     return Way(
@@ -120,8 +142,8 @@ def _fill_class(cls: Any, contents: Any) -> None:
     members, virtual = contents
     for name, value in members:
         _set(cls, name, value)
-    for each in virtual:
-        abc.ABCMeta.register(cls, each)
+    for base, subclass in virtual:
+        abc.ABCMeta.register(base, subclass)
 
 
 def module(obj: Any, listed_as: str | None) -> Way:
@@ -134,21 +156,6 @@ def module(obj: Any, listed_as: str | None) -> Way:
         if name not in ("__builtins__", "__warningregistry__") and not compiled.ADDED.match(name)
     }
     return Way((_module, (type(obj), listed_as)), (_fill_module, saved))
-
-
-def with_members(way: Way, cls: Any) -> Way:
-    """cloudpickle's way with an enum drops what its `__init__` has given each member."""
-    members = [
-        (name, {k: v for k, v in vars(member).items() if k not in ("_value_", "__objclass__")})
-        for name, member in cls.__members__.items()
-    ]
-    return way._replace(fill=(_fill_enum, way.fill, members)) if way.fill else way
-
-
-def _fill_enum(cls: Any, fill: tuple[Any, ...], members: Any) -> None:
-    fill[0](cls, *fill[1:])
-    for name, attributes in members:
-        vars(cls.__members__[name]).update(attributes)
 
 
 def _module(cls: Any, listed_as: str | None) -> Any:

@@ -134,13 +134,7 @@ class Modules(outline.View):
         return name, _digest(arguments)
 
     def hides_state(self, obj: Any, parent: Pair) -> bool:
-        """Whether this is a user's generator, connection or the like, which may have changed."""
-        cls = type(obj)
-        is_pythons = cls.__module__.partition(".")[0] in sys.stdlib_module_names
-        if anatomy.is_transparent(cls) or callable(obj) or not is_pythons or self._is_closed(obj):
-            return False
-        is_opaque = self.entries(obj) is None and _digest(obj) is None
-        return is_opaque and is_users(parent) and not standard.standard_stream(obj)
+        return is_stateful(obj) and not self._is_closed(obj) and is_users(parent)
 
     def _is_closed(self, obj: Any) -> bool:
         owner = obj if issubclass(type(obj), type) else type(obj)
@@ -193,10 +187,21 @@ def is_users(pair: Pair) -> bool:
     """Whether it is in a module of the user's, and not inside a library's object there."""
     module, *inside = pair.lineage() or [pair]
     is_own = type(module.obj) is Namespace and origins.is_users(module.obj.variables)
-    return is_own and not any(_is_librarys(each.obj) for each in inside)
+    return is_own and not any(is_librarys(each.obj) for each in inside)
 
 
-def _is_librarys(obj: Any) -> bool:
+def is_stateful(obj: Any) -> bool:
+    """Whether it is a generator, a connection or the like, whose state cannot be compared."""
+    cls = type(obj)
+    package = str(cls.__module__).partition(".")[0]
+    is_code = callable(obj) and package in ("builtins", "ctypes", "_ctypes", "functools")
+    if package not in sys.stdlib_module_names or is_code or anatomy.is_transparent(cls):
+        return False
+    is_seen = cls in (types.CellType, contextvars.ContextVar) or standard.is_file(obj)
+    return not is_seen and _digest(obj) is None
+
+
+def is_librarys(obj: Any) -> bool:
     cls = obj if issubclass(type(obj), type) else type(obj)
     home = getattr(sys.modules.get(str(cls.__module__)), "__dict__", {})
     return cls.__module__ not in ("builtins", "collections") and not origins.is_users(home)

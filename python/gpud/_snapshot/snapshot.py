@@ -17,8 +17,9 @@ from gpud._mirror import randomness
 from gpud._pickling.state import state
 from gpud._runtime import cleanup
 from gpud._runtime.caller import Caller
-from gpud._snapshot import background, environment, fidelity, namespace
+from gpud._snapshot import background, environment, fidelity, modules, namespace
 from gpud._snapshot.changes import Changes
+from gpud._snapshot.graph import Node
 from gpud._snapshot.pickler import StepFailed
 from gpud._snapshot.saver import Saver
 from gpud._snapshot.trial import Trial
@@ -157,7 +158,7 @@ def _write_for(
         try:
             root = saver.explore()
         except DaemonError as error:
-            if error.reason == "not picklable" and saver.graph.explore(own).is_lost:
+            if error.reason == "not picklable" and _import_may_help(saver.graph.explore(own)):
                 raise _MustImport(error) from None
             raise
         if lossless and "torch" in sys.modules:
@@ -178,6 +179,12 @@ def _write_for(
             alike = [n for n in saver.reached.values() if is_usual and id(type(n.obj)) == cls]
             for each in [n for n in alike if n.way and n.way.keeps_class] or [node]:
                 saver.graph.reject(each, TypeError(why))
+
+
+def _import_may_help(own: Node) -> bool:
+    """It would not bring back the state of the user's own generator or connection."""
+    *holders, part = (each.obj for each in own.cause())
+    return own.is_lost and (any(map(modules.is_librarys, holders)) or not modules.is_stateful(part))
 
 
 def _lost_tensors(saver: Saver, spare: Saver) -> list[str]:

@@ -9,6 +9,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import gc
 import importlib
 import inspect
@@ -136,23 +137,29 @@ class Ways:
         if id(obj) in self.old_definitions:
             yield lambda: Way((old_names.find, self.old_definitions[id(obj)]))
             return
-        is_function = type(obj) is types.FunctionType
-        # A wrapper of the user's may have taken the name of the library function that it wraps.
-        is_mains = is_function and obj.__globals__ is origins.main()
-        home = None if is_mains else definitions.home_of(obj, obj.__qualname__)
-        has_name = home is not None and home not in self._missing
-        if has_name and self._changes.is_found_by_name(obj):
+        if self._has_name(obj):
             yield lambda: Way(None)
         elif id(obj) in self._changes.pairs:
             yield partial(self._path, obj)
-        elif is_function:
+        elif type(obj) is types.FunctionType:
             yield from self._of_function(obj)
-        elif issubclass(obj, enum.Enum):
-            yield lambda: definitions.with_members(self._as_usual(obj), obj)
-        elif not anatomy.is_written_in_python(obj) and home not in self._missing:
-            yield partial(self._as_usual, obj)
+        elif anatomy.is_written_in_python(obj) or obj.__module__ in self._missing:
+            yield lambda: definitions.class_(obj, self._virtual_bases.get(id(obj), []))
         else:
-            yield partial(definitions.class_, obj)
+            yield partial(self._as_usual, obj)
+
+    def _has_name(self, obj: Any) -> bool:
+        """Whether its name will lead to this function or class in the next worker."""
+        # A wrapper of the user's may have taken the name of the library function that it wraps.
+        if type(obj) is types.FunctionType and obj.__globals__ is origins.main():
+            return False
+        home = definitions.home_of(obj, obj.__qualname__)
+        is_imported = home is not None and home not in self._missing
+        return is_imported and self._changes.is_found_by_name(obj)
+
+    @functools.cached_property
+    def _virtual_bases(self) -> dict[int, list[type]]:
+        return definitions.virtual_bases()
 
     def _of_function(self, obj: Any) -> Iterator[Attempt]:
         home, used = obj.__globals__, definitions.globals_used(obj)
@@ -182,6 +189,11 @@ class Ways:
             yield lambda: way
         elif not anatomy.is_transparent(cls):
             yield partial(self._by_its_class, obj, False)
+        elif issubclass(cls, enum.Enum) and not (
+            self._has_name(cls) or id(cls) in self.found_again
+        ):
+            # A copy of its class has no member to look up.
+            yield partial(instances.real_state, obj)
         elif instances.prefers_own_pickling(obj):
             yield partial(self._by_its_class, obj, not instances.is_value(cls))
             yield partial(instances.real_state, obj)

@@ -3,6 +3,7 @@
 import json
 
 import gpud
+import pytest
 from support import HERE, script
 from workloads import Box
 
