@@ -394,6 +394,7 @@ def test_the_proxies_of_a_client_that_has_not_come_back_are_reported():
         assert script(source) == "['<proxy of Box>.kept']\n"
         # Another client has brought it back, so it is not parked.
         assert quick_report(learn).tensors[0].nbytes == 3 * MIB
+        learn.destroy()
 
 
 def test_a_parked_learner_stays_parked_and_python_says_what_the_cli_says():
