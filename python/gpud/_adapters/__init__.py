@@ -104,7 +104,7 @@ class Adapter:
         return None
 
     def recall(self, remembered: Any) -> None:
-        """Puts that state back, after the snapshot has loaded."""
+        """Puts that state back, once those objects have loaded."""
 
     def registered(self) -> Iterable[str]:
         """Names what Python code has registered in the library's native code."""

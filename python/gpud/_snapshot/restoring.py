@@ -42,9 +42,6 @@ def adopt(reader: Reader, loaded: Any) -> list[Caller]:
     *_, contents, trailer = loaded
     for each in trailer.get("sets", ()):
         sets.arrange(*each)
-    for adapter, remembered in trailer.get("recalled", {}).items():
-        if remembered is not None:
-            importlib.import_module(adapter).ADAPTER.recall(remembered)
     for number, handler in contents.get("signals", {}).items():
         signal.signal(number, handler)
     state.restore(contents, trailer["definitions"])

@@ -6,7 +6,7 @@ import contextlib
 import importlib.util
 import sys
 import types
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gpud import _adapters
@@ -65,7 +65,8 @@ class Saver:
 
     def explore(self) -> Node:
         """The root, for the ways that are left. Raises if a part that is needed has none."""
-        first = self._carried(lambda subject: subject is None), self._contents
+        # A library's settings may decide how its objects load.
+        first = _recalled(()), self._carried(lambda subject: subject is None), self._contents
         self.reached = self.graph.reached(self._needed(first))
         waiting = weak.finalizers()
         # Plain data has no nodes, but a finaliser or a table may know a part of it by its id.
@@ -121,7 +122,7 @@ class Saver:
         )
         return {
             "sets": [(each, *layout) for each, layout in layouts if layout],
-            "recalled": {type(a).__module__: a.remember(made.values()) for a in _adapters.active()},
+            "recalled": _recalled(made.values()),
             "definitions": {"names": names, **state.save_definitions(code)},
             "kept": {*self._contents["variables"], *used, *names},
             "placed": [
@@ -171,6 +172,7 @@ class Saver:
                 yield f"<your proxy of a {type(value).__name__}>", value
         for _, owner, name, value in contents["patches"]:
             yield f"{owner.__name__}.{name}", value
+        yield from ((f"<the open {type(f).__name__}>", f) for f in contents["unfinished"])
         yield from (("<an atexit hook>", each) for each in contents["exit_hooks"])
         yield from ((f"<the settings of {n}>", each) for n, each in contents["settings"].items())
         for change in self._changes.found:
@@ -209,3 +211,12 @@ def _recipe(change: Change) -> Recipe:
     owner = Recipe(paths.find_owner, (paths.path_of(change.owner),))
     value = () if change.value is ABSENT else (change.value,)
     return Recipe(apply, (owner, change.name, change.key, *value))
+
+
+def _recalled(saved: Iterable[Any]) -> list[Recipe]:
+    found = ((type(each).__module__, each.remember(saved)) for each in _adapters.active())
+    return [Recipe(_recall, each) for each in found if each[1]]
+
+
+def _recall(adapter: str, remembered: Any) -> None:
+    importlib.import_module(adapter).ADAPTER.recall(remembered)

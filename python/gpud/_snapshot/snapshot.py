@@ -30,6 +30,7 @@ Check = Callable[[], None]
 
 _MOST_LOSSES = 4
 _ALIKE = 3
+_COMPRESSORS = ("gzip", "bz2", "lzma")
 _PATIENCE_SECONDS, _POLL_SECONDS = 60, 0.02
 
 
@@ -88,6 +89,8 @@ def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
         "variables": namespace.wanted(callers, lossless),
         "patches": namespace.find_patches(),
         "exit_hooks": cleanup.exit_hooks(),
+        # Without its end, a compressed file cannot be read. So these count even if not reached.
+        "unfinished": [f for f in cleanup.open_files() if type(f).__module__ in _COMPRESSORS],
         "signals": _signal_handlers(),
         "settings": {a.module: found for a in _adapters.active() if (found := a.settings())},
     }

@@ -118,11 +118,11 @@ def test_jaxs_settings_come_back_and_its_registrations_are_not_lost(no_torch):
         import jax
 
         jax.config.update("jax_enable_x64", True)
-        return Box(jax=jax)
+        return Box(jax=jax, ones=jax.numpy.ones(1))
 
     learn = gpud.learner(make)
     gpud.park(learn)
-    assert gpud.apply(learn, lambda own: str(own.jax.numpy.ones(1).dtype)) == "float64"
+    assert gpud.apply(learn, lambda own: str((own.ones * 2).dtype)) == "float64"
     gpud.apply(learn, lambda own: own.jax.tree_util.register_pytree_node(Box, vars, Box))
     with pytest.raises(gpud.TransferError, match="the pytree Box is registered in native code"):
         gpud.park(learn)

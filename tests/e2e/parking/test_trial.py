@@ -1,5 +1,6 @@
 """A worker ends only after its snapshot has loaded elsewhere, and its work is done."""
 
+import gzip
 import os
 import subprocess
 import threading
@@ -95,6 +96,13 @@ def test_a_park_waits_for_threads_and_flushes_files(no_torch, tmp_path):
     gpud.park(learn)
     assert ((tmp_path / "log").read_text(), learn.saved) == ("unflushed", True)
     assert (tmp_path / "uploaded").exists() and learn.upload.wait() == 0
+
+
+def test_a_compressed_file_is_not_left_without_its_end(no_torch, tmp_path):
+    learn = gpud.learner(Box)
+    learn.run(lambda: setattr(os, "stray", gzip.open(tmp_path / "log.gz", "w")))  # noqa: SIM115
+    with pytest.raises(gpud.TransferError, match="the open GzipFile"):
+        gpud.park(learn)
 
 
 def test_exit_hooks_run_once_at_the_end_and_not_at_a_park(no_torch, tmp_path):
