@@ -18,6 +18,8 @@ from gpud._system import memory
 _FROM_CUDA = re.compile(
     r"cuda|cublas|cudnn|cusolver|cusparse|cufft|nccl|device-side", re.IGNORECASE
 )
+#: torch defines these itself when it needs them, as when CUDA starts.
+_OWN_OPERATORS = ("aten::", "prims::", "inductor::", "triton::")
 #: How many of a large tensor's elements a checksum reads, roughly.
 _SAMPLED = 4096
 
@@ -99,7 +101,8 @@ class Torch(Adapter):
         return settings.GENERATOR
 
     def registered(self) -> Iterable[str]:
-        return (f"the operator {name}" for name in getattr(torch.library, "_defs", ()))
+        names = getattr(torch.library, "_defs", ())
+        return (f"the operator {name}" for name in names if not name.startswith(_OWN_OPERATORS))
 
     def hide_gpus(self) -> None:
         hidden.install()
