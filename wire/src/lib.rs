@@ -14,5 +14,6 @@ pub mod shared_memory;
 pub use channel::{AsyncChannel, Channel, Received};
 pub use credentials::{Credentials, RUN_AS};
 pub use process::{
-    Identity, Process, children, cpu_ticks, descendants, is_runnable, own_environment, parent,
+    Identity, Process, children, cpu_ticks, descendants, io_bytes, is_runnable, own_environment,
+    parent,
 };

@@ -74,6 +74,9 @@ pub enum FromKeeper {
         why: Why,
         /// The last of what the tree wrote to standard error.
         stderr_tail: String,
+        /// The filters of a command that it has stopped waiting for, and why.
+        #[serde(default)]
+        unfinished: Option<String>,
     },
     /// No process of the tree is left.
     Swept {

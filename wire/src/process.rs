@@ -150,6 +150,12 @@ pub fn cpu_ticks(pid: u32) -> Option<u64> {
     Some((stat.utime + stat.stime).saturating_add_signed(stat.cutime + stat.cstime))
 }
 
+/// The bytes that a process and its reaped children have read and written.
+pub fn io_bytes(pid: u32) -> Option<u64> {
+    let io = procfs::process::Process::new(pid as i32).ok()?.io().ok()?;
+    Some(io.rchar + io.wchar)
+}
+
 /// Whether a process is running or about to, as against asleep, stopped or gone.
 pub fn is_runnable(pid: u32) -> bool {
     stat(pid).is_some_and(|stat| matches!(stat.state, 'R' | 'D'))

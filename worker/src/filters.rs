@@ -8,12 +8,16 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::{Duration, Instant};
 
-use gpud_wire::{Process, children, cpu_ticks, is_runnable};
+use gpud_wire::{Process, children, cpu_ticks, io_bytes, is_runnable};
 
 /// How often to look again.
 pub const POLL: Duration = Duration::from_millis(20);
 /// A process that does nothing for this long after the end of its input is no filter after all.
 const MOST_IDLE: Duration = Duration::from_secs(30);
+/// The processor time that counts as work without any I/O: 2% of `MOST_IDLE`. Polling takes less.
+const WORKING_TICKS: u64 = 60;
+/// A monitor that has inherited a pipe looks like a filter, and never ends.
+const MOST_WAIT: Duration = Duration::from_secs(5 * 60);
 /// How long a process that has just been forked may take to connect its input.
 const TO_START: Duration = Duration::from_secs(1);
 /// A part of each helper's command line.
@@ -26,13 +30,15 @@ pub struct Filters {
     /// The command's own standard input, which what it starts may inherit and never read.
     input: Option<Pipe>,
     began: Instant,
-    /// The processor time of the filters, and when it last changed.
-    progress: (u64, Instant),
+    /// The filters' processor time and bytes of I/O when they last made progress, and that time.
+    progress: (u64, u64, Instant),
+    /// Set once it has given up on them.
+    pub unfinished: Option<String>,
 }
 
 impl Filters {
     pub fn new(input: Option<Pipe>) -> Self {
-        Self { input, began: Instant::now(), progress: (0, Instant::now()) }
+        Self { input, began: Instant::now(), progress: (0, 0, Instant::now()), unfinished: None }
     }
 
     /// Kills what is neither a filter nor below one. Returns whether a filter is still at work.
@@ -54,15 +60,29 @@ impl Filters {
         if may_be_starting && self.began.elapsed() < TO_START {
             return true;
         }
-        let Some(ticks) = filters.into_iter().filter_map(cpu_ticks).reduce(|a, b| a + b) else {
+        filters.retain(|&pid| cpu_ticks(pid).is_some());
+        if filters.is_empty() {
             return false;
-        };
+        }
         before_kill();
         others.into_iter().flat_map(Process::open).for_each(|other| other.kill());
-        if ticks != self.progress.0 {
-            self.progress = (ticks, Instant::now());
+        let total =
+            |of: fn(u32) -> Option<u64>| filters.iter().copied().filter_map(of).sum::<u64>();
+        let (ticks, bytes) = (total(cpu_ticks), total(io_bytes));
+        if ticks.abs_diff(self.progress.0) >= WORKING_TICKS || bytes != self.progress.1 {
+            self.progress = (ticks, bytes, Instant::now());
         }
-        self.progress.1.elapsed() < MOST_IDLE
+        let why = if self.progress.2.elapsed() >= MOST_IDLE {
+            format!("idle for {} s", MOST_IDLE.as_secs())
+        } else if self.began.elapsed() >= MOST_WAIT {
+            format!("still running after {} s", MOST_WAIT.as_secs())
+        } else {
+            return true;
+        };
+        let titles: Vec<_> = filters.into_iter().take(5).map(title).collect();
+        self.unfinished =
+            Some(format!("killed what the command left, which was {why}: {}", titles.join(", ")));
+        false
     }
 
     fn is_filter(&self, pid: u32) -> bool {
@@ -71,6 +91,11 @@ impl Filters {
         input_of(pid).is_some_and(|pipe| Some(pipe) != self.input)
             || HELPERS.iter().any(|helper| command.contains(helper))
     }
+}
+
+fn title(pid: u32) -> String {
+    let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+    format!("the process {pid} ({})", name.trim_end())
 }
 
 fn input_of(pid: u32) -> Option<Pipe> {

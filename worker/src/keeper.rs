@@ -63,11 +63,11 @@ pub fn run(worker: Option<u32>) -> io::Result<()> {
     keeper.tell(&FromKeeper::Hello { keeper: std::process::id(), worker });
 
     let why = keeper.watch();
-    let why = keeper.wait_for_filters(why);
+    let (why, unfinished) = keeper.wait_for_filters(why);
     let stderr_tail = keeper.output.stderr_tail();
     // Before `Ending` is sent, since the daemon then kills the tree too.
     keeper.mps.iter().for_each(crate::mps::terminate_clients);
-    keeper.tell(&FromKeeper::Ending { why, stderr_tail });
+    keeper.tell(&FromKeeper::Ending { why, stderr_tail, unfinished });
     let reaped = sweep(worker, &keeper.signals);
     shared_memory::remove_named_after(&reaped);
     // Otherwise the daemon does this, since only it knows an end from a parking.
@@ -118,9 +118,10 @@ impl Keeper {
     }
 
     /// Lets a command's filters finish once it has ended by itself, unless the tree must end sooner.
-    fn wait_for_filters(&mut self, why: Why) -> Why {
+    /// Also says which of them did not.
+    fn wait_for_filters(&mut self, why: Why) -> (Why, Option<String>) {
         let is_own_end = |why| matches!(why, Why::Exited(_) | Why::Killed(_));
-        let Some(command) = self.command.filter(|_| is_own_end(why)) else { return why };
+        let Some(command) = self.command.filter(|_| is_own_end(why)) else { return (why, None) };
         let mut filters = Filters::new(command.input);
         while filters.are_working(|| self.mps.take().iter().for_each(crate::mps::terminate_clients))
         {
@@ -128,10 +129,10 @@ impl Keeper {
             self.output.step();
             let signalled = self.hear_signals().filter(|heard| !is_own_end(*heard));
             if let Some(why) = self.hear_daemon().or(signalled).or(self.hear_owner()) {
-                return why;
+                return (why, None);
             }
         }
-        why
+        (why, filters.unfinished)
     }
 
     fn hear_owner(&self) -> Option<Why> {

@@ -169,8 +169,8 @@ impl Bridge {
             }
             Request::Confirm { id } => match self.client(false).await?.confirm_learner(&id).await {
                 // An older system daemon has replaced the namesake already.
-                Err(fault) if fault.code() == Code::Unimplemented => Ok(value(())),
-                confirmed => confirmed.map(|_| value(())),
+                Err(fault) if fault.code() == Code::Unimplemented => Ok(value([(); 0])),
+                confirmed => confirmed.map(|learner| value(learner.replacing)),
             },
             Request::Finish { id, is_brief } => {
                 let client = self.client(false).await?;

@@ -1,5 +1,6 @@
 //! `gpud create`: makes a kept learner from a model's source file.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -123,6 +124,10 @@ pub async fn run(scratch: &Scratch, options: Options) -> Result<ExitCode, Fault>
         other => other.into(),
     })?;
     let learner = learner.info();
+    for id in &learner.replacing {
+        let note = format!("the replaced learner {id} is still finishing its work");
+        let _ = writeln!(io::stderr(), "gpud: {note}; `gpud destroy {id}` ends it now");
+    }
     let devices: Vec<_> = learner.devices.iter().map(|device| device.name.as_str()).collect();
     say(match options.json {
         true => render::json(learner),

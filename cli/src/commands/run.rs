@@ -197,6 +197,9 @@ fn report_end(learner: &pb::Learner) -> ExitCode {
     if status.is_none() || end.out_of_memory {
         let _ = writeln!(io::stderr(), "gpud: the command ended: {}", render::plain(&end.message));
     }
+    if let Some(unfinished) = &end.unfinished {
+        let _ = writeln!(io::stderr(), "gpud: {}", render::plain(unfinished));
+    }
     if io::stderr().is_terminal() || !is_freed {
         let _ = writeln!(io::stderr(), "gpud: {}", render::ended(learner));
     }

@@ -23,7 +23,7 @@ pub enum Destination {
     /// One that this process was started with, such as `/dev/stderr` or `/dev/fd/3`. It is written
     /// as the shell opened it, so `>>` appends.
     Descriptor(PathBuf, OwnedFd),
-    /// A pipe or a device, which cannot be replaced.
+    /// A pipe, a device or another process's descriptor, which cannot be replaced.
     Stream(PathBuf),
     File(PathBuf),
 }
@@ -54,6 +54,15 @@ impl Destination {
             match own_descriptor(&real) {
                 Some(1) => return Ok(Self::Stdout),
                 Some(number) => return Ok(Self::Descriptor(path.into(), inherited(number)?)),
+                None if descriptor(&real).is_some() => {
+                    // The link's own mode says whether it is open for writing.
+                    let is_readonly = fs::symlink_metadata(&real)?.permissions().readonly();
+                    return if is_readonly {
+                        Err(Errno::BADF.into())
+                    } else {
+                        Ok(Self::Stream(path.into()))
+                    };
+                }
                 None if real.is_symlink() => real = real.with_file_name("").join(real.read_link()?),
                 None if fs::metadata(path).is_ok_and(|meta| !meta.is_file()) => {
                     rustix::fs::access(path, Access::WRITE_OK)?;
@@ -74,7 +83,8 @@ impl Destination {
                 handle.download(tokio::fs::File::from(file)).await
             }
             Self::Stream(path) => {
-                let stream = tokio::fs::File::options().write(true).open(path).await;
+                let stream =
+                    tokio::fs::File::options().write(true).append(path.is_file()).open(path).await;
                 handle.download(stream.map_err(|error| unwritable(path, error))?).await
             }
             Self::File(path) => {
@@ -114,11 +124,20 @@ impl Destination {
     }
 }
 
-/// The number of the descriptor that this path stands for, if it is in `/proc/self/fd`.
-fn own_descriptor(path: &Path) -> Option<RawFd> {
+/// If this path stands for a process's descriptor: its directory in `/proc`, and its number.
+fn descriptor(path: &Path) -> Option<(PathBuf, RawFd)> {
     let number = path.file_name()?.to_str()?.parse().ok()?;
     let directory = fs::canonicalize(std::path::absolute(path).ok()?.parent()?).ok()?;
-    (directory == fs::canonicalize("/proc/self/fd").ok()?).then_some(number)
+    (directory.starts_with("/proc") && directory.ends_with("fd")).then_some((directory, number))
+}
+
+/// The number of this process's descriptor that the path stands for, as `/proc/$$/fd/3` may too.
+fn own_descriptor(path: &Path) -> Option<RawFd> {
+    let (directory, number) = descriptor(path)?;
+    let own = fs::canonicalize("/proc/self/fd").ok()?;
+    let file = |path: &Path| fs::metadata(path).ok().map(|meta| (meta.dev(), meta.ino()));
+    let is_inherited = file(path).is_some() && file(path) == file(&own.join(number.to_string()));
+    (directory == own || is_inherited).then_some(number)
 }
 
 /// A copy of a descriptor that this process was given for writing.

@@ -120,7 +120,7 @@ pub fn learner_row(status: &pb::Status, learner: &pb::Learner) -> [String; 8] {
     [
         learner.id.clone(),
         learner.name.clone().unwrap_or_else(|| format!("({})", learner.label)),
-        learner.state().to_string(),
+        learner.finishing.as_ref().map_or(learner.state().to_string(), |_| "finishing".into()),
         learner.devices.iter().map(device_name).collect::<Vec<_>>().join(","),
         match learner.devices.iter().map(|device| device.limit_bytes).sum() {
             _ if learner.exclusive => format!("{} (exclusive)", bytes(learner.used_bytes)),
@@ -171,7 +171,12 @@ pub fn notes(status: &pb::Status) -> Vec<String> {
             learner.not_parked_reason.as_ref()?
         ))
     });
-    reserved.chain(waits).chain(parked).chain(spared).map(|line| plain(&line)).collect()
+    let finishing = status.learners.iter().filter_map(|learner| {
+        let (id, why) = (&learner.id, &learner.finishing.as_ref()?.message);
+        Some(format!("finishing: {}: {why}; `gpud destroy {id}` ends it now", title(learner)))
+    });
+    let notes = reserved.chain(waits).chain(parked).chain(spared).chain(finishing);
+    notes.map(|line| plain(&line)).collect()
 }
 
 pub fn warnings(status: &pb::Status) -> Vec<String> {

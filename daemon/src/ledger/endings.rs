@@ -3,8 +3,8 @@
 use gpud_proto::Fault;
 use gpud_proto::v1::{self as pb, Cause};
 
-use super::learner::{Finishing, State};
-use super::{Effect, Ledger};
+use super::learner::{Finishing, Learner, State};
+use super::{Effect, Ledger, Want};
 
 /// How many learners a refusal lists.
 const MOST_LISTED: usize = 5;
@@ -12,15 +12,24 @@ const MOST_LISTED: usize = 5;
 impl Ledger {
     pub(super) fn finish(&mut self, id: &str, end: pb::End) {
         let Some(learner) = self.live.get_mut(id) else { return };
-        let has_work = learner.is_running() || learner.has_snapshot;
+        // A replaced learner runs no finalisers, which could undo what the new one has set up.
+        let has_work =
+            learner.is_running() || (learner.has_snapshot && end.cause() != Cause::Replaced);
         if !has_work || !learner.terms.can_park {
             return self.end(id, end);
         }
         if learner.finishing.is_none() && !matches!(learner.state, State::Draining(_)) {
             // Its name is free from now on, however long it takes.
             (learner.terms.shares_name, learner.info.kept) = (true, false);
-            learner.finishing = Some(Finishing::default());
+            learner.finishing = Some(Finishing { end: end.clone(), host_bytes: None });
             self.effects.push(Effect::Finish(id.into(), end));
+        }
+    }
+
+    /// Lets a parked learner come back for its finalisers wherever there is host memory.
+    pub(super) fn finish_on_cpu(&mut self, id: &str) {
+        if let Some(Learner { terms, state: State::Parked, .. }) = self.live.get_mut(id) {
+            (terms.want, terms.memory, terms.exclusive) = (Want::cpu(), None, false);
         }
     }
 

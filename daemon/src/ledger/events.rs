@@ -121,6 +121,8 @@ pub enum Event {
         id: String,
         end: pb::End,
     },
+    /// A parked learner that is finishing could not come back where it was.
+    FinishOnCpu(String),
     /// What a learner holds on `cpu` as it begins to finish.
     BeforeFinishing {
         id: String,

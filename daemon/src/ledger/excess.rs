@@ -85,9 +85,11 @@ impl Ledger {
         }
         // None is at fault, so the oldest, which have the most to lose, get the room that there is.
         own.sort_by_key(|learner| learner.arrival);
-        let mut kept = 0;
+        let bounded = own.iter().filter(|learner| !is_unbounded(learner));
+        let mut kept: u64 = bounded.map(|learner| self.gpu_bytes(learner)).sum();
+        own.retain(is_unbounded);
         own.retain(|learner| {
-            let is_over = kept + self.gpu_bytes(learner) > quota && is_unbounded(learner);
+            let is_over = kept + self.gpu_bytes(learner) > quota;
             kept += if is_over { 0 } else { self.gpu_bytes(learner) };
             is_over
         });

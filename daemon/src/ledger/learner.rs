@@ -73,8 +73,9 @@ pub enum Builder {
 }
 
 /// A learner that is finishing its work before it ends.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Finishing {
+    pub end: pb::End,
     /// What it held on `cpu` before its finalisers gave some of that back.
     pub host_bytes: Option<u64>,
 }
@@ -155,7 +156,9 @@ impl Learner {
             State::Queued { .. } | State::Parked => Some(0),
             _ => receipt.as_ref().and_then(|receipt| receipt.residual_bytes),
         };
-        pb::Learner { state: state.into(), end, receipt, used_bytes, ..self.info.clone() }
+        let finishing = self.finishing.as_ref().filter(|_| end.is_none()).map(|f| f.end.clone());
+        let state = state.into();
+        pb::Learner { state, end, receipt, used_bytes, finishing, ..self.info.clone() }
     }
 
     /// Who brought about its present state, and why.

@@ -129,6 +129,7 @@ impl Ledger {
             Event::Withdraw(id) => self.withdraw(&id),
             Event::Failed { id, end } => self.fail(&id, end),
             Event::Finish { id, end } => self.finish(&id, end),
+            Event::FinishOnCpu(id) => self.finish_on_cpu(&id),
             Event::BeforeFinishing { id, host_bytes } => {
                 let learner = self.live.get_mut(&id).and_then(|each| each.finishing.as_mut());
                 learner.into_iter().for_each(|finishing| finishing.host_bytes = host_bytes);
@@ -215,7 +216,10 @@ impl Ledger {
             return Ok(learner);
         }
         let mut named = self.learners();
-        named.retain(|learner| learner.name.as_deref() == Some(wanted));
+        named.retain(|learner| {
+            let is_replaced = |end: &pb::End| end.cause() == Cause::Replaced;
+            learner.name.as_deref() == Some(wanted) && !learner.finishing.iter().any(is_replaced)
+        });
         if named.iter().any(|learner| learner.uid == uid) {
             named.retain(|learner| learner.uid == uid);
         }

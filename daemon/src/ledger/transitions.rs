@@ -26,7 +26,7 @@ impl Ledger {
         self.check_count(info.uid, &[original.into()])?;
         let user = self.terms(original).map(|terms| terms.user.clone()).unwrap_or_default();
         let terms = Terms { want: Want::cpu(), can_park: true, user, ..Terms::default() };
-        self.adopt(info, terms, false, true)
+        self.adopt(pb::Learner { finishing: None, ..info }, terms, false, true)
     }
 
     pub(super) fn adopt(
@@ -36,6 +36,7 @@ impl Ledger {
         has_worker: bool,
         has_snapshot: bool,
     ) -> Result<(), Fault> {
+        let finishing = info.finishing.clone();
         let learner = Learner { has_snapshot, ..self.arrive(info, terms)? };
         let id = learner.info.id.clone();
         self.live.insert(id.clone(), learner);
@@ -50,6 +51,8 @@ impl Ledger {
         };
         if self.live[&id].terms.builder.as_ref().is_some_and(has_gone) {
             self.end(&id, pb::End::new(Cause::Destroyed, "its creation was cut short"));
+        } else if let Some(end) = finishing {
+            self.finish(&id, end);
         }
         Ok(())
     }
@@ -160,7 +163,10 @@ impl Ledger {
                 self.vacate(id);
             }
             Some((false, State::Starting | State::Ready | State::Busy | State::Saving(_))) => {
-                self.end(id, end)
+                // A worker that has outlived the daemon that told it to finish exits when it has.
+                let finishing = self.live[id].finishing.clone();
+                let finished = finishing.filter(|_| end.exit_code == Some(0));
+                self.end(id, finished.map_or(end, |finished| finished.end))
             }
             _ => {}
         }

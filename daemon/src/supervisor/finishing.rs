@@ -44,13 +44,18 @@ impl Supervisor {
 
     pub(super) fn finish(&mut self, id: String, end: pb::End) {
         let Some(slot) = self.slots.get_mut(&id) else { return };
+        slot.view.send_modify(|view| view.finishing = Some(end.clone()));
         let (supervisor, view) = (self.own_handle.clone(), slot.view.subscribe());
+        let (own_id, is_replaced) = (id.clone(), end.cause() == Cause::Replaced);
         slot.finishing = Some(Task::spawn(async move {
-            let _job = finish(&supervisor, view).await;
-            supervisor.send(Event::End { id, end });
+            let outcome = finish(&supervisor, view, is_replaced).await;
+            let end = pb::End { unfinished: outcome.as_ref().err().cloned(), ..end };
+            supervisor.send(Event::End { id: own_id, end });
             // A worker exits when its job is closed, and could then not be measured.
             std::future::pending().await
         }));
+        // So that the next daemon goes on with this.
+        self.worker(&id).into_iter().for_each(|worker| self.record_worker(&id, worker));
     }
 }
 
@@ -60,67 +65,107 @@ pub(super) fn has_finalisers(worker: &Worker) -> bool {
     worker.activity.as_ref().is_some_and(read) && flag == [1]
 }
 
-/// Returns when there is nothing more to wait for, with the job if the worker has done it.
-async fn finish(supervisor: &SupervisorHandle, mut view: View) -> Option<JobChannel> {
+/// Returns when there is nothing more to wait for: with the worker's job, or with what was cut short.
+async fn finish(
+    supervisor: &SupervisorHandle,
+    mut view: View,
+    is_replaced: bool,
+) -> Result<Option<JobChannel>, String> {
     let id = view.borrow().id.clone();
     loop {
-        let worker = running_worker(supervisor, &mut view).await?;
+        let Some(worker) = running_worker(supervisor, &mut view, !is_replaced).await? else {
+            return Ok(None);
+        };
         let parkings = view.borrow().parkings;
         if worker.gpus().is_empty() {
             let host_bytes = worker.host_bytes(TO_MEASURE).await;
             supervisor.send(Event::BeforeFinishing { id: id.clone(), host_bytes });
         }
-        let request = serde_json::json!({});
+        let request = serde_json::json!({"is_replaced": is_replaced});
         let order = ToWorker::Job { kind: "finish".into(), request, handles: vec![] };
-        let job = worker.send_job(&order, &[]).ok()?;
+        let Ok(job) = worker.send_job(&order, &[]) else { return Ok(None) };
         let is_parked = |now: &pb::Learner| now.parkings > parkings;
-        let report = tokio::select! {
-            report = until_done(&worker, &job) => report,
+        let outcome = tokio::select! {
+            outcome = until_done(&worker, &job) => outcome,
             _ = view.wait_for(is_parked) => continue,
         };
         if !is_parked(&view.borrow()) {
-            return report.is_ok().then_some(job);
+            return outcome.map(|()| Some(job));
         }
     }
 }
 
 /// The learner's worker. A parked learner gets one only if it has finalisers to run.
-async fn running_worker(supervisor: &SupervisorHandle, view: &mut View) -> Option<Arc<Worker>> {
+async fn running_worker(
+    supervisor: &SupervisorHandle,
+    view: &mut View,
+    runs_finalisers: bool,
+) -> Result<Option<Arc<Worker>>, String> {
     let id = view.borrow().id.clone();
     // Its snapshot may still fail, or wait for the same threads.
-    let state = view.wait_for(|now| now.state() != State::Parking).await.ok()?.state();
-    let _waking = match state {
-        State::Ready | State::Busy => None,
-        _ => {
-            let id = id.clone();
-            let waking = supervisor.ask(move |s| match s.slots.get(&id) {
-                Some(slot) if slot.has_finalisers => s.wake(&id),
-                _ => Ok(None),
-            });
-            let waking = waking.await.ok()??;
-            let admitted = view.wait_for(|now| now.state() != State::Queued);
-            timeout(FOR_ROOM, admitted).await.ok()?.ok()?;
-            view.wait_for(|now| now.state() != State::Starting).await.ok()?;
-            Some(waking)
+    let _ = view.wait_for(|now| now.state() != State::Parking).await;
+    if !is_running(view) {
+        let id = id.clone();
+        let has_any = supervisor.ask(move |s| Ok(s.slots.get(&id).map(|slot| slot.has_finalisers)));
+        if !(runs_finalisers && matches!(has_any.await, Ok(Some(true)))) {
+            return Ok(None);
         }
-    };
-    let view = view.clone();
-    let is_back = move || !matches!(view.borrow().state(), State::Parked | State::Draining);
-    supervisor.ask(move |s| Ok(s.worker(&id).filter(|_| is_back()))).await.ok()?
+        if bring_back(supervisor, view, false).await.is_err() {
+            bring_back(supervisor, view, true).await.map_err(|fault| {
+                format!("it was parked, and its finalisers were skipped: {}", fault.message)
+            })?;
+        }
+    }
+    Ok(supervisor.ask(move |s| Ok(s.worker(&id))).await.ok().flatten())
 }
 
-async fn until_done(worker: &Worker, job: &JobChannel) -> Result<(), Fault> {
+fn is_running(view: &View) -> bool {
+    matches!(view.borrow().state(), State::Ready | State::Busy)
+}
+
+async fn bring_back(
+    supervisor: &SupervisorHandle,
+    view: &mut View,
+    on_cpu: bool,
+) -> Result<(), Fault> {
+    let id = view.borrow().id.clone();
+    let waking = supervisor.ask({
+        let id = id.clone();
+        move |s| {
+            if on_cpu {
+                s.report(Event::FinishOnCpu(id.clone()));
+            }
+            s.wake(&id)
+        }
+    });
+    let _waking = waking.await?;
+    let admitted = view.wait_for(|now| now.state() != State::Queued);
+    if timeout(FOR_ROOM, admitted).await.is_ok() {
+        let _ = view.wait_for(|now| !matches!(now.state(), State::Starting | State::Parking)).await;
+    }
+    if is_running(view) {
+        return Ok(());
+    }
+    let failure = supervisor.ask(move |s| Ok(s.resume_error(&id))).await?;
+    Err(failure.unwrap_or_else(|| Fault::precondition("there was no room for it", "")))
+}
+
+/// Fails if the worker does not begin. One that dies is reported by its own task.
+async fn until_done(worker: &Worker, job: &JobChannel) -> Result<(), String> {
+    let killed = |why| Err(format!("{why}, so it was killed without finishing its work"));
     let mut asked = Instant::now();
     let begun = loop {
         match timeout(IN_A_CALL, job.next()).await {
-            Ok(report) => break report?,
-            Err(_) if worker.is_saving() => asked = Instant::now(),
-            Err(_) if worker.is_busy() || asked.elapsed() > TO_BEGIN => return Ok(()),
+            Ok(report) => break report,
+            // An earlier daemon may have told it to finish.
+            Err(_) if worker.is_saving() || worker.is_finishing() => asked = Instant::now(),
+            Err(_) if worker.is_busy() => return killed("it was still in a call"),
+            Err(_) if asked.elapsed() > TO_BEGIN => return killed("it did not answer"),
             Err(_) => {}
         }
     };
-    if matches!(begun, Some(Report::Progress(_))) {
-        job.outcome().await?;
+    if matches!(begun, Ok(Some(Report::Progress(_)))) {
+        let _ = job.outcome().await;
     }
     Ok(())
 }

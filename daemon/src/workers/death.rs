@@ -38,5 +38,5 @@ pub async fn wait(context: &Context, worker: &Worker) -> pb::End {
             pb::End { signal: Some(signal), out_of_memory, ..died(message) }
         }
     };
-    pb::End { stderr_tail, ..end }
+    pb::End { stderr_tail, unfinished: worker.tree.unfinished(), ..end }
 }

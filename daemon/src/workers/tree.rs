@@ -40,6 +40,7 @@ pub struct Tree {
 #[derive(Default)]
 pub struct KeeperReports {
     ending: Option<(Why, String)>,
+    unfinished: Option<String>,
     swept: Option<u32>,
 }
 
@@ -110,13 +111,22 @@ impl Tree {
     async fn hear_keeper(&self) -> bool {
         let Ok(Some((report, _))) = self.to_keeper.recv_short().await else { return false };
         match report {
-            FromKeeper::Ending { why, stderr_tail } => {
-                lock(&self.reports).ending = Some((why, stderr_tail))
+            FromKeeper::Ending { why, stderr_tail, unfinished } => {
+                let mut reports = lock(&self.reports);
+                (reports.ending, reports.unfinished) = (Some((why, stderr_tail)), unfinished);
             }
             FromKeeper::Swept { processes } => lock(&self.reports).swept = Some(processes),
             FromKeeper::Hello { .. } => {}
         }
         true
+    }
+
+    /// The filters that the keeper did not wait for, once it has reported the ending.
+    pub fn unfinished(&self) -> Option<String> {
+        lock(&self.reports)
+            .unfinished
+            .as_deref()
+            .map(|text| gpud_proto::clip(text, super::MOST_TEXT))
     }
 
     /// Lets the keeper terminate the tree's MPS clients, which must come before any kill.

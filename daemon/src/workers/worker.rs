@@ -19,7 +19,7 @@ use crate::base::lock;
 use crate::devices::meter::{Meter, TreeState};
 use crate::devices::{Survey, host};
 
-/// The offsets of the activity page's fields. `DOING` holds `IN_A_CALL`, `SAVING` or neither.
+/// The offsets of the activity page's fields. `DOING` holds 0, or a value from below.
 const DOING: u64 = 0;
 const COMMITTED: u64 = 1;
 const CAPPED: u64 = 2;
@@ -33,6 +33,7 @@ const OVERHEAD: u64 = 16;
 const MOST_OVERHEAD: u64 = 1 << 30;
 const IN_A_CALL: u8 = 1;
 const SAVING: u8 = 2;
+const FINISHING: u8 = 3;
 
 pub struct Worker {
     pub tree: Tree,
@@ -82,7 +83,11 @@ impl Worker {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.flag(DOING).is_none_or(|doing| doing == IN_A_CALL)
+        self.flag(DOING).is_none_or(|doing| matches!(doing, IN_A_CALL | FINISHING))
+    }
+
+    pub fn is_finishing(&self) -> bool {
+        self.flag(DOING) == Some(FINISHING)
     }
 
     pub fn is_saving(&self) -> bool {

@@ -27,16 +27,34 @@ def annotate(error: BaseException, learner: dict[str, Any]) -> None:
             append_to(error, text)
 
 
+def hint_at_namesake(error: OSError, learner: dict[str, Any]) -> None:
+    """Extends a factory's error, which may be about a name or an address that the old one holds."""
+    with contextlib.suppress(Exception):
+        for old in _namesakes(session.current().ask("status"), learner):
+            append_to(
+                error,
+                f"the learner that this one replaces still exists; if it holds what this one "
+                f"needs, first call its destroy(), or run `gpud destroy {old['id']}`",
+            )
+
+
+def _namesakes(status: dict[str, Any], own: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        each
+        for each in status["learners"]
+        if own["name"] is not None
+        and (each["name"], each["session"]) == (own["name"], own["session"])
+        and each["created"] < own["created"]
+    ]
+
+
 def _replaced(status: dict[str, Any], own: dict[str, Any]) -> list[str]:
     """Says how to free the memory of a learner that `own` is to replace, if it still has any."""
     return [
         f"the learner that this one replaces could not be parked; to give it up and free its "
         f"memory, call its destroy(), or run `gpud destroy {each['id']}`"
-        for each in status["learners"]
-        if own["name"] is not None
-        and (each["name"], each["uid"]) == (own["name"], own["uid"])
-        and each["created"] < own["created"]
-        and each["not_parked_reason"]
+        for each in _namesakes(status, own)
+        if each["not_parked_reason"]
     ]
 
 

@@ -1,7 +1,8 @@
-"""Turns the daemon's record of how a learner ended into the error that its next use raises."""
+"""Turns the daemon's record of how a learner ended into an error, or into a line for the user."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from gpud._system.errors import (
@@ -12,6 +13,22 @@ from gpud._system.errors import (
     WorkerDied,
 )
 from gpud._system.receipt import own_receipt
+
+
+def title_of(facts: dict[str, Any]) -> str:
+    name = facts["name"]
+    return f"learner {name!r}" if name else f"learner {facts['id']} ({facts['label']})"
+
+
+def tell_of_finishing(what: str, id: str) -> None:
+    hint = f"`gpud destroy {id}` ends it now"
+    print(f"gpud: {what} {id} is still finishing its work; {hint}", file=sys.stderr)
+
+
+def tell_of_unfinished(facts: dict[str, Any]) -> None:
+    """Says what a normal end had to kill or skip, if anything."""
+    if unfinished := (facts["end"] or {}).get("unfinished"):
+        print(f"gpud: {title_of(facts)} has ended: {unfinished}", file=sys.stderr)
 
 
 def explain(title: str, facts: dict[str, Any]) -> Error:

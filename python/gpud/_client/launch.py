@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from gpud import _adapters
-from gpud._client import session
+from gpud._client import annotation, endings, session
 from gpud._client.learner import Learner
 from gpud._client.options import Options
 from gpud._client.queueing import Ticket
@@ -51,11 +51,17 @@ class Launch:
         """Creates the learner and returns its proxy. Only then does it replace another."""
         # The daemon ends a provisional learner with this process, even if it is to be kept.
         is_provisional = self._options.request["name"] is not None
-        proxy = self._start(keep=keep, replace=replace, provisional=is_provisional)
+        try:
+            proxy = self._start(keep=keep, replace=replace, provisional=is_provisional)
+        except OSError as error:
+            if is_provisional and self.learner is not None:
+                annotation.hint_at_namesake(error, self.learner.facts)
+            raise
         assert self.learner is not None
         self.learner.is_built = True
         if is_provisional:
-            session.current().ask("confirm", id=self.learner.id)
+            for id in session.current().ask("confirm", id=self.learner.id):
+                endings.tell_of_finishing("the replaced learner", id)
         return proxy
 
     def discard(self) -> None:

@@ -72,8 +72,7 @@ class Learner(Handles):
 
     @property
     def title(self) -> str:
-        name = self.facts["name"]
-        return f"learner {name!r}" if name else f"learner {self.id} ({self.facts['label']})"
+        return endings.title_of(self.facts)
 
     @property
     def has_ended(self) -> bool:
@@ -216,12 +215,18 @@ class Learner(Handles):
 
     def finish(self, is_brief: bool = False) -> Receipt | None:
         """Ends it as Python ends. Ctrl-C destroys it. If `is_brief`, it may still be finishing."""
+        had_ended = self.has_ended
         try:
             self._settle("finish", is_brief=is_brief)
         except KeyboardInterrupt:
             self.destroy()
             raise
-        return own_receipt(self.facts["receipt"]) if self.has_ended else None
+        if not self.has_ended:
+            endings.tell_of_finishing("the learner", self.id)
+            return None
+        if not had_ended:
+            endings.tell_of_unfinished(self.facts)
+        return own_receipt(self.facts["receipt"])
 
     def enter_block(self) -> None:
         self._blocks.append(not (self.is_borrowed or self.facts["kept"]))

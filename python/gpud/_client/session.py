@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from gpud._client import idle_output, queueing
+from gpud._client import endings, idle_output, queueing
 from gpud._client.binary import find_binary
 from gpud._system import datagrams
 from gpud._system.datagrams import Fd
@@ -163,8 +163,10 @@ class Session:
         """Lets its learners finish and waits for their memory, so the next program has it."""
         with contextlib.suppress(Error, OSError):
             if self._id is not None:
-                self.ask("close")
+                ended = self.ask("close")
                 idle_output.show_all()
+                for facts in ended or ():
+                    endings.tell_of_unfinished(facts)
         self._dismiss()
 
     def abandon(self) -> None:

@@ -67,6 +67,8 @@ class LearnerInfo:
     parking: Parking | None
     #: Why it was not parked, although it had been idle for long enough.
     not_parked_reason: str | None
+    #: Why it is ending, while it finishes its work first.
+    finishing: str | None = None
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,8 @@ class Status:
             if each.parking and each.state == "parked":
                 amount = format_bytes(each.parking.snapshot_bytes)
                 yield f"{title} takes {amount} of host memory: {each.parking.message}"
+            if each.finishing:
+                yield f"{each.id} is finishing its work, and then ends: {each.finishing}"
             if each.not_parked_reason:
                 yield f"warning: {title} is idle, but was not parked: {each.not_parked_reason}"
         if self.drain_reason is not None:
@@ -216,6 +220,7 @@ def parse_learner(message: dict[str, Any]) -> LearnerInfo:
         wait=message["wait"] and from_json(Wait, message["wait"]),
         parking=parking,
         devices=[device["name"] for device in message["devices"]],
+        finishing=message["finishing"] and message["finishing"]["message"],
         cause=message["end"] and message["end"]["message"],
         receipt=message["receipt"] and parse_receipt(message["receipt"]),
     )

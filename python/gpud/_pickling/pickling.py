@@ -17,7 +17,7 @@ import cloudpickle
 
 from gpud import _adapters
 from gpud._adapters.protocols import Receiver, Snapshot, loading
-from gpud._pickling import definitions, exceptions, old_names
+from gpud._pickling import definitions, exceptions, finalisers, old_names
 from gpud._pickling.state import state
 from gpud._system.datagrams import INLINE_BYTES, Fd
 from gpud._system.memfds import Bytes
@@ -149,7 +149,10 @@ class Pickler(cloudpickle.Pickler):
         if issubclass(cls, BaseException):
             return exceptions.reduce(obj)
         adapter = _adapters.for_type(cls)
-        return NotImplemented if adapter is None else adapter.reduce(obj, self)
+        reduced = NotImplemented if adapter is None else adapter.reduce(obj, self)
+        if reduced is NotImplemented and self.define is not None and hasattr(cls, "__del__"):
+            return finalisers.reduce_disarmed(obj)
+        return reduced
 
 
 def pack_plain(value: object) -> bytes | None:

@@ -5,8 +5,11 @@ It is in this layer because loading a definition already adds to it.
 
 from __future__ import annotations
 
+import gc
 import weakref
 from typing import Any
+
+from gpud._pickling import finalisers
 
 
 class State:
@@ -38,10 +41,11 @@ class State:
         }
 
     def save_definitions(self, reached: dict[int, Any]) -> dict[str, Any]:
-        """The tokens and homes of the definitions that the snapshot holds, `reached` by id."""
+        """What is known of the definitions and copies that the snapshot holds, `reached` by id."""
         return {
             "tokens": {token: f for token, f in self.functions.items() if id(f) in reached},
             "homes": [(cls, home) for cls, home in self.homes.items() if id(cls) in reached],
+            "disarmed": list(filter(gc.is_finalized, reached.values())),
         }
 
     def restore(self, saved: dict[str, Any], definitions: dict[str, Any]) -> None:
@@ -49,6 +53,8 @@ class State:
         self.cells, self.assigned, self.given = saved["cells"]
         self.functions.update(definitions["tokens"])
         self.homes.update(definitions["homes"])
+        for each in definitions.get("disarmed", ()):
+            finalisers.disarm(each)
 
 
 state = State()

@@ -7,6 +7,9 @@ import contextlib
 import gc
 import io
 import itertools
+import logging
+import os
+import stat
 import sys
 import threading
 import time
@@ -16,7 +19,7 @@ from multiprocessing import util
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from gpud._pickling import definitions
+from gpud._pickling import definitions, finalisers
 from gpud._system import origins
 from gpud._system.memory import libc
 
@@ -24,16 +27,21 @@ from gpud._system.memory import libc
 Hook = tuple[Callable[..., object], tuple[Any, ...], dict[str, Any]]
 
 _POLL_SECONDS = 0.02
+_CODE = (type, ModuleType, FunctionType, FrameType)
 _modules_at_start = 0
 _hooks: list[Hook] = []
+#: Those that the user's modules register as they are imported, as they will in a new worker.
+_import_hooks: list[object] = []
+_when_saved: Callable[[bool], None] | None = None
 _register, _unregister = atexit.register, atexit.unregister
 #: What to do at the end of every call, as at the end of a cell.
 after_call: list[Callable[[], None]] = []
 
 
-def install() -> None:
-    global _modules_at_start
-    _modules_at_start = len(sys.modules)
+def install(when_saved: Callable[[bool], None]) -> None:
+    """`when_saved` is told whether a snapshot must come back for a normal end."""
+    global _modules_at_start, _when_saved
+    _modules_at_start, _when_saved = len(sys.modules), when_saved
     # Python does not say which hooks it has, so note them as they come.
     atexit.register, atexit.unregister = register, unregister
     # These are the fork server's, and clean up what its other workers still use.
@@ -43,29 +51,30 @@ def install() -> None:
 
 def register(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
     _register(function, *args, **kwargs)
-    if _is_users_own(sys._getframe(1)):
-        _hooks.append((function, args, kwargs))
+    caller = sys._getframe(1)
+    file = caller.f_code.co_filename
+    if not _is_importing(caller):
+        if not origins.is_library(file) or file.startswith(origins.PACKAGE):
+            _hooks.append((function, args, kwargs))
+    elif not origins.is_library(file):
+        _import_hooks.append(function)
     return function
 
 
 def unregister(function: Callable[..., object], /) -> None:
     _unregister(function)
     _hooks[:] = [hook for hook in _hooks if hook[0] != function]
+    _import_hooks[:] = [hook for hook in _import_hooks if hook != function]
 
 
 # With the originals' names, the replacements pickle as the originals.
 register.__module__ = unregister.__module__ = "atexit"
 
 
-def _is_users_own(caller: FrameType) -> bool:
-    """Whether the user's code is calling, outside an import, which a new worker would repeat."""
-    file = caller.f_code.co_filename
-    if origins.is_library(file) and not file.startswith(origins.PACKAGE):
-        return False
-    frame: FrameType | None = caller
+def _is_importing(frame: FrameType | None) -> bool:
     while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
         frame = frame.f_back
-    return frame is None
+    return frame is not None
 
 
 def exit_hooks() -> list[Hook]:
@@ -96,36 +105,66 @@ def new_modules() -> list[ModuleType]:
     return [each for each in newest if type(each) is ModuleType]
 
 
-def has_users_finaliser(kind: type) -> bool:
-    """Whether a class has a `__del__` from the user's own code."""
-    found = next((vars(base)["__del__"] for base in kind.__mro__ if "__del__" in vars(base)), None)
-    return isinstance(found, FunctionType) and not _is_library(found.__code__.co_filename)
+def note_saved(saved: Iterable[Any]) -> None:
+    """Takes the objects of a snapshot, which leaves out those that imports have made."""
+    if _when_saved is not None:
+        _when_saved(bool(_hooks or _import_hooks) or _has_finalisers(saved))
 
 
-def _is_library(file: str) -> bool:
-    return origins.is_library(file) or file.startswith("<frozen ")
+def _has_finalisers(saved: Iterable[Any]) -> bool:
+    is_wanted: dict[int, bool] = {}
+    for each in saved:
+        if id(kind := type(each)) not in is_wanted:
+            is_wanted[id(kind)] = _acts_at_exit(kind)
+        if is_wanted[id(kind)] and _is_armed(each):
+            return True
+    # The top of the user's module may have made these.
+    others = instances(lambda kind: kind is io.FileIO or finalisers.is_users(kind))
+    return any(map(_is_armed, others))
 
 
-def has_finalisers() -> bool:
-    """Whether a normal end would run code of the user's."""
-    return bool(_hooks or instances(has_users_finaliser))
+def _acts_at_exit(kind: type) -> bool:
+    buffering = getattr(getattr(logging, "handlers", None), "BufferingHandler", None)
+    return kind is weakref.finalize or buffering in kind.__mro__ or has_del(kind)
+
+
+def _is_armed(obj: Any) -> bool:
+    if type(obj) is weakref.finalize:
+        return obj.atexit
+    if type(obj) is io.FileIO:
+        is_own = _is_writable(obj) and obj.fileno() > 2
+        return is_own and stat.S_ISREG(os.fstat(obj.fileno()).st_mode)
+    return not gc.is_finalized(obj)
+
+
+def has_del(kind: type) -> bool:
+    """Whether a class that is not gpud's has a `__del__` that is written in Python."""
+    file = finalisers.source_of(kind)
+    return file is not None and not file.startswith(origins.PACKAGE)
 
 
 def open_files() -> list[Any]:
     """The files that are open for writing. One that wraps another comes before it."""
-    files = {id(each): each for each in instances(_is_file_class) if _is_writable(each)}
-    inner_first: dict[int, Any] = {}
+    return outer_first([each for each in instances(_is_file_class) if _is_writable(each)])
 
-    def visit(file: Any) -> None:
-        parts = [*gc.get_referents(file), *getattr(file, "__dict__", {}).values()]
-        for part in parts:
-            if files.pop(id(part), None) is not None:
-                visit(part)
-        inner_first[id(file)] = file
 
-    while files:
-        visit(files.popitem()[1])
-    return list(reversed(inner_first.values()))
+def outer_first(objects: list[Any]) -> list[Any]:
+    """Puts each object before those that it holds, however indirectly. Repeats are dropped."""
+    wanted = set(map(id, objects))
+    seen: set[int] = set()
+    inner_first: list[Any] = []
+    path: list[tuple[Any, Iterator[Any]]] = [(None, reversed(objects))]
+    while path:
+        for part in path[-1][1]:
+            # Through code, everything would hold everything.
+            if id(part) not in seen and gc.is_tracked(part) and not issubclass(type(part), _CODE):
+                seen.add(id(part))
+                path.append((part, iter(gc.get_referents(part))))
+                break
+        else:
+            if id(done := path.pop()[0]) in wanted:
+                inner_first.append(done)
+    return inner_first[::-1]
 
 
 def _is_file_class(kind: type) -> bool:

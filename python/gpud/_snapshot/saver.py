@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from gpud._adapters import Recipe
 from gpud._pickling import diagnosis
 from gpud._pickling.state import state
+from gpud._runtime import cleanup
 from gpud._snapshot import (
     anatomy,
     archive,
@@ -104,13 +105,14 @@ class Saver:
         names = {name: each for name, each in namespace.variables().items() if id(each) in code}
         used = {name for key in code for name in self.ways.globals.get(key, ())}
         attributes = ((each, anatomy.dictionary(each)) for k, each in made.items() if k not in code)
+        cleanup.note_saved(made.values())
         torch_state = None
         if "torch" in sys.modules:
             from gpud._snapshot import torch_objects
 
             torch_state = torch_objects.read_state(made.values())
         return {
-            "definitions": {"names": names, **state.save_definitions(code)},
+            "definitions": {"names": names, **state.save_definitions(made)},
             "kept": {*self._contents["variables"], *used, *names},
             "placed": [
                 (each, named)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,15 +40,27 @@ def process(pid: int) -> Process | None:
         return None
 
 
-def cpu_seconds(pid: int) -> float:
-    """The processor time that a process and all below it have used."""
+class Usage(NamedTuple):
+    cpu_seconds: float = 0
+    #: Read and written, of files, pipes and terminals.
+    io_bytes: int = 0
+
+
+def usage(pid: int) -> Usage:
+    """What a process and all below it have used."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         listings = Path(f"/proc/{pid}/task").glob("*/children")
-        children = [int(child) for each in listings for child in each.read_text().split()]
+        below = [usage(int(child)) for each in listings for child in each.read_text().split()]
     except OSError:
-        return 0
-    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK") + sum(map(cpu_seconds, children))
+        return Usage()
+    seconds, moved = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK"), 0
+    # Some kernels lack this file, and a set-uid program's cannot be read.
+    with contextlib.suppress(OSError):
+        moved = sum(map(int, Path(f"/proc/{pid}/io").read_text().split()[1:4:2]))
+    return Usage(
+        seconds + sum(u.cpu_seconds for u in below), moved + sum(u.io_bytes for u in below)
+    )
 
 
 class Mapping(NamedTuple):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import ctypes
 import gc
 import os
 import stat
@@ -16,16 +15,17 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
+from gpud._pickling import finalisers
 from gpud._runtime import cleanup, streams
 from gpud._system import origins, proc
 from gpud._system.memory import libc
 
 #: How long the user waits before being told what for.
 _QUIET_SECONDS = 3
-#: Python leaves a subprocess running, and here it would be killed. So it is waited for until it has
-#: been idle for this long: an output filter, and any other, which may be a server.
-_FILTER_IDLE_SECONDS, _OTHER_IDLE_SECONDS = 30, 5
-#: The least share of a processor that counts as work.
+#: Python leaves a subprocess running, and here it would be killed. So it is waited for, within two
+#: limits in seconds: for being idle, and in all. One that is not an output filter may be a server.
+_FILTER_LIMITS, _OTHER_LIMITS = (30, 300), (5, 30)
+#: The least share of a processor that counts as work without any I/O.
 _WORKING = 0.02
 #: Globals that need no finalising, and that finalisers may need.
 _STAYING = (types.ModuleType, type, types.FunctionType, str, bytes, int, float, PurePath)
@@ -43,6 +43,23 @@ def finish(release: Callable[[], None], is_dropped: bool) -> None:
     if is_dropped:
         # A `__del__` may be what stops a thread.
         steps.insert(0, lambda: _drop(release))
+    _take(steps)
+
+
+def give_way() -> None:
+    """Ends a replaced learner. Its hooks and finalisers could undo what the new one has set up."""
+    was_working = any(cleanup.unfinished_work())
+    steps: list[Callable[[], object]] = [
+        _wait_for_threads,
+        lambda: cleanup.wait_for_work(lambda: None),
+        lambda: was_working and cleanup.flush_files(),
+        _wait_for_subprocesses,
+        streams.settle,
+    ]
+    _take(steps)
+
+
+def _take(steps: list[Callable[[], object]]) -> None:
     # Whatever fails, the later steps still run, as they do in Python.
     for step in steps:
         try:
@@ -90,28 +107,29 @@ def _run_finalisers(release: Callable[[], None]) -> None:
     files = cleanup.open_files()
     release()
     # The rest of the user's run while their globals are all there. Each runs only once.
-    finalise = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
-        ("PyObject_CallFinalizer", ctypes.pythonapi)
-    )
-    list(map(finalise, cleanup.instances(cleanup.has_users_finaliser)))
+    list(map(finalisers.run, cleanup.outer_first(cleanup.instances(finalisers.is_users))))
     # A library's object, such as an archive or a database, completes its file when it is freed.
     for namespace in [origins.main(), *filter(origins.is_users, map(vars, cleanup.new_modules()))]:
         for name in reversed(list(namespace)):
             if not (name.startswith("__") or issubclass(type(namespace.get(name)), _STAYING)):
                 namespace.pop(name, None)
     gc.collect()
-    _close(files)
+    # Some are out of that reach, as in a class's attribute.
+    _close(files, cleanup.instances(cleanup.has_del))
     libc.fflush(None)
 
 
-def _close(files: list[Any]) -> None:
-    for file in files:
-        if streams.is_own(file):
-            continue
+def _close(files: list[Any], others: list[Any]) -> None:
+    """Closes files and finalises other objects, in one order, since either may hold the other."""
+    file_ids = set(map(id, files))
+    for each in cleanup.outer_first([*files, *others]):
         try:
-            file.close()
+            if id(each) not in file_ids:
+                finalisers.run(each)
+            elif not streams.is_own(each):
+                each.close()
         except Exception as error:
-            _say(f"cannot close {getattr(file, 'name', 'a file')!r}: {error!r}")
+            _say(f"cannot close {getattr(each, 'name', 'a file')!r}: {error!r}")
 
 
 def _wait_for_subprocesses() -> None:
@@ -122,9 +140,7 @@ def _wait_for_subprocesses() -> None:
     waits = [(each, _end_input(each.pid)) for each in running]
     began = time.monotonic()
     for child, is_filter in waits:
-        _wait_while_working(
-            child, _FILTER_IDLE_SECONDS if is_filter else _OTHER_IDLE_SECONDS, began
-        )
+        _wait_while_working(child, began, *(_FILTER_LIMITS if is_filter else _OTHER_LIMITS))
 
 
 def _end_input(pid: int) -> bool:
@@ -143,17 +159,23 @@ def _end_input(pid: int) -> bool:
     return True
 
 
-def _wait_while_working(child: Any, idle_seconds: float, began: float) -> None:
+def _wait_while_working(child: Any, began: float, most_idle: float, most: float) -> None:
     found = proc.process(child.pid)
     title = f"the process {child.pid} ({found.name if found else 'ended'})"
-    used, due, has_told = proc.cpu_seconds(child.pid), began + idle_seconds, False
+    used, due, has_told = proc.usage(child.pid), time.monotonic() + most_idle, False
     while child.poll() is None:
         time.sleep(0.01)
-        if not has_told and time.monotonic() > began + _QUIET_SECONDS:
+        now, why = time.monotonic(), None
+        if not has_told and now > began + _QUIET_SECONDS:
             _tell_of(title)
             has_told = True
-        if time.monotonic() > due:
-            before, used = used, proc.cpu_seconds(child.pid)
-            if used - before < _WORKING * _OTHER_IDLE_SECONDS:
-                return _say(f"{title} is idle, and ends with the learner")
-            due = time.monotonic() + idle_seconds
+        if now > began + most:
+            why = f"still running after {most} s"
+        elif now > due:
+            before, used, due = used, proc.usage(child.pid), now + most_idle
+            if used.io_bytes == before.io_bytes and (
+                used.cpu_seconds - before.cpu_seconds < _WORKING * most_idle
+            ):
+                why = f"idle for {most_idle} s"
+        if why:
+            return _say(f"{title} is {why}, and is killed; to let it finish, call its wait()")

@@ -40,7 +40,7 @@ _DOING, _COMMITTED, _CAPPED = 0, 1, 2
 _HAS_FINALISERS = 7
 #: The page's second eight bytes hold the time when the last call ended.
 _LAST_CALL = 1
-_IDLE, _CALLING, _PARKING = 0, 1, 2
+_IDLE, _CALLING, _PARKING, _FINISHING = 0, 1, 2, 3
 _HUNG_UP = -1
 _NOT_CALLS = (frames.HELLO, frames.RELEASE, frames.SYNC, _HUNG_UP)
 
@@ -64,7 +64,7 @@ class Worker:
         self._poll = select.poll()
         self._interrupts = Interrupts()
         pools.install()
-        cleanup.install()
+        cleanup.install(when_saved=lambda has: self._activity.__setitem__(_HAS_FINALISERS, has))
         cap.install(when_capped=lambda: self._activity.__setitem__(_CAPPED, 1))
 
     def serve(self) -> None:
@@ -117,7 +117,6 @@ class Worker:
             trial_worker.serve(Job(order, fds))
         if order["kind"] in ("park", "restore"):
             self._watch.catch_up()
-            self._activity[_HAS_FINALISERS] = order["kind"] == "park" and cleanup.has_finalisers()
             self._run_parking_job(order, fds)
             # Memory that a restore or a refused park used must not count toward the next call.
             self._watch.start_afresh()
@@ -147,6 +146,9 @@ class Worker:
                     self._hear(client)
             idle_for = (time.monotonic_ns() - self._times[_LAST_CALL]) / 1e9
             with overhead.uncharged():
+                if job.request.get("idle_seconds") == 0:
+                    # Also if it cannot be parked: a replacement may open the same files next.
+                    cleanup.flush_files()
                 is_taken = jobs.park(job, self._callers(), idle_for, self._is_wanted)
                 if is_taken and self._activity[_COMMITTED]:
                     self._retire()
@@ -163,11 +165,14 @@ class Worker:
                 caller.operations.objects.release_all()
 
         job.report({})
-        self._activity[_DOING] = _CALLING
-        for fd in list(self._clients):
-            while (client := self._clients.get(fd)) and _next_frame(client) == frames.RELEASE:
-                self._hear(client)
-        finishing.finish(release, self._is_dropped)
+        self._activity[_DOING] = _FINISHING
+        if job.request.get("is_replaced"):
+            finishing.give_way()
+        else:
+            for fd in list(self._clients):
+                while (client := self._clients.get(fd)) and _next_frame(client) == frames.RELEASE:
+                    self._hear(client)
+            finishing.finish(release, self._is_dropped)
         self._leave_if_forked(None)
         job.run(lambda: (None, None), faults.describe)
         job.wait()

@@ -44,6 +44,13 @@ def test_a_descriptor_is_written_at_its_position_or_refused():
     get = f"gpud get {cli('put', 'blob').stdout.strip()} -o"
     shell(f"{{ printf a >&3; {get} /proc/self/fd/3; printf c >&3; }} 3> out")
     assert Path("out").read_text() == "abc"
+    shell(f"exec 3> out; printf a >&3; {get} /proc/$$/fd/3; printf c >&3")
+    assert Path("out").read_text() == "abc"
+    with open("ours", "a") as ours, open("ours") as reading:
+        ours.write("a"), ours.flush()
+        shell(f"{get} /proc/{os.getpid()}/fd/{ours.fileno()}")
+        refused = shell(f"{get} /proc/{os.getpid()}/fd/{reading.fileno()}")
+        assert (reading.read(), "Bad file descriptor" in refused.stderr) == ("ab", True)
     # The low numbers are then those of the command's own descriptors.
     for wrong in ("/dev/stdin < out", "/dev/fd/3", "/dev/fd/4", "/dev/fd/99", "/dev/fd/-1"):
         assert "Bad file descriptor" in shell(f"{get} {wrong}").stderr, wrong

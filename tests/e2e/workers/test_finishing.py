@@ -72,7 +72,6 @@ ENDS = {
     ),
     "with": "with gpud.learner(Trainer): pass",
     "dropped": "gpud.learner(Trainer); gpud.learner(dict)",
-    "replaced": "old = gpud.learner(Trainer, name='a'); gpud.learner(dict, name='a')",
     "isolated": "gpud.isolated(train)(False)",
     "isolated raises": "with suppress(KeyError): gpud.isolated(train)(True)",
     "factory raises": "with suppress(KeyError): gpud.learner(train, True)",

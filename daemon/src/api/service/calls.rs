@@ -107,8 +107,8 @@ impl Gpud for Service {
         let (caller, request) = with_caller(request)?;
         let view = self.follow(request.learner, &caller, Right::Use).await?;
         let id = view.borrow().id.clone();
-        self.confirm(id).await?;
-        Ok(Response::new(view.borrow().clone()))
+        let replacing = self.confirm(id).await?;
+        Ok(Response::new(pb::Learner { replacing, ..view.borrow().clone() }))
     }
 
     async fn get_learner(&self, request: Request<pb::LearnerRequest>) -> Reply<pb::Learner> {

@@ -164,7 +164,7 @@ impl Service {
                 Ok((supervisor.create(learner, terms, program)?, in_use))
             })
             .await?;
-        let learner = reports
+        let mut learner = reports
             .until(view.clone(), |learner| {
                 !matches!(learner.state(), State::Queued | State::Starting | State::Draining)
             })
@@ -186,7 +186,7 @@ impl Service {
         // From here a cancellation must leave it, since the learner that it replaces is ending.
         cleanup.1 = None;
         if is_ours_to_confirm && learner.pid.is_some() {
-            self.confirm(learner.id.clone()).await?;
+            learner.replacing = self.confirm(learner.id.clone()).await?;
         }
         match &learner.end {
             // A short command can start and finish before we look.
@@ -195,16 +195,15 @@ impl Service {
         }
     }
 
-    pub(super) async fn confirm(&self, id: String) -> Result<(), Fault> {
+    /// Returns the ids of the replaced learners that are still finishing.
+    pub(super) async fn confirm(&self, id: String) -> Result<Vec<String>, Fault> {
+        let mut finishing = Vec::new();
         for old in self.supervisor.ask(move |supervisor| supervisor.confirm(&id)).await? {
-            // It may come back to run its finalisers, and then holds memory again.
-            let is_away = |now: &pb::Learner| {
-                matches!(now.state(), State::Parked | State::Queued | State::Starting)
-            };
-            super::until(old.clone(), |now| !is_away(now)).await?;
-            let _ = tokio::time::timeout(REPLACED_WAIT, super::ended(old)).await;
+            let _ = tokio::time::timeout(REPLACED_WAIT, super::ended(old.clone())).await;
+            let old = old.borrow();
+            finishing.extend(old.finishing.as_ref().map(|_| old.id.clone()));
         }
-        self.supervisor.until_recorded(|_| {}).await
+        self.supervisor.until_recorded(|_| {}).await.map(|()| finishing)
     }
 }
 
