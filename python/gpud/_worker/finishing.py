@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import gc
 import os
 import stat
@@ -48,14 +49,10 @@ def finish(release: Callable[[], None], is_dropped: bool) -> None:
 
 def give_way() -> None:
     """Ends a replaced learner. Its hooks and finalisers could undo what the new one has set up."""
-    was_working = any(cleanup.unfinished_work())
-    steps: list[Callable[[], object]] = [
-        _wait_for_threads,
-        lambda: cleanup.wait_for_work(lambda: None),
-        lambda: was_working and cleanup.flush_files(),
-        _wait_for_subprocesses,
-        streams.settle,
-    ]
+    steps: list[Callable[[], object]] = [_wait_for_subprocesses, streams.settle]
+    if any(cleanup.unfinished_work()):
+        children = functools.partial(cleanup.wait_for_work, lambda: None)
+        steps[:0] = [_wait_for_threads, children, cleanup.flush_files]
     _take(steps)
 
 

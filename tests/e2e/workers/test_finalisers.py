@@ -56,8 +56,8 @@ def kinds():
 
     return {
         archive: lambda: zipfile.is_zipfile("out"),
-        sound: lambda: read(wave.open("out"), lambda f: f.readframes(9) == b"done"),  # noqa: SIM115
-        shelf: lambda: read(shelve.open("out"), lambda f: f["steps"] == ["done"]),  # noqa: SIM115
+        sound: lambda: read(wave.open("out"), lambda f: f.readframes(9) == b"done"),
+        shelf: lambda: read(shelve.open("out"), lambda f: f["steps"] == ["done"]),
         log: Path("out").exists,
         finalizer: Path("out").exists,
         (lambda: tempfile.TemporaryDirectory(dir=os.getcwd())): lambda: not os.listdir(),

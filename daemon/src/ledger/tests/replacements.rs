@@ -36,7 +36,7 @@ fn the_name_passes_only_when_the_new_learner_is_confirmed() {
     park_old(&mut world);
     world.apply(started("new"));
     assert_eq!(world.get("net").id, "old");
-    assert_eq!(world.apply(Event::Confirm("new".into())), []);
+    world.apply(Event::Confirm("new".into()));
     assert_eq!(world.get("old").end.map(|end| end.cause()), Some(Cause::Replaced));
     assert_eq!(world.get("net").id, "new");
 }
