@@ -25,7 +25,8 @@ def shared_daemon():
     snapshots["parked-9"] = first[:8] + b"\x09" + first[9:]
     with tempfile.TemporaryDirectory(prefix="gpud-") as folder, pytest.MonkeyPatch.context() as env:
         env.setenv("GPUD_SOCKET", f"{folder}/s")
-        env.setenv("GPUD_PRELOAD", "torch")
+        # Parking reads every imported module, so the stand-ins have no torch.
+        env.setenv("GPUD_PRELOAD", "")
         env.setenv("CUDA_VISIBLE_DEVICES", "")
         env.setenv("OMP_WAIT_POLICY", "passive")
         daemon = Daemon(Path(folder, "s"))

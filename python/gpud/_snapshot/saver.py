@@ -13,6 +13,7 @@ from gpud import _adapters
 from gpud._adapters import Recipe
 from gpud._pickling import diagnosis
 from gpud._pickling.state import state
+from gpud._runtime import cleanup
 from gpud._snapshot import (
     anatomy,
     archive,
@@ -107,23 +108,16 @@ class Saver:
         names = {name: each for name, each in namespace.variables().items() if id(each) in code}
         used = {name for key in code for name in self.ways.globals.get(key, ())}
         attributes = ((each, anatomy.dictionary(each)) for k, each in made.items() if k not in code)
+        cleanup.note_saved(made.values())
         torch_state = None
         if "torch" in sys.modules:
             from gpud._snapshot import torch_objects
 
             torch_state = torch_objects.read_state(made.values())
-        own_sets = {
-            k: n.obj for k, n in self.reached.items() if issubclass(type(n.obj), set | frozenset)
-        }
-        # A set that has a node, but is not reached, cannot be saved or is not needed.
-        own_sets |= {k: v for k, v in self._plain.sets.items() if k not in self.graph.nodes}
-        layouts = (
-            (v, sets.layout(v)) for k, v in own_sets.items() if k not in self.ways.found_again
-        )
         return {
-            "sets": [(each, *layout) for each, layout in layouts if layout],
+            "sets": [(each, *layout) for each in self._sets() if (layout := sets.layout(each))],
             "recalled": _recalled(made.values()),
-            "definitions": {"names": names, **state.save_definitions(code)},
+            "definitions": {"names": names, **state.save_definitions(made)},
             "kept": {*self._contents["variables"], *used, *names},
             "placed": [
                 (each, named)
@@ -133,6 +127,14 @@ class Saver:
             "placed_globals": placement.named_in(origins.main()),
             "torch": torch_state,
         }
+
+    def _sets(self) -> list[Any]:
+        found = {
+            k: n.obj for k, n in self.reached.items() if issubclass(type(n.obj), set | frozenset)
+        }
+        # One that has a node, but is not reached, cannot be saved or is not needed.
+        found |= {k: each for k, each in self._plain.sets.items() if k not in self.graph.nodes}
+        return [each for k, each in found.items() if k not in self.ways.found_again]
 
     def _needed(self, value: object) -> Node:
         if (node := self.graph.explore(value)).is_lost:

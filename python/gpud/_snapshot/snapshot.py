@@ -88,7 +88,6 @@ def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
         "callers": [(caller, _described(caller)) for caller in callers],
         "variables": namespace.wanted(callers, lossless),
         "patches": namespace.find_patches(),
-        "exit_hooks": cleanup.exit_hooks(),
         # Without its end, a compressed file cannot be read. So these count even if not reached.
         "unfinished": [f for f in cleanup.open_files() if type(f).__module__ in _COMPRESSORS],
         "signals": _signal_handlers(),
@@ -154,7 +153,8 @@ def _write_for(
     missing = {name for name in imported - fresh.modules if not name.startswith("gpud.")}
     changes = Changes(fresh.outline, check)
     own = [sys.modules[name] for name in surroundings["files"] if name in missing]
-    saver = Saver(contents | {"modules": own}, changes, missing, check)
+    contents = contents | {"modules": own, "exit_hooks": cleanup.exit_hooks(missing)}
+    saver = Saver(contents, changes, missing, check)
     failed: collections.Counter[int] = collections.Counter()
     # Each round takes away a way of saving some object, so this ends.
     while True:
