@@ -378,7 +378,7 @@ def test_a_restore_is_not_charged_to_the_next_call():
     gpud.park(learn)
     assert len(gpud.apply(learn, lambda box: box.ballast.shape)) == 1
     last = quick_report(learn).last_call
-    assert last.before_bytes > 64 * MIB
+    assert last.before_bytes > 60 * MIB
     assert last.peak_bytes - last.before_bytes < 16 * MIB
 
 

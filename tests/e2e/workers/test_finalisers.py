@@ -110,11 +110,14 @@ def test_a_parked_learner_that_cannot_have_its_gpu_is_finalised_on_cpu(gpus):
     assert (Path("saved").read_text(), other.echo(1)) == ("", 1)
 
 
-def test_finalisers_that_are_skipped_are_reported(capsys):
-    Path("fragile.py").write_text("class Saver:\n    def __del__(self): pass")
+def test_finalisers_that_are_skipped_are_reported(capsys, monkeypatch):
+    # A library, since only those are imported again.
+    (library := Path("site-packages").absolute()).mkdir()
+    monkeypatch.syspath_prepend(library)
+    (library / "fragile.py").write_text("class Saver:\n    def __del__(self): pass")
     with gpud.learner(lambda: __import__("fragile").Saver()) as learn:
         gpud.park(learn)
-        Path("fragile.py").write_text("raise SystemError")
+        (library / "fragile.py").write_text("raise SystemError")
     assert "its finalisers were skipped" in capsys.readouterr().err
 
 
