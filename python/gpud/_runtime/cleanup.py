@@ -54,7 +54,7 @@ def register(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> A
     caller = sys._getframe(1)
     file = caller.f_code.co_filename
     if not _is_importing(caller):
-        if not origins.is_library(file) or file.startswith(origins.PACKAGE):
+        if not origins.is_library(file):
             _hooks.append((function, args, kwargs))
     elif not origins.is_library(file):
         _import_hooks.append((caller.f_globals.get("__name__", ""), (function, args, kwargs)))
@@ -77,15 +77,23 @@ def _is_importing(frame: FrameType | None) -> bool:
     return frame is not None
 
 
-def exit_hooks(not_imported: Container[str] = ()) -> list[Hook]:
-    """The user's `atexit` hooks, without those that a new worker's imports will register."""
-    return [hook for module, hook in _import_hooks if module in not_imported] + _hooks
+def exit_hooks(not_imported: Container[str]) -> list[tuple[str | None, Hook]]:
+    """The user's `atexit` hooks, without those that a new worker's imports will register.
+
+    Each comes with the module whose import registered it, if one did.
+    """
+    of_imports = (each for each in _import_hooks if each[0] in not_imported)
+    return [*of_imports, *((None, hook) for hook in _hooks)]
 
 
-def adopt_exit_hooks(saved: Iterable[Hook]) -> None:
+def adopt_exit_hooks(saved: Iterable[tuple[str | None, Hook]]) -> None:
     """Registers the `exit_hooks` of an earlier worker."""
-    for function, args, kwargs in saved:
-        register(function, *args, **kwargs)
+    for module, hook in saved:
+        _register(hook[0], *hook[1], **hook[2])
+        if module is None:
+            _hooks.append(hook)
+        else:
+            _import_hooks.append((module, hook))
 
 
 def instances(is_wanted: Callable[[type], bool]) -> list[Any]:

@@ -143,3 +143,19 @@ def test_one_that_is_imported_again_keeps_its_state(no_torch, tmp_path):
     source = LIBRARY + "import ctypes\nLENGTH = ctypes.CDLL(None).strlen\n"
     refusal = "library.connection cannot be saved"
     assert run_with_library_in(tmp_path / "project", tmp_path, source) == [EXPECTED, refusal]
+
+
+def test_a_modules_exit_hook_runs_once_however_the_module_comes_back(no_torch, tmp_path):
+    hook = "import atexit\natexit.register(lambda: print('ended', file=open('notes', 'a')))\n"
+    (tmp_path / "hooked.py").write_text(hook)
+    (tmp_path / "native.py").write_text("import ctypes\nLENGTH = ctypes.CDLL(None).strlen\n")
+    script(
+        """
+        learn = gpud.learner(list)
+        for name in "hooked", "native":
+            gpud.apply(learn, lambda _, name: bool(__import__(name)), name)
+            gpud.park(learn)
+        """,
+        cwd=tmp_path,
+    )
+    assert (tmp_path / "notes").read_text() == "ended\n"

@@ -340,7 +340,7 @@ def test_the_users_exit_hooks_can_pass_to_another_worker():
     def register():
         atexit.register(Path("hook").write_text, data="ran")
         atexit.unregister(atexit.register(Path("withdrawn").touch))
-        return [pickle.dumps(cleanup.exit_hooks())]
+        return [pickle.dumps(cleanup.exit_hooks(()))]
 
     first = gpud.learner(register)
     hooks = first[0]
