@@ -17,6 +17,7 @@ import enum
 import functools
 import io
 import itertools
+import locale
 import logging
 import mmap
 import multiprocessing
@@ -27,9 +28,12 @@ import queue
 import random
 import re
 import signal
+import socket
 import sys
 import tempfile
 import threading
+import time
+import traceback
 import types
 import typing
 import weakref
@@ -495,3 +499,86 @@ def code_from_a_string(folder):
     for variables in space, vars(module):
         exec("count = 0\ndef add():\n global count\n count += 1", variables)
     return lambda: (space["add"](), space["count"], module.add(), module.count)
+
+
+@kind
+def exceptions_that_were_raised(folder):
+    class Diverged(Exception):
+        def __init__(self, step, loss):
+            super().__init__(f"{loss} at {step}")
+
+    def fail():
+        try:
+            {}["loss"]
+        except KeyError as error:
+            raise Diverged(3, "nan") from error
+
+    try:
+        try:
+            fail()
+        except Diverged:
+            int("x")
+    except ValueError as error:
+        last, frames = error, error.__traceback__
+    last.__context__.__cause__.later = last
+
+    def use():
+        chain = [last, last.__context__, last.__context__.__cause__]
+        lines = [[(f.name, f.lineno) for f in traceback.extract_tb(e.__traceback__)] for e in chain]
+        hidden = [each.__suppress_context__ for each in chain]
+        shown = "".join(traceback.format_exception(last))
+        same = frames is last.__traceback__, chain[2].later is last
+        return chain, lines, hidden, same, "direct cause" in shown
+
+    return use
+
+
+@kind
+def iterators_over_dicts(folder):
+    tables = [cls(a=1, b=2, c=3, d=4, e=5) for cls in (dict, collections.OrderedDict)]
+    views = [view for table in tables for view in (table.keys(), table.values(), table.items())]
+    walks = [start(view) for view in views for start in (iter, reversed)] + [iter({})]
+
+    def use():
+        for table in tables:
+            table.update({key: value * 10 for key, value in table.items()})
+        return [next(walk, None) for walk in walks]
+
+    return use
+
+
+@kind
+def views_of_object_arrays(folder):
+    import numpy
+
+    table = numpy.empty((2, 3), object, order="F")
+    table[0, 0], table[1, 1] = [1, 2], Thing()
+    column, backwards = table[:, 2], table[::-1]
+    table[1, 1].column, fixed = column, numpy.array(["a", None])
+    fixed.flags.writeable = False
+
+    def use():
+        column[0] = str(column[0]) + "!"
+        same = table[1, 1].column is column, backwards[1, 0] is table[0, 0]
+        return table[0].tolist(), backwards[1, 2], same, table.strides, fixed, fixed.flags.writeable
+
+    return use
+
+
+@kind
+def settings_of_the_standard_library(folder):
+    context = decimal.getcontext()
+    context.prec = 5
+    csv.register_dialect("piped", delimiter="|")
+    locale.setlocale(locale.LC_TIME, "C.UTF-8")
+    socket.setdefaulttimeout(600)
+    os.environ["TZ"] = "XYZ-3"
+    time.tzset()
+    return lambda: (
+        decimal.Decimal(1) / 3,
+        context is decimal.getcontext(),
+        next(csv.reader(["a|b"], "piped")),
+        locale.setlocale(locale.LC_TIME),
+        socket.getdefaulttimeout(),
+        time.localtime(0).tm_hour,
+    )

@@ -184,6 +184,37 @@ class Everyday:
         return repr((drawn, [each.tolist() for each in outputs], is_compiled, shared, self.calls))
 
 
+class Flagged:
+    """Tensors and settings that differ from the usual ones only by a flag."""
+
+    def __init__(self):
+        import torch._dynamo
+
+        self.complex = torch.tensor([1 + 2j])
+        self.conjugate, self.negative = self.complex.conj(), self.complex.conj().imag
+        with torch.inference_mode():
+            self.inferred = torch.ones(2)
+        shared = torch.zeros(2).share_memory_()
+        self.of_shared, self.shared = shared.numpy()[1:], shared
+        self.model = nn.Linear(1, 1).share_memory()
+        torch._dynamo.config.suppress_errors = True
+        torch.set_flush_denormal(True)
+        torch.set_default_device("meta")
+
+    def step(self):
+        self.complex += 1j
+        if not (child := os.fork()):
+            self.of_shared += 1
+            os._exit(0)
+        os.waitpid(child, 0)
+        return (
+            (self.conjugate.item(), self.negative.item(), self.inferred.is_inference()),
+            (self.shared.tolist(), self.shared.is_shared(), self.model.weight.is_shared()),
+            (torch.ones(1).device.type, (torch.tensor(1e-30, device="cpu") * 1e-10).item()),
+            torch._dynamo.config.suppress_errors,
+        )
+
+
 def places_of(learner, *tensors):
     """Where a snapshot of the learner would put these tensors."""
     from gpud._snapshot import changes, saver, storages

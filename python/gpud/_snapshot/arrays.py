@@ -20,14 +20,17 @@ def way(obj: Any, spans: Regions) -> Way | None:
     if not issubclass(type(obj), np.ndarray):
         return None
     plain = np.asarray(obj)
-    if plain.dtype.hasobject or not plain.nbytes:
+    if not plain.nbytes:
         return None
     address, owner = plain.ctypes.data, _Array.base.__get__(obj)
     base: Any = owner.obj if type(owner) is memoryview else owner
     make: tuple[Any, ...]
     layout = type(obj), plain.shape, plain.dtype, plain.strides, plain.flags.writeable
-    if issubclass(type(base), np.ndarray) and base.flags.forc and not base.dtype.hasobject:
+    own = anatomy.attributes(obj)
+    if issubclass(type(base), np.ndarray) and _can_be_viewed(base):
         make = _on, (base, address - base.ctypes.data, *layout)
+    elif plain.dtype.hasobject:
+        return _of_objects(obj, plain, own) if _can_be_viewed(plain) else None
     elif type(base) is mmap.mmap:
         make = _on, (base, address - memory.address(memoryview(base)), *layout)
     else:
@@ -36,8 +39,23 @@ def way(obj: Any, spans: Regions) -> Way | None:
         nbytes = sum(map(abs, reaches)) + plain.itemsize
         span = spans.add(same, obj, address - offset, nbytes)
         make = _of_span, (span, offset, base is None and nbytes == plain.nbytes, *layout)
-    own = anatomy.attributes(obj)
     return instances.of_reduced((*make, own or None, None, None, instances.set_attributes))
+
+
+def _can_be_viewed(array: Any) -> bool:
+    return bool(array.flags.forc and (array.dtype.kind == "O" or not array.dtype.hasobject))
+
+
+def _of_objects(obj: Any, plain: Any, own: dict[str, Any]) -> Way:
+    """numpy's own pickling moves the array's memory when it fills it, from under its views."""
+    make = _on, (None, 0, type(obj), plain.shape, plain.dtype, plain.strides, True)
+    return Way(make, (_fill, plain.ravel().tolist(), plain.flags.writeable, own))
+
+
+def _fill(array: Any, items: list[Any], is_writable: bool, own: dict[str, Any]) -> None:
+    np.asarray(array)[...] = np.fromiter(items, object, len(items)).reshape(array.shape)
+    _Array.setflags(array, write=is_writable)
+    instances.set_attributes(array, own)
 
 
 def _of_span(number: int, offset: int, owns_memory: bool, *layout: Any) -> Any:

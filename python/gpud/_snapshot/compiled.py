@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import re
 import sys
@@ -12,6 +13,23 @@ from gpud._snapshot.graph import Way
 HOME = "torch._dynamo.eval_frame"
 #: The globals that it adds to a module whose code it compiles. It expects those names to be free.
 ADDED = re.compile(r"__(builtins_dict|compiled_fn|resume_at|import_|_unnamed_scope)|.*_\d+_c\d+$")
+_CONFIGS = ("torch._dynamo.config", "torch._inductor.config")
+
+
+def read_settings() -> list[tuple[str, str, Any]]:
+    """The compiler's settings that are not at their defaults."""
+    found = []
+    for name in filter(sys.modules.__contains__, _CONFIGS):
+        config = sys.modules[name]
+        is_default = getattr(config, "_is_default", lambda key: False)
+        changed = (key for key in config._config if not is_default(key))
+        found += [(name, key, getattr(config, key)) for key in changed]
+    return found
+
+
+def apply_settings(saved: list[tuple[str, str, Any]]) -> None:
+    for name, key, value in saved:
+        setattr(importlib.import_module(name), key, value)
 
 
 def of_function(function: Any) -> Way:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import csv
 import importlib
 import importlib.util
 import logging
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -51,8 +49,6 @@ def read() -> dict[str, Any]:
         },
         "filters": portable_filters(list(warnings.filters)),
         "recursion_limit": sys.getrecursionlimit(),
-        "start_method": multiprocessing.get_start_method(allow_none=True),
-        "field_size_limit": csv.field_size_limit(),
     }
 
 
@@ -100,9 +96,6 @@ def settle(saved: dict[str, Any]) -> None:
     """Applies the settings again after loading, since imports and pickles can change them."""
     context.apply_environment(saved["changes"])
     context.filter_warnings(saved["filters"])
-    if method := saved.get("start_method"):
-        multiprocessing.set_start_method(method, force=True)
-    csv.field_size_limit(saved.get("field_size_limit", csv.field_size_limit()))
     for name, level in saved["levels"].items():
         logging.getLogger(name).setLevel(level)
 

@@ -29,13 +29,13 @@ _OF_THE_PROCESS = (
     "asyncio.", "importlib.", "_frozen_importlib.", "_frozen_importlib_external.", "os.", "typing.",
     "torch.cuda.", "torch.accelerator.", "torch.distributed.distributed_c10d.", "torch._dynamo.",
     "torch._inductor.", "torch._ops.", "torch._library.", "torch.library.", "torch.jit._state.",
-    "triton.", "jax._src.", "jaxlib.",
+    "torch.utils._device.", "triton.", "jax._src.", "jaxlib.",
 )
-#: Python's own notes in a module or a class.
+#: Python's own notes in a module or a class, and torch's note of a setting that is saved as such.
 _NOISE = frozenset({
     "__annotations__", "__builtins__", "__cached__", "__dict__", "__doc__", "__file__",
     "__loader__", "__path__", "__slotnames__", "__spec__", "__warningregistry__", "__weakref__",
-    "_abc_impl",
+    "_abc_impl", "_GLOBAL_DEVICE_CONTEXT",
 })
 # fmt: on
 #: Most of the standard library's state describes the interpreter. These hold the program's.

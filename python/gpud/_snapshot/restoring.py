@@ -15,7 +15,7 @@ from gpud._mirror.patches import Patch
 from gpud._pickling.state import state
 from gpud._runtime import cleanup, context
 from gpud._runtime.caller import Caller
-from gpud._snapshot import anatomy, environment, pickler, placement, rerunning, sets
+from gpud._snapshot import anatomy, environment, pickler, placement, rerunning, sets, settings
 from gpud._snapshot.archive import Reader
 from gpud._system import origins, overhead
 from gpud._system.errors import DaemonError
@@ -52,9 +52,10 @@ def adopt(reader: Reader, loaded: Any) -> list[Caller]:
     for owner, named in trailer["placed"]:
         placement.rename(anatomy.dictionary(owner) or {}, named)
     environment.settle(reader.index["surroundings"])
-    for module, settings in contents["settings"].items():
+    settings.apply(contents.get("standard_settings", {}))
+    for module, saved in contents["settings"].items():
         importlib.import_module(module)
-        _adapters.for_module(module).apply_settings(settings)
+        _adapters.for_module(module).apply_settings(saved)
     # A trial starts no loader's processes, which would run the user's code.
     if (torch_state := (contents | trailer)["torch"]) is not None and not reader.is_trial:
         from gpud._snapshot import torch_objects

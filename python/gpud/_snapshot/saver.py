@@ -82,7 +82,7 @@ class Saver:
         ]
         second = first, known, self._carried(self.reached.__contains__), finalizers
         self.reached = self.graph.reached(self._needed(second))
-        root = self._needed((second, self._contents, self._trailer()))
+        root = self._needed((self._shared(), second, self._contents, self._trailer()))
         self.reached = self.graph.reached(root)
         return root
 
@@ -184,6 +184,13 @@ class Saver:
     def storages(self) -> dict[object, Span]:
         return {key: span for key, span in self.ways.storages.items() if id(span) in self.reached}
 
+    def _shared(self) -> list[Span]:
+        if not (stored := self.storages()):
+            return []
+        from gpud._snapshot import storages
+
+        return storages.in_shared_memory(stored.values())
+
     def write(self, root: Node, surroundings: dict[str, Any]) -> Written:
         nodes = self.reached
         has_ids = any(n in nodes and id(node.obj) in nodes for node, n in self.graph.addresses)
@@ -199,6 +206,7 @@ class Saver:
         index |= {
             "surroundings": surroundings,
             "storages": places,
+            "shared": {each.number for each in self._shared()},
             "host_bytes": overhead.charged_bytes,
             "first_buffer": len(pieces),
             "bytecode": importlib.util.MAGIC_NUMBER if has_code else None,

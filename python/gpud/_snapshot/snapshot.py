@@ -17,7 +17,7 @@ from gpud._mirror import randomness
 from gpud._pickling.state import state
 from gpud._runtime import cleanup
 from gpud._runtime.caller import Caller
-from gpud._snapshot import background, environment, fidelity, modules, namespace
+from gpud._snapshot import background, environment, fidelity, modules, namespace, settings
 from gpud._snapshot.changes import Changes
 from gpud._snapshot.graph import Node
 from gpud._snapshot.pickler import StepFailed
@@ -91,6 +91,7 @@ def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
         # Without its end, a compressed file cannot be read. So these count even if not reached.
         "unfinished": [f for f in cleanup.open_files() if type(f).__module__ in _COMPRESSORS],
         "signals": _signal_handlers(),
+        "standard_settings": settings.read(),
         "settings": {a.module: found for a in _adapters.active() if (found := a.settings())},
     }
 

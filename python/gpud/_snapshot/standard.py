@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
 import csv
@@ -9,6 +10,7 @@ import gc
 import inspect
 import io
 import itertools
+import operator
 import random
 import re
 import struct
@@ -17,14 +19,11 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from gpud._snapshot import anatomy, caches, concurrency, instances, weak
+from gpud._snapshot import anatomy, caches, concurrency, instances, raised, settings, weak
 from gpud._snapshot.graph import Way
 from gpud._system import memory
 
 _UNSET = object()
-_OF_DIALECTS = (
-    "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace strict"
-)
 
 
 def way(obj: Any) -> Way | None:
@@ -76,7 +75,7 @@ def _new_random(cls: Any, state: Any) -> Any:
 
 
 def _csv(obj: Any) -> Way:
-    options = {name: getattr(obj.dialect, name) for name in _OF_DIALECTS.split()}
+    options = settings.options_of(obj.dialect)
     inside = gc.get_referents(obj)
     if hasattr(obj, "writerow"):
         write = next(each for each in inside if hasattr(each, "__self__"))
@@ -175,6 +174,37 @@ def _new_view(mapping: Any, kind: str) -> Any:
     return getattr(anatomy.layout(type(mapping)).base, kind)(mapping)
 
 
+def _walk_over_dict(walk: Any) -> Way | None:
+    """Its own pickling copies the rest, which would miss later changes to the dict."""
+    mapping = next((each for each in gc.get_referents(walk) if isinstance(each, dict)), None)
+    if mapping is None or not (rest := walk.__reduce__()[1][0]):
+        return None
+    size = dict.__len__(mapping)
+    # An `OrderedDict` has one class of iterator for all of these, so only the rest can tell.
+    for kind, start in _WALKS:
+        other = _new_walk(mapping, size, kind, start, size - len(rest))
+        pairs = zip(rest, other, strict=False)
+        if type(other) is type(walk) and all(_is_same_entry(*pair) for pair in pairs):
+            return Way((_new_walk, (mapping, size, kind, start, size - len(rest))))
+    return None
+
+
+def _is_same_entry(one: Any, other: Any) -> bool:
+    are_pairs = type(one) is type(other) is tuple and len(one) == len(other) == 2
+    return one is other or (are_pairs and all(map(operator.is_, one, other)))
+
+
+def _new_walk(mapping: Any, size: int, kind: str, start: Any, done: int) -> Any:
+    if dict.__len__(mapping) != size:
+        raise TypeError("it is an iterator over a dict that leads back to it")
+    walk = start(_new_view(mapping, kind))
+    collections.deque(itertools.islice(walk, done), 0)
+    return walk
+
+
+_WALKS: list[tuple[str, Any]] = list(itertools.product(("keys", "values", "items"), (iter, reversed)))
+
+
 def _read_only(mapping: Any) -> Any:
     return types.MappingProxyType(mapping)
 
@@ -215,6 +245,7 @@ _WAYS: dict[type, Callable[[Any], Way | None]] = {
     type(csv.writer(io.StringIO())): _csv,
     struct.Struct: lambda each: Way((type(each), (each.format,))),
     types.GeneratorType: _generator,
+    types.TracebackType: raised.of_traceback,
     types.CellType: _cell,
     contextvars.ContextVar: _context_variable,
     types.MappingProxyType: lambda each: Way((_read_only, tuple(gc.get_referents(each)))),
@@ -222,4 +253,9 @@ _WAYS: dict[type, Callable[[Any], Way | None]] = {
     io.BytesIO: _buffer_in_memory,
     io.StringIO: _buffer_in_memory,
     **dict.fromkeys(map(type, ({}.keys(), {}.values(), {}.items())), _view_of_dict),
+    **{
+        type(start(getattr(mapping, kind)())): _walk_over_dict
+        for mapping in (dict[str, str](), collections.OrderedDict[str, str]())
+        for kind, start in _WALKS
+    },
 }

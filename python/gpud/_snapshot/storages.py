@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +57,11 @@ def places(stored: dict[object, Span], on_host: set[object]) -> dict[int, tuple[
     return table
 
 
+def in_shared_memory(stored: Iterable[Span]) -> list[Span]:
+    """They must load before the arrays that are views of them."""
+    return [each for each in stored if not (each.content or each.file) and each.owner.is_shared()]
+
+
 def _bytes(storage: Any) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
@@ -89,6 +94,11 @@ def _load(number: int) -> Any:
     else:
         whole = _read(number, nbytes, device, is_pinned and bool(grant.gpus()))
     storage = whole.untyped_storage()
+    if number in source.index.get("shared", ()) and whole.is_cpu and not source.is_trial:
+        storage.share_memory_()
+        piece, offset, _, is_alone = source.spans[number]
+        if not (is_alone or offset):
+            source.shared[piece] = _memory(_bytes(storage))
     if not grant.gpus() and place != placement.FOLLOWS:
         setattr(storage, _BEFORE, place)
     return storage

@@ -13,7 +13,7 @@ import torch
 
 from gpud._adapters.torch import mixing, tensors
 from gpud._adapters.torch.settings import state_bytes, state_tensor
-from gpud._snapshot import placement, scripts, storages, streams
+from gpud._snapshot import compiled, placement, scripts, storages, streams
 from gpud._system import grant
 
 if TYPE_CHECKING:
@@ -131,6 +131,7 @@ def read_state(saved: Iterable[Any]) -> dict[str, Any]:
         "current": cuda.current_device() if has_cuda else 0,
         "recurrent": [each for each in saved if issubclass(type(each), torch.nn.RNNBase)],
         "mixes": mixing.is_on,
+        "compiler": compiled.read_settings(),
         "stream": cuda.current_stream() if has_cuda and _is_on_a_side_stream() else None,
     }
 
@@ -147,6 +148,7 @@ def adopt_state(state: dict[str, Any]) -> None:
     _Handle.next_id = max(_Handle.next_id, state.get("next_hook", 0))
     for home, name, value in state.get("hooks", ()):
         setattr(sys.modules[home], name, value)
+    compiled.apply_settings(state.get("compiler", []))
     # After a move to a GPU, cuDNN wants a layer's weights in one block, as `.cuda()` leaves them.
     for layer in state.get("recurrent", ()):
         layer.flatten_parameters()

@@ -36,6 +36,7 @@ from gpud._snapshot import (
     instances,
     namespace,
     paths,
+    raised,
     regions,
     standard,
 )
@@ -106,6 +107,8 @@ class Ways:
             yield from self._of_definition(obj)
         elif id(obj) in self._changes.pairs:
             yield partial(self._path, obj)
+        elif issubclass(cls, BaseException):
+            yield from (partial(_with_links, each, obj) for each in self._of_instance(obj))
         else:
             yield from self._of_instance(obj)
 
@@ -275,6 +278,10 @@ class Ways:
 
 def _raise(error: Exception) -> Way:
     raise error
+
+
+def _with_links(attempt: Attempt, error: BaseException) -> Way:
+    return raised.with_links(attempt(), error)
 
 
 def _kept(*value: Any) -> tuple[Any, ...]:

@@ -81,6 +81,32 @@ def test_torchs_objects_go_on_as_they_would_have():
     assert found == expected
 
 
+def test_torchs_flags_and_settings_come_back():
+    import parked_models
+
+    with gpud.learner(parked_models.Flagged) as learn:
+        for count in (1, 2, 3):
+            assert learn.step() == (
+                (1 - (2 + count) * 1j, -2 - count, True),
+                ([0, count], True, True),
+                ("meta", 0),
+                True,
+            )
+            gpud.park(learn)
+
+
+def test_an_iterator_over_a_dict_that_leads_back_to_it_is_refused(no_torch):
+    def make():
+        table = {"a": 1, "b": 2}
+        table["b"] = iter(table.values())
+        return Box(table=table)
+
+    learn = gpud.learner(make)
+    with pytest.raises(gpud.TransferError, match="an iterator over a dict that leads back to it"):
+        gpud.park(learn)
+    assert gpud.apply(learn, lambda own: next(own.table["b"])) == 1
+
+
 def test_random_graphs_come_back_the_same():
     import parked_graphs
 

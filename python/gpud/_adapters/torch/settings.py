@@ -61,6 +61,11 @@ def _default_device() -> Any:
     return getattr(_torch._GLOBAL_DEVICE_CONTEXT.__dict__.get("device_context"), "device", None)
 
 
+def _flushes_denormals() -> bool:
+    """torch has no getter. It sets a flag of the processor, which Python's floats obey too."""
+    return not sys.float_info.min / 2
+
+
 def _flag(name: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")
 
@@ -74,6 +79,7 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
         lambda on: torch.use_deterministic_algorithms(on[0], warn_only=on[1]),
     ),
     "threads": (torch.get_num_threads, torch.set_num_threads),
+    "denormals": (_flushes_denormals, torch.set_flush_denormal),
     "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     **{name: _flag(name) for name in ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")},
 }

@@ -100,7 +100,10 @@ def _without_graph(tensor: Any, snapshot: Snapshot, pickler: Pickler) -> Any:
 
 def _body(tensor: torch.Tensor, gpu: str | None, pickler: Pickler) -> Recipe:
     """An object that pickles as the tensor's values."""
-    body = _values(tensor.detach().resolve_conj().resolve_neg(), gpu, pickler)
+    data = tensor.detach()
+    # A snapshot keeps a conjugate view on its base's memory.
+    is_view = pickler.snapshot and is_dense(data)
+    body = _values(data if is_view else data.resolve_conj().resolve_neg(), gpu, pickler)
     is_from_a_worker = not pickler.keep_devices if tensor.is_cuda else _has_fetched_weights
     is_weight = gpu and is_from_a_worker and isinstance(tensor, torch.nn.Parameter)
     return Recipe(_weight, (body, gpu)) if is_weight else body
@@ -120,7 +123,9 @@ def _values(data: torch.Tensor, gpu: str | None, pickler: Pickler) -> Recipe:
         # A generator takes its state only from the host.
         is_state = data.dtype == torch.uint8 and data.shape == _GENERATOR_STATE
         storage = pickler.snapshot.store(data.untyped_storage(), stays_on_host=is_state)
-        return Recipe(_view, (storage, data.dtype, *_geometry(data)))
+        view = storage, data.dtype, *_geometry(data)
+        flags = data.is_inference(), data.is_conj(), data.is_neg()
+        return Recipe(_flagged_view, (*flags, *view)) if any(flags) else Recipe(_view, view)
     item = data.element_size()
     if extent(data) * item > max(2 * data.numel() * item, _SMALL_BYTES):
         data = data.to("cpu", copy=True)
@@ -196,6 +201,14 @@ def _typed_storage(storage: Any, dtype: torch.dtype) -> Any:
 
 def _view(storage: Any, dtype: torch.dtype, offset: int, shape: Any, stride: Any) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
+
+
+def _flagged_view(is_inference: bool, is_conj: bool, is_neg: bool, *view: Any) -> torch.Tensor:
+    with torch.inference_mode(is_inference):
+        tensor = _view(*view)
+    _torch._C._set_conj(tensor, is_conj)
+    _torch._C._set_neg(tensor, is_neg)
+    return tensor
 
 
 def _to_mkldnn(dense: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,55 @@
+"""Saves the standard library's settings that native code holds, where no module shows them."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def _csv(csv: Any) -> Any:
+    dialects = {name: options_of(csv.get_dialect(name)) for name in csv.list_dialects()}
+    return csv.field_size_limit(), dialects
+
+
+def _set_csv(csv: Any, saved: Any) -> None:
+    csv.field_size_limit(saved[0])
+    for name, options in saved[1].items():
+        csv.register_dialect(name, **options)
+
+
+def options_of(dialect: Any) -> dict[str, Any]:
+    names = "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace"
+    return {name: getattr(dialect, name) for name in (*names.split(), "strict")}
+
+
+def _set_zone(time: Any, names: tuple[str, str]) -> None:
+    """The variable `TZ` is back already, but only this makes it count."""
+    if names != time.tzname:
+        time.tzset()
+
+
+#: By module: a function that reads its settings, and one that applies them.
+_SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
+    "csv": (_csv, _set_csv),
+    "decimal": (lambda m: m.getcontext(), lambda m, saved: m.setcontext(saved)),
+    "locale": (lambda m: m.setlocale(m.LC_ALL), lambda m, saved: m.setlocale(m.LC_ALL, saved)),
+    "multiprocessing": (
+        lambda m: m.get_start_method(allow_none=True),
+        lambda m, saved: m.set_start_method(saved, force=True),
+    ),
+    "socket": (lambda m: m.getdefaulttimeout(), lambda m, saved: m.setdefaulttimeout(saved)),
+    "time": (lambda m: m.tzname, _set_zone),
+}
+
+
+def read() -> dict[str, Any]:
+    return {
+        name: get(sys.modules[name]) for name, (get, _) in _SETTINGS.items() if name in sys.modules
+    }
+
+
+def apply(saved: dict[str, Any]) -> None:
+    for name, value in saved.items():
+        _SETTINGS[name][1](importlib.import_module(name), value)
