@@ -125,8 +125,12 @@ pub async fn run(scratch: &Scratch, options: Options) -> Result<ExitCode, Fault>
     })?;
     let learner = learner.info();
     for id in &learner.replacing {
-        let note = format!("the replaced learner {id} is still finishing its work");
-        let _ = writeln!(io::stderr(), "gpud: {note}; `gpud destroy {id}` ends it now");
+        let end = scratch.client.learner(id).await.ok().and_then(|old| old.end);
+        let note = match end.and_then(|end| end.unfinished) {
+            Some(why) => format!("has ended: {why}"),
+            None => format!("is still finishing its work; `gpud destroy {id}` ends it now"),
+        };
+        let _ = writeln!(io::stderr(), "gpud: the replaced learner {id} {note}");
     }
     let devices: Vec<_> = learner.devices.iter().map(|device| device.name.as_str()).collect();
     say(match options.json {

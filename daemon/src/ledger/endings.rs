@@ -9,12 +9,18 @@ use super::{Effect, Ledger, Want};
 /// How many learners a refusal lists.
 const MOST_LISTED: usize = 5;
 
+/// Whether a learner with this end leaves a namesake, whose work its finalisers could undo.
+pub fn gives_way(end: &pb::End) -> bool {
+    matches!(end.cause(), Cause::Replaced | Cause::FailedToStart)
+}
+
 impl Ledger {
-    pub(super) fn finish(&mut self, id: &str, end: pb::End) {
+    pub(super) fn finish(&mut self, id: &str, mut end: pb::End) {
+        if !self.namesake_ids(id).is_empty() && !gives_way(&end) {
+            end = pb::End::new(Cause::FailedToStart, "it could not be built, and replaced nothing");
+        }
         let Some(learner) = self.live.get_mut(id) else { return };
-        // A replaced learner runs no finalisers, which could undo what the new one has set up.
-        let has_work =
-            learner.is_running() || (learner.has_snapshot && end.cause() != Cause::Replaced);
+        let has_work = learner.is_running() || learner.has_snapshot;
         if !has_work || !learner.terms.can_park {
             return self.end(id, end);
         }
@@ -48,10 +54,11 @@ impl Ledger {
 
     /// Refuses while there are learners that were meant to outlast their clients.
     pub fn check_stop(&self) -> Result<(), Fault> {
-        let is_detached = |id: &str| self.session(id).is_some_and(|s| s.lease_seconds.is_some());
+        // By session, since a learner that is finishing no longer counts as kept itself.
+        let lasts =
+            |id: &str| self.session(id).is_some_and(|s| s.kept || s.lease_seconds.is_some());
         let kept = self.live.values().filter(|learner| {
-            (learner.info.kept || is_detached(&learner.info.session))
-                && !matches!(learner.state, State::Draining(_))
+            lasts(&learner.info.session) && !matches!(learner.state, State::Draining(_))
         });
         let mut titles: Vec<_> = kept.map(|learner| learner.title()).collect();
         if titles.is_empty() {

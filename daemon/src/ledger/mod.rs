@@ -23,6 +23,7 @@ use std::sync::Arc;
 use gpud_proto::v1::{self as pb, Cause, EventKind};
 use gpud_proto::{Code, Fault, Reason};
 
+pub use endings::gives_way;
 pub use events::{Effect, Event, Measurement, Space};
 pub use learner::{Builder, Terms, Want};
 use learner::{Learner, State};
@@ -217,8 +218,7 @@ impl Ledger {
         }
         let mut named = self.learners();
         named.retain(|learner| {
-            let is_replaced = |end: &pb::End| end.cause() == Cause::Replaced;
-            learner.name.as_deref() == Some(wanted) && !learner.finishing.iter().any(is_replaced)
+            learner.name.as_deref() == Some(wanted) && !learner.finishing.iter().any(gives_way)
         });
         if named.iter().any(|learner| learner.uid == uid) {
             named.retain(|learner| learner.uid == uid);

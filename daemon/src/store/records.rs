@@ -68,9 +68,16 @@ pub struct Plan {
     pub terms: Terms,
     /// `None` for a command, which is never started again.
     pub program: Option<Program>,
-    /// Whether its snapshot holds finalisers.
     #[serde(default)]
-    pub has_finalisers: bool,
+    pub finalisers: Finalisers,
+}
+
+/// Which finalisers a snapshot holds.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Finalisers {
+    pub any: bool,
+    /// Those that complete a file, such as an archive's. They run even for a replaced learner.
+    pub of_files: bool,
 }
 
 pub const DRAIN_KEY: &str = "drain";

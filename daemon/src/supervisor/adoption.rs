@@ -125,7 +125,7 @@ impl Supervisor {
         let (has_worker, has_snapshot) = (worker.is_some(), snapshot.is_some());
         let mut slot = LearnerSlot::new(learner.clone(), plan.program);
         slot.snapshot = snapshot.map(Arc::new);
-        slot.has_finalisers = plan.has_finalisers;
+        slot.finalisers = plan.finalisers;
         self.slots.insert(id.into(), slot);
         // Its session is missing if the last daemon died while it was ending that session.
         self.apply(Event::Adopt { learner, terms: plan.terms, has_worker, has_snapshot })

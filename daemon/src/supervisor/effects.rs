@@ -135,7 +135,7 @@ impl Supervisor {
     pub(super) fn plan(&self, id: &str) -> Option<Box<Plan>> {
         let (terms, program) =
             (self.ledger.terms(id)?.clone(), self.slots.get(id)?.program.clone());
-        Some(Box::new(Plan { terms, program, has_finalisers: self.slots[id].has_finalisers }))
+        Some(Box::new(Plan { terms, program, finalisers: self.slots[id].finalisers }))
     }
 
     pub(super) fn record(&self, key: &str, session: &str, record: &Record, kept: Arc<dyn HasFds>) {
@@ -177,7 +177,7 @@ impl Supervisor {
         match state {
             State::Parked => {
                 if let Some(worker) = slot.worker.take() {
-                    slot.has_finalisers = finishing::has_finalisers(&worker);
+                    slot.finalisers = finishing::finalisers(&worker);
                 }
                 self.record_snapshot(id);
                 self.holder.forget(id);

@@ -13,7 +13,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use super::{Supervisor, SupervisorHandle, Task};
-use crate::ledger::Event;
+use crate::ledger::{self, Event};
+use crate::store::records::Finalisers;
 use crate::workers::jobs::{JobChannel, Report};
 use crate::workers::worker::Worker;
 
@@ -24,8 +25,8 @@ const TO_BEGIN: Duration = Duration::from_secs(15);
 /// How long a parked learner waits for room in which to run its finalisers.
 const FOR_ROOM: Duration = Duration::from_secs(5);
 const TO_MEASURE: Duration = Duration::from_millis(250);
-/// The byte of the activity page in which a worker that is being parked says that it has finalisers.
-const HAS_FINALISERS: u64 = 7;
+/// The byte of the activity page in which a worker that is being parked says which finalisers it has.
+const FINALISERS: u64 = 7;
 
 type View = watch::Receiver<pb::Learner>;
 
@@ -46,9 +47,9 @@ impl Supervisor {
         let Some(slot) = self.slots.get_mut(&id) else { return };
         slot.view.send_modify(|view| view.finishing = Some(end.clone()));
         let (supervisor, view) = (self.own_handle.clone(), slot.view.subscribe());
-        let (own_id, is_replaced) = (id.clone(), end.cause() == Cause::Replaced);
+        let (own_id, gives_way) = (id.clone(), ledger::gives_way(&end));
         slot.finishing = Some(Task::spawn(async move {
-            let outcome = finish(&supervisor, view, is_replaced).await;
+            let outcome = finish(&supervisor, view, gives_way).await;
             let end = pb::End { unfinished: outcome.as_ref().err().cloned(), ..end };
             supervisor.send(Event::End { id: own_id, end });
             // A worker exits when its job is closed, and could then not be measured.
@@ -59,21 +60,23 @@ impl Supervisor {
     }
 }
 
-pub(super) fn has_finalisers(worker: &Worker) -> bool {
-    let mut flag = [0];
-    let read = |page: &std::fs::File| page.read_exact_at(&mut flag, HAS_FINALISERS).is_ok();
-    worker.activity.as_ref().is_some_and(read) && flag == [1]
+pub(super) fn finalisers(worker: &Worker) -> Finalisers {
+    let mut bits = [0];
+    if let Some(page) = &worker.activity {
+        let _ = page.read_exact_at(&mut bits, FINALISERS);
+    }
+    Finalisers { any: bits[0] & 1 != 0, of_files: bits[0] & 2 != 0 }
 }
 
 /// Returns when there is nothing more to wait for: with the worker's job, or with what was cut short.
 async fn finish(
     supervisor: &SupervisorHandle,
     mut view: View,
-    is_replaced: bool,
+    gives_way: bool,
 ) -> Result<Option<JobChannel>, String> {
     let id = view.borrow().id.clone();
     loop {
-        let Some(worker) = running_worker(supervisor, &mut view, !is_replaced).await? else {
+        let Some(worker) = running_worker(supervisor, &mut view, gives_way).await? else {
             return Ok(None);
         };
         let parkings = view.borrow().parkings;
@@ -81,7 +84,7 @@ async fn finish(
             let host_bytes = worker.host_bytes(TO_MEASURE).await;
             supervisor.send(Event::BeforeFinishing { id: id.clone(), host_bytes });
         }
-        let request = serde_json::json!({"is_replaced": is_replaced});
+        let request = serde_json::json!({"gives_way": gives_way});
         let order = ToWorker::Job { kind: "finish".into(), request, handles: vec![] };
         let Ok(job) = worker.send_job(&order, &[]) else { return Ok(None) };
         let is_parked = |now: &pb::Learner| now.parkings > parkings;
@@ -99,15 +102,16 @@ async fn finish(
 async fn running_worker(
     supervisor: &SupervisorHandle,
     view: &mut View,
-    runs_finalisers: bool,
+    gives_way: bool,
 ) -> Result<Option<Arc<Worker>>, String> {
     let id = view.borrow().id.clone();
     // Its snapshot may still fail, or wait for the same threads.
     let _ = view.wait_for(|now| now.state() != State::Parking).await;
     if !is_running(view) {
         let id = id.clone();
-        let has_any = supervisor.ask(move |s| Ok(s.slots.get(&id).map(|slot| slot.has_finalisers)));
-        if !(runs_finalisers && matches!(has_any.await, Ok(Some(true)))) {
+        let held = supervisor.ask(move |s| Ok(s.slots.get(&id).map(|slot| slot.finalisers)));
+        let held = held.await.ok().flatten().unwrap_or_default();
+        if !(if gives_way { held.of_files } else { held.any }) {
             return Ok(None);
         }
         if bring_back(supervisor, view, false).await.is_err() {

@@ -56,8 +56,8 @@ struct LearnerSlot {
     timer: Option<Task>,
     /// Runs from its normal end until it has ended.
     finishing: Option<Task>,
-    /// Whether its last snapshot holds finalisers, for which a normal end brings it back.
-    has_finalisers: bool,
+    /// Those of its last snapshot, for which a normal end brings it back.
+    finalisers: crate::store::records::Finalisers,
     attempt: Option<parking::Attempt>,
     snapshot: Option<Arc<Snapshot>>,
     /// How many callers are waiting for it to be resumed, and why the last attempt failed.
@@ -76,7 +76,7 @@ impl LearnerSlot {
             worker: None,
             timer: None,
             finishing: None,
-            has_finalisers: false,
+            finalisers: Default::default(),
             attempt: None,
             snapshot: None,
             wakers: 0,

@@ -68,13 +68,15 @@ def learner(
     if keep and name is None:
         raise InvalidRequest("a kept learner needs a name", "add name=..., for gpud.attach to find")
     launch = Launch(options, label_of(model), "create", model, args, dict(kwargs or {}))
+    old = None if name is None else _named.get(name)
+    replaces = old is not None and not target_of(old, "learner")[0].has_ended
     try:
         proxy: LearnerProxy = launch.create(bool(keep), bool(replace))
         if name is not None:
             _named[name] = proxy
     except BaseException:
         # A notebook keeps the traceback, and so the proxy, which would keep the learner alive.
-        launch.discard()
+        launch.discard(replaces)
         raise
     return proxy
 

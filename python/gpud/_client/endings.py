@@ -25,6 +25,13 @@ def tell_of_finishing(what: str, id: str) -> None:
     print(f"gpud: {what} {id} is still finishing its work; {hint}", file=sys.stderr)
 
 
+def tell_of_replaced(facts: dict[str, Any]) -> None:
+    if facts["end"] is None:
+        tell_of_finishing("the replaced learner", facts["id"])
+    else:
+        tell_of_unfinished(facts)
+
+
 def tell_of_unfinished(facts: dict[str, Any]) -> None:
     """Says what a normal end had to kill or skip, if anything."""
     if unfinished := (facts["end"] or {}).get("unfinished"):

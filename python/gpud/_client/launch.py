@@ -61,16 +61,17 @@ class Launch:
         self.learner.is_built = True
         if is_provisional:
             for id in session.current().ask("confirm", id=self.learner.id):
-                endings.tell_of_finishing("the replaced learner", id)
+                endings.tell_of_replaced(session.current().ask("info", id=id))
         return proxy
 
-    def discard(self) -> None:
-        """Ends the learner of a `create` that raised, unless it has been built and is kept."""
+    def discard(self, replaces: bool = False) -> None:
+        """Ends a failed `create`'s learner, unless it is built and is kept or replaces one."""
         if self.learner is None:
             session.current().notify("destroy", self._request_id)
-        elif self.learner.is_built and self.learner.facts["kept"]:
+        elif self.learner.is_built and (replaces or self.learner.facts["kept"]):
             # The one that it replaces may have gone already.
             session.current().notify("confirm", self.learner.id)
+            self.learner.leave_running()
         else:
             self.learner.finish(is_brief=True)
 

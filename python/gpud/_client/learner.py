@@ -33,6 +33,9 @@ from gpud._wire.payload import Payload
 
 
 class Learner(Handles):
+    #: Whether it ends when its last proxy is dropped.
+    _is_owned = False
+
     def __init__(self, context: Context, op: str, **fields: Any) -> None:
         """Has the daemon "create" a learner, or "attach" to one."""
         self._session = session.current()
@@ -62,13 +65,40 @@ class Learner(Handles):
             if not fds:
                 self.connection.close()
             self.connection.on_frame = functools.partial(_on_frame, weakref.ref(self))
+            self._is_owned = op == "create" and not facts.get("kept")
             drop = functools.partial(_drop, self._session, self.connection, self.id)
             self._finalizer = weakref.finalize(
-                self,
-                drop if op == "create" and not facts.get("kept") else self.connection.hang_up,
+                self, drop if self._is_owned else self.connection.hang_up
             )
             self._finalizer.atexit = False
         idle_output.watch(self.connection)
+        if self._is_owned:
+            self._session.learners.add(self)
+
+    def __del__(self) -> None:
+        if self._is_owned and self._finalizer.alive and self.connection.is_open:
+            # A worker that is finishing may still log or call back, so live as long as its socket.
+            self.connection.on_frame = functools.partial(_on_frame, lambda: self)
+            self._is_owned = False
+            self._finalizer()
+
+    def leave_running(self) -> None:
+        """Lets a learner outlast this object, whose proxy the user has not been given."""
+        self._is_owned = False
+        self._finalizer.detach()
+        self.connection.hang_up()
+        found = f"gpud.attach({self.id!r}) finds it"
+        print(f"gpud: the new {self.title} has been built; {found}", file=sys.stderr)
+
+    def join_threads(self) -> None:
+        """Has an idle worker wait for its threads, as the first step of its end."""
+        from gpud._worker.finishing import join_threads
+
+        with contextlib.suppress(Error, HungUp):
+            if self._is_owned and self.connection.is_ready and self.describe()["state"] == "ready":
+                # Not as a `Request`, which would also send the globals that have changed.
+                call = Pickler().pickle(("apply", ROOT, join_threads, (), {})).pack()
+                self.connection.call([], call, lambda: None)
 
     @property
     def title(self) -> str:
@@ -313,7 +343,7 @@ def _drop(own: session.Session, connection: Connection, id: str) -> None:
     own.notify("finish", id, is_brief=True)
 
 
-def _on_frame(reference: weakref.ref[Learner], frame: Frame) -> None:
+def _on_frame(reference: Callable[[], Learner | None], frame: Frame) -> None:
     if (learner := reference()) is None:
         return
     if frame.kind == frames.CALLBACK:

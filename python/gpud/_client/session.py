@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,6 +58,8 @@ class Session:
         self._users: set[object] = set()
         #: Requests from `notify` that could not be sent. The next bridge gets them.
         self._unsent: list[dict[str, object]] = []
+        #: The learners that end with it.
+        self.learners: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def ask(self, op: str, **fields: Any) -> Any:
         with self.exchange(op, **fields) as (answer, _):
@@ -159,6 +162,17 @@ class Session:
             bridge.kill()
             bridge.wait()
 
+    def join_threads(self) -> None:
+        """Waits for its learners' threads. Python does so for its own before any exit hook."""
+        try:
+            for learner in list(self.learners):
+                learner.join_threads()
+        except KeyboardInterrupt:
+            # The learners end at once with the bridge.
+            self._id = None
+            self._dismiss()
+            raise
+
     def close(self) -> None:
         """Lets its learners finish and waits for their memory, so the next program has it."""
         with contextlib.suppress(Error, OSError):
@@ -201,3 +215,8 @@ def _after_fork() -> None:
 
 os.register_at_fork(after_in_child=_after_fork)
 atexit.register(lambda: _current.close())
+# The hook that is registered last runs first, so register this one as the exit begins.
+with contextlib.suppress(RuntimeError):
+    threading._register_atexit(  # type: ignore[attr-defined]
+        atexit.register, lambda: _current.join_threads()
+    )

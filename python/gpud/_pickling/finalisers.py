@@ -1,12 +1,15 @@
-"""Keeps a worker from running `__del__` on its copies of the client's objects.
+"""Has only one of an object and its copies run `__del__`, which may remove what all refer to.
 
-The original is still in use, and the copy's `__del__` would remove what both refer to.
+That is the original, unless it is the result of an isolated call, which ends with its worker.
 """
 
 from __future__ import annotations
 
 import copyreg
 import ctypes
+import functools
+import tempfile
+import weakref
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -14,6 +17,7 @@ from typing import Any
 from gpud._system import origins
 
 _COPYING = ("__reduce__", "__reduce_ex__", "__setstate__")
+_IMMUTABLE = 1 << 8
 
 
 def _owner(kind: type, name: str) -> type | None:
@@ -41,26 +45,49 @@ def run(obj: object) -> None:
 
 def disarm(obj: object) -> None:
     """Has Python take an object's `__del__` for done. It has no direct way to say so."""
-    if (owner := _owner(type(obj), "__del__")) is None or source_of(owner) is None:
+    kind = type(obj)
+    if kind.__flags__ & _IMMUTABLE:
         return
-    real = vars(owner)["__del__"]
-    type.__setattr__(owner, "__del__", lambda self: None if self is obj else real(self))
+    # A class that is still loading may not have its `__del__` yet.
+    own, real = vars(kind).get("__del__"), getattr(kind, "__del__", lambda self: None)
+    type.__setattr__(kind, "__del__", lambda self: None if self is obj else real(self))
     try:
         run(obj)
     finally:
-        type.__setattr__(owner, "__del__", real)
+        type.__setattr__(kind, "__del__", own) if own else type.__delattr__(kind, "__del__")
+
+
+def is_shared_with_copies(kind: type) -> bool:
+    """Whether a copy's `__del__` would release the same things as the original's."""
+    if source_of(kind) is None or kind in copyreg.dispatch_table:
+        return False
+    # A library that rebuilds its object gives the copy resources of its own to release.
+    return is_users(kind) or all(_owner(kind, name) in (None, object) for name in _COPYING)
 
 
 def reduce_disarmed(obj: Any) -> Any:
     """Reduces an object to a copy that is never finalised. NotImplemented if that is needless."""
-    kind = type(obj)
-    if source_of(kind) is None or kind in copyreg.dispatch_table:
-        return NotImplemented
-    # A library that rebuilds its object gives the copy resources of its own to release.
-    if not is_users(kind) and any(_owner(kind, name) not in (None, object) for name in _COPYING):
+    if not is_shared_with_copies(type(obj)):
         return NotImplemented
     reduced = obj.__reduce_ex__(5)
     return reduced if isinstance(reduced, str) else (disarmed, reduced[:2], *reduced[2:])
+
+
+def reduce_moved(obj: Any, duties: list[Callable[[], object]]) -> Any:
+    """Reduces an object to a copy that is finalised instead. `duties` release the original."""
+    if is_shared_with_copies(type(obj)):
+        duties.append(functools.partial(disarm, obj))
+    # Other `weakref.finalize` callbacks stay, since most release something of this process.
+    task = obj.peek() if type(obj) is weakref.finalize else None
+    if task is None or not isinstance(task[0], tempfile.TemporaryDirectory):
+        return NotImplemented
+    duties.append(obj.detach)
+    return object.__new__, (weakref.finalize,), task, None, None, arm
+
+
+def arm(finalizer: Any, task: tuple[Any, ...]) -> None:
+    target, function, arguments, keywords = task
+    weakref.finalize.__init__(finalizer, target, function, *arguments, **keywords)
 
 
 def disarmed(make: Callable[..., object], arguments: tuple[Any, ...]) -> object:

@@ -70,6 +70,8 @@ class Pickler(cloudpickle.Pickler):
     refer: Callable[[object], Any]
     #: How to send a definition of the notebook's, if the receiver has a `__main__` to put it in.
     define: Callable[[Any, Pickler], Any] | None = None
+    #: If the value moves to the receiver, what the sender must then do to give it up.
+    after_move: list[Callable[[], object]] | None = None
     # `_adapters.protocols.Pickler` describes these four.
     keep_devices = False
     snapshot: Snapshot | None = None
@@ -150,9 +152,11 @@ class Pickler(cloudpickle.Pickler):
             return exceptions.reduce(obj)
         adapter = _adapters.for_type(cls)
         reduced = NotImplemented if adapter is None else adapter.reduce(obj, self)
-        if reduced is NotImplemented and self.define is not None and hasattr(cls, "__del__"):
-            return finalisers.reduce_disarmed(obj)
-        return reduced
+        if reduced is not NotImplemented or self.snapshot is not None:
+            return reduced
+        if self.after_move is not None:
+            return finalisers.reduce_moved(obj, self.after_move)
+        return finalisers.reduce_disarmed(obj) if hasattr(cls, "__del__") else NotImplemented
 
 
 def pack_plain(value: object) -> bytes | None:

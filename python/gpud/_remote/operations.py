@@ -68,7 +68,17 @@ class Operations:
     def run(self, function: Callable[..., object], args: Arguments, kwargs: Keywords) -> Payload:
         # Held until the worker ends: its finalisers may remove what the caller needs to load it.
         self.objects.hold([result := self._call(function, args, kwargs)])
-        return self._pickle(result, "result").parts.pack()
+
+        def make_pickler() -> Pickler:
+            pickler = self._pickler()
+            pickler.after_move = []
+            return pickler
+
+        pickler = self._pickle(result, "result", make_pickler)
+        payload = pickler.parts.pack()
+        for give_up in pickler.after_move or ():
+            give_up()
+        return payload
 
     def apply(self, key: int, function: Any, args: Arguments, kwargs: Keywords) -> Payload:
         return self._export(self._call(function, (self.objects.get(key), *args), kwargs))

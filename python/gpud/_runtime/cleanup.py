@@ -13,6 +13,7 @@ import stat
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from multiprocessing import util
@@ -32,14 +33,14 @@ _modules_at_start = 0
 _hooks: list[Hook] = []
 #: Those that the user's modules have registered as they were imported, each with its module.
 _import_hooks: list[tuple[str, Hook]] = []
-_when_saved: Callable[[bool], None] | None = None
+_when_saved: Callable[[int], None] | None = None
 _register, _unregister = atexit.register, atexit.unregister
 #: What to do at the end of every call, as at the end of a cell.
 after_call: list[Callable[[], None]] = []
 
 
-def install(when_saved: Callable[[bool], None]) -> None:
-    """`when_saved` is told whether a snapshot must come back for a normal end."""
+def install(when_saved: Callable[[int], None]) -> None:
+    """`when_saved` is told for which ends a snapshot must come back: bit 0 normal, 1 replaced."""
     global _modules_at_start, _when_saved
     _modules_at_start, _when_saved = len(sys.modules), when_saved
     # Python does not say which hooks it has, so note them as they come.
@@ -98,8 +99,10 @@ def adopt_exit_hooks(saved: Iterable[tuple[str | None, Hook]]) -> None:
 
 def instances(is_wanted: Callable[[type], bool]) -> list[Any]:
     """This worker's objects of some classes, without those that came from its fork server."""
+    # Oldest first, which is the order in which Python finalises a cycle.
+    young, middle, objects = map(gc.get_objects, range(3))
+    objects += middle + young
     # By class first, since `isinstance` would ask each of many objects for its `__class__`.
-    objects = gc.get_objects()
     # By id, since a metaclass can make a class unhashable.
     kinds = dict(zip(map(id, map(type, objects)), map(type, objects), strict=True))
     wanted = {key for key, kind in kinds.items() if is_wanted(kind)}
@@ -116,7 +119,8 @@ def new_modules() -> list[ModuleType]:
 def note_saved(saved: Iterable[Any]) -> None:
     """Takes the objects of a snapshot, which leaves out those that imports have made."""
     if _when_saved is not None:
-        _when_saved(bool(_hooks or _import_hooks) or _has_finalisers(saved))
+        has_any = bool(_hooks or _import_hooks) or _has_finalisers(saved)
+        _when_saved(has_any | bool(archives()) << 1)
 
 
 def _has_finalisers(saved: Iterable[Any]) -> bool:
@@ -156,12 +160,37 @@ def open_files() -> list[Any]:
     return outer_first([each for each in instances(_is_file_class) if _is_writable(each)])
 
 
+def archives() -> list[Any]:
+    """Libraries' objects that hold a file open for writing, and complete it when they are freed."""
+
+    def holds_a_file(obj: Any) -> bool:
+        parts = list(getattr(obj, "__dict__", {}).values())
+        return any(_is_file_class(type(each)) and _is_writable(each) for each in parts)
+
+    found = instances(lambda kind: has_del(kind) and not finalisers.is_users(kind))
+    return [each for each in found if not gc.is_finalized(each) and holds_a_file(each)]
+
+
+def held_by_threads() -> set[int]:
+    """The ids of what other threads' frames hold. Python never frees those at its exit."""
+    frames, variables = sys._current_frames(), []
+    del frames[threading.get_ident()]
+    for top in frames.values():
+        variables += [list(frame.f_locals.values()) for frame, _ in traceback.walk_stack(top)]
+    return set(map(id, held_by(variables)))
+
+
 def outer_first(objects: list[Any]) -> list[Any]:
-    """Puts each object before those that it holds, however indirectly. Repeats are dropped."""
+    """Puts each object before those that it holds, and in a cycle the first one first."""
     wanted = set(map(id, objects))
+    return [each for each in reversed(held_by(objects)) if id(each) in wanted]
+
+
+def held_by(objects: list[Any]) -> list[Any]:
+    """These objects and what they hold, however indirectly. Each comes after its parts."""
     seen: set[int] = set()
     inner_first: list[Any] = []
-    path: list[tuple[Any, Iterator[Any]]] = [(None, reversed(objects))]
+    path: list[tuple[Any, Iterator[Any]]] = [(None, iter(objects))]
     while path:
         for part in path[-1][1]:
             # Through code, everything would hold everything.
@@ -170,9 +199,8 @@ def outer_first(objects: list[Any]) -> list[Any]:
                 path.append((part, iter(gc.get_referents(part))))
                 break
         else:
-            if id(done := path.pop()[0]) in wanted:
-                inner_first.append(done)
-    return inner_first[::-1]
+            inner_first.append(path.pop()[0])
+    return inner_first[:-1]
 
 
 def _is_file_class(kind: type) -> bool:

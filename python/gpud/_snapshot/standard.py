@@ -202,7 +202,9 @@ def _new_walk(mapping: Any, size: int, kind: str, start: Any, done: int) -> Any:
     return walk
 
 
-_WALKS: list[tuple[str, Any]] = list(itertools.product(("keys", "values", "items"), (iter, reversed)))
+_WALKS: list[tuple[str, Any]] = list(
+    itertools.product(("keys", "values", "items"), (iter, reversed))
+)
 
 
 def _read_only(mapping: Any) -> Any:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from gpud._pickling import finalisers
 from gpud._snapshot import anatomy, instances
 from gpud._snapshot.graph import Way
 from gpud._snapshot.instances import Optional
@@ -56,8 +57,7 @@ def _finalizer(finalizer: Any) -> Way:
 
 def _arm(finalizer: Any, task: Any, at_exit: bool) -> None:
     if task is not None:
-        target, function, arguments, keywords = task
-        _finalize.__init__(finalizer, target, function, *arguments, **keywords)
+        finalisers.arm(finalizer, task)
         finalizer.atexit = at_exit
 
 

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import gc
+import io
 import os
 import stat
 import subprocess
@@ -35,7 +36,7 @@ _STAYING = (types.ModuleType, type, types.FunctionType, str, bytes, int, float, 
 def finish(release: Callable[[], None], is_dropped: bool) -> None:
     """`release` lets go of the learner's objects. If `is_dropped`, the client has done so."""
     steps: list[Callable[[], object]] = [
-        _wait_for_threads,
+        join_threads,
         atexit._run_exitfuncs,
         lambda: _run_finalisers(release),
         _wait_for_subprocesses,
@@ -48,12 +49,29 @@ def finish(release: Callable[[], None], is_dropped: bool) -> None:
 
 
 def give_way() -> None:
-    """Ends a replaced learner. Its hooks and finalisers could undo what the new one has set up."""
-    steps: list[Callable[[], object]] = [_wait_for_subprocesses, streams.settle]
-    if any(cleanup.unfinished_work()):
-        children = functools.partial(cleanup.wait_for_work, lambda: None)
-        steps[:0] = [_wait_for_threads, children, cleanup.flush_files]
-    _take(steps)
+    """Ends a learner that leaves a namesake, whose work its hooks and finalisers could undo."""
+    children = functools.partial(cleanup.wait_for_work, lambda: None)
+    files = cleanup.flush_files, _complete_files
+    _take([join_threads, children, *files, _wait_for_subprocesses, streams.settle])
+
+
+def _complete_files() -> None:
+    """Closes files and archives, apart from those that the namesake has written to."""
+    files = cleanup.open_files()
+    taken = {id(each) for each in files if _has_another_writer(each)}
+
+    def is_own(obj: Any) -> bool:
+        return taken.isdisjoint(map(id, cleanup.held_by([obj])))
+
+    libraries = [each for each in files if not finalisers.is_users(type(each))]
+    _close(list(filter(is_own, libraries)), list(filter(is_own, cleanup.archives())))
+
+
+def _has_another_writer(file: Any) -> bool:
+    if not isinstance(file, io.FileIO):
+        return False
+    facts = os.fstat(file.fileno())
+    return stat.S_ISREG(facts.st_mode) and facts.st_size != file.tell()
 
 
 def _take(steps: list[Callable[[], object]]) -> None:
@@ -88,7 +106,7 @@ def _tell_of(work: str) -> None:
     _say(f"waiting for {work} before the learner ends; Ctrl-C or `gpud destroy` cuts that short")
 
 
-def _wait_for_threads() -> None:
+def join_threads(learner: object = None) -> None:
     if any(cleanup.unfinished_work()):
         # The wait may be cut short.
         cleanup.flush_files()
@@ -104,7 +122,7 @@ def _run_finalisers(release: Callable[[], None]) -> None:
     files = cleanup.open_files()
     release()
     # The rest of the user's run while their globals are all there. Each runs only once.
-    list(map(finalisers.run, cleanup.outer_first(cleanup.instances(finalisers.is_users))))
+    list(map(finalisers.run, cleanup.outer_first(_unused(finalisers.is_users))))
     # A library's object, such as an archive or a database, completes its file when it is freed.
     for namespace in [origins.main(), *filter(origins.is_users, map(vars, cleanup.new_modules()))]:
         for name in reversed(list(namespace)):
@@ -112,8 +130,15 @@ def _run_finalisers(release: Callable[[], None]) -> None:
                 namespace.pop(name, None)
     gc.collect()
     # Some are out of that reach, as in a class's attribute.
-    _close(files, cleanup.instances(cleanup.has_del))
+    _close(files, _unused(cleanup.has_del))
     libc.fflush(None)
+
+
+def _unused(is_wanted: Callable[[type], bool]) -> list[Any]:
+    """Leaves out what a daemon thread is using, whose `__del__` may wait for that thread."""
+    found = cleanup.instances(is_wanted)
+    used = cleanup.held_by_threads() if found else set()
+    return [each for each in found if id(each) not in used]
 
 
 def _close(files: list[Any], others: list[Any]) -> None:

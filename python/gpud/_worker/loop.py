@@ -36,8 +36,8 @@ from gpud._worker import cap, finishing
 #: Bytes of the activity page, which the daemon shares: what the worker is doing, whether the daemon
 #: has made a park final, and whether torch's allocator is capped.
 _DOING, _COMMITTED, _CAPPED = 0, 1, 2
-#: Set for a parking, if a normal end should bring the learner back to run its finalisers.
-_HAS_FINALISERS = 7
+#: Set for a parking. Its bits say whether the learner has finalisers, and some that complete files.
+_FINALISERS = 7
 #: The page's second eight bytes hold the time when the last call ended.
 _LAST_CALL = 1
 _IDLE, _CALLING, _PARKING, _FINISHING = 0, 1, 2, 3
@@ -64,7 +64,7 @@ class Worker:
         self._poll = select.poll()
         self._interrupts = Interrupts()
         pools.install()
-        cleanup.install(when_saved=lambda has: self._activity.__setitem__(_HAS_FINALISERS, has))
+        cleanup.install(when_saved=lambda bits: self._activity.__setitem__(_FINALISERS, bits))
         cap.install(when_capped=lambda: self._activity.__setitem__(_CAPPED, 1))
 
     def serve(self) -> None:
@@ -167,7 +167,7 @@ class Worker:
 
         job.report({})
         self._activity[_DOING] = _FINISHING
-        if job.request.get("is_replaced"):
+        if job.request.get("gives_way"):
             finishing.give_way()
         else:
             for fd in list(self._clients):

@@ -1,9 +1,11 @@
 """A normal end runs the finalisers that plain Python would, in its order, also after a parking."""
 
+import gc
 import logging.handlers
 import os
 import shelve
 import tempfile
+import threading
 import wave
 import weakref
 import zipfile
@@ -11,8 +13,8 @@ from pathlib import Path
 
 import gpud
 import pytest
-from support import script
-from workloads import Box
+from support import PATIENCE, script, start_script
+from workloads import Box, sleep_for_ever
 
 
 @pytest.fixture(autouse=True)
@@ -165,3 +167,60 @@ def test_an_object_is_finalised_before_what_it_holds_wherever_it_is():
     script(source)
     with zipfile.ZipFile("archive") as archive:
         assert (Path("metrics").read_text(), archive.read("part")) == ("loss", b"done")
+
+
+WORKSPACE = """
+import os, tempfile
+class Workspace:
+    def __init__(self):
+        open("file", "w").close()
+    def __del__(self, remove=os.remove):
+        remove("file")
+"""
+COPIES = {
+    "shared": "own = Workspace(); gpud.isolated(id)(gpud.share(own))",
+    "fetched": "own = gpud.learner(Workspace); gpud.fetch(own)",
+    "held by its class": "Workspace.own = own = Workspace(); gpud.isolated(id)(own)",
+    "returned": "own = gpud.isolated(lambda: Workspace())()",
+    "returned folder": "own = gpud.isolated(lambda: [tempfile.TemporaryDirectory(dir='.')])()",
+}
+
+
+@pytest.mark.parametrize("copy", COPIES)
+def test_an_object_and_its_copy_are_finalised_once_and_no_sooner(copy):
+    client = start_script(f"{WORKSPACE}\n{COPIES[copy]}\nprint(len(os.listdir()))")
+    assert client.communicate(timeout=PATIENCE) == ("1\n", "")
+    assert os.listdir() == []
+
+
+def test_what_a_daemon_thread_is_using_is_not_finalised():
+    class Prefetcher:
+        def __init__(self):
+            self.thread = threading.Thread(target=self.fill, daemon=True)
+            self.thread.start()
+
+        def fill(self):
+            sleep_for_ever()
+
+        def __del__(self):
+            self.thread.join()
+
+    assert gpud.isolated(lambda: Prefetcher().thread.is_alive())()
+
+
+def test_in_a_cycle_the_older_object_is_finalised_first():
+    class Part:
+        def __init__(self, name, owner=None):
+            self.name, self.owner = name, owner
+
+        def add(self, name):
+            gc.collect()
+            self.part = Part(name, self)
+
+        def __del__(self):
+            with open("order", "a") as file:
+                print(self.name, file=file)
+
+    with gpud.learner(Part, "trainer") as learn:
+        learn.add("logger")
+    assert Path("order").read_text().split() == ["trainer", "logger"]

@@ -129,6 +129,24 @@ def test_a_dropped_learners_finaliser_may_stop_its_thread(watch):
     events.learner("ended", id=gpud.info(gpud.learner(Trainer)).id)
 
 
+def test_a_dropped_learner_can_still_call_back():
+    heard = []
+    gpud.learner(lambda tell: [atexit.register(tell, "bye")], gpud.ref(heard.append))
+    eventually(lambda: heard == ["bye"])
+
+
+def test_a_learners_threads_finish_before_the_clients_exit_hooks():
+    client = start_script("""
+        import atexit, pathlib, threading
+        def save():
+            threading.main_thread().join()
+            pathlib.Path("checkpoint").write_text("saved")
+        learn = gpud.learner(lambda: [threading.Thread(target=save).start()])
+        atexit.register(lambda: print(pathlib.Path("checkpoint").read_text()))
+    """)
+    assert client.communicate(timeout=PATIENCE) == ("saved\n", "")
+
+
 def test_a_receipt_counts_what_finalisers_freed():
     with gpud.learner(lambda: Box(weights=b"x" * (100 * MIB))) as learn:
         pass

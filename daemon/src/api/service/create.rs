@@ -195,13 +195,15 @@ impl Service {
         }
     }
 
-    /// Returns the ids of the replaced learners that are still finishing.
+    /// Returns the ids of the replaced learners that are still finishing, or could not finish.
     pub(super) async fn confirm(&self, id: String) -> Result<Vec<String>, Fault> {
         let mut finishing = Vec::new();
         for old in self.supervisor.ask(move |supervisor| supervisor.confirm(&id)).await? {
             let _ = tokio::time::timeout(REPLACED_WAIT, super::ended(old.clone())).await;
             let old = old.borrow();
-            finishing.extend(old.finishing.as_ref().map(|_| old.id.clone()));
+            if old.finishing.is_some() || old.end.iter().any(|end| end.unfinished.is_some()) {
+                finishing.push(old.id.clone());
+            }
         }
         self.supervisor.until_recorded(|_| {}).await.map(|()| finishing)
     }

@@ -36,8 +36,9 @@ fn the_name_passes_only_when_the_new_learner_is_confirmed() {
     park_old(&mut world);
     world.apply(started("new"));
     assert_eq!(world.get("net").id, "old");
-    world.apply(Event::Confirm("new".into()));
-    assert_eq!(world.get("old").end.map(|end| end.cause()), Some(Cause::Replaced));
+    let effects = world.apply(Event::Confirm("new".into()));
+    let [Effect::Finish(id, end)] = &effects[..] else { panic!("{effects:?}") };
+    assert_eq!((id.as_str(), end.cause()), ("old", Cause::Replaced));
     assert_eq!(world.get("net").id, "new");
 }
 
