@@ -15,6 +15,7 @@ import dataclasses
 import decimal
 import enum
 import functools
+import importlib.util
 import io
 import itertools
 import locale
@@ -29,6 +30,7 @@ import random
 import re
 import signal
 import socket
+import sqlite3
 import sys
 import tempfile
 import threading
@@ -574,7 +576,13 @@ def settings_of_the_standard_library(folder):
     socket.setdefaulttimeout(600)
     os.environ["TZ"] = "XYZ-3"
     time.tzset()
+    sys.set_int_max_str_digits(9000)
+    tempfile.tempdir = str(folder)
+    sqlite3.register_adapter(Thing, lambda thing: thing.name)
     return lambda: (
+        sys.get_int_max_str_digits(),
+        tempfile.gettempdir() == str(folder),
+        sqlite3.adapt(Thing(name="adapted")),
         decimal.Decimal(1) / 3,
         context is decimal.getcontext(),
         next(csv.reader(["a|b"], "piped")),
@@ -582,3 +590,43 @@ def settings_of_the_standard_library(folder):
         socket.getdefaulttimeout(),
         time.localtime(0).tm_hour,
     )
+
+
+@kind
+def a_finder_of_modules(folder):
+    class Finder:
+        asked = 0
+
+        def find_spec(self, name, path, target=None):
+            self.asked += name == "no_such_module"
+
+    sys.meta_path.append(finder := Finder())
+    return lambda: (importlib.util.find_spec("no_such_module"), finder.asked)
+
+
+@kind
+def an_exception_that_disowned_a_socket(folder):
+    try:
+        try:
+            raise OSError(socket.socket(socket.AF_UNIX))
+        except OSError:
+            raise ValueError("own") from None
+    except ValueError as error:
+        kept = error
+    return lambda: traceback.format_exception(kept)[-1]
+
+
+@kind
+def a_set_with_nans(folder):
+    members = {*range(0, 400, 7), *(float("nan") for _ in range(5))}
+    order = repr(members)
+    return lambda: repr(members) == order
+
+
+@kind
+def a_table_with_nullable_columns(folder):
+    import pandas
+
+    table = pandas.DataFrame({"a": [1, None], "b": [2, 3], "c": [4, 5]}, dtype="Int64")
+    kept = table.drop(columns="c")
+    return lambda: kept.sum().tolist()

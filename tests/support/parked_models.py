@@ -198,6 +198,10 @@ class Flagged:
         self.of_shared, self.shared = shared.numpy()[1:], shared
         self.model = nn.Linear(1, 1).share_memory()
         torch._dynamo.config.suppress_errors = True
+        torch._dynamo.register_backend(lambda graph, inputs: graph.forward, name="own")
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        torch.backends.mkldnn.enabled = False
         torch.set_flush_denormal(True)
         torch.set_default_device("meta")
 
@@ -211,8 +215,37 @@ class Flagged:
             (self.conjugate.item(), self.negative.item(), self.inferred.is_inference()),
             (self.shared.tolist(), self.shared.is_shared(), self.model.weight.is_shared()),
             (torch.ones(1).device.type, (torch.tensor(1e-30, device="cpu") * 1e-10).item()),
-            torch._dynamo.config.suppress_errors,
+            (torch._dynamo.config.suppress_errors, "own" in torch._dynamo.list_backends()),
+            torch.backends.cuda.flash_sdp_enabled(),
+            torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
+            torch.backends.mkldnn.enabled,
         )
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(2, 3), nn.Linear(3, 1)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[0])
+
+
+class Scripted:
+    """A script module whose LSTM computes with a list of its weights."""
+
+    def __init__(self):
+        self.model = torch.jit.script(Recurrent())
+        self.head, self.model.losses = self.model.head, []
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+
+    def step(self):
+        self.optimizer.zero_grad()
+        loss = (self.model(torch.ones(4, 1, 2)) - 1).square().mean()
+        loss.backward()
+        self.optimizer.step()
+        self.model.losses.append(loss.item())
+        return self.model.losses[:], self.head is self.model.head
 
 
 def places_of(learner, *tensors):

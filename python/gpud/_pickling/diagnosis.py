@@ -77,6 +77,8 @@ def members(path: str, value: Any) -> Iterator[tuple[str, object]]:
         yield from ((f"{path}[{key!r}]", each) for key, each in value.items())
     elif isinstance(value, list | tuple | set | frozenset):
         yield from ((f"{path}[{index}]", each) for index, each in enumerate(value))
+    elif isinstance(value, BaseException):
+        yield from ((f"{path}.{n}", getattr(value, n)) for n in ("__cause__", "__context__"))
     if hasattr(type(value), "_gpud_reduce_"):
         return
     attributes = dict(getattr(value, "__dict__", {}))

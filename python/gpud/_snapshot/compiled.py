@@ -14,6 +14,7 @@ HOME = "torch._dynamo.eval_frame"
 #: The globals that it adds to a module whose code it compiles. It expects those names to be free.
 ADDED = re.compile(r"__(builtins_dict|compiled_fn|resume_at|import_|_unnamed_scope)|.*_\d+_c\d+$")
 _CONFIGS = ("torch._dynamo.config", "torch._inductor.config")
+_REGISTRY = "torch._dynamo.backends.registry"
 
 
 def read_settings() -> list[tuple[str, str, Any]]:
@@ -30,6 +31,20 @@ def read_settings() -> list[tuple[str, str, Any]]:
 def apply_settings(saved: list[tuple[str, str, Any]]) -> None:
     for name, key, value in saved:
         setattr(importlib.import_module(name), key, value)
+
+
+def read_backends() -> dict[str, Any]:
+    """Those that torch has not registered itself."""
+    known = getattr(sys.modules.get(_REGISTRY), "_COMPILER_FNS", {})
+    homes = {name: str(getattr(f, "func", f).__module__) for name, f in known.items()}
+    return {name: known[name] for name, home in homes.items() if not home.startswith("torch.")}
+
+
+def add_backends(saved: dict[str, Any]) -> None:
+    for name, backend in saved.items():
+        registry = importlib.import_module(_REGISTRY)
+        registry._BACKENDS.setdefault(name, None)
+        registry._COMPILER_FNS[name] = backend
 
 
 def of_function(function: Any) -> Way:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +10,9 @@ from gpud import _adapters
 from gpud._snapshot import anatomy, outline
 from gpud._snapshot.graph import Step
 
-#: The number of a step, the label of its object, and a token for each of its parts or None.
-Expected = list[tuple[int, Any, list[Any] | None]]
+#: The number of a step, the label of its object, a token for each of its parts or None, and the
+#: size of its `__dict__`.
+Expected = list[tuple[int, Any, list[Any] | None, int]]
 
 _LONGEST_TEXT = 200
 
@@ -27,33 +29,33 @@ def expect(steps: list[Step]) -> Expected:
         obj, way = node.obj, node.way
         assert way is not None
         if way.is_exact:
-            parts = _parts(obj)
+            parts = _parts(obj, size := len(_dictionary(obj)))
             tokens = [numbers[id(p)] if id(p) in numbers else _plain(p) for p in parts]
-            found.append((numbers[id(obj)], _label(obj), tokens))
+            found.append((numbers[id(obj)], _label(obj), tokens, size))
             for part in parts:
                 is_container = type(part) in anatomy.CONTAINERS and id(part) in nodes
                 if is_container and id(part) not in seen:
                     seen.add(id(part))
                     pending.append(nodes[id(part)])
         elif way.keeps_class or _adapters.summary(obj, is_exact=False) is not None:
-            found.append((numbers[id(obj)], _label(obj), None))
+            found.append((numbers[id(obj)], _label(obj), None, 0))
     return found
 
 
 def differences(expected: Expected, objects: list[Any]) -> Iterator[tuple[int, str]]:
     """The number of each step whose object differs, and how."""
-    for number, label, tokens in expected:
+    for number, label, tokens, size in expected:
         obj = objects[number]
         if (now := _label(obj)) != label:
             yield number, f"it comes back as {now}, and not as {label}"
-        elif tokens is not None and not _has_parts(obj, tokens, objects):
+        elif tokens is not None and not _has_parts(obj, _parts(obj, size), tokens, objects):
             yield number, "it comes back with other contents"
 
 
-def _has_parts(obj: Any, tokens: list[Any], objects: list[Any]) -> bool:
+def _has_parts(obj: Any, parts: list[Any], tokens: list[Any], objects: list[Any]) -> bool:
     known = {id(objects[token]) for token in tokens if type(token) is int}
     wanted = [id(objects[token]) if type(token) is int else token for token in tokens]
-    found = [id(each) if id(each) in known else _plain(each) for each in _parts(obj)]
+    found = [id(each) if id(each) in known else _plain(each) for each in parts]
     if issubclass(type(obj), set | frozenset):
         return len(found) == len(wanted) and set(found) == set(wanted)
     return found == wanted
@@ -65,8 +67,14 @@ def _label(obj: Any) -> str:
     return "gpud" if name.startswith("gpud.") else f"{name}{summary or ''}"
 
 
-def _parts(obj: Any) -> list[Any]:
-    own = anatomy.attributes(obj)
+def _dictionary(obj: Any) -> Any:
+    own = anatomy.dictionary(obj)
+    return () if own is None else dict.items(own)
+
+
+def _parts(obj: Any, size: int) -> list[Any]:
+    """Later attributes are left out. They are caches, filled when an owner that loaded used it."""
+    own = dict(itertools.islice(_dictionary(obj), size)) | anatomy.slots(obj)
     return [*anatomy.members(obj), *own, *own.values()]
 
 

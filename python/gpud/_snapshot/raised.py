@@ -9,6 +9,7 @@ from typing import Any
 
 from gpud._pickling import exceptions
 from gpud._snapshot.graph import Way
+from gpud._snapshot.instances import Optional
 
 #: Setting a cause also sets the last of these, so their order matters.
 _LINKS = ("__traceback__", "__cause__", "__context__", "__suppress_context__")
@@ -16,13 +17,17 @@ _LINKS = ("__traceback__", "__cause__", "__context__", "__suppress_context__")
 
 def with_links(way: Way, error: BaseException) -> Way:
     links = {name: vars(BaseException)[name].__get__(error) for name in _LINKS}
+    if links["__suppress_context__"] and links["__context__"] is not links["__cause__"]:
+        # `raise ... from None` has disowned it, so it must not stop a parking.
+        links["__context__"] = Optional(links["__context__"])
     return way._replace(fill=(_link, way.fill, *links.values()))
 
 
 def _link(error: BaseException, fill: tuple[Any, ...] | None, *links: Any) -> None:
     if fill is not None:
         fill[0](error, *fill[1:])
-    exceptions.fill(error, dict(zip(_LINKS, links, strict=True)))
+    kept = (next(iter(each), None) if type(each) is tuple else each for each in links)
+    exceptions.fill(error, dict(zip(_LINKS, kept, strict=True)))
 
 
 def of_traceback(first: types.TracebackType) -> Way:

@@ -7,10 +7,14 @@ way to choose it, so this reads the table and writes it again. The trial does so
 from __future__ import annotations
 
 import array
+import collections
 import ctypes
 import functools
+import math
 import zlib
 from typing import Any
+
+from gpud._snapshot import anatomy
 
 _WORD = ctypes.sizeof(ctypes.c_ssize_t)
 #: A table this small lies inside the set.
@@ -34,9 +38,20 @@ def _fields(obj: Any) -> Any:
 
 def _slots(obj: Any) -> list[tuple[int, int]]:
     """The address and the hash in each slot."""
-    fields = _fields(obj)
-    words = array.array("l", ctypes.string_at(fields.table, (fields.mask + 1) * 2 * _WORD))
+    words = array.array("l", _table(obj))
     return list(zip(words[::2], words[1::2], strict=True))
+
+
+def _table(obj: Any) -> bytes:
+    fields = _fields(obj)
+    return ctypes.string_at(fields.table, (fields.mask + 1) * 2 * _WORD)
+
+
+def _loads_alike(obj: Any) -> bool:
+    """Whether adding its members in order, as loading does, builds the same table."""
+    if type(obj) is not set or _fields(obj).finger or not {int, str}.issuperset(map(type, obj)):
+        return False
+    return _table(obj) == _table(set(iter(obj)))
 
 
 @functools.cache
@@ -54,7 +69,7 @@ def _removed() -> int | None:
 
 def layout(obj: Any) -> tuple[bytes, bytes, int] | None:
     """Which slots are in use, the members' hashes in order, and where `pop` goes on."""
-    if _removed() is None or _fields(obj).fill < 2:
+    if _removed() is None or _fields(obj).fill < 2 or _loads_alike(obj):
         return None
     slots = _slots(obj)
     marks = bytes(_EMPTY if not key else _REMOVED if code == -1 else _USED for key, code in slots)
@@ -68,8 +83,16 @@ def arrange(obj: Any, packed: bytes, packed_codes: bytes, finger: int) -> None:
     if (removed := _removed()) is None:
         return
     found = [(code, key) for key, code in _slots(obj) if key and code != -1]
-    if sorted(code for code, _ in found) != sorted(codes):
-        return
+    if (now := collections.Counter(code for code, _ in found)) != collections.Counter(codes):
+        # A NaN's hash is its address. It equals nothing, so it can do with its old one.
+        nans = {
+            id(each) for each in anatomy.members(obj) if type(each) is float and math.isnan(each)
+        }
+        now -= collections.Counter(code for code, key in found if key in nans)
+        spare = list((collections.Counter(codes) - now).elements())
+        if len(spare) != len(nans):
+            return
+        found = [(spare.pop() if key in nans else code, key) for code, key in found]
     # Members with one hash share a path through the table, so any of them may take any such slot.
     keys: dict[int, list[int]] = {}
     for code, key in reversed(found):

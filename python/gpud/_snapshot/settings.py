@@ -1,4 +1,4 @@
-"""Saves the standard library's settings that native code holds, where no module shows them."""
+"""Saves the standard library's settings. Its modules' other state describes the interpreter."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from gpud._system import origins
 
 
 def _csv(csv: Any) -> Any:
@@ -30,6 +32,27 @@ def _set_zone(time: Any, names: tuple[str, str]) -> None:
         time.tzset()
 
 
+def _sys(sys: Any) -> Any:
+    homes = [getattr(sys.modules.get(type(f).__module__), "__dict__", {}) for f in sys.meta_path]
+    pairs = zip(enumerate(sys.meta_path), homes, strict=True)
+    finders = [each for each, home in pairs if origins.is_users(home) or home is origins.main()]
+    return sys.get_int_max_str_digits(), finders
+
+
+def _set_sys(sys: Any, saved: Any) -> None:
+    sys.set_int_max_str_digits(saved[0])
+    for at, finder in saved[1]:
+        # An import may have added it again.
+        if type(finder) not in map(type, sys.meta_path):
+            sys.meta_path.insert(at, finder)
+
+
+def _set_sqlite(sqlite: Any, saved: Any) -> None:
+    for (cls, _), adapt in saved[0].items():
+        sqlite.register_adapter(cls, adapt)
+    sqlite.converters.update(saved[1])
+
+
 #: By module: a function that reads its settings, and one that applies them.
 _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
     "csv": (_csv, _set_csv),
@@ -40,6 +63,9 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] 
         lambda m, saved: m.set_start_method(saved, force=True),
     ),
     "socket": (lambda m: m.getdefaulttimeout(), lambda m, saved: m.setdefaulttimeout(saved)),
+    "sqlite3": (lambda m: (dict(m.adapters), dict(m.converters)), _set_sqlite),
+    "sys": (_sys, _set_sys),
+    "tempfile": (lambda m: m.tempdir, lambda m, saved: setattr(m, "tempdir", saved)),
     "time": (lambda m: m.tzname, _set_zone),
 }
 

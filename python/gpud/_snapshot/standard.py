@@ -17,13 +17,14 @@ import struct
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from gpud._snapshot import anatomy, caches, concurrency, instances, raised, settings, weak
 from gpud._snapshot.graph import Way
 from gpud._system import memory
 
 _UNSET = object()
+_OF_TYPE_VARIABLES = ("bound", "covariant", "contravariant")
 
 
 def way(obj: Any) -> Way | None:
@@ -47,6 +48,13 @@ def standard_stream(obj: object) -> str | None:
     """The name in `sys` of the worker's own stream, if this is one."""
     names = ("__stdin__", "__stdout__", "__stderr__")
     return next((name for name in names if getattr(sys, name) is obj), None)
+
+
+def type_variable(variable: Any) -> Way:
+    """Its own pickling looks it up in its module, which may need it in order to load."""
+    options = {name: getattr(variable, f"__{name}__") for name in _OF_TYPE_VARIABLES}
+    arguments = variable.__name__, *variable.__constraints__
+    return Way((_call, (TypeVar, arguments, options)), (setattr, "__module__", variable.__module__))
 
 
 def _match(match: Any) -> Way:

@@ -13,7 +13,7 @@ import torch
 
 from gpud._adapters.torch import mixing, tensors
 from gpud._adapters.torch.settings import state_bytes, state_tensor
-from gpud._snapshot import compiled, placement, scripts, storages, streams
+from gpud._snapshot import compiled, kernels, placement, scripts, storages, streams
 from gpud._system import grant
 
 if TYPE_CHECKING:
@@ -44,7 +44,8 @@ def reduce(obj: Any, ways: Ways) -> Any:
     if issubclass(cls, _torch._ops.OpOverload | _torch._ops.OpOverloadPacket):
         return operator.attrgetter(str(obj)), (torch.ops,)
     if issubclass(cls, _torch.jit.RecursiveScriptModule):
-        return scripts.reduce(obj)
+        ways.script_owners = ways.script_owners or scripts.owners()
+        return scripts.reduce(obj, ways.script_owners)
     if issubclass(cls, torch.utils.data.Dataset | torch.utils.data.Sampler):
         _keep_on_host(obj, ways)
     if issubclass(cls, torch.optim.Optimizer):
@@ -131,6 +132,8 @@ def read_state(saved: Iterable[Any]) -> dict[str, Any]:
         "current": cuda.current_device() if has_cuda else 0,
         "recurrent": [each for each in saved if issubclass(type(each), torch.nn.RNNBase)],
         "mixes": mixing.is_on,
+        "kernels": kernels.read(),
+        "backends": compiled.read_backends(),
         "compiler": compiled.read_settings(),
         "stream": cuda.current_stream() if has_cuda and _is_on_a_side_stream() else None,
     }
@@ -149,6 +152,8 @@ def adopt_state(state: dict[str, Any]) -> None:
     for home, name, value in state.get("hooks", ()):
         setattr(sys.modules[home], name, value)
     compiled.apply_settings(state.get("compiler", []))
+    compiled.add_backends(state.get("backends", {}))
+    kernels.apply(state.get("kernels", {}))
     # After a move to a GPU, cuDNN wants a layer's weights in one block, as `.cuda()` leaves them.
     for layer in state.get("recurrent", ()):
         layer.flatten_parameters()

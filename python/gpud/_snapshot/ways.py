@@ -19,7 +19,7 @@ import sys
 import types
 from collections.abc import Callable, Container, Iterator
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from gpud import _adapters
 from gpud._adapters import Recipe, same
@@ -83,6 +83,8 @@ class Ways:
         self.on_host: set[object] = set()
         #: The objects already searched for such storages, by id.
         self.searched: dict[int, object] = {}
+        #: See `scripts.Owners`.
+        self.script_owners: dict[int, dict[Any, str]] = {}
         #: Tensors whose autograd graphs are left behind.
         self.tensors_with_graphs: list[Any] = []
 
@@ -217,6 +219,8 @@ class Ways:
             return Way((regions.whole, (self.regions.add(same, obj, address, len(obj)),)))
         if cls is bytearray or cls is pickle.PickleBuffer:
             return Way(None)
+        if cls is TypeVar and obj.__module__ in self._missing:
+            return standard.type_variable(obj)
         if cls is mmap.mmap:
             return self._mappings.of_mmap(obj)
         if standard.is_file(obj):

@@ -67,12 +67,13 @@ def test_star_imports_come_back():
     assert out == "set() 0.5 3\n"
 
 
-def test_torchs_objects_go_on_as_they_would_have():
+@pytest.mark.parametrize("name", ["Everyday", "Scripted"])
+def test_torchs_objects_go_on_as_they_would_have(name):
     import parked_models
 
-    with gpud.learner(parked_models.Everyday, seed=0) as unbroken:
+    with gpud.learner(getattr(parked_models, name), seed=0) as unbroken:
         expected = [unbroken.step() for _ in range(6)]
-    with gpud.learner(parked_models.Everyday, seed=0) as learn:
+    with gpud.learner(getattr(parked_models, name), seed=0) as learn:
         found = [learn.step()]
         gpud.park(learn)
         found.append(learn.step())
@@ -90,7 +91,10 @@ def test_torchs_flags_and_settings_come_back():
                 (1 - (2 + count) * 1j, -2 - count, True),
                 ([0, count], True, True),
                 ("meta", 0),
-                True,
+                (True, True),
+                False,
+                False,
+                False,
             )
             gpud.park(learn)
 
@@ -105,6 +109,18 @@ def test_an_iterator_over_a_dict_that_leads_back_to_it_is_refused(no_torch):
     with pytest.raises(gpud.TransferError, match="an iterator over a dict that leads back to it"):
         gpud.park(learn)
     assert gpud.apply(learn, lambda own: next(own.table["b"])) == 1
+
+
+def test_a_refusal_names_the_cause_of_an_exception(no_torch):
+    def make():
+        import socket
+
+        error = ValueError()
+        error.__cause__ = OSError(socket.socket(socket.AF_UNIX))
+        return Box(error=error)
+
+    with pytest.raises(gpud.TransferError, match=r"learner\.error\.__cause__"):
+        gpud.park(gpud.learner(make))
 
 
 def test_random_graphs_come_back_the_same():

@@ -130,7 +130,8 @@ def park_with_results(source, folder):
 
 
 def test_the_users_module_does_not_run_again(no_torch, tmp_path):
-    assert park_with_results(TOP_LEVEL, tmp_path) == ["[0.1] ['best']"]
+    generic = "import typing\nT = typing.TypeVar('T')\nclass Batch(typing.Generic[T]): pass\n"
+    assert park_with_results(TOP_LEVEL + generic, tmp_path) == ["[0.1] ['best']"]
 
 
 def test_one_that_must_be_imported_again_removes_nothing(no_torch, tmp_path):
