@@ -14,6 +14,7 @@ use siphasher::sip::SipHasher13;
 /// The directory that holds one daemon's cgroups.
 pub struct Cgroups(pub PathBuf);
 
+/// Once it is dropped, its directory goes with its last process.
 pub struct Cgroup(pub PathBuf);
 
 impl Cgroups {
@@ -44,7 +45,6 @@ impl Cgroups {
                 .and_then(|()| fs::write(cgroup.0.join("cgroup.procs"), pid.to_string()));
             if let Err(error) = &result {
                 tracing::warn!(pid, %error, "the worker runs without a cgroup");
-                cgroup.remove();
             }
             result.ok().map(|()| cgroup)
         });
@@ -53,7 +53,7 @@ impl Cgroups {
 
     /// Removes the cgroups that are empty. The kernel refuses to remove the others.
     fn tidy(&self) {
-        subdirectories(&self.0).for_each(|path| Cgroup(path).remove());
+        subdirectories(&self.0).for_each(|path| remove(&path));
     }
 
     pub fn remove(&self) {
@@ -67,35 +67,48 @@ impl Cgroup {
         let _ = fs::write(self.0.join("cgroup.kill"), "1");
     }
 
-    pub fn is_populated(&self) -> bool {
-        self.read("cgroup.events").lines().any(|line| line == "populated 1")
-    }
-
-    pub async fn emptied(&self) {
-        let mut pause = Duration::from_millis(1);
-        while self.is_populated() {
-            tokio::time::sleep(pause).await;
-            pause = Duration::from_millis(100).min(pause * 2);
-        }
+    /// Waits until it is empty, and removes it.
+    pub async fn remove(&self) {
+        remove_when_empty(self.0.clone()).await;
     }
 
     /// How many of its processes the OOM killer has ended, if the memory controller is on.
     pub fn oom_kills(&self) -> Option<u64> {
-        self.read("memory.events")
-            .lines()
-            .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+        let events = fs::read_to_string(self.0.join("memory.events")).ok()?;
+        events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
     }
+}
 
-    /// Removes it if it is empty, with any cgroups that the worker made inside it.
-    pub fn remove(&self) {
-        if !self.is_populated() {
-            subdirectories(&self.0).for_each(|path| Self(path).remove());
-            let _ = fs::remove_dir(&self.0);
+impl Drop for Cgroup {
+    /// A start that is abandoned drops its tree, whose keeper then ends it.
+    fn drop(&mut self) {
+        if self.0.exists()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(remove_when_empty(self.0.clone()));
         }
     }
+}
 
-    fn read(&self, file: &str) -> String {
-        fs::read_to_string(self.0.join(file)).unwrap_or_default()
+fn is_populated(path: &Path) -> bool {
+    let events = fs::read_to_string(path.join("cgroup.events")).unwrap_or_default();
+    events.lines().any(|line| line == "populated 1")
+}
+
+async fn remove_when_empty(path: PathBuf) {
+    let mut pause = Duration::from_millis(1);
+    while is_populated(&path) {
+        tokio::time::sleep(pause).await;
+        pause = Duration::from_millis(100).min(pause * 2);
+    }
+    remove(&path);
+}
+
+/// Removes a cgroup if it is empty, with any that the worker made inside it.
+fn remove(path: &Path) {
+    if !is_populated(path) {
+        subdirectories(path).for_each(|inner| remove(&inner));
+        let _ = fs::remove_dir(path);
     }
 }
 
@@ -133,6 +146,27 @@ fn own_cgroup() -> Option<PathBuf> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_dropped_cgroup_goes_with_its_last_process() {
+        let Ok(root) = Cgroups::create(crate::base::new_id('t').as_ref()) else {
+            return eprintln!("skipped: this user cannot make cgroups");
+        };
+        let mut command = std::process::Command::new("cat");
+        let mut child = command.stdin(std::process::Stdio::piped()).spawn().unwrap();
+        let path = root.enclose(child.id()).await.unwrap().0.clone();
+        tokio::task::yield_now().await;
+        assert!(is_populated(&path));
+        child.wait().unwrap();
+        let gone = async {
+            while path.exists() {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        let outcome = tokio::time::timeout(Duration::from_secs(30), gone).await;
+        root.remove();
+        outcome.expect("the cgroup was left behind");
+    }
 
     #[test]
     fn directories_keep_the_names_that_the_first_release_gave_them() {

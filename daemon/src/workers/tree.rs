@@ -159,8 +159,7 @@ impl Tree {
             children.sweep_orphans().await;
         }
         if let Some(cgroup) = &self.cgroup {
-            cgroup.emptied().await;
-            cgroup.remove();
+            cgroup.remove().await;
         }
         children::reap();
         swept
