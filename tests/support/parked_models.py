@@ -121,6 +121,11 @@ def unbroken_fastai_run(_):
     return learn.model.state_dict(), [list(row) for row in learn.recorder.values]
 
 
+def script(module):
+    """The newest torch has no TorchScript compiler."""
+    return torch.jit.script(module) if hasattr(torch.jit, "script") else module
+
+
 class Everyday:
     """What a notebook has of torch and numpy besides a model."""
 
@@ -153,7 +158,7 @@ class Everyday:
             quantized.DeQuantize(),
         )
         nn.modules.module.register_module_forward_hook(self.count)
-        self.scripted, self.operator = torch.jit.script(nn.Linear(2, 1)), torch.ops.aten.neg.default
+        self.scripted, self.operator = script(nn.Linear(2, 1)), torch.ops.aten.neg.default
         self.optimizer = torch.optim.SGD(self.scripted.parameters(), 0.1)
         self.calls, self.alone = 0, np.ones(3)
 
@@ -235,7 +240,7 @@ class Scripted:
     """A script module whose LSTM computes with a list of its weights."""
 
     def __init__(self):
-        self.model = torch.jit.script(Recurrent())
+        self.model = script(Recurrent())
         self.head, self.model.losses = self.model.head, []
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
 

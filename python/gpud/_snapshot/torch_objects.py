@@ -43,7 +43,7 @@ def reduce(obj: Any, ways: Ways) -> Any:
         return _generator, (place, obj.initial_seed(), state_bytes(obj.get_state()))
     if issubclass(cls, _torch._ops.OpOverload | _torch._ops.OpOverloadPacket):
         return operator.attrgetter(str(obj)), (torch.ops,)
-    if issubclass(cls, _torch.jit.RecursiveScriptModule):
+    if issubclass(cls, getattr(torch.jit, "RecursiveScriptModule", ())):
         ways.script_owners = ways.script_owners or scripts.owners()
         return scripts.reduce(obj, ways.script_owners)
     if issubclass(cls, torch.utils.data.Dataset | torch.utils.data.Sampler):
