@@ -44,7 +44,8 @@ def reduce(obj: Any, ways: Ways) -> Any:
     if issubclass(cls, _torch._ops.OpOverload | _torch._ops.OpOverloadPacket):
         return operator.attrgetter(str(obj)), (torch.ops,)
     if issubclass(cls, getattr(torch.jit, "RecursiveScriptModule", ())):
-        ways.script_owners = ways.script_owners or scripts.owners()
+        if ways.script_owners is None:
+            ways.script_owners = scripts.owners()
         return scripts.reduce(obj, ways.script_owners)
     if issubclass(cls, torch.utils.data.Dataset | torch.utils.data.Sampler):
         _keep_on_host(obj, ways)

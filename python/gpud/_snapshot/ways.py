@@ -83,8 +83,8 @@ class Ways:
         self.on_host: set[object] = set()
         #: The objects already searched for such storages, by id.
         self.searched: dict[int, object] = {}
-        #: See `scripts.Owners`.
-        self.script_owners: dict[int, dict[Any, str]] = {}
+        #: See `scripts.Owners`. They are found at the first script module.
+        self.script_owners: dict[int, dict[Any, str]] | None = None
         #: Tensors whose autograd graphs are left behind.
         self.tensors_with_graphs: list[Any] = []
 
