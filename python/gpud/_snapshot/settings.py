@@ -36,11 +36,13 @@ def _sys(sys: Any) -> Any:
     homes = [getattr(sys.modules.get(type(f).__module__), "__dict__", {}) for f in sys.meta_path]
     pairs = zip(enumerate(sys.meta_path), homes, strict=True)
     finders = [each for each, home in pairs if origins.is_users(home) or home is origins.main()]
-    return sys.get_int_max_str_digits(), finders
+    # The limit came with Python 3.10.7.
+    return getattr(sys, "get_int_max_str_digits", lambda: None)(), finders
 
 
 def _set_sys(sys: Any, saved: Any) -> None:
-    sys.set_int_max_str_digits(saved[0])
+    if saved[0] is not None:
+        sys.set_int_max_str_digits(saved[0])
     for at, finder in saved[1]:
         # An import may have added it again.
         if type(finder) not in map(type, sys.meta_path):

@@ -52,6 +52,18 @@ def test_strings_hash_alike_in_a_worker_of_another_fork_server(serve):
     assert learn.run(hash, "word") == before
 
 
+def test_a_python_with_no_limit_on_digits_parks(no_torch):
+    def make():
+        import sys
+
+        del sys.get_int_max_str_digits, sys.set_int_max_str_digits
+        return [7]
+
+    learn = gpud.learner(make)
+    gpud.park(learn)
+    assert learn[0] == 7
+
+
 def test_star_imports_come_back():
     out = script(
         """
