@@ -18,6 +18,8 @@ from gpud._client.api import (
     learner,
     move,
     park,
+    pull,
+    push,
     ref,
     share,
     status,
@@ -36,6 +38,7 @@ from gpud._client.status import (
 )
 from gpud._remote.proxy import Proxy
 from gpud._system.errors import (
+    Conflict,
     DaemonError,
     Error,
     HandleReleased,
@@ -73,6 +76,7 @@ else:
 
 
 __all__ = [
+    "Conflict",
     "DaemonError",
     "Device",
     "DeviceReceipt",
@@ -116,6 +120,8 @@ __all__ = [
     "move",
     "park",
     "predict",
+    "pull",
+    "push",
     "ref",
     "share",
     "status",

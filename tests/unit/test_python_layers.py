@@ -16,6 +16,7 @@ LAYERS = [
     "_adapters",
     "_pickling",
     "_remote",
+    "_links",
     "_mirror",
     "_runtime",
     "_memory",

@@ -61,13 +61,9 @@ class Adapter:
         """The list inside a library's container, whose elements are each copied or proxied."""
         return None
 
-    def fingerprint(self, obj: Any, modes: bool) -> tuple[object, bool] | None:
-        """A value that changes when `obj` does, and whether it catches every change."""
-        return None
-
-    def sample(self, obj: Any) -> tuple[object, ...] | None:
-        """What a checksum reads of `obj`, if that is less than pickling it would."""
-        return None
+    def is_model(self, obj: Any) -> bool:
+        """Whether training changes it, as it does a module, a weight or an optimiser."""
+        return False
 
     def summary(self, obj: Any, is_exact: bool) -> object:
         """Describes an array alike on any device. If `is_exact`, that covers its values too."""

@@ -40,8 +40,6 @@ class Receiver(Protocol):
 
     def resolve(self, *reference: Any) -> object: ...
 
-    def note_handle(self, value: object) -> None: ...
-
 
 class _Loading(threading.local):
     receiver: Receiver | None = None

@@ -21,7 +21,7 @@ from gpud._pickling import diagnosis
 from gpud._pickling.pickling import Pickler
 from gpud._remote.protocols import is_factory, not_a_factory
 from gpud._remote.proxy import LearnerProxy, Proxy
-from gpud._system import grant, import_hooks
+from gpud._system import grant, import_hooks, origins
 from gpud._system.datagrams import Fd
 from gpud._system.errors import InvalidRequest, NoSuchLearner, TransferError
 from gpud._system.receipt import Receipt
@@ -112,6 +112,28 @@ class _Ref:
                 "a gpud.ref can only be passed to a call", "share the object itself"
             )
         return pickler.lend(self._obj)
+
+
+def push(learner: Proxy, *names: str) -> None:
+    """Gives a learner these globals as you have them, in place of what it has made of them."""
+    own, _ = target_of(learner, "push")
+    if missing := [name for name in _of_globals(names, "push") if name not in origins.main()]:
+        raise InvalidRequest(f"you have no global named {missing[0]!r}", "check its spelling")
+    own.push(list(names))
+
+
+def pull(learner: Proxy, *names: str) -> None:
+    """Makes these globals of yours as the learner has them. A model is changed in place."""
+    own, _ = target_of(learner, "pull")
+    own.pull(_of_globals(names, "pull"))
+
+
+def _of_globals(names: tuple[object, ...], function: str) -> list[str]:
+    if not names or not all(type(name) is str for name in names):
+        raise InvalidRequest(
+            f"gpud.{function} takes the names of globals", f'write gpud.{function}(learn, "model")'
+        )
+    return list(map(str, names))
 
 
 def hide_gpus() -> None:

@@ -228,7 +228,7 @@ class Connection:
                     channel.send(asker, str(error))
                 except Error as error:
                     channel.send(asker, {"failure": str(error)})
-        elif frame.kind in (frames.NOTICE, frames.CALLBACK):
+        elif frame.kind in (frames.NOTICE, frames.CALLBACK, frames.WRITE_BACK):
             self.on_frame(frame)
         elif frame.kind == frames.RESULT:
             self.unclaimed.append(frame)

@@ -21,6 +21,7 @@ from gpud._client import session
 from gpud._client.launch import Launch
 from gpud._client.options import Duration, Options, Size
 from gpud._client.request import label_of
+from gpud._links.client_side import Sharing
 from gpud._mirror.context import derive_seeds
 from gpud._mirror.environment import Environment
 from gpud._system.errors import DaemonError, InvalidRequest
@@ -85,7 +86,7 @@ class Executor(concurrent.futures.Executor):
         # A function that is already isolated needs no second worker inside the first.
         plain = getattr(fn, "_gpud_plain_", fn) if hasattr(type(fn), "_gpud_plain_") else fn
         launch = Launch(
-            self._options, label_of(fn), "run", plain, args, kwargs, seeds=derive_seeds()
+            self._options, label_of(fn), "run", plain, args, kwargs, seeds=derive_seeds(), sharing=Sharing.NONE
         )
         self._launches.add(launch)
         descriptors = launch.descriptors

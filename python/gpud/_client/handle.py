@@ -27,9 +27,6 @@ class Handles:
         except session.NotFound as error:
             raise HandleReleased(*error.args) from None
 
-    def note_handle(self, value: object) -> None:
-        """Only a worker cares which values came from handles."""
-
     def resolve(self, *reference: Any) -> object:
         raise TransferError("a shared value cannot hold a proxy")
 

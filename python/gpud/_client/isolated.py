@@ -13,6 +13,7 @@ from gpud._client.executor import Executor, sweep
 from gpud._client.launch import Launch
 from gpud._client.options import Duration, Options, Size
 from gpud._client.request import label_of
+from gpud._links.client_side import Sharing
 from gpud._system.errors import InvalidRequest
 from gpud._system.receipt import Receipt
 
@@ -32,7 +33,8 @@ class Isolated(Generic[P, R]):
         self._options = options
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
-        launch = Launch(self._options, label_of(self), "run", self._gpud_plain_, args, kwargs)
+        message = "run", self._gpud_plain_, args, kwargs
+        launch = Launch(self._options, label_of(self), *message, sharing=Sharing.ONCE)
         try:
             result: R = launch.run_once()
         finally:

@@ -11,6 +11,8 @@ from gpud._client.learner import Learner
 from gpud._client.options import Options
 from gpud._client.queueing import Ticket
 from gpud._client.request import Request
+from gpud._links import client_side
+from gpud._links.client_side import Sharing
 from gpud._mirror.context import Context, Seeds
 from gpud._system.datagrams import Fd
 from gpud._system.errors import warn
@@ -23,14 +25,21 @@ class Launch:
     """A learner's start. It takes this thread's settings; with `seeds` it may run in another."""
 
     def __init__(
-        self, options: Options, label: str, *message: Any, seeds: Seeds | None = None
+        self,
+        options: Options,
+        label: str,
+        *message: Any,
+        seeds: Seeds | None = None,
+        sharing: Sharing = Sharing.LASTING,
     ) -> None:
         _warn_of_own_context()
         self._options, self._label = options, label
-        self._context = Context(options.seeds or seeds)
+        self._context = Context(options.seeds or seeds, sharing)
         self._follows = self._context.reserve_generators()
         try:
-            self._request = Request(self._context, None, "the worker", self._follows, *message)
+            # Another task's changes must not arrive half-way through the pickling.
+            with client_side.turn:
+                self._request = Request(self._context, None, "the worker", self._follows, *message)
         except BaseException:
             self._context.release_generators(self._follows)
             raise

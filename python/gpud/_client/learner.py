@@ -17,6 +17,7 @@ from gpud._client.connection import Connection, HungUp
 from gpud._client.handle import Handles
 from gpud._client.parking import Parked, Parking
 from gpud._client.request import Request
+from gpud._links.client_side import Sharing
 from gpud._mirror.context import Context
 from gpud._pickling import failures, pickling
 from gpud._pickling.pickling import Pickler
@@ -24,7 +25,7 @@ from gpud._remote.edits import Step
 from gpud._remote.operations import Operations
 from gpud._remote.protocols import ROOT
 from gpud._remote.proxy import Lease, Proxy, make_parked_proxy, make_proxy, retype
-from gpud._system import datagrams
+from gpud._system import datagrams, origins
 from gpud._system.errors import Error, TransferError
 from gpud._system.receipt import Receipt, own_receipt
 from gpud._wire import frames
@@ -48,6 +49,8 @@ class Learner(Handles):
         self.is_built = op != "create"
         #: Whether it was reached through `gpud.attach`, so that a `with` block does not own it.
         self.is_borrowed = op != "create"
+        #: Whether the last call was abandoned, and the worker may have more to say of it.
+        self._is_behind = False
         #: For each `with` block that it is in, whether that block ends it.
         self._blocks: list[bool] = []
         self._resolving = threading.RLock()
@@ -146,11 +149,41 @@ class Learner(Handles):
         value = self.call(operation, *arguments)
         with self.connection.lock:
             self._context.copies.follow(value, owner, (step,))
-            if self._context.copies and self.connection.idle_task is None:
-                # A copy can hold proxies, and they would keep this learner alive.
-                self.connection.idle_task = functools.partial(_forget_copies, weakref.ref(self))
-                idle_output.watch(self.connection)
+            if self._context.copies:
+                self._tidy_when_idle()
         return value
+
+    def _tidy_when_idle(self) -> None:
+        """Copies and links hold the user's objects, and proxies that keep this learner alive."""
+        if self.connection.idle_task is None:
+            self.connection.idle_task = functools.partial(_tidy, weakref.ref(self))
+            idle_output.watch(self.connection)
+
+    def push(self, names: list[str]) -> None:
+        """Gives the learner these globals as they are here."""
+        with self.connection.lock:
+            self._context.side.pushed = names
+            try:
+                self.call("root")
+            finally:
+                self._context.side.pushed = []
+
+    def pull(self, names: list[str], only_data: bool = False) -> None:
+        """Makes these globals here as the learner has them."""
+        with self.connection.lock:
+            self._context.side.pulled = names, only_data
+            try:
+                self.call("root")
+            finally:
+                self._context.side.pulled = [], False
+
+    def take_outputs(self, values: dict[str, Any]) -> None:
+        """Binds a cell's outputs. For a global that both have, they agree on it from now on."""
+        origins.main().update(values)
+        followed = self._context.side.globals
+        if shared := {name: value for name, value in values.items() if name in followed.agreed}:
+            followed.note(shared)
+            self.pull(list(shared), only_data=True)
 
     def call_unloaded(self, operation: str, *arguments: Any, wake: bool = True) -> Payload:
         """Returns a call's pickled reply. Without `wake`, a parked learner raises `Parked`."""
@@ -164,6 +197,8 @@ class Learner(Handles):
                 raise Error(f"{self.title} cannot be called from inside a call to it")
             if self.has_ended:
                 raise self.why_ended()
+            if self._is_behind:
+                self._catch_up()
             if not self.connection.is_ready:
                 self._parking.wake(self, wake)
             if self._is_unknown and operation != "root":
@@ -175,9 +210,19 @@ class Learner(Handles):
             finally:
                 self._context.release_generators(follows)
 
+    def _catch_up(self) -> None:
+        """Waits for the end of an abandoned call, whose changes the next must build on."""
+        with contextlib.suppress(HungUp):
+            self.connection.await_welcome()
+        self._context.side.settle(self, self.title, was_answered=False)
+        self._is_behind = False
+
     def load(self, body: Payload) -> Any:
+        side = self._context.side
         try:
-            return pickling.load(body, self)
+            # The result of an isolated call may be one of its arguments.
+            is_linked = side.sharing is not Sharing.LASTING and side.links.by_id
+            return pickling.load(body, self, find=side.find if is_linked else None)
         except (Error, MemoryError):
             raise
         except Exception as error:
@@ -186,22 +231,37 @@ class Learner(Handles):
 
     def exchange(self, request: Request, wake: bool = True) -> Payload:
         """Sends a request and returns its reply, still pickled."""
-        while (reply := self._attempt(request)) is None:
-            # A worker is parked only between calls, so this call has not begun and can be resent.
+        with self.connection.lock:
+            reply, side = None, self._context.side
             try:
-                with self.connection.lock:
-                    self._parking.wake(self, wake)
-                request.rebuild()
-            except BaseException:
-                request.abandon()
-                raise
-        request.arrived(reply.kind == frames.RESULT or bool(reply.flags & frames.LOADED))
+                reply = self._await_reply(request, wake)
+            finally:
+                self._is_behind = reply is None
+                # Also after Ctrl-C, which leaves the caller's objects as far as the call had come.
+                is_due = reply is not None or side.inbox
+                failure = side.settle(self, self.title, reply is not None) if is_due else None
+            self._context.delivered()
+            if side.sharing is Sharing.LASTING and (side.links.by_id or side.globals):
+                self._tidy_when_idle()
         if reply.kind == frames.RESULT:
-            self._context.warn_of_divergence()
+            if failure is not None:
+                failure.result = self.load(reply.body)  # type: ignore[attr-defined]
+                raise failure
             return reply.body
         if reply.flags & frames.FATAL:
             self._settle("wait")
         raise self._revived(reply.body, fatal=bool(reply.flags & frames.FATAL))
+
+    def _await_reply(self, request: Request, wake: bool) -> Frame:
+        while (reply := self._attempt(request)) is None:
+            # A worker is parked only between calls, so this call has not begun and can be resent.
+            try:
+                self._parking.wake(self, wake)
+                request.rebuild()
+            except BaseException:
+                request.abandon()
+                raise
+        return reply
 
     def _attempt(self, request: Request) -> Frame | None:
         """Sends the request once. Returns its reply, or None if the worker has hung up."""
@@ -309,6 +369,11 @@ class Learner(Handles):
             self.ask(op, **fields)
         self._finalizer.detach()
         idle_output.show(self.connection, most=4096)
+        if self.has_ended and self.connection.lock.acquire(blocking=False):
+            # A call that is under way on this thread or another still needs them.
+            if not self.connection.in_call:
+                self._context.side.close()
+            self.connection.lock.release()
 
     def _give_up(self) -> None:
         if self.is_built:
@@ -348,13 +413,15 @@ def _on_frame(reference: Callable[[], Learner | None], frame: Frame) -> None:
         return
     if frame.kind == frames.CALLBACK:
         learner._answer(frame)
+    elif frame.kind == frames.WRITE_BACK:
+        learner._context.side.inbox.append(frame.body)
     else:
         topic, value = pickling.load(frame.body, learner)
         notices.take(topic, value, learner._context)
 
 
-def _forget_copies(reference: weakref.ref[Learner]) -> bool:
+def _tidy(reference: weakref.ref[Learner]) -> bool:
     if (learner := reference()) is None:
         return False
     learner._context.copies.forget_dropped()
-    return bool(learner._context.copies)
+    return learner._context.side.tidy() or bool(learner._context.copies)

@@ -18,9 +18,9 @@ def take(topic: str, value: Any, context: Context) -> None:
         for module, state in value.items():
             context.stream.adopt(module, state)
     elif topic == "kept":
-        context.namespace.keep_only(value)
-    elif topic == "changed":
-        context.diverged += value
+        context.side.keep_only(*value)
+    elif topic == "links":
+        context.side.inbox.append(value)
 
 
 def _log(logger: str, fields: dict[str, Any]) -> None:

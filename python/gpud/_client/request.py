@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from gpud._links import absent
+from gpud._links.link import changeable
+from gpud._links.outgoing import Outgoing
 from gpud._mirror import notebook
 from gpud._mirror.context import Context
-from gpud._mirror.fingerprints import is_fixed
-from gpud._mirror.namespace import PendingDefinitions
+from gpud._mirror.patches import Patch
 from gpud._pickling import diagnosis
 from gpud._pickling.pickling import Pickler, pack_plain
 from gpud._remote.objects import Objects
+from gpud._remote.protocols import READS, is_factory
 from gpud._system import origins
-from gpud._system.errors import Error, TransferError, warn
+from gpud._system.errors import TransferError
 from gpud._wire.payload import Payload
 
 _UNSENDABLE = "create it inside the worker instead, or leave it out of what is sent"
-#: The operations that are taken to draw no random numbers.
-_READS = ("root", "attribute", "fetch", "share")
 
 
 def label_of(model: object) -> str:
@@ -39,89 +40,92 @@ class Request:
         self._title, self._message = title, message
         self._edits = context.copies.take_edits()
         self._patches = context.patches.news(notebook.cell())
-        self._members = context.namespace.changed_members()
+        self._members = context.side.members.take_changes()
         try:
-            definitions = self._pack_call()
+            ahead = self._pack_call()
         except BaseException:
             self.abandon()
             raise
-        self._set_preludes(context.news(title, follows, message[0] not in _READS), definitions)
+        self._news = context.news(title, follows, message[0] not in READS)
+        #: The messages to send before the call, in the order in which the worker must load them.
+        self.preludes = [*map(_pack_news, self._news), *ahead]
 
     def rebuild(self) -> None:
         """Pickles the call again for a restored worker, which has lost its unused globals."""
-        self._set_preludes(self._news, self._pack_call())
+        self._context.side.discard_sent()
+        ahead = self._pack_call()
+        self.preludes = [*map(_pack_news, self._news), *ahead]
 
     def _pack_call(self) -> list[Payload]:
-        """Pickles the call, and returns the definitions that must be sent before it."""
-        self._pending = PendingDefinitions(self._context.namespace)
+        """Pickles the call, and returns the changes that must be sent before it."""
         #: The objects that stay here and that the worker gets proxies for, by id.
         self.lent: dict[int, object] = {}
         self._handles: list[object] = []
-        definitions, message = self._definitions(self._title), self._message
-        self._pending.next_message()
-        self.payload = pack_plain(message) or self._pack(message, lambda: _named(message[1:]))
-        return definitions
-
-    def _set_preludes(self, news: list[dict[str, Any]], definitions: list[Payload]) -> None:
-        self._news, sent = news, self._pending.globals
-        if sent and (names := [name for name in sent if not is_fixed(sent[name].value)]):
-            news = [*news, {"watch": names}]
-        #: The messages to send before the call, in the order in which the worker must load them.
-        self.preludes = [*map(_pack_news, news), *definitions]
-
-    def arrived(self, was_loaded: bool) -> None:
-        self._context.delivered()
-        self._pending.commit(was_loaded)
+        side, message = self._context.side, self._message
+        outgoing = Outgoing(side, self._pickler, self.lent)
+        ahead = self._pack_ahead(outgoing)
+        arguments = _arguments(message)
+        plain = None if side.pulled[0] or changeable(arguments) else pack_plain(message)
+        copied = None
+        if message[0] == "create" and not is_factory(message[1]):
+            copied, *arguments = arguments
+        pickle = functools.partial(self._pickle, lambda: _named(message[1:]))
+        self.payload = plain or outgoing.call(message, arguments, copied, pickle)
+        return ahead
 
     def abandon(self) -> None:
         """Puts back the changes of a request that no worker has begun, for the next call."""
+        self._context.side.discard_sent()
         self._context.copies.put_back(self._edits)
-        self._context.namespace.put_back(self._members)
+        for cls, name, _ in self._members:
+            self._context.side.members.put_back(cls, name)
         if self._patches:
             self._context.patches.forget()
 
-    def _definitions(self, title: str) -> list[Payload]:
+    def _pack_ahead(self, outgoing: Outgoing) -> list[Payload]:
         """Pickles each change apart, so that one that cannot be sent does not block later calls."""
-        namespace, packed = self._context.namespace, []
-        changed = namespace.changed_globals()
-        if not (changed or self._patches or self._members or self._edits):
-            return []
-        parts: list[tuple[str, dict[str, Any]]] = [
-            *((p.name, {"patch": p._replace(function=None)}) for p in self._patches),
-            *((p.name, {"patch": p}) for p in self._members),
-            *((name, {"globals": {name: value}}) for name, value in changed.items()),
-        ]
-        for name, part in parts:
+        packed = outgoing.changes(functools.partial(self._pickle, self._named_globals))
+        patches = [each._replace(function=None) for each in self._patches]
+        for patch in (*patches, *(Patch("assign", *each) for each in self._members)):
+            pickle = functools.partial(self._pickle, lambda: [(patch.name, patch.value)])  # noqa: B023
             try:
-                packed.append(self._pack(part, lambda: [(name, origins.main().get(name))]))  # noqa: B023
-            except Error as error:
-                namespace.stop_following(name)
-                warn(f"your change to `{name}` does not reach {title}: {error}")
-            else:
-                if "globals" in part:
-                    self._pending.add(name, changed[name])
+                packed.append(outgoing.ahead({"patch": patch}, [patch.value], pickle))
+            except TransferError as error:
+                if patch.how != "assign":
+                    raise
+                patch = patch._replace(value=absent.for_unsendable(patch.value, error, patch.name))
+                packed.append(outgoing.ahead({"patch": patch}, [], pickle))
         if self._edits:
             edits = [edit for edit, _ in self._edits]
+            pickle = functools.partial(self._pickle, lambda: [("your change", edits[0].what)])
             try:
-                packed.append(
-                    self._pack({"edits": edits}, lambda: [("your change", edits[0].what)])
-                )
+                packed.append(outgoing.ahead({"edits": edits}, [e.what for e in edits], pickle))
             except TransferError:
                 self._edits = []
                 raise
         return packed
 
-    def _pack(self, value: object, parts: Any) -> Payload:
-        pickler = diagnosis.pickle_or_explain(value, self._pickler, parts, _UNSENDABLE)
+    def _named_globals(self) -> list[tuple[str, object]]:
+        side, main = self._context.side, origins.main()
+        return [(name, main[name]) for name in side.pushed or side.globals.changed()]
+
+    def _pickle(self, parts: Any, value: object, make_pickler: Callable[[], Pickler]) -> Pickler:
+        pickler = diagnosis.pickle_or_explain(value, make_pickler, parts, _UNSENDABLE)
         diagnosis.warn_of_large_captures(pickler, lambda part: self._pickler().pickle(part))
         self._handles += pickler.handles
-        return pickler.parts.pack()
+        return pickler
 
     def _pickler(self) -> Pickler:
         pickler = Pickler()
         pickler.destination, pickler.keep_devices = self._destination, True
-        pickler.define, pickler.lend = self._pending.define, functools.partial(_lend, self.lent)
+        pickler.lend = functools.partial(_lend, self.lent)
         return pickler
+
+
+def _arguments(message: tuple[Any, ...]) -> list[Any]:
+    """A call's function and arguments. The dict of its keywords is no object of the user's."""
+    _, *found = message
+    return [*found[:-1], *found[-1].values()] if found and type(found[-1]) is dict else found
 
 
 def _pack_news(news: dict[str, Any]) -> Payload:

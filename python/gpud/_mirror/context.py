@@ -10,10 +10,11 @@ import warnings
 from typing import Any
 
 from gpud import _adapters
+from gpud._links.client_side import ClientSide, Sharing
+from gpud._links.outgoing import PROCESS
 from gpud._mirror import notebook, randomness
 from gpud._mirror.environment import Environment, portable_filters
 from gpud._mirror.imports import Imports
-from gpud._mirror.namespace import PROCESS, Namespace
 from gpud._mirror.patch_search import Patches
 from gpud._pickling.pickling import dumps
 from gpud._remote.read_copies import ReadCopies
@@ -54,15 +55,13 @@ def _differs(now: object, before: object) -> bool:
 
 
 class Context:
-    def __init__(self, seeds: Seeds | None = None) -> None:
+    def __init__(self, seeds: Seeds | None = None, sharing: Sharing = Sharing.LASTING) -> None:
         """With `seeds`, the worker has a random stream of its own."""
         self.environment = Environment()
-        self.namespace = Namespace()
+        self.side = ClientSide(sharing)
         self.patches = Patches()
         self.copies = ReadCopies()
         self.stream = randomness.Stream()
-        #: The names of values whose copies the worker has changed, not yet warned of.
-        self.diverged: list[str] = []
         self._imports = Imports()
         self._seeds, self._is_private = seeds, seeds is not None
         self._follows = False
@@ -117,13 +116,6 @@ class Context:
 
     def delivered(self) -> None:
         self._unsent = []
-
-    def warn_of_divergence(self) -> None:
-        while self.diverged:
-            warn(
-                f"the worker changed its copy of `{self.diverged.pop()}`, and yours is as it was; "
-                "read it from the learner, return it, or pass gpud.ref(...) to keep it here"
-            )
 
     def _changed_settings(self) -> dict[str, bytes]:
         found = {}

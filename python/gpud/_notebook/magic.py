@@ -108,16 +108,16 @@ def _cell(shell: Any, words: list[str], cell: str) -> None:
     definitions = {
         n: main[n] for n in used if n in main and n not in hidden and _is_definition(main[n])
     }
-    inputs = {name: main[name] for name in _names(options.i)}
 
     learner = _find_or_make(
         options.name, {k: v for k, v in vars(options).items() if k not in ("name", "i", "o")}
     )
+    if options.i:
+        api.push(learner, *_names(options.i))
     try:
-        main.update(
-            api.apply(
-                learner, cells.Cell(options.name, source, definitions, inputs, _names(options.o))
-            )
+        own, _ = api.target_of(learner, "apply")
+        own.take_outputs(
+            api.apply(learner, cells.Cell(options.name, source, definitions, _names(options.o)))
         )
     except NameError as error:
         name = str(error).partition("'")[2].partition("'")[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import importlib
+import io
 import linecache
 import marshal
 import os
@@ -184,13 +185,30 @@ def dumps(value: object) -> bytes:
     return b"".join(Pickler(in_band=True).pickle(value).stream)
 
 
-def load(data: Payload, receiver: Receiver, is_stored: bool = False) -> Any:
+class _Unpickler(pickle.Unpickler):
+    find: Callable[[Any], object]
+
+    def persistent_load(self, pid: Any) -> object:
+        return self.find(pid)
+
+
+def load(
+    data: Payload,
+    receiver: Receiver,
+    is_stored: bool = False,
+    find: Callable[[Any], object] | None = None,
+) -> Any:
+    """`find` loads persistent ids, if the pickle may have any."""
     stream, buffers = payload.unpack(data, 0 if is_stored else payload.MAPPED_IN_CALLS)
     if isinstance(data, Fd):
         # The mapping is enough, and a traceback that the user keeps should not keep the descriptor.
         data.close()
     outer, loading.receiver = loading.receiver, receiver
     try:
+        if find is not None:
+            unpickler = _Unpickler(io.BytesIO(stream), buffers=buffers)
+            unpickler.find = find
+            return unpickler.load()
         return (
             old_names.loads(stream, buffers) if is_stored else pickle.loads(stream, buffers=buffers)
         )
@@ -206,9 +224,7 @@ def load_handle(handle_id: str, receiver: Receiver) -> Any:
 def handle_value(handle_id: str) -> Any:
     """Loads a handle's value. A pickled handle is a call of this function."""
     assert loading.receiver is not None
-    value = load_handle(handle_id, loading.receiver)
-    loading.receiver.note_handle(value)
-    return value
+    return load_handle(handle_id, loading.receiver)
 
 
 def resolve(*reference: Any) -> object:

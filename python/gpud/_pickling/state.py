@@ -21,6 +21,8 @@ class State:
         self.functions: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
         #: For each class from a client, that client's token. It is sent back there without members.
         self.homes: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
+        #: For each client, by its token: the `Namespace` that has its functions' globals.
+        self.namespaces: dict[bytes, Any] = {}
         #: The patches that clients have made to libraries, by key.
         self.patches: dict[object, Any] = {}
         #: How callers have set up each logger.

@@ -88,14 +88,14 @@ class Objects:
 
     def hold(self, objects: Iterable[object]) -> None:
         for each in objects:
-            if not self._is_root(each):
+            if not self.is_root(each):
                 self._held[id(each)] = (each, self._held.get(id(each), (each, 0))[1] + 1)
 
     def release_all(self) -> None:
         self._held, self._ids, self._keys = {}, {}, {}
 
     def holds(self, value: object) -> bool:
-        return id(value) in self._held or self._is_root(value)
+        return id(value) in self._held or self.is_root(value)
 
     def release(self, key: int, count: int) -> None:
         own = self._ids.get(key, key - self._offset)
@@ -118,7 +118,7 @@ class Objects:
                 continue
             seen.add(id(value))
             if id(value) in self._held or (
-                self._is_root(value) and cls not in (list, dict, set, tuple)
+                self.is_root(value) and cls not in (list, dict, set, tuple)
             ):
                 found[id(value)] = value
             elif _is_data(cls):
@@ -148,7 +148,7 @@ class Objects:
             if (method := _look_up(cls, name)) is not None and method is not vars(object).get(name)
         )
         return pickling.resolve, (
-            ROOT if self._is_root(value) else self._key(value),
+            ROOT if self.is_root(value) else self._key(value),
             cls.__name__,
             special,
         )
@@ -156,7 +156,7 @@ class Objects:
     def _key(self, value: object) -> int:
         return self._keys.get(id(value), id(value) + self._offset)
 
-    def _is_root(self, value: object) -> bool:
+    def is_root(self, value: object) -> bool:
         return bool(self._root) and self._root[0] is value
 
 

@@ -31,7 +31,7 @@ class _Root:
 
 
 class Operations:
-    """One caller's calls. Each public method is one that the caller can name.
+    """One caller's calls. The caller names a method that returns a payload.
 
     The caller is a client, or for `gpud.ref` a worker. `peer` is what its proxies here belong to.
     """
@@ -42,14 +42,14 @@ class Operations:
         self.objects = Objects(root)
         #: The caller's token, if it is a client.
         self.home: bytes | None = None
-        #: Told of the user's function and its arguments, just before it is called.
-        self.before_call: Callable[[Any, Arguments, Keywords], None] = lambda *_: None
+        #: Has a pickler refer to the caller's own objects, in place of this process's copies.
+        self.refer_back: Callable[[Pickler], None] = lambda _: None
         #: Handles in the last result, kept until the client has had time to open them.
         self._handles: list[object] = []
 
     def create(self, model: Any, args: Arguments, kwargs: Keywords) -> Payload:
         if is_factory(model):
-            model = self._call(model, args, kwargs)
+            model = model(*args, **kwargs)
             if model is None:
                 raise InvalidRequest(
                     "the learner's factory returned None",
@@ -67,11 +67,12 @@ class Operations:
 
     def run(self, function: Callable[..., object], args: Arguments, kwargs: Keywords) -> Payload:
         # Held until the worker ends: its finalisers may remove what the caller needs to load it.
-        self.objects.hold([result := self._call(function, args, kwargs)])
+        self.objects.hold([result := function(*args, **kwargs)])
 
         def make_pickler() -> Pickler:
-            pickler = self._pickler()
+            pickler = self.pickler()
             pickler.after_move = []
+            self.refer_back(pickler)
             return pickler
 
         pickler = self._pickle(result, "result", make_pickler)
@@ -81,10 +82,10 @@ class Operations:
         return payload
 
     def apply(self, key: int, function: Any, args: Arguments, kwargs: Keywords) -> Payload:
-        return self._export(self._call(function, (self.objects.get(key), *args), kwargs))
+        return self._export(function(self.objects.get(key), *args, **kwargs))
 
     def method(self, key: int, name: str, args: Arguments, kwargs: Keywords) -> Payload:
-        result = self._call(getattr(self.objects.get(key), name), args, kwargs)
+        result = getattr(self.objects.get(key), name)(*args, **kwargs)
         return self._export(result, copy_records=name != "__getitem__")
 
     def attribute(self, key: int, name: str) -> Payload:
@@ -104,10 +105,6 @@ class Operations:
         value = self.objects.get(key)
         return self._pickle(value, type(value).__name__, Pickler).parts.write_memfd()
 
-    def _call(self, function: Any, args: Arguments, kwargs: Keywords) -> Any:
-        self.before_call(function, args, kwargs)
-        return function(*args, **kwargs)
-
     def _export(self, result: object, copy_records: bool = True) -> Payload:
         # Containers skip the fast path, since the caller may have a proxy for this one.
         if type(result) not in (tuple, list, dict) and (plain := pack_plain(result)):
@@ -121,7 +118,7 @@ class Operations:
             return self.objects.reference(value)
 
         def make_pickler() -> Pickler:
-            pickler = self._pickler()
+            pickler = self.pickler()
             pickler.referenced, pickler.refer = staying, refer
             return pickler
 
@@ -132,12 +129,12 @@ class Operations:
     def _pickle(
         self, value: object, name: str, make: Callable[[], Pickler] | None = None
     ) -> Pickler:
-        make = make or self._pickler
+        make = make or self.pickler
         pickler = diagnosis.pickle_or_explain(value, make, lambda: [(name, value)], _UNSENDABLE)
         self._handles = pickler.handles
         return pickler
 
-    def _pickler(self) -> Pickler:
+    def pickler(self) -> Pickler:
         pickler = Pickler()
         pickler.destination, pickler.home = self._peer(), self.home
         return pickler

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import socket
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from gpud._links import messages
+from gpud._links.worker_side import WorkerSide
 from gpud._mirror import randomness
-from gpud._mirror.sent_copies import SentCopies
 from gpud._pickling import diagnosis, failures, pickling
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
@@ -35,18 +35,13 @@ class Caller:
         self.gpus: int | None = len(grant.gpus())
         self.token: bytes | None = None
         self.process: greeting.Identity | None = None
-        #: Until it reconnects: the globals that every snapshot since its last call has kept.
-        self.kept: set[str] | None = None
         self.operations = Operations(state.root, self)
         self.interrupt_pipe: InterruptPipe | None = None
         #: Changes of context that arrived ahead of a call, and are applied when it begins.
         self.changes: list[Payload] = []
-        self.copies = SentCopies()
-        self.operations.before_call = functools.partial(
-            self.copies.watch_call, is_own=self.operations.objects.holds
-        )
-        #: The globals that the present call brings, to be watched once they are here.
-        self.new_globals: list[str] = []
+        self.side = WorkerSide(self.operations.objects)
+        self.operations.refer_back = messages.References(self.side.links).install
+        self._find_link = messages.resolver(self.side.links)
         #: Set while calls draw from the client's random generators.
         self.stream: randomness.Stream | None = None
         self._pid = os.getpid()
@@ -62,30 +57,34 @@ class Caller:
             "home": self.operations.home,
             "objects": self.operations.objects.by_key(),
             "marks": None if self.stream is None else self.stream.marks,
-            "watched": self.copies.unchanged_globals(),
-            "kept": self.kept,
         }
 
-    def adopt(self, described: dict[str, Any], kept: set[str]) -> None:
-        """Restores what `describe` saved. `kept` names the globals that the snapshot has."""
+    def adopt(self, described: dict[str, Any]) -> None:
+        """Restores what `describe` saved, and the "links" that a snapshot adds."""
         self.token, self.process = described["token"], described["process"]
-        self.kept = kept if described["kept"] is None else kept & described["kept"]
         self.operations.home = described["home"]
         self.operations.objects.adopt(described["objects"])
         if described["marks"] is not None:
             self.stream = randomness.Stream()
             self.stream.marks = described["marks"]
-        for name in kept.intersection(described["watched"]):
-            self.copies.watch_global(name)
+        if described.get("links") is not None:
+            self.side.home, self.side.process = described["home"], self.process
+            self.side.adopt(described["links"])
+
+    def meet(self, home: bytes) -> None:
+        """Learns which process this client is."""
+        self.operations.home, self.side.process = home, self.process
+        self.side.meet(home)
+
+    def load(self, body: Payload) -> Any:
+        """Loads a call, or a message ahead of one."""
+        return pickling.load(body, self, find=self._find_link if self.side.links.by_id else None)
 
     def resolve(self, *reference: Any) -> object:
         if len(reference) == 1:
             return self.operations.objects.get(reference[0])
         key, type_name, special = reference
         return make_proxy(self, Lease(key, None), type_name, special)
-
-    def note_handle(self, value: object) -> None:
-        self.copies.private.add(id(value))
 
     def open_handle(self, handle_id: str) -> Fd:
         if memfd := handles.fetch(handle_id):

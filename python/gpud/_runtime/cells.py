@@ -7,6 +7,9 @@ import builtins
 import linecache
 from typing import Any
 
+from gpud._adapters import Recipe
+from gpud._links import arrivals
+from gpud._links.messages import FIRST
 from gpud._pickling.state import state
 from gpud._system import origins
 from gpud._system.errors import InvalidRequest
@@ -24,35 +27,39 @@ class Cells:
 
 class Cell:
     def __init__(
-        self,
-        learner: str,
-        source: str,
-        definitions: dict[str, Any],
-        inputs: dict[str, Any],
-        outputs: list[str],
+        self, learner: str, source: str, definitions: dict[str, Any], outputs: list[str]
     ) -> None:
         self._learner, self._source, self._outputs = learner, source, outputs
-        self._definitions, self._inputs = definitions, inputs
+        self._definitions = definitions
+        #: It loads as the `WorkerSide` of the client that sent the cell.
+        self._side: Any = Recipe(arrivals.side, ())
 
     def __call__(self, root: object) -> dict[str, Any]:
-        main = origins.main()
-        # The notebook's definitions do not replace what cells have assigned.
-        main.update(
-            {n: v for n, v in self._definitions.items() if n not in state.assigned}, **self._inputs
-        )
+        side, main = self._side, origins.main()
+        variables = side.namespace.variables
+        # The cells' variables are in `__main__`, for every client.
+        for name in () if variables is main else state.assigned | state.given:
+            if name in main and (name in state.assigned or name not in variables):
+                variables[name] = main[name]
+        for name, value in self._definitions.items():
+            side.namespace.offer(name, value, FIRST, side.is_trained)
         if not isinstance(root, Cells) and self._learner.isidentifier():
-            main.setdefault(self._learner, root)
-        state.given.update(self._definitions, self._inputs, [self._learner])
-        before = {name: id(value) for name, value in main.items()}
+            variables.setdefault(self._learner, root)
+        state.given.update(self._definitions, [self._learner])
+        names = [each for each in ast.walk(ast.parse(self._source)) if isinstance(each, ast.Name)]
+        side.check({each.id for each in names if isinstance(each.ctx, ast.Load)})
+        before = {name: id(value) for name, value in variables.items()}
         try:
-            self._execute(main)
+            self._execute(variables)
         finally:
-            state.assigned.update(
-                name for name, value in main.items() if before.get(name) != id(value)
-            )
-        if missing := [name for name in self._outputs if name not in main]:
+            assigned = {n: v for n, v in variables.items() if before.get(n) != id(v)}
+            state.assigned.update(assigned)
+            main.update(assigned)
+            for name in state.assigned & before.keys() - variables.keys():
+                main.pop(name, None)
+        if missing := [name for name in self._outputs if name not in variables]:
             raise InvalidRequest(f"-o names {', '.join(missing)}, which no cell has defined")
-        return {name: main[name] for name in self._outputs}
+        return {name: variables[name] for name in self._outputs}
 
     def _execute(self, main: dict[str, Any]) -> None:
         state.cells += 1

@@ -18,7 +18,7 @@ from gpud._pickling.state import state
 from gpud._remote import edits
 from gpud._runtime import notices
 from gpud._runtime.caller import Caller
-from gpud._system import grant, import_hooks, origins
+from gpud._system import grant, import_hooks
 
 #: The header of the notebook cell that is calling, if one is.
 cell: dict[str, Any] | None = None
@@ -49,7 +49,8 @@ def apply(changes: dict[str, Any], caller: Caller) -> None:
     global cell
     apply_environment(changes)
     cell = changes.get("cell", cell)
-    caller.operations.home = changes.get("home", caller.operations.home)
+    if "home" in changes:
+        caller.meet(changes["home"])
     for module in changes.get("imports", ()):
         importlib.import_module(module)
     if "filters" in changes:
@@ -63,8 +64,6 @@ def apply(changes: dict[str, Any], caller: Caller) -> None:
             defer(kind, module, value, caller)
     if "patch" in changes:
         changes["patch"].apply()
-    origins.main().update(changes.get("globals", {}))
-    caller.new_globals += changes.get("watch", ())
     for edit in changes.get("edits", ()):
         edits.apply(caller.operations.objects.get(edit.owner), edit)
 

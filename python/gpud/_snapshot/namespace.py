@@ -9,7 +9,6 @@ from typing import Any
 
 from gpud._mirror import patch_search as search
 from gpud._pickling.state import state
-from gpud._runtime.caller import Caller
 from gpud._snapshot import compiled
 from gpud._system import origins
 
@@ -34,15 +33,15 @@ def variables() -> dict[str, Any]:
     }
 
 
-def wanted(callers: Iterable[Caller], lossless: bool) -> dict[str, Any]:
+def wanted(needed: Iterable[str], lossless: bool) -> dict[str, Any]:
     """The variables to take even if no code that the learner reaches uses them."""
     main = variables()
-    names = state.assigned | state.given
+    names = state.assigned | state.given | set(needed)
     if lossless:
-        # Add the variables that the worker has made or changed, which no client could send again.
-        copies = [caller.copies for caller in callers]
-        elsewhere = {n for each in copies for n in each.unchanged_globals() + each.shared_globals()}
-        names |= {n for n, v in main.items() if not issubclass(type(v), _DEFINITIONS)} - elsewhere
+        # Add the variables that the worker has made, which no client could send again.
+        homes = [each for each in state.namespaces.values() if each.variables is origins.main()]
+        sent = {n for each in homes for n, v in each.clients.items() if main.get(n) is v}
+        names |= {n for n, v in main.items() if not issubclass(type(v), _DEFINITIONS)} - sent
     return {name: value for name, value in main.items() if name in names}
 
 

@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 from gpud import _adapters
+from gpud._links import namespace as namespaces
 from gpud._mirror import randomness
 from gpud._mirror.patches import Patch
 from gpud._pickling.state import state
@@ -65,8 +66,9 @@ def adopt(reader: Reader, loaded: Any) -> list[Caller]:
     for module, saved in contents["random"].items():
         importlib.import_module(module)
         randomness.generators()[module].set(saved)
+    namespaces.adopt_all(contents.get("namespaces", ()))
     for caller, described in contents["callers"]:
-        caller.adopt(described, trailer["kept"])
+        caller.adopt(described)
     for deferred in contents["deferred"]:
         context.defer(*deferred)
     cleanup.adopt_exit_hooks(contents.get("exit_hooks", ()))

@@ -106,7 +106,6 @@ class Saver:
         }
         code = {k: v for k, v in made.items() if issubclass(type(v), type | types.FunctionType)}
         names = {name: each for name, each in namespace.variables().items() if id(each) in code}
-        used = {name for key in code for name in self.ways.globals.get(key, ())}
         attributes = ((each, anatomy.dictionary(each)) for k, each in made.items() if k not in code)
         cleanup.note_saved(made.values())
         torch_state = None
@@ -118,7 +117,6 @@ class Saver:
             "sets": [(each, *layout) for each in self._sets() if (layout := sets.layout(each))],
             "recalled": _recalled(made.values()),
             "definitions": {"names": names, **state.save_definitions(made)},
-            "kept": {*self._contents["variables"], *used, *names},
             "placed": [
                 (each, named)
                 for each, own in attributes

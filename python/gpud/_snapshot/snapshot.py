@@ -13,6 +13,7 @@ from typing import Any
 
 from gpud import _adapters
 from gpud._adapters import Recipe
+from gpud._links import namespace as namespaces
 from gpud._mirror import randomness
 from gpud._pickling.state import state
 from gpud._runtime import cleanup
@@ -23,6 +24,7 @@ from gpud._snapshot.graph import Node
 from gpud._snapshot.pickler import StepFailed
 from gpud._snapshot.saver import Saver
 from gpud._snapshot.trial import Trial
+from gpud._system import origins
 from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError
 
@@ -83,10 +85,16 @@ def _finish_work(check: Check) -> None:
 
 
 def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
+    # The clients of a worker of the first release have no links.
+    sides = {id(each): each.side for each in callers if hasattr(each, "side") and each.side.home}
+    needed = {key: side.needed_globals() for key, side in sides.items()}
+    links = {key: side.describe(needed[key]) for key, side in sides.items()}
+    in_main = (needed[k] for k, s in sides.items() if s.namespace.variables is origins.main())
     return {
         **state.save(),
-        "callers": [(caller, _described(caller)) for caller in callers],
-        "variables": namespace.wanted(callers, lossless),
+        "callers": [(each, _described(each) | {"links": links.get(id(each))}) for each in callers],
+        "variables": namespace.wanted(itertools.chain(*in_main), lossless),
+        "namespaces": namespaces.describe_all(),
         "patches": namespace.find_patches(),
         # Without its end, a compressed file cannot be read. So these count even if not reached.
         "unfinished": [f for f in cleanup.open_files() if type(f).__module__ in _COMPRESSORS],

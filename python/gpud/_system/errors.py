@@ -47,6 +47,10 @@ class PermissionDenied(DaemonError):
     """The learner or handle is another user's, or only an admin may do this."""
 
 
+class Conflict(Error):
+    """Two sides have changed the same value, and either change would undo the other."""
+
+
 class LearnerDestroyed(Error):
     """A learner was used after it had been destroyed or replaced."""
 

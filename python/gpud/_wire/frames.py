@@ -28,13 +28,12 @@ RAISED = 9
 NEED_HANDLE = 10  # a handle's id, with a socket on which to send its memfd
 NOTICE = 11  # a topic and a value: a log record, something to display, and so on
 CALLBACK = 12  # a call to an object of the client's, with a socket for the reply
+WRITE_BACK = 13  # what a call has changed in the client's objects
 
 #: The call was interrupted, and the user's code dealt with that.
 HANDLED_INTERRUPT = 1
 #: The error has ruined the CUDA context, and the learner is being ended.
 FATAL = 2
-#: The call's arguments were loaded before it failed.
-LOADED = 4
 _SPILLED = 128
 
 _HEADER = struct.Struct("<BBQ")

@@ -19,7 +19,7 @@ from gpud._memory.watch import Watch
 from gpud._pickling import failures, pickling
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
-from gpud._remote.protocols import ROOT
+from gpud._remote.protocols import READS, ROOT
 from gpud._runtime import cleanup, context, notices, pools, streams
 from gpud._runtime.caller import Caller
 from gpud._runtime.interrupts import InterruptPipe, Interrupts
@@ -58,7 +58,8 @@ class Worker:
         overhead.page = memoryview(self._activity)
         self._mark_idle()
         self._watch = Watch(state.root, self._callers)
-        self._was_loaded = False
+        #: The present call's operation, once that has been loaded.
+        self._operation: str | None = None
         #: Whether its owner has dropped its last proxy.
         self._is_dropped = False
         self._poll = select.poll()
@@ -205,9 +206,15 @@ class Worker:
             self._poll.unregister(client.sock)
             del self._clients[client.sock.fileno()]
             client.sock.close()
+            client.side.close()
             if client.sock is notices.listener:
                 notices.listener = None
         elif frame.kind == frames.SYNC:
+            if client.changes and client.interrupt_pipe is not None:
+                # The client gave up before it had sent their call, and must hear what became of them.
+                with contextlib.suppress(Exception):
+                    _catch_up(client)
+                _report_links(client, "root")
             notices.reply(client.sock, frames.SYNC, frame.number, greeting.ANSWER)
         elif frame.kind == frames.HELLO and frame.number == greeting.VERSION:
             self._greet(client, frame)
@@ -233,9 +240,8 @@ class Worker:
         client.interrupt_pipe = InterruptPipe(frame.fds[0])
         if hello.leases is not None:
             client.operations.objects.recount(hello.leases)
-            body = Pickler().pickle(("kept", client.kept or set())).pack()
+            body = Pickler().pickle(("kept", client.side.kept())).pack()
             notices.reply(client.sock, frames.NOTICE, 0, body)
-            client.kept = None
 
     def _answer(self, client: Caller, frame: Frame) -> None:
         self._activity[_DOING] = _CALLING
@@ -258,11 +264,12 @@ class Worker:
             body = Pickler().pickle(failure).pack()
             failures.drop_frames(error)
         self._leave_if_forked(None)
+        _report_links(client, self._operation or "root")
         self._watch.after_call()
         _report_effects(client)
         if kind == frames.RAISED:
             ruin = _recover(failure)
-            flags = (frames.FATAL if ruin else 0) | (frames.LOADED if self._was_loaded else 0)
+            flags = frames.FATAL if ruin else 0
         self._mark_idle()
         notices.reply(client.sock, kind, frame.number, body, flags)
         if ruin:
@@ -270,13 +277,13 @@ class Worker:
 
     def _run(self, client: Caller, frame: Frame) -> Payload:
         assert client.interrupt_pipe is not None
-        self._was_loaded = False
+        self._operation = None
         _catch_up(client)
         self._interrupts.begin(client.interrupt_pipe, frame.number)
-        operation, *arguments = pickling.load(frame.body, client)
-        self._was_loaded = True
-        while client.new_globals:
-            client.copies.watch_global(client.new_globals.pop())
+        operation, *arguments = client.load(frame.body)
+        self._operation = operation
+        if operation not in READS:
+            client.side.check()
         payload: Payload = getattr(client.operations, operation)(*arguments)
         return payload
 
@@ -305,11 +312,20 @@ def _catch_up(client: Caller) -> None:
     errors = []
     while client.changes:
         try:
-            context.apply(pickling.load(client.changes.pop(0), client), client)
+            context.apply(client.load(client.changes.pop(0)), client)
         except Exception as error:
             errors.append(error)
     if errors:
         raise errors[0]
+
+
+def _report_links(client: Caller, operation: str) -> None:
+    """Sends the client what the call has changed in its objects."""
+    payload, report = client.side.after_call(operation, client.operations.pickler)
+    if payload is not None:
+        notices.reply(client.sock, frames.WRITE_BACK, 0, payload)
+    if report is not None:
+        notices.reply(client.sock, frames.NOTICE, 0, Pickler().pickle(("links", report)).pack())
 
 
 def _report_effects(client: Caller) -> None:
@@ -319,8 +335,6 @@ def _report_effects(client: Caller) -> None:
             action()
         if client.stream is not None and (states := client.stream.news()):
             notices.send("random", states)
-        if names := client.copies.changed():
-            notices.send("changed", names)
     except Exception:
         traceback.print_exc()
 

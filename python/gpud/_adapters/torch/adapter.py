@@ -12,16 +12,13 @@ import torch
 
 from gpud._adapters import Adapter
 from gpud._adapters.protocols import Generator, Pickler
-from gpud._adapters.torch import assignment, devices, hidden, marks, settings, tensors
-from gpud._system import memory
+from gpud._adapters.torch import assignment, contents, devices, hidden, marks, settings, tensors
 
 _FROM_CUDA = re.compile(
     r"cuda|cublas|cudnn|cusolver|cusparse|cufft|nccl|device-side", re.IGNORECASE
 )
 #: torch defines these itself when it needs them, as when CUDA starts.
 _OWN_OPERATORS = ("aten::", "prims::", "inductor::", "triton::")
-#: How many of a large tensor's elements a checksum reads, roughly.
-_SAMPLED = 4096
 
 
 def _version(tensor: torch.Tensor) -> object:
@@ -44,27 +41,8 @@ class Torch(Adapter):
             return devices.reduce(obj, pickler)
         return tensors.reduce(obj, pickler)
 
-    def fingerprint(self, obj: Any, modes: bool) -> tuple[object, bool] | None:
-        # Neither is exact: a write through `.data` or numpy does not count as a new version.
-        if isinstance(obj, torch.Tensor):
-            return _version(obj), False
-        if isinstance(obj, torch.nn.Module):
-            weights = [(_version(each), modes and each.requires_grad) for each in obj.parameters()]
-            buffers = [_version(each) for each in obj.buffers() if modes]
-            return (weights, buffers, [each.training for each in obj.modules() if modes]), False
-        return (obj, True) if isinstance(obj, torch.dtype | torch.device) else None
-
-    def sample(self, obj: Any) -> tuple[object, ...] | None:
-        """Versions show most changes, and a write through `.data` is nearly always to all of it."""
-        if not isinstance(obj, torch.Tensor) or not tensors.is_dense(obj):
-            return None
-        with torch._C.DisableTorchFunction():
-            span = obj.detach().as_strided([tensors.extent(obj)], [1])
-            values = (
-                span[:: len(span) // _SAMPLED | 1].resolve_conj().resolve_neg().cpu().contiguous()
-            )
-            raw = bytes(memory.view(values.data_ptr(), values.nbytes, values))
-            return _version(obj), tuple(obj.shape), str(obj.dtype), raw
+    def is_model(self, obj: Any) -> bool:
+        return contents.is_model(obj)
 
     def summary(self, obj: Any, is_exact: bool) -> object:
         if not issubclass(type(obj), torch.Tensor):

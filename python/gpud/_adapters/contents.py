@@ -1,0 +1,93 @@
+"""Defines how the values in an array or a tensor are watched and overwritten in place."""
+
+from __future__ import annotations
+
+import array
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+from gpud._system import writes
+
+#: For each top-level package, the module here whose `CONTENTS` knows its arrays.
+_MODULES = {"torch": "torch.contents", "numpy": "numpy_contents"}
+#: Small arrays are looked at together, since a log may hold many thousands.
+SMALL_BYTES = 16 << 10
+
+
+class Contents:
+    """This class itself serves `bytearray` and `array.array`."""
+
+    #: The fields that say where it is, and not what it is.
+    places: tuple[str, ...] = ()
+
+    def is_followed(self, obj: Any) -> bool:
+        """False if the two processes have the same memory anyway."""
+        return True
+
+    def stamp(self, obj: Any) -> object:
+        """A value that differs once the values or the shape do. None if only a pickle shows."""
+        return writes.stamp(memoryview(obj).cast("B"))
+
+    def is_small(self, obj: Any) -> bool:
+        """Whether `stamp_many` takes it."""
+        return False
+
+    def stamp_many(self, small: list[Any], notes: list[Any]) -> object:
+        """One value that differs once any of them does. `notes` is kept while none has."""
+        raise NotImplementedError
+
+    def members(self, obj: Any) -> Iterable[Any]:
+        """The Python objects among its values."""
+        return ()
+
+    def count_writes(self, obj: Any) -> int:
+        """A number that most writes raise, and that costs nothing to read."""
+        return 0
+
+    def fields(self, obj: Any) -> dict[str, Any]:
+        """Its state other than its values."""
+        return {}
+
+    def set_field(self, obj: Any, name: str, value: Any) -> None:
+        setattr(obj, name, value)
+
+    def values(self, obj: Any) -> Any:
+        """Another object with the same values, to be sent."""
+        return obj[:]
+
+    def overwrite(self, target: Any, values: Any) -> None:
+        target[:] = values
+
+    def alias(self, obj: Any) -> Any:
+        """Another object on the same host memory, if `obj` can be moved away from that."""
+        return None
+
+    def has_only_moved(self, obj: Any, alias: Any) -> bool:
+        return False
+
+    def is_conversion(self, old: Any, new: Any) -> bool:
+        """Whether `new` looks like `old` on another device or in another type."""
+        return False
+
+    def copy(self, obj: Any) -> Any:
+        """A copy for `merge`, or None if it cannot be merged."""
+        return None
+
+    def merge(self, target: Any, original: Any, values: Any) -> bool:
+        """Writes the elements of `values` that differ from `original`, if `target` has not."""
+        return False
+
+
+_BYTES = Contents()
+
+
+def for_type(cls: type) -> Contents | None:
+    if cls is bytearray or cls is array.array:
+        return _BYTES
+    for base in cls.__mro__:
+        if base.__name__ in ("ndarray", "Tensor") and base.__module__ in _MODULES:
+            module = importlib.import_module(f"gpud._adapters.{_MODULES[base.__module__]}")
+            found: Contents = module.CONTENTS
+            return found
+    return None

@@ -1,0 +1,199 @@
+"""Watches and overwrites the values of tensors, and tells models from data."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from gpud._adapters.contents import SMALL_BYTES, Contents
+from gpud._adapters.protocols import gpus_of_receiver
+from gpud._adapters.torch import marks, tensors
+from gpud._system import memory, writes
+
+_torch: Any = torch
+
+#: The field that names a tensor's GPU. It is no valid attribute, so it hides none.
+_PLACE = "its device"
+#: A GPU sums the rows and columns of a larger tensor's words, laid out this wide.
+_WIDTH = 4096
+_MODELS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+_outline = operator.attrgetter("_version", "requires_grad", "__class__")
+
+
+def is_model(obj: Any) -> bool:
+    if issubclass(type(obj), torch.Tensor):
+        with _torch._C.DisableTorchFunction():
+            return isinstance(obj, torch.nn.Parameter) or bool(obj.requires_grad and obj.is_leaf)
+    return issubclass(type(obj), _MODELS) or type(obj).__name__ == "GradScaler"
+
+
+@contextlib.contextmanager
+def _writing(target: Any) -> Iterator[None]:
+    with (
+        _torch._C.DisableTorchFunction(),
+        torch.inference_mode(target.is_inference()),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def _span(tensor: Any) -> Any:
+    """The bytes from a tensor's first element to its last, as a tensor."""
+    size = tensor.element_size()
+    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    start, length = tensor.storage_offset() * size, tensors.extent(tensor) * size
+    return raw.set_(tensor.untyped_storage(), start, (length,), (1,))
+
+
+def _device_name(tensor: Any) -> str:
+    return str(tensor.device)
+
+
+def _stamp_on_device(tensor: Any) -> object:
+    """Summed there, since copying it to the host before and after each call would be slow."""
+    raw = _span(tensor)
+    head = min(len(raw), -raw.storage_offset() % 4)
+    end = len(raw) - (len(raw) - head) % (4 * _WIDTH)
+    parts = [raw[:head], raw[end:]]
+    if end > head:
+        words = raw[head:end].view(torch.int32).view(-1, _WIDTH)
+        parts += [words.sum(axis, dtype=torch.int32).view(torch.uint8) for axis in (0, 1)]
+    summed = torch.cat(parts).cpu()
+    return writes.stamp(memory.view(summed.data_ptr(), len(summed), summed), False)
+
+
+def _bytes_of_elements(tensor: Any) -> Any:
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().reshape(-1).contiguous()
+    return flat.view(torch.uint8).view(len(flat), tensor.element_size())
+
+
+def _differs(one: Any, other: Any) -> Any:
+    """By their bytes, so that NaN equals itself."""
+    return (_bytes_of_elements(one) != _bytes_of_elements(other)).any(dim=1).view(one.shape)
+
+
+def _are_alike(*some: Any) -> bool:
+    return all(map(tensors.is_dense, some)) and len({(t.shape, t.dtype) for t in some}) == 1
+
+
+class Tensors(Contents):
+    places = (_PLACE,)
+
+    def stamp(self, obj: Any) -> object:
+        with _torch._C.DisableTorchFunction():
+            if _torch.nn.parameter.is_lazy(obj):
+                return ()
+            if not tensors.is_dense(obj):
+                return None
+            # The version also shows a write of the same values, such as a reset of the weights.
+            version = None if obj.is_inference() else obj._version
+            if not obj.is_cpu:
+                values = _stamp_on_device(obj)
+            else:
+                is_gapless = obj.is_contiguous() or tensors.extent(obj) <= obj.numel()
+                dense = obj if is_gapless else obj.detach().contiguous()
+                nbytes = obj.nbytes if obj.is_contiguous() else _span(dense).numel()
+                values = writes.stamp(memory.view(dense.data_ptr(), nbytes, dense), is_gapless)
+            return version, obj.shape, obj.stride(), obj.dtype, values
+
+    def is_small(self, obj: Any) -> bool:
+        with _torch._C.DisableTorchFunction():
+            is_plain = tensors.is_dense(obj) and not obj.is_inference() and not obj.requires_grad
+            is_bare = is_plain and not obj.__dict__ and obj.grad is None
+            return bool(is_bare and tensors.extent(obj) * obj.element_size() <= SMALL_BYTES)
+
+    def stamp_many(self, small: list[Any], notes: list[Any]) -> object:
+        with _torch._C.DisableTorchFunction():
+            outline = list(map(_outline, small)), list(map(_torch.Tensor.data_ptr, small))
+            if not notes:
+                spans = sorted(map(_span, small), key=_device_name)
+                notes += outline, [list(g) for _, g in itertools.groupby(spans, _device_name)]
+            if outline != notes[0] or any(map(vars, small)):
+                return object()
+            joined = [torch.cat(spans).cpu() for spans in notes[1]]
+            return [zlib.crc32(memory.view(each.data_ptr(), len(each), each)) for each in joined]
+
+    def count_writes(self, obj: Any) -> int:
+        with _torch._C.DisableTorchFunction():
+            is_counted = not (_torch.nn.parameter.is_lazy(obj) or obj.is_inference())
+            return int(obj._version) if is_counted else 0
+
+    def fields(self, obj: Any) -> dict[str, Any]:
+        with _torch._C.DisableTorchFunction():
+            place = str(obj.device) if obj.is_cuda else marks.gpu_of(obj)
+            found: dict[str, Any] = {_PLACE: place}
+            # A view that autograd has given up on raises.
+            with contextlib.suppress(RuntimeError):
+                if obj.is_leaf:
+                    found |= {"requires_grad": obj.requires_grad, "grad": obj.grad}
+            if obj.__dict__ and isinstance(state := marks.plain_state(obj), dict):
+                found |= {name: each for name, each in state.items() if name in obj.__dict__}
+            return found
+
+    def set_field(self, obj: Any, name: str, value: Any) -> None:
+        with _torch._C.DisableTorchFunction():
+            if name == _PLACE and gpus_of_receiver() is None:
+                marks.mark(obj, value)
+            elif name == _PLACE:
+                obj.data = obj.data.to(tensors.own_device(value) or "cpu")
+            elif name == "grad" and value is not None:
+                obj.grad = value.to(obj.device)
+            else:
+                setattr(obj, name, value)
+
+    def values(self, obj: Any) -> Any:
+        with _torch._C.DisableTorchFunction():
+            return marks.mark(obj.detach(), marks.gpu_of(obj))
+
+    def overwrite(self, target: Any, values: Any) -> None:
+        if _torch.nn.parameter.is_lazy(target):
+            target.materialize(values.shape, target.device, values.dtype)
+        with _writing(target):
+            if marks.wraps(target):
+                target.copy_(values)
+            elif _are_alike(target, values):
+                # An expanded tensor has each element several times.
+                first = tuple(slice(None if step else 1) for step in target.stride())
+                target[first].copy_(values[first])
+            elif target.is_meta:
+                torch.utils.swap_tensors(target, type(target)(values))
+            else:
+                target.data = values.to(target.device)
+
+    def alias(self, obj: Any) -> Any:
+        with _torch._C.DisableTorchFunction():
+            return obj.detach() if tensors.is_dense(obj) and obj.is_cpu else None
+
+    def has_only_moved(self, obj: Any, alias: Any) -> bool:
+        with _torch._C.DisableTorchFunction():
+            is_moved = _are_alike(obj, alias) and not obj.is_cpu
+            return is_moved and torch.equal(_bytes_of_elements(obj), _bytes_of_elements(alias))
+
+    def is_conversion(self, old: Any, new: Any) -> bool:
+        with _torch._C.DisableTorchFunction():
+            if not (isinstance(new, torch.Tensor) and all(map(tensors.is_dense, (old, new)))):
+                return False
+            return old.shape == new.shape and (old.device, old.dtype) != (new.device, new.dtype)
+
+    def copy(self, obj: Any) -> Any:
+        with _torch._C.DisableTorchFunction():
+            return obj.detach().clone() if tensors.is_dense(obj) else None
+
+    def merge(self, target: Any, original: Any, values: Any) -> bool:
+        with _writing(target):
+            if not _are_alike(target, original, values):
+                return False
+            written = _differs(original, values)
+            if (written & _differs(original, target)).any():
+                return False
+            target[written] = values[written]
+            return True
+
+
+CONTENTS = Tensors()

@@ -1,0 +1,195 @@
+"""Describes how one object has changed, and makes the same change to its copy."""
+
+from __future__ import annotations
+
+import operator
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from gpud._links.kinds import Way
+from gpud._links.link import MISSING, UNKNOWN, Link
+from gpud._pickling.pickling import dumps
+from gpud._snapshot import anatomy
+
+#: How a container's items change: some are assigned or removed, some are appended, or all are new.
+ASSIGN, APPEND, REPLACE = range(3)
+_SETTINGS = (bool, str, type(None), type(MISSING))
+
+
+class Change(NamedTuple):
+    number: int
+    #: By name, each new value or MISSING.
+    attributes: dict[Any, Any]
+    how: int | None
+    #: Keys and values in turn. Or, to append to a list or to replace a list or a set, the members.
+    items: list[Any]
+    #: A copy, if the object is an array whose values have changed, or is closed.
+    content: Any
+
+    def values(self) -> list[Any]:
+        return [*self.attributes.values(), *self.items]
+
+    def with_values(self, convert: Callable[[Any], Any]) -> Change:
+        attributes = {name: convert(each) for name, each in self.attributes.items()}
+        return self._replace(attributes=attributes, items=list(map(convert, self.items)))
+
+
+def are_same(now: Any, before: Any) -> bool:
+    """Whether two lists, or two dicts, hold the very same objects in the same order."""
+    if before is UNKNOWN or len(now) != len(before) or not all(map(operator.is_, now, before)):
+        return False
+    return type(before) is not dict or all(map(operator.is_, now.values(), before.values()))
+
+
+def assignments(now: dict[Any, Any], before: dict[Any, Any]) -> dict[Any, Any]:
+    if are_same(now, before):
+        return {}
+    found: dict[Any, Any] = {key: MISSING for key in before if key not in now}
+    for key, value in now.items():
+        old = before.get(key, MISSING)
+        if value is not old and not (type(value) is str and type(old) is str and value == old):
+            found[key] = value
+    return found
+
+
+def of_items(base: type, now: Any, before: Any) -> tuple[int | None, list[Any]]:
+    if now is None or are_same(now, before):
+        return None, []
+    if type(now) is dict:
+        if before is UNKNOWN or not _keeps_order(now, before):
+            return REPLACE, _flat(now)
+        found = assignments(now, before)
+    elif before is UNKNOWN:
+        return REPLACE, list(now)
+    elif base is set:
+        found = assignments(dict.fromkeys(now, True), dict.fromkeys(before, True))
+    elif len(now) == len(before):
+        found = {at: each for at, each in enumerate(now) if each is not before[at]}
+    elif len(now) > len(before) and all(map(operator.is_, now, before)):
+        return APPEND, now[len(before) :]
+    else:
+        return REPLACE, list(now)
+    return (ASSIGN, _flat(found)) if found else (None, [])
+
+
+def _keeps_order(now: dict[Any, Any], before: dict[Any, Any]) -> bool:
+    return all(map(operator.is_, now, filter(now.__contains__, before)))
+
+
+def _flat(pairs: dict[Any, Any]) -> list[Any]:
+    return [each for pair in pairs.items() for each in pair]
+
+
+def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(flat[::2], flat[1::2], strict=True)
+
+
+def clash(one: Change, other: Change, link: Link) -> bool:
+    """Whether two changes to an object would each undo something of the other's."""
+    if one.content is not None and (other.content is not None or not link.kind.array):
+        return True
+    if (other.content is not None and not link.kind.array) or _overlap(one.attributes, other.attributes):
+        return True
+    if one.how is None or other.how is None or APPEND in (one.how, other.how):
+        return REPLACE in (one.how, other.how) and None not in (one.how, other.how)
+    if REPLACE in (one.how, other.how):
+        return True
+    return _overlap(dict(_pairs(one.items)), dict(_pairs(other.items)))
+
+
+def _overlap(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
+    # Equal numbers do clash, since each side may have added one to a count.
+    return any(
+        type(value) not in _SETTINGS or type(other[key]) is not type(value) or value != other[key]
+        for key, value in one.items()
+        if key in other
+    )
+
+
+def apply_parts(link: Link, change: Change) -> None:
+    """Changes the attributes and items, and notes that the other side has them so."""
+    obj, kind = link.obj, link.kind
+    if change.attributes:
+        for name, value in change.attributes.items():
+            _assign(link, name, value)
+        noted = link.attributes | change.attributes
+        link.attributes = {name: each for name, each in noted.items() if each is not MISSING}
+    if change.how is not None:
+        _change_items(obj, kind.base, change)
+        if link.items is UNKNOWN and change.how == REPLACE:
+            link.items = {} if kind.base in anatomy.MAPPINGS else []
+        if kind.base is set:
+            link.items = list(set.__iter__(obj))
+        elif link.items is not UNKNOWN and link.items is not None:
+            _change_items(link.items, type(link.items), change)
+
+
+def _assign(link: Link, name: Any, value: Any) -> None:
+    obj, kind = link.obj, link.kind
+    if kind.way is Way.FUNCTION and type(name) is int:
+        obj, name = obj.__closure__[name], "cell_contents"
+    if kind.array is not None and value is not MISSING:
+        kind.array.set_field(obj, name, value)
+    elif kind.way is Way.FUNCTION or name == "__class__":
+        object.__delattr__(obj, name) if value is MISSING else object.__setattr__(obj, name, value)
+    elif value is not MISSING:
+        anatomy.set_attribute(obj, name, value)
+    elif (anatomy.dictionary(obj) or {}).pop(name, MISSING) is MISSING:
+        if name in anatomy.slots(obj):
+            object.__delattr__(obj, name)
+
+
+def _change_items(obj: Any, base: Any, change: Change) -> None:
+    if change.how == REPLACE:
+        anatomy.set_members(obj, change.items)
+    elif change.how == APPEND:
+        base.extend(obj, change.items)
+    else:
+        for key, value in _pairs(change.items):
+            if base is set:
+                (set.discard if value is MISSING else set.add)(obj, key)
+            elif value is not MISSING:
+                base.__setitem__(obj, key, value)
+            elif base.__contains__(obj, key):
+                base.__delitem__(obj, key)
+
+
+def apply_content(link: Link, content: Any) -> bool:
+    """Makes the object like this copy. False if its class has no way to do that in place."""
+    obj = link.obj
+    if link.kind.array is not None:
+        link.kind.array.overwrite(obj, content)
+        return True
+    if type(content) is not type(obj):
+        return False
+    is_open = anatomy.is_transparent(type(obj))
+    if not (is_open or hasattr(type(obj), "__setstate__")):
+        return False
+    _, arguments, state, *_ = (*content.__reduce_ex__(pickle.HIGHEST_PROTOCOL), None)
+    if hasattr(type(obj), "__setstate__") and state is not None:
+        if is_open or _are_equal(arguments, obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[1]):
+            obj.__setstate__(state)
+            if link.kind.base in anatomy.OPEN_BASES:
+                anatomy.set_members(obj, anatomy.members(content))
+            return True
+    if is_open:
+        _take_parts(obj, content, link.kind.base)
+    return is_open
+
+
+def _are_equal(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+    """Whether two objects were made alike, so that their state is all that differs."""
+    return len(one) == len(other) and all(
+        a is b or dumps(a) == dumps(b) for a, b in zip(one, other, strict=True)
+    )
+
+
+def _take_parts(obj: Any, copy: Any, base: Any) -> None:
+    own = anatomy.attributes(obj)
+    for name, value in anatomy.attributes(copy).items():
+        # A pickle often has None for what cannot travel, such as a connection.
+        if value is not None or type(own.get(name)) in anatomy.ATOMS | anatomy.CONTAINERS:
+            anatomy.set_attribute(obj, name, value)
+    if base in anatomy.OPEN_BASES:
+        anatomy.set_members(obj, anatomy.members(copy))

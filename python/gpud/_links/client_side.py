@@ -1,0 +1,259 @@
+"""Keeps a client's links to one worker, and makes the changes that the worker's calls have made."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpud._adapters.protocols import Receiver, loading
+from gpud._links import changes, messages
+from gpud._links.changes import Change
+from gpud._links.garbage import Collector
+from gpud._links.globals import Globals
+from gpud._links.link import INERT, LIBRARYS, MODEL, Link, attributes_of
+from gpud._links.members import Members
+from gpud._links.messages import Report, WriteBack
+from gpud._links.table import Difference, Links
+from gpud._pickling import pickling
+from gpud._system import origins
+from gpud._system.errors import Conflict, Error, TransferError, warn
+from gpud._wire.payload import Payload
+
+
+class Sharing(enum.Enum):
+    #: A learner: objects stay linked from call to call.
+    LASTING = enum.auto()
+    #: An isolated call: all that it changes comes back.
+    ONCE = enum.auto()
+    #: The same, beside other calls that have the same objects.
+    BESIDE = enum.auto()
+    #: A task of a pool, whose copies are its own.
+    NONE = enum.auto()
+
+
+@dataclass
+class Sent:
+    """What one message adds. It counts only once the worker has loaded it."""
+
+    serial: int
+    is_call: bool
+    links: list[Link] = field(default_factory=list)
+    #: The links to watch from then on, and those whose content has yet to be noted.
+    watched: list[Link] = field(default_factory=list)
+    unnoted: list[Link] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
+    globals: dict[str, Any] = field(default_factory=dict)
+    classes: list[type] = field(default_factory=list)
+    numbers: range = range(0)
+
+
+_sides: weakref.WeakSet[ClientSide] = weakref.WeakSet()
+#: Held to change the user's objects, and to pickle them for a call that runs beside others.
+turn = threading.RLock()
+
+
+class ClientSide:
+    def __init__(self, sharing: Sharing) -> None:
+        self.sharing = sharing
+        self.links, self.globals, self.members = Links(), Globals(), Members()
+        self.next_number = 1
+        self.has_models = False
+        self.serials = itertools.count()
+        #: The messages of the last call, until the worker has answered it.
+        self.sent: list[Sent] = []
+        #: The links that this side has dropped, and how many of them the last call told of.
+        self.dropped: list[int] = []
+        self.told = 0
+        #: The links and globals whose changes the worker could not load.
+        self.unloadable: set[int | str] = set()
+        #: For the next call: the globals to send whole, and those to bring back.
+        self.pushed: list[str] = []
+        self.pulled: tuple[list[str], bool] = [], False
+        #: What the worker has sent since the last `settle`.
+        self.inbox: list[Payload | Report] = []
+        others = weakref.WeakMethod(self._other_tables)
+        self._collector = Collector(self.links, lambda: others()())  # type: ignore[misc]
+        self.find = messages.resolver(self.links)
+        with turn:
+            _sides.add(self)
+
+    def _other_tables(self) -> list[Links]:
+        with turn:
+            return [each.links for each in _sides if each is not self and each.links.by_id]
+
+    def is_in_another_call(self, obj: object) -> bool:
+        others = [each for each in _sides if each is not self]
+        return any(e.sharing is not Sharing.LASTING and id(obj) in e.links.by_id for e in others)
+
+    def tidy(self) -> bool:
+        """Lets go of what the user has. Returns whether anything is left to let go of later."""
+        if not self.sent:
+            self.globals.let_go()
+            with messages.without_collections():
+                self.dropped += self._collector.collect(self._has_nothing_to_send)
+        return bool(self.links.by_id or self.globals)
+
+    def _has_nothing_to_send(self, link: Link) -> bool:
+        return not (self.links.is_watched(link) and self.links.compare(link))
+
+    def discard_sent(self) -> None:
+        """Forgets the messages that the worker has not loaded, or has kept nothing of."""
+        for link in (link for each in self.sent for link in each.links):
+            self.links.drop(link)
+        self.sent = []
+
+    def close(self) -> None:
+        self.sent, self.inbox, self.globals = [], [], Globals()
+        list(map(self.links.drop, list(self.links.by_number.values())))
+
+    def keep_only(self, numbers: list[int], names: list[str]) -> None:
+        """Forgets what a restored worker lacks, so that it is sent again when it is needed."""
+        self._drop(self.links.by_number.keys() - set(numbers) - self._unanswered())
+        self.globals.keep_only(set(names))
+
+    def _unanswered(self) -> set[int]:
+        return {link.number for each in self.sent for link in each.links}
+
+    def _drop(self, numbers: Iterable[int]) -> None:
+        for link in filter(None, map(self.links.by_number.get, numbers)):
+            self._collector.suspect_parts(link)
+            self.links.drop(link)
+
+    def settle(self, receiver: Receiver, title: str, was_answered: bool) -> Error | None:
+        """Acts on what the worker has said of the last call. Returns what could not be done."""
+        failure = payload = None
+        while self.inbox:
+            if not isinstance(report := self.inbox.pop(0), Report):
+                payload = report
+                continue
+            with turn, messages.without_collections():
+                failure = self._take(report, payload, receiver) or failure
+            payload = None
+            for names in report.trained:
+                warn(
+                    f"{title} has changed {names}, which is its own from now on, and yours stays "
+                    "as it was; read it from the learner, or use gpud.pull for a global"
+                )
+        if was_answered:
+            del self.dropped[: self.told]
+            self.told = 0
+            # Every message ahead of a call gets a report, unless it could not be loaded.
+            for failed in [each for each in self.sent if not each.is_call][:1]:
+                self.unloadable.update(failed.globals, (d.link.number for d in failed.differences))
+        if self.sharing is Sharing.LASTING:
+            self.discard_sent()
+        return failure
+
+    def _take(self, report: Report, payload: Payload | None, receiver: Receiver) -> Error | None:
+        loaded = [each for each in self.sent if each.serial in report.loaded]
+        self.sent = [each for each in self.sent if each.serial not in report.loaded]
+        dropped = set(report.dropped)
+        if self.sharing is Sharing.LASTING:
+            for each in loaded:
+                self._commit(each, dropped)
+        self.globals.follow_report(report.own, report.forgotten, report.known)
+        failure: Error | None = None
+        if report.failure is not None:
+            failure = _not_back(report.failure)
+        elif payload is not None:
+            try:
+                failure = self._write(pickling.load(payload, receiver, find=self.find), receiver)
+            except BaseException as error:
+                # The two sides now differ, so these objects must be sent afresh.
+                self._drop(report.touched)
+                self.dropped += report.touched
+                if not isinstance(error, Exception):
+                    raise
+                failure = _not_back(repr(error))
+        self._drop(report.dropped)
+        return failure
+
+    def _commit(self, sent: Sent, dropped: set[int]) -> None:
+        with self._collector.noting([each.link for each in sent.differences]):
+            for each in sent.differences:
+                if each.link.obj is not None:
+                    each.note()
+        self.unloadable -= {*sent.globals, *(each.link.number for each in sent.differences)}
+        for link in sent.unnoted:
+            if link.number not in dropped:
+                self.links.note_content(link)
+        self.links.watch(e for e in sent.watched if e.obj is not None and e.number not in dropped)
+        self._collector.suspect(sent.links)
+        self.globals.note(sent.globals)
+        list(map(self.members.note, sent.classes))
+
+    def _write(self, back: WriteBack, receiver: Receiver) -> Error | None:
+        new = back.new.adopt(self.links)
+        by_number = self.links.by_number
+        clashes: list[str] = []
+        incoming = [
+            self._merged(each, by_number[each.number], clashes)
+            for each in back.changes
+            if each.number in by_number
+        ]
+        for each in (each for each in back.pulled if each.number in by_number):
+            link = by_number[each.number]
+            incoming.append(messages.completed(each, link, attributes_of(link)))
+        changed = [by_number[each.number] for each in incoming]
+        outer, loading.receiver = loading.receiver, receiver
+        try:
+            with self._collector.noting(changed):
+                failures = self.links.apply(incoming, self.globals.rebind)
+        finally:
+            loading.receiver = outer
+        clashes += self.globals.assign(back.globals, self.pulled[0])
+        for member in back.members:
+            self.members.assign(*member)
+        for link in new:
+            self.links.note_content(link)
+        are_followed = back.globals or any(self.links.is_watched(e) and e.role & MODEL for e in changed)
+        self.links.watch(link for link in new if are_followed or not link.role & MODEL)
+        self._collector.suspect(new)
+        for other in self._other_tables():
+            for twin in filter(None, (other.by_id.get(id(link.obj)) for link in changed)):
+                twin.is_overtaken = True
+        if clashes:
+            return Conflict(
+                f"{clashes[0]} was changed both by this call and, meanwhile, here or by another",
+                "have each call make its own, as with copy.deepcopy, and return what it finds; "
+                "or run one at a time, as with map(items, max_workers=1)",
+            )
+        return _not_back(failures[0]) if failures else None
+
+    def _merged(self, change: Change, link: Link, clashes: list[str]) -> Change:
+        """The part of a change that undoes nothing which was done here during the call."""
+        nothing = Change(change.number, {}, None, [], None)
+        array = link.kind.array
+        if change.content is not None and link.is_overtaken:
+            if array and link.original is not None:
+                if array.merge(link.obj, link.original, change.content):
+                    return change._replace(content=None)
+            # A library's object keeps its caches and settings. The last call's stand.
+            if array or not link.role & LIBRARYS:
+                clashes.append(_name(link))
+                return nothing
+        if not (array or link.role & (LIBRARYS | INERT) or link.is_closed):
+            own = self.links.compare(link)
+            if own and changes.clash(change._replace(content=None), own.change, link):
+                clashes.append(_name(link))
+                return nothing
+        return change
+
+
+def _name(link: Link) -> str:
+    name = next((name for name, value in origins.main().items() if value is link.obj), None)
+    return f"`{name}`" if name else f"a {type(link.obj).__name__}"
+
+
+def _not_back(why: str) -> Error:
+    return TransferError(
+        f"the call has run, but what it changed in your objects is not all here: {why}",
+        "return that value, or pass gpud.ref(...) to keep it here",
+    )
+
+

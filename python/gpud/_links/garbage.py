@@ -1,0 +1,184 @@
+"""Finds the links whose objects nothing but links holds, so that a link keeps nothing alive.
+
+Lists and dicts allow no weak references. So this counts references as Python's collector does:
+an object is in use if it has more of them than the links and the objects in question account for.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import itertools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from gpud._links.link import INERT, UNKNOWN, Link, changeable, children
+from gpud._links.table import Links
+from gpud._snapshot import anatomy
+
+#: These lead to the whole process.
+_NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.CodeType)
+_object_of = operator.attrgetter("obj")
+
+
+def _counts(links: Iterable[Link]) -> list[int]:
+    return list(map(sys.getrefcount, map(_object_of, links)))
+
+
+def _count_alone() -> int:
+    return _counts([Link([], None, INERT)])[0]  # type: ignore[arg-type]
+
+
+#: What `_counts` gives for an object that only its link holds.
+_ALONE = _count_alone()
+
+
+class Collector:
+    def __init__(
+        self,
+        links: Links,
+        others: Callable[[], Sequence[Links]] = tuple,
+        is_in_use: Callable[[object], bool] = lambda _: False,
+    ) -> None:
+        """`others` gives this process's other tables, which may hold the same objects."""
+        self._links, self._others, self._is_in_use = links, others, is_in_use
+        #: The links whose objects something else holds, and how many references each had then.
+        self._anchors: list[Link] = []
+        self._anchor_counts: list[int] = []
+        self._suspects: list[Link] = []
+
+    def suspect(self, links: Iterable[Link]) -> None:
+        self._suspects += links
+
+    @contextlib.contextmanager
+    def noting(self, changed: list[Link]) -> Iterator[None]:
+        """Wraps the noting of changes to these links, which may take parts out of their objects."""
+        before = self._noted_ids(changed)
+        yield
+        gone = before and before - self._noted_ids(changed)
+        self._suspects += filter(None, map(self._links.by_id.get, gone))
+
+    def _noted_ids(self, links: list[Link]) -> set[int]:
+        parts = [each for link in links for each in _noted(link)]
+        if not {tuple, types.MethodType}.isdisjoint(map(type, parts)):
+            parts = changeable(parts)
+        return self._links.by_id.keys() & map(id, parts)
+
+    def suspect_parts(self, link: Link) -> None:
+        """Call this before dropping a link."""
+        parts = () if link.role & INERT else changeable(children(link.obj, link.kind))
+        self._suspects += filter(None, map(self._links.by_id.get, map(id, [*parts, *_noted(link)])))
+
+    def collect(self, may_drop: Callable[[Link], bool] = lambda _: True) -> list[int]:
+        """Drops the links that are not needed, and returns their numbers."""
+        dropped, spared = [], []
+        while suspects := self._take_suspects():
+            # Holders come first, so a tree that no one holds goes without a search.
+            rest, is_everything = [], len(set(suspects)) == len(self._links.by_id)
+            for link in suspects:
+                if link.obj is None:
+                    continue
+                if sys.getrefcount(link.obj) > _ALONE or not may_drop(link):
+                    rest.append(link)
+                    continue
+                if not is_everything:
+                    self.suspect_parts(link)
+                dropped.append(link.number)
+                self._links.drop(link)
+            dead, anchors = self.search([each for each in rest if each.obj is not None])
+            if not all(map(may_drop, dead)):
+                spared += dead
+                dead = []
+            known = set(map(id, self._anchors)) if anchors else set()
+            anchors = [each for each in anchors if id(each) not in known]
+            self._anchors += anchors
+            self._anchor_counts += _counts(anchors)
+            dropped += [link.number for link in dead]
+            list(map(self._links.drop, dead))
+        self._suspects = spared
+        return dropped
+
+    def _take_suspects(self) -> list[Link]:
+        suspects, self._suspects = self._suspects, []
+        if (counts := _counts(self._anchors)) != self._anchor_counts:
+            is_same = list(map(operator.eq, counts, self._anchor_counts))
+            suspects += itertools.compress(self._anchors, map(operator.not_, is_same))
+            self._anchors = list(itertools.compress(self._anchors, is_same))
+            self._anchor_counts = list(itertools.compress(counts, is_same))
+        return suspects
+
+    def search(self, suspects: list[Link], spare: Iterable[int] = ()) -> tuple[list[Link], ...]:
+        """Of the links that these lead to: those not needed, and those that something else holds.
+
+        `spare` has an object's id once for each reference to it that should not count.
+        """
+        if not suspects:
+            return [], []
+        tables = [self._links, *self._others()]
+        objects, parts, own_dicts = self._explore(suspects, tables)
+        counts = list(map(sys.getrefcount, objects.values()))
+        explained = collections.Counter(itertools.chain(spare, *parts.values()))
+        for table in tables:
+            explained.update(filter(table.by_id.__contains__, objects))
+        # `objects` holds each once, as a link does in `_ALONE`.
+        used = [k for k, count in zip(objects, counts, strict=True) if count - _ALONE > explained[k]]
+        links, held, alive = self._links.by_id, set(used), set(used)
+        for key in used:
+            fresh = set(parts[key]) - alive
+            alive |= fresh
+            used += fresh
+        # An object with no link can be freed unnoticed, so what it holds is watched.
+        for key in alive:
+            if key not in links and key not in own_dicts:
+                held.update(parts[key])
+        linked = [links[key] for key in objects if key in links]
+        return (
+            [each for each in linked if id(each.obj) not in alive],
+            [each for each in linked if id(each.obj) in held],
+        )
+
+    def _explore(
+        self, suspects: list[Link], tables: list[Links]
+    ) -> tuple[dict[int, Any], dict[int, list[int]], set[int]]:
+        """By id: the objects that these lead to, what each holds, and the linked ones' own dicts."""
+        objects = {id(link.obj): link.obj for link in suspects}
+        parts: dict[int, list[int]] = {}
+        pending, own_dicts, linked = list(objects), set(), self._links.by_id
+        for key in pending:
+            links = [link for table in tables if (link := table.by_id.get(key)) is not None]
+            inner = [] if links and links[0].role & INERT else _held_by(objects[key])
+            for link in links:
+                inner += _noted(link)
+            parts[key] = found = []
+            for each in inner:
+                if type(each) in anatomy.ATOMS or not (id(each) in linked or self._may_enter(each)):
+                    continue
+                found.append(id(each))
+                if id(each) not in objects:
+                    objects[id(each)] = each
+                    pending.append(id(each))
+                if links and type(each) is dict and id(each) not in linked:
+                    own_dicts.add(id(each))
+        return objects, parts, own_dicts
+
+    def _may_enter(self, obj: object) -> bool:
+        cls = type(obj)
+        is_stand_in = hasattr(cls, "_gpud_reduce_")
+        return not (issubclass(cls, _NOT_ENTERED) or is_stand_in or self._is_in_use(obj))
+
+
+def _held_by(obj: Any) -> list[Any]:
+    found = gc.get_referents(obj)
+    if type(obj) is types.FunctionType:
+        return [each for each in found if each is not obj.__globals__ and each is not obj.__builtins__]
+    return found
+
+
+def _noted(link: Link) -> list[Any]:
+    """What a link holds besides its object."""
+    items = () if link.items is None or link.items is UNKNOWN else (link.items,)
+    return gc.get_referents(link.attributes, *items)

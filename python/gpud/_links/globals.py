@@ -1,0 +1,87 @@
+"""Tracks the notebook's globals that one worker has been sent."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any
+
+from gpud._links.digests import Digest, digest
+from gpud._links.link import MISSING, UNKNOWN
+from gpud._links.messages import CHANGED, FIRST
+from gpud._remote.proxy import Method, Proxy
+from gpud._system import origins
+
+
+class Globals:
+    def __init__(self) -> None:
+        #: By name: the value that was sent, MISSING if there was none, or UNKNOWN to send it again.
+        self.agreed: dict[str, Any] = {}
+        #: The values of names that the learner has made its own have no links. These stand in.
+        self._digests: dict[str, Digest | None] = {}
+        #: The names whose values an earlier connection sent, which may not have changed since.
+        self._known: set[str] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self.agreed)
+
+    def changed(self) -> list[str]:
+        if not self.agreed:
+            return []
+        main = origins.main()
+        for name, before in list(self._digests.items()):
+            if main.get(name, MISSING) is self.agreed[name] and digest(main[name], {}) != before:
+                self.agreed[name] = UNKNOWN
+        return [name for name, value in self.agreed.items() if main.get(name, value) is not value]
+
+    def how_to_send(self, name: str, value: object) -> int | None:
+        """None if the worker has this value."""
+        if name not in self.agreed or name in self._known:
+            return FIRST
+        return None if self.agreed[name] is value else CHANGED
+
+    def note(self, sent: dict[str, Any]) -> None:
+        for name, value in sent.items():
+            self._digests.pop(name, None)
+            self._known.discard(name)
+            self.agreed[name] = value
+            # Holding a proxy would keep its learner alive, and sending one again costs nothing.
+            if issubclass(type(value), Proxy | Method):
+                del self.agreed[name]
+
+    def follow_report(self, own: list[str], forgotten: list[str], known: list[str]) -> None:
+        for name in own:
+            if name in self.agreed:
+                self._digests[name] = digest(self.agreed[name], {})
+        if forgotten:
+            self.keep_only(self.agreed.keys() - forgotten)
+        self._known.update(fresh := set(known) - self.agreed.keys())
+        self.agreed.update(dict.fromkeys(fresh, UNKNOWN))
+
+    def keep_only(self, names: Container[str]) -> None:
+        self.agreed = {n: v for n, v in self.agreed.items() if n in names or v is MISSING}
+        self._digests = {n: v for n, v in self._digests.items() if n in self.agreed}
+
+    def let_go(self) -> None:
+        """A value that the user has deleted or replaced must not be kept alive from here."""
+        main = origins.main()
+        for name, value in self.agreed.items():
+            if value is not MISSING and main.get(name, MISSING) is not value:
+                self.agreed[name] = UNKNOWN
+
+    def assign(self, values: dict[str, Any], pulled: Container[str]) -> list[str]:
+        """Binds what a call has assigned. Returns the names that were bound here meanwhile."""
+        main, clashes = origins.main(), []
+        for name, value in values.items():
+            current = main.get(name, MISSING)
+            if name in pulled or current is self.agreed.get(name, current):
+                main[name] = value
+                self.note({name: value})
+            else:
+                clashes.append(f"`{name}`")
+        return clashes
+
+    def rebind(self, old: object, new: object) -> bool:
+        main = origins.main()
+        names = [name for name in self.agreed if main.get(name) is old]
+        self.assign(dict.fromkeys(names, new), names)
+        return bool(names)

@@ -1,0 +1,116 @@
+"""Defines a link: one object, with its state as the other process last knew it."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import gc
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from gpud._links import kinds
+from gpud._links.kinds import CONTAINERS, Kind, Way
+from gpud._snapshot import anatomy
+
+#: An object's role: its changes travel after each call, or it is part of a model, whose changes
+#: travel only when asked for, or it is never looked into. The flag LIBRARYS can be added.
+DATA, MODEL, INERT, LIBRARYS = 0, 1, 2, 4
+NO_ATTRIBUTES: dict[Any, Any] = {}
+
+
+class Mark(enum.Enum):
+    #: No such attribute, item or global.
+    MISSING = enum.auto()
+    #: A state that equals none.
+    UNKNOWN = enum.auto()
+
+
+MISSING, UNKNOWN = Mark.MISSING, Mark.UNKNOWN
+
+
+class Link:
+    __slots__ = (
+        *("attributes", "bundle", "content", "is_closed", "is_overtaken", "items"),
+        *("kind", "number", "obj", "original", "role"),
+    )
+
+    def __init__(self, obj: Any, kind: Kind, role: int) -> None:
+        self.obj, self.kind, self.role = obj, kind, role
+        self.number = 0
+        #: Whether `content` is a digest of its pickle, and `attributes` and `items` are unused.
+        self.is_closed = False
+        self.attributes = NO_ATTRIBUTES
+        self.items: Any = None
+        self.content: object = None
+        #: An array as it was when the call began, while that is needed.
+        self.original: Any = None
+        #: Whether another worker's change has been written to it since this worker got it.
+        self.is_overtaken = False
+        self.bundle: Any = None
+
+    def note_parts(self) -> None:
+        """Notes the attributes and items. `Links.note_content` does the slower rest."""
+        if type(self.obj) in CONTAINERS:
+            self.items = dict(self.obj) if type(self.obj) is dict else list(self.obj)
+        elif not self.role & INERT:
+            self.attributes, self.items = attributes_of(self), items_of(self)
+
+
+def attributes_of(link: Link) -> dict[Any, Any]:
+    obj, kind = link.obj, link.kind
+    if kind.array is not None:
+        return kind.array.fields(obj)
+    if kind.way is Way.FUNCTION:
+        return _variables_of(obj)
+    if kind.way is not Way.OPEN or type(obj) in CONTAINERS:
+        return NO_ATTRIBUTES
+    found = anatomy.attributes(obj)
+    found["__class__"] = type(obj)
+    return found
+
+
+def _variables_of(function: Any) -> dict[Any, Any]:
+    """A function's attributes by name, and its closure's variables by number."""
+    found = dict(function.__dict__)
+    for number, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):
+            found[number] = cell.cell_contents
+    return found
+
+
+def items_of(link: Link) -> Any:
+    """A dict or a list of what a container holds. It reads through the built-in base."""
+    base = link.kind.base
+    if base in anatomy.MAPPINGS:
+        return dict(base.items(link.obj))
+    return list(base.__iter__(link.obj)) if base is set or base in anatomy.SEQUENCES else None
+
+
+def children(obj: Any, kind: Kind) -> Iterable[Any]:
+    """What an object holds that could change too."""
+    if type(obj) in CONTAINERS or kind.way is Way.FRAME:
+        return gc.get_referents(obj)
+    if kind.way is Way.OPEN:
+        return [*anatomy.attributes(obj).values(), *anatomy.members(obj)]
+    if kind.array is not None:
+        return itertools.chain(kind.array.fields(obj).values(), kind.array.members(obj))
+    if kind.way is Way.FUNCTION:
+        keywords = obj.__kwdefaults__ or {}
+        return [*_variables_of(obj).values(), *(obj.__defaults__ or ()), *keywords.values()]
+    return gc.get_referents(obj) if kind.way is Way.CLOSED and not kind.is_sealed else ()
+
+
+def changeable(values: Iterable[Any]) -> list[Any]:
+    """These values without the constants, and with what tuples and methods hold in their place."""
+    found, pending, frames = [], [values], set()
+    for some in pending:
+        for each in some:
+            if type(each) not in anatomy.ATOMS:
+                way = kinds.of(type(each)).way
+                if way is Way.FRAME and id(each) not in frames:
+                    frames.add(id(each))
+                    pending.append(gc.get_referents(each))
+                elif way is not Way.CONSTANT and way is not Way.FRAME:
+                    found.append(each)
+    return found

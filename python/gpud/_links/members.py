@@ -1,0 +1,61 @@
+"""Notices what has been assigned to the classes that both processes have a copy of."""
+
+from __future__ import annotations
+
+import types
+import weakref
+from typing import Any
+
+
+class _Noted:
+    """Which objects a class had as members, noted in a way that does not keep the class alive."""
+
+    def __init__(self, cls: type) -> None:
+        ids = self.ids = {name: id(each) for name, each in vars(cls).items()}
+        #: So that no id passes to another object unnoticed. Methods may refer to their class.
+        self._held = [
+            weakref.ref(each, lambda _, name=name: ids.pop(name, None))  # type: ignore[misc]
+            if type(each) is types.FunctionType
+            else each
+            for name, each in vars(cls).items()
+            if type(each) not in (types.GetSetDescriptorType, types.MemberDescriptorType)
+        ]
+
+
+class Members:
+    def __init__(self) -> None:
+        self._classes: weakref.WeakKeyDictionary[type, _Noted] = weakref.WeakKeyDictionary()
+
+    def __contains__(self, cls: type) -> bool:
+        return cls in self._classes
+
+    def classes(self) -> list[type]:
+        return list(self._classes)
+
+    def note(self, cls: type) -> None:
+        self._classes[cls] = _Noted(cls)
+
+    def take_changes(self) -> list[tuple[type, str, Any]]:
+        """Each class, name and value that has been assigned since last time."""
+        found = []
+        for cls, before in list(self._classes.items()) if self._classes else ():
+            now = vars(cls)
+            if list(map(id, now.values())) != list(before.ids.values()):
+                found += [
+                    (cls, name, each)
+                    for name, each in now.items()
+                    if before.ids.get(name) != id(each) and name != "__slotnames__"
+                ]
+                self.note(cls)
+        return found
+
+    def put_back(self, cls: type, name: str) -> None:
+        """Undoes `take_changes` for a change that did not arrive."""
+        self._classes[cls].ids.pop(name, None)
+
+    def assign(self, cls: type, name: str, value: object) -> None:
+        """Makes the other side's change, which must not be sent back."""
+        setattr(cls, name, value)
+        if (noted := self._classes.get(cls)) is not None:
+            noted.ids[name] = id(value)
+            noted._held.append(value)

@@ -1,0 +1,331 @@
+"""Pickles the messages of one call, with the links, globals and changes that each brings."""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+import os
+import types
+import weakref
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+from gpud._adapters import Recipe
+from gpud._links import absent, arrivals, generators, messages
+from gpud._links.client_side import ClientSide, Sent, Sharing
+from gpud._links.kinds import Way
+from gpud._links.link import INERT, MISSING, MODEL, Link
+from gpud._links.messages import PUSHED, Later, NewLinks, References, Tail
+from gpud._links.namespace import names_used
+from gpud._links.table import Difference
+from gpud._links.walk import Walk
+from gpud._pickling import definitions
+from gpud._pickling.pickling import Pickler
+from gpud._system import origins
+from gpud._wire.payload import Payload
+
+#: Tells this process's functions and globals from those of another client of the same learner.
+PROCESS = os.urandom(8)
+#: Calls that run side by side may each write their own part of an array of up to this size.
+_MERGED_BYTES = 256 << 20
+
+#: Pickles a value with a pickler from the function, and explains a failure.
+Pickle = Callable[[object, Callable[[], Pickler]], Pickler]
+
+
+class Outgoing:
+    def __init__(
+        self, side: ClientSide, make_pickler: Callable[[], Pickler], lent: Container[int]
+    ) -> None:
+        self._side, self._make_pickler, self._lent = side, make_pickler, lent
+        self._references = References(side.links)
+        self._message = Sent(0, False)
+        #: How each global of the present message comes.
+        self._how: dict[str, int] = {}
+
+    def changes(self, pickle: Pickle) -> list[Payload]:
+        """The messages that bring the worker up to date. Each global has one to itself."""
+        side, main, packed = self._side, origins.main(), []
+        if not (side.links.by_id or side.globals or side.dropped or side.pushed):
+            return []
+        side.tidy()
+        if side.dropped:
+            side.told = len(side.dropped)
+            packed.append(Pickler().pickle(Recipe(arrivals.drop, (side.dropped,))).pack())
+        differences = side.links.scan()
+        if side.pushed:
+            pushed = {name: main[name] for name in side.pushed}
+            whole = [self._whole(link) for link in side.links.reach(pushed.values())]
+            numbers = {each.link.number for each in whole if each}
+            differences = [each for each in differences if each.link.number not in numbers]
+            offers = [(name, value, PUSHED) for name, value in pushed.items()]
+            packed.append(self._pack({}, pickle, offers, [each for each in whole if each]))
+        if differences:
+            packed.append(self._pack_differences(differences, pickle))
+        for name in side.globals.changed():
+            if not any(name in each.globals for each in side.sent):
+                packed.append(self._pack_global(name, main[name], pickle))
+        return packed
+
+    def _whole(self, link: Link) -> Difference | None:
+        found = self._side.links.compare(link, as_new=True)
+        for name in link.kind.array.places if found and link.kind.array else ():
+            found.change.attributes.pop(name)  # type: ignore[union-attr]
+        return found
+
+    def _pack_differences(self, differences: list[Difference], pickle: Pickle) -> Payload:
+        differences = list(map(messages.without_transient, differences))
+        if self._side.unloadable.isdisjoint(each.link.number for each in differences):
+            try:
+                return self._pack({}, pickle, (), differences)
+            except MemoryError:
+                raise
+            except Exception:
+                why_not = self._why_not
+        else:
+            why_not = _could_not_load
+        sendable = [
+            each._replace(change=messages.without_unsendable(each, why_not)) for each in differences
+        ]
+        return self._pack({}, pickle, (), sendable)
+
+    def _pack_global(self, name: str, value: object, pickle: Pickle) -> Payload:
+        """A value that cannot be sent raises where the worker uses it, and stops no other call."""
+        how = self._side.globals.how_to_send(name, value)
+        assert how is not None
+        why: object = _could_not_load(value)
+        if name not in self._side.unloadable:
+            try:
+                return self._pack({}, pickle, [(name, value, how)])
+            except MemoryError:
+                raise
+            except Exception as error:
+                why = str(error).partition("\nhint: ")[0]
+        payload = self._pack({}, pickle, [(name, absent.for_unsendable(value, why, name), how)])
+        self._message.globals[name] = value
+        return payload
+
+    def _why_not(self, value: object) -> object:
+        try:
+            self._pickler().pickle(value)
+        except MemoryError:
+            raise
+        except Exception as error:
+            return str(error) or repr(error)
+        return None
+
+    def ahead(self, value: dict[str, Any], held: Iterable[Any], pickle: Pickle) -> Payload:
+        """Any other message before the call. The worker will keep the `held` parts of it."""
+        return self._pack(value, pickle, captured=list(held))
+
+    def call(self, value: object, arguments: list[Any], copied: object, pickle: Pickle) -> Payload:
+        """`copied` is the object that becomes the learner, which is the learner's own from then."""
+        return self._pack(value, pickle, arguments=arguments, copied=copied)
+
+    def _pack(
+        self,
+        value: object,
+        pickle: Pickle,
+        offers: Sequence[tuple[str, Any, int]] = (),
+        differences: Sequence[Difference] = (),
+        captured: Sequence[Any] = (),
+        arguments: list[Any] | None = None,
+        copied: object = None,
+    ) -> Payload:
+        side = self._side
+        message = self._message = Sent(next(side.serials), arguments is not None)
+        message.globals = {name: each for name, each, _ in offers}
+        self._how = {name: how for name, _, how in offers}
+        picklers: list[Pickler] = []
+
+        def make_pickler() -> Pickler:
+            picklers.append(messages.weakly(pickler := self._pickler()))
+            return pickler
+
+        tail = _Tail(side, message, self._references, self._lent, differences)
+        found = Later(lambda: tail.find(picklers[0], captured, arguments or [], copied))
+        whole = [self._references.whole(each.change) for each in differences]
+        body = Recipe(arrivals.bind, (list(offers),)) if offers else value
+        are_pushed = PUSHED in self._how.values()
+        ending = Recipe(arrivals.finish, (body, whole, are_pushed, found))
+        payload = pickle(ending, make_pickler).parts.pack()
+        tail.register()
+        side.sent.append(message)
+        return payload
+
+    def _pickler(self) -> Pickler:
+        pickler = self._make_pickler()
+        pickler.define = self._define
+        pickler.globals_ref[id(origins.main())] = Recipe(arrivals.variables, ())
+        self._references.install(pickler)
+        return pickler
+
+    def _define(self, definition: Any, pickler: Pickler) -> Any:
+        """How to pickle a function or class of the notebook's. None for any other."""
+        main, offers = origins.main(), []
+        if isinstance(definition, types.FunctionType) and definition.__globals__ is main:
+            reduced = pickler.reduce_into_main(definition)
+            reduced[2][1]["__globals__"] = {}
+            offers = self._offers(definition)
+        elif isinstance(definition, type):
+            reduced = pickler.reduce_definition(definition)
+            if reduced is not NotImplemented and definition not in self._side.members:
+                self._message.classes.append(definition)
+        else:
+            return None
+        reduced = definitions.track(definition, reduced)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        make, arguments, contents, _, _, fill = reduced
+        own_name = definition.__qualname__
+        name = own_name if main.get(own_name) is definition else None
+        if name is not None and not isinstance(definition, type):
+            token = PROCESS, _numbers.setdefault(definition, next(_next_number))
+            make, arguments = definitions.function, (token, make, arguments)
+        return make, arguments, (name, offers, fill, contents), None, None, arrivals.define
+
+    def _offers(self, function: types.FunctionType) -> list[tuple[str, Any, int]]:
+        """The globals that a function uses and that the worker lacks."""
+        main, side, found = origins.main(), self._side, []
+        for name in names_used(function.__code__):
+            # The worker has a shell of its own.
+            if name == "get_ipython" or any(name in each.globals for each in side.sent):
+                continue
+            if name not in main:
+                if name not in side.globals.agreed and name not in vars(builtins):
+                    self._message.globals[name] = MISSING
+                continue
+            # Another function of this message may have it too, but may be loaded after this one.
+            how = self._how.get(name, side.globals.how_to_send(name, main[name]))
+            if how is not None:
+                self._message.globals[name], self._how[name] = main[name], how
+                found.append((name, main[name], how))
+        return found
+
+
+class _Tail:
+    """Finds the links of a message, once the rest of it has been pickled."""
+
+    def __init__(
+        self,
+        side: ClientSide,
+        message: Sent,
+        references: References,
+        lent: Container[int],
+        differences: Sequence[Difference],
+    ) -> None:
+        self._side, self._message, self._references = side, message, references
+        self._lent, self._differences = lent, list(differences)
+
+    def find(self, pickler: Pickler, captured: Sequence[Any], given: list[Any], copied: Any) -> Tail:
+        side, message = self._side, self._message
+        walk = self._walk = Walk(side.links, *_pickled(pickler), self._lent)
+        is_lasting = side.sharing is Sharing.LASTING
+        shared = [*message.globals.values(), *captured]
+        for cls in message.classes:
+            shared += [v for n, v in vars(cls).items() if n[:2] != "__" and not _is_code(v)]
+        walk.add(shared + ([] if is_lasting else pickler.functions))
+        for each in self._differences:
+            walk.add(each.change.values(), each.link.role & ~INERT)
+        reseeded = [] if is_lasting else self._reseeded(walk)
+        if side.sharing is Sharing.NONE:
+            return Tail(message.serial, [], NewLinks.of([], 0, 1), [], reseeded, None)
+        self._eager = len(walk.found)
+        walk.add(given)
+        if copied is not None:
+            walk.add_hooks(copied)
+        walk.finish()
+        models, late = [], []
+        self._watched: list[Link] = []
+        if is_lasting and (side.has_models or any(e.role & MODEL for e in walk.found.values())):
+            side.has_models = True
+            held = [each.change.values() for each in self._differences if self._is_watched(each)]
+            self._watched = side.links.reach([*shared, *itertools.chain(*held)], walk.found)
+            models = [e for e in side.links.reach(given, walk.found) if e.role & MODEL]
+            resting = [e for e in (*models, *self._watched) if self._is_resting(e)]
+            late = list(filter(None, map(side.links.compare, dict.fromkeys(resting))))
+        message.differences = [*self._differences, *late]
+
+        def new_links() -> NewLinks:
+            if late:
+                walk.look_again(*_pickled(pickler))
+                for each in late:
+                    walk.add(each.change.values(), each.link.role)
+                walk.finish()
+            message.links = list(walk.found.values())
+            return NewLinks.of(message.links, side.next_number, 1)
+
+        whole = [self._references.whole(messages.without_transient(d).change) for d in late]
+        numbers = Later(lambda: [link.number for link in models])
+        pulled = side.pulled if message.is_call else ([], False)
+        fields: Any = message.serial, whole, Later(new_links), numbers, reseeded, pulled
+        return Tail(*fields)
+
+    def _is_watched(self, difference: Difference) -> bool:
+        return self._side.links.is_watched(difference.link)
+
+    def _is_resting(self, link: Link) -> bool:
+        """Whether it is part of a model that an earlier call passed, and that no global holds."""
+        is_old = link.number in self._side.links.by_number and link.role & MODEL
+        is_sent = any(link.number in each.numbers for each in self._side.sent)
+        return bool(is_old) and not is_sent and not self._side.links.is_watched(link)
+
+    def _reseeded(self, walk: Walk) -> list[tuple[Any, int]]:
+        """Calls that run side by side would each draw the same numbers from a global generator."""
+        found, side = [], self._side
+        for link in walk.found.values():
+            is_shared = side.sharing is not Sharing.ONCE or side.is_in_another_call(link.obj)
+            if link.kind.way is Way.CLOSED and is_shared:
+                if (seed := generators.next_seed(link.obj)) is not None:
+                    link.role = INERT
+                    found.append((link.obj, seed))
+        return found
+
+    def register(self) -> None:
+        """Once the message is whole: adds its links, with their states as they were pickled."""
+        side, message = self._side, self._message
+        if side.sharing is Sharing.NONE:
+            message.globals = {}
+            return
+        side.links.add(message.links)
+        message.numbers = range(side.next_number, side.next_number + len(message.links))
+        side.next_number += len(message.links)
+        for link in message.links:
+            link.note_parts()
+        if side.sharing is not Sharing.LASTING:
+            side.globals.note(message.globals)
+            for link in message.links if side.sharing is Sharing.BESIDE else ():
+                array = link.kind.array
+                if array and not link.role & (MODEL | INERT) and _size(link.obj) <= _MERGED_BYTES:
+                    link.original = array.copy(link.obj)
+            return
+        # Most arguments are not kept, and reading a large one would be wasted.
+        for link in message.links[: self._eager]:
+            side.links.note_content(link)
+        message.unnoted = message.links[self._eager :]
+        message.watched = [e for e in message.links if not e.role & MODEL] + self._watched
+
+
+def _pickled(pickler: Pickler) -> tuple[Container[int], Container[int]]:
+    """The ids of the objects that it has written, and of the functions among them that are whole."""
+    return pickler.memo.copy(), set(map(id, pickler.functions))  # type: ignore[attr-defined]
+
+
+def _size(array: Any) -> int:
+    try:
+        return int(array.nbytes)
+    except (AttributeError, RuntimeError):
+        return 0
+
+
+def _is_code(value: object) -> bool:
+    return hasattr(type(value), "__get__")
+
+
+def _could_not_load(value: object) -> str:
+    return "the worker could not load it"
+
+
+#: A number for each function. `id` would not do, since a redefinition can reuse the old one's.
+_numbers: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+_next_number = itertools.count()

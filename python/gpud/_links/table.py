@@ -1,0 +1,256 @@
+"""Holds one side's links to one other process, and finds those whose objects have changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from gpud._links import changes, kinds
+from gpud._links.bundles import Bundle
+from gpud._links.changes import Change
+from gpud._links.digests import Digest, digest
+from gpud._links.kinds import CONTAINERS, Way
+from gpud._links.link import (
+    INERT,
+    MISSING,
+    UNKNOWN,
+    Link,
+    attributes_of,
+    changeable,
+    children,
+    items_of,
+)
+from gpud._snapshot import anatomy
+
+_BUNDLED = 128
+
+
+class Difference(NamedTuple):
+    """How an object differs from what its link has noted, with the state to note instead."""
+
+    link: Link
+    change: Change
+    attributes: dict[Any, Any]
+    items: Any
+    content: object
+
+    def note(self) -> None:
+        link = self.link
+        link.attributes, link.items, link.content = self.attributes, self.items, self.content
+        link.is_overtaken = False
+        unbundle(link)
+
+
+def unbundle(link: Link) -> None:
+    if link.bundle is not None:
+        link.bundle.reset()
+
+
+class Links:
+    def __init__(self) -> None:
+        self.by_number: dict[int, Link] = {}
+        self.by_id: dict[int, Link] = {}
+        #: The links that `scan` looks at one by one, those that it has yet to sort, and the rest.
+        self._single: dict[int, Link] = {}
+        self._unsorted: dict[int, Link] = {}
+        self._bundles: list[Bundle] = []
+
+    def add(self, links: Iterable[Link]) -> None:
+        for link in links:
+            self.by_number[link.number] = self.by_id[id(link.obj)] = link
+
+    def drop(self, link: Link) -> None:
+        if self.by_number.pop(link.number, None) is not None:
+            self.by_id.pop(id(link.obj), None)
+            self._single.pop(link.number, None)
+            self._unsorted.pop(link.number, None)
+            unbundle(link)
+            # A bundle may hold the link for a while yet.
+            link.bundle = link.obj = link.items = link.content = link.original = None
+            link.attributes = {}
+
+    def relink(self, link: Link, obj: object) -> None:
+        del self.by_id[id(link.obj)]
+        link.obj, self.by_id[id(obj)] = obj, link
+        unbundle(link)
+
+    def watch(self, links: Iterable[Link]) -> None:
+        """Has `scan` look at these from now on."""
+        for link in links:
+            if not link.role & INERT and not self.is_watched(link):
+                self._unsorted[link.number] = link
+
+    def is_watched(self, link: Link) -> bool:
+        number = link.number
+        return link.bundle is not None or number in self._single or number in self._unsorted
+
+    def note_content(self, link: Link) -> None:
+        """Notes what `Link.note_parts` does not. The object's parts must have their links."""
+        if type(link.obj) in CONTAINERS or link.role & INERT:
+            return
+        if link.kind.way is Way.OPEN:
+            # A part with no link did not travel as it is, so only the pickle shows its state.
+            parts = changeable(children(link.obj, link.kind))
+            link.is_closed = any(
+                id(each) not in self.by_id and kinds.of(type(each)).way is not Way.FUNCTION
+                for each in parts
+            )
+        link.is_closed |= link.kind.way is Way.CLOSED
+        link.content = self.content_of(link)
+
+    def content_of(self, link: Link) -> object:
+        if (array := link.kind.array) is not None:
+            found = array.stamp(link.obj)
+            return digest(link.obj, self.by_id) if found is None else found
+        return digest(link.obj, self.by_id) if link.is_closed else None
+
+    def compare(self, link: Link, as_new: bool = False) -> Difference | None:
+        """With `as_new`, the difference from nothing, which makes the other copy like this one."""
+        obj, kind = link.obj, link.kind
+        if link.role & INERT:
+            return None
+        if type(obj) in CONTAINERS and not as_new and changes.are_same(obj, link.items):
+            return None
+        attributes, items, content = attributes_of(link), items_of(link), self.content_of(link)
+        assigned, how, members, copy = {}, None, [], None
+        if not link.is_closed:
+            before = dict.fromkeys(link.attributes, UNKNOWN) if as_new else link.attributes
+            assigned = changes.assignments(attributes, before)
+            how, members = changes.of_items(kind.base, items, UNKNOWN if as_new else link.items)
+        if content is not None and (as_new or self._has_new_content(link, content)):
+            copy = obj if kind.array is None else kind.array.values(obj)
+        if not assigned and how is None and copy is None:
+            return None
+        change = Change(link.number, assigned, how, members, copy)
+        return Difference(link, change, attributes, items, content)
+
+    def _has_new_content(self, link: Link, content: object) -> bool:
+        if content == link.content:
+            return False
+        # A pickle that is never the same twice says nothing of the object.
+        return type(content) is not Digest or content == self.content_of(link)
+
+    def scan(self) -> list[Difference]:
+        """The differences of the watched links."""
+        if len(self._unsorted) >= _BUNDLED // 4:
+            self._sort()
+        found = []
+        for bundle in self._bundles:
+            if bundle.stamp is None or bundle.stamp != bundle.read():
+                self._take_out_changed(bundle)
+        if self._bundles and not all(bundle.links for bundle in self._bundles):
+            self._bundles = [bundle for bundle in self._bundles if bundle.links]
+        for link in (*self._single.values(), *self._unsorted.values()):
+            if (difference := self.compare(link)) is not None:
+                found.append(difference)
+        return found
+
+    def _sort(self) -> None:
+        last = {bundle.array: bundle for bundle in self._bundles}
+        for link in self._unsorted.values():
+            array, is_open = link.kind.array, link.kind.way is Way.OPEN and not link.is_closed
+            if not (array.is_small(link.obj) if array else is_open):
+                self._single[link.number] = link
+                continue
+            if array not in last or len(last[array].links) >= _BUNDLED:
+                last[array] = Bundle(array)
+                self._bundles.append(last[array])
+            link.bundle = last[array]
+            link.bundle.links.append(link)
+            link.bundle.reset()
+        self._unsorted = {}
+
+    def _take_out_changed(self, bundle: Bundle) -> None:
+        """What has changed once is likely to change again, so it is looked at by itself."""
+        for link in bundle.links if bundle.array else ():
+            if link.bundle is bundle and not link.kind.array.is_small(link.obj):  # type: ignore[union-attr]
+                link.bundle, self._single[link.number] = None, link
+        bundle.sort()
+        # Read first, so that a change which another thread makes meanwhile shows next time.
+        stamp = bundle.read() if bundle.links else None
+        for link in bundle.links:
+            if self.compare(link) is not None:
+                link.bundle, self._single[link.number], stamp = None, link, None
+        bundle.stamp = stamp
+
+    def apply(self, incoming: list[Change], replace: Callable[[Any, Any], bool]) -> list[str]:
+        """Makes the other side's changes. Returns a sentence for each that could not be made.
+
+        `replace` puts a new object in place of an old one wherever this table does not reach.
+        """
+        failures, settled = [], []
+        for change in incoming:
+            if (link := self.by_number.get(change.number)) is None:
+                continue
+            unbundle(link)
+            if change.content is not None or self.content_of(link) == link.content:
+                settled.append(link)
+            try:
+                if change.content is not None and not changes.apply_content(link, change.content):
+                    self._replace(link, change.content, replace)
+                changes.apply_parts(link, change)
+            except Exception as error:
+                failures.append(f"a {type(link.obj).__name__} cannot be changed in place: {error}")
+            if link.is_closed or link.kind.array or change.content is not None:
+                link.note_parts()
+        # Last, since arrays may share their memory.
+        for link in settled:
+            link.content = self.content_of(link)
+        return failures
+
+    def _replace(self, link: Link, new: object, elsewhere: Callable[[Any, Any], bool]) -> None:
+        old = link.obj
+        is_replaced = elsewhere(old, new)
+        for holder in self.by_number.values():
+            if holder.kind.way in (Way.OPEN, Way.FUNCTION) and not holder.role & INERT:
+                items = holder.items if holder.items is not UNKNOWN else None
+                is_list = holder.kind.base in anatomy.SEQUENCES
+                pairs = enumerate(items or ()) if is_list else getattr(items, "items", tuple)()
+                places = [each for key, value in pairs if value is old for each in (key, new)]
+                names = {name: new for name, value in holder.attributes.items() if value is old}
+                if places or names:
+                    how = changes.ASSIGN if places else None
+                    changes.apply_parts(holder, Change(holder.number, names, how, places, None))
+                    unbundle(holder)
+                    is_replaced = True
+        if not is_replaced:
+            raise TypeError("it has no way to take a new state")
+        self.relink(link, new)
+
+    def reach(self, roots: Iterable[Any], more: dict[int, Link] | None = None) -> list[Link]:
+        """The links, of this table and of `more`, that these objects lead to."""
+        found, seen = [], set()
+        pending = changeable(roots)
+        for obj in pending:
+            if id(obj) not in seen:
+                seen.add(id(obj))
+                link = self.by_id.get(id(obj)) or (more and more.get(id(obj)))
+                if link and not link.role & INERT:
+                    found.append(link)
+                    pending += changeable(children(obj, link.kind))
+                elif not link and type(obj) in CONTAINERS:
+                    pending += changeable(children(obj, kinds.of(type(obj))))
+        return found
+
+    def follow_conversions(self, holders: Iterable[Link]) -> None:
+        """`model.cuda()` replaces a model's buffers. Each new one takes the old one's link."""
+        for holder in holders:
+            if type(holder.obj) in anatomy.MAPPINGS and type(holder.items) is dict:
+                for key, old in holder.items.items():
+                    link, new = self.by_id.get(id(old)), holder.obj.get(key, old)
+                    array = link and id(new) not in self.by_id and link.kind.array
+                    if link and array and array.is_conversion(old, new):
+                        self.relink(link, new)
+                        holder.items[key] = new
+                        unbundle(holder)
+
+    def lag(self, difference: Difference) -> tuple[int, list[Any], bool, bool]:
+        """A link's number, and which parts differ: attributes by name, the items, the content."""
+        number, attributes, how, _, content = difference.change
+        return number, list(attributes), how is not None, content is not None
+
+    def set_lag(self, link: Link, names: list[Any], items: bool, content: bool) -> None:
+        """After a restore: has those parts differ again."""
+        link.attributes = link.attributes | dict.fromkeys(names, UNKNOWN)
+        link.items = UNKNOWN if items else link.items
+        link.content = MISSING if content else link.content
