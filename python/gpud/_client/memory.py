@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+from collections.abc import Iterable
 from typing import Any
 
 from gpud._client.api import target_of
@@ -36,7 +37,13 @@ def memory(learner: Proxy, *, top: int | None = None, libraries: bool = True) ->
     return report
 
 
-def predict(learner: Proxy, data: object, batch_size: int | None = None) -> Any:
+def predict(
+    learner: Proxy,
+    data: object,
+    batch_size: int | None = None,
+    *,
+    inputs: int | str | Iterable[str] | None = None,
+) -> Any:
     """The outputs of a learner's model for `data`, joined on the CPU.
 
     `data` is a tensor or an array, a tuple or dict of them, a Dataset, a DataLoader, or a handle or
@@ -45,10 +52,17 @@ def predict(learner: Proxy, data: object, batch_size: int | None = None) -> Any:
 
     `batch_size` is 32 by default. A loader keeps its own batches, unless they are larger than a
     `batch_size` that is given.
+
+    `inputs` says how many parts of a tuple the model gets, or which keys of a dict. It is needed
+    where a part could be either a target or an optional argument, such as a mask.
     """
     own, key = target_of(learner, "predict")
     batch_size = None if batch_size is None else count("batch_size", batch_size)
-    return own.call("apply", key, _predict, (data, batch_size), {})
+    if isinstance(inputs, Iterable):
+        inputs = (inputs,) if isinstance(inputs, str) else tuple(inputs)
+    elif inputs is not None:
+        inputs = count("inputs", inputs, hint='give a number, or keys such as ["x", "mask"]')
+    return own.call("apply", key, _predict, (data, batch_size, inputs), {})
 
 
 def _call_unless_parked(learner: Learner, key: int, *question: object) -> Any:
@@ -75,7 +89,7 @@ def _ask(_: object, *question: Any) -> bytes | None:
     return pickle.dumps(questions.report(watch.current, *question)) if question else None
 
 
-def _predict(target: object, data: object, batch_size: int | None) -> object:
+def _predict(target: object, data: object, batch_size: int | None, inputs: Any = None) -> object:
     import sys
 
     if "torch" not in sys.modules:
@@ -83,4 +97,4 @@ def _predict(target: object, data: object, batch_size: int | None) -> object:
         raise InvalidRequest("gpud.predict runs torch models, and this learner has none", hint)
     from gpud._training import prediction
 
-    return prediction.predict(target, data, batch_size)
+    return prediction.predict(target, data, batch_size, inputs)

@@ -30,7 +30,7 @@ class Estimate:
     context_bytes: int
     #: "cpu", or "cuda:N".
     device: str
-    #: "traced" without allocating, or "measured" on small batches and extrapolated.
+    #: "traced" without allocating, or "measured" in a real step of this batch size.
     method: Literal["traced", "measured"]
     #: Why the model could not be traced.
     reason: str | None
@@ -47,7 +47,7 @@ class Estimate:
             f"{format_bytes(self.per_sample_bytes)} a sample), "
             f"plus {format_bytes(self.context_bytes)} of context"
         )
-        return f"{text}; measured on small batches: {self.reason}" if self.reason else text
+        return f"{text}; measured in a real step: {self.reason}" if self.reason else text
 
 
 def estimate(
@@ -76,7 +76,8 @@ def estimate(
     with a `target`, its batch is `(inputs, targets)`. `train=False` sizes a forward pass in eval
     mode without autograd. `device` is as for `gpud.learner`.
 
-    A model that cannot be traced is measured on small batches instead, with a warning.
+    A model that cannot be traced is measured in a real step of that size. If the step does not fit
+    in the free memory, this raises InvalidRequest.
     """
     from gpud._sizing import questions
     from gpud._sizing.plan import Plan
@@ -104,7 +105,7 @@ def max_batch_size(
     `memory` includes the context. It is bytes, a size such as "8GiB" or "50%", or by default what
     is free. No batch larger than `at_most` is tried. The rest is as for `gpud.estimate`.
 
-    It raises InvalidRequest if no batch fits.
+    It raises InvalidRequest if no batch fits, or if less than `memory` is free.
     """
     from gpud._sizing import questions
     from gpud._sizing.plan import Plan

@@ -33,6 +33,15 @@ class Timeline:
     def peak(self) -> int:
         return max((each.nbytes for each in self.moments), default=0)
 
+    def raised_to(self, peak: int) -> Timeline:
+        """This timeline, with its highest moment no lower than `peak`."""
+        highest = self.peak
+        moments = [
+            each._replace(nbytes=max(peak, highest)) if each.nbytes == highest else each
+            for each in self.moments
+        ]
+        return Timeline(self.batch_size, moments)
+
     def phase_peaks(self) -> list[int]:
         peaks: dict[int, int] = {}
         for each in self.moments:

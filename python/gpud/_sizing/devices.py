@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -16,6 +18,8 @@ from gpud._sizing.workers import Footprint, Trial
 from gpud._system import grant, memory, proc
 from gpud._system.errors import InvalidRequest
 from gpud._worker import cap
+
+T = TypeVar("T")
 
 #: The shares of free host memory that a budget may have, and that a worker may ever map.
 _USABLE, _MAPPABLE = 0.85, 0.92
@@ -84,6 +88,18 @@ class Host:
         with _host_bound(budget):
             yield
 
+    def free_bytes(self) -> int:
+        return usable_host_bytes()
+
+    def most_allocated_by(self, work: Callable[[], T]) -> tuple[T, int]:
+        """The result, and the most bytes that torch's allocator had added at any moment."""
+        profiler: Any = torch.autograd.profiler
+        with profiler.profile(profile_memory=True) as profile:
+            result = work()
+        events = [each for each in profile.kineto_results.events() if each.name() == "[memory]"]
+        events.sort(key=lambda e: e.start_ns() if hasattr(e, "start_ns") else e.start_us())
+        return result, max(itertools.accumulate(each.nbytes() for each in events), default=0)
+
     def trial(self) -> Trial:
         highest, resident = proc.sizes("self/status", "VmHWM", "VmRSS")
         peak = self._private() + highest - resident
@@ -123,6 +139,14 @@ class Gpu:
         with _host_bound(None):
             yield
         torch.cuda.synchronize()
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def most_allocated_by(self, work: Callable[[], T]) -> tuple[T, int]:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return work(), torch.cuda.max_memory_allocated() - before
 
     def trial(self) -> Trial:
         return Trial(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())

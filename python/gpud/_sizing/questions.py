@@ -10,12 +10,14 @@ from gpud._sizing.api import Estimate
 from gpud._sizing.curve import LARGEST, Curve, Line
 from gpud._sizing.plan import Plan
 from gpud._sizing.search import Probe, Search
-from gpud._sizing.workers import Study, TooSmall, Workers
+from gpud._sizing.workers import TooSmall, Workers
 from gpud._system.errors import InvalidRequest, warn
 from gpud._system.units import format_bytes
 
 #: An estimate this many times the budget needs no probe to confirm that it does not fit.
 _HOPELESS = 1.5
+#: A budget this little above what is free changes the answer by less than the search resolves.
+_NEARLY = 1.02
 _SHRINK = "allow more memory, or use a smaller model or sample, or an optimiser with less state"
 
 
@@ -39,10 +41,10 @@ def estimate(plan: Plan, batch_size: int, device: object) -> Estimate:
     if study.curve is None:
         raise InvalidRequest(
             f"the model cannot be traced ({study.reason}), "
-            f"and a small batch does not fit in the free memory of {workers.name}",
-            "avoid what reads a tensor's values, such as .item(), or use a larger device",
+            f"and a real batch of {batch_size} does not fit in the free memory of {workers.name}",
+            "gpud.max_batch_size(factory, sample), or `gpud batch-size` without --estimate, "
+            "finds the largest that does",
         )
-    _warn_if_measured(study)
     line = study.curve.line_at(batch_size)
     return Estimate(
         batch_size=batch_size,
@@ -70,7 +72,6 @@ def largest_batch(
     study = workers.study(plan, at_most, budget)
     refusal = f"no batch fits in {format_bytes(budget)} on {workers.name}"
     if study.curve is not None:
-        _warn_if_measured(study)
         least = study.curve.at(1) + study.context_bytes
         refusal += (
             f": one example needs about {format_bytes(least)}, of which the weights are "
@@ -110,14 +111,10 @@ def _budget(workers: Workers, memory: int | str | None) -> int:
         memory = int(session.current().ask("size", text=memory, total=total))
     if memory is None:
         return free
-    if memory > free:
-        warn(
+    if memory > free * _NEARLY:
+        raise InvalidRequest(
             f"{format_bytes(memory)} was asked for, but only {format_bytes(free)} of "
-            f"{workers.name} can be used now, so the batch size is for that"
+            f"{workers.name} can be used now, so no batch of that size can be tried",
+            f'leave `memory` out to use what is free, or give at most "{free >> 20}MiB"',
         )
     return min(memory, free)
-
-
-def _warn_if_measured(study: Study) -> None:
-    if study.reason is not None:
-        warn(f"the model cannot be traced, so small batches were measured: {study.reason}")

@@ -12,7 +12,7 @@ _FIRST_SHARE = 0.95
 #: Later probes aim this far below the predicted limit, so that they are likely to fit.
 _AIM = 0.985
 #: Pairs of a count and a share: after that many probes, reaching that share of the limit will do.
-_CONTENT = ((12, 0.0), (4, 0.9), (0, 0.965))
+_CONTENT = ((4, 0.9), (0, 0.965))
 
 
 @dataclass(frozen=True)

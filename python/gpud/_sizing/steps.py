@@ -12,6 +12,8 @@ from torch import nn
 from gpud._sizing.batches import Example
 from gpud._sizing.plan import Plan, spelled
 from gpud._system.errors import InvalidRequest
+from gpud._training import modes
+from gpud._training.arguments import signature_of
 from gpud._training.choices import OPTIMIZERS
 from gpud._training.inference import autocast
 from gpud._training.nests import tensors_in
@@ -26,7 +28,7 @@ _TAKE_LABELS = (nn.functional.cross_entropy, nn.functional.nll_loss)
 
 class Stepper:
     def __init__(self, plan: Plan, device: torch.device) -> None:
-        """Reads the example now, since that needs real tensors and `build` may run with fakes."""
+        """Reads the example now, since that needs real tensors and the rest may run with fakes."""
         self._plan, self._device = plan, device
         self._sample = Example(plan.sample, "sample")
         self._target = None if plan.target is None else Example(plan.target, "target")
@@ -34,14 +36,23 @@ class Stepper:
         self._loss = _LOSSES[spelled(loss)] if isinstance(loss, str) else loss
         self._loss_takes_targets = self._loss is not None and not _takes(self._loss, None)
 
-    def build(self, prepare: Callable[[nn.Module], None] = lambda model: None) -> None:
+    def make_model(self) -> nn.Module:
         factory: Any = self._plan.factory
         model = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
         if not isinstance(model, nn.Module):
             hint = "return the model alone, and pass its loss, optimiser or step apart"
             raise InvalidRequest(f"the factory gave {type(model).__name__}, not an nn.Module", hint)
+        return model
+
+    def build(
+        self, model: nn.Module, prepare: Callable[[nn.Module], None] = lambda model: None
+    ) -> None:
         prepare(model)
-        self.model = model.to(self._device).train(self._plan.train)
+        self.model = model.to(self._device)
+        if self._plan.train:
+            modes.train_unless_frozen(model)
+        else:
+            model.eval()
         if isinstance(self._loss, nn.Module):
             # The loss may hold class weights, or a whole network.
             prepare(self._loss)
@@ -89,8 +100,15 @@ class Stepper:
         """Whether the sample is a data set's (input, label)."""
         if not isinstance(batch, tuple | list) or len(batch) < 2:
             return False
-        is_spare = self._loss_takes_targets or not _takes(self.model, *batch)
-        return is_spare and _takes(self.model, *batch[:-1])
+        if not _takes(self.model, *batch[:-1]):
+            return False
+        if (is_whole := _takes(self.model, *batch)) and self._loss_takes_targets:
+            raise InvalidRequest(
+                "the sample's last item could be an input of the model or the loss's target",
+                "give the label apart, as in sample=(x, mask), target=y, or name the inputs "
+                'in a dict, as in {"x": x, "mask": mask}',
+            )
+        return not is_whole
 
     def _forward(self, batch: Any) -> Any:
         if isinstance(batch, tuple | list) and _takes(self.model, *batch):
@@ -147,7 +165,8 @@ def _default_loss(outputs: Any, targets: object) -> Any:
 
 def _takes(function: Callable[..., Any], /, *args: object, **kwargs: object) -> bool:
     try:
-        signature = inspect.signature(getattr(function, "forward", function))
+        is_module = isinstance(function, nn.Module)
+        signature = signature_of(function) if is_module else inspect.signature(function)  # type: ignore[arg-type]
     except (TypeError, ValueError):  # written in C
         return True
     try:

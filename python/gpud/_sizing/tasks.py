@@ -18,7 +18,7 @@ from gpud._system.errors import Error
 from gpud._system.out_of_memory import means_too_large
 from gpud._wire import faults
 
-#: The batches that are measured when a model cannot be traced. Batch norm needs 2.
+#: The batches that are measured first when a model cannot be traced. Batch norm needs 2.
 _SMALL = 2, 4
 #: Where a search first traces. Kernels are chosen differently for the smallest batches.
 _TYPICAL = 32
@@ -35,36 +35,45 @@ def gpu_bytes() -> tuple[tuple[int, int], Footprint]:
     return torch.cuda.mem_get_info(devices.own().device), Footprint()
 
 
-def trace(plan: Plan, batch_size: int, budget: int | None) -> tuple[Study, Footprint]:
-    """Steps on fake tensors: at `batch_size`, or up to it at the sizes that come near `budget`."""
+def trace(
+    plan: Plan, batch_size: int, budget: int | None, builds_fakes: bool
+) -> tuple[Study, Footprint]:
+    """Steps on fake tensors: at `batch_size`, or up to it at the sizes that come near `budget`.
+
+    Unless `builds_fakes`, the factory makes real weights, as it must to read them from a file.
+    """
     own = devices.own()
     own.warm_up()
     with resolved(plan) as plan, own.bounded(None):
         stepper = Stepper(plan, own.device)
+        is_built = False
         try:
-            study = _trace(stepper, own.device, batch_size, budget)
+            built = None if builds_fakes else stepper.make_model()
+            with fakes.fake_mode() as mode, Tracker(own.device) as tracker:
+                model = stepper.make_model() if built is None else built
+                is_built = True
+                stepper.build(model, lambda part: fakes.make_fake(mode, part))
+                study = _trace(stepper, tracker, batch_size, budget)
         except Error:
             raise
         except Exception as error:
             if batch_size == 1 and budget is None and _needs_two(error):
                 raise
             # If the fault is the model's, real steps will raise it again.
-            study = Study(None, reason=fakes.explain(error))
+            study = Study(None, reason=fakes.explain(error), is_built=is_built)
     return study, own.footprint()
 
 
-def _trace(stepper: Stepper, device: torch.device, batch_size: int, budget: int | None) -> Study:
-    with fakes.fake_mode() as mode, Tracker(device) as tracker:
-        stepper.build(lambda model: fakes.make_fake(mode, model))
-        first = batch_size if budget is None else max(2, min(batch_size, _TYPICAL))
-        # The first step makes the optimiser's state, and the second is like all that follow.
-        stepper.step(first)
-        timeline = tracker.record(stepper, first)
-        if budget is None:
-            curve = Curve.through(timeline, tracker.record(stepper, first + 1))
-        else:
-            curve = _home_in(lambda n: tracker.record(stepper, n), timeline, batch_size, budget)
-        return Study(curve, tracker.bytes_of(stepper.weights()))
+def _trace(stepper: Stepper, tracker: Tracker, batch_size: int, budget: int | None) -> Study:
+    first = batch_size if budget is None else max(2, min(batch_size, _TYPICAL))
+    # The first step makes the optimiser's state, and the second is like all that follow.
+    stepper.step(first)
+    timeline = tracker.record(stepper, first)
+    if budget is None:
+        curve = Curve.through(timeline, tracker.record(stepper, first + 1))
+    else:
+        curve = _home_in(lambda n: tracker.record(stepper, n), timeline, batch_size, budget)
+    return Study(curve, tracker.bytes_of(stepper.weights()))
 
 
 def _home_in(record: Callable[[int], Timeline], last: Timeline, at_most: int, budget: int) -> Curve:
@@ -82,21 +91,43 @@ def _home_in(record: Callable[[int], Timeline], last: Timeline, at_most: int, bu
     return curve
 
 
-def measure(plan: Plan, cap: int | None) -> tuple[Study | None, Footprint]:
-    """Counts the real tensors of small batches."""
+def measure(plan: Plan, batch_size: int | None, cap: int | None) -> tuple[Study | None, Footprint]:
+    """Counts the real tensors of a step at `batch_size`. None if that does not fit.
+
+    Small batches say little about large ones, since memory may grow with the square of the size.
+    So they give the curve only without a `batch_size`, for a search that goes on to try its sizes.
+    """
     own = devices.own()
     with resolved(plan) as plan:
         try:
             with own.bounded(cap), Tracker(own.device) as tracker:
+                room = own.free_bytes()
                 stepper = Stepper(plan, own.device)
-                stepper.build()
+                stepper.build(stepper.make_model())
                 stepper.step(_SMALL[0])
                 smaller, larger = (tracker.record(stepper, size) for size in _SMALL)
+                curve = Curve.through(larger, smaller)
+                if batch_size is not None:
+                    # There is no need to fill the device to learn this.
+                    if curve.at(batch_size) - larger.peak > room:
+                        return None, Footprint()
+                    real = _record_with_scratch(own, tracker, stepper, batch_size)
+                    curve = Curve.through(real, smaller if batch_size == _SMALL[1] else larger)
         except Exception as error:
             if not _is_too_large(error):
                 raise
             return None, Footprint()
-    return Study(Curve.through(larger, smaller), tracker.bytes_of(stepper.weights())), Footprint()
+    return Study(curve, tracker.bytes_of(stepper.weights())), Footprint()
+
+
+def _record_with_scratch(
+    own: devices.Host | devices.Gpu, tracker: Tracker, stepper: Stepper, batch_size: int
+) -> Timeline:
+    """A step's timeline, with what its kernels were seen to allocate for themselves."""
+    stepper.model.zero_grad()
+    before = tracker.live_bytes
+    timeline, added = own.most_allocated_by(lambda: tracker.record(stepper, batch_size))
+    return timeline.raised_to(before + added)
 
 
 def probe(plan: Plan, batch_size: int, cap: int) -> tuple[Trial, Footprint]:
@@ -106,7 +137,7 @@ def probe(plan: Plan, batch_size: int, cap: int) -> tuple[Trial, Footprint]:
         try:
             with own.bounded(cap):
                 stepper = Stepper(plan, own.device)
-                stepper.build()
+                stepper.build(stepper.make_model())
                 for _ in range(own.steps):
                     stepper.step(batch_size)
         except Exception as error:

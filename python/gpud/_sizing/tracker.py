@@ -21,7 +21,7 @@ class Tracker(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
         self._type = device.type
         self._sizes: dict[int, int] = {}
-        self._live = 0
+        self.live_bytes = 0
         self._moments: list[Moment] = []
         self._phase = 0
 
@@ -50,7 +50,7 @@ class Tracker(TorchDispatchMode):
             is_backward = torch._C._current_graph_task_id() != -1
             self._phase += is_backward != self._phase % 2
             name = func._schema.name
-            nbytes = self._live + scratch_bytes(name, args, result)
+            nbytes = self.live_bytes + scratch_bytes(name, args, result)
             self._moments.append(Moment(name, self._phase, nbytes))
         return result
 
@@ -68,8 +68,8 @@ class Tracker(TorchDispatchMode):
         key = id(storage)
         if key not in self._sizes:
             weakref.finalize(storage, self._forget, key)
-        self._live += storage.nbytes() - self._sizes.get(key, 0)
+        self.live_bytes += storage.nbytes() - self._sizes.get(key, 0)
         self._sizes[key] = storage.nbytes()
 
     def _forget(self, key: int) -> None:
-        self._live -= self._sizes.pop(key)
+        self.live_bytes -= self._sizes.pop(key)

@@ -38,13 +38,15 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Study:
-    """What a trace, or a measurement of small batches, has found."""
+    """What a trace, or a measurement of real steps, has found."""
 
     curve: Curve | None
     parameter_bytes: int = 0
     #: Why the model could not be traced.
     reason: str | None = None
     context_bytes: int = 0
+    #: False if it was the factory that could not be traced.
+    is_built: bool = True
 
 
 @dataclass(frozen=True)
@@ -106,10 +108,17 @@ class Workers:
     def study(self, plan: Plan, batch_size: int, budget: int | None = None) -> Study:
         """Finds the curve near `batch_size`, or near the largest size within `budget`."""
         study: Study
-        study, footprint = self._run("trace", plan, batch_size, budget)
+        study, footprint = self._run("trace", plan, batch_size, budget, True)
         context = self._withheld(budget) + footprint.workspaces
+        if not study.is_built:
+            # In a fresh worker, since a library may have kept fake tensors from the first try.
+            second = self._attempt("trace", plan, batch_size, budget, False)
+            study = second if second and second.is_built else study
         if (reason := study.reason) is not None:
-            study = replace(self._attempt("measure", plan, budget) or Study(None), reason=reason)
+            measured = self._attempt(
+                "measure", plan, batch_size if budget is None else None, budget
+            )
+            study = replace(measured or Study(None), reason=reason)
         return replace(study, context_bytes=context)
 
     def probe(self, plan: Plan, batch_size: int, budget: int) -> Probe:

@@ -18,6 +18,7 @@ from gpud._training.checkpoint import Checkpoint
 from gpud._training.feed import Examples, Inputs
 from gpud._training.learner import Learner, Settings
 from gpud._training.source import Source
+from gpud._wire.faults import listing
 from gpud._wire.job import Job
 
 _UNSET = (None, "unspecified")
@@ -59,22 +60,30 @@ def perform(root: list[object], job: Job) -> tuple[object, Fd | None]:
 
 
 def predict(
-    learner: Learner, column: data.Column, batch_size: int, check: Callable[[], None]
+    learner: Learner,
+    column: data.Column,
+    batch_size: int,
+    check: Callable[[], None],
+    is_marked: bool = False,
 ) -> Any:
     inputs = Inputs(learner, column)
     batches = ((inputs.take(rows), len(rows)) for rows in inputs.in_order(batch_size, check))
     with randomness.preserved(learner.device):
-        return inference.predict(learner.model, batches, len(column), learner.forward)
+        return inference.predict(learner.model, batches, len(column), learner.forward, is_marked)
 
 
 def _as_file(outputs: object) -> list[bytes | memoryview]:
     """An .npy of one tensor, or an .npz of several, named by their keys and positions."""
     if isinstance(outputs, torch.Tensor):
         return formats.write_npy(outputs)
+    named = [(".".join(map(str, place)), each) for place, each in inference.outputs_in(outputs)]
+    if len(dict(named)) < len(named):
+        message = f"the model's outputs have no distinct names: {listing(n for n, _ in named)}"
+        raise InvalidRequest(message, "use keys without dots")
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        for place, tensor in inference.outputs_in(outputs):
+        for name, tensor in named:
             memory.require(2 * tensor.nbytes)
-            with archive.open(f"{'.'.join(map(str, place))}.npy", "w", force_zip64=True) as member:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 for part in formats.write_npy(tensor):
                     member.write(part)
     return [file.getbuffer()]

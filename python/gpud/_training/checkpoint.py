@@ -32,10 +32,13 @@ def export(learner: Learner, with_optimizer: bool) -> Iterator[bytes | memoryvie
             state = learner.optimizer.state.get(parameter, {}) if learner.optimizer else {}
             own |= {f"optimizer.{name}.{k}": v for k, v in state.items() if v is not None}
         tensors |= {_OWN + name: tensor for name, tensor in own.items()}
+        place = asdict(learner.place)
         facts = {
             "format": _FORMAT,
             "settings": asdict(learner.settings),
-            "place": asdict(learner.place),
+            # Apart from the place, so that a release that does not know it can read the rest.
+            "data": place.pop("data"),
+            "place": place,
             "scaler": learner.scaler and learner.scaler.state_dict(),
         }
         metadata["gpud"] = json.dumps(facts)
@@ -60,7 +63,7 @@ class Checkpoint:
         self._load_weights(learner.model)
         if not self._facts:
             return
-        learner.place = Place(**self._facts["place"])
+        learner.place = Place(**self._facts["place"], data=self._facts.get("data"))
         learner.shuffler = self._tensors[f"{_OWN}shuffler"].clone()
         if learner.optimizer:
             names = {name: at for at, (name, _) in enumerate(learner.model.named_parameters())}

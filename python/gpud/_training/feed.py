@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpud._system.errors import DaemonError, Error, InvalidRequest
-from gpud._system.out_of_memory import is_out_of_memory
-from gpud._training import inference, randomness
+from gpud._system.errors import DaemonError, InvalidRequest
+from gpud._training import conversion, modes, randomness, trials
 from gpud._training.data import Column
 from gpud._training.learner import Learner
+from gpud._training.losses import Setting
 from gpud._wire import faults
 
 
@@ -21,26 +21,38 @@ class Inputs:
     def __init__(self, learner: Learner, column: Column) -> None:
         """Tries the model on two examples, in a way that changes nothing."""
         self.column, self._device = column, learner.device
+        rows = torch.arange(min(2, len(column)))
+
+        def outputs_for(dtype: torch.dtype) -> Any:
+            with modes.evaluating(learner.model):
+                return trials.attempt(
+                    learner.model,
+                    learner.device,
+                    lambda: learner.forward(column.take(rows, dtype).to(learner.device)),
+                )
+
         errors = []
-        for self._dtype in _input_types(learner, column):
-            try:
-                # A lazy layer draws its first weights here, as it would in a plain loop.
-                is_lazy = any(map(torch.nn.parameter.is_lazy, learner.model.parameters()))
-                state = randomness.save(learner.device)
-                with inference.evaluating(learner.model):
-                    self.sample = learner.forward(self.take(torch.arange(min(2, len(column)))))
-                if not is_lazy:
-                    randomness.restore(state, learner.device)
-                return
-            except Exception as error:
-                if isinstance(error, Error) or is_out_of_memory(error):
-                    raise
-                errors.append(faults.explain(error))
-        raise InvalidRequest(
-            f"the model cannot take {column.title}, of shape {column.array.shape} "
-            f"and type {column.array.dtype}: {errors[0]}",
-            "check that the first axis counts examples, and that the rest suit the model",
-        )
+        for self._dtype in _input_types(learner.float_type, column.dtype):
+            self.sample = outputs_for(self._dtype)
+            if not trials.failed(self.sample):
+                break
+            errors.append(faults.explain(self.sample))
+        else:
+            raise InvalidRequest(
+                f"the model cannot take {column.title}, of shape {column.array.shape} "
+                f"and type {column.array.dtype}: {errors[0]}",
+                "check that the first axis counts examples, and that the rest suit the model",
+            )
+        column.check_conversion(self._dtype)
+        saved = column.dtype
+        is_widened = not saved.is_floating_point and saved != self._dtype
+        if is_widened and trials.differ(outputs_for(self._dtype), outputs_for(saved)):
+            one, other = conversion.name_of(saved), conversion.name_of(self._dtype)
+            raise InvalidRequest(
+                f"the model gives other outputs for {column.title} as {one} than as {other}",
+                f"begin `forward` with the one that you mean: x = x.to(torch.{one}), "
+                f"or x = x.to(torch.{other})",
+            )
 
     def take(self, rows: torch.Tensor) -> torch.Tensor:
         return self.column.take(rows, self._dtype).to(self._device)
@@ -55,11 +67,20 @@ class Inputs:
 class Examples:
     def __init__(self, learner: Learner, inputs: Column, targets: Column) -> None:
         self._learner, self._inputs = learner, Inputs(learner, inputs)
-        self._targets, are_integers = learner.loss.prepare(self._inputs.sample, targets)
-        self._dtype = torch.int64 if are_integers else learner.float_type
+
+        def attempt(work: Callable[[], Any]) -> Any:
+            with learner.autocast():
+                return trials.attempt(learner.model, learner.device, work)
+
+        setting = Setting(self._inputs.sample, learner.float_type, learner.device, attempt)
+        self._targets, self._dtype = learner.loss.prepare(setting, targets)
 
     def __len__(self) -> int:
         return len(self._targets)
+
+    def digest(self) -> str:
+        """The same for the same examples, whichever handle they came in."""
+        return (self._inputs.column.digest() + self._targets.digest()).hex()
 
     def take(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         targets = self._targets.take(rows, self._dtype).to(self._learner.device)
@@ -68,7 +89,7 @@ class Examples:
     def evaluate(self, batch_size: int, check: Callable[[], None]) -> dict[str, Any]:
         """The JSON form of `Metrics`."""
         learner, total, weights, right, answers = self._learner, 0.0, 0, 0, 0
-        with randomness.preserved(learner.device), inference.evaluating(learner.model):
+        with randomness.preserved(learner.device), modes.evaluating(learner.model):
             for rows in self._inputs.in_order(batch_size, check):
                 inputs, targets = self.take(rows)
                 if not (weight := learner.loss.weight(targets)):
@@ -102,11 +123,12 @@ class Examples:
         raise DaemonError(message, hint)
 
 
-def _input_types(learner: Learner, column: Column) -> list[torch.dtype]:
-    """The dtypes to try, in order. Integers are probably indices if the model has an embedding."""
-    if column.array.dtype.kind == "f":
-        return [learner.float_type]
-    lookups = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-    if any(isinstance(module, lookups) for module in learner.model.modules()):
-        return [torch.int64, learner.float_type]
-    return [learner.float_type, torch.int64]
+def _input_types(floats: torch.dtype, saved: torch.dtype) -> list[torch.dtype]:
+    """The types to try, in order. Floats that could change a value come last."""
+    order = [floats] if conversion.holds(floats, saved) else []
+    if saved.is_floating_point:
+        order += [saved]
+    else:
+        # Arithmetic on narrow integers wraps around, but `~` is another operation for booleans.
+        order += [saved, torch.int64] if saved == torch.bool else [torch.int64, saved]
+    return list(dict.fromkeys([*order, floats]))

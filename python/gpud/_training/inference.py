@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
+from gpud._adapters.torch import marks
 from gpud._system import memory
 from gpud._system.errors import InvalidRequest
 from gpud._training.choices import PRECISIONS
+from gpud._training.modes import evaluating
 from gpud._training.nests import Place, like, parts_of, walk
 
 BATCH_SIZE = 32
@@ -24,31 +26,17 @@ def autocast(device: torch.device, precision: str) -> contextlib.AbstractContext
     return torch.autocast(device.type, getattr(torch, name)) if name else contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Each submodule then gets its own mode back."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        # A model's own `train` may do more than set flags, such as take merged weights apart.
-        model.train(modes[0][1])
-        for module, mode in modes:
-            module.training = mode
-
-
 def predict(
     model: torch.nn.Module,
     batches: Iterable[tuple[Any, int]],
     examples: int | None,
     forward: Callable[[Any], object],
+    is_marked: bool,
 ) -> Any:
     """The outputs for all batches, joined on the CPU, in the form in which the model gives them.
 
     Each batch is on the model's device, and comes with its length. `examples` is their sum, if
-    that is known.
+    that is known. If `is_marked`, each output remembers the GPU that it came from.
     """
     joined: dict[Place, _Joined] = {}
     form = _form_of(None)
@@ -70,7 +58,7 @@ def predict(
             del batch, outputs, found
     if not joined:
         raise InvalidRequest("the data holds no examples", "pass at least one")
-    return form({place: joined.pop(place).whole() for place in list(joined)})
+    return form({place: joined.pop(place).whole(is_marked) for place in list(joined)})
 
 
 class _Joined:
@@ -80,6 +68,7 @@ class _Joined:
         self._place, self._examples = place, examples
         self._pieces: list[torch.Tensor] = []
         self._at = 0
+        self._gpu: str | None = None
 
     def add(self, outputs: torch.Tensor, length: int) -> None:
         outputs = with_batch_axis(outputs.as_subclass(torch.Tensor), length, self._place)
@@ -89,6 +78,12 @@ class _Joined:
             raise InvalidRequest(
                 message + _where(self._place), "return the same shape for every example"
             )
+        if self._pieces and outputs.dtype != self._pieces[0].dtype:
+            message = f"the model's outputs were {self._pieces[0].dtype} and then {outputs.dtype}"
+            raise InvalidRequest(
+                message + _where(self._place), "return the same type for every batch"
+            )
+        self._gpu = str(outputs.device) if outputs.is_cuda else None
         if not self._pieces or self._at == len(self._pieces[-1]):
             rows, self._at = self._examples or length, 0
             memory.require(rows * outputs[0].numel() * outputs.element_size())
@@ -97,11 +92,14 @@ class _Joined:
         self._pieces[-1][self._at : self._at + length] = outputs
         self._at += length
 
-    def whole(self) -> torch.Tensor:
+    def whole(self, is_marked: bool) -> torch.Tensor:
         if len(self._pieces) == 1:
-            return self._pieces[0][: self._at]
-        memory.require(sum(piece.nbytes for piece in self._pieces))
-        return torch.cat(self._pieces)
+            whole = self._pieces[0][: self._at]
+        else:
+            memory.require(sum(piece.nbytes for piece in self._pieces))
+            whole = torch.cat(self._pieces)
+        marks.mark(whole, self._gpu if is_marked else None)
+        return whole
 
 
 def outputs_in(value: object) -> Iterator[tuple[Place, torch.Tensor]]:

@@ -12,7 +12,7 @@ import torch
 from gpud._adapters.torch import version
 from gpud._system import grant
 from gpud._system.errors import DaemonError, InvalidRequest
-from gpud._training import inference, losses, randomness
+from gpud._training import inference, losses, modes, randomness
 from gpud._training.choices import OPTIMIZERS
 from gpud._training.source import Source
 
@@ -41,6 +41,8 @@ class Place:
     #: The number of examples and the shuffle setting with which the present epoch began.
     examples: int = 0
     shuffle: bool = True
+    #: The digest of the data that the present epoch is part of the way through, if it is known.
+    data: str | None = None
 
 
 class Learner:
@@ -56,7 +58,8 @@ class Learner:
             .manual_seed(secrets.randbits(63) if seed is None else seed)
             .get_state()
         )
-        self.model = source.build(entry).to(self.device).train()
+        self.model = source.build(entry).to(self.device)
+        modes.start_training(self.model)
         self.optimizer = _optimizer(self.model, **settings.optimizer)
         self.scaler = None
         if settings.precision == "fp16":

@@ -8,12 +8,26 @@ from typing import Any
 import torch
 
 from gpud._system.errors import DaemonError, InvalidRequest
+from gpud._training.buffers import Backup
 from gpud._training.feed import Examples
 from gpud._training.learner import Learner
 from gpud._wire.job import Job
 
 
 def train(
+    learner: Learner, job: Job, data: Examples, validation: Examples | None, batch_size: int
+) -> None:
+    place = learner.place
+    step = place.step
+    try:
+        _train(learner, job, data, validation, batch_size)
+    finally:
+        # Only an unfinished epoch needs the digest, which takes a pass over all of the data.
+        if place.seen and place.step != step:
+            place.data = data.digest()
+
+
+def _train(
     learner: Learner, job: Job, data: Examples, validation: Examples | None, batch_size: int
 ) -> None:
     stepper, place, request = _Stepper(learner), learner.place, job.request
@@ -27,6 +41,8 @@ def train(
         message = f"there are {len(data)} examples, fewer than one whole batch of {batch_size}"
         raise InvalidRequest(message, "use a smaller batch size, or do not drop the last batch")
     is_same = (place.examples, place.shuffle) == (len(data), shuffle)
+    if place.seen and is_same and place.data is not None:
+        is_same = place.data == data.digest()
     if place.seen and not (is_same and steps_after(place.seen)):
         _end_epoch(learner, _draw_order(learner)[1])
     place.examples, place.shuffle = len(data), shuffle
@@ -75,7 +91,7 @@ def _draw_order(learner: Learner) -> tuple[torch.Tensor, torch.Tensor]:
 def _end_epoch(learner: Learner, shuffler: torch.Tensor) -> None:
     learner.shuffler = shuffler
     learner.place.epochs += 1
-    learner.place.seen, learner.place.loss_sum = 0, 0.0
+    learner.place.seen, learner.place.loss_sum, learner.place.data = 0, 0.0, None
 
 
 class _Stepper:
@@ -84,18 +100,11 @@ class _Stepper:
             message = "the model has no parameters to train"
             raise DaemonError(message, "give it some that require gradients")
         self._learner, self._optimizer = learner, learner.optimizer
-        # A forward pass writes to these, so one batch with a NaN in it would spoil them for good.
-        self._statistics = [
-            buffer
-            for module in learner.model.modules()
-            if getattr(module, "track_running_stats", False)
-            for buffer in module.buffers(recurse=False)
-        ]
-        self._backup = [buffer.clone() for buffer in self._statistics]
+        self._backup = Backup(learner.model)
 
     def step(self, data: Examples, rows: torch.Tensor) -> float:
         learner, scaler = self._learner, self._learner.scaler
-        _copy(self._backup, self._statistics)
+        self._backup.save()
         try:
             _, loss = learner.score(*data.take(rows))
             (scaler.scale(loss) if scaler else loss).backward()  # type: ignore[no-untyped-call,unused-ignore]
@@ -108,7 +117,7 @@ class _Stepper:
                 self._optimizer.step()
             return value
         except BaseException as error:
-            _copy(self._statistics, self._backup)
+            self._backup.restore()
             if len(rows) == 1 and "more than 1 value per channel" in str(error):
                 message = "batch normalisation cannot train on a batch of one example"
                 hint = (
@@ -118,8 +127,3 @@ class _Stepper:
             raise
         finally:
             self._optimizer.zero_grad()
-
-
-def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)

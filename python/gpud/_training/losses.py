@@ -7,23 +7,49 @@ outputs would broadcast into a wrong loss without any error.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpud._system.errors import InvalidRequest
+from gpud._training import conversion, trials
 from gpud._training.data import Column
+from gpud._training.nests import tensors_in
 from gpud._training.source import Source
 
 #: The label that PyTorch leaves out of the loss.
 _IGNORED = -100
 
 
+@dataclass
+class Setting:
+    """What a loss is told about the model before the first step."""
+
+    #: Its outputs for the first examples.
+    sample: Any
+    #: The type of its parameters.
+    floats: torch.dtype
+    device: torch.device
+    #: `trials.attempt`, under the learner's autocast.
+    attempt: Callable[[Callable[[], Any]], Any]
+
+    def floats_for(self, targets: Column) -> torch.dtype:
+        """A type that rounds targets no more than the outputs are, and none to half precision."""
+        floats = self.floats
+        if isinstance(self.sample, torch.Tensor) and self.sample.is_floating_point():
+            floats = torch.promote_types(floats, self.sample.dtype)
+        if conversion.holds(floats, targets.dtype):
+            return floats
+        return torch.promote_types(floats, torch.float32)
+
+
 class Loss:
-    def prepare(self, sample: Any, targets: Column) -> tuple[Column, bool]:
-        """Checks targets against a sample of outputs. Also says whether they are integers."""
+    def prepare(self, setting: Setting, targets: Column) -> tuple[Column, torch.dtype]:
+        """Checks targets against a sample of outputs. Also says which type to give them."""
         raise NotImplementedError
 
     def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
@@ -39,33 +65,33 @@ class Loss:
 
 
 class _MeanSquaredError(Loss):
-    def prepare(self, sample: Any, targets: Column) -> tuple[Column, bool]:
-        shape = _shape(sample)
+    def prepare(self, setting: Setting, targets: Column) -> tuple[Column, torch.dtype]:
+        shape = _shape(setting.sample)
         if not _fits(targets, shape):
             raise _mismatch(shape, targets, "this loss needs one target for each output")
         targets.refuse_where(~np.isfinite(targets.array), "which is not finite", "drop that row")
-        return _reshaped(targets, shape), False
+        return _reshaped(targets, shape), setting.floats_for(targets)
 
     def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
-        return functional.mse_loss(outputs, targets)
+        return functional.mse_loss(outputs.to(targets.dtype), targets)
 
 
 class _BinaryCrossEntropy(_MeanSquaredError):
-    def prepare(self, sample: Any, targets: Column) -> tuple[Column, bool]:
-        prepared = super().prepare(sample, targets)
+    def prepare(self, setting: Setting, targets: Column) -> tuple[Column, torch.dtype]:
+        prepared = super().prepare(setting, targets)
         _check_probabilities(targets, "BCE needs targets from 0 to 1")
         return prepared
 
     def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
-        return functional.binary_cross_entropy_with_logits(outputs, targets)
+        return functional.binary_cross_entropy_with_logits(outputs.to(targets.dtype), targets)
 
     def hits(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
         return torch.eq(outputs > 0, targets > 0.5)
 
 
 class _CrossEntropy(Loss):
-    def prepare(self, sample: Any, targets: Column) -> tuple[Column, bool]:
-        shape = _shape(sample)
+    def prepare(self, setting: Setting, targets: Column) -> tuple[Column, torch.dtype]:
+        shape = _shape(setting.sample)
         if not shape or shape[0] < 2:
             raise InvalidRequest(
                 "cross-entropy needs an output for each of two or more classes, "
@@ -74,7 +100,7 @@ class _CrossEntropy(Loss):
             )
         if targets.array.shape[1:] == shape:
             _check_probabilities(targets, "give a label or a probability of each class")
-            return targets, False
+            return targets, setting.floats_for(targets)
         if not _fits(targets, shape[1:]):
             raise _mismatch(shape, targets, "cross-entropy needs one label for each example")
         labels = targets.array
@@ -87,7 +113,7 @@ class _CrossEntropy(Loss):
             f"which is out of range: the model has {shape[0]} classes, 0 to {shape[0] - 1}",
             "number the labels from 0, and give the model an output for each",
         )
-        return _reshaped(targets, shape[1:]), True
+        return _reshaped(targets, shape[1:]), torch.int64
 
     def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(outputs, targets)
@@ -104,12 +130,53 @@ class _Function(Loss):
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._name, self._function = name, function
 
-    def prepare(self, sample: Any, targets: Column) -> tuple[Column, bool]:
+    def prepare(self, setting: Setting, targets: Column) -> tuple[Column, torch.dtype]:
+        sample, usual = setting.sample, targets
         if isinstance(sample, torch.Tensor) and _fits(targets, _shape(sample)):
-            targets = _reshaped(targets, _shape(sample))
+            usual = _reshaped(targets, _shape(sample))
         elif _fits(targets, ()):
-            targets = _reshaped(targets, ())
-        return targets, targets.array.dtype.kind in "iu"
+            usual = _reshaped(targets, ())
+        dtype = torch.int64 if targets.array.dtype.kind in "iu" else setting.floats
+        is_reshaped = usual.array.shape != targets.array.shape
+        targets = self._better_shape(setting, usual, targets, dtype) if is_reshaped else targets
+        is_rounded = targets.dtype.is_floating_point and not conversion.holds(dtype, targets.dtype)
+        if is_rounded and not trials.failed(self._try(setting, targets, targets.dtype)[0]):
+            dtype = targets.dtype
+        targets.check_conversion(dtype)
+        return targets, dtype
+
+    def _better_shape(
+        self, setting: Setting, usual: Column, saved: Column, dtype: torch.dtype
+    ) -> Column:
+        """Of two shapes, the one that the function takes without pairing all examples with all."""
+        (one, one_size), (other, size) = (self._try(setting, t, dtype) for t in (usual, saved))
+        if trials.failed(one) or trials.failed(other):
+            return usual if trials.failed(other) else saved
+        if one_size == size and trials.differ(one, other):
+            raise InvalidRequest(
+                f"the loss {self._name}() gives other values for {saved.title} in the shape "
+                f"{saved.array.shape} than in {usual.array.shape}",
+                "begin it with the shape that you mean, as in targets = targets.reshape(-1)",
+            )
+        return saved if size < one_size else usual
+
+    def _try(self, setting: Setting, targets: Column, dtype: torch.dtype) -> tuple[Any, int]:
+        """The loss for the first examples, or its error, and the largest tensor on the way."""
+        outputs, sizes = setting.sample, _Sizes()
+
+        def work() -> Any:
+            first = targets.take(torch.arange(min(2, len(targets))), dtype).to(setting.device)
+            leaf = outputs
+            if is_float := isinstance(outputs, torch.Tensor) and outputs.is_floating_point():
+                leaf = outputs.detach().requires_grad_()
+            with sizes:
+                loss = self._function(leaf.clone() if is_float else leaf, first)
+            # Some of torch's losses refuse mixed types only in the backward pass.
+            if is_float and loss.requires_grad:
+                torch.autograd.grad(loss.sum(), leaf, allow_unused=True)
+            return loss
+
+        return setting.attempt(work), sizes.largest
 
     def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
         loss = self._function(outputs, targets)
@@ -121,6 +188,15 @@ class _Function(Loss):
             f"the loss {self._name}() returned {what}, not a tensor with one number",
             "return the mean over the batch",
         )
+
+
+class _Sizes(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.largest = max([self.largest, *(each.numel() for each in tensors_in(result))])
+        return result
 
 
 def named(name: str, source: Source) -> Loss:
@@ -156,7 +232,7 @@ def _fits(targets: Column, shape: tuple[int, ...]) -> bool:
 
 
 def _reshaped(targets: Column, shape: tuple[int, ...]) -> Column:
-    return Column(targets.title, targets.array.reshape(len(targets), *shape))
+    return replace(targets, array=targets.array.reshape(len(targets), *shape))
 
 
 def _mismatch(shape: tuple[int, ...], targets: Column, hint: str) -> InvalidRequest:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,11 @@ import torch
 
 #: The keys and positions that lead to one leaf.
 Place = tuple[Any, ...]
+
+
+def is_array(value: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return isinstance(value, torch.Tensor) or bool(numpy and isinstance(value, numpy.ndarray))
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:

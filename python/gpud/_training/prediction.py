@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-import itertools
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,35 +13,36 @@ from gpud._runtime.cells import Cells
 from gpud._system import origins
 from gpud._system.errors import InvalidRequest
 from gpud._training import inference
-from gpud._training.nests import leaves, map_leaves
+from gpud._training.arguments import Arguments, Choice, Chooser
+from gpud._training.feeder import Feeder
+from gpud._training.nests import is_array, leaves, map_leaves
 from gpud._wire.faults import listing
 
 _DATA = "pass a tensor or an array, a tuple or dict of them, a Dataset or a DataLoader"
-#: Given these, a transformers model also returns its loss, which is no example's output.
-_TARGETS = ("label", "labels")
 
 
-def predict(target: Any, data: Any, batch_size: int | None) -> Any:
+def predict(target: Any, data: Any, batch_size: int | None, choice: Choice) -> Any:
     model = _find_model(target)
     is_typed = type(target) is loaded("gpud._training.learner", "Learner")
-    call = _Call(model, target.forward if is_typed else model)
+    # fastai's loaders say how many of a batch's parts are inputs.
+    if choice is None and type(data).__module__.startswith("fastai."):
+        choice = getattr(data, "n_inp", None)
+    chooser = Chooser(model, choice)
+    feeder = Feeder(model, target.forward if is_typed else model)
     if isinstance(data, Dataset):
         data = DataLoader(data, batch_size or inference.BATCH_SIZE)
-    if _is_array(data) or isinstance(data, tuple | Mapping):
-        inputs = call.select(data)
-        examples = _length(inputs)
-        if is_typed and isinstance(inputs, tuple) and len(inputs) == 1:
+    if is_array(data) or isinstance(data, tuple | Mapping):
+        parts = chooser.choose(data)
+        examples, inputs = _length(parts[0]), parts[0]
+        if is_typed and isinstance(inputs, tuple) and len(inputs) == 1 and is_array(inputs[0]):
             return _as_grpc_does(target, inputs[0], batch_size)
-        batches = call.split(inputs, batch_size or inference.BATCH_SIZE)
-        return inference.predict(model, batches, examples, call)
+        batches = _split(parts, batch_size or inference.BATCH_SIZE)
+        return inference.predict(model, batches, examples, feeder, is_marked=True)
     if isinstance(data, list | str | bytes) or not isinstance(data, Iterable):
         # A list could be of examples, of batches or of arguments.
         raise InvalidRequest(f"gpud.predict cannot take a {type(data).__name__}", _DATA)
-    # fastai's loaders say how many of a batch's parts are inputs.
-    if type(data).__module__.startswith("fastai."):
-        call.count = getattr(data, "n_inp", call.count)
-    pieces = (piece for batch in data for piece in call.split(call.select(batch), batch_size))
-    return inference.predict(model, pieces, None, call)
+    pieces = (piece for batch in data for piece in _split(chooser.choose(batch), batch_size))
+    return inference.predict(model, pieces, None, feeder, is_marked=True)
 
 
 def _as_grpc_does(learner: Any, values: Any, batch_size: int | None) -> Any:
@@ -52,7 +50,7 @@ def _as_grpc_does(learner: Any, values: Any, batch_size: int | None) -> Any:
 
     array = formats.to_numpy(values) if isinstance(values, torch.Tensor) else values
     column = data.Column("the data", array)
-    return calls.predict(learner, column, batch_size or inference.BATCH_SIZE, lambda: None)
+    return calls.predict(learner, column, batch_size or inference.BATCH_SIZE, lambda: None, True)
 
 
 def _find_model(target: Any) -> torch.nn.Module:
@@ -77,99 +75,38 @@ def _find_model(target: Any) -> torch.nn.Module:
     )
 
 
-def _is_array(value: object) -> bool:
-    numpy = sys.modules.get("numpy")
-    return isinstance(value, torch.Tensor) or bool(numpy and isinstance(value, numpy.ndarray))
+def _has_rows(value: Any) -> bool:
+    return is_array(value) and value.ndim > 0
 
 
-def _length(inputs: object) -> int:
-    lengths = set()
-    for each in leaves(inputs):
-        if not _is_array(each):
-            raise InvalidRequest(f"an input of the model is a {type(each).__name__}", _DATA)
-        lengths.add(each.shape[0] if each.ndim else 0)
+def _length(inputs: Arguments) -> int:
+    lengths = {each.shape[0] for each in leaves(inputs) if _has_rows(each)}
     if len(lengths) > 1:
         message = f"the inputs have different lengths: {', '.join(map(str, sorted(lengths)))}"
         raise InvalidRequest(message, "the first axis of each must count the examples")
+    if not lengths:
+        raise InvalidRequest("no input of the model is a tensor or an array with an axis", _DATA)
     if not any(lengths):
         raise InvalidRequest("the data holds no examples", "the first axis must count the examples")
     return int(lengths.pop())
 
 
-def _parameters_of(model: torch.nn.Module) -> list[inspect.Parameter]:
-    # torch.compile and DataParallel wrap a model in one that takes anything.
-    children = dict(model.named_children())
-    if "_orig_mod" in children:
-        return _parameters_of(children["_orig_mod"])
-    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return _parameters_of(children["module"])
-    try:
-        signature = inspect.signature(model.forward)
-    except (TypeError, ValueError):  # TorchScript's methods may have none
-        signature = inspect.signature(lambda *args, **kwargs: None)
-    return list(signature.parameters.values())
+def _split(
+    parts: tuple[Arguments, dict[str, Any]], batch_size: int | None
+) -> Iterator[tuple[Any, int]]:
+    """Batches of the inputs and labels. What has no row for each example goes whole to each."""
+    examples = _length(parts[0])
+    step = batch_size or examples
 
+    def is_column(value: Any) -> bool:
+        """Whether it is a list with an item for each example, as a loader makes of file names."""
+        is_list = isinstance(value, list | tuple)
+        return is_list and len(value) == examples and not any(map(is_array, leaves(value)))
 
-class _Call:
-    """Calls a model with the inputs among a batch's parts: a tuple of arguments, or a dict."""
+    def rows_from(at: int) -> Any:
+        def cut(value: Any) -> Any:
+            return value[at : at + step] if _has_rows(value) or is_column(value) else value
 
-    def __init__(self, model: torch.nn.Module, function: Callable[..., object]) -> None:
-        self._function = function
-        every = _parameters_of(model)
-        named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self._names = {p.name for p in named}
-        self._required = [p.name for p in named if p.default is p.empty]
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
-        #: How many of a tuple's parts are inputs. The rest are targets.
-        self.count = max(len(self._required), 1)
-        tensors = list(itertools.chain(model.parameters(), model.buffers()))
-        self._device = tensors[0].device if tensors else None
-        self._float = next((each.dtype for each in tensors if each.is_floating_point()), None)
+        return map_leaves(cut, parts, is_column)
 
-    def select(self, batch: Any) -> tuple[Any, ...] | dict[str, Any]:
-        if isinstance(batch, tuple | list):
-            return tuple(batch[: self.count])
-        if not isinstance(batch, Mapping):
-            return (batch,)
-        if len(self._required) == 1 and self._required[0] not in batch:
-            # The model takes the whole dict, which may also hold such things as file names.
-            return ({k: v for k, v in batch.items() if all(map(_is_array, leaves(v)))},)
-        return {
-            key: value
-            for key, value in batch.items()
-            if key in self._required
-            or (
-                key not in _TARGETS
-                and (key in self._names or (self._takes_any and _is_array(value)))
-            )
-        }
-
-    def split(self, inputs: Any, batch_size: int | None) -> Iterator[tuple[Any, int]]:
-        examples = _length(inputs)
-        step, is_alone = batch_size or examples, len(leaves(inputs)) == 1
-        for at in range(0, examples, step):
-            rows = slice(at, at + step)
-            yield (
-                map_leaves(lambda values: self._place(values[rows], is_alone), inputs),  # noqa: B023
-                min(step, examples - at),
-            )
-
-    def _place(self, values: Any, is_alone: bool) -> torch.Tensor:
-        """A copy, since a model may change its input in place."""
-        is_copy = not isinstance(values, torch.Tensor)
-        if is_copy and values.dtype.kind not in "biufc":
-            raise InvalidRequest(
-                f"an array of type {values.dtype} cannot be a tensor", "pass numbers"
-            )
-        tensor: torch.Tensor = (
-            torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
-            if is_copy
-            else values
-        )
-        # Of several inputs, some may be meant to be more precise than the weights.
-        is_cast = tensor.dtype == torch.float64 or (is_alone and tensor.is_floating_point())
-        dtype = self._float if is_cast else None
-        return tensor.to(self._device or tensor.device, dtype or tensor.dtype, copy=not is_copy)
-
-    def __call__(self, inputs: Any) -> object:
-        return self._function(**inputs) if isinstance(inputs, dict) else self._function(*inputs)
+    return ((rows_from(at), min(step, examples - at)) for at in range(0, examples, step))
