@@ -131,8 +131,8 @@ def test_a_model_that_cannot_be_traced_is_measured_on_the_gpu(scale):
     def factory():
         return Branching(*perceptron())
 
-    with pytest.warns(gpud.Warning, match="small batches were measured"):
-        found = gpud.estimate(factory, ROW, 65536 * scale, device="cuda")
+    found = gpud.estimate(factory, ROW, 65536 * scale, device="cuda")
+    assert found.method == "measured"
     assert found.peak_bytes == pytest.approx(tensor_peak(factory, ROW, 65536 * scale), rel=0.05)
 
 

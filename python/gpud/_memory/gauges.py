@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,25 +24,46 @@ class Reading(NamedTuple):
     peak: int | None
 
 
+_getrusage = resource.getrusage
+#: The highest resident bytes that gpud has reset, by process, since a child has a peak of its own.
+_hidden_peaks: dict[int, int] = {}
+
+
+def getrusage(who: int, /) -> resource.struct_rusage:
+    """Replaces `resource.getrusage`, to answer as if gpud had never reset the peak."""
+    usage = _getrusage(who)
+    if who == resource.RUSAGE_CHILDREN:
+        return usage
+    highest = max(usage.ru_maxrss, _hidden_peaks.get(os.getpid(), 0) >> 10)
+    return resource.struct_rusage((*usage[:2], highest, *usage[3:]))
+
+
 class Host:
     """The resident memory that no file backs, beyond what the worker began with."""
 
-    def __init__(self) -> None:
-        self._inherited, self._was_reset = 0, False
+    def __init__(self, has_peaks: bool) -> None:
+        self._inherited, self._was_reset, self._has_peaks = 0, False, has_peaks
+        self._highest = 0
         with contextlib.suppress(OSError):
             self._inherited = self.take().level
+        if has_peaks:
+            resource.getrusage = getrusage
 
     def level(self) -> int:
         return self._read().level
 
     def _read(self) -> Reading:
         resident, highest, anonymous = proc.sizes("self/status", "VmRSS", "VmHWM", "RssAnon")
+        self._highest = max(self._highest, highest)
         level = max((anonymous or resident) - self._inherited, 0)
         return Reading(level, level + max(highest - resident, 0) if self._was_reset else None)
 
     def take(self) -> Reading:
         """Reads the level and the peak, and resets the peak."""
         reading = self._read()
+        if not self._has_peaks:
+            return reading
+        _hidden_peaks[os.getpid()] = self._highest
         try:
             fd = os.open("/proc/self/clear_refs", os.O_WRONLY)
             try:

@@ -32,8 +32,8 @@ class Watch:
         global current
         current = self
         self._root, self._callers = root, callers
-        self.host = gauges.Host()
         self.cuda = gauges.Cuda() if grant.gpus() else None
+        self.host = gauges.Host(has_peaks=self.cuda is None)
         #: Seconds, calls so far, bytes, and the peak since the sample before.
         self.history: list[tuple[float, int, int, int | None]] = []
         #: The last call's bytes before, at the peak and after, and how many calls these cover.

@@ -105,7 +105,7 @@ def max_batch_size(
     `memory` includes the context. It is bytes, a size such as "8GiB" or "50%", or by default what
     is free. No batch larger than `at_most` is tried. The rest is as for `gpud.estimate`.
 
-    It raises InvalidRequest if no batch fits, or if less than `memory` is free.
+    It raises InvalidRequest if no batch fits, or if the answer needs more than is free now.
     """
     from gpud._sizing import questions
     from gpud._sizing.plan import Plan

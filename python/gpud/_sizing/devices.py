@@ -9,6 +9,7 @@ import resource
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import nn
@@ -94,7 +95,9 @@ class Host:
     def most_allocated_by(self, work: Callable[[], T]) -> tuple[T, int]:
         """The result, and the most bytes that torch's allocator had added at any moment."""
         profiler: Any = torch.autograd.profiler
-        with profiler.profile(profile_memory=True) as profile:
+        # The profiler would print an error about finding no GPU.
+        quiet = mock.patch.dict(os.environ, KINETO_LOG_LEVEL="5")
+        with quiet, profiler.profile(profile_memory=True) as profile:
             result = work()
         events = [each for each in profile.kineto_results.events() if each.name() == "[memory]"]
         events.sort(key=lambda e: e.start_ns() if hasattr(e, "start_ns") else e.start_us())

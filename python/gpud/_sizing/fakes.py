@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import logging
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,17 +23,20 @@ class _Opaque(Exception):
     pass
 
 
-def fake_mode() -> FakeTensorMode:
+@contextlib.contextmanager
+def fake_mode() -> Iterator[FakeTensorMode]:
     # This logger prints the traceback of every error that fake tensors also raise.
     logging.getLogger(fake_tensor.__name__).disabled = True
-    warnings.filterwarnings("ignore", ".*FakeTensor")
     # On CUDA an optimiser updates all parameters at once, with temporaries as large as the model,
     # but only if it knows their type.
     for name in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
         getattr(importlib.import_module(name), "_foreach_supported_types", []).append(FakeTensor)
     torch.utils.swap_tensors = _swap
     # A fallback kernel would run an operator on real tensors of the full size.
-    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    with warnings.catch_warnings(), mode:
+        warnings.filterwarnings("ignore", ".*FakeTensor")
+        yield mode
 
 
 def _swap(t1: Any, t2: Any) -> None:

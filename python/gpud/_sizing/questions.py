@@ -67,7 +67,16 @@ def largest_batch(
     report: Callable[[Probe], None] = lambda probe: None,
 ) -> Answer:
     workers = Workers(device)
-    budget = _budget(workers, memory)
+    asked, free = _budget(workers, memory)
+    budget, is_short = min(asked, free), asked > free * _NEARLY
+    shortage = InvalidRequest(
+        f"{format_bytes(asked)} was asked for, but only {format_bytes(free)} of "
+        f"{workers.name} can be used now, so the largest batch cannot be tried",
+        f'leave `memory` out to use what is free, or give at most "{free >> 20}MiB"',
+    )
+    # With `at_most`, the answer may not depend on the memory that is missing.
+    if is_short and at_most is None:
+        raise shortage
     at_most = min(at_most or LARGEST, LARGEST)
     study = workers.study(plan, at_most, budget)
     refusal = f"no batch fits in {format_bytes(budget)} on {workers.name}"
@@ -91,6 +100,8 @@ def largest_batch(
                 raise InvalidRequest("batch norm needs 2 examples", "allow a batch of 2") from None
             raise InvalidRequest(f"{refusal}, and batch norm needs 2 examples", _SHRINK) from None
         report(search.probes[-1])
+    if is_short and search.best < at_most:
+        raise shortage
     if workers.crash is not None:
         if not search.best:
             raise workers.crash
@@ -105,16 +116,9 @@ def largest_batch(
     return Answer(search.best, budget, peak, workers.name, study.reason, search.probes)
 
 
-def _budget(workers: Workers, memory: int | str | None) -> int:
+def _budget(workers: Workers, memory: int | str | None) -> tuple[int, int]:
+    """The bytes that were asked for, and those that are free."""
     total, free = workers.locate()
     if isinstance(memory, str):
         memory = int(session.current().ask("size", text=memory, total=total))
-    if memory is None:
-        return free
-    if memory > free * _NEARLY:
-        raise InvalidRequest(
-            f"{format_bytes(memory)} was asked for, but only {format_bytes(free)} of "
-            f"{workers.name} can be used now, so no batch of that size can be tried",
-            f'leave `memory` out to use what is free, or give at most "{free >> 20}MiB"',
-        )
-    return min(memory, free)
+    return free if memory is None else memory, free

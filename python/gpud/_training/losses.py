@@ -162,7 +162,7 @@ class _Function(Loss):
 
     def _try(self, setting: Setting, targets: Column, dtype: torch.dtype) -> tuple[Any, int]:
         """The loss for the first examples, or its error, and the largest tensor on the way."""
-        outputs, sizes = setting.sample, _Sizes()
+        outputs, sizes = setting.sample, _Sizes()  # type: ignore[no-untyped-call,unused-ignore]
 
         def work() -> Any:
             first = targets.take(torch.arange(min(2, len(targets))), dtype).to(setting.device)
@@ -190,7 +190,7 @@ class _Function(Loss):
         )
 
 
-class _Sizes(TorchDispatchMode):
+class _Sizes(TorchDispatchMode):  # type: ignore[no-untyped-call,unused-ignore]
     largest = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -107,10 +107,8 @@ def test_a_model_that_cannot_be_traced_is_measured_and_says_so():
     def factory():
         return Branching(nn.Linear(8, 1024), nn.ReLU(), nn.Linear(1024, 64))
 
-    with pytest.warns(gpud.Warning, match="small batches were measured"):
-        found = gpud.estimate(factory, torch.ones(8), 2048)
-    with pytest.warns(gpud.Warning, match="small batches were measured"):
-        assert gpud.max_batch_size(factory, torch.ones(8), at_most=9, train=False) == 9
+    found = gpud.estimate(factory, torch.ones(8), 2048)
+    assert gpud.max_batch_size(factory, torch.ones(8), at_most=9, train=False) == 9
     peak = gpud.isolated(profiled_peak)(factory, torch.ones(8), 2048)
     assert found.peak_bytes == pytest.approx(peak, rel=0.05)
     assert found.method == "measured"
@@ -221,8 +219,9 @@ def test_without_a_budget_a_probe_is_bounded_by_what_is_free():
 
     total = gpud.status().devices[-1].total_bytes
     assert gpud.max_batch_size(Wide, torch.ones(4), at_most=7, step=step) == 7
-    with pytest.warns(gpud.Warning, match="can be used now"):
-        assert gpud.max_batch_size(Wide, torch.ones(4), "100%", False, at_most=1) == 1
+    assert gpud.max_batch_size(Wide, torch.ones(4), "100%", False, at_most=1) == 1
+    with pytest.raises(gpud.InvalidRequest, match="can be used now"):
+        gpud.max_batch_size(Wide, torch.ones(4), "100%")
 
 
 def test_one_example_is_the_answer_only_if_it_trains():
