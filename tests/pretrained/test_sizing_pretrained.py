@@ -38,8 +38,7 @@ def test_a_pretrained_model_is_traced(factory, sample):
         model.register_forward_pre_hook(read)
         return model
 
-    traced, measured = (gpud.estimate(each, sample, 16) for each in (factory, untraceable))
-    print(traced, measured, sep="\n")
+    traced, measured = (gpud.estimate(each, sample, 8) for each in (factory, untraceable))
     assert (traced.method, measured.method) == ("traced", "measured")
     assert traced.peak_bytes == pytest.approx(measured.peak_bytes, rel=0.05)
     assert gpud.max_batch_size(factory, sample, at_most=2) == 2

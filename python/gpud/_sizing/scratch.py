@@ -7,9 +7,20 @@ from typing import Any
 
 import torch
 
+#: How many tensors as large as its input each of these makes before it reduces them.
+_REDUCTIONS = {
+    "aten::logsumexp": 1,
+    "aten::mse_loss": 1,
+    "aten::smooth_l1_loss": 1,
+    "aten::huber_loss": 1,
+    "aten::binary_cross_entropy_with_logits": 2,
+}
+
 
 def scratch_bytes(operator: str, args: Sequence[Any], result: Any) -> int:
     """What the operator holds at its peak, beyond its inputs and its results."""
+    if operator in _REDUCTIONS:
+        return max(0, _REDUCTIONS[operator] * _size(args[0]) - _size(result))
     if operator == "aten::convolution":
         return _convolution(args[0], args[1], result, args[3:9], None)
     if operator == "aten::convolution_backward":

@@ -26,6 +26,10 @@ class Pairs(nn.Linear):
         return (z @ z.T).logsumexp(1) if len(x) > 100 else z
 
 
+def contrast(model, batch):
+    (batch @ batch.T).logsumexp(1)
+
+
 def test_an_untraceable_model_is_measured_at_its_size_or_refused(capfd):
     found = gpud.estimate(Pairs, torch.ones(8), 2048)
     # The pairs take 16 MiB, and the backward pass of logsumexp has three more of that size.
@@ -34,6 +38,9 @@ def test_an_untraceable_model_is_measured_at_its_size_or_refused(capfd):
     # Without gradients, the peak is inside the kernel, which has one copy of its own.
     found = gpud.estimate(Pairs, torch.ones(8), 2048, train=False)
     assert found.peak_bytes == pytest.approx(32 * MIB, rel=0.05)
+    traced = gpud.estimate(nn.Identity, torch.ones(8), 2048, False, step=contrast)
+    assert traced.method == "traced"
+    assert traced.peak_bytes == pytest.approx(found.peak_bytes, rel=0.05)
     with pytest.raises(gpud.InvalidRequest, match="a real batch of 1048576 does not fit"):
         gpud.estimate(Pairs, torch.ones(8), 1 << 20)
     assert capfd.readouterr().err == ""
