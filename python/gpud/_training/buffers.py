@@ -1,4 +1,4 @@
-"""Keeps a copy of a model's buffers, so that a step that fails can be undone."""
+"""Keeps a copy of a model's buffers, so that a trial or a failed step can be undone."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import torch
 class Backup:
     """A forward pass writes to buffers, so one batch with a NaN would spoil them for good."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, has_all: bool = False) -> None:
+        """Unless `has_all`, it leaves out caches and frozen parts, since every step copies it."""
         self._slots = [
             (module._buffers, name)
             for module in model.modules()
-            if module.training
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
+            for name, _ in module._buffers.items()  # a TorchScript module's has no `__iter__`
+            if has_all or (module.training and name not in module._non_persistent_buffers_set)
         ]
         self._held: list[Any] = []
         self._buffers: list[torch.Tensor] = []
@@ -36,7 +36,8 @@ class Backup:
 
     def restore(self) -> None:
         for (table, name), buffer in zip(self._slots, self._held, strict=True):
-            table[name] = buffer
+            if table[name] is not buffer:
+                table[name] = buffer
         with torch.no_grad():
             for buffer, copy in zip(self._buffers, self._copies, strict=True):
                 if buffer.shape != copy.shape:
@@ -46,5 +47,6 @@ class Backup:
 
 
 def _is_dense(buffer: torch.Tensor | None) -> bool:
-    is_made = buffer is not None and not torch.nn.parameter.is_lazy(buffer)
-    return is_made and getattr(buffer, "layout", None) == torch.strided
+    if buffer is None or torch.nn.parameter.is_lazy(buffer):
+        return False
+    return buffer.layout == torch.strided and not buffer.is_meta

@@ -11,7 +11,7 @@ import torch
 
 from gpud._system.errors import Error, InvalidRequest
 from gpud._system.out_of_memory import is_out_of_memory
-from gpud._training import conversion, randomness, trials
+from gpud._training import conversion, trials
 from gpud._training.arguments import Arguments
 from gpud._training.nests import is_array, leaves, map_leaves
 
@@ -43,14 +43,14 @@ class Feeder:
         unlike = {at: t for at, t in types if t.is_floating_point and t != self._floats}
         if not (unlike and self._floats):
             return self._run(inputs, set()), set()
-        state = randomness.save(self._device)
+        restore = trials.save(self._model, self._device)
         try:
             return self._run(inputs, set()), set()
         except Exception as error:
             if isinstance(error, Error) or is_out_of_memory(error):
                 raise
             traceback.clear_frames(error.__traceback__)
-            randomness.restore(state, self._device)
+            restore()
             converted = self._fewest(inputs, unlike)
             return self._run(inputs, converted), converted
 

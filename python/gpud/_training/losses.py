@@ -6,6 +6,7 @@ outputs would broadcast into a wrong loss without any error.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -169,8 +170,10 @@ class _Function(Loss):
             leaf = outputs
             if is_float := isinstance(outputs, torch.Tensor) and outputs.is_floating_point():
                 leaf = outputs.detach().requires_grad_()
+            # A loss that is an object may keep a state, such as a queue of earlier outputs.
+            function = copy.deepcopy(self._function)
             with sizes:
-                loss = self._function(leaf.clone() if is_float else leaf, first)
+                loss = function(leaf.clone() if is_float else leaf, first)
             # Some of torch's losses refuse mixed types only in the backward pass.
             if is_float and loss.requires_grad:
                 torch.autograd.grad(loss.sum(), leaf, allow_unused=True)

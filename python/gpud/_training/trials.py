@@ -12,14 +12,32 @@ import torch
 from gpud._system.errors import Error
 from gpud._system.out_of_memory import is_out_of_memory
 from gpud._training import randomness
+from gpud._training.buffers import Backup
 from gpud._training.nests import walk
 
 
+def save(model: torch.nn.Module, device: torch.device) -> Callable[[], None]:
+    """Returns a function that puts back the model's buffers and attributes, and the generators."""
+    # A lazy layer draws its first weights in a trial, as it would in a plain loop, and keeps them.
+    if any(map(torch.nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
+        return lambda: None
+    state, buffers = randomness.save(device), Backup(model, has_all=True)
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    buffers.save()
+
+    def restore() -> None:
+        for present, saved in attributes:
+            present.clear()
+            present.update(saved)
+        buffers.restore()
+        randomness.restore(state, device)
+
+    return restore
+
+
 def attempt(model: torch.nn.Module, device: torch.device, work: Callable[[], Any]) -> Any:
-    """The result of `work`, or the exception that it raised. The random state is left as it was."""
-    # A lazy layer draws its first weights here, as it would in a plain loop.
-    weights = itertools.chain(model.parameters(), model.buffers())
-    is_lazy, state = any(map(torch.nn.parameter.is_lazy, weights)), randomness.save(device)
+    """The result of `work`, or the exception that it raised. The model is left as it was."""
+    restore = save(model, device)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -29,8 +47,7 @@ def attempt(model: torch.nn.Module, device: torch.device, work: Callable[[], Any
             raise
         return error
     finally:
-        if not is_lazy:
-            randomness.restore(state, device)
+        restore()
 
 
 def failed(result: object) -> bool:

@@ -60,6 +60,16 @@ class Averaging(nn.Linear):
             self.last = x.flatten().clone()
         return super().forward(x)
 
+class Remembering(Averaging):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        self.total += x.sum()
+        return x * self.calls + self.total
+
+scripted = lambda: torch.jit.script(nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 1)))
+
 def squeezing(outputs, targets):
     return (outputs.squeeze(1) - targets).square().mean()
 
@@ -144,10 +154,21 @@ def test_other_data_begins_an_epoch_and_the_same_data_goes_on():
     assert epochs("data.npz") == [4, 4, 4, 4]
 
 
-def test_a_failed_step_changes_no_buffer():
-    create("Averaging")
+def test_trying_the_model_leaves_no_trace_in_it():
+    expected = create("Remembering")(torch.tensor(X))
+    np.savez("data.npz", x=X.astype("u1"))
+    cli("predict", "net", "--data", "data.npz", "-o", "out.npy")
+    assert np.array_equal(np.load("out.npy"), expected)
+
+
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [("Averaging", {"total": 15, "last": [3, 4, 5]}), ("scripted", {"0.num_batches_tracked": 2})],
+)
+def test_a_failed_step_changes_no_buffer(entry, expected):
+    create(entry)
     np.savez("data.npz", x=np.r_[X[:7], [[np.nan]]].astype("f4"), y=Y)
     flags = "--data", "data.npz", "--batch-size", 3, "--no-shuffle"
     assert "not finite" in cli("train", "net", *flags, check=False).stderr
     after = weights()
-    assert (after["total"].item(), after["last"].tolist()) == (15, [3, 4, 5])
+    assert {name: after[name].tolist() for name in expected} == expected
