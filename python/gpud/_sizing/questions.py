@@ -10,12 +10,14 @@ from gpud._sizing.api import Estimate
 from gpud._sizing.curve import LARGEST, Curve, Line
 from gpud._sizing.plan import Plan
 from gpud._sizing.search import Probe, Search
-from gpud._sizing.workers import Study, TooSmall, Workers
+from gpud._sizing.workers import TooSmall, Workers
 from gpud._system.errors import InvalidRequest, warn
 from gpud._system.units import format_bytes
 
 #: An estimate this many times the budget needs no probe to confirm that it does not fit.
 _HOPELESS = 1.5
+#: A budget this little above what is free changes the answer by less than the search resolves.
+_NEARLY = 1.02
 _SHRINK = "allow more memory, or use a smaller model or sample, or an optimiser with less state"
 
 
@@ -39,10 +41,10 @@ def estimate(plan: Plan, batch_size: int, device: object) -> Estimate:
     if study.curve is None:
         raise InvalidRequest(
             f"the model cannot be traced ({study.reason}), "
-            f"and a small batch does not fit in the free memory of {workers.name}",
-            "avoid what reads a tensor's values, such as .item(), or use a larger device",
+            f"and a real batch of {batch_size} does not fit in the free memory of {workers.name}",
+            "gpud.max_batch_size(factory, sample), or `gpud batch-size` without --estimate, "
+            "finds the largest that does",
         )
-    _warn_if_measured(study)
     line = study.curve.line_at(batch_size)
     return Estimate(
         batch_size=batch_size,
@@ -65,12 +67,20 @@ def largest_batch(
     report: Callable[[Probe], None] = lambda probe: None,
 ) -> Answer:
     workers = Workers(device)
-    budget = _budget(workers, memory)
+    asked, free = _budget(workers, memory)
+    budget, is_short = min(asked, free), asked > free * _NEARLY
+    shortage = InvalidRequest(
+        f"{format_bytes(asked)} was asked for, but only {format_bytes(free)} of "
+        f"{workers.name} can be used now, so the largest batch cannot be tried",
+        f'leave `memory` out to use what is free, or give at most "{free >> 20}MiB"',
+    )
+    # With `at_most`, the answer may not depend on the memory that is missing.
+    if is_short and at_most is None:
+        raise shortage
     at_most = min(at_most or LARGEST, LARGEST)
     study = workers.study(plan, at_most, budget)
     refusal = f"no batch fits in {format_bytes(budget)} on {workers.name}"
     if study.curve is not None:
-        _warn_if_measured(study)
         least = study.curve.at(1) + study.context_bytes
         refusal += (
             f": one example needs about {format_bytes(least)}, of which the weights are "
@@ -90,6 +100,8 @@ def largest_batch(
                 raise InvalidRequest("batch norm needs 2 examples", "allow a batch of 2") from None
             raise InvalidRequest(f"{refusal}, and batch norm needs 2 examples", _SHRINK) from None
         report(search.probes[-1])
+    if is_short and search.best < at_most:
+        raise shortage
     if workers.crash is not None:
         if not search.best:
             raise workers.crash
@@ -104,20 +116,9 @@ def largest_batch(
     return Answer(search.best, budget, peak, workers.name, study.reason, search.probes)
 
 
-def _budget(workers: Workers, memory: int | str | None) -> int:
+def _budget(workers: Workers, memory: int | str | None) -> tuple[int, int]:
+    """The bytes that were asked for, and those that are free."""
     total, free = workers.locate()
     if isinstance(memory, str):
         memory = int(session.current().ask("size", text=memory, total=total))
-    if memory is None:
-        return free
-    if memory > free:
-        warn(
-            f"{format_bytes(memory)} was asked for, but only {format_bytes(free)} of "
-            f"{workers.name} can be used now, so the batch size is for that"
-        )
-    return min(memory, free)
-
-
-def _warn_if_measured(study: Study) -> None:
-    if study.reason is not None:
-        warn(f"the model cannot be traced, so small batches were measured: {study.reason}")
+    return free if memory is None else memory, free
