@@ -50,7 +50,7 @@ class Globals:
 
     def follow_report(self, own: list[str], forgotten: list[str], known: list[str]) -> None:
         for name in own:
-            if name in self.agreed:
+            if self.agreed.get(name, UNKNOWN) is not UNKNOWN:
                 self._digests[name] = digest(self.agreed[name], {})
         if forgotten:
             self.keep_only(self.agreed.keys() - forgotten)

@@ -75,7 +75,8 @@ def of(cls: type) -> Kind:
 def _sort(cls: Any) -> Kind:
     if hasattr(cls, "_gpud_reduce_"):
         return Kind(Way.STAND_IN)
-    if issubclass(cls, _CONSTANTS) or cls is object or cls.__module__ == "typing":
+    package = str(cls.__module__).partition(".")[0]
+    if issubclass(cls, _CONSTANTS) or cls is object or package in ("typing", "gpud"):
         return Kind(Way.CONSTANT)
     if cls is types.FunctionType:
         return Kind(Way.FUNCTION)
@@ -91,7 +92,7 @@ def _sort(cls: Any) -> Kind:
     if base in anatomy.OPEN_BASES + anatomy.FIXED_BASES and not is_data:
         return Kind(Way.OPEN, base if issubclass(base, Iterable) else None, None, False, is_librarys)
     # What hashes by its value cannot change, and neither can JAX's arrays.
-    if anatomy.hashes_by_value(cls) or str(cls.__module__).startswith("jax"):
+    if anatomy.hashes_by_value(cls) or package in ("jax", "jaxlib"):
         return Kind(Way.CONSTANT)
     return Kind(Way.CLOSED, None, None, is_data, is_librarys)
 

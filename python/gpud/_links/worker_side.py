@@ -123,7 +123,13 @@ class WorkerSide:
             link.original = link.kind.array and link.kind.array.alias(link.obj)
         self._report.loaded.append(tail.serial)
 
-    def drop(self, numbers: Iterable[int]) -> None:
+    def drop(self, numbers: list[int]) -> None:
+        """Without its links, nothing would show that a global's model has been trained."""
+        if not self._models.keys().isdisjoint(numbers):
+            self.namespace.disputed |= self._disputed()
+            for name, reached in self._reached_by_name().items():
+                if not reached.isdisjoint(numbers) and self.is_trained(self.namespace.variables.get(name)):
+                    self._make_own(name)
         for link in filter(None, map(self.links.by_number.get, numbers)):
             self._collector.suspect_parts(link)
             self.links.drop(link)
@@ -285,9 +291,16 @@ class WorkerSide:
         every = [*found.differences, *found.pulled]
         has_model = any(each.link.role & MODEL for each in every)
         by_value = is_last or has_model or bool(pulled)
-        payload, new = pickle_write_back(
-            found, self.links, self._next_number, make_pickler, self._objects, by_value, is_last
-        )
+        try:
+            payload, new = pickle_write_back(
+                found, self.links, self._next_number, make_pickler, self._objects, by_value, is_last
+            )
+        except Exception:
+            # Otherwise every later call would fail in the same way.
+            self._report.dropped.extend(numbers := [each.link.number for each in every])
+            self.drop(numbers)
+            list(map(self._make_own, found.globals))
+            raise
         self._next_number -= len(new)
         self._report.touched.extend(link.number for link in (*new, *(d.link for d in every)))
         if not is_last:
@@ -333,6 +346,7 @@ class WorkerSide:
         self._followed.discard(name)
         self.namespace.clients.pop(name, None)
         self._own.add(name)
+        self._is_news = True
         self._report.own.append(name)
 
     def _would_stay(self, value: object) -> bool:
@@ -379,12 +393,6 @@ class WorkerSide:
     # The ends of a connection and of a worker.
 
     def close(self) -> None:
-        """The client has gone. What it sends on another connection must not undo training."""
-        if self._followed:
-            self.namespace.disputed |= self._disputed()
-        for name in self._followed:
-            if self.is_trained(self.namespace.variables.get(name)):
-                self.namespace.clients.pop(name, None)
         self.drop(list(self.links.by_number))
 
     def needed_globals(self) -> set[str]:

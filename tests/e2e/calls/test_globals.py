@@ -3,24 +3,6 @@
 from support import script
 
 
-def test_a_change_that_torch_does_not_count_still_reaches_the_worker():
-    source = """
-        import torch
-        model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Dropout(0.5))
-        model[0].bias.data.zero_()
-        def look(_):
-            model[0].bias.data += 1
-            return model[0].bias.item(), model[1].p
-        learn = gpud.learner(dict)
-        print(gpud.apply(learn, look), gpud.apply(learn, look))
-        model[0].bias.data.fill_(10)
-        print(gpud.apply(learn, look))
-        model[1].p = 0.25
-        print(gpud.apply(learn, look))
-    """
-    assert script(source) == "(1.0, 0.5) (2.0, 0.5)\n(11.0, 0.5)\n(11.0, 0.25)\n"
-
-
 def test_a_definition_that_has_been_replaced_is_let_go_on_both_sides(no_torch):
     source = """
         import gc, weakref

@@ -2,7 +2,6 @@
 
 import collections
 import random
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import gpud
@@ -169,30 +168,6 @@ def test_a_list_of_proxies_that_was_read_does_not_keep_its_learner(watch):
     assert events.learner("ended")["end"]["cause"] == "destroyed"
 
 
-def test_a_copy_that_the_worker_changes_is_named():
-    def fit(model, losses, settings):
-        model(torch.ones(2)).backward()
-        torch.optim.SGD(model.parameters(), 0.1).step()
-        losses.append(settings["lr"])
-
-    with pytest.warns(gpud.Warning) as seen:
-        gpud.isolated(fit)(torch.nn.Linear(2, 1), [], {"lr": 1})
-    assert {str(each.message).split("`")[1] for each in seen} == {"model", "losses"}
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        gpud.isolated(lambda model: model.eval()(torch.ones(2)))(torch.nn.Linear(2, 1))
-
-
-def test_a_callback_that_fills_up_in_a_later_call_is_named():
-    class Recorder:
-        def __init__(self):
-            self.losses = []
-
-    learn = gpud.learner(lambda recorder: Box(cb=recorder), Recorder())
-    with pytest.warns(gpud.Warning, match="its copy of `recorder`"):
-        gpud.apply(learn, lambda box: box.cb.losses.append(1))
-
-
 def test_a_ref_stays_in_the_client_and_takes_the_workers_calls():
     def train(log, state):
         log.append(torch.ones(1))
@@ -336,23 +311,22 @@ def test_a_kept_learner_outlives_its_session_and_is_found_again(serve, capsys):
 
 def test_a_global_that_cannot_follow_does_not_stop_later_calls(no_torch):
     source = """
-        import gc, threading, warnings, workloads
+        import contextlib, gc, sqlite3, workloads
         class Unloadable:
             def __reduce__(self): return int, ("x",)
         data = 1
         learn = gpud.learner(workloads.Box)
         learn.run(lambda: data)
-        with warnings.catch_warnings(record=True) as seen:
-            for data in (threading.Lock(), gpud.share(2)):
-                getattr(data, "id", None) and data.release()
+        for data in (sqlite3.connect(":memory:"), gpud.share(2), Unloadable()):
+            getattr(data, "id", None) and data.release()
+            with contextlib.suppress(ValueError):
                 learn.echo(0)
-                data = 1
-                learn.run(lambda: data)
-        data = Unloadable()
-        try:
-            learn.echo(0)
-        except ValueError:
-            print(len(seen), learn.echo("alive"))
+            try:
+                learn.run(lambda: data.cursor())
+            except gpud.TransferError as error:
+                print(str(error).startswith("`data` stayed"), learn.echo("alive"))
+            data = 1
+            assert learn.run(lambda: data) == 1
 
         gc.disable()
         pid = learn.run(lambda: learn.run(__import__("os").getpid))
@@ -360,7 +334,7 @@ def test_a_global_that_cannot_follow_does_not_stop_later_calls(no_torch):
         import support
         support.wait_for_exit(pid)
     """
-    assert script(source) == "2 alive\n"
+    assert script(source) == "True alive\n" * 3
 
 
 def test_the_latest_cuda_seed_or_state_applies_when_cuda_is_initialised():

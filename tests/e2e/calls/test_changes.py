@@ -1,0 +1,216 @@
+"""What a call changes in its arguments, the caller sees."""
+
+import array
+import collections
+import copy
+import functools
+import gc
+import io
+import itertools
+import os
+import pickle
+import signal
+import sqlite3
+import weakref
+
+import gpud
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import torch
+from PIL import Image
+from support import eventually
+from workloads import Box
+
+
+def nested(depth):
+    return functools.reduce(lambda inner, _: [inner], range(depth), [])
+
+
+def innermost(value):
+    return innermost(value[0]) if value else value
+
+
+def counter():
+    count = 0
+
+    def bump():
+        nonlocal count
+        count += 1
+        return count
+
+    return bump
+
+
+#: How to make a value, how to change it, and how to read it.
+KINDS = {
+    "wide": (lambda: [[n] for n in range(5000)], lambda v: v[-1].append(1), list),
+    "deep": (lambda: nested(80), lambda v: innermost(v).append(1), list),
+    "ordered": (lambda: collections.OrderedDict(a=1, b=2), lambda v: v.move_to_end("a"), list),
+    "counter": (collections.Counter, lambda v: v.update("aab"), dict),
+    "ring": (lambda: collections.deque([1, 2], 2), lambda v: v.append(3), list),
+    "bytes": (lambda: array.array("i", [1]), lambda v: v.append(2), list),
+    "buffer": (io.BytesIO, lambda v: v.write(b"ab"), lambda v: (v.getvalue(), v.tell())),
+    "closure": (counter, lambda v: v(), lambda v: v()),
+    "in a tuple": (lambda: (1, ([],)), lambda v: v[1][0].append(2), tuple),
+    "in a partial": (lambda: functools.partial(max, [1]), lambda v: v.args[0].append(2), lambda v: v()),
+    "count": (lambda: Box(ids=itertools.count()), lambda v: next(v.ids), lambda v: next(v.ids)),
+    "large array": (lambda: np.zeros(1 << 20), lambda v: v.put(500_000, 1), np.sum),
+    "column": (lambda: np.zeros((3, 3))[:, 1], lambda v: v.fill(1), lambda v: v.base.tolist()),
+    "objects": (lambda: np.array([[], None], object), lambda v: v[0].append(1), list),
+    "masked": (lambda: np.ma.array([1, 2]), lambda v: v.__setitem__(0, np.ma.masked), np.ma.sum),
+    "through numpy": (lambda: torch.zeros(1 << 19), lambda v: v.numpy().put(9999, 1), torch.sum),
+    "through data": (lambda: torch.ones(3, dtype=torch.bfloat16), lambda v: v.data.mul_(2), repr),
+    "resized": (lambda: torch.ones(2), lambda v: v.unsqueeze_(0), repr),
+    "gradient": (
+        lambda: torch.ones(2, requires_grad=True),
+        lambda v: v.sum().backward(),
+        lambda v: v.grad.tolist(),
+    ),
+    "table": (lambda: pd.DataFrame({"a": [1, 2]}), lambda v: v.insert(1, "b", "x"), repr),
+    "cell": (lambda: pd.Series([1.0, None]), lambda v: v.fillna(0, inplace=True), list),
+    "image": (lambda: Image.new("L", (2, 2)), lambda v: v.putpixel((0, 1), 9), lambda v: v.tobytes()),
+    "sparse": (lambda: scipy.sparse.csr_matrix(np.eye(2)), lambda v: v.data.fill(3), lambda v: v.sum()),
+    "lazy": (lambda: torch.nn.LazyLinear(1), lambda v: v(torch.ones(3)), repr),
+    "half": (lambda: torch.nn.BatchNorm1d(1), lambda v: v.half(), lambda v: repr(v.state_dict())),
+}
+
+
+@pytest.fixture(scope="module")
+def box():
+    with gpud.learner(Box) as learn:
+        yield learn
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_change_in_place_comes_back(kind, box):
+    make, change, read = KINDS[kind]
+    local, sent = make(), make()
+    change(local)
+    box.run(lambda value: change(value) is None, sent)
+    assert read(sent) == read(local)
+
+
+def fit(model, optimizer, losses):
+    for _ in range(2):
+        optimizer.zero_grad()
+        (loss := model(torch.arange(4.0).view(2, 2)).exp().sum()).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return model
+
+
+@pytest.mark.parametrize("way", ["isolated", "learner"])
+def test_a_model_that_is_passed_is_trained_in_place(way, box):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    sent = model, torch.optim.Adam(model.parameters()), []
+    local, weight = copy.deepcopy(sent), model[0].weight
+    for _ in range(2):
+        fit(*local)
+        if way == "isolated":
+            assert gpud.isolated(fit)(*sent) is model
+        else:
+            box.run(lambda *parts: fit(*parts) is None, *sent)
+    fit(*local), fit(*sent)
+    assert sent[2] == local[2]
+    assert model[0].weight is weight
+    assert repr(model.state_dict()) == repr(local[0].state_dict())
+
+
+def test_a_hook_fills_the_callers_list():
+    early, late, by_layer = [], [], {}
+    local = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU())
+    local[0].register_forward_hook(lambda *args: early.append(args[2]))
+    model = gpud.learner(local)
+    last = model[1]
+    last.register_forward_hook(lambda *args: late.append(args[2].sum().item()))
+    last.register_forward_hook(lambda layer, *_: by_layer.update({layer: True}))
+    with torch.no_grad():
+        results = [model(torch.full([2], float(n))).sum().item() for n in range(50)]
+    assert (late, len(early), list(by_layer)) == (results, 50, [last])
+    early.clear()
+    gpud.park(model)
+    model(torch.ones(2))
+    assert (len(early), len(late)) == (1, 51)
+
+
+def test_a_kept_callback_is_one_object_and_does_not_keep_its_learner(watch):
+    def attach(callback):
+        callback.learner = learner = Box(callbacks=[callback])
+        callback.connection = callback.other = sqlite3.connect(":memory:")
+        return learner
+
+    events, callback = watch(), Box(losses=[], rate=1, connection=None, other=0)
+    learn = gpud.learner(attach, callback)
+    callback.rate = 2
+    gpud.apply(learn, lambda box: box.callbacks[0].losses.append(box.callbacks[0].rate))
+    assert (callback.losses, callback.connection) == ([2], None)
+    assert gpud.apply(learn, lambda box, each: box.callbacks == [each], callback)
+    with pytest.raises(gpud.TransferError, match="Connection stayed in the process"):
+        callback.other.execute("")
+    with pytest.raises(gpud.TransferError, match="is the learner itself"):
+        callback.learner.callbacks
+    pickle.dumps(callback)
+    del learn
+    assert events.learner("ended")["end"]["cause"] == "destroyed"
+
+
+def test_a_link_keeps_nothing_alive_on_either_side():
+    def keep(box, value):
+        box.value, box.watched = value, weakref.ref(value.array)
+
+    def is_freed(box):
+        gc.collect()
+        return box.watched() is None
+
+    learn, value = gpud.learner(Box), Box(array=np.zeros(3), parts=[])
+    value.parts.append(value)
+    gpud.apply(learn, keep, value)
+    del learn.value
+    assert gpud.apply(learn, is_freed)
+    gpud.apply(learn, keep, value)
+    watched = weakref.ref(value.array)
+    del value
+    eventually(lambda: gc.collect() >= 0 and watched() is None)
+    assert not gpud.apply(learn, is_freed)
+
+
+def test_changes_come_back_after_an_error_or_an_interrupt(box):
+    def fail(log):
+        log.append("before the error")
+        raise ValueError
+
+    def stop(log, caller):
+        log.append("before Ctrl-C")
+        os.kill(caller, signal.SIGINT)
+        signal.pause()
+
+    log = []
+    with pytest.raises(ValueError):
+        box.run(fail, log)
+    with pytest.raises(KeyboardInterrupt):
+        box.run(stop, log, os.getpid())
+    assert log == box.run(list, log) == ["before the error", "before Ctrl-C"]
+
+
+def test_a_sweep_merges_what_its_trials_change_and_refuses_a_lost_update(tmp_path):
+    names, scores, rows, total = {}, np.zeros(4), [], Box(count=0)
+
+    def fold(number):
+        names[number], scores[number] = str(number), number + 1
+        rows.append(number)
+
+    gpud.isolated(fold).map(range(4), max_workers=2, progress=False)
+    assert (len(names), scores.tolist(), sorted(rows)) == (4, [1, 2, 3, 4], [0, 1, 2, 3])
+
+    def count(_):
+        total.count += 1
+
+    with pytest.raises(gpud.Conflict, match="max_workers=1"):
+        gpud.isolated(count).map(range(2), max_workers=2, progress=False)
+    total.count = 0
+    gpud.isolated(count).map(range(3), max_workers=1, progress=False)
+    with gpud.Executor(1) as pool:
+        pool.submit(count, 0).result()
+    assert total.count == 3

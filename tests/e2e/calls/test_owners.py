@@ -1,0 +1,180 @@
+"""Each global has one owner, and a change on both sides is refused."""
+
+import subprocess
+import sys
+
+from support import HERE, PATIENCE, script
+
+REFUSED = """
+        def refused(call):
+            try:
+                call()
+            except gpud.Conflict as error:
+                return str(error)
+"""
+
+
+def test_random_programs_do_in_workers_what_they_do_here(no_torch):
+    command = [sys.executable, HERE / "random_programs.py", "8"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
+    assert (done.stdout, done.stderr) == ("alike\n", "")
+
+
+def test_a_trained_model_is_the_learners_until_you_choose():
+    source = """
+        import copy, torch, warnings
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        start, x = copy.deepcopy(model.state_dict()), torch.randn(4, 2)
+        def loss(_=None): return model(x)[:, 0].exp().sum()
+        def step(_=None):
+            optimizer.zero_grad(), (found := loss()).backward(), optimizer.step()
+            return found.item()
+        def program(run):
+            losses = [run(lambda _: loss().item()), run(step), run(step)]
+            optimizer.param_groups[0]["lr"] = 0.3
+            model[0].bias.requires_grad_(False)
+            return [*losses, run(step), run(step)]
+
+        learn = gpud.learner(dict)
+        def there(function): return gpud.apply(learn, function)
+        with warnings.catch_warnings(record=True) as seen:
+            remote = program(there)
+        assert "has changed `model`" in str(seen[0].message), seen
+        assert torch.equal(model[0].weight, start["0.weight"])
+        warnings.simplefilter("ignore")
+        gpud.park(learn)
+        after = there(step)
+
+        weight = model[0].weight
+        model.load_state_dict(start)
+        assert 'gpud.push(learn, "model", "optimizer")' in refused(lambda: there(step))
+        assert refused(lambda: there(step)) and len(learn) == 0 and gpud.fetch(learn) == {}
+        gpud.pull(learn, "model", "optimizer")
+        assert model[0].weight is weight and len(optimizer.state) == 4
+        assert there(step) == step() != after
+
+        model.load_state_dict(start), optimizer.state.clear()
+        optimizer.param_groups[0]["lr"] = 0.1
+        model[0].bias.requires_grad_()
+        gpud.push(learn, "model", "optimizer")
+        assert program(there) == remote
+        model.load_state_dict(start)
+        optimizer.param_groups[0]["lr"] = 0.1
+        model[0].bias.requires_grad_()
+        assert program(lambda function: function(None)) == remote
+
+        model = torch.nn.Linear(2, 1)
+        assert "`model`" in refused(lambda: there(step))
+    """
+    script(REFUSED + source)
+
+
+def test_any_write_to_a_global_arrives_and_a_finished_factory_disputes_nothing():
+    source = """
+        import numpy as np, torch, warnings
+        warnings.simplefilter("ignore")
+        table, array, big = dict.fromkeys(range(50_000), 0), np.zeros(1 << 21), torch.zeros(1 << 21)
+        net = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Dropout(0.5))
+        def look(_=None):
+            sums = sum(table.values()), array.sum(), big.sum().item(), net[0].bias.item()
+            return sums, net[1].p, net.training
+        learn = gpud.learner(dict)
+        for write in (
+            "pass", "table[49_999] = 1", "array[1 << 20] = 2", "big.data[77_777] = 3",
+            "big.numpy()[5] = 4", "array[-1] = 5", "net[0].bias.data.fill_(6)", "net[1].p = 0.25",
+            "net.eval()", "array[1 << 20] = 7", "open('/dev/zero', 'rb', 0).readinto(array[9:-9])",
+        ):
+            exec(write)
+            assert gpud.apply(learn, look) == look(), write
+
+        def build():
+            model.bias.data.zero_(), model.bias.detach().add_(1)
+            return [model]
+        learners = []
+        for _ in range(2):
+            model = torch.nn.Linear(1, 1)
+            learners.append(gpud.learner(build))
+        assert [gpud.apply(each, lambda held: held[0].bias.item()) for each in learners] == [1, 1]
+        assert refused(lambda: gpud.apply(learners[0], lambda _: model.bias.item()))
+    """
+    script(REFUSED + source)
+
+
+def test_a_global_generator_never_repeats():
+    source = """
+        import numpy as np, random, torch
+        from concurrent.futures import ThreadPoolExecutor
+        def seed():
+            global generators
+            generators = (
+                np.random.default_rng(0), np.random.RandomState(0), random.Random(0),
+                torch.Generator().manual_seed(0),
+            )
+        def draw(_=None):
+            *plain, torchs = generators
+            return *(each.random() for each in plain), torch.rand(1, generator=torchs).item()
+        seed()
+        local = [draw() for _ in range(6)]
+        seed()
+        fold, learn = gpud.isolated(draw), gpud.learner(dict)
+        in_turn = fold.map(range(2), max_workers=1, progress=False)
+        assert [*in_turn, fold(), draw(), gpud.apply(learn, draw), fold()] == local
+        with gpud.Executor(2) as pool:
+            drawn = [*pool.map(draw, range(2)), *fold.map(range(3), max_workers=2, progress=False)]
+        with ThreadPoolExecutor(2) as pool:
+            drawn += pool.map(fold, range(2))
+        assert len({number for each in drawn for number in each}) == 4 * len(drawn)
+    """
+    script(source)
+
+
+def test_a_second_client_has_globals_of_its_own(no_torch):
+    first = """
+        RATE, calls = 1, []
+        class Model:
+            def rate(self):
+                calls.append(1)
+                return RATE, len(calls)
+        gpud.learner(Model, name="rates", keep=True).rate()
+        RATE = 2
+        print(*gpud.attach("rates").rate())
+    """
+    second = """
+        RATE, calls = 50, []
+        def rate(_):
+            calls.append(0)
+            return RATE
+        learn = gpud.attach("rates")
+        gpud.apply(learn, lambda model: setattr(model, "other", rate))
+        gpud.park(learn)
+        RATE = 60
+        print(learn.other(None), *learn.rate(), calls)
+        learn.destroy()
+    """
+    assert script(first) == "2 2\n"
+    assert script(second) == "60 2 3 [0]\n"
+
+
+def test_cells_own_what_they_assign(no_torch):
+    source = """
+        from IPython.core.interactiveshell import InteractiveShell
+        shell = InteractiveShell.instance()
+        for cell in (
+            "%load_ext gpud\\nmodel, rates = {'steps': 0}, [1]",
+            "%%gpud net -i rates\\nmodel = {'steps': 100}\\nrates.append(2)",
+            "def report(): return model['steps']\\nrates.append(3)",
+            "%%gpud net\\nprint('=', report(), rates)",
+            "model['steps'] = 5",
+            "%%gpud net\\nprint('=', report())",
+            "%%gpud net -i model\\nprint('=', report())\\nrates = [0]",
+            "%%gpud net -i rates -o model\\nprint('=', rates)\\nmodel = {'steps': 7}",
+            "model['steps'] += 1",
+            "%%gpud net\\nprint('=', report())",
+        ):
+            if error := shell.run_cell(cell).error_in_exec:
+                print("=", type(error).__name__, "-i model" in str(error))
+    """
+    shown = [line[2:] for line in script(source).splitlines() if line.startswith("= ")]
+    assert shown == ["100 [1, 2, 3]", "Conflict True", "5", "[1, 2, 3]", "8"]
