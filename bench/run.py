@@ -16,6 +16,7 @@ ROWS = {
     "memory": "starts.idle_memory",
     "learner": "starts.new_learner",
     "call": "calls.empty_call",
+    "following": "following.kept_values",
     "training": "calls.training",
     "share": "transfers.share",
     "argument": "transfers.plain_tensor",

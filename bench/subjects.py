@@ -24,6 +24,12 @@ class Small:
     def empty(self) -> None:
         pass
 
+    def count(self, values: list[Any]) -> int:
+        return len(values)
+
+    def log(self, losses: list[float]) -> None:
+        losses.append(0.5)
+
     def hold(self, nbytes: int) -> int:
         self.held = ones(nbytes)
         return os.getpid()
