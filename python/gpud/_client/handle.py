@@ -6,11 +6,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
+from gpud._adapters import Recipe
 from gpud._client import session
-from gpud._pickling import pickling
+from gpud._pickling import classes, pickling
 from gpud._system.datagrams import Fd
 from gpud._system.errors import HandleReleased, TransferError
 from gpud._system.units import format_bytes
+from gpud._wire import payload
 
 T = TypeVar("T", covariant=True)
 
@@ -45,6 +47,8 @@ class Handle(Generic[T]):
         self.nbytes = nbytes
         self._released = False
         self._needs: Sequence[object] = ()
+        #: The classes of this process that the value holds copies of.
+        self._classes: Sequence[type] = ()
 
     def get(self) -> T:
         """The value, in this process. Arrays are mapped, and writes to them stay private."""
@@ -54,7 +58,7 @@ class Handle(Generic[T]):
 
     def release(self) -> None:
         """Frees the memory, once no worker has it mapped. Releasing twice is harmless."""
-        self._released, self._needs = True, ()
+        self._released, self._needs, self._classes = True, (), ()
         try:
             session.current().ask("release", id=self.id)
         except session.NotFound:
@@ -83,7 +87,11 @@ class Handle(Generic[T]):
     def _gpud_reduce_(self, pickler: pickling.Pickler) -> tuple[Any, ...]:
         self._check()
         pickler.handles.append(self)
-        return pickling.handle_value, (self.id,)
+        reduced = pickling.handle_value, (self.id,)
+        if self._classes and pickler.define is not None:
+            # The stored copies have the globals of their time, so the present classes go first.
+            return pickling.with_classes, (self._classes, Recipe(*reduced))
+        return reduced
 
     def _check(self) -> None:
         if self._released:
@@ -96,7 +104,7 @@ def store(memfd: Fd, label: str, needs: Sequence[object] = ()) -> Handle[Any]:
     try:
         with owner.exchange("store", memfd, label=label) as (stored, _):
             handle: Handle[Any] = Handle(stored["id"], stored["nbytes"])
-            handle._needs = needs
+            handle._needs, handle._classes = needs, classes.named_in(payload.unpack(memfd, 1)[0])
             weakref.finalize(handle, owner.notify, "release", handle.id).atexit = False
     finally:
         memfd.close()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from gpud._pickling.pickling import Parts, Pickler
+from gpud._pickling.tied import LOCKS
 from gpud._system.errors import Error, TransferError, warn
 from gpud._system.units import format_bytes
 
@@ -53,12 +54,16 @@ def _culprit(
     """None if nothing fails, and "" if what fails only leads back to something already seen."""
     found = None
     for path, part in parts:
-        if not fails(part):
+        # A lock fails alone, but can be sent as an attribute.
+        is_attribute = path.rpartition(".")[2].isidentifier() and depth > 0
+        if (is_attribute and type(part) in LOCKS) or not fails(part):
             continue
         found = ""
         if id(part) not in seen:
             seen.add(id(part))
-            inner = members(path, part) if depth < _DEEPEST else ()
+            # The insides of a thread or a condition would tell the user nothing.
+            is_last = depth >= _DEEPEST or type(part).__module__ == "threading"
+            inner = () if is_last else members(path, part)
             deeper = _culprit(inner, fails, seen, depth + 1)
             if deeper != "":
                 return deeper or path

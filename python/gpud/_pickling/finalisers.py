@@ -65,22 +65,22 @@ def is_shared_with_copies(kind: type) -> bool:
     return is_users(kind) or all(_owner(kind, name) in (None, object) for name in _COPYING)
 
 
-def reduce_disarmed(obj: Any) -> Any:
-    """Reduces an object to a copy that is never finalised. NotImplemented if that is needless."""
+def reduce_disarmed(obj: Any, reduced: Any) -> Any:
+    """Changes how an object is reduced, if need be, so that its copy is never finalised."""
     if not is_shared_with_copies(type(obj)):
-        return NotImplemented
-    reduced = obj.__reduce_ex__(5)
+        return reduced
+    reduced = obj.__reduce_ex__(5) if reduced is NotImplemented else reduced
     return reduced if isinstance(reduced, str) else (disarmed, reduced[:2], *reduced[2:])
 
 
-def reduce_moved(obj: Any, duties: list[Callable[[], object]]) -> Any:
+def reduce_moved(obj: Any, reduced: Any, duties: list[Callable[[], object]]) -> Any:
     """Reduces an object to a copy that is finalised instead. `duties` release the original."""
     if is_shared_with_copies(type(obj)):
         duties.append(functools.partial(disarm, obj))
     # Other `weakref.finalize` callbacks stay, since most release something of this process.
     task = obj.peek() if type(obj) is weakref.finalize else None
     if task is None or not isinstance(task[0], tempfile.TemporaryDirectory):
-        return NotImplemented
+        return reduced
     duties.append(obj.detach)
     return object.__new__, (weakref.finalize,), task, None, None, arm
 

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from gpud._adapters import same
-from gpud._snapshot import anatomy, archive, instances, regions
-from gpud._snapshot.graph import Way
+from gpud._adapters.numpy_arrays import on
+from gpud._pickling import anatomy, instances
+from gpud._pickling.way import Way
+from gpud._snapshot import archive, regions
 from gpud._snapshot.regions import Regions
 from gpud._system import memory
 
@@ -28,11 +30,11 @@ def way(obj: Any, spans: Regions) -> Way | None:
     layout = type(obj), plain.shape, plain.dtype, plain.strides, plain.flags.writeable
     own = anatomy.attributes(obj)
     if issubclass(type(base), np.ndarray) and _can_be_viewed(base):
-        make = _on, (base, address - base.ctypes.data, *layout)
+        make = on, (base, address - base.ctypes.data, *layout)
     elif plain.dtype.hasobject:
         return _of_objects(obj, plain, own) if _can_be_viewed(plain) else None
     elif type(base) is mmap.mmap:
-        make = _on, (base, address - memory.address(memoryview(base)), *layout)
+        make = on, (base, address - memory.address(memoryview(base)), *layout)
     else:
         reaches = [(size - 1) * step for size, step in zip(plain.shape, plain.strides, strict=True)]
         offset = -sum(each for each in reaches if each < 0)
@@ -48,7 +50,7 @@ def _can_be_viewed(array: Any) -> bool:
 
 def _of_objects(obj: Any, plain: Any, own: dict[str, Any]) -> Way:
     """numpy's own pickling moves the array's memory when it fills it, from under its views."""
-    make = _on, (None, 0, type(obj), plain.shape, plain.dtype, plain.strides, True)
+    make = on, (None, 0, type(obj), plain.shape, plain.dtype, plain.strides, True)
     return Way(make, (_fill, plain.ravel().tolist(), plain.flags.writeable, own))
 
 
@@ -62,17 +64,8 @@ def _of_span(number: int, offset: int, owns_memory: bool, *layout: Any) -> Any:
     source = archive.current()
     piece, _, nbytes, is_alone = source.spans[number]
     if source.is_trial or not (is_alone and owns_memory):
-        return _on(regions.view(number), offset, *layout)
+        return on(regions.view(number), offset, *layout)
     memory.require(nbytes)
-    array = _on(None, 0, *layout)
+    array = on(None, 0, *layout)
     source.read_into(memory.view(np.asarray(array).ctypes.data, nbytes, array), piece)
-    return array
-
-
-def _on(
-    buffer: Any, offset: int, cls: type, shape: Any, dtype: Any, strides: Any, is_writable: bool
-) -> Any:
-    array = _Array.__new__(cls, shape, dtype, buffer, offset, strides)
-    if not is_writable:
-        _Array.setflags(array, write=False)
     return array

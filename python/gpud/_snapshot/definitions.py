@@ -1,34 +1,24 @@
-"""Saves the functions, classes and modules that an import would not bring back."""
+"""Saves the functions and modules that an import would not bring back, and classes' relations."""
 
 from __future__ import annotations
 
 import abc
 import builtins
-import contextlib
 import importlib
 import sys
 import types
-from collections.abc import Iterator
 from typing import Any
 
 from cloudpickle import cloudpickle
 
-from gpud._pickling import definitions
-from gpud._snapshot import anatomy, compiled, instances
-from gpud._snapshot.graph import Way
-from gpud._snapshot.instances import Optional
+from gpud._pickling import anatomy, definitions, instances
+from gpud._pickling.way import Optional, Way
+from gpud._snapshot import compiled
 from gpud._system import origins
 
 _abc: Any = abc
 _cloudpickle: Any = cloudpickle
 _OF_FUNCTIONS = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__ __dict__"
-_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
-
-
-def home_of(obj: Any, name: str) -> str | None:
-    """The module, other than `__main__`, in which this name leads to the object."""
-    found = _cloudpickle._lookup_module_and_qualname(obj, name)
-    return found and _cloudpickle._whichmodule(obj, name)  # type: ignore[no-any-return]
 
 
 def named(module: str, name: str) -> Any:
@@ -82,68 +72,6 @@ def in_order(classes: list[Any]) -> list[Any]:
     bases = {id(each.__base__): each.__base__ for each in classes}.values()
     places = {id(c): at for base in bases for at, c in enumerate(type.__subclasses__(base))}
     return sorted(classes, key=lambda each: (len(each.__mro__), places[id(each)]))
-
-
-def class_(cls: Any, registered_with: list[type]) -> Way:
-    """A copy of the class as it is. Its metaclass and its bases' hooks have had their turn."""
-    if not anatomy.is_written_in_python(cls):
-        raise TypeError("its module cannot be imported again")
-    members = dict(vars(cls))
-    made = [k for k, v in members.items() if type(v) in _DESCRIPTORS and v.__objclass__ is cls]
-    start = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    slots = [name for name in made if name not in ("__dict__", "__weakref__")]
-    if "__slots__" in members and (slots or "__dict__" not in made):
-        start["__slots__"] = tuple(made)
-    for name in {"__dict__"}.intersection(members).difference(made):
-        start[name] = members.pop(name)
-    virtual = [each() for each in _abc._get_dump(cls)[0]] if "_abc_impl" in members else []
-    contents = tuple(each for each in members.items() if each[0] not in (*made, "_abc_impl"))
-    pairs = (*((cls, each) for each in virtual if each), *((each, cls) for each in registered_with))
-    fill = definitions._fill, (_fill_class, (contents, pairs))
-    # By this token, a class that a client sends again is known to be the same one.
-    token = _cloudpickle._get_or_create_tracker_id(cls)
-    return Way(
-        (_class, (type(cls), cls.__name__, cls.__bases__, start, token)), fill, is_first=True
-    )
-
-
-def _class(meta: Any, name: str, bases: tuple[type, ...], start: Any, token: str) -> Any:
-    native = anatomy.layout(meta).base
-    with _without_hooks(bases):
-        cls = native.__new__(meta, name, bases, dict(start))
-        native.__init__(cls, name, bases, dict(start))
-    if issubclass(meta, abc.ABCMeta):
-        _abc._abc_init(cls)
-    return _cloudpickle._lookup_class_or_track(token, cls)
-
-
-@contextlib.contextmanager
-def _without_hooks(bases: tuple[type, ...]) -> Iterator[None]:
-    name, owners = "__init_subclass__", (each for base in bases for each in base.__mro__)
-    hooks = [
-        (each, vars(each)[name])
-        for each in owners
-        if name in vars(each) and anatomy.is_written_in_python(each)
-    ]
-    for owner, _ in hooks:
-        _set(owner, name, classmethod(lambda cls: None))
-    try:
-        yield
-    finally:
-        for owner, hook in hooks:
-            _set(owner, name, hook)
-
-
-def _set(cls: Any, name: str, value: object) -> None:
-    anatomy.layout(type(cls)).base.__setattr__(cls, name, value)
-
-
-def _fill_class(cls: Any, contents: Any) -> None:
-    members, virtual = contents
-    for name, value in members:
-        _set(cls, name, value)
-    for base, subclass in virtual:
-        abc.ABCMeta.register(base, subclass)
 
 
 def module(obj: Any, listed_as: str | None) -> Way:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpud import _adapters
-from gpud._snapshot import anatomy, outline
+from gpud._pickling import anatomy
+from gpud._snapshot import outline
 from gpud._snapshot.graph import Step
 
 #: The number of a step, the label of its object, a token for each of its parts or None, and the

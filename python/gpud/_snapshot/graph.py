@@ -10,30 +10,16 @@ whose keys are in a cycle is filled after all of that cycle, since a hash may re
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
-from gpud._snapshot import anatomy
+from gpud._pickling import anatomy
+from gpud._pickling.way import Way
 from gpud._snapshot.plain import Plain
 
 _MUTABLE = (dict, list, set)
 _OBJECTS_BETWEEN_CHECKS = 1000
 _DEEPEST = 10
-
-
-class Way(NamedTuple):
-    #: A function and its arguments, which make the object. None leaves that to pickle.
-    make: tuple[Any, tuple[Any, ...]] | None
-    #: A function, and the arguments with which it fills the object, which is passed first.
-    fill: tuple[Any, ...] | None = None
-    #: What filling it will hash.
-    keys: Sequence[Any] = ()
-    #: Whether to fill it before the rest of its cycle, as code is, which the rest may run.
-    is_first: bool = False
-    #: Whether it keeps the object's real state, so that what comes back can be compared with it.
-    is_exact: bool = False
-    #: Whether at least its class can be.
-    keeps_class: bool = False
 
 
 class Node:

@@ -14,9 +14,9 @@ import stat
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from gpud._pickling.way import Way
 from gpud._snapshot import archive
 from gpud._snapshot.files import MOST_FILES, Held
-from gpud._snapshot.graph import Way
 from gpud._system import filling, memory, proc
 from gpud._system.datagrams import Fd
 

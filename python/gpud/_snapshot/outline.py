@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gpud._snapshot import anatomy
+from gpud._pickling import anatomy
 
 #: For each object, its label and its entries' tokens by key. The first object is the root. A token
 #: is a plain value, a tuple of a label and its parts' tokens, or a list of one object's number.

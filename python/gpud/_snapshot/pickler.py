@@ -9,9 +9,9 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from gpud._adapters import Recipe
-from gpud._pickling import old_names
+from gpud._pickling import anatomy, classes, old_names, weak
 from gpud._pickling.pickling import Parts
-from gpud._snapshot import anatomy, archive, definitions, graph, paths, plain, weak
+from gpud._snapshot import archive, definitions, graph, paths, plain
 from gpud._snapshot.graph import Node, Step
 
 _STEPS_BETWEEN_CHECKS = 1000
@@ -91,8 +91,8 @@ def dump(
     stand_ins += (Recipe(paths.constant, (*place, text.encode())) for text, place in constants)
     originals = [node.obj for node in (*native, *early)] + [text for text, _ in constants]
     pickler.stand_in(originals, stand_ins)
-    classes = [node.obj for node, make in made if make[0] is definitions._class]
-    pickler.dump([node.obj for node in first] + definitions.in_order(classes))
+    copied = [node.obj for node, make in made if make[0] is classes._class]
+    pickler.dump([node.obj for node in first] + definitions.in_order(copied))
     try:
         pickler.dump(steps)
     except (pickle.PicklingError, RecursionError, TypeError, BufferError) as error:

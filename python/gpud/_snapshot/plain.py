@@ -11,7 +11,8 @@ import operator
 from collections.abc import Callable, Collection, Container, Iterator
 from typing import Any
 
-from gpud._snapshot import anatomy, placement
+from gpud._pickling import anatomy
+from gpud._snapshot import placement
 
 #: The search goes this many levels into a container, if that has at least this many members.
 _DEPTH, _MANY = 8, 32

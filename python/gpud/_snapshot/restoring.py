@@ -12,10 +12,11 @@ from typing import Any
 from gpud import _adapters
 from gpud._mirror import randomness
 from gpud._mirror.patches import Patch
+from gpud._pickling import anatomy
 from gpud._pickling.state import state
 from gpud._runtime import cleanup, context
 from gpud._runtime.caller import Caller
-from gpud._snapshot import anatomy, environment, pickler, placement, rerunning, sets, settings
+from gpud._snapshot import environment, pickler, placement, rerunning, sets, settings
 from gpud._snapshot.archive import Reader
 from gpud._system import origins, overhead
 from gpud._system.errors import DaemonError

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gpud._snapshot.graph import Way
+from gpud._pickling.way import Way
 
 _data: Any = torch.utils.data
 #: How many indices `RandomSampler` draws at a time, with replacement.

@@ -11,24 +11,14 @@ from typing import Any, NamedTuple
 
 from gpud import _adapters
 from gpud._adapters import Recipe
-from gpud._pickling import diagnosis
+from gpud._pickling import anatomy, diagnosis, weak
 from gpud._pickling.state import state
+from gpud._pickling.way import Optional
 from gpud._runtime import cleanup
-from gpud._snapshot import (
-    anatomy,
-    archive,
-    namespace,
-    paths,
-    pickler,
-    placement,
-    regions,
-    sets,
-    weak,
-)
+from gpud._snapshot import archive, namespace, paths, pickler, placement, regions, sets
 from gpud._snapshot.archive import Piece
 from gpud._snapshot.changes import Change, Changes, apply
 from gpud._snapshot.graph import Graph, Node, Step
-from gpud._snapshot.instances import Optional
 from gpud._snapshot.outline import ABSENT
 from gpud._snapshot.plain import Plain
 from gpud._snapshot.regions import Span

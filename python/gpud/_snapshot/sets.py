@@ -14,7 +14,7 @@ import math
 import zlib
 from typing import Any
 
-from gpud._snapshot import anatomy
+from gpud._pickling import anatomy
 
 _WORD = ctypes.sizeof(ctypes.c_ssize_t)
 #: A table this small lies inside the set.

@@ -13,7 +13,8 @@ import torch
 
 from gpud._adapters.torch import mixing, tensors
 from gpud._adapters.torch.settings import state_bytes, state_tensor
-from gpud._snapshot import compiled, kernels, placement, scripts, storages, streams
+from gpud._pickling import scripts
+from gpud._snapshot import compiled, kernels, placement, storages, streams
 from gpud._system import grant
 
 if TYPE_CHECKING:

@@ -23,26 +23,24 @@ from typing import Any, ClassVar, TypeVar
 
 from gpud import _adapters
 from gpud._adapters import Recipe, same
-from gpud._pickling import old_names
+from gpud._pickling import (
+    anatomy,
+    classes,
+    compiled,
+    instances,
+    layers,
+    old_names,
+    raised,
+    sentinels,
+    standard,
+)
 from gpud._pickling.pickling import Pickler
+from gpud._pickling.way import Optional, Way, kept
 from gpud._remote.protocols import SPECIAL_METHODS
 from gpud._remote.proxy import Lease, Proxy, make_proxy
 from gpud._runtime.caller import Caller
-from gpud._snapshot import (
-    anatomy,
-    compiled,
-    definitions,
-    files,
-    instances,
-    namespace,
-    paths,
-    raised,
-    regions,
-    standard,
-)
+from gpud._snapshot import concurrency, definitions, files, namespace, paths, regions
 from gpud._snapshot.changes import Changes
-from gpud._snapshot.graph import Way
-from gpud._snapshot.instances import Optional
 from gpud._snapshot.mappings import Mappings
 from gpud._snapshot.regions import Regions, Span
 from gpud._system import memory, origins
@@ -97,8 +95,8 @@ class Ways:
         """An attempt raises to pass to the next."""
         cls = type(obj)
         if cls is Optional:
-            yield lambda: Way((_kept, (obj.value,)))
-            yield lambda: Way((_kept, ()))
+            yield lambda: Way((kept, (obj.value,)))
+            yield lambda: Way((kept, ()))
         elif issubclass(cls, Recipe):
             yield lambda: instances.of_reduced(obj.reduced)
         elif id(obj) in self._modules:
@@ -149,7 +147,7 @@ class Ways:
         elif type(obj) is types.FunctionType:
             yield from self._of_function(obj)
         elif anatomy.is_written_in_python(obj) or obj.__module__ in self._missing:
-            yield lambda: definitions.class_(obj, self._virtual_bases.get(id(obj), []))
+            yield lambda: classes.way(obj, self._virtual_bases.get(id(obj), []))
         else:
             yield partial(self._as_usual, obj)
 
@@ -158,7 +156,7 @@ class Ways:
         # A wrapper of the user's may have taken the name of the library function that it wraps.
         if type(obj) is types.FunctionType and obj.__globals__ is origins.main():
             return False
-        home = definitions.home_of(obj, obj.__qualname__)
+        home = classes.home_of(obj, obj.__qualname__)
         is_imported = home is not None and home not in self._missing
         return is_imported and self._changes.is_found_by_name(obj)
 
@@ -214,6 +212,8 @@ class Ways:
         if issubclass(cls, Proxy) and isinstance((state := obj._gpud_state).peer, Caller):
             special = tuple(name for name in SPECIAL_METHODS if name in vars(cls))
             return Way((_proxy, (state.peer, state.key, state.type_name, special)))
+        if (way := sentinels.way(obj)) is not None:
+            return way
         if cls is bytearray and obj:
             address = memory.address(memoryview(obj))
             return Way((regions.whole, (self.regions.add(same, obj, address, len(obj)),)))
@@ -224,7 +224,7 @@ class Ways:
         if cls is mmap.mmap:
             return self._mappings.of_mmap(obj)
         if standard.is_file(obj):
-            return files.way(obj, self.held)
+            return layers.way(obj, partial(files.raw, held=self.held))
         if (
             cls is types.GeneratorType
             and obj.gi_frame
@@ -236,7 +236,7 @@ class Ways:
                 way := samplers.way(obj)
             ):
                 return way
-        if (way := standard.way(obj)) is not None:
+        if (find := standard.finder(cls, concurrency.WAYS)) and (way := find(obj)) is not None:
             return way
         if cls.__module__ == compiled.HOME and (way := compiled.of_context(obj)) is not None:
             return way
@@ -270,7 +270,7 @@ class Ways:
         reduce = self.usual.dispatch_table.get(cls)
         reduced = reduce(obj) if reduce else cls.__reduce_ex__(obj, 4)
         if isinstance(reduced, str):
-            if (home := definitions.home_of(obj, reduced)) is None or home in self._missing:
+            if (home := classes.home_of(obj, reduced)) is None or home in self._missing:
                 raise TypeError(f"it is saved by its name, {reduced}, which does not lead to it")
             return Way((definitions.named, (home, reduced)))
         stale = instances.of_this_process(obj)
@@ -286,10 +286,6 @@ def _raise(error: Exception) -> Way:
 
 def _with_links(attempt: Attempt, error: BaseException) -> Way:
     return raised.with_links(attempt(), error)
-
-
-def _kept(*value: Any) -> tuple[Any, ...]:
-    return value
 
 
 def _caller() -> Caller:

@@ -32,7 +32,7 @@ def test_a_bad_option_is_refused_before_the_old_learner_is_touched(options, mess
     with pytest.raises(gpud.InvalidRequest, match=message):
         gpud.learner(Box, **({"name": "net"} | options))
     with pytest.raises(gpud.TransferError):
-        gpud.learner(Box(guard=threading.Lock()), name="net")
+        gpud.learner(Box(guards=[threading.Lock()]), name="net")
     assert old.echo(1) == 1
     assert len(status()["learners"]) == 1
 

@@ -199,20 +199,18 @@ def test_containers_keep_their_type():
 
 
 def test_what_cannot_be_pickled_is_named_before_anything_starts(watch):
-    settings = Box(log={"handlers": [None, Box(guard=threading.Lock())]})
+    settings = Box(log={"handlers": [None, Box(guards=[threading.Lock()])]})
     settings.owner = settings
 
     def train():
         return settings
 
-    path = r"train -> settings.log\['handlers'\]\[1\].guard: cannot pickle '_thread.lock'"
+    path = r"train -> settings.log\['handlers'\]\[1\].guards\[0\]: a copy of this lock"
     events = watch()
     with pytest.raises(gpud.TransferError, match=path):
         gpud.learner(train)
-    with pytest.raises(
-        gpud.TransferError, match=r"cannot send args\[1\]: cannot pickle 'generator'"
-    ):
-        gpud.learner(Box, name="first").run(list, (n for n in range(3)))
+    with pytest.raises(gpud.TransferError, match=r"cannot send args\[1\]: a copy of this Cond"):
+        gpud.learner(Box, name="first").run(list, threading.Condition())
     assert events.learner("queued")["name"] == "first"
 
 

@@ -93,11 +93,11 @@ def test_an_exception_holding_a_lock_keeps_its_type_and_its_other_parts():
     class Busy(Exception):
         def __init__(self):
             super().__init__("busy")
-            self.lock, self.count = threading.Lock(), 3
+            self.locks, self.count = [threading.Lock()], 3
 
     error = caught_from(raising(Busy), Busy)
     assert (str(error), error.count) == ("busy", 3)
-    assert "lock" in error.lock
+    assert "lock" in error.locks
 
 
 def test_exceptions_with_fields_of_their_own_arrive_whole():

@@ -1,4 +1,4 @@
-"""Pickles what is tied to a GPU and is no tensor: devices, generators and recurrent layers."""
+"""Pickles what is tied to a GPU and is no tensor: devices and generators."""
 
 from __future__ import annotations
 
@@ -28,8 +28,6 @@ def reduce(obj: Any, pickler: Pickler) -> Any:
         return (_device, (gpu,)) if gpu else NotImplemented
     if isinstance(obj, MarkedGenerator):
         return _generator, (obj.gpu, obj.initial_seed(), state_bytes(obj.get_state()))
-    if isinstance(obj, torch.nn.RNNBase):
-        return *obj.__reduce_ex__(2)[:3], None, None, _fill_and_flatten
     if obj.device.type != "cpu" and not pickler.keep_devices:
         raise TypeError("a generator on a GPU would create a context here; send its get_state()")
     return NotImplemented
@@ -51,6 +49,6 @@ def _generator(gpu: str, seed: int, state: bytes) -> Any:
 
 
 def _fill_and_flatten(layer: Any, state: dict[str, Any]) -> None:
-    """Restores an RNN. On a GPU, cuDNN wants its weights in one block, as `.cuda()` leaves them."""
+    """Stored values name this. It restores an RNN, with its weights in one block for cuDNN."""
     layer.__setstate__(state)
     layer.flatten_parameters()

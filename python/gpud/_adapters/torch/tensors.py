@@ -5,7 +5,7 @@ tensor back on its GPU in the receiver, which gives the notebook a CUDA context.
 it on a GPU of its own, and a client keeps it on the host with a mark.
 
 Another process gets a detached copy of the bytes that the tensor covers. A snapshot keeps whole
-storages, hooks, and whether the tensor had a graph.
+storages, and whether the tensor had a graph.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Any, cast
 
 import torch
 
-from gpud._adapters import Recipe, same
+from gpud._adapters import Recipe, mapped_files, overlaps, same
 from gpud._adapters.protocols import Pickler, Snapshot, gpus_of_receiver
 from gpud._adapters.torch import graphs, marks, mixing
 from gpud._system import memory
@@ -28,7 +28,7 @@ _torch: Any = torch
 #: A strided view is sent with its gaps, unless it is mostly gaps and spans more bytes than this.
 _SMALL_BYTES = 64 << 10
 #: Keys in the pickler's scratch: the stretches sent of each storage, and those to send whole.
-_STRETCHES, _SHARED = "stretches", "shared"
+_STRETCHES, _SHARED, _COMMON = "stretches", "shared", "common"
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _GENERATOR_STATE = tuple(torch.default_generator.get_state().shape)
 
@@ -73,7 +73,7 @@ def reduce(obj: Any, pickler: Pickler) -> Any:
         else:
             made = _tensor, (_body(obj, gpu, pickler), cls, requires_grad and is_leaf, gpu)
         state = None if wraps else marks.plain_state(obj)
-        names = _HOOKS if snapshot and is_leaf else ()
+        names = _HOOKS if is_leaf and (requires_grad or snapshot) and not wraps else ()
         hooks = {name: table for name in names if (table := getattr(obj, name, None)) is not None}
     extras = (state, grad, hooks) if state or hooks or grad is not None else None
     return *made, extras, None, None, _fill
@@ -126,11 +126,14 @@ def _values(data: torch.Tensor, gpu: str | None, pickler: Pickler) -> Recipe:
         view = storage, data.dtype, *_geometry(data)
         flags = data.is_inference(), data.is_conj(), data.is_neg()
         return Recipe(_flagged_view, (*flags, *view)) if any(flags) else Recipe(_view, view)
-    item = data.element_size()
-    if extent(data) * item > max(2 * data.numel() * item, _SMALL_BYTES):
-        data = data.to("cpu", copy=True)
-    start = int(data.storage_offset()) * item if data.numel() else 0
-    first, span = _span(data.untyped_storage(), start, start + extent(data) * item, gpu, pickler)
+    item, storage, reach = data.element_size(), data.untyped_storage(), extent(data)
+    start = int(data.storage_offset()) * item if reach else 0
+    if reach * item > max(2 * data.numel() * item, _SMALL_BYTES):
+        is_shared = _is_shared(storage, start, start + reach * item, pickler)
+        if not (is_shared or (gpu is None and _in_common(storage, pickler))):
+            data = data.to("cpu", copy=True)
+            storage, start, reach = data.untyped_storage(), 0, extent(data)
+    first, span = _span(storage, start, start + reach * item, gpu, pickler)
     return Recipe(
         _view, (span, data.dtype, (start - first) // item, tuple(data.shape), data.stride())
     )
@@ -146,13 +149,13 @@ def _span(
     storage: Any, start: int, end: int, gpu: str | None, pickler: Pickler
 ) -> tuple[int, Recipe]:
     """A stretch of the storage that covers these bytes, and where it starts."""
-    seen = pickler.scratch.setdefault(_STRETCHES, {}).setdefault(storage._cdata, set())
-    is_shared = storage._cdata in pickler.scratch.get(_SHARED, ())
-    if is_shared or storage.nbytes() <= 4096 or (end - start) * 10 >= storage.nbytes() * 9:
-        start, end = 0, storage.nbytes()
-    seen.add((start, end))
-    if len(seen) > 1:
-        pickler.needs_second_pass = _find_overlaps
+    if gpu is None and (common := _in_common(storage, pickler)):
+        return 0, common
+    nbytes = storage.nbytes()
+    if nbytes <= 4096 or (end - start) * 10 >= nbytes * 9:
+        start, end = 0, nbytes
+    if _is_shared(storage, start, end, pickler):
+        start, end = 0, nbytes
     # Align the start, so that the offset is a whole number of elements of any type.
     start -= start % 64
     key = (storage._cdata, start, end, gpu)
@@ -165,8 +168,42 @@ def _span(
     return start, pickler.scratch[key]
 
 
-def _find_overlaps(scratch: dict[object, Any]) -> bool:
+def _in_common(storage: Any, pickler: Pickler) -> Recipe | None:
+    """The storage as a part of a mapped file, or of memory that arrays or other storages use."""
+    if (key := (_COMMON, storage._cdata)) in pickler.scratch:
+        return pickler.scratch[key]  # type: ignore[no-any-return]
+    found, is_borrowed = overlaps.region_of(pickler, storage, _bounds), not storage.resizable()
+    # A loader's processes send each batch in shared memory, which has no name.
+    if (
+        is_borrowed
+        and storage.device.type == "cpu"
+        and (not storage.is_shared() or storage.filename)
+    ):
+        found = mapped_files.find(storage, storage.data_ptr(), storage.nbytes(), pickler) or found
+    if found is None:
+        overlaps.note(pickler, storage, _bounds, is_borrowed)
+        return None
+    common = pickler.scratch[key] = Recipe(_storage_in, (*found, storage.nbytes()))
+    return common
+
+
+def _bounds(storage: Any) -> tuple[int, int]:
+    start = storage.data_ptr() if storage.device.type == "cpu" else 0
+    return start, start and start + storage.nbytes()
+
+
+def _is_shared(storage: Any, start: int, end: int, pickler: Pickler) -> bool:
+    """Notes that a view covers these bytes. In a second pass, tells whether views overlap."""
+    seen = pickler.scratch.setdefault(_STRETCHES, {}).setdefault(storage._cdata, set())
+    seen.add((start, end))
+    if len(seen) > 1:
+        pickler.second_passes.add(_find_overlaps)
+    return storage._cdata in pickler.scratch.get(_SHARED, ())
+
+
+def _find_overlaps(pickler: Pickler) -> bool:
     """Notes the storages whose views overlap. They go whole, so the views still share memory."""
+    scratch = pickler.scratch
     scratch[_SHARED] = {
         storage
         for storage, stretches in scratch[_STRETCHES].items()
@@ -192,7 +229,16 @@ def _storage(buffer: bytearray | memoryview, gpu: str | None = None) -> Any:
         # The storage moves, and not each tensor, so that tied weights and views stay so.
         return raw.to(device).untyped_storage()
     # A copy in torch's own memory is aligned, and can be resized like any tensor.
-    return (raw.clone() if isinstance(buffer, bytearray) else raw).untyped_storage()
+    if isinstance(buffer, bytearray):
+        return raw.clone().untyped_storage()
+    mapped_files.note_private(storage := raw.untyped_storage())
+    return storage
+
+
+def _storage_in(buffer: Any, start: int, nbytes: int) -> Any:
+    # Not the buffer itself, since torch would warn of a read-only one.
+    view = memory.view(memory.address(whole := memoryview(buffer)) + start, nbytes, whole)
+    return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
 
 
 def _typed_storage(storage: Any, dtype: torch.dtype) -> Any:
@@ -245,11 +291,18 @@ def _marked(tensor: Any, gpu: str | None) -> Any:
     return marks.mark(tensor, gpu) if is_client else tensor
 
 
+def reserve_hook_ids(count: int) -> None:
+    """Hooks are kept by number, so a new one could otherwise replace one that has arrived."""
+    handles = _torch.utils.hooks.RemovableHandle
+    handles.next_id = max(handles.next_id, count)
+
+
 def _fill(tensor: Any, extras: tuple[Any, ...]) -> None:
     # Shared values of format 1 may have no entry for hooks.
     state, grad, *hooks = extras
     for name, table in dict(*hooks).items():
         setattr(tensor, name, table)
+        reserve_hook_ids(max(table, default=-1) + 1)
     if state and type(tensor).__setstate__ is not torch.Tensor.__setstate__:
         tensor.__setstate__(state)
     elif state:

@@ -7,14 +7,14 @@ import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpud._snapshot.graph import Way
+from gpud._pickling.way import Way
 from gpud._system import origins
 
-_CachedFunction: Any = type(functools.cache(len))
+CachedFunction: Any = type(functools.cache(len))
 
 
 def is_cached_function(obj: object) -> bool:
-    return type(obj) is _CachedFunction
+    return type(obj) is CachedFunction
 
 
 def is_users_cached_function(function: Any) -> bool:
@@ -23,15 +23,19 @@ def is_users_cached_function(function: Any) -> bool:
 
 
 def _cached_function(function: Any) -> Way | None:
-    """The user's keeps its results, which may be objects that have been trained since."""
-    is_users = is_users_cached_function(function)
-    if not is_users and "<locals>" not in getattr(function, "__qualname__", "<locals>"):
+    is_local = "<locals>" in getattr(function, "__qualname__", "<locals>")
+    if not (is_local or is_users_cached_function(function)):
         return None
-    parameters = function.cache_parameters()
+    make, attributes, results = parts_of(function)
+    return Way(make, (fill, attributes, results))
+
+
+def parts_of(function: Any) -> tuple[Any, dict[str, Any], list[Any]]:
+    """The user's keeps its results, which may be objects that have been trained since."""
+    parameters, is_users = function.cache_parameters(), is_users_cached_function(function)
     attributes = {k: v for k, v in vars(function).items() if k != "cache_parameters"}
     results = list(_cached_results(function, parameters["typed"])) if is_users else []
-    make = _new_cached_function, (parameters["maxsize"], parameters["typed"])
-    return Way(make, (_fill_cache, attributes, results))
+    return (_new_cached_function, (parameters["maxsize"], parameters["typed"])), attributes, results
 
 
 def _cached_results(function: Any, is_typed: bool) -> Iterator[tuple[Any, Any, Any]]:
@@ -77,7 +81,7 @@ def _new_cached_function(most: int | None, is_typed: bool) -> Any:
     return functools.lru_cache(most, is_typed)(_Primed())
 
 
-def _fill_cache(function: Any, attributes: dict[str, Any], results: list[Any]) -> None:
+def fill(function: Any, attributes: dict[str, Any], results: list[Any]) -> None:
     primed = function.__wrapped__
     parameters = function.cache_parameters
     vars(function).clear()
@@ -90,5 +94,5 @@ def _fill_cache(function: Any, attributes: dict[str, Any], results: list[Any]) -
 
 
 WAYS: dict[type, Callable[[Any], Way | None]] = {
-    _CachedFunction: _cached_function,
+    CachedFunction: _cached_function,
 }

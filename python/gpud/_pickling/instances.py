@@ -9,19 +9,13 @@ import os
 import re
 from typing import Any
 
-from gpud._snapshot import anatomy
-from gpud._snapshot.graph import Way
+from gpud._pickling import anatomy
+from gpud._pickling.way import Way
 from gpud._system import memory
 
 _REDUCERS = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
+_SHORT = 16
 _DESCRIPTOR, _OPEN = re.compile(r"(^|_)(fd|fileno)$"), "/proc/self/fd/%d"
-
-
-class Optional:
-    """A value that a snapshot keeps if it can. It is restored as a tuple of the value, or as ()."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
 
 
 def defines(cls: type, *names: str) -> type | None:
@@ -66,7 +60,8 @@ def _is_pointer(value: int) -> bool:
     return anatomy.is_address(value) and memory.is_mapped(value)
 
 
-def real_state(obj: Any) -> Way:
+def real_state(obj: Any, is_recursive: bool = False) -> Way:
+    """`is_recursive` is for a pickler that loads the whole dict before an object that needs it."""
     cls = type(obj)
     base = anatomy.layout(cls).base
     members = anatomy.members(obj)
@@ -85,10 +80,18 @@ def real_state(obj: Any) -> Way:
     simple = {name: each for name, each in slots.items() if type(each) in anatomy.ATOMS}
     is_early = dictionary is not obj and base not in anatomy.KEEP_THEIR_DICT
     early, late = (dictionary, None) if is_early else (None, dictionary)
+    if is_recursive and early is not None:
+        early, late = {k: v for k, v in early.items() if _is_simple(v)}, early
     keys = members[::2] if base in anatomy.MAPPINGS else members if base is set else ()
     needs_filling = members or len(slots) > len(simple) or late is not None
     fill = (_fill, late, slots, members) if needs_filling else None
     return Way((_new, (cls, contents, early, simple)), fill, keys, is_exact=True)
+
+
+def _is_simple(value: Any) -> bool:
+    """Whether it surely does not lead back to its owner."""
+    is_short = type(value) in (tuple, list) and len(value) <= _SHORT
+    return anatomy.ATOMS.issuperset(map(type, value if is_short else [value]))
 
 
 def _new(cls: Any, contents: tuple[Any, ...], dictionary: Any, slots: dict[str, Any]) -> Any:
@@ -124,6 +127,29 @@ def of_reduced(reduced: tuple[Any, ...], extra: tuple[Any, ...] | None = None) -
         return Way((make, arguments))
     fill = _build, state, items, pairs, set_state, extra
     return Way((make, arguments), fill, [key for key, _ in pairs])
+
+
+def as_reduced(way: Way | None) -> Any:
+    """The `__reduce__` value that describes a way."""
+    if way is None or way.make is None:
+        return NotImplemented
+    return way.make if way.fill is None else (*way.make, way.fill, None, None, _run)
+
+
+def _run(obj: Any, fill: tuple[Any, ...]) -> None:
+    fill[0](obj, *fill[1:])
+
+
+def then(reduced: tuple[Any, ...], function: Any, *arguments: Any) -> tuple[Any, ...]:
+    """A `__reduce__` value that ends by calling `function` with the object and these arguments."""
+    make, made_from, state, items, pairs, set_state = (reduced + (None,) * 4)[:6]
+    return make, made_from, (state, set_state, (function, *arguments)), items, pairs, _finish
+
+
+def _finish(obj: Any, rest: tuple[Any, ...]) -> None:
+    state, set_state, last = rest
+    _build(obj, state, (), (), set_state, None)
+    _run(obj, last)
 
 
 def _build(obj: Any, state: Any, items: Any, pairs: Any, set_state: Any, extra: Any) -> None:

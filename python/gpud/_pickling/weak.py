@@ -6,19 +6,21 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpud._pickling import finalisers
-from gpud._snapshot import anatomy, instances
-from gpud._snapshot.graph import Way
-from gpud._snapshot.instances import Optional
+from gpud._pickling import anatomy, finalisers, instances
+from gpud._pickling.way import Optional, Way
 
 _finalize: Any = weakref.finalize
 #: Targets for the weak references whose own are gone. Restoring clears this when it has finished.
 doomed: list[object] = []
 
 
+def parts_of(reference: Any) -> tuple[Any, Any]:
+    """Its target and its callback, whatever its class has made of them."""
+    return weakref.ref.__call__(reference), vars(weakref.ref)["__callback__"].__get__(reference)
+
+
 def _weak_reference(reference: Any) -> Way:
-    target = weakref.ref.__call__(reference)
-    callback = vars(weakref.ref)["__callback__"].__get__(reference)
+    target, callback = parts_of(reference)
     arguments = type(reference), Optional(target), callback
     attributes = anatomy.attributes(reference)
     return instances.of_reduced((_new_reference, arguments, attributes or None))
@@ -39,12 +41,15 @@ def _new_reference(cls: Any, target: tuple[Any, ...], callback: Any) -> Any:
     return weakref.ref.__new__(cls, _target(target), callback)
 
 
-def _weak_proxy(proxy: Any) -> Way:
+def target_of(proxy: Any) -> Any:
     try:
-        target = proxy.__getattribute__.__self__
+        return proxy.__getattribute__.__self__
     except ReferenceError:
-        target = None
-    return Way((_new_proxy, ((target,),)))
+        return None
+
+
+def _weak_proxy(proxy: Any) -> Way:
+    return Way((_new_proxy, ((target_of(proxy),),)))
 
 
 def _new_proxy(target: tuple[Any, ...]) -> Any:

@@ -19,22 +19,26 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gpud._snapshot import anatomy, caches, concurrency, instances, raised, settings, weak
-from gpud._snapshot.graph import Way
+from gpud._pickling import anatomy, caches, instances, lending, raised, threads, weak
+from gpud._pickling.way import Way
 from gpud._system import memory
+
+Ways = dict[type, Callable[[Any], Way | None]]
 
 _UNSET = object()
 _OF_TYPE_VARIABLES = ("bound", "covariant", "contravariant")
 
 
-def way(obj: Any) -> Way | None:
-    cls = type(obj)
-    for base in cls.__mro__:
-        if type(base) is type and base in _WAYS:
-            return _WAYS[base](obj)
-    if cls.__module__ in ("multiprocessing.connection", "multiprocessing.heap"):
-        raise TypeError("it is a connection to other processes, or memory that they share")
-    return None
+def finder(cls: type, *more: Ways) -> Callable[[Any], Way | None] | None:
+    """What gives the way for this class's instances, if any of these tables or `_WAYS` has it."""
+    bases = (base for base in cls.__mro__ if type(base) is type)
+    found = next((ways[base] for base in bases for ways in (*more, _WAYS) if base in ways), None)
+    is_shared = cls.__module__ in ("multiprocessing.connection", "multiprocessing.heap")
+    return found or (_refuse_shared if is_shared else None)
+
+
+def _refuse_shared(obj: object) -> Way:
+    raise TypeError("it is a connection to other processes, or memory that they share")
 
 
 def is_file(obj: object) -> bool:
@@ -82,8 +86,13 @@ def _new_random(cls: Any, state: Any) -> Any:
     return obj
 
 
+def options_of(dialect: Any) -> dict[str, Any]:
+    names = "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace"
+    return {name: getattr(dialect, name) for name in (*names.split(), "strict")}
+
+
 def _csv(obj: Any) -> Way:
-    options = settings.options_of(obj.dialect)
+    options = options_of(obj.dialect)
     inside = gc.get_referents(obj)
     if hasattr(obj, "writerow"):
         write = next(each for each in inside if hasattr(each, "__self__"))
@@ -118,6 +127,8 @@ def _new_csv_reader(lines: Any, options: dict[str, Any], count: int) -> Any:
 
 
 def _generator(generator: Any) -> Way:
+    if (proxy := lending.proxy_in(generator)) is not None:
+        return Way((lending.generator, (proxy,)))
     state, code = inspect.getgeneratorstate(generator), generator.gi_code
     if state == inspect.GEN_CLOSED:
         return Way((_finished_generator, ()))
@@ -245,9 +256,9 @@ def _closed(cls: Any) -> Any:
         return buffer
 
 
-_WAYS: dict[type, Callable[[Any], Way | None]] = {
+_WAYS: Ways = {
     **caches.WAYS,
-    **concurrency.WAYS,
+    **threads.WAYS,
     **weak.WAYS,
     random.Random: _random,
     re.Match: _match,

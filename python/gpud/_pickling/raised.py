@@ -8,16 +8,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpud._pickling import exceptions
-from gpud._snapshot.graph import Way
-from gpud._snapshot.instances import Optional
+from gpud._pickling.way import Optional, Way
 
 #: Setting a cause also sets the last of these, so their order matters.
 _LINKS = ("__traceback__", "__cause__", "__context__", "__suppress_context__")
 
 
-def with_links(way: Way, error: BaseException) -> Way:
+def with_links(way: Way, error: BaseException, are_needed: bool = True) -> Way:
     links = {name: vars(BaseException)[name].__get__(error) for name in _LINKS}
-    if links["__suppress_context__"] and links["__context__"] is not links["__cause__"]:
+    if not are_needed:
+        links |= {name: Optional(links[name]) for name in _LINKS[1:3] if links[name] is not None}
+    elif links["__suppress_context__"] and links["__context__"] is not links["__cause__"]:
         # `raise ... from None` has disowned it, so it must not stop a parking.
         links["__context__"] = Optional(links["__context__"])
     return way._replace(fill=(_link, way.fill, *links.values()))
