@@ -18,8 +18,14 @@ class Pickler(Protocol):
     lend: Callable[[object], Any] | None
     #: The adapter's own notes, such as which tensors share memory.
     scratch: dict[object, Any]
-    #: Checks `scratch` once the value is pickled. If it returns True, the value is pickled again.
-    needs_second_pass: Callable[[dict[object, Any]], bool] | None
+    #: The instances that have been pickled so far.
+    seen: list[Any]
+    #: Each is called once the value is pickled. If one returns True, the value is pickled again.
+    second_passes: set[Callable[[Any], bool]]
+
+    @property
+    def maps_files(self) -> bool:
+        """Whether the value is loaded at once, so that a mapped file can be sent as its name."""
 
 
 class Snapshot(Protocol):

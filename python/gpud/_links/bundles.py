@@ -12,7 +12,7 @@ from typing import Any
 from gpud._adapters.contents import Contents
 from gpud._links.kinds import CONTAINERS
 from gpud._links.link import Link
-from gpud._snapshot import anatomy
+from gpud._pickling import anatomy
 
 _POINTER = struct.calcsize("P")
 #: In a list, the address of its items follows the header of every object and its length.

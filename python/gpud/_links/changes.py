@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gpud._links.kinds import Way
 from gpud._links.link import MISSING, UNKNOWN, Link
 from gpud._pickling.pickling import dumps
-from gpud._snapshot import anatomy
+from gpud._pickling import anatomy
 
 #: How a container's items change: some are assigned or removed, some are appended, or all are new.
 ASSIGN, APPEND, REPLACE = range(3)

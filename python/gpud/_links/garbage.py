@@ -18,7 +18,7 @@ from typing import Any
 
 from gpud._links.link import INERT, UNKNOWN, Link, changeable, children
 from gpud._links.table import Links
-from gpud._snapshot import anatomy
+from gpud._pickling import anatomy
 
 #: These lead to the whole process.
 _NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.CodeType)

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from gpud import _adapters
 from gpud._adapters import contents
 from gpud._adapters.contents import Contents
-from gpud._snapshot import anatomy
+from gpud._pickling import anatomy
 from gpud._system import origins
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpud._links import kinds
 from gpud._links.kinds import CONTAINERS, Kind, Way
-from gpud._snapshot import anatomy
+from gpud._pickling import anatomy
 
 #: An object's role: its changes travel after each call, or it is part of a model, whose changes
 #: travel only when asked for, or it is never looked into. The flag LIBRARYS can be added.

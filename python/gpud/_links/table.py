@@ -20,7 +20,7 @@ from gpud._links.link import (
     children,
     items_of,
 )
-from gpud._snapshot import anatomy
+from gpud._pickling import anatomy
 
 _BUNDLED = 128
 

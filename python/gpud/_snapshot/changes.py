@@ -14,7 +14,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from gpud._snapshot import anatomy, compiled, modules, outline
+from gpud._pickling import anatomy
+from gpud._snapshot import compiled, modules, outline
 from gpud._snapshot.modules import (
     STATE,
     UNNAMED,

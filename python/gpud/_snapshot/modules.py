@@ -16,7 +16,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from gpud import _adapters
-from gpud._snapshot import anatomy, caches, environment, outline, standard
+from gpud._pickling import anatomy, caches, standard
+from gpud._snapshot import environment, outline
 from gpud._snapshot.outline import ABSENT, ATTRIBUTE, Pair
 from gpud._snapshot.plain import Plain
 from gpud._system import origins

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from gpud._pickling.standard import options_of
 from gpud._system import origins
 
 
@@ -19,11 +20,6 @@ def _set_csv(csv: Any, saved: Any) -> None:
     csv.field_size_limit(saved[0])
     for name, options in saved[1].items():
         csv.register_dialect(name, **options)
-
-
-def options_of(dialect: Any) -> dict[str, Any]:
-    names = "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace"
-    return {name: getattr(dialect, name) for name in (*names.split(), "strict")}
 
 
 def _set_zone(time: Any, names: tuple[str, str]) -> None:

@@ -37,7 +37,7 @@ class Torch(Adapter):
         return issubclass(cls, torch.dtype | torch.device | torch.layout | torch.memory_format)
 
     def reduce(self, obj: Any, pickler: Pickler) -> Any:
-        if isinstance(obj, torch.device | torch._C.Generator | torch.nn.RNNBase):
+        if isinstance(obj, torch.device | torch._C.Generator):
             return devices.reduce(obj, pickler)
         return tensors.reduce(obj, pickler)
 
