@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import functools
 import importlib
+import itertools
 import math
 import operator
 import resource
@@ -15,14 +16,17 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
+from gpud import _adapters
 from gpud._client import session
 from gpud._client.launch import Launch
 from gpud._client.options import Duration, Options, Size
 from gpud._client.request import label_of
 from gpud._mirror.context import derive_seeds
 from gpud._mirror.environment import Environment
+from gpud._remote import tasks
+from gpud._system.arguments import count
 from gpud._system.errors import DaemonError, InvalidRequest
 
 T = TypeVar("T")
@@ -33,7 +37,7 @@ _THREADS = "gpud-task"
 def default_workers(device: object, gpus: int) -> int:
     """How many workers to run: one for each working GPU that the caller may use, at least one."""
     status = session.current().ask("status")
-    count = sum(device["id"] != "cpu" and not device["error"] for device in status["devices"])
+    usable = sum(device["id"] != "cpu" and not device["error"] for device in status["devices"])
     # Slurm and the like leave this variable unset in a job that was given no GPU.
     in_job = status["daemon"]["socket"].startswith("@")
     visible = Environment().env.get("CUDA_VISIBLE_DEVICES", "" if in_job else None)
@@ -43,7 +47,7 @@ def default_workers(device: object, gpus: int) -> int:
             f"cannot count the GPUs: {status['driver_error']}",
             "or give the number of workers, as max_workers or n_jobs",
         )
-    return max(1, count if visible is None else min(count, len(visible.split(","))))
+    return max(1, usable if visible is None else min(usable, len(visible.split(","))))
 
 
 class Executor(concurrent.futures.Executor):
@@ -51,12 +55,19 @@ class Executor(concurrent.futures.Executor):
 
     `max_workers` defaults to the number of GPUs. The other options are those of `gpud.isolated`.
     Each task gets seeds drawn from this process's generators when it is submitted.
+
+    It takes the arguments of `ProcessPoolExecutor`. `initializer` runs in every worker. No worker
+    runs a second task, whatever `max_tasks_per_child` allows, and `mp_context` has no effect.
     """
 
     def __init__(
         self,
         max_workers: int | None = None,
+        mp_context: object = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
         *,
+        max_tasks_per_child: int | None = None,
         name: str | None = None,
         device: object = None,
         gpus: int = 1,
@@ -69,6 +80,15 @@ class Executor(concurrent.futures.Executor):
             raise InvalidRequest(
                 f"max_workers={max_workers!r} is not a positive number", "give 1 or more"
             )
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        if not isinstance(max_tasks_per_child, int | None):
+            raise TypeError("max_tasks_per_child must be an integer")
+        if max_tasks_per_child is not None:
+            count("max_tasks_per_child", max_tasks_per_child)
+        self._initializer = None if initializer is None else (initializer, tuple(initargs))
+        #: The failures of the initializer. After one, no task runs.
+        self._broken: list[BaseException] = []
         self._options = Options(name, device, gpus, seed, memory, exclusive, queue_timeout)
         max_workers = max_workers or default_workers(device, gpus)
         self._threads = ThreadPoolExecutor(max_workers, _THREADS)
@@ -79,17 +99,46 @@ class Executor(concurrent.futures.Executor):
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Waits first if unfinished tasks have a quarter of this process's descriptors."""
+        if self._broken:
+            raise _broken_pool(self._broken[0])
+        try:
+            launch = self._prepare(fn, args, kwargs)
+        except Exception as error:
+            # Through the pool, which refuses it after a shutdown.
+            return self._threads.submit(_fail, error)
+        return self._start(launch)
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        **options: Any,
+    ) -> Iterator[T]:
+        """Each `chunksize` items are one task, and so share a worker."""
+        size, rows = count("chunksize", chunksize), zip(*iterables, strict=False)
+        chunks = iter(lambda: list(itertools.islice(rows, size)), [])
+        chunked: Any = _Chunked(fn)
+        return _flatten(super().map(chunked, chunks, timeout=timeout, **options))
+
+    def _prepare(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
         # A task's callback would be waiting for its own thread.
         if not threading.current_thread().name.startswith(_THREADS):
             self._wait_for_room()
-        # A function that is already isolated needs no second worker inside the first.
-        plain = getattr(fn, "_gpud_plain_", fn) if hasattr(type(fn), "_gpud_plain_") else fn
-        launch = Launch(
-            self._options, label_of(fn), "run", plain, args, kwargs, seeds=derive_seeds()
-        )
+        call = _plain(fn), args, kwargs
+        if self._initializer is not None:
+            call = tasks.run_after, (*self._initializer, *call), {}
+        return Launch(self._options, label_of(fn), "run", *call, seeds=derive_seeds())
+
+    def _start(self, launch: Launch) -> Future[Any]:
         self._launches.add(launch)
         descriptors = launch.descriptors
-        future: Future[T] = self._threads.submit(launch.run_once)
+        try:
+            future = self._threads.submit(_run, launch, self._broken)
+        except RuntimeError:
+            self._launches.discard(launch)
+            raise
         if descriptors:
             self._large[future] = descriptors
             future.add_done_callback(lambda done: self._large.pop(done, None))
@@ -115,6 +164,9 @@ class Executor(concurrent.futures.Executor):
         for launch in list(self._launches):
             launch.cancel()
 
+    #: Python 3.14's process pool has both.
+    terminate_workers = kill_workers
+
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -124,6 +176,52 @@ class Executor(concurrent.futures.Executor):
         if isinstance(error, KeyboardInterrupt):
             self.kill_workers()
         self.shutdown()
+
+
+def _plain(fn: Any) -> Any:
+    """A function that is already isolated needs no second worker inside the first."""
+    return fn._gpud_plain_ if hasattr(type(fn), "_gpud_plain_") else fn
+
+
+class _Chunked:
+    """Stands for a function that is called with each row of a chunk."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.__wrapped__ = vars(fn)["__wrapped__"] if _plain(fn) is not fn else fn
+        self._fn = fn
+
+    @property
+    def _gpud_plain_(self) -> Any:
+        return _adapters.Recipe(functools.partial, (tasks.run_chunk, _plain(self._fn)))
+
+
+def _flatten(chunks: Iterator[list[T]]) -> Iterator[T]:
+    """Unlike `itertools.chain`, it keeps no result that it has given out, and can be closed."""
+    for chunk in chunks:
+        chunk.reverse()
+        while chunk:
+            yield chunk.pop()
+
+
+def _run(launch: Launch, broken: list[BaseException]) -> Any:
+    if not broken:
+        try:
+            return launch.run_once()
+        except tasks.InitializerFailed as error:
+            broken.append(error.__cause__ or error)
+    raise _broken_pool(broken[0])
+
+
+def _broken_pool(cause: BaseException) -> BaseException:
+    from concurrent.futures.process import BrokenProcessPool
+
+    error = BrokenProcessPool("the initializer failed, so this executor runs no more tasks")
+    error.__cause__ = cause
+    return error
+
+
+def _fail(error: BaseException) -> NoReturn:
+    raise error
 
 
 def _forget(launches: set[Launch], launch: Launch, future: object) -> None:
@@ -148,7 +246,7 @@ def sweep(
 
         try:
             for item in items:
-                futures.append(executor.submit(function, item))
+                futures.append(executor._start(executor._prepare(function, (item,), {})))
                 futures[-1].add_done_callback(finished.put)
                 # A large item is copied when it is submitted, so only a few wait for a worker.
                 executor._wait_for_room(2 * executor._width)
