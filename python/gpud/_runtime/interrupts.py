@@ -9,13 +9,20 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import posix
 import signal
+import subprocess
+import sys
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from gpud._pickling import definitions
 from gpud._system.datagrams import Fd
 from gpud._wire.frames import CALL_NUMBER
+
+#: How long an interrupted `os.system` waits for its shell, as `subprocess.run` does.
+_SECONDS_TO_STOP = 0.25
 
 
 class InterruptPipe:
@@ -46,6 +53,7 @@ class Interrupts:
         signal.signal(signal.SIGIO, self._on_ring)
         signal.signal(signal.SIGINT, self._on_interrupt)
         os.register_at_fork(after_in_child=self._forget)
+        os.system = posix.system = system
 
     def begin(self, interrupt_pipe: InterruptPipe, number: int) -> None:
         self.delivered = False
@@ -75,11 +83,31 @@ class Interrupts:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def system(command: Any) -> int:
+    """Replaces `os.system`, during which no Python signal handler runs."""
+    sys.audit("os.system", command := os.fsencode(command))
+    # No environment is given to `execv`, so the shell also gets what `putenv` has set.
+    shell = subprocess.Popen([b"/bin/sh", b"-c", command], close_fds=False)
+    try:
+        status = os.waitpid(shell.pid, 0)[1]
+    except BaseException:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            shell.wait(_SECONDS_TO_STOP)
+        raise
+    shell.returncode = os.waitstatus_to_exitcode(status)
+    return status
+
+
 def _interrupt_children() -> None:
-    """Sends children SIGINT as a terminal would, but spares loaders and pools for later calls."""
+    """Sends descendants SIGINT as a terminal would, but spares loaders and pools for reuse."""
     spared = {child.pid for child in definitions.children() if child.daemon}
-    for listing in Path("/proc/self/task").glob("*/children"):
+    found = [os.getpid()]
+    for parent in found:
         with contextlib.suppress(OSError):
-            for pid in map(int, listing.read_text().split()):
-                if pid not in spared and os.getpgid(pid) == os.getpgrp():
-                    os.kill(pid, signal.SIGINT)
+            for listing in Path(f"/proc/{parent}/task").glob("*/children"):
+                with contextlib.suppress(OSError):
+                    found += {*map(int, listing.read_text().split())} - spared
+    for pid in found[1:]:
+        with contextlib.suppress(OSError):
+            if os.getpgid(pid) == os.getpgrp():
+                os.kill(pid, signal.SIGINT)

@@ -17,6 +17,7 @@ import termios
 import threading
 from typing import Any
 
+from gpud._runtime import prompts
 from gpud._system.datagrams import Fd
 from gpud._wire import channel
 
@@ -82,6 +83,7 @@ def install() -> None:
         text = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
         setattr(sys, name, text)
         setattr(sys, f"__{name}__", text)
+    prompts.install()
 
 
 def is_own(file: object) -> bool:

@@ -9,7 +9,8 @@ import importlib.util
 import sys
 from typing import Any
 
-from gpud._runtime import cleanup, context, notices
+from gpud._runtime import cleanup, context, figures, notices
+from gpud._system.errors import Error
 
 # These are installed, since the client is a kernel, but are not dependencies of gpud.
 displaypub, interactiveshell, kernelbase, comms, _ = (
@@ -91,6 +92,15 @@ class ZMQInteractiveShell(_InteractiveShell):  # type: ignore[misc]
         """The worker has its caller's path."""
 
 
+def receive(message: dict[str, Any]) -> None:
+    """Gives a widget a message from the browser."""
+    own = message["content"]["comm_id"]
+    managers = [kernel.comm_manager, *([comm.get_comm_manager()] if comm else [])]
+    if (found := next((each.comms[own] for each in managers if own in each.comms), None)) is None:
+        raise Error("the learner no longer has this widget", "run the cell that made it again")
+    found.handle_msg(message)
+
+
 def _install() -> Any:
     config = importlib.import_module("traitlets.config").Config()
     config.HistoryManager.enabled = False
@@ -106,7 +116,8 @@ def _install() -> Any:
     kernel.shell = made
     # This makes `get_ipython` a built-in, as it is while a cell runs.
     made.builtin_trap.activate()
-    # Inline figures are shown when a cell ends, which for a worker is when a call does.
+    # The caller shows the figures that it has taken. Others are shown here, as when a cell ends.
+    cleanup.after_call.append(figures.close_shared)
     cleanup.after_call.append(lambda: made.events.trigger("post_execute"))
     return made
 

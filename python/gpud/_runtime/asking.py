@@ -1,0 +1,26 @@
+"""Lets a worker run one of gpud's functions in the client that is calling it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from gpud._remote.proxy import Peer
+
+#: The client whose call is running.
+caller: Peer | None = None
+
+
+def ask(function: Callable[..., Any], *args: Any) -> Any:
+    assert caller is not None
+    return caller.call("ask", function, *args)
+
+
+def _forget() -> None:
+    """A forked child has figures of its own, and no standard input."""
+    global caller
+    caller = None
+
+
+os.register_at_fork(after_in_child=_forget)
