@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast, overload
 
 from gpud import _adapters
-from gpud._client import copies, handle, session
+from gpud._client import copies, handle, keywords, session
 from gpud._client.handle import Handle
 from gpud._client.launch import Launch
 from gpud._client.learner import Learner
@@ -24,13 +25,14 @@ from gpud._remote.proxy import LearnerProxy, Proxy
 from gpud._system import grant, import_hooks
 from gpud._system.datagrams import Fd
 from gpud._system.errors import InvalidRequest, NoSuchLearner, TransferError
-from gpud._system.receipt import Receipt
+from gpud._system.receipt import Receipt, own_receipt
 
 T = TypeVar("T")
 
 _named: weakref.WeakValueDictionary[str, LearnerProxy] = weakref.WeakValueDictionary()
 
 
+@keywords.checked
 def learner(
     model: object,
     *args: Any,
@@ -48,7 +50,8 @@ def learner(
     """Puts `model` into a new worker process, and returns a proxy for it.
 
     A function, class or partial is called there with `args` and `kwargs`. Any other object, or the
-    value of a handle, is copied there.
+    value of a handle, is copied there. An option that the function also takes is refused as
+    ambiguous, unless the function has been given its own.
 
     A learner of this session that already has `name` is parked, and ends once the new one is built.
     `device` is "cpu", "cuda", "cuda:N", a UUID or a list of them; without it, the `gpus` visible
@@ -143,13 +146,48 @@ def target_of(proxy: object, function: str) -> tuple[Learner, int]:
     return cast(Learner, proxy._gpud_state.peer), proxy._gpud_state.key
 
 
-def destroy(learner: Proxy) -> Receipt:
+def destroy(learner: Proxy | str) -> Receipt:
     """Kills a learner's worker, waits until its memory is back, and says what was freed.
 
     It works in every state, from any thread, and through any of the learner's proxies. A second
-    destroy returns the same receipt.
+    destroy returns the same receipt. A name or an id means what it does to `gpud.attach`.
     """
-    return target_of(learner, "destroy")[0].destroy()
+    if type(learner) is not str:
+        return target_of(learner, "destroy")[0].destroy()
+    own = session.current()
+    named = [each for each in own.all_learners() if each["name"] == learner]
+    # Never another session's, which may be a notebook that only happens to use the same name.
+    ours = [each for each in named if own.owns(each)]
+    kept = [each for each in named if each["kept"] and each["uid"] == os.geteuid()]
+    if found := ours or kept:
+        return _destroy_each([each["id"] for each in found])[-1]
+    with contextlib.suppress(session.NotFound, InvalidRequest):
+        if own.ask("info", id=learner)["id"] == learner:
+            return _destroy_each([learner])[0]
+    if (ended := _named.get(learner)) is not None:
+        return destroy(ended)
+    raise NoSuchLearner(
+        f"{learner!r} is no id, and names neither a learner of this session nor a kept one",
+        "gpud.status() lists the learners, with their ids",
+    )
+
+
+def destroy_all() -> list[Receipt]:
+    """Destroys every learner of this session, except those made with `keep=True`."""
+    own = session.current()
+    return _destroy_each([each["id"] for each in own.all_learners() if own.owns(each)])
+
+
+def _destroy_each(ids: list[str]) -> list[Receipt]:
+    own = session.current()
+    # All at once, so that the waits for their memory overlap.
+    for id in ids[1:]:
+        own.notify("destroy", id)
+    here = {each.id: each for each in list(own.learners)}
+    return [
+        here[id].destroy() if id in here else own_receipt(own.ask("destroy", id=id)["receipt"])
+        for id in ids
+    ]
 
 
 def park(learner: Proxy) -> Receipt:

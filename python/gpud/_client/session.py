@@ -46,6 +46,8 @@ _ERRORS: dict[str | int, type[Error]] = {
     7: PermissionDenied,
     8: NotAdmitted,
 }
+#: The requests that make something in this session.
+_MAKE = ("create", "store")
 
 
 class Session:
@@ -64,6 +66,14 @@ class Session:
     def ask(self, op: str, **fields: Any) -> Any:
         with self.exchange(op, **fields) as (answer, _):
             return answer
+
+    def all_learners(self) -> list[dict[str, Any]]:
+        """The daemon's description of every learner on the machine, oldest first."""
+        return list(self.ask("status")["learners"])
+
+    def owns(self, learner: dict[str, Any]) -> bool:
+        """Whether a learner ends with this session."""
+        return learner["session"] == self._id and not learner["kept"]
 
     @contextlib.contextmanager
     def exchange(
@@ -88,7 +98,8 @@ class Session:
                 raise DaemonError("gpud's helper process ended during a request", "try again")
             if "Err" in answer:
                 raise _error(**answer["Err"])
-            if isinstance(answer["Ok"], dict):
+            # A learner that has been looked up by its id may be of another session.
+            if isinstance(answer["Ok"], dict) and (op in _MAKE or answer["Ok"].get("kept")):
                 self._id = answer["Ok"].get("session", self._id)
             yield answer["Ok"], fds
             with contextlib.suppress(OSError):
@@ -176,7 +187,7 @@ class Session:
     def close(self) -> None:
         """Lets its learners finish and waits for their memory, so the next program has it."""
         with contextlib.suppress(Error, OSError):
-            if self._id is not None:
+            if self._id is not None or self._bridge is not None:
                 ended = self.ask("close")
                 idle_output.show_all()
                 for facts in ended or ():

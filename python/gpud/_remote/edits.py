@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, NamedTuple
 
 from gpud import _adapters
+from gpud._remote import views
 from gpud._system.errors import Error
 
 #: ("attribute", name) or ("item", key).
@@ -20,7 +20,19 @@ class Edit(NamedTuple):
     what: Any
 
 
-def describe(path: tuple[Step, ...]) -> str:
+class Write(NamedTuple):
+    """New contents for a tensor, an array, a table or an image."""
+
+    value: Any
+    view: views.View
+    #: Checksums of the contents as they were read, if there is one, and as they are now.
+    before: int | None
+    after: int | None
+
+
+def describe(path: tuple[Step, ...], value: object) -> str:
+    if not path:
+        return f"the learner's {type(value).__name__} that a call returned"
     return "".join(f".{key}" if kind == "attribute" else f"[{key!r}]" for kind, key in path)
 
 
@@ -34,17 +46,17 @@ def apply(owner: object, edit: Edit) -> None:
     try:
         _apply(owner, edit)
     except Exception as error:
+        what = describe(edit.path, getattr(edit.what, "value", None))
         raise Error(
-            f"your change to {describe(edit.path)} could not be made in the worker: {error}",
-            "read it again and repeat the change, or make it there with gpud.apply",
+            f"your change to {what} could not be made in the worker: {error}",
+            "read it again and repeat your changes since the last call, or use gpud.apply; "
+            "to change only your own, copy it first",
         ) from error
 
 
 def _apply(owner: object, edit: Edit) -> None:
-    if edit.how == "replace":
-        parent, (kind, key) = _follow(owner, edit.path[:-1]), edit.path[-1]
-        (setattr if kind == "attribute" else operator.setitem)(parent, key, edit.what)
-        return
+    if edit.how == "overwrite":
+        return _overwrite(owner, edit.path, edit.what)
     target = _follow(owner, edit.path)
     if edit.how == "extend":
         target.extend(edit.what)
@@ -56,12 +68,27 @@ def _apply(owner: object, edit: Edit) -> None:
         old = list(target)
         target.clear()
         target.extend([old[each] if is_old else each for is_old, each in recipe])
-    elif edit.how == "update":
+    else:
         removed, assigned = edit.what
         for key in removed:
             target.discard(key) if isinstance(target, set) else target.pop(key, None)
         target.update(assigned)
-    else:
-        adapter = _adapters.for_type(type(target))
-        assert adapter is not None
-        adapter.overwrite(target, edit.what)
+
+
+def _overwrite(owner: object, path: tuple[Step, ...], write: Write) -> None:
+    try:
+        target = views.find(write.view)
+    except views.Unknown:
+        if not path:
+            raise
+        target = _follow(owner, path)
+    if target is None:
+        return
+    if write.before is not None and write.view.library is not None:
+        now = views.module(write.view.library).checksum(target)
+        # It has the new contents already if a tied weight has been written just before.
+        if now not in (write.before, write.after):
+            raise ValueError("it has changed there since you read it")
+    adapter = _adapters.for_type(type(target))
+    assert adapter is not None
+    adapter.overwrite(target, write.value)

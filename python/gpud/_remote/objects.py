@@ -21,7 +21,9 @@ from typing import Any
 
 from gpud import _adapters
 from gpud._pickling import pickling
+from gpud._remote import classes
 from gpud._remote.protocols import ROOT, SPECIAL_METHODS
+from gpud._remote.views import Views
 
 #: pickle writes these types without calling `reducer_override`.
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
@@ -61,6 +63,7 @@ class Objects:
         self._ids: dict[int, int] = {}
         self._keys: dict[int, int] = {}
         self._offset = 0
+        self.views = Views()
 
     def get(self, key: int) -> Any:
         if key == ROOT:
@@ -106,8 +109,10 @@ class Objects:
             self._ids.pop(key, None)
             self._keys.pop(own, None)
 
-    def staying(self, result: object, copy_records: bool) -> dict[int, object]:
-        """The parts of a result that become proxies, by id."""
+    def staying(
+        self, result: object, copy_records: bool, data: list[object] | None = None
+    ) -> dict[int, object]:
+        """The parts of a result that become proxies, by id. `data` gets libraries' data in it."""
         found: dict[int, object] = {}
         seen: set[int] = set()
         pending = [result]
@@ -122,7 +127,8 @@ class Objects:
             ):
                 found[id(value)] = value
             elif _is_data(cls):
-                continue
+                if data is not None and not issubclass(cls, _DATA) and _adapters.for_type(cls):
+                    data.append(value)
             elif issubclass(cls, _MAPPINGS):
                 pending.extend(itertools.chain(value.keys(), value.values()))
             elif issubclass(cls, _SEQUENCES):
@@ -142,14 +148,10 @@ class Objects:
     def reference(self, value: object) -> Any:
         """How an object that stays is pickled."""
         cls = type(value)
-        special = tuple(
-            name
-            for name in SPECIAL_METHODS
-            if (method := _look_up(cls, name)) is not None and method is not vars(object).get(name)
-        )
+        special = tuple(name for name in SPECIAL_METHODS if _defines(cls, name))
         return pickling.resolve, (
             ROOT if self._is_root(value) else self._key(value),
-            cls.__name__,
+            classes.name_of(cls),
             special,
         )
 
@@ -158,6 +160,14 @@ class Objects:
 
     def _is_root(self, value: object) -> bool:
         return bool(self._root) and self._root[0] is value
+
+
+def _defines(cls: type, name: str) -> bool:
+    method = _look_up(cls, name)
+    if method is not None and method is not vars(object).get(name):
+        return True
+    # `print` falls back on the repr.
+    return name == "__str__" and _defines(cls, "__repr__")
 
 
 def _look_up(cls: type, name: str) -> object:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import html
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, cast
 
 from gpud import _adapters
 from gpud._pickling import pickling
+from gpud._remote import classes, copying
 from gpud._remote.edits import Step
 from gpud._remote.protocols import ROOT, SPECIAL_METHODS, Marker
-from gpud._system.errors import TransferError
+from gpud._system.errors import LearnerDestroyed, TransferError, WorkerDied
 from gpud._system.receipt import Receipt
 
 #: Tools probe objects for special names. Only these are worth a call to a worker that may be busy.
 _FORWARDED_DUNDERS = ("__name__", "__qualname__")
+_set_class = vars(object)["__class__"].__set__
 
 
 class Peer(Protocol):
@@ -83,8 +88,19 @@ class State:
 class Proxy:
     """An object in a worker. Calls, attributes, items and operators are forwarded to it."""
 
-    __slots__ = ("__weakref__", "_gpud_state")
+    # Subclasses have the slots, since that of a tensor's proxy must have a tensor's layout.
+    __slots__ = ()
     _gpud_state: State
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The object's class, which `isinstance` asks for. `type` gives the proxy's."""
+        if classes.sees_the_proxy(sys._getframe().f_back):
+            return type(self)
+        if type(self) is _parked_proxy_class():
+            with contextlib.suppress(LearnerDestroyed, WorkerDied):
+                self._gpud_state.peer.call("root")
+        return classes.find(self._gpud_state.type_name, type(self))
 
     def __getattr__(self, name: str) -> Any:
         state = self._gpud_state
@@ -119,9 +135,20 @@ class Proxy:
         text = state.peer.call_if_idle(repr, state.key)
         return text or f"<gpud proxy of a {state.type_name} in {state.peer.title}>"
 
+    def __copy__(self) -> Any:
+        state = self._gpud_state
+        return state.peer.call("apply", state.key, copy.copy, (), {})
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        state = self._gpud_state
+        shared = copying.Memo, id(state.peer)
+        arguments = (memo.get(shared),)
+        made, memo[shared] = state.peer.call("apply", state.key, copying.deepcopy, arguments, {})
+        return made
+
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TransferError(
-            f"this {self._gpud_state.type_name} is in a worker, and cannot be pickled or copied",
+            f"this {self._gpud_state.type_name} is in a worker, and cannot be pickled",
             "gpud.fetch(proxy) copies it here; gpud.apply(proxy, torch.save, path) saves it there",
         )
 
@@ -205,33 +232,50 @@ def _forward(name: str) -> Callable[..., Any]:
             )
         if name == "__setitem__":
             return state.peer.call("apply", state.key, _setters(args[1])[1], args, {})
-        return state.peer.call("method", state.key, name, args, kwargs)
+        try:
+            return state.peer.call("method", state.key, name, args, kwargs)
+        except (LearnerDestroyed, WorkerDied):
+            if name != "__str__":
+                raise
+        return repr(self)
 
     special.__name__ = special.__qualname__ = name
     return special
 
 
 @functools.lru_cache(maxsize=256)
-def _proxy_class(base: type[Proxy], special: tuple[str, ...]) -> type[Proxy]:
+def _proxy_class(
+    base: type[Proxy], special: tuple[str, ...], is_tensor: bool = False
+) -> type[Proxy]:
     members = {name: _forward(name) for name in special if name not in vars(base)}
-    fixed = {
-        "__slots__": (),
-        "__module__": "gpud",
-        "__doc__": base.__doc__,
-        "__hash__": object.__hash__,
-    }
-    return type(base.__name__, (base,), members | fixed)
+    fixed = {"__module__": "gpud", "__doc__": base.__doc__, "__hash__": object.__hash__}
+    if is_tensor:
+        from gpud._adapters.torch.stand_ins import StandIn
+
+        return type(base.__name__, (base, StandIn), members | fixed)
+    return type(base.__name__, (base, _Slots), members | fixed | {"__slots__": ()})
+
+
+class _Slots:
+    __slots__ = ("__weakref__", "_gpud_state")
 
 
 def make_proxy(peer: Peer, lease: Lease, type_name: str, special: tuple[str, ...]) -> Proxy:
-    proxy = _proxy_class(LearnerProxy if lease.key == ROOT else Proxy, special)()
+    # A worker counts and saves every tensor that it has, so its own proxies must not be any.
+    is_tensor = lease.release is not None and classes.is_tensor(type_name)
+    proxy = _proxy_class(LearnerProxy if lease.key == ROOT else Proxy, special, is_tensor)()
     object.__setattr__(proxy, "_gpud_state", State(peer, lease, type_name))
     return proxy
 
 
 def _wake_then(name: str) -> Callable[..., Any]:
     def special(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
-        self._gpud_state.peer.call("root")
+        try:
+            self._gpud_state.peer.call("root")
+        except (LearnerDestroyed, WorkerDied):
+            if name != "__str__":
+                raise
+            return repr(self)
         if name in vars(type(self)):
             return getattr(type(self), name)(self, *args, **kwargs)
         if name in _FALLBACKS:
@@ -244,12 +288,13 @@ def _wake_then(name: str) -> Callable[..., Any]:
 #: What Python does for an object that lacks these.
 _FALLBACKS: dict[str, Callable[..., Any]] = {
     "__bool__": bool,
+    "__str__": str,
     "__iter__": iter,
     "__reversed__": reversed,
     "__contains__": operator.contains,
 }
-#: Printing or comparing a proxy is no reason to wake its learner.
-_QUIET = ("__str__", "__format__", "__eq__", "__ne__", "__fspath__", "__array__")
+#: Tools compare and probe any object, which is no reason to wake a learner.
+_QUIET = ("__format__", "__eq__", "__ne__", "__fspath__", "__array__")
 
 
 @functools.cache
@@ -266,10 +311,10 @@ def _parked_proxy_class() -> type[Proxy]:
 def make_parked_proxy(peer: Peer, label: str) -> Proxy:
     """A proxy for a parked learner, whose object's special methods are unknown until it is back."""
     proxy = make_proxy(peer, Lease(ROOT, None), label, ())
-    object.__setattr__(proxy, "__class__", _parked_proxy_class())
+    _set_class(proxy, _parked_proxy_class())
     return proxy
 
 
 def retype(parked: Proxy, type_name: str, special: tuple[str, ...]) -> None:
     parked._gpud_state.type_name = type_name
-    object.__setattr__(parked, "__class__", _proxy_class(LearnerProxy, special))
+    _set_class(parked, _proxy_class(LearnerProxy, special))

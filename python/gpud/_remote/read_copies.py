@@ -1,53 +1,50 @@
-"""Makes `learn.cbs.append(cb)` and `learn.opt.hypers[0]["lr"] = x` reach the worker.
+"""Makes `learn.cbs.append(cb)` and `model.state_dict()["bias"].zero_()` reach the worker.
 
-A list, dict, set, tensor, array or table that is read from a proxy arrives as an ordinary copy. It
-is remembered for as long as the user holds it, and a change to it is sent ahead of the next call.
-
-A user may hold thousands, such as one loss for each step, and they must not slow later calls. So
-beyond a few, a call checks only those changes that it would have to send, and checks them in bulk.
+A list, dict or set that is read from a proxy arrives as an ordinary copy, as does data whose memory
+the learner still holds. It is remembered for as long as the user holds it, and a change to it is
+sent ahead of the next call. Beyond a few, the copies are checked in bulk.
 """
 
 from __future__ import annotations
 
 import collections
-import contextlib
-import itertools
 import operator
 import sys
 import time
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 from gpud import _adapters
-from gpud._remote import edits
-from gpud._remote.edits import Edit, Step
+from gpud._adapters import watches
+from gpud._remote import edits, views
+from gpud._remote.edits import Edit, Step, Write
+from gpud._remote.protocols import ROOT
 from gpud._remote.proxy import Lease, Proxy
 from gpud._remote.settled import Settled
 from gpud._system.errors import Error
 
-#: Of one value, only this many containers and tensors are followed.
-_MOST_PARTS = 2000
-#: Up to this many copies are all looked at before every call.
+#: Up to this many copies are looked at one by one before every call.
 _FEW_COPIES = 64
-#: With more, looking at all of them takes at most this share of the time.
+#: With more, the search for those that have been dropped takes at most this share of the time.
 _SHARE_OF_TIME = 0.02
-#: Many copies from one place are a log. Changes are sent only from this many at each end of it.
-_ENDS_OF_A_LOG = 4
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_LEARNER = Lease(ROOT, None)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Copy:
     value: Any
-    owner: Lease
-    path: tuple[Step, ...]
-    before: Any
+    #: The object that it was read from, and how. Data that a call has returned has no path.
+    owner: Lease = _LEARNER
+    path: tuple[Step, ...] = ()
+    #: For a container: its elements, as the worker has them.
+    before: Any = None
+    #: For data: its place in the worker, and what notices a write.
+    view: views.View | None = None
+    watch: watches.Watch | None = None
     #: Whether no call has been made since this copy was read.
     is_fresh: bool = True
-    #: Whether a change to it has been sent.
-    is_edited: bool = False
-    #: Whether it is in the middle of a log, so that a change to it is refused.
-    is_logged: bool = False
 
 
 def _contents(value: Any) -> Any:
@@ -60,24 +57,15 @@ def _contents(value: Any) -> Any:
     return adapter and adapter.elements(value)
 
 
-def _snapshot(value: Any) -> Any:
-    if (contents := _contents(value)) is not None:
-        return dict(contents) if isinstance(contents, dict) else list(contents)
-    adapter = _adapters.for_type(type(value))
-    return adapter and adapter.snapshot(value)
+def _snapshot(contents: Any) -> Any:
+    return dict(contents) if isinstance(contents, dict) else list(contents)
 
 
 def _same(now: Any, before: Any) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
-def _difference(copy: _Copy) -> tuple[str, Any] | None:
-    now, before = _contents(copy.value), copy.before
-    if now is None:
-        adapter = _adapters.for_type(type(copy.value))
-        assert adapter is not None
-        how = adapter.edit_since(copy.value, before)
-        return None if how is None else (how, copy.value)
+def _difference(now: Any, before: Any) -> tuple[str, Any] | None:
     if isinstance(now, dict):
         if _same(now, before) and _same(now.values(), before.values()):
             return None
@@ -94,52 +82,98 @@ def _difference(copy: _Copy) -> tuple[str, Any] | None:
     return "rearrange", (len(before), recipe)
 
 
+def _has_changed(copy: _Copy) -> bool:
+    if copy.watch is not None:
+        return copy.watch.has_changed(copy.value)
+    return _difference(_contents(copy.value), copy.before) is not None
+
+
 def _is_held(copy: _Copy) -> bool:
     # Lists and dicts allow no weak references, so count: `copy` and the argument make two.
-    return sys.getrefcount(copy.value) > 2
+    if sys.getrefcount(copy.value) > 2:
+        return True
+    return copy.watch is not None and copy.watch.has_aliases(copy.value)
 
 
-def _mark_logs(copies: list[_Copy]) -> None:
-    logs = collections.defaultdict(list)
-    for copy in filter(_is_held, copies):
-        # An index such as a slice has no hash.
-        with contextlib.suppress(TypeError):
-            logs[copy.owner, copy.path].append(copy)
-    for log in logs.values():
-        for copy in log[_ENDS_OF_A_LOG:-_ENDS_OF_A_LOG]:
-            copy.is_logged = not copy.is_edited
+def _watches(library: str | None, values: list[Any]) -> list[watches.Watch | None]:
+    if library is not None:
+        return list(views.module(library).watch(values))
+    return [watches.plain(each) for each in values]
+
+
+def _write(copy: _Copy) -> Write | Error:
+    """The change to a copy of data, or why it cannot be sent."""
+    assert copy.watch is not None
+    assert copy.view is not None
+    value, checksum = copy.value, copy.watch.checksum if copy.view.layout else None
+    is_rebuilt = copy.watch.is_rebuilt(value)
+    copy.watch.reset(value)
+    what = edits.describe(copy.path, value)
+    if is_rebuilt:
+        return Error(
+            f"you gave a copy of {what} another shape or other memory",
+            "the worker's value is as it was; change it with gpud.apply, or clone() it first",
+        )
+    if checksum is None and not copy.is_fresh:
+        return Error(
+            f"you changed a copy of {what} from before an earlier call",
+            "the worker's value is as it was; read it again to change it, or copy it first",
+        )
+    if copy.view.library is not None:
+        value = views.module(copy.view.library).sendable(value)
+    return Write(value, copy.view, checksum, copy.watch.checksum)
 
 
 class ReadCopies:
     """The copies that have been read from one learner. Its connection's lock guards them."""
 
     def __init__(self) -> None:
-        #: Containers come before their elements.
+        #: Containers come before the containers in them.
         self._copies: list[_Copy] = []
+        #: Those of data, by the value's id.
+        self._data: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
+        #: The memory that the learner still holds. A write to any other would reach no one.
+        self._alive: set[views.Token] = set()
         self._unsent: list[tuple[Edit, Lease]] = []
-        #: The first this many copies are not looked at one by one before every call.
+        #: The first this many copies are checked in bulk, by `_settled`.
         self._settled_count = 0
-        #: Those of them whose changes must be sent, which `_settled` watches.
-        self._watched: list[_Copy] = []
         self._settled = Settled()
-        #: How many may be watched before the logs among them are thinned.
-        self._most_watched = 0
-        #: When all copies are next looked at.
+        #: When all copies are next looked at one by one.
         self._due = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._copies)
 
+    def take_news(self, news: views.News) -> None:
+        self._alive.update(news[0])
+        self._alive.difference_update(news[1])
+
+    def follow_views(self, found: list[tuple[Any, views.View]]) -> None:
+        """Follows the data of a result, as it arrives."""
+        by_library = collections.defaultdict(list)
+        for value, view in found:
+            if view.token in self._alive:
+                by_library[views.library_of(value)].append(_Copy(value, view=view))
+        for library, copies in by_library.items():
+            made = _watches(library, [copy.value for copy in copies])
+            for copy, watch in zip(copies, made, strict=True):
+                if watch is not None:
+                    copy.watch, self._data[id(copy.value)] = watch, copy
+                    self._copies.append(copy)
+
     def follow(self, value: object, owner: Lease, path: tuple[Step, ...]) -> None:
+        """Follows the containers of a value that was read by this path."""
         pending = collections.deque([(value, path)])
         seen: set[int] = set()
-        while pending and len(seen) < _MOST_PARTS:
+        while pending:
             each, path = pending.popleft()
             if type(each) in _SCALARS or isinstance(each, Proxy) or id(each) in seen:
                 continue
             seen.add(id(each))
-            if (before := _snapshot(each)) is not None:
-                self._copies.append(_Copy(each, owner, path, before))
+            if (data := self._data.get(id(each))) is not None:
+                data.owner, data.path = owner, path
+            elif (contents := _contents(each)) is not None:
+                self._copies.append(_Copy(each, owner, path, _snapshot(contents)))
             members = each if isinstance(each, tuple) else _contents(each)
             if members is not None and not isinstance(members, set):
                 pairs = members.items() if isinstance(members, dict) else enumerate(members)
@@ -155,30 +189,15 @@ class ReadCopies:
         if began >= self._due or self._settled.has_changed():
             self._unsettle()
         is_thorough = not self._settled_count
-        found, rearranged, refused = [], [], None
-        for copy in reversed(self._copies[self._settled_count :]):
-            if (difference := _difference(copy)) is not None:
-                if copy.is_fresh or not (copy.is_logged or _contents(copy.value) is None):
-                    found.append((Edit(copy.owner.key, copy.path, *difference), copy.owner))
-                    copy.is_edited = True
-                    rearranged += [copy] if difference[0] == "rearrange" else []
-                else:
-                    refused = copy.path
-                copy.before = _snapshot(copy.value)
-            copy.is_fresh = False
-        while rearranged:
-            self._refollow(rearranged.pop(0))
-        self._unsent += found
+        refusals = self._collect_writes()
+        self._collect_edits()
         self._forget_from(self._settled_count)
         if len(self._copies) > _FEW_COPIES:
             self._settle()
             if is_thorough:
                 self._due = began + (time.perf_counter() - began) / _SHARE_OF_TIME
-        if refused is not None:
-            raise Error(
-                f"you changed a copy of {edits.describe(refused)} from before an earlier call",
-                "the worker's value is as it was; read it again to change it, or copy it first",
-            )
+        if refusals:
+            raise refusals[0]
         found, self._unsent = self._unsent, []
         return found
 
@@ -190,40 +209,61 @@ class ReadCopies:
         self._unsettle()
         self._forget_from(0)
 
+    def _is_orphan(self, copy: _Copy) -> bool:
+        return copy.view is not None and copy.view.token not in self._alive
+
+    def _collect_writes(self) -> list[Error]:
+        refusals = []
+        for copy in self._copies[self._settled_count :]:
+            if copy.watch is not None and not self._is_orphan(copy) and _has_changed(copy):
+                if isinstance(write := _write(copy), Error):
+                    refusals.append(write)
+                else:
+                    edit = Edit(copy.owner.key, copy.path, "overwrite", write)
+                    self._unsent.append((edit, copy.owner))
+            copy.is_fresh = False
+        return refusals
+
+    def _collect_edits(self) -> None:
+        rearranged = []
+        for copy in reversed(self._copies[self._settled_count :]):
+            if copy.watch is None and (how := _difference(_contents(copy.value), copy.before)):
+                self._unsent.append((Edit(copy.owner.key, copy.path, *how), copy.owner))
+                copy.before = _snapshot(_contents(copy.value))
+                rearranged += [copy] if how[0] == "rearrange" else []
+        for copy in rearranged:
+            self._refollow(copy)
+
     def _forget_from(self, start: int) -> None:
-        pending = collections.deque(self._copies[start:])
+        # Containers first, since one that has been dropped still holds its data.
+        pending = collections.deque(sorted(self._copies[start:], key=lambda c: c.view is not None))
         del self._copies[start:]
         while pending:
             copy = pending.popleft()
-            if _is_held(copy) or _difference(copy) is not None:
+            if not self._is_orphan(copy) and (_is_held(copy) or _has_changed(copy)):
                 self._copies.append(copy)
 
     def _settle(self) -> None:
-        # `_refollow` makes fresh copies, whose tensors the next call must still look at.
-        new = [*itertools.takewhile(lambda c: not c.is_fresh, self._copies[self._settled_count :])]
-        self._settled_count += len(new)
-        new = [copy for copy in new if _contents(copy.value) is not None]
-        if len(self._watched) + len(new) > self._most_watched:
-            new, self._watched, self._settled = self._watched + new, [], Settled()
-            _mark_logs(new)
-            self._most_watched = 2 * sum(not copy.is_logged for copy in new) + _FEW_COPIES
-        for copy in new:
-            if not copy.is_logged:
-                self._watched.append(copy)
+        for copy in self._copies[self._settled_count :]:
+            if copy.watch is None:
                 self._settled.add(_contents(copy.value), copy.before)
+            else:
+                self._settled.add_probe(copy.watch.probe(copy.value))
+        self._settled_count = len(self._copies)
 
     def _unsettle(self) -> None:
         if self._settled_count:
-            self._settled_count = self._most_watched = 0
-            self._watched, self._settled = [], Settled()
+            self._settled_count, self._settled = 0, Settled()
 
     def _refollow(self, copy: _Copy) -> None:
         """Follows a list anew once its elements have moved."""
         self._unsettle()
-        owner, path = copy.owner, copy.path
-        self._copies = [
-            each
-            for each in self._copies
-            if each.owner is not owner or each.path[: len(path)] != path
-        ]
+        owner, path, kept = copy.owner, copy.path, []
+        for each in self._copies:
+            if each.owner is not owner or each.path[: len(path)] != path:
+                kept.append(each)
+            elif each.view is not None:
+                each.owner, each.path = _LEARNER, ()
+                kept.append(each)
+        self._copies = kept
         self.follow(copy.value, owner, path)

@@ -4,7 +4,6 @@ import sys
 
 import gpud
 import pytest
-from support import eventually
 from workloads import Box
 
 pytestmark = pytest.mark.usefixtures("no_torch")
@@ -25,7 +24,7 @@ def work_of(call):
 
 
 @pytest.mark.parametrize("kind", ["array", "dict", "items"])
-def test_a_call_costs_the_same_however_many_values_are_held(kind):
+def test_many_held_values_are_checked_in_bulk(kind):
     numpy = pytest.importorskip("numpy")
     rows = gpud.learner(lambda: [{"row": [n]} for n in range(1000)])
     learn = rows if kind == "items" else gpud.learner(Box, kwargs={"dict": {"loss": [0.5]}})
@@ -55,11 +54,9 @@ def test_a_change_reaches_the_next_call_among_many_held_values():
 
 
 @pytest.mark.parametrize("name", ["array", "dict"])
-def test_a_change_in_the_middle_of_a_log_is_refused(name):
+def test_a_change_in_the_middle_of_a_log_reaches_the_next_call(name):
     numpy = pytest.importorskip("numpy")
-    learn = gpud.learner(Box, kwargs={"array": numpy.zeros(1), "dict": {0: 0}})
+    learn = gpud.learner(lambda: Box(array=numpy.zeros(1), dict={0: 0}))
     log = [getattr(learn, name) for _ in range(300)]
     log[100][0] = 1
-    with pytest.raises(gpud.Error, match=f"you changed a copy of .{name}"):
-        eventually(lambda: getattr(learn, name)[0] != 0)
-    assert getattr(learn, name)[0] == 0
+    assert getattr(learn, name)[0] == 1

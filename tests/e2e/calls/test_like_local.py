@@ -144,16 +144,16 @@ def test_a_write_to_a_parameters_data_reaches_the_worker():
 def test_a_write_to_an_older_copy_is_made_if_it_is_safe_and_refused_if_not():
     learn = gpud.learner(make_optimiser)
     hypers, cbs, scale = learn.opt.hypers[1], learn.cbs, learn.scale
-    gpud.apply(learn, lambda box: box.cbs.append(Box(n=2)))
+    gpud.apply(learn, lambda box: box.cbs.append(Box(n=2)) or box.scale.add_(1).sum())
     hypers["lr"] = 0.7
     assert learn.opt.hypers[1] == {"lr": 0.7}
     cbs.pop(0)
     with pytest.raises(gpud.Error, match=r"change to \.cbs could not be made.*length has changed"):
         learn.echo(1)
     scale *= 2
-    with pytest.raises(gpud.Error, match=r"changed a copy of \.scale"):
+    with pytest.raises(gpud.Error, match=r"change to \.scale.*changed there since"):
         learn.echo(1)
-    assert (len(learn.cbs), learn.scale.tolist()) == (3, [1, 1, 1])
+    assert (len(learn.cbs), learn.scale.tolist()) == (3, [2, 2, 2])
 
 
 def test_a_calls_result_is_the_callers_own():

@@ -1,6 +1,5 @@
 """The API: what `learner` makes of its argument, what a proxy forwards, and `isolated`."""
 
-import copy
 import functools
 import os
 import re
@@ -97,11 +96,10 @@ def test_looking_at_a_busy_or_ended_learner_does_not_wait(fifo, background):
     assert isinstance(call.exception(), gpud.LearnerDestroyed)
 
 
-def test_a_proxy_says_what_to_write_instead_of_copying_it(tmp_path):
+def test_a_proxy_says_what_to_write_instead_of_pickling_it(tmp_path):
     learn, other = gpud.learner(torch.nn.Linear, 2, 2), gpud.learner(Box)
-    for misuse in (lambda: torch.save(learn, tmp_path / "m"), lambda: copy.deepcopy(learn)):
-        with pytest.raises(gpud.TransferError, match=r"gpud\.fetch"):
-            misuse()
+    with pytest.raises(gpud.TransferError, match=r"gpud\.fetch"):
+        torch.save(learn, tmp_path / "m")
     with pytest.raises(gpud.TransferError, match=r"gpud\.share\(proxy\)"):
         other.echo(learn)
 

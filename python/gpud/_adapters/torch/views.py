@@ -1,0 +1,156 @@
+"""Finds the memory of a tensor in a worker, and notices writes to the copy that a client holds.
+
+A version counter misses writes through `.data` and `.numpy()`, and a checksum before every call is
+too slow. So the copy's storage is flagged as copy-on-write, with no other owner. torch then clears
+the flag, and copies nothing, as soon as anything asks for a pointer to write to.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gpud._adapters import watches
+from gpud._adapters.torch import crossing, tensors
+from gpud._system import memory
+
+_torch: Any = torch
+_C: Any = torch._C
+_is_flagged = getattr(_C, "_is_cow_tensor", lambda tensor: False)
+#: The layout of a tensor that is more than a view of one storage.
+_OPAQUE = ()
+
+
+def _is_plain(tensor: Any) -> bool:
+    return tensors.is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _place(tensor: Any) -> tuple[Any, Any]:
+    layout = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    return tensor.untyped_storage(), layout
+
+
+def locate(tensor: Any) -> tuple[object, Any] | None:
+    """What owns a tensor's memory, and where the tensor lies in it."""
+    if not issubclass(type(tensor), torch.Tensor):
+        return None
+    with _C.DisableTorchFunction():
+        try:
+            if _is_plain(tensor):
+                return _place(tensor)
+            while hasattr(tensor, "__tensor_flatten__"):
+                tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+            if tensor.layout != torch.strided:
+                tensor = tensor._values() if tensor.is_sparse else tensor.values()
+            return tensor.untyped_storage(), _OPAQUE
+        except (RuntimeError, IndexError):  # it has no storage
+            return tensor, _OPAQUE
+
+
+def view(storage: Any, layout: Any) -> Any:
+    """The tensor that `locate` described, if that is enough to write to it."""
+    if layout == _OPAQUE:
+        return None
+    dtype, *place = layout
+    return _torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place)
+
+
+def checksum(tensor: Any) -> int:
+    with _C.DisableTorchFunction():
+        dense = tensor.detach().cpu().contiguous()
+        return zlib.crc32(memory.view(dense.data_ptr(), dense.nbytes, dense)) if dense.nbytes else 0
+
+
+def sendable(tensor: Any) -> Any:
+    return tensor.detach()
+
+
+class _Memory:
+    """One storage of a result. Tied weights share it, and so share its flag."""
+
+    def __init__(self, storage: Any) -> None:
+        # Only memory from torch's own allocator takes the flag, and a large result is mapped.
+        self.storage = storage if storage.resizable() else storage.clone()
+        self.watches: weakref.WeakSet[_Watch] = weakref.WeakSet()
+
+    def has_aliases(self) -> bool:
+        return bool(_C._storage_Use_Count(self.storage._cdata) > len(self.watches) + 1)
+
+    def flag(self, tensor: Any) -> None:
+        with _C.DisableTorchFunction(), contextlib.suppress(AttributeError, RuntimeError):
+            _torch._lazy_clone(tensor.detach())
+
+
+class _Watch(watches.Watch):
+    def __init__(self, tensor: Any, shared: _Memory) -> None:
+        self._tensor, self._memory = weakref.ref(tensor), shared
+        shared.watches.add(self)
+        self._now = self.checksum = checksum(tensor)
+        self._form = _form(tensor)
+
+    def has_changed(self, value: Any) -> bool:
+        if self.is_rebuilt(value):
+            return True
+        if not _is_flagged(value):
+            if self._memory.has_aliases():
+                # An array on this memory writes without asking torch.
+                self._now = checksum(value)
+            else:
+                for each in self._memory.watches:
+                    if (tensor := each._tensor()) is not None:
+                        each._now = checksum(tensor)
+                self._memory.flag(value)
+        return self._now != self.checksum
+
+    def is_rebuilt(self, value: Any) -> bool:
+        return _form(value) != self._form
+
+    def has_aliases(self, value: Any) -> bool:
+        return self._memory.has_aliases()
+
+    def reset(self, value: Any) -> None:
+        self.checksum, self._form = self._now, _form(value)
+
+    def probe(self, value: Any) -> watches.Probe:
+        return _read_all, value, (self._now == self.checksum, *self._form[1:])
+
+
+def _form(tensor: Any) -> tuple[Any, ...]:
+    with _C.DisableTorchFunction():
+        return tensor.untyped_storage()._cdata, tensor.size(), tensor.stride()
+
+
+def _read_all(held: list[Any]) -> list[Any]:
+    with _C.DisableTorchFunction():
+        readers = _is_flagged, _torch.Tensor.size, _torch.Tensor.stride
+        return list(zip(*(map(read, held) for read in readers), strict=True))
+
+
+def watch(arrived: Sequence[Any]) -> list[watches.Watch | None]:
+    """Watches the tensors of one result, before the user has them."""
+    memories: dict[int, tuple[Any, _Memory]] = {}
+    found: list[watches.Watch | None] = []
+    with _C.DisableTorchFunction():
+        for tensor in arrived:
+            if not _is_plain(tensor):
+                found.append(watches.plain(tensor))
+                continue
+            storage, layout = _place(tensor)
+            if id(storage) not in memories:
+                memories[id(storage)] = storage, _Memory(storage)
+            shared = memories[id(storage)][1]
+            if shared.storage is not storage:
+                tensor.data = view(shared.storage, layout)
+            found.append(_Watch(tensor, shared))
+        for tensor, each in zip(arrived, found, strict=True):
+            if isinstance(each, _Watch):
+                each._memory.flag(tensor)
+            if tensor.requires_grad and tensor.is_leaf:
+                # Its gradient would stay with this copy.
+                tensor.register_hook(crossing.refuse)
+    return found

@@ -1,0 +1,98 @@
+"""Finds the class of a proxy's object in this process, so that `isinstance` sees it.
+
+Nothing is imported and no call is made: no one here can test for a class that is not here.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+import sys
+from types import FrameType
+from typing import Any
+
+from cloudpickle import cloudpickle
+
+#: A class's module, its qualified name, and cloudpickle's id for it if it has travelled by value.
+Address = tuple[str, str, str | None]
+
+_tracker: Any = cloudpickle
+#: These would look for the insides of the object, or call a learner that should be left alone.
+_SEE_THE_PROXY = {"gpud", "pickle", "cloudpickle", "inspect", "IPython", "ipykernel", "jedi"}
+
+
+class ClassName(str):
+    """A class's name, with the addresses of the class and its bases."""
+
+    lineage: tuple[Address, ...]
+
+
+def name_of(cls: type) -> ClassName:
+    name = ClassName(cls.__name__)
+    name.lineage = tuple(map(_address, cls.__mro__[:-1]))
+    return name
+
+
+def _address(cls: type) -> Address:
+    has_hash = type(cls).__hash__ is not None
+    tracked = _tracker._DYNAMIC_CLASS_TRACKER_BY_CLASS.get(cls) if has_hash else None
+    return str(cls.__module__), cls.__qualname__, tracked
+
+
+def lineage(name: str) -> tuple[Address, ...]:
+    return getattr(name, "lineage", ())
+
+
+def is_tensor(name: str) -> bool:
+    return ("torch", "Tensor", None) in lineage(name)
+
+
+def sees_the_proxy(frame: FrameType | None) -> bool:
+    """Whether the code that asks for a proxy's class should get the proxy's own."""
+    while frame is not None and frame.f_code.co_name in ("__instancecheck__", "__getattribute__"):
+        frame = frame.f_back
+    module = "" if frame is None else str(frame.f_globals.get("__name__"))
+    return module.partition(".")[0] in _SEE_THE_PROXY
+
+
+def find(name: str, proxy_class: type) -> type:
+    """The class itself, or else one of the same name with those of its bases that are here."""
+    found = [_look_up(*address) for address in lineage(name)]
+    known = tuple(each for each in found if each is not None)
+    # torch's native code trusts `isinstance`, and would read the proxy as one of its structures.
+    if not found or any(
+        each.__module__ == "torch._C" and not issubclass(proxy_class, each) for each in known
+    ):
+        return proxy_class
+    return found[0] or _stand_in(str(name), lineage(name)[0][0], known)
+
+
+def _look_up(module: str, name: str, tracked: str | None) -> type | None:
+    if tracked and (cls := _tracker._DYNAMIC_CLASS_TRACKER_BY_ID.get(tracked)) is not None:
+        return cls  # type: ignore[no-any-return]
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if found is None and module == "builtins":
+        # Such as `generator`, which has no public name.
+        found = next(
+            (c for c in object.__subclasses__() if _address(c)[:2] == (module, name)), None
+        )
+    return found if issubclass(type(found), type) else None
+
+
+class _Quiet:
+    def __init_subclass__(cls) -> None:
+        """Keeps a stand-in out of the registries of its other bases."""
+
+
+@functools.lru_cache(maxsize=256)
+def _stand_in(name: str, module: str, bases: tuple[type, ...]) -> type:
+    meta = max(map(type, (_Quiet, *bases)), key=lambda each: len(each.__mro__))
+    # Not by calling the metaclass, which may register the class or demand members.
+    new: Any = abc.ABCMeta.__new__ if issubclass(meta, abc.ABCMeta) else type.__new__
+    try:
+        made: type = new(meta, name, (_Quiet, *bases), {"__module__": module})
+    except TypeError:  # a native metaclass, or a base that allows no subclass
+        return bases[0]
+    return made
