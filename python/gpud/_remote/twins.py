@@ -24,11 +24,14 @@ class Update(NamedTuple):
     #: The class of each artist, by key. The figure is first.
     classes: dict[bytes, type]
     states: bytes
+    is_picture: bool = False
 
 
 class Twin:
     def __init__(self, key: bytes, figure: Any = None) -> None:
         self.key = key
+        #: Whether this side has only a picture of a figure that cannot be pickled.
+        self.is_picture = False
         self.artists: dict[bytes, Any] = {} if figure is None else {key: figure}
 
     @property
@@ -42,13 +45,16 @@ class Twin:
         self.artists = {keys[own]: each for own, each in found.items()}
         pickler = Pickler(in_band=True)
         pickler.referenced, pickler.refer = keys, lambda each: (_artist, (keys[id(each)],))
-        try:
-            states = pickler.pickle([_state(each) for each in found.values()])
-        except Exception:
-            # A picture of it can still be shown and saved.
-            return Twin(self.key, _picture(self.figure)).export()
+        states = pickler.pickle([_state(each) for each in found.values()])
         classes = {key: type(each) for key, each in self.artists.items()}
         return Update(classes, b"".join(states.stream))
+
+    def export_or_draw(self) -> Update:
+        """A picture of the figure can still be shown and saved."""
+        try:
+            return self.export()
+        except Exception:
+            return Twin(self.key, _picture(self.figure)).export()._replace(is_picture=True)
 
     def update(self, update: Update) -> None:
         artists = {
@@ -68,7 +74,7 @@ class Twin:
             else:
                 artist.__dict__ = state
             vars(artist).update(own)
-        self.artists = artists
+        self.artists, self.is_picture = artists, update.is_picture
 
 
 def _state(artist: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from typing import Any
 from gpud._remote.twins import Twin, Update
 from gpud._runtime import asking
 from gpud._system import import_hooks
+from gpud._system.errors import TransferError
 
 _REGISTRY = "matplotlib._pylab_helpers"
 #: Every function of pyplot that draws, or picks a figure, begins with one of these.
@@ -131,7 +132,7 @@ def _hand_over() -> None:
     now_open = [by_figure[own].key for own in managers]
     closed = _shared.open.difference(now_open)
     sent = [*(_shared.twins[key] for key in _shared.changed), *new]
-    updates = {twin.key: twin.export() for twin in sent}
+    updates = {twin.key: twin.export_or_draw() for twin in sent}
     if updates or closed or now_open:
         asking.ask(_take, updates, closed, now_open[-1:])
     for twin in sent:
@@ -187,7 +188,12 @@ def _lend(known: set[bytes], changed: set[bytes]) -> tuple[set[bytes], Any, Upda
     twins = _twins_on(manager.canvas.figure)
     key = next(iter(known.intersection(twins)), None) or os.urandom(8)
     twin = twins.setdefault(key, Twin(key, manager.canvas.figure))
-    return known.intersection(_open_twins()), key, None if key in changed else twin.export()
+    try:
+        update = None if key in changed or twin.is_picture else twin.export()
+    except Exception as error:
+        message = f"the call uses pyplot, and your current figure cannot be sent: {error}"
+        raise TransferError(message, "call plt.figure() first") from error
+    return known.intersection(_open_twins()), key, update
 
 
 def _take(updates: dict[bytes, Update], closed: set[bytes], current: list[bytes]) -> None:

@@ -91,9 +91,9 @@ def test_a_figure_is_the_same_as_local_code_would_draw():
         there, here = list(draw(learn, learn.purge)), list(draw(Recorder(), int))
         assert there == here, (there, here)
         learn.unpicklable()
-        print(len(plt.gca().images))
+        print(len(plt.gca().images), gpud.apply(learn, lambda _: len(plt.gca().lines)))
     """
-    assert script(source, env=os.environ | {"MPLBACKEND": "agg"}) == "1\n"
+    assert script(source, env=os.environ | {"MPLBACKEND": "agg"}) == "1 1\n"
 
 
 def test_a_notebook_saves_a_figure_shows_it_once_and_passes_on_clicks(tmp_path):

@@ -210,4 +210,4 @@ def test_cells_behave_as_local_ones(tmp_path, no_torch):
     assert text(cells[7]) == "True\n<gpud learner 'table': dict, on cpu>"
     assert text(cells[8]).endswith("verified")
     assert (cells[9].outputs[0].ename, text(cells[10])) == ("KeyboardInterrupt", "'kept'")
-    assert (len(shown(cells[11], "image/png")), text(cells[11])[-4:]) == (1, "True")
+    assert (len(shown(cells[11], "image/png")), text(cells[11])[:4]) == (1, "True")
