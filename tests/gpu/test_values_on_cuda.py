@@ -23,7 +23,7 @@ def net():
 
 
 def hidden_of(model):
-    return gpud.apply(model, lambda m: m[0](torch.ones(2, 4, device="cuda")))
+    return gpud.apply(model, lambda m: m[0](torch.ones(2, 4, device="cuda")).detach())
 
 
 def where(model, value):

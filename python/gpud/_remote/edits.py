@@ -25,9 +25,8 @@ class Write(NamedTuple):
 
     value: Any
     view: views.View
-    #: Checksums of the contents as they were read, if there is one, and as they are now.
+    #: The checksum of the contents as they were read, if the worker can compute the same.
     before: int | None
-    after: int | None
 
 
 def describe(path: tuple[Step, ...], value: object) -> str:
@@ -86,8 +85,7 @@ def _overwrite(owner: object, path: tuple[Step, ...], write: Write) -> None:
         return
     if write.before is not None and write.view.library is not None:
         now = views.module(write.view.library).checksum(target)
-        # It has the new contents already if a tied weight has been written just before.
-        if now not in (write.before, write.after):
+        if now != write.before:
             raise ValueError("it has changed there since you read it")
     adapter = _adapters.for_type(type(target))
     assert adapter is not None

@@ -101,6 +101,13 @@ def _watches(library: str | None, values: list[Any]) -> list[watches.Watch | Non
     return [watches.plain(each) for each in values]
 
 
+def _place(copy: _Copy) -> object:
+    """The same for the copies of tied weights, which change together and need one write."""
+    library = views.library_of(copy.value)
+    owner = copy.value if library is None else views.module(library).locate(copy.value)[0]
+    return id(owner), copy.view
+
+
 def _write(copy: _Copy) -> Write | Error:
     """The change to a copy of data, or why it cannot be sent."""
     assert copy.watch is not None
@@ -121,7 +128,7 @@ def _write(copy: _Copy) -> Write | Error:
         )
     if copy.view.library is not None:
         value = views.module(copy.view.library).sendable(value)
-    return Write(value, copy.view, checksum, copy.watch.checksum)
+    return Write(value, copy.view, checksum)
 
 
 class ReadCopies:
@@ -213,12 +220,13 @@ class ReadCopies:
         return copy.view is not None and copy.view.token not in self._alive
 
     def _collect_writes(self) -> list[Error]:
-        refusals = []
+        refusals, sent = [], set()
         for copy in self._copies[self._settled_count :]:
             if copy.watch is not None and not self._is_orphan(copy) and _has_changed(copy):
                 if isinstance(write := _write(copy), Error):
                     refusals.append(write)
-                else:
+                elif (place := _place(copy)) not in sent:
+                    sent.add(place)
                     edit = Edit(copy.owner.key, copy.path, "overwrite", write)
                     self._unsent.append((edit, copy.owner))
             copy.is_fresh = False
