@@ -7,7 +7,6 @@ import contextlib
 import functools
 import importlib
 import itertools
-import math
 import operator
 import resource
 import sys
@@ -123,14 +122,16 @@ class Executor(concurrent.futures.Executor):
         chunked: Any = _Chunked(fn)
         return _flatten(super().map(chunked, chunks, timeout=timeout, **options))
 
-    def _prepare(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
+    def _prepare(
+        self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sharing: Sharing = Sharing.NONE
+    ) -> Launch:
         # A task's callback would be waiting for its own thread.
         if not threading.current_thread().name.startswith(_THREADS):
             self._wait_for_room()
         call = _plain(fn), args, kwargs
         if self._initializer is not None:
             call = tasks.run_after, (*self._initializer, *call), {}
-        return Launch(self._options, label_of(fn), "run", *call, seeds=derive_seeds())
+        return Launch(self._options, label_of(fn), "run", *call, seeds=derive_seeds(), sharing=sharing)
 
     def _start(self, launch: Launch) -> Future[Any]:
         self._launches.add(launch)
@@ -146,9 +147,9 @@ class Executor(concurrent.futures.Executor):
         future.add_done_callback(functools.partial(_forget, self._launches, launch))
         return future
 
-    def _wait_for_room(self, most_tasks: float = math.inf) -> None:
+    def _wait_for_room(self) -> None:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
-        while len(large := self._large.copy()) >= most_tasks or sum(large.values()) >= most:
+        while sum((large := self._large.copy()).values()) >= most:
             for done in concurrent.futures.wait(large, None, FIRST_COMPLETED).done:
                 self._large.pop(done, None)
 
@@ -238,6 +239,7 @@ def sweep(
     futures: list[Future[T]] = []
     finished: SimpleQueue[Future[T]] = SimpleQueue()
     expected, done = operator.length_hint(items), 0
+    sharing = Sharing.ONCE if executor._width == 1 else Sharing.BESIDE
     with executor, _progress(label_of(function), expected, progress) as show:
 
         def collect() -> None:
@@ -247,11 +249,10 @@ def sweep(
 
         try:
             for item in items:
-                futures.append(executor._start(executor._prepare(function, (item,), {})))
+                futures.append(executor._start(executor._prepare(function, (item,), {}, sharing)))
                 futures[-1].add_done_callback(finished.put)
-                # A large item is copied when it is submitted, so only a few wait for a worker.
-                executor._wait_for_room(2 * executor._width)
-                while not finished.empty():
+                # A trial is pickled only when its turn comes, with what earlier ones have changed.
+                while len(futures) - done >= executor._width or not finished.empty():
                     collect()
             while done < len(futures):
                 collect()

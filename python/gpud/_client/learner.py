@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpud._client import endings, idle_output, notices, ordinals, session
+from gpud._client import endings, idle_output, notices, ordinals, session, widgets
 from gpud._client.annotation import annotate
 from gpud._client.connection import Connection, HungUp
 from gpud._client.handle import Handles
@@ -152,6 +152,11 @@ class Learner(Handles):
             if self._context.copies:
                 self._tidy_when_idle()
         return value
+
+    def follow_views(self, found: list[Any]) -> None:
+        with self.connection.lock:
+            self._context.copies.follow_views(found)
+            self._tidy_when_idle()
 
     def _tidy_when_idle(self) -> None:
         """Copies and links hold the user's objects, and proxies that keep this learner alive."""
@@ -418,6 +423,8 @@ def _on_frame(reference: Callable[[], Learner | None], frame: Frame) -> None:
     else:
         topic, value = pickling.load(frame.body, learner)
         notices.take(topic, value, learner._context)
+        if topic == "display":
+            widgets.connect(learner, *value)
 
 
 def _tidy(reference: weakref.ref[Learner]) -> bool:

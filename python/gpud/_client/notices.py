@@ -17,6 +17,8 @@ def take(topic: str, value: Any, context: Context) -> None:
     elif topic == "random":
         for module, state in value.items():
             context.stream.adopt(module, state)
+    elif topic == "views":
+        context.copies.take_news(value)
     elif topic == "kept":
         context.side.keep_only(*value)
     elif topic == "links":

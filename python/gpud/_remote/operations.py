@@ -97,6 +97,10 @@ class Operations:
         # Records, such as settings, stay behind a proxy, so that the caller's writes reach them.
         return self._export(value, copy_records=False)
 
+    def ask(self, function: Callable[..., object], *args: Any) -> Payload:
+        """Runs one of gpud's own functions in a client, for its worker."""
+        return self._pickle(function(*args), "answer").parts.pack()
+
     def fetch(self, key: int) -> Payload:
         value = self.objects.get(key)
         return self._pickle(value, type(value).__name__).parts.pack()
@@ -110,7 +114,8 @@ class Operations:
         if type(result) not in (tuple, list, dict) and (plain := pack_plain(result)):
             self._handles = []
             return plain
-        staying = self.objects.staying(result, copy_records)
+        data: list[object] = []
+        staying = self.objects.staying(result, copy_records, data)
         sent: dict[int, object] = {}
 
         def refer(value: object) -> Any:
@@ -122,15 +127,21 @@ class Operations:
             pickler.referenced, pickler.refer = staying, refer
             return pickler
 
-        payload = self._pickle(result, "result", make_pickler).parts.pack()
+        around = self.objects.views.around(result, data if self.home else ())
+        payload = self._pickle(result, "result", make_pickler, around).parts.pack()
         self.objects.hold(sent.values())
         return payload
 
     def _pickle(
-        self, value: object, name: str, make: Callable[[], Pickler] | None = None
+        self,
+        value: object,
+        name: str,
+        make: Callable[[], Pickler] | None = None,
+        around: object = None,
     ) -> Pickler:
         make = make or self.pickler
-        pickler = diagnosis.pickle_or_explain(value, make, lambda: [(name, value)], _UNSENDABLE)
+        whole = value if around is None else around
+        pickler = diagnosis.pickle_or_explain(whole, make, lambda: [(name, value)], _UNSENDABLE)
         self._handles = pickler.handles
         return pickler
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gpud._adapters.torch import graphs, tensors
+from gpud._adapters.torch import crossing, graphs, tensors
 from gpud._snapshot import storages
 from gpud._system import grant
 from gpud._system.units import format_bytes
@@ -56,7 +56,7 @@ def _is_spent(start: Any, known: dict[Any, bool]) -> bool:
 
 
 def _has_let_go(node: Any) -> bool:
-    if getattr(node, "_forward_cls", None) is graphs.Parked:
+    if getattr(node, "_forward_cls", None) in (graphs.Parked, crossing.Crossed):
         return True
     try:
         for name in dir(node):

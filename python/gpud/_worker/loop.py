@@ -20,7 +20,7 @@ from gpud._pickling import failures, pickling
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
 from gpud._remote.protocols import READS, ROOT
-from gpud._runtime import cleanup, context, notices, pools, streams
+from gpud._runtime import asking, cleanup, context, figures, notices, pools, streams
 from gpud._runtime.caller import Caller
 from gpud._runtime.interrupts import InterruptPipe, Interrupts
 from gpud._system import datagrams, overhead
@@ -65,6 +65,7 @@ class Worker:
         self._poll = select.poll()
         self._interrupts = Interrupts()
         pools.install()
+        figures.install()
         cleanup.install(when_saved=lambda bits: self._activity.__setitem__(_FINALISERS, bits))
         cap.install(when_capped=lambda: self._activity.__setitem__(_CAPPED, 1))
 
@@ -249,6 +250,7 @@ class Worker:
             notices.listener = client.sock
             streams.redirect(client.sock)
         kind, flags, ruin = frames.RESULT, 0, None
+        asking.caller = client
         self._watch.before_call()
         try:
             try:
@@ -331,6 +333,12 @@ def _report_links(client: Caller, operation: str) -> None:
 def _report_effects(client: Caller) -> None:
     """Tells the client what a call did besides its result. A failure here is only printed."""
     try:
+        if views := client.operations.objects.views.news():
+            notices.send("views", views)
+        try:
+            figures.hand_over()
+        finally:
+            asking.caller = None
         for action in cleanup.after_call:
             action()
         if client.stream is not None and (states := client.stream.news()):

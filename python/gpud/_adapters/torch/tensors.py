@@ -19,7 +19,7 @@ import torch
 
 from gpud._adapters import Recipe, mapped_files, overlaps, same
 from gpud._adapters.protocols import Pickler, Snapshot, gpus_of_receiver
-from gpud._adapters.torch import graphs, marks, mixing
+from gpud._adapters.torch import crossing, graphs, marks, mixing
 from gpud._system import memory
 
 # torch's stubs leave most of its low-level constructors untyped, and differ between releases.
@@ -72,6 +72,9 @@ def reduce(obj: Any, pickler: Pickler) -> Any:
             made = _without_graph(obj, snapshot, pickler)
         else:
             made = _tensor, (_body(obj, gpu, pickler), cls, requires_grad and is_leaf, gpu)
+        if requires_grad and not snapshot:
+            crossing.note_sent(obj)
+            made = made if is_leaf else (crossing.computed, (Recipe(*made),))
         state = None if wraps else marks.plain_state(obj)
         names = _HOOKS if is_leaf and (requires_grad or snapshot) and not wraps else ()
         hooks = {name: table for name in names if (table := getattr(obj, name, None)) is not None}
