@@ -9,21 +9,23 @@ import threading
 import warnings
 from typing import Any
 
-from gpud import _adapters
-from gpud._mirror import notebook, randomness
+from gpud._mirror import notebook, randomness, settings
 from gpud._mirror.environment import Environment, portable_filters
 from gpud._mirror.imports import Imports
+from gpud._mirror.modules import Modules
 from gpud._mirror.namespace import PROCESS, Namespace
-from gpud._mirror.patch_search import Patches
 from gpud._pickling.pickling import dumps
 from gpud._remote.read_copies import ReadCopies
-from gpud._system.errors import warn
+from gpud._system.errors import TransferError, warn
 
 Seeds = dict[str, int]
 
 #: Held by the one call that is drawing from this process's generators.
 _turn = threading.RLock()
 _overlaps = itertools.count(1)
+#: The ids of the contexts whose calls are under way, and of the one that began last.
+_calling: set[int] = set()
+_latest_call = 0
 #: The name of the thread that shows output between calls. It draws no random numbers.
 OUTPUT_THREAD = "gpud-output"
 
@@ -46,11 +48,18 @@ def _has_other_threads() -> bool:
     return sum(thread.name != OUTPUT_THREAD for thread in threading.enumerate()) > 1
 
 
-def _differs(now: object, before: object) -> bool:
+def _pack_settings(module: str, changed: dict[str, Any], title: str) -> bytes:
+    """Pickles them apart, so that a worker can keep them until it imports the library."""
     try:
-        return now is not before and bool(now != before)
-    except Exception:
-        return True
+        return dumps(changed)
+    except Exception as error:
+        if len(changed) > 1:
+            for name, value in changed.items():
+                _pack_settings(module, {name: value}, title)
+        raise TransferError(
+            f"the setting {', '.join(changed)} of {module} cannot be sent to {title}: {error}",
+            "put it back as it was, and set it in the function that you send",
+        ) from error
 
 
 class Context:
@@ -58,7 +67,7 @@ class Context:
         """With `seeds`, the worker has a random stream of its own."""
         self.environment = Environment()
         self.namespace = Namespace()
-        self.patches = Patches()
+        self.patches = Modules()
         self.copies = ReadCopies()
         self.stream = randomness.Stream()
         #: The names of values whose copies the worker has changed, not yet warned of.
@@ -71,14 +80,25 @@ class Context:
         self._settings: dict[str, dict[str, Any]] = {}
         self._filters: list[Any] | None = None
         self._cell: object = None
+        self._thread: int | None = None
         #: Changes that have been gathered and have not reached the worker.
         self._unsent: list[dict[str, Any]] = [{"home": PROCESS}]
 
+    def __del__(self, calling: set[int] = _calling) -> None:
+        # A task that was cancelled never ends its call.
+        calling.discard(id(self))
+
     def reserve_generators(self) -> bool:
         """Whether the next call draws from the caller's generators, which it must then release."""
+        global _latest_call
+        # The thread of a call that begins while no other is under way.
+        self._thread = None if _calling else threading.get_ident()
+        _calling.add(id(self))
+        _latest_call = id(self)
         return not self._is_private and _turn.acquire(blocking=False)
 
     def release_generators(self, follows: bool) -> None:
+        _calling.discard(id(self))
         if follows:
             try:
                 self._has_lent_generators = False
@@ -98,18 +118,22 @@ class Context:
 
     def news(self, title: str, follows: bool, may_draw: bool) -> list[dict[str, Any]]:
         """What the worker must apply before it can load a call. Kept until `delivered`."""
+        # First, since it may raise.
+        changed_settings = self._changed_settings(title)
         news = self.environment.changes()
         if news:
             self.environment.sent(news)
-        if modules := self._imports.news(title):
+        if changes := self.patches.changes():
+            news["modules"] = changes
+        if modules := self._imports.news():
             news["imports"] = modules
         if (cell := notebook.cell()) is not self._cell:
             news["cell"] = self._cell = cell
         if warnings.filters != self._filters:
             self._filters = list(warnings.filters)
             news["filters"] = portable_filters(self._filters)
-        if settings := self._changed_settings():
-            news["settings"] = settings
+        if changed_settings:
+            news["settings"] = changed_settings
         self._add_randomness(news, follows, may_draw)
         if news:
             self._unsent.append(news)
@@ -125,21 +149,26 @@ class Context:
                 "read it from the learner, return it, or pass gpud.ref(...) to keep it here"
             )
 
-    def _changed_settings(self) -> dict[str, bytes]:
-        found = {}
-        for adapter in _adapters.active():
-            now, before = adapter.settings(), self._settings.get(adapter.module, {})
-            if now is not before and _differs(now, before):
-                self._settings[adapter.module] = now
-                changed = {
-                    k: v for k, v in now.items() if k not in before or _differs(v, before[k])
-                }
-                try:
-                    # Pickled apart, so that a worker can keep them until it imports the library.
-                    found[adapter.module] = dumps(changed)
-                except Exception as error:
-                    warn(f"the settings of {adapter.module} cannot be sent to the worker: {error}")
+    def _changed_settings(self, title: str) -> dict[str, bytes]:
+        found, read = {}, {}
+        for module, library in settings.libraries().items():
+            if (now := library.settings()) is not (before := self._settings.get(module)):
+                read[module] = now
+                if changed := settings.difference(now, before or {}):
+                    found[module] = _pack_settings(module, changed, title)
+        self._settings |= read
         return found
+
+    def take_settings(self, changes: dict[str, Any]) -> None:
+        """Makes here what a call has set, unless it is a task of a sweep or one of several."""
+        thread = threading.current_thread()
+        is_alone = thread.ident == self._thread and _latest_call == id(self)
+        if is_alone or thread is threading.main_thread():
+            self.environment.take(changes)
+            for module, changed in changes.get("settings", {}).items():
+                if module in self._settings:
+                    settings.apply(module, changed)
+                    self._settings[module] = self._settings[module] | changed
 
     def _add_randomness(self, news: dict[str, Any], follows: bool, may_draw: bool) -> None:
         # Drop an interrupted call's states. Resending them would rewind the worker's generators.

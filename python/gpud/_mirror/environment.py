@@ -110,6 +110,8 @@ class Environment:
         if _logging_state() != self._logging:
             changes["loggers"] = _loggers()
         if self._is_new:
+            # For a worker that another client has started.
+            changes["attach"] = cwd, dict(env), [each for each in sys.path if type(each) is str]
             changes["process"] = {
                 "argv": sys.argv,
                 "umask": umask(),
@@ -122,6 +124,19 @@ class Environment:
         self._path = changes.get("path", self._path)
         self._env = dict(os.environ._data)  # type: ignore[attr-defined]
         self._logging, self._is_new = _logging_state(), False
+
+    def take(self, changes: dict[str, Any]) -> None:
+        """Makes here the changes that a call has made in the worker."""
+        for name, value in changes.get("env", {}).items():
+            if value is None:
+                os.environb.pop(name, None)
+                self._env.pop(name, None)
+            else:
+                os.environb[name] = self._env[name] = value
+        # The call may have removed the directory since.
+        with contextlib.suppress(KeyError, OSError):
+            os.chdir(changes["cwd"])
+            self._cwd, self._inode = current_directory(), _inode()
 
 
 def umask() -> int | None:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
-import itertools
-import operator
 import os
 import subprocess
 import sys
-from typing import Any
 
 from gpud._mirror import notebook
+from gpud._mirror.modules import survey
 from gpud._system import origins
-from gpud._system.errors import InvalidRequest, warn
+from gpud._system.errors import InvalidRequest
 
 #: A fork server imports these if they are installed, unless GPUD_PRELOAD lists others.
 _ALWAYS = ("numpy", "torch")
@@ -31,7 +29,9 @@ _HEAVY = (
 )
 #: How many workers may import a framework's newer submodules before a new fork server takes them.
 _PATIENCE = 3
-_SPEC = itertools.repeat("__spec__")
+_INERT = ("jax", "matplotlib", "matplotlib.pyplot", "pandas", "scipy", "tensorflow")
+#: These serve the client itself.
+_NEVER_REPEATED = ("gpud", "IPython", "ipykernel", "google", "pytest")
 
 
 class _Loaded:
@@ -40,7 +40,6 @@ class _Loaded:
     def __init__(self) -> None:
         self._count = 0
         self.heavy: list[str] = []
-        self.users: dict[str, Any] = {}
         self._preloaded: list[str] = []
         self._misses = 0
 
@@ -53,9 +52,6 @@ class _Loaded:
                 n for n, m in modules.items() if n.partition(".")[0] in _HEAVY and m.get("__file__")
             ]
             self.heavy = sorted(heavy, key=lambda name: ("." in name, name))
-            self.users = {
-                n: m for n, m in modules.items() if n != "__main__" and origins.is_users(m)
-            }
         return self
 
     def preload(self) -> list[str]:
@@ -77,37 +73,29 @@ class Imports:
 
     def __init__(self) -> None:
         self._told: set[str] = set()
-        self._heavy: list[str] | None = None
-        self._specs: dict[str, object] = {}
-        #: The user's modules when they were last looked at, and their specs in the same order.
-        self._users: dict[str, Any] | None = None
-        self._seen: list[object] = []
+        self._seen: tuple[object, object] = (None, None)
 
-    def news(self, title: str) -> list[str]:
+    def news(self) -> list[str]:
         loaded = _loaded.refresh()
-        users = loaded.users
-        # `map` keeps the loop in C: this runs before every call, over hundreds of modules.
-        specs = map(dict.get, users.values(), _SPEC)
-        if users is not self._users or not all(map(operator.is_, specs, self._seen)):
-            self._warn_of_reloads(users, title)
-        if loaded.heavy is self._heavy:
+        if loaded.heavy is self._seen[0] and survey.imports is self._seen[1]:
             return []
-        self._heavy = loaded.heavy
-        wanted = [*notebook.worker_modules(), *(n for n in loaded.heavy if n.startswith(_PATCHING))]
-        news = [name for name in wanted if name not in self._told]
+        self._seen = loaded.heavy, survey.imports
+        patching = (name for name in loaded.heavy if name.startswith(_PATCHING))
+        wanted = [*notebook.worker_modules(), *patching, *filter(_may_act, survey.imports)]
+        news = [name for name in dict.fromkeys(wanted) if name not in self._told]
         self._told.update(news)
         return news
 
-    def _warn_of_reloads(self, users: dict[str, Any], title: str) -> None:
-        specs = [module.get("__spec__") for module in users.values()]
-        for name, spec in zip(users, specs, strict=True):
-            if self._specs.setdefault(name, spec) is not spec:
-                self._specs[name] = spec
-                warn(
-                    f"{name} was reloaded, but {title} keeps the code that it has imported; "
-                    "create it again"
-                )
-        self._users, self._seen = users, specs
+
+def _may_act(module: str) -> bool:
+    """Whether an import that nothing uses may be there for its side effect."""
+    package = module.partition(".")[0]
+    if origins.is_users(getattr(sys.modules.get(module), "__dict__", {})):
+        return True
+    if package in sys.stdlib_module_names or package in _NEVER_REPEATED:
+        return False
+    # Each worker would pay seconds for a forgotten import of one of these.
+    return module not in (*_ALWAYS, *_HEAVY, *_INERT)
 
 
 def interpreter(path: list[str]) -> dict[str, object]:

@@ -6,35 +6,54 @@ The user can patch only what their code reaches, so the search starts from the n
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import gc
+import functools
 import operator
-import struct
 import sys
-import threading
 import types
 from collections.abc import Iterator
 from typing import Any
 
+from gpud._mirror import watch
 from gpud._mirror.patches import Patch
+from gpud._mirror.variables import attributes
 from gpud._system import origins
 
 _WRAPPERS = (property, classmethod, staticmethod)
 #: `torch.nn.functional` is two modules away from `torch`.
 _DEPTH = 2
-#: In a dict, its version follows the header of every object and its length.
-_VERSION_OFFSET = object.__basicsize__ + struct.calcsize("n")
+#: Python puts the user's objects here itself.
+_NOTES = ("_", "last_type", "last_value", "last_exc", "__orig_bases__")
+#: An object with more parts than this is not a wrapper.
+_FEW = 16
 
 
-def _author(value: object) -> dict[str, Any] | None:
-    """The globals of a function, if the user wrote it."""
-    if type(value) is not types.FunctionType:
-        if not issubclass(type(value), _WRAPPERS):
-            return None
-        value = getattr(value, "fget", None) or getattr(value, "__func__", None)
-    namespace = getattr(value, "__globals__", {})
-    return namespace if namespace is origins.main() or origins.is_users(namespace) else None
+def author(value: Any, looks_inside: bool = False) -> dict[str, Any] | None:
+    """The globals of a function or a class, if the user wrote it.
+
+    If it `looks_inside`, also those of what a library has wrapped, as pandas does an accessor.
+    """
+    cls = type(value)
+    if cls is types.FunctionType:
+        namespace = value.__globals__
+    elif issubclass(cls, type):
+        namespace = attributes(sys.modules.get(str(attributes(value).get("__module__"))))
+    elif issubclass(cls, _WRAPPERS):
+        return author(getattr(value, "fget", None) or getattr(value, "__func__", None))
+    elif cls is functools.partial:
+        return author(value.func)
+    elif looks_inside and (cls is tuple or cls.__dictoffset__):
+        parts = value if cls is tuple else list(attributes(value).values())
+        return next(filter(None, map(author, parts)), None) if len(parts) <= _FEW else None
+    else:
+        return None
+    file = namespace.get("__file__")
+    is_users = namespace is origins.main() or (type(file) is str and _is_users(file))
+    return namespace if is_users else None
+
+
+@functools.cache
+def _is_users(file: str) -> bool:
+    return origins.is_users({"__file__": file})
 
 
 def _is_table(value: object) -> bool:
@@ -76,34 +95,13 @@ def _owners() -> Iterator[Any]:
                     pending.append((inner, depth + is_module))
 
 
-def _version_of(members: Any) -> Any:
-    """A live view of the counter that CPython up to 3.13 changes at every write to a dict."""
-    if type(members) is types.MappingProxyType:
-        (members,) = gc.get_referents(members)
-    if type(members) is not dict:
-        return None
-    version: Any = ctypes.c_uint64.from_address(id(members) + _VERSION_OFFSET)
-    version.owner = members
-    return version
-
-
-def _dicts_have_versions() -> bool:
-    probe = type("Probe", (), {"member": 0})
-    version = _version_of(vars(probe))
-    before = version.value
-    probe.member = 1  # type: ignore[attr-defined]
-    return sys.version_info < (3, 14) and bool(version.value != before)
-
-
 class Finder:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
         self._roots: list[int] = []
         #: By id: the owner, its values when it was last searched, its patches and its tables.
         self._known: dict[int, tuple[Any, list[object], list[Patch], list[str]]] = {}
         #: By id: the version of the owner's dict, and what that was at the last look.
-        self._versions: dict[int, tuple[Any, int]] = {}
-        self._has_versions = _dicts_have_versions()
+        self._versions: dict[int, tuple[memoryview | None, bytes]] = {}
 
     def find(self) -> list[Patch]:
         values = list(origins.main().values())
@@ -117,10 +115,10 @@ class Finder:
         found: list[Patch] = []
         for key, (owner, before, patches, tables) in self._known.items():
             # Skip unchanged dicts: every learner and cell searches, and `torch` has 40,000 values.
-            version, seen = self._versions.get(key, (None, 0))
-            if version is None or version.value != seen:
-                version = _version_of(vars(owner)) if self._has_versions else None
-                seen, now = 0 if version is None else version.value, vars(owner).values()
+            version, seen = self._versions.get(key, (None, b""))
+            if version is None or version.tobytes() != seen:
+                version = watch.version_of(vars(owner))
+                seen, now = b"" if version is None else version.tobytes(), vars(owner).values()
                 if len(now) != len(before) or not all(map(operator.is_, now, before)):
                     _, _, patches, tables = self._known[key] = self._search(owner)
                 self._versions[key] = version, seen
@@ -130,9 +128,16 @@ class Finder:
                 found += [
                     Patch("register", owner, name, how, f)
                     for f, how in entries
-                    if _author(f) is origins.main()
+                    if author(f) is origins.main()
                 ]
         return found
+
+    def tables(self) -> Iterator[Any]:
+        """The dicts of the singledispatch tables that the last search found."""
+        for owner, _, _, names in self._known.values():
+            for name in names:
+                if (registry := attributes(vars(owner).get(name)).get("registry")) is not None:
+                    yield registry
 
     def _search(self, owner: Any) -> tuple[Any, list[object], list[Patch], list[str]]:
         members = dict(vars(owner))
@@ -140,39 +145,13 @@ class Finder:
         is_library = not origins.is_users(getattr(home, "__dict__", {}))
         patches, tables = [], []
         for name, value in members.items():
-            if (author := _author(value)) is origins.main():
+            if name in _NOTES:
+                continue
+            if (found := author(value, is_library and isinstance(owner, type))) is origins.main():
                 patches.append(Patch("assign", owner, name, value, value))
-            elif author is not None and is_library:
+            elif found is not None and is_library:
                 # A module of the user's made this patch, and will again when it is imported.
-                patches.append(Patch("import", None, author["__name__"], None, value))
+                patches.append(Patch("import", None, found["__name__"], None, value))
             elif _is_table(value):
                 tables.append(name)
         return owner, list(members.values()), patches, tables
-
-
-_finder = Finder()
-
-
-class Patches:
-    """The patches that one worker has been sent."""
-
-    def __init__(self) -> None:
-        self._sent: dict[tuple[int, str, int], Patch] = {}
-        self._occasion: object = None
-
-    def news(self, cell: object) -> list[Patch]:
-        # A search takes milliseconds, so it waits for a new name or a new cell.
-        occasion = (len(origins.main()), cell)
-        if occasion == self._occasion:
-            return []
-        # Another thread may be importing; the next call then looks again.
-        with _finder.lock, contextlib.suppress(RuntimeError):
-            found = {(id(p.owner), p.name, id(p.function)): p for p in _finder.find()}
-            news = [patch for key, patch in found.items() if key not in self._sent]
-            self._sent, self._occasion = found, occasion
-            return news
-        return []
-
-    def forget(self) -> None:
-        """Makes the next call send every patch again, after some did not reach the worker."""
-        self._sent, self._occasion = {}, None

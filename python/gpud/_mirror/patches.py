@@ -5,12 +5,20 @@ from __future__ import annotations
 import importlib
 from typing import Any, Literal, NamedTuple
 
+from gpud._mirror import variables
 from gpud._pickling import definitions
 from gpud._pickling.state import state
 
+#: What patches have replaced, by the owner's id and the name.
+_originals: dict[tuple[int, str], object] = {}
+
+
+def keep_original(owner: Any, name: str) -> None:
+    _originals.setdefault((id(owner), name), vars(owner).get(name, variables.ABSENT))
+
 
 class Patch(NamedTuple):
-    how: Literal["assign", "register", "import"]
+    how: Literal["assign", "undo", "register", "import", "edit"]
     #: A class or a module.
     owner: Any
     name: str
@@ -24,12 +32,32 @@ class Patch(NamedTuple):
         return id(self.owner), self.name, self.how == "register" and tuple(map(id, self.value))
 
     def apply(self) -> None:
+        if self.how == "import":
+            importlib.import_module(self.name)
+        elif self.how == "edit":
+            variables.apply(importlib.import_module(self.name), self.value)
+        elif self.how == "undo":
+            self._undo()
+        else:
+            self._patch()
+
+    def _patch(self) -> None:
+        # A snapshot need not list the patches of a class that it pickles by value.
+        if id(self.owner) not in definitions.arrived:
+            state.patches[self.key] = self
+            keep_original(self.owner, self.name)
         if self.how == "assign":
             setattr(self.owner, self.name, self.value)
-        elif self.how == "register":
-            vars(self.owner)[self.name].register(*self.value)
         else:
-            importlib.import_module(self.name)
-        # A snapshot need not list the patches of a class that it pickles by value.
-        if self.how != "import" and id(self.owner) not in definitions.arrived:
-            state.patches[self.key] = self
+            vars(self.owner)[self.name].register(*self.value)
+
+    def _undo(self) -> None:
+        made = state.patches.pop(self.key, None)
+        original = _originals.pop((id(self.owner), self.name), variables.ABSENT)
+        # Something else may have taken its place already.
+        if made is None or vars(self.owner).get(self.name) is not made.value:
+            return
+        if original is not variables.ABSENT:
+            setattr(self.owner, self.name, original)
+        else:
+            delattr(self.owner, self.name)

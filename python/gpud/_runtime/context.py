@@ -11,12 +11,11 @@ import sys
 import warnings
 from typing import Any
 
-from gpud import _adapters
-from gpud._mirror import randomness
+from gpud._mirror import randomness, settings
 from gpud._pickling import old_names
 from gpud._pickling.state import state
 from gpud._remote import edits
-from gpud._runtime import notices
+from gpud._runtime import modules, notices, surroundings
 from gpud._runtime.caller import Caller
 from gpud._system import grant, import_hooks, origins
 
@@ -47,11 +46,29 @@ class _Forwarder(logging.Handler):
 
 def apply(changes: dict[str, Any], caller: Caller) -> None:
     global cell
+    surroundings.enter(caller)
+    if "attach" in changes and state.root:
+        surroundings.adopt(*changes["attach"])
     apply_environment(changes)
     cell = changes.get("cell", cell)
     caller.operations.home = changes.get("home", caller.operations.home)
-    for module in changes.get("imports", ()):
-        importlib.import_module(module)
+    # An import that fails is reported once the rest has been applied, since none is sent again.
+    with contextlib.ExitStack() as steps:
+        steps.callback(_apply_after_imports, changes, caller)
+        for module in reversed(changes.get("imports", ())):
+            steps.callback(_import, module)
+        for each in reversed(changes.get("modules", ())):
+            steps.callback(modules.take, *each)
+
+
+def _import(module: str) -> None:
+    # The caller's settings already hold what its own import did to them.
+    if module not in sys.modules:
+        with surroundings.unchanged():
+            importlib.import_module(module)
+
+
+def _apply_after_imports(changes: dict[str, Any], caller: Caller) -> None:
     if "filters" in changes:
         filter_warnings(changes["filters"])
     for module, pickled in changes.get("settings", {}).items():
@@ -79,11 +96,14 @@ def defer(kind: str, module: str, value: Any, caller: Caller) -> None:
 
 def _give(kind: str, module: str, value: Any, caller: Caller) -> None:
     if kind == "settings":
-        _adapters.for_module(module).apply_settings(old_names.loads(value))
-    elif kind == "states":
+        settings.apply(module, old_names.loads(value))
+        surroundings.note_settings(module)
+        return
+    if kind == "states":
         (caller.stream or randomness.Stream()).adopt(module, value)
     else:
         randomness.generators()[module].seed(value)
+    surroundings.note_random_state(module)
 
 
 def filter_warnings(filters: list[Any]) -> None:
@@ -99,12 +119,8 @@ def apply_environment(changes: dict[str, Any]) -> None:
     if "path" in changes:
         sys.path[:] = changes["path"]
     for name, value in changes.get("env", {}).items():
-        if name in grant.OWN_VARIABLES:
-            continue
-        if value is None:
-            os.environb.pop(name, None)
-        else:
-            os.environb[name] = value
+        if name not in grant.OWN_VARIABLES:
+            surroundings.set_variable(name, value)
     for name, (level, has_handlers, propagate) in changes.get("loggers", {}).items():
         state.loggers[name] = (level, has_handlers, propagate)
         logger = logging.getLogger(name)
@@ -119,6 +135,7 @@ def apply_environment(changes: dict[str, Any]) -> None:
         _become_like(**changes["process"])
     if "cwd" in changes:
         os.chdir(changes["cwd"])
+        surroundings.note_directory()
 
 
 def _become_like(argv: list[str], umask: int | None, cpus: set[int]) -> None:

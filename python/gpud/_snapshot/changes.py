@@ -14,6 +14,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from gpud._mirror import patches
+from gpud._mirror.patch_search import author
 from gpud._snapshot import anatomy, compiled, modules, outline
 from gpud._snapshot.modules import (
     STATE,
@@ -146,6 +148,8 @@ def apply(owner: Any, name: Any, key: Any, *value: Any) -> None:
     cls = type(owner)
     if owner is ABSENT:
         return
+    if type(name) is str and issubclass(cls, type | types.ModuleType) and value and author(*value):
+        patches.keep_original(owner, name)
     if name == WHOLE:
         anatomy.set_members(owner, *value)
     elif name == STATE:

@@ -16,7 +16,8 @@ from typing import Any
 
 from gpud._mirror.environment import current_directory, portable_filters, umask
 from gpud._pickling.state import state
-from gpud._runtime import context
+from gpud._runtime import context, surroundings
+from gpud._runtime import modules as callers_modules
 from gpud._system import grant, origins
 
 #: Libraries decide at import whether they are in a notebook.
@@ -49,6 +50,8 @@ def read() -> dict[str, Any]:
         },
         "filters": portable_filters(list(warnings.filters)),
         "recursion_limit": sys.getrecursionlimit(),
+        "callers": surroundings.save(),
+        "callers_modules": callers_modules.save(),
     }
 
 
@@ -80,6 +83,10 @@ def enter(saved: dict[str, Any]) -> None:
     _enter_directory(saved["cwd"])
     context.apply_environment(saved["changes"])
     sys.setrecursionlimit(saved["recursion_limit"])
+    # A snapshot of an earlier release has neither.
+    if "callers" in saved:
+        surroundings.restore(saved["callers"])
+        callers_modules.restore(saved["callers_modules"])
     sys.meta_path.append(_FromFiles(saved["files"]))
     importlib.invalidate_caches()
     # Import every module, since an import can add methods to classes or entries to registries.

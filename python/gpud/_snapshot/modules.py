@@ -19,18 +19,10 @@ from gpud import _adapters
 from gpud._snapshot import anatomy, caches, environment, outline, standard
 from gpud._snapshot.outline import ABSENT, ATTRIBUTE, Pair
 from gpud._snapshot.plain import Plain
-from gpud._system import origins
+from gpud._system import origins, sources
+from gpud._system.origins import is_of_the_process
 
 # fmt: off
-#: The next worker has its own of these. They run the worker itself, or their state mirrors a
-#: driver's or a compiler's in this process, and is built again on first use.
-_OF_THE_PROCESS = (
-    "gpud.", "cloudpickle.", "IPython.", "ipykernel.", "zmq.", "threading.", "multiprocessing.",
-    "asyncio.", "importlib.", "_frozen_importlib.", "_frozen_importlib_external.", "os.", "typing.",
-    "torch.cuda.", "torch.accelerator.", "torch.distributed.distributed_c10d.", "torch._dynamo.",
-    "torch._inductor.", "torch._ops.", "torch._library.", "torch.library.", "torch.jit._state.",
-    "torch.utils._device.", "triton.", "jax._src.", "jaxlib.",
-)
 #: Python's own notes in a module or a class, and torch's note of a setting that is saved as such.
 _NOISE = frozenset({
     "__annotations__", "__builtins__", "__cached__", "__dict__", "__doc__", "__file__",
@@ -45,10 +37,6 @@ _STANDARD_BUT_CARRIED = ("logging", "copyreg", "mimetypes")
 #: and the state of an object that is not written in Python.
 WHOLE, UNNAMED, _SIZE, STATE = ("whole",), ("unnamed",), ("size",), ("state",)
 _MANY = 256
-
-
-def is_of_the_process(module: object) -> bool:
-    return f"{module}.".startswith(_OF_THE_PROCESS)
 
 
 @functools.cache
@@ -230,16 +218,8 @@ def label_of_function(function: Any) -> Any:
         return "gpud"
     if not _is_installed(code.co_filename) and origins.is_users(function.__globals__):
         # Its file may have been edited since it was imported.
-        return code.co_name, zlib.crc32(marshal.dumps(_essence(code), 2))
+        return code.co_name, sources.digest(code)
     return code.co_name, code.co_firstlineno
-
-
-def _essence(code: Any) -> Any:
-    if type(code) is frozenset:
-        return sorted(map(repr, code))
-    if type(code) is not types.CodeType:
-        return code
-    return code.co_code, code.co_names, code.co_varnames, list(map(_essence, code.co_consts))
 
 
 def reduced_of(obj: Any) -> Any:

@@ -53,7 +53,7 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _is_complete(module: str) -> bool:
+def is_complete(module: str) -> bool:
     spec = getattr(sys.modules.get(module), "__spec__", None)
     return spec is not None and not getattr(spec, "_initializing", False)
 
@@ -61,7 +61,7 @@ def _is_complete(module: str) -> bool:
 def _run_actions(package: str) -> None:
     """Runs ready actions. They wait for the package too: numpy 1 imports `numpy.random` early."""
     for module in [each for each in _waiting if _package(each) == package]:
-        if _is_complete(package) and _is_complete(module):
+        if is_complete(package) and is_complete(module):
             for action in _waiting.pop(module, {}).values():
                 action()
 

@@ -11,6 +11,21 @@ PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 #: Matched by name and not by `site`'s list, since sys.path may include another environment's.
 SITE_FOLDERS = frozenset({"site-packages", "dist-packages"})
+# fmt: off
+#: Each process has its own of these. They run the process itself, or their state mirrors a
+#: driver's or a compiler's in this process, and is built again on first use.
+_OF_THE_PROCESS = (
+    "gpud.", "cloudpickle.", "IPython.", "ipykernel.", "zmq.", "threading.", "multiprocessing.",
+    "asyncio.", "importlib.", "_frozen_importlib.", "_frozen_importlib_external.", "os.", "typing.",
+    "torch.cuda.", "torch.accelerator.", "torch.distributed.distributed_c10d.", "torch._dynamo.",
+    "torch._inductor.", "torch._ops.", "torch._library.", "torch.library.", "torch.jit._state.",
+    "torch.utils._device.", "triton.", "jax._src.", "jaxlib.",
+)
+# fmt: on
+
+
+def is_of_the_process(module: object) -> bool:
+    return f"{module}.".startswith(_OF_THE_PROCESS)
 
 
 def main() -> dict[str, Any]:

@@ -254,20 +254,6 @@ def test_patches_on_libraries_apply_in_the_worker(tmp_path):
     assert script(source, cwd=tmp_path) == '6 3/2 "A" whole\n'
 
 
-def test_reloaded_code_is_said_to_be_stale(tmp_path):
-    (tmp_path / "nets.py").write_text("class Net: size = 1")
-    source = """
-        import importlib, pathlib, nets
-        learn = gpud.learner(nets.Net)
-        pathlib.Path("nets.py").write_text("class Net: size = 22")
-        importlib.reload(nets)
-        print(learn.size, gpud.learner(nets.Net).size)
-    """
-    out, err = start_script(source, cwd=tmp_path).communicate()
-    assert out == "1 22\n"
-    assert "nets was reloaded, but learner" in err
-
-
 def test_plain_pickle_in_the_worker_saves_what_the_notebook_defined(tmp_path):
     source = """
         import torch

@@ -70,6 +70,29 @@ def _flag(name: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")
 
 
+def _switch(getter: str, setter: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    assign = getattr(_C, setter)
+    return getattr(_C, getter), lambda value: assign(*(value if type(value) is tuple else (value,)))
+
+
+_ATTENTION = ("flash", "mem_efficient", "math", "cudnn", "overrideable", "fa3")
+_OTHER_KERNELS = (
+    "cublas_allow_bf16_reduced_precision_reduction",
+    "cublas_allow_fp16_accumulation",
+    "cublas_allow_fp16_reduced_precision_reduction",
+    "deterministic_fill_uninitialized_memory",
+    "math_sdp_allow_fp16_bf16_reduction",
+    "mkldnn_deterministic",
+    "mkldnn_enabled",
+    "nnpack_enabled",
+    "qengine",
+    "sdp_priority_order",
+)
+#: The choices of kernels in `torch.backends`: the setter for each getter. Older versions lack some.
+_KERNELS = {f"_get_{name}_sdp_enabled": f"_set_sdp_use_{name}" for name in _ATTENTION} | {
+    f"_get_{name}": f"_set_{name}" for name in _OTHER_KERNELS
+}
+
 _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
     "precision": (_precision, _set_precision),
     "dtype": (torch.get_default_dtype, _torch.set_default_dtype),
@@ -82,6 +105,7 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
     "denormals": (_flushes_denormals, torch.set_flush_denormal),
     "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     **{name: _flag(name) for name in ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")},
+    **{get: _switch(get, assign) for get, assign in _KERNELS.items() if hasattr(_C, get)},
 }
 
 #: The `with` blocks that the caller is inside, entered here too until it has left them.
@@ -103,6 +127,8 @@ def read() -> dict[str, Any]:
     now, (before, settings) = [get() for get in _GETTERS], _read
     if now != before:
         settings = dict(zip(_SETTINGS, now, strict=False), blocks=tuple(now[len(_SETTINGS) :]))
+        # This comes back from a worker, and the blocks do not.
+        settings["grad"] = torch.is_grad_enabled()
         _read = now, settings
     return settings
 
@@ -120,6 +146,8 @@ def apply(changed: dict[str, Any]) -> None:
         for kind, dtype in autocast:
             # autocast's cache would outlast the caller's block, and miss updates to the weights.
             _blocks.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+    elif "grad" in changed:
+        _C._set_grad_enabled(changed["grad"])
 
 
 #: The layout of a generator's state in `get_state`'s result, and in `at::CPUGeneratorImpl`.

@@ -1,0 +1,92 @@
+"""Carries the configuration of libraries that keep it behind functions of their own."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import sys
+from typing import Any
+
+from gpud._adapters import Adapter
+
+_VALUE = operator.attrgetter("value")
+
+
+class _Config(Adapter):
+    """`settings` is the same object while nothing changes, so the caller need not compare."""
+
+    _seen: object = None
+    _settings: dict[str, Any]
+
+    def settings(self) -> dict[str, Any]:
+        if (now := self._state(sys.modules[self.module])) != self._seen:
+            self._seen, self._settings = self._copy(now), self._read(sys.modules[self.module])
+        return self._settings
+
+    def _state(self, library: Any) -> Any:
+        """Cheap to compare, and different after a change."""
+        return self._read(library)
+
+    def _copy(self, state: Any) -> Any:
+        return copy.copy(state)
+
+    def _read(self, library: Any) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class Jax(_Config):
+    module = "jax"
+
+    def _state(self, library: Any) -> Any:
+        holders = getattr(library.config, "_value_holders", None)
+        return library.config.values if holders is None else list(map(_VALUE, holders.values()))
+
+    def _read(self, library: Any) -> dict[str, Any]:
+        # Each process chooses its own devices: a client may well keep to the CPU.
+        own = "platform", "visible_devices", "default_device", "backend"
+        return {k: v for k, v in library.config.values.items() if not any(w in k for w in own)}
+
+    def apply_settings(self, changed: dict[str, Any]) -> None:
+        config = sys.modules[self.module].config
+        for name, value in config.values.items():
+            if changed.get(name, value) != value:
+                config.update(name, changed[name])
+
+
+class Sklearn(_Config):
+    module = "sklearn"
+
+    def _read(self, library: Any) -> dict[str, Any]:
+        return dict(library.get_config())
+
+    def apply_settings(self, changed: dict[str, Any]) -> None:
+        sys.modules[self.module].set_config(**changed)
+
+
+class Pandas(_Config):
+    module = "pandas"
+
+    def _state(self, library: Any) -> Any:
+        return library._config.config._global_config
+
+    def _copy(self, state: Any) -> Any:
+        return {k: self._copy(v) for k, v in state.items()} if type(state) is dict else state
+
+    def _read(self, library: Any) -> dict[str, Any]:
+        # `get_option` would warn of each option that is deprecated.
+        pending, found = [("", self._state(library))], {}
+        for prefix, options in pending:
+            for name, value in options.items():
+                if type(value) is dict:
+                    pending.append((f"{prefix}{name}.", value))
+                else:
+                    found[prefix + name] = value
+        return found
+
+    def apply_settings(self, changed: dict[str, Any]) -> None:
+        for name, value in self.settings().items():
+            if changed.get(name, value) != value:
+                sys.modules[self.module].set_option(name, changed[name])
+
+
+CONFIGS: dict[str, Adapter] = {each.module: each for each in (Jax(), Sklearn(), Pandas())}

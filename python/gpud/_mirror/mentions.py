@@ -1,0 +1,109 @@
+"""Reads from the user's code which names it uses, and so what in a library it may have changed."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dis
+import itertools
+import sys
+import threading
+import types
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from gpud._system import origins, sources
+
+_STORE_ATTR, _IMPORT_NAME = dis.opmap["STORE_ATTR"], dis.opmap["IMPORT_NAME"]
+_LONGEST_NAME = 100
+
+
+def cells() -> list[str]:
+    """What has been typed into IPython."""
+    module = sys.modules.get("IPython.core.interactiveshell")
+    shell = getattr(getattr(module, "InteractiveShell", None), "_instance", None)
+    return getattr(getattr(shell, "history_manager", None), "input_hist_parsed", [])
+
+
+class Mentions:
+    def __init__(self) -> None:
+        #: Variables, attributes and modules, and text that could name them, as for `setattr`.
+        self.names: set[str] = set()
+        #: For each attribute that is assigned, the last names of its owners: `b` for `a.b.c = 1`.
+        self.assigned: dict[str, set[str]] = {}
+        #: What `__main__` imports without an alias: by module, the variable that this binds.
+        self._imports: dict[str, str] = {}
+        self._loaded: set[str] = set()
+        self._seen: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
+        self._cells = 0
+
+    def read_main(self) -> None:
+        for code in self._code_of_main():
+            if code not in self._seen:
+                self._seen.add(code)
+                self.read(code, is_main=True)
+
+    def _code_of_main(self) -> Iterator[types.CodeType]:
+        main = origins.main()
+        if "__file__" in main and origins.is_library(str(main["__file__"])):
+            return
+        frame: Any = sys._current_frames().get(threading.main_thread().ident or 0)
+        while frame is not None:
+            if frame.f_globals is main and not origins.is_library(frame.f_code.co_filename):
+                yield frame.f_code
+            frame = frame.f_back
+        for each in list(main.values()):
+            if type(each) is types.FunctionType and each.__globals__ is main:
+                yield each.__code__
+        typed = cells()
+        for text in typed[self._cells if self._cells <= len(typed) else 0 :]:
+            with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                yield compile(text, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
+        self._cells = len(typed)
+
+    def read(self, top: types.CodeType, is_main: bool = False) -> None:
+        for code in sources.nested(top):
+            texts = [c for c in code.co_consts if type(c) is str and len(c) < _LONGEST_NAME]
+            self.names.update(*(each.split(".") for each in (*code.co_names, *texts)))
+            # Taking code apart is slow, and a method nearly always assigns to its own object.
+            assigns = _STORE_ATTR in code.co_code[::2] and code.co_varnames[:1] != ("self",)
+            if assigns or is_main:
+                steps = [s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]
+                self._read_assignments(steps)
+                if is_main:
+                    self._read_imports(steps, code.co_name == "<module>")
+
+    def _read_assignments(self, steps: list[dis.Instruction]) -> None:
+        for owner, step in itertools.pairwise(steps):
+            if step.opcode == _STORE_ATTR:
+                # Python 3.13 loads two local variables in one step.
+                name = owner.argval[-1] if type(owner.argval) is tuple else owner.argval
+                self.assigned.setdefault(step.argval, set()).add(str(name))
+
+    def _read_imports(self, steps: list[dis.Instruction], is_top: bool) -> None:
+        module = ""
+        for step, after in itertools.pairwise(steps):
+            if step.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
+                self._loaded.add(step.argval)
+            elif step.opcode == _IMPORT_NAME:
+                module = step.argval
+            if is_top and after.opname in ("STORE_NAME", "STORE_GLOBAL"):
+                if step.opcode == _IMPORT_NAME and after.argval in (module.split(".")[0], "_"):
+                    # `import a.b` binds `a`, which says nothing of whether `b` is used.
+                    self._imports[module] = "" if "." in module else after.argval
+                elif step.opname == "IMPORT_FROM" and after.argval in (step.argval, "_"):
+                    self._imports[f"{module}.{step.argval}"] = after.argval
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                self._loaded.add(f".{step.argval}")
+
+    def unused_imports(self) -> list[str]:
+        """The modules that `__main__` has imported and never uses, so for their side effects."""
+        return [
+            module
+            for module, name in self._imports.items()
+            if module in sys.modules
+            and (name == "_" or (name or f".{module.rpartition('.')[2]}") not in self._loaded)
+        ]

@@ -1,0 +1,93 @@
+"""Tells before each call, in a few microseconds, whether any of some containers has changed."""
+
+from __future__ import annotations
+
+import gc
+import struct
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from gpud._system import memory
+
+#: In a dict, its version follows the header of every object and its length.
+_VERSION_OFFSET = object.__basicsize__ + struct.calcsize("n")
+
+
+def dict_of(members: Any) -> Any:
+    """The dict behind what `vars` gives for a class."""
+    return gc.get_referents(members)[0] if type(members) is types.MappingProxyType else members
+
+
+def _version(members: dict[Any, Any]) -> memoryview:
+    return memory.view(id(members) + _VERSION_OFFSET, 8, members)
+
+
+def _dicts_have_versions() -> bool:
+    members = dict_of(vars(probe := type("Probe", (), {"member": 0})))
+    before = _version(members).tobytes()
+    probe.member = 1  # type: ignore[attr-defined]
+    return sys.version_info < (3, 14) and _version(members).tobytes() != before
+
+
+HAS_VERSIONS = _dicts_have_versions()
+
+
+def version_of(members: Any) -> memoryview | None:
+    """A live view of the counter that CPython up to 3.13 changes at every write to a dict."""
+    members = dict_of(members)
+    return _version(members) if HAS_VERSIONS and issubclass(type(members), dict) else None
+
+
+class Watch:
+    def __init__(self, parts: Iterable[Watch] = ()) -> None:
+        self._versions: list[memoryview] = []
+        self._marks = bytearray()
+        #: Containers that have no version, and copies of them.
+        self._live: list[Any] = []
+        self._copies: list[Any] = []
+        #: Containers of which only the length counts.
+        self._sized: list[Any] = []
+        self._sizes: list[int] = []
+        #: Dicts of which only one entry counts, with its key and its value.
+        self._dicts: list[Any] = []
+        self._keys: list[Any] = []
+        self._values: list[Any] = []
+        for part in parts:
+            for name, own in vars(self).items():
+                own += vars(part)[name]
+
+    def add(self, container: Any, is_large: bool = False) -> None:
+        """Watches a dict, a list or a set. If it is large, a change may show only in its length."""
+        container = dict_of(container)
+        if (version := version_of(container)) is not None:
+            self._versions.append(version)
+            self._marks += version
+        elif is_large:
+            self._sized.append(container)
+            self._sizes.append(len(container))
+        else:
+            base: Any = next(b for b in (dict, list, set) if issubclass(type(container), b))
+            self._live.append(container)
+            self._copies.append(base.copy(container))
+
+    def add_entries(self, members: Any, keys: Iterable[Any]) -> None:
+        """Watches a dict for new entries, and for changes to these."""
+        self.add(members := dict_of(members), is_large=True)
+        for key in () if HAS_VERSIONS else keys:
+            self._dicts.append(members)
+            self._keys.append(key)
+            self._values.append(dict.get(members, key))
+
+    def has_changed(self) -> bool:
+        # No loop in Python: this runs over hundreds of containers.
+        try:
+            return bool(
+                b"".join(self._versions) != self._marks
+                or self._live != self._copies
+                or (self._sized and list(map(len, self._sized)) != self._sizes)
+                or (self._dicts and list(map(dict.get, self._dicts, self._keys)) != self._values)
+            )
+        except Exception:  # a new array cannot be compared with the old
+            return True

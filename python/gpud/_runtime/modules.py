@@ -1,0 +1,226 @@
+"""Imports the caller's modules from the code that the caller has, and gives them its variables.
+
+The caller has run each of them already. So a second run must change nothing but the module.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import linecache
+import marshal
+import pickle
+import sys
+import types
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from typing import Any
+
+from gpud._mirror import variables
+from gpud._mirror.variables import ABSENT, Edit
+from gpud._pickling import old_names
+from gpud._runtime import reloading, surroundings
+from gpud._system import import_hooks, sources
+from gpud._system.errors import TransferError
+from gpud._system.sources import Source
+
+#: By module: the caller's source, and the pickled edits that make its first values the caller's.
+_given: dict[str, tuple[Source, bytes]] = {}
+#: By module and variable: pickled edits that wait for the import, and whether each is plain.
+_waiting: dict[str, dict[str, tuple[bytes, bool]]] = {}
+#: By module and path: an edit that has been made, and what it has replaced.
+_made: dict[tuple[str, str], tuple[Edit, Edit]] = {}
+
+
+def take(code: dict[str, Any], edits: dict[str, list[Any]], python: str) -> None:
+    _install()
+    stale = []
+    for name, (fields, start, is_rerun) in code.items():
+        source = Source(*fields)
+        if python != sys.implementation.cache_tag:
+            source = source._replace(code=None)
+        _given[name] = source, start
+        if is_rerun:
+            _forget(name)
+        if name in sys.modules:
+            stale.append((name, is_rerun))
+    for name, packed in edits.items():
+        waiting = _waiting.setdefault(name, {})
+        for place, pickled, is_plain in packed:
+            waiting.pop(place, None)
+            waiting[place] = pickled, is_plain
+    # One that fails must not keep the others from the caller's code.
+    with contextlib.ExitStack() as steps:
+        for name in edits:
+            steps.callback(_edit_when_imported, name)
+        for name, is_rerun in reversed(stale):
+            steps.callback(_bring_up_to_date, name, is_rerun)
+
+
+def _forget(name: str) -> None:
+    _waiting.pop(name, None)
+    for key in [key for key in _made if key[0] == name]:
+        del _made[key]
+
+
+def _bring_up_to_date(name: str, is_rerun: bool) -> None:
+    module, source = sys.modules[name], _given[name][0]
+    has = sources.of(module) if sources.is_users(name, module) else None
+    if has is not None and not is_rerun and (has.is_like(source) or source[1:3] == (None, None)):
+        return
+    if has is None or has.file != source.file:
+        # It is a namesake. What came from it goes on working.
+        del sys.modules[name]
+    else:
+        kept = [] if is_rerun else reloading.untouched(has.text, source.text)
+        late = _waiting.pop(name, {})
+        try:
+            reloading.reload(module, functools.partial(_repeat, module), kept)
+        finally:
+            _waiting[name] = late
+
+
+def save() -> dict[str, Any]:
+    """For a snapshot, in built-in types."""
+    return {
+        "given": {name: (tuple(source), start) for name, (source, start) in _given.items()},
+        "imported": {name: tuple(each) for name, each in sources.imported.items()},
+        "waiting": {name: each for name, each in _waiting.items() if each},
+    }
+
+
+def restore(saved: dict[str, Any]) -> None:
+    _install()
+    _given.update({name: (Source(*each), start) for name, (each, start) in saved["given"].items()})
+    sources.imported.update({name: Source(*each) for name, each in saved["imported"].items()})
+    _waiting.update(saved["waiting"])
+    for name in saved["waiting"]:
+        _edit_when_imported(name)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        # A reload that the worker's own code asks for is from the file.
+        if target is not None:
+            _given.pop(name, None)
+        if name not in _given:
+            return None
+        source = _given[name][0]
+        return importlib.util.spec_from_file_location(
+            name,
+            source.file,
+            loader=SourceFileLoader(name, source.file),
+            submodule_search_locations=source.folders and list(source.folders),
+        )
+
+
+@functools.cache
+def _install() -> None:
+    from_file = sources.run
+
+    def run(loader: SourceFileLoader, module: types.ModuleType) -> None:
+        given = _given.get(module.__name__)
+        if given and given[0].file == loader.path and sys.modules.get(module.__name__) is module:
+            _repeat(module)
+        else:
+            from_file(loader, module)
+
+    sources.run = run
+    sys.meta_path.insert(0, _Finder())
+
+
+def _repeat(module: types.ModuleType) -> None:
+    name = module.__name__
+    source, start = _given[name]
+    code = _code(name, source)
+    with _outermost() as imported:
+        exec(code, vars(module))
+        sources.note(module, source)
+        imported.append(name)
+        # Modules that import this one see these values. What they add to it, they add themselves.
+        for edit in map(Edit._make, pickle.loads(start)):
+            if variables.is_plain(variables.look_up(module, edit.path)):
+                variables.apply(module, edit)
+        for pickled, is_plain in _waiting.get(name, {}).values():
+            if is_plain and not _adds(module, edit := _load(pickled)):
+                variables.apply(module, edit)
+
+
+def _code(name: str, source: Source) -> Any:
+    if source.text is not None:
+        # With no time, `inspect` and tracebacks keep to these lines and do not read the file.
+        lines = importlib.util.decode_source(source.text).splitlines(keepends=True)
+        linecache.cache[source.file] = len(source.text), None, lines, source.file
+    if source.code is not None:
+        return marshal.loads(source.code)
+    if source.text is not None:
+        return compile(source.text, source.file, "exec", dont_inherit=True)
+    raise TransferError(
+        f"{source.file} has changed since you imported it, and the code that you have is lost",
+        f"run importlib.reload(sys.modules[{name!r}]) to use the file as it is now",
+    )
+
+
+@contextlib.contextmanager
+def _outermost() -> Iterator[list[str]]:
+    """Sets the stage as it was for the caller's import, and puts it back afterwards."""
+    if sources.repeating.modules is not None:
+        yield sources.repeating.modules
+        return
+    # The caller's values already hold what this import will add.
+    standing = [(key[0], *each) for key, each in _made.items() if _stands(key[0], each[0])]
+    for name, edit, undo in reversed(standing):
+        if edit.how == "fill" or undo.how == "delete":
+            variables.apply(sys.modules[name], undo)
+    imported = sources.repeating.modules = list[str]()
+    try:
+        with surroundings.unchanged():
+            yield imported
+            while imported:
+                _edit(imported.pop(0))
+    finally:
+        sources.repeating.modules = None
+        for name, edit, _ in standing:
+            variables.apply(sys.modules[name], edit)
+
+
+def _adds(module: types.ModuleType, edit: Edit) -> bool:
+    is_new = variables.look_up(module, edit.path) is ABSENT
+    return edit.how == "fill" or (is_new and len(edit.path) > 1)
+
+
+def _stands(name: str, edit: Edit) -> bool:
+    now = variables.look_up(sys.modules.get(name), edit.path)
+    if edit.how != "fill":
+        return variables.is_same(now, edit.value)
+    return issubclass(type(now), list | set) and set(map(id, now)) == set(map(id, edit.value))
+
+
+def _edit_when_imported(name: str) -> None:
+    if name not in _given:
+        import_hooks.when_imported(name, functools.partial(_edit, name), (_edit, name))
+    elif name in sys.modules:
+        _edit(name)
+
+
+def _edit(name: str) -> None:
+    module = sys.modules.get(name)
+    while module is not None and (waiting := _waiting.get(name)):
+        place = next(iter(waiting))
+        edit = _load(waiting.pop(place)[0])
+        if name in _given and edit.how != "delete":
+            earlier = _made.pop((name, place), None)
+            _made[name, place] = edit, earlier[1] if earlier else _undoing(module, edit)
+        variables.apply(module, edit)
+
+
+def _undoing(module: types.ModuleType, edit: Edit) -> Edit:
+    now = variables.look_up(module, edit.path)
+    if edit.how == "fill":
+        return edit._replace(value=list(now) if issubclass(type(now), list | set) else [])
+    return Edit(edit.path, "delete" if now is ABSENT and len(edit.path) > 1 else "set")
+
+
+def _load(pickled: bytes) -> Edit:
+    return Edit._make(old_names.loads(pickled))
