@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from gpud._mirror import notebook
-from gpud._mirror.modules import survey
+from gpud._mirror.survey import survey
 from gpud._system import origins
 from gpud._system.errors import InvalidRequest
 

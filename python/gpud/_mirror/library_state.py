@@ -97,12 +97,22 @@ class LibraryState:
             self._reach(base, "")
         if is_class and place and "register" in self._mentions.names and hasattr(owner, "register"):
             self._search(owner, *place)
+        if not is_class and type(members.get("_config")) is dict:
+            self._configuration(owner, own_name, alias)
         for name in named:
             self._reach(value := members[name], name)
             if place is not None and variables.is_public(name):
                 assigners = self._mentions.assigned.get(name, set())
                 is_assigned = not assigners.isdisjoint({alias, own_name.rpartition(".")[2]})
                 self._variable(place[0], (*place[1], name), value, is_assigned)
+
+    def _configuration(self, owner: Any, module: str, alias: str) -> None:
+        """A module such as `torch._dynamo.config` keeps its values to itself."""
+        for name, assigners in self._mentions.assigned.items():
+            is_assigned = not assigners.isdisjoint({alias, module.rpartition(".")[2]})
+            if is_assigned and name in owner._config and hasattr(owner, name):
+                self.watch.add_attribute(owner, name)
+                self._add(module, Edit((name,), "configure", getattr(owner, name)))
 
     def _variable(self, module: str, path: Path, value: Any, is_assigned: bool) -> None:
         is_small = type(value) in (dict, list, set) and len(value) <= MOST_PARTS

@@ -27,12 +27,28 @@ def cells() -> list[str]:
     return getattr(getattr(shell, "history_manager", None), "input_hist_parsed", [])
 
 
+def _assignments(steps: list[dis.Instruction]) -> Iterator[tuple[str, str]]:
+    """The last two names in each target. `a["b"].c = 1` reads as `a.b.c = 1`."""
+    names = ["", ""]
+    for step in steps:
+        # Python 3.13 loads two local variables in one step.
+        name = step.argval[-1] if type(step.argval) is tuple and step.argval else step.argval
+        if step.opcode == _STORE_ATTR:
+            yield names[-1], name
+        elif step.opname == "STORE_SUBSCR":
+            yield names[-2], names[-1]
+        elif step.opname.startswith("LOAD_"):
+            names.append(name if type(name) is str else "")
+
+
 class Mentions:
     def __init__(self) -> None:
         #: Variables, attributes and modules, and text that could name them, as for `setattr`.
         self.names: set[str] = set()
-        #: For each attribute that is assigned, the last names of its owners: `b` for `a.b.c = 1`.
+        #: For each attribute or key that is assigned, its owners' last names: `b` for `a.b.c = 1`.
         self.assigned: dict[str, set[str]] = {}
+        #: Those of them that `__main__` assigns.
+        self.assigned_by_main: set[str] = set()
         #: What `__main__` imports without an alias: by module, the variable that this binds.
         self._imports: dict[str, str] = {}
         self._loaded: set[str] = set()
@@ -72,16 +88,11 @@ class Mentions:
             assigns = _STORE_ATTR in code.co_code[::2] and code.co_varnames[:1] != ("self",)
             if assigns or is_main:
                 steps = [s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]
-                self._read_assignments(steps)
+                for owner, name in _assignments(steps):
+                    self.assigned.setdefault(name, set()).add(owner)
+                    self.assigned_by_main.update([name] * is_main)
                 if is_main:
                     self._read_imports(steps, code.co_name == "<module>")
-
-    def _read_assignments(self, steps: list[dis.Instruction]) -> None:
-        for owner, step in itertools.pairwise(steps):
-            if step.opcode == _STORE_ATTR:
-                # Python 3.13 loads two local variables in one step.
-                name = owner.argval[-1] if type(owner.argval) is tuple else owner.argval
-                self.assigned.setdefault(step.argval, set()).add(str(name))
 
     def _read_imports(self, steps: list[dis.Instruction], is_top: bool) -> None:
         module = ""

@@ -2,119 +2,18 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
-import threading
 import types
 from typing import Any
 
-from gpud._mirror import mentions, own_modules, patch_search, variables
-from gpud._mirror.library_state import LibraryState
+from gpud._mirror import own_modules, packed_edits, variables
 from gpud._mirror.own_modules import OwnModule
+from gpud._mirror.packed_edits import Packed
 from gpud._mirror.patches import Patch
+from gpud._mirror.survey import survey
 from gpud._mirror.variables import Edit, Path, Sight
-from gpud._mirror.watch import Watch
 from gpud._pickling.pickling import Pickler
 from gpud._system import origins
-from gpud._system.errors import TransferError
-
-#: An edit's place, its pickle, and whether loading that imports nothing. It is pickled apart, so
-#: that a worker can keep it until it imports the module.
-Packed = tuple[str, bytes, bool]
-
-
-class Unsent:
-    """Stands in a worker for a value that could not be sent, and raises if it is used."""
-
-    def __init__(self, name: str, why: str) -> None:
-        vars(self)["_unsent"] = name, why
-
-    def _refuse(self, *_: object, **__: object) -> Any:
-        name, why = vars(self)["_unsent"]
-        hint = f"assign it in the worker instead: put `{name} = ...` in the function that you send"
-        raise TransferError(f"your value of {name} cannot be sent to the worker: {why}", hint)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith(("__", "_gpud_")):
-            raise AttributeError(name)
-        self._refuse()
-
-    __call__ = __bool__ = __iter__ = __len__ = __getitem__ = __setitem__ = __setattr__ = _refuse
-    __enter__ = __exit__ = __str__ = __contains__ = _refuse
-
-
-class _Survey:
-    """What this process's modules hold. It looks again only when there is a sign of a change."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.mentions = mentions.Mentions()
-        self.patches: dict[tuple[int, str, int], Patch] = {}
-        self.libraries: dict[tuple[str, Path], Edit] = {}
-        self.imports: list[str] = []
-        #: Goes up with each look.
-        self.count = 0
-        self._finder = patch_search.Finder()
-        self._occasion: tuple[object, ...] = (None, None, None, None)
-        self._watch = self._of_libraries = Watch()
-        self._registrars: set[str] = set()
-        self._main: list[int] = []
-
-    def refresh(self, cell: object, is_thorough: bool) -> None:
-        # A search takes milliseconds, so it waits for a new name, module or cell, or for a write
-        # to something that the user's code names.
-        occasion = len(origins.main()), len(sys.modules), cell, len(mentions.cells())
-        is_new = occasion != self._occasion
-        if not (is_new or is_thorough or self._watch.has_changed()):
-            return
-        known = own_modules.known
-        if occasion[1] != self._occasion[1] or not all(map(_is_listed, known.values())):
-            own_modules.refresh()
-        if is_new or is_thorough:
-            self.mentions.read_main()
-        for each in list(known.values()):
-            if occasion[2:] != self._occasion[2:]:
-                each.after_cell()
-            is_new |= not each.is_read
-            each.read(self.mentions)
-        before = [each.now for each in known.values()]
-        for each in list(known.values()):
-            each.look(self.mentions, is_thorough or is_new)
-        is_new |= self._of_libraries.has_changed()
-        if is_new or (is_thorough and self._main != _definitions_in_main()):
-            self._search_libraries()
-        if is_new or is_thorough or before != [each.now for each in known.values()]:
-            self.patches = {(id(p.owner), p.name, id(p.function)): p for p in self._finder.find()}
-        patched = Watch()
-        for patch in self.patches.values():
-            if patch.owner is not None:
-                patched.add_entries(vars(patch.owner), [patch.name])
-        watches = [each.watch for each in known.values() if each.watch]
-        # A module may be replaced under its name, which leaves their number as it was.
-        patched.add_entries(sys.modules, known)
-        self._watch = Watch([self._of_libraries, patched, *watches])
-        self.imports = [*self.mentions.unused_imports(), *sorted(self._registrars)]
-        self._occasion = occasion
-        self.count += 1
-
-    def _search_libraries(self) -> None:
-        state = LibraryState(self.mentions)
-        self.libraries, self._registrars = state.found, state.registrars
-        self._of_libraries, self._main = state.watch, _definitions_in_main()
-        for table in self._finder.tables():
-            self._of_libraries.add(table, is_large=True)
-
-
-def _is_listed(own: OwnModule) -> bool:
-    return not own.is_stale(sys.modules.get(own.name, sys))
-
-
-def _definitions_in_main() -> list[int]:
-    kinds = type, types.ModuleType, types.FunctionType
-    return [id(each) for each in list(origins.main().values()) if issubclass(type(each), kinds)]
-
-
-survey = _Survey()
 
 
 class Modules:
@@ -196,32 +95,29 @@ class Modules:
                 )
         return found
 
-    def _pack(self, module: str, edits: list[Edit], own: OwnModule | None = None) -> list[Packed]:
+    def _pack(
+        self, module: str, edits: list[Edit], own: OwnModule | None = None
+    ) -> list[tuple[str, Packed]]:
         packed = []
         for edit in edits:
-            name = variables.name_of(module, edit.path)
-            place = (
-                f"{name}[{edit.value!r}]"
-                if edit.how == "add"
-                else name + "[:]" * (edit.how == "fill")
-            )
-            if variables.is_plain(tuple(edit)):
-                packed.append((place, pickle.dumps(tuple(edit)), True))
+            place = packed_edits.place_of(module, edit)
+            if variables.is_plain(edit.value):
+                packed.append((place, packed_edits.pack(edit)))
                 continue
             pickler = Pickler(in_band=True)
             pickler.keep_devices = True
             try:
-                pickled = b"".join(pickler.pickle(tuple(edit)).stream)
+                pickled = b"".join(pickler.pickle(edit.value).stream)
             except Exception as error:
                 # What a module makes for itself, such as a connection, the worker's makes too.
-                if edit.how == "set" and not (own and own.makes(edit.path)):
-                    unsent = Unsent(name, str(error))
-                    packed += self._pack(module, [edit._replace(value=unsent)])
+                if not (own and own.makes(edit.path, survey.mentions)):
+                    unsent = packed_edits.unsent(module, edit, error)
+                    packed.append((place, packed_edits.pack(unsent)))
                 continue
             if pickler.handles or any(f.__globals__ is origins.main() for f in pickler.functions):
                 self._latest.append(Patch("edit", None, module, edit))
             else:
-                packed.append((place, pickled, False))
+                packed.append((place, packed_edits.pack(edit, pickled)))
         return packed
 
 

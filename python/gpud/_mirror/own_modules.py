@@ -12,11 +12,12 @@ import re
 import sys
 import types
 from collections.abc import Iterator
+from typing import Any
 
 from gpud._mirror import variables
 from gpud._mirror.mentions import Mentions
 from gpud._mirror.patch_search import author
-from gpud._mirror.variables import MOST_PARTS, Edit, Path, Sight
+from gpud._mirror.variables import Edit, Look, Path, Sight
 from gpud._mirror.watch import Watch
 from gpud._system import origins, sources
 
@@ -24,6 +25,8 @@ from gpud._system import origins, sources
 _PER_PROCESS = re.compile(r"device|cuda|gpu|(^|_)(dev|pid|rank|world_size)($|_)", re.IGNORECASE)
 _DEVICE = re.compile(r"(cpu|cuda|mps)(:\d+)?")
 _STORE_GLOBAL = dis.opmap["STORE_GLOBAL"]
+#: Longer values are data, which an import makes alike each time.
+_LONGEST = 1000
 _runs = itertools.count()
 
 
@@ -37,8 +40,10 @@ class OwnModule:
         #: Whether only its definitions were replaced, as IPython 9's `%autoreload` does.
         self.keeps_variables = False
         self.is_read, self._was_seen = False, was_seen
-        self.first = self.now = Sight(module, self.name)
-        self.watch: Watch | None = None
+        self._looks: dict[str, Look] = {}
+        self.watch = Watch()
+        self.first = self.now = self._see(is_thorough=True)
+        self._is_doubtful = not was_seen
         self._spec = vars(module).get("__spec__")
         self._code = self._running_code()
 
@@ -56,34 +61,56 @@ class OwnModule:
 
     def look(self, mentions: Mentions, is_thorough: bool) -> None:
         """Brings `now` up to date. Only a thorough look goes through large variables."""
-        is_new = self.watch is None
-        if is_new or self.watch.has_changed() or (is_thorough and self._large()):  # type: ignore[union-attr]
-            self.watch = Watch()
-            self.watch.add(vars(self.module))
-            now = Sight(self.module, self.name)
-            if is_new or next(variables.edits(now, self.now), None):
-                self.now = now
-            for part in now.parts.values():
-                part.watch(self.watch, self.name, part.size > MOST_PARTS)
-        if is_new and not self._was_seen:
+        if self._is_doubtful:
+            self._looks, self._is_doubtful = {}, False
+            self.now = self._see(is_thorough=True)
             self._doubt(self.first, self.name.rpartition(".")[2], mentions)
+        elif self.watch.has_changed() or (is_thorough and self._is_large):
+            now = self._see(is_thorough)
+            if next(variables.edits(now, self.now), None):
+                self.now = now
 
-    def _large(self) -> bool:
-        return any(part.size > MOST_PARTS for part in self.now.parts.values())
+    def _see(self, is_thorough: bool) -> Sight:
+        sight, before, self._looks, top = Sight(self.module), self._looks, {}, Watch()
+        top.add(vars(self.module))
+        for name, value in list(vars(self.module).items()):
+            if not variables.is_public(name):
+                continue
+            if self._is_librarys(name, value):
+                sight.parts[name] = Sight(value)
+                continue
+            look = before.get(name)
+            is_current = look and look.sight.obj is value and not (is_thorough and look.is_large)
+            if look is None or not is_current or look.watch.has_changed():
+                look = Look(value, self.name)
+            self._looks[name], sight.parts[name] = look, look.sight
+        self.watch = Watch([top, *(each.watch for each in self._looks.values())])
+        self._is_large = any(each.is_large for each in self._looks.values())
+        return sight
+
+    def _is_librarys(self, name: str, value: object) -> bool:
+        """Whether it was imported from a library, as `rcParams` is."""
+        return any(each.get(name) is value for each in self._libraries)
+
+    @functools.cached_property
+    def _libraries(self) -> list[dict[str, Any]]:
+        names = marshal.loads(self.source.code).co_names if self.source.code else ()
+        found = (variables.attributes(sys.modules[name]) for name in names if name in sys.modules)
+        return [each for each in found if not origins.is_users(each)]
 
     def _doubt(self, sight: Sight, name: object, mentions: Mentions) -> None:
         """Takes out of the first sight what the program may have put there since the import."""
         for step, part in list(sight.parts.items()):
-            is_top = sight is self.first
-            owners = mentions.assigned.get(step, set())
-            is_assigned = name in owners or any(
-                origins.main().get(each) is sight.obj for each in owners
-            )
-            is_global = is_top and step in self.globals_assigned
+            key = step[0] if type(step) is tuple else step
+            owners = mentions.assigned.get(key, set())
+            is_assigned = name in owners or any(origins.main().get(o) is sight.obj for o in owners)
+            is_global = sight is self.first and key in self.globals_assigned
             if is_assigned or is_global or author(part.obj) is origins.main():
                 del sight.parts[step]
+            elif part.members and any(author(m.obj) is origins.main() for m in part.members):
+                part.members = []
             else:
-                self._doubt(part, step, mentions)
+                self._doubt(part, key, mentions)
 
     @functools.cached_property
     def globals_assigned(self) -> set[str]:
@@ -97,15 +124,11 @@ class OwnModule:
             if step.opcode == _STORE_GLOBAL
         }
 
-    def makes(self, path: Path) -> bool:
-        """Whether what is at this path is the module's own doing, as far as its code shows."""
-        return path[0] in self.globals_assigned or (len(path) > 1 and path[0] in self._names_used)
-
-    @functools.cached_property
-    def _names_used(self) -> set[str]:
-        return {
-            name for top in self._code for code in sources.nested(top) for name in code.co_names
-        }
+    def makes(self, path: Path, mentions: Mentions) -> bool:
+        """Whether what is at this path is the module's own doing, as far as the code shows."""
+        key = path[-1][0] if type(path[-1]) is tuple else path[-1]
+        is_inside = len(path) > 1 or type(vars(self.module).get(key)) in (dict, list, set)
+        return key not in mentions.assigned_by_main and (is_inside or key in self.globals_assigned)
 
     def after_cell(self) -> None:
         """Notices functions that were given new code from an edited file, with no new import."""
@@ -117,7 +140,8 @@ class OwnModule:
             self.number, self.keeps_variables, self.is_read = next(_runs), True, False
             vars(self).pop("packed_start", None)
             # The new code makes these, in a worker too.
-            for name, part in Sight(self.module, self.name).parts.items():
+            self.now = self._see(is_thorough=False)
+            for name, part in self.now.parts.items():
                 if self.is_definition(part.obj):
                     self.first.parts[name] = part
 
@@ -127,25 +151,43 @@ class OwnModule:
 
     @functools.cached_property
     def packed_start(self) -> bytes:
-        """The plain values that the import made. A second one would make another time or folder."""
-        small = (each for each in self.first.parts.items() if each[1].size <= MOST_PARTS)
-        return pickle.dumps([tuple(e) for name, part in small for e in self._plain(part, (name,))])
+        """The first values, as edits. A second import would make another time, seed or folder."""
+        packed = []
+        for name, part in self.first.parts.items():
+            for edit in self._start(part, (name,)):
+                # Apart, since loading a definition imports its module.
+                with contextlib.suppress(Exception):
+                    packed.append((edit.path, edit.how, pickle.dumps(edit.value)))
+        return pickle.dumps(packed)
 
-    def _plain(self, sight: Sight, path: Path) -> Iterator[Edit]:
+    def _start(self, sight: Sight, path: Path) -> Iterator[Edit]:
         step, obj = path[-1], sight.obj
-        if _PER_PROCESS.search(str(step[0] if type(step) is tuple else step)):
-            return
-        if variables.is_atom(obj):
-            if not (type(obj) is str and _DEVICE.fullmatch(obj)):
-                yield Edit(path, "set", obj)
+        is_item = type(step) is tuple
+        if _PER_PROCESS.search(str(step[0] if is_item else step)) or _is_device(obj):
             return
         if sight.members is not None and type(obj) is not tuple:
             members = [each.obj for each in sight.members]
-            if all(map(variables.is_atom, members)):
+            if all(map(self._is_value, members)):
                 yield Edit(path, "fill", members)
                 return
+        elif sight.large or (type(obj) in (str, bytes, tuple) and len(obj) > _LONGEST):
+            return
+        elif variables.is_atom(obj) or (is_item and self._is_value(obj)):
+            yield Edit(path, "set", obj)
+            return
+        elif is_item and not self._was_seen and type(obj) is dict:
+            yield Edit(path, "set", {})
         for step, part in sight.indexed():
-            yield from self._plain(part, (*path, step))
+            yield from self._start(part, (*path, step))
+
+    def _is_value(self, obj: object) -> bool:
+        """If the import was not seen, another module may have registered a definition since."""
+        is_registered = not self._was_seen and (author(obj) or origins.main()) is not origins.main()
+        return is_registered or variables.is_atom(obj)
+
+
+def _is_device(obj: object) -> bool:
+    return type(obj) is str and bool(_DEVICE.fullmatch(obj))
 
 
 known: dict[str, OwnModule] = {}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import enum
+import marshal
 import pathlib
 import sys
 import types
 import weakref
+import zlib
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -21,15 +22,16 @@ Path = tuple[Any, ...]
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, pathlib.PosixPath, range})
 _RECORDS = ("argparse", "types")
 _DEEPEST = 8
-#: A variable with more parts than this is too slow to go through before every call.
-MOST_PARTS = 1000
+#: Larger containers are too slow to go through before every call: one, and all of a variable's.
+MOST_PARTS, _MOST_IN_ALL = 1000, 10_000
 ABSENT = object()
 
 
 class Edit(NamedTuple):
     path: Path
-    #: "fill" replaces what a list, a set or a dict holds, and "add" adds to a set.
-    how: Literal["set", "fill", "add", "delete"]
+    #: "fill" replaces what a list, a set or a dict holds, and "add" adds to a set. "configure"
+    #: goes through the owner's own `__setattr__`.
+    how: Literal["set", "fill", "add", "configure", "delete"]
     value: Any = None
 
 
@@ -80,27 +82,18 @@ def _is_open(obj: Any, module: str) -> bool:
 class Sight:
     """An object and its parts, as they were. It keeps alive no object that it need not."""
 
-    __slots__ = ("_held", "_is_weak", "members", "parts", "size")
+    __slots__ = ("_held", "_is_weak", "large", "members", "parts")
 
-    def __init__(self, obj: Any, module: str, open_ids: frozenset[int] = frozenset()) -> None:
-        self._held, self._is_weak, self.size = obj, False, 1
+    def __init__(self, obj: Any) -> None:
+        self._held, self._is_weak = obj, False
         #: The attributes and the items, by their step in a path.
         self.parts: dict[Any, Sight] = {}
-        #: What a list or a set holds. None for anything else.
+        #: What a list, a tuple or a set holds.
         self.members: list[Sight] | None = None
-        if type(obj) in _ATOMS:
-            return
-        with contextlib.suppress(TypeError):
+        #: In place of those, for a large container: a watch of its top level, and a checksum.
+        self.large: tuple[Watch, int | None] | None = None
+        if type(obj).__weakrefoffset__:
             self._held, self._is_weak = weakref.ref(obj), True
-        if id(obj) in open_ids or len(open_ids) > _DEEPEST:
-            return
-        inner = open_ids | {id(obj)}
-        if issubclass(type(obj), list | set) or type(obj) is tuple:
-            self.members = [Sight(each, module, inner) for each in list(obj)]
-            self.size += sum(each.size for each in self.members)
-        for step, each in _parts(obj, module, is_root=not open_ids):
-            self.parts[step] = part = Sight(each, module, inner)
-            self.size += part.size
 
     @property
     def obj(self) -> Any:
@@ -117,38 +110,79 @@ class Sight:
         if self.members and not issubclass(type(self.obj), set):
             yield from (((at,), each) for at, each in enumerate(self.members))
 
-    def watch(self, watch: Watch, module: str, is_large: bool = False) -> None:
-        obj = self.obj
-        if issubclass(type(obj), dict | list | set):
-            watch.add(obj, is_large)
-        if type(obj) not in _ATOMS and _is_open(obj, module) and type(obj) is not dict:
-            watch.add(attributes(obj), is_large)
-        for _, part in () if is_large else self.indexed():
-            part.watch(watch, module)
+
+class Look:
+    """Goes through one variable of a module, and watches the containers in it."""
+
+    def __init__(self, value: Any, module: str) -> None:
+        self._module, self._room = module, _MOST_IN_ALL
+        self.watch = Watch()
+        #: Whether it has a container that is too large to go through before every call.
+        self.is_large = False
+        self.sight = self._see(value, ())
+
+    def _see(self, obj: Any, outer: tuple[int, ...]) -> Sight:
+        sight, cls = Sight(obj), type(obj)
+        if cls in _ATOMS or id(obj) in outer or len(outer) > _DEEPEST:
+            return sight
+        outer = (*outer, id(obj))
+        if issubclass(cls, dict | list | set) or cls is tuple:
+            self._see_contents(sight, obj, outer)
+        if cls is not dict and self._room > 0 and _is_open(obj, self._module):
+            self.watch.add(members := attributes(obj))
+            self._room -= len(members)
+            for name, each in list(members.items()):
+                if is_public(name):
+                    sight.parts[name] = self._see(each, outer)
+        return sight
+
+    def _see_contents(self, sight: Sight, obj: Any, outer: tuple[int, ...]) -> None:
+        base: Any = next(each for each in (dict, list, set, tuple) if issubclass(type(obj), each))
+        is_large = base.__len__(obj) > min(MOST_PARTS, self._room)
+        if base is not tuple:
+            self.watch.add(obj, is_large)
+        if is_large and base is not tuple:
+            self.is_large, sight.large = True, (Watch(), _checksum(obj))
+            sight.large[0].add(obj)
+        elif not is_large:
+            self._room -= base.__len__(obj)
+            if base is not dict:
+                sight.members = [self._see(each, outer) for each in list(base.__iter__(obj))]
+            for key, each in list(dict.items(obj)) if base is dict else ():
+                # A key must mean the same in another process.
+                if is_atom(key) or issubclass(type(key), type | enum.Enum):
+                    sight.parts[key,] = self._see(each, outer)
 
 
-def _parts(obj: Any, module: str, is_root: bool) -> Iterator[tuple[Any, Any]]:
-    if issubclass(type(obj), dict):
-        # A key must mean the same in another process.
-        items = list(dict.items(obj))
-        yield from (((k,), v) for k, v in items if is_atom(k) or isinstance(k, type | enum.Enum))
-    if is_root or (type(obj) is not dict and _is_open(obj, module)):
-        yield from (each for each in list(attributes(obj).items()) if is_public(each[0]))
+def _checksum(container: Any) -> int | None:
+    """Shows changes further down. None unless all of it is of built-in types."""
+    try:
+        return zlib.crc32(marshal.dumps(container, 2))
+    except ValueError:
+        return None
 
 
 def edits(now: Sight, before: Sight | None, path: Path = ()) -> Iterator[Edit]:
+    if now is before:
+        return
     if before is None or not now.is_of(before):
         yield Edit(path, "set", now.obj)
-        return
-    if now.members is not None and before.members is not None:
-        is_as_long = len(now.members) == len(before.members)
-        if not is_as_long or not all(map(Sight.is_of, now.members, before.members)):
-            yield Edit(path, "fill", [each.obj for each in now.members])
-            return
-    earlier = dict(before.indexed())
-    for step, part in now.indexed():
-        yield from edits(part, earlier.pop(step, None), (*path, step))
-    yield from (Edit((*path, step), "delete") for step in earlier)
+    elif now.large or before.large:
+        is_alike = now.large and before.large and now.large[1] == before.large[1]
+        if not is_alike or (before.large and before.large[0].has_changed()):
+            is_dict = issubclass(type(now.obj), dict)
+            yield Edit(path, "fill", dict(dict.items(now.obj)) if is_dict else list(now.obj))
+    elif not _has_same_members(now.members or [], before.members or []):
+        yield Edit(path, "fill", [each.obj for each in now.members or ()])
+    else:
+        earlier = dict(before.indexed())
+        for step, part in now.indexed():
+            yield from edits(part, earlier.pop(step, None), (*path, step))
+        yield from (Edit((*path, step), "delete") for step in earlier)
+
+
+def _has_same_members(now: list[Sight], before: list[Sight]) -> bool:
+    return len(now) == len(before) and all(map(Sight.is_of, now, before))
 
 
 def look_up(obj: Any, path: Path) -> Any:
@@ -166,7 +200,10 @@ def look_up(obj: Any, path: Path) -> Any:
 def apply(module: types.ModuleType, edit: Edit) -> None:
     """Makes the edit, unless the worker lacks the object that it is to."""
     owner, step, now = look_up(module, edit.path[:-1]), edit.path[-1], look_up(module, edit.path)
-    if edit.how == "add":
+    if edit.how == "configure":
+        if not is_same(getattr(owner, step), edit.value):
+            setattr(owner, step, edit.value)
+    elif edit.how == "add":
         if issubclass(type(now), set):
             now.add(edit.value)
     elif edit.how == "fill":

@@ -54,6 +54,10 @@ class Watch:
         self._dicts: list[Any] = []
         self._keys: list[Any] = []
         self._values: list[Any] = []
+        #: Objects with an attribute that only `getattr` finds, with its name and its value.
+        self._owners: list[Any] = []
+        self._names: list[str] = []
+        self._attributes: list[Any] = []
         for part in parts:
             for name, own in vars(self).items():
                 own += vars(part)[name]
@@ -80,6 +84,11 @@ class Watch:
             self._keys.append(key)
             self._values.append(dict.get(members, key))
 
+    def add_attribute(self, owner: object, name: str) -> None:
+        self._owners.append(owner)
+        self._names.append(name)
+        self._attributes.append(getattr(owner, name))
+
     def has_changed(self) -> bool:
         # No loop in Python: this runs over hundreds of containers.
         try:
@@ -88,6 +97,10 @@ class Watch:
                 or self._live != self._copies
                 or (self._sized and list(map(len, self._sized)) != self._sizes)
                 or (self._dicts and list(map(dict.get, self._dicts, self._keys)) != self._values)
+                or (
+                    self._names
+                    and list(map(getattr, self._owners, self._names)) != self._attributes
+                )
             )
         except Exception:  # a new array cannot be compared with the old
             return True

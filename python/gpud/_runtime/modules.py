@@ -17,18 +17,18 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any
 
-from gpud._mirror import variables
+from gpud._mirror import packed_edits, variables
+from gpud._mirror.packed_edits import Packed
 from gpud._mirror.variables import ABSENT, Edit
-from gpud._pickling import old_names
-from gpud._runtime import reloading, surroundings
+from gpud._runtime import reloading, sparing, surroundings
 from gpud._system import import_hooks, sources
 from gpud._system.errors import TransferError
 from gpud._system.sources import Source
 
 #: By module: the caller's source, and the pickled edits that make its first values the caller's.
 _given: dict[str, tuple[Source, bytes]] = {}
-#: By module and variable: pickled edits that wait for the import, and whether each is plain.
-_waiting: dict[str, dict[str, tuple[bytes, bool]]] = {}
+#: By module and variable: the edits that wait for its import.
+_waiting: dict[str, dict[str, Packed]] = {}
 #: By module and path: an edit that has been made, and what it has replaced.
 _made: dict[tuple[str, str], tuple[Edit, Edit]] = {}
 
@@ -47,9 +47,9 @@ def take(code: dict[str, Any], edits: dict[str, list[Any]], python: str) -> None
             stale.append((name, is_rerun))
     for name, packed in edits.items():
         waiting = _waiting.setdefault(name, {})
-        for place, pickled, is_plain in packed:
+        for place, each in packed:
             waiting.pop(place, None)
-            waiting[place] = pickled, is_plain
+            waiting[place] = each
     # One that fails must not keep the others from the caller's code.
     with contextlib.ExitStack() as steps:
         for name in edits:
@@ -135,16 +135,36 @@ def _repeat(module: types.ModuleType) -> None:
     source, start = _given[name]
     code = _code(name, source)
     with _outermost() as imported:
-        exec(code, vars(module))
+        with sparing.files(code):
+            exec(code, vars(module))
         sources.note(module, source)
         imported.append(name)
         # Modules that import this one see these values. What they add to it, they add themselves.
-        for edit in map(Edit._make, pickle.loads(start)):
-            if variables.is_plain(variables.look_up(module, edit.path)):
+        _waiting[name] = _begin(module, start) | _waiting.get(name, {})
+        for packed in _waiting[name].values():
+            if packed[-1] and not _adds(module, edit := packed_edits.load(name, packed)):
                 variables.apply(module, edit)
-        for pickled, is_plain in _waiting.get(name, {}).values():
-            if is_plain and not _adds(module, edit := _load(pickled)):
-                variables.apply(module, edit)
+
+
+def _begin(module: types.ModuleType, start: bytes) -> dict[str, Packed]:
+    """Gives the module the caller's first values. Returns the edits that would add to it."""
+    later = {}
+    for path, how, pickled in pickle.loads(start):
+        now = variables.look_up(module, path)
+        if how == "set" and variables.is_atom(now):
+            variables.apply(module, Edit(path, how, pickle.loads(pickled)))
+        elif now is ABSENT or (how == "fill" and _pickled(now) != pickled):
+            place = f"{variables.name_of('', path)} at first"
+            # A list that the worker lacks is made from what it holds.
+            edit = Edit(path, "set" if now is ABSENT else how)
+            later[place] = packed_edits.pack(edit, pickled)
+    return later
+
+
+def _pickled(members: Any) -> bytes | None:
+    with contextlib.suppress(Exception):
+        return pickle.dumps(list(members))
+    return None
 
 
 def _code(name: str, source: Source) -> Any:
@@ -177,8 +197,7 @@ def _outermost() -> Iterator[list[str]]:
     try:
         with surroundings.unchanged():
             yield imported
-            while imported:
-                _edit(imported.pop(0))
+            _edit(imported)
     finally:
         sources.repeating.modules = None
         for name, edit, _ in standing:
@@ -199,16 +218,20 @@ def _stands(name: str, edit: Edit) -> bool:
 
 def _edit_when_imported(name: str) -> None:
     if name not in _given:
-        import_hooks.when_imported(name, functools.partial(_edit, name), (_edit, name))
+        import_hooks.when_imported(name, lambda: _edit([name]), (_edit, name))
     elif name in sys.modules:
-        _edit(name)
+        _edit([name])
 
 
-def _edit(name: str) -> None:
-    module = sys.modules.get(name)
-    while module is not None and (waiting := _waiting.get(name)):
-        place = next(iter(waiting))
-        edit = _load(waiting.pop(place)[0])
+def _edit(names: list[str]) -> None:
+    # Load them all first: that imports modules, which add their names here, and may add to these.
+    loaded = [
+        (name, place, packed_edits.load(name, packed))
+        for name in names
+        for place, packed in _waiting.pop(name, {}).items()
+    ]
+    for name, place, edit in loaded:
+        module = sys.modules[name]
         if name in _given and edit.how != "delete":
             earlier = _made.pop((name, place), None)
             _made[name, place] = edit, earlier[1] if earlier else _undoing(module, edit)
@@ -220,7 +243,3 @@ def _undoing(module: types.ModuleType, edit: Edit) -> Edit:
     if edit.how == "fill":
         return edit._replace(value=list(now) if issubclass(type(now), list | set) else [])
     return Edit(edit.path, "delete" if now is ABSENT and len(edit.path) > 1 else "set")
-
-
-def _load(pickled: bytes) -> Edit:
-    return Edit._make(old_names.loads(pickled))

@@ -96,6 +96,7 @@ def test_a_reload_reaches_a_live_learner_and_its_instances(tmp_path):
         print(*gpud.apply(learn, look), gpud.apply(learn, lambda n: isinstance(n, nets.Net)))
         gpud.park(learn)
         edit("newer", "newest")
+        del learn.scale
         print(learn.step()[:2], gpud.fetch(learn).name(), gpud.learner(nets.Net).size)
     """
     assert script(source, cwd=tmp_path).splitlines() == [
@@ -180,6 +181,32 @@ def test_a_second_import_repeats_no_exit_hook_seed_or_setting(tmp_path):
     """
     assert script(source, cwd=tmp_path) == "True True\n"
     assert not os.path.exists(tmp_path / "cache")
+
+
+def test_a_second_import_empties_and_removes_no_file(tmp_path):
+    (tmp_path / "job.py").write_text(
+        textwrap.dedent("""
+            import os, pathlib
+            from shutil import rmtree
+            rmtree("results", ignore_errors=True)
+            os.mkdir("results")
+            pathlib.Path("status").write_text("new")
+            LOG = open("log", "a")
+            print("header", file=LOG, flush=True)
+            def step(_): print("step", file=LOG, flush=True)
+            def clean(_): rmtree("results")
+        """)
+    )
+    source = """
+        import job, os, pathlib
+        pathlib.Path("results/best").touch(), pathlib.Path("status").write_text("running")
+        learn = gpud.learner(dict)
+        gpud.apply(learn, job.step), gpud.park(learn), gpud.apply(learn, job.step)
+        print(os.listdir("results"), open("status").read(), open("log").read().split())
+        gpud.apply(learn, job.clean)
+    """
+    assert script(source, cwd=tmp_path) == "['best'] running ['header', 'step', 'step']\n"
+    assert not os.path.exists(tmp_path / "results")
 
 
 def test_an_import_for_its_side_effect_is_repeated(tmp_path):

@@ -18,6 +18,7 @@ class Options:
 options = Options()
 class Defaults:
     rate = 1
+ROWS = [{"label": 0} for _ in range(5000)]
 MODELS, _connection = {}, None
 def register(cls):
     assert cls.__name__ not in NAMES
@@ -31,7 +32,7 @@ def connect():
 def look(_=None):
     return repr((
         BATCH, RUN, CONFIG["lr"], CONFIG["net"], NAMES, TRANSFORM and TRANSFORM(2), options,
-        Defaults.rate, sorted(MODELS), "DOOMED" in globals(), connect(),
+        Defaults.rate, sorted(MODELS), "DOOMED" in globals(), connect(), ROWS[-2:], len(ROWS),
     ))
 """
 CHANGES = """
@@ -52,6 +53,10 @@ for value in 3, 4:
     settings.TRANSFORM = lambda x: x * value
     check()
 del settings.DOOMED
+settings.ROWS.append({"label": 1})
+check()
+settings.ROWS[-2]["label"] = 2
+assert gpud.isolated(settings.look)() == settings.look()
 check()
 gpud.park(learn)
 settings.BATCH = 5

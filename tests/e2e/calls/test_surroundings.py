@@ -41,6 +41,10 @@ def test_what_a_call_sets_comes_back_unless_it_is_the_workers_own(tmp_path):
         print([os.getenv(n) for n in own], torch.get_num_threads() - threads, torch.ones(1).device)
         torch.set_grad_enabled(True), torch.backends.cuda.enable_flash_sdp(True), os.chdir("..")
         print(gpud.apply(learn, look) == look())
+        import torch._dynamo
+        for limit in 33, 44:
+            torch._dynamo.config.cache_size_limit = limit
+            assert gpud.apply(learn, lambda _: torch._dynamo.config.cache_size_limit) == limit
         dict.__setitem__(matplotlib.rcParams, "font.size", threading.Lock())
         try:
             len(learn)

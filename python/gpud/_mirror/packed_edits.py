@@ -1,0 +1,58 @@
+"""Pickles each edit of a module apart, so that a worker can keep it until it imports the module."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any
+
+from gpud._mirror import variables
+from gpud._mirror.variables import Edit
+from gpud._pickling import old_names
+from gpud._system.errors import TransferError
+
+#: An edit's pickled path, how it edits, its pickled value, and whether those import nothing.
+Packed = tuple[bytes, str, bytes, bool]
+
+
+def pack(edit: Edit, pickled: bytes | None = None) -> Packed:
+    """`pickled` is its value, if plain pickle would not do for that."""
+    is_plain = pickled is None and variables.is_plain(tuple(edit))
+    return pickle.dumps(edit.path), edit.how, pickled or pickle.dumps(edit.value), is_plain
+
+
+def place_of(module: str, edit: Edit) -> str:
+    """The same for an edit and for a later one that makes it needless."""
+    name = variables.name_of(module, edit.path)
+    return f"{name}[{edit.value!r}]" if edit.how == "add" else name + "[:]" * (edit.how == "fill")
+
+
+def unsent(module: str, edit: Edit, error: Exception) -> Edit:
+    return Edit(edit.path, "set", Unsent(variables.name_of(module, edit.path), str(error)))
+
+
+def load(module: str, packed: Packed) -> Edit:
+    edit = Edit._make((pickle.loads(packed[0]), packed[1], None))
+    try:
+        return edit._replace(value=old_names.loads(packed[2]))
+    except Exception as error:
+        return unsent(module, edit, error)
+
+
+class Unsent:
+    """Stands in a worker for a value that could not be sent, and raises if it is used."""
+
+    def __init__(self, name: str, why: str) -> None:
+        vars(self)["_unsent"] = name, why
+
+    def _refuse(self, *_: object, **__: object) -> Any:
+        name, why = vars(self)["_unsent"]
+        hint = f"assign it in the worker instead: put `{name} = ...` in the function that you send"
+        raise TransferError(f"your value of {name} cannot be sent to the worker: {why}", hint)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_gpud_")):
+            raise AttributeError(name)
+        self._refuse()
+
+    __call__ = __bool__ = __iter__ = __len__ = __getitem__ = __setitem__ = __setattr__ = _refuse
+    __enter__ = __exit__ = __str__ = __contains__ = _refuse
