@@ -21,6 +21,7 @@ from gpud._mirror.variables import MOST_PARTS, Edit, Path, attributes
 from gpud._mirror.watch import Watch
 from gpud._system import origins
 
+_METHODS = (classmethod, staticmethod, types.MethodType)
 _SETTER = re.compile(r"set_|enable_|disable_")
 
 
@@ -69,7 +70,7 @@ class LibraryState:
                 self._visited.add(id(value))
                 self._pending.append((value, name))
             return
-        function = value.__func__ if type(value) in (classmethod, types.MethodType) else value
+        function = value.__func__ if type(value) in _METHODS else value
         if type(function) is not types.FunctionType:
             return
         home = sys.modules.get(function.__globals__.get("__name__", ""))
@@ -92,7 +93,9 @@ class LibraryState:
         if own_name == "sys" or own_name.partition(".")[0] == "gpud":
             return
         named = self._mentions.names & members.keys()
-        self.watch.add_entries(members, named)
+        # Others are followed elsewhere, and watching a class would keep it alive.
+        if author(owner) is None:
+            self.watch.add_entries(members, named)
         for base in owner.__bases__ if is_class else ():
             self._reach(base, "")
         if is_class and place and "register" in self._mentions.names and hasattr(owner, "register"):
@@ -101,9 +104,9 @@ class LibraryState:
             self._configuration(owner, own_name, alias)
         for name in named:
             self._reach(value := members[name], name)
-            if place is not None and variables.is_public(name):
-                assigners = self._mentions.assigned.get(name, set())
-                is_assigned = not assigners.isdisjoint({alias, own_name.rpartition(".")[2]})
+            assigners = self._mentions.assigned.get(name, set())
+            is_assigned = not assigners.isdisjoint({alias, own_name.rpartition(".")[2]})
+            if place is not None and (is_assigned or variables.is_public(name)):
                 self._variable(place[0], (*place[1], name), value, is_assigned)
 
     def _configuration(self, owner: Any, module: str, alias: str) -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any
 
 from gpud._mirror import own_modules, packed_edits, variables
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.packed_edits import Packed
+from gpud._mirror.patch_search import author
 from gpud._mirror.patches import Patch
 from gpud._mirror.survey import survey
 from gpud._mirror.variables import Edit, Path, Sight
@@ -62,10 +64,7 @@ class Modules:
                 before = own.first if is_rerun else before
             self._own[own.name] = own.number, own.now
             if own.now is not before:
-                edits = [
-                    e for e in variables.edits(own.now, before) if not _comes_by_itself(e, own)
-                ]
-                packed[own.name] = self._pack(own.name, edits, own)
+                packed[own.name] = self._pack(own.name, variables.edits(own.now, before), own)
         for module, edit in self._library_edits():
             packed.setdefault(module, []).extend(self._pack(module, [edit]))
         if code or any(packed.values()):
@@ -96,11 +95,23 @@ class Modules:
         return found
 
     def _pack(
-        self, module: str, edits: list[Edit], own: OwnModule | None = None
+        self, module: str, edits: Iterable[Edit], own: OwnModule | None = None
     ) -> list[tuple[str, Packed]]:
         packed = []
         for edit in edits:
             place = packed_edits.place_of(module, edit)
+            if _comes_by_itself(module, edit):
+                continue
+            if variables.is_at_home(module, edit.path, edit.value):
+                why = own and own.why_not_by_name(edit, survey.mentions)
+                instead = (
+                    packed_edits.unsent(module, edit, why) if why else Edit(edit.path, "reset")
+                )
+                packed.append((place, packed_edits.pack(instead)))
+                continue
+            if _names_main(edit):
+                self._latest.append(Patch("edit", None, module, edit))
+                continue
             if variables.is_plain(edit.value):
                 packed.append((place, packed_edits.pack(edit)))
                 continue
@@ -121,15 +132,19 @@ class Modules:
         return packed
 
 
-def _comes_by_itself(edit: Edit, own: OwnModule) -> bool:
-    """Whether an import, a reload or a patch does the same in the worker."""
-    value = edit.value
+def _names_main(edit: Edit) -> bool:
+    """Whether its value or one of its keys is a definition of the notebook's."""
+    keys = [step[0] for step in edit.path if type(step) is tuple]
+    return any(author(each) is origins.main() for each in (edit.value, *keys, *map(type, keys)))
+
+
+def _comes_by_itself(module: str, edit: Edit) -> bool:
+    """Whether an import or a patch does the same in the worker."""
+    value, name = edit.value, edit.path[-1]
     if issubclass(type(value), types.ModuleType):
-        return bool(variables.attributes(value).get("__name__") == f"{own.name}.{edit.path[-1]}")
-    is_member = edit.path[-1] == getattr(value, "__name__", None) if own.is_definition(value) else 0
-    return bool(is_member) or (
-        type(edit.path[-1]) is str
-        and any(p.value is value and p.name == edit.path[-1] for p in survey.patches.values())
+        return bool(variables.attributes(value).get("__name__") == f"{module}.{name}")
+    return any(
+        p.value is value and p.name == name for p in survey.patches.values() if p.owner is not None
     )
 
 

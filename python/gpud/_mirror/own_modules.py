@@ -12,6 +12,7 @@ import re
 import sys
 import types
 from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from gpud._mirror import variables
@@ -52,7 +53,25 @@ class OwnModule:
 
     def is_stale(self, module: types.ModuleType) -> bool:
         """Whether a loader that gpud does not see has run it again."""
-        return module is not self.module or vars(module).get("__spec__") is not self._spec
+        is_seen = isinstance(vars(module).get("__loader__"), SourceFileLoader)
+        return module is not self.module or (not is_seen and self._has_another_spec())
+
+    def _has_another_spec(self) -> bool:
+        return vars(self.module).get("__spec__") is not self._spec
+
+    def why_not_by_name(self, edit: Edit, mentions: Mentions) -> str | None:
+        """For a definition that is in its own place: why a worker's is not the same, if so."""
+        sight: Sight | None = self.first
+        for step in edit.path:
+            sight = sight and sight.parts.get(step)
+        if sight is not None and sight.obj is edit.value:
+            return None
+        if self._has_another_spec():
+            return f"a reload of {self.source.file} failed part of the way"
+        is_wrapper = bool(sources.wrapped_by(edit.value)) and sight is not None
+        if is_wrapper and edit.path[-1] in mentions.assigned_by_main:
+            return "it has the name of the definition that it replaces"
+        return None
 
     def read(self, mentions: Mentions) -> None:
         if not self.is_read and self.source.code is not None:

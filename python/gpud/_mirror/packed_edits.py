@@ -8,6 +8,7 @@ from typing import Any
 from gpud._mirror import variables
 from gpud._mirror.variables import Edit
 from gpud._pickling import old_names
+from gpud._pickling.pickling import dumps
 from gpud._system.errors import TransferError
 
 #: An edit's pickled path, how it edits, its pickled value, and whether those import nothing.
@@ -17,7 +18,8 @@ Packed = tuple[bytes, str, bytes, bool]
 def pack(edit: Edit, pickled: bytes | None = None) -> Packed:
     """`pickled` is its value, if plain pickle would not do for that."""
     is_plain = pickled is None and variables.is_plain(tuple(edit))
-    return pickle.dumps(edit.path), edit.how, pickled or pickle.dumps(edit.value), is_plain
+    path = pickle.dumps(edit.path) if variables.is_plain(edit.path) else dumps(edit.path)
+    return path, edit.how, pickled or pickle.dumps(edit.value), is_plain
 
 
 def place_of(module: str, edit: Edit) -> str:
@@ -26,8 +28,8 @@ def place_of(module: str, edit: Edit) -> str:
     return f"{name}[{edit.value!r}]" if edit.how == "add" else name + "[:]" * (edit.how == "fill")
 
 
-def unsent(module: str, edit: Edit, error: Exception) -> Edit:
-    return Edit(edit.path, "set", Unsent(variables.name_of(module, edit.path), str(error)))
+def unsent(module: str, edit: Edit, why: object) -> Edit:
+    return Edit(edit.path, "set", Unsent(variables.name_of(module, edit.path), str(why)))
 
 
 def load(module: str, packed: Packed) -> Edit:

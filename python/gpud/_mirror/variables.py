@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from gpud._mirror.watch import Watch, dict_of
-from gpud._system import origins
+from gpud._system import origins, sources
 
 #: Attributes' names, and items' keys as tuples of one.
 Path = tuple[Any, ...]
@@ -25,13 +25,15 @@ _DEEPEST = 8
 #: Larger containers are too slow to go through before every call: one, and all of a variable's.
 MOST_PARTS, _MOST_IN_ALL = 1000, 10_000
 ABSENT = object()
+#: In a worker, by module and path: the definitions whose places an edit has given to others.
+_displaced: dict[tuple[str, Path], object] = {}
 
 
 class Edit(NamedTuple):
     path: Path
     #: "fill" replaces what a list, a set or a dict holds, and "add" adds to a set. "configure"
-    #: goes through the owner's own `__setattr__`.
-    how: Literal["set", "fill", "add", "configure", "delete"]
+    #: goes through the owner's own `__setattr__`. "reset" puts back the module's own definition.
+    how: Literal["set", "fill", "add", "configure", "reset", "delete"]
     value: Any = None
 
 
@@ -197,10 +199,22 @@ def look_up(obj: Any, path: Path) -> Any:
     return obj
 
 
+def is_at_home(module: str, path: Path, value: Any) -> bool:
+    """Whether it is a definition that is pickled as this very path."""
+    is_code = issubclass(type(value), type | types.FunctionType) or sources.wrapped_by(value)
+    is_named = is_code and tuple(str(getattr(value, "__qualname__", "")).split(".")) == path
+    return bool(is_named and getattr(value, "__module__", None) == module)
+
+
 def apply(module: types.ModuleType, edit: Edit) -> None:
     """Makes the edit, unless the worker lacks the object that it is to."""
     owner, step, now = look_up(module, edit.path[:-1]), edit.path[-1], look_up(module, edit.path)
-    if edit.how == "configure":
+    if is_at_home(module.__name__, edit.path, now):
+        _displaced[module.__name__, edit.path] = now
+    if edit.how == "reset":
+        if (own := _displaced.pop((module.__name__, edit.path), now)) is not now:
+            apply(module, Edit(edit.path, "set", own))
+    elif edit.how == "configure":
         if not is_same(getattr(owner, step), edit.value):
             setattr(owner, step, edit.value)
     elif edit.how == "add":

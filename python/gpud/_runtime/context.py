@@ -50,6 +50,7 @@ def apply(changes: dict[str, Any], caller: Caller) -> None:
     if "attach" in changes and state.root:
         surroundings.adopt(*changes["attach"])
     apply_environment(changes)
+    surroundings.note_variables(changes.get("env", ()))
     cell = changes.get("cell", cell)
     caller.operations.home = changes.get("home", caller.operations.home)
     # An import that fails is reported once the rest has been applied, since none is sent again.

@@ -232,8 +232,8 @@ def _edit(names: list[str]) -> None:
     ]
     for name, place, edit in loaded:
         module = sys.modules[name]
-        if name in _given and edit.how != "delete":
-            earlier = _made.pop((name, place), None)
+        earlier = _made.pop((name, place), None)
+        if name in _given and edit.how in ("set", "fill"):
             _made[name, place] = edit, earlier[1] if earlier else _undoing(module, edit)
         variables.apply(module, edit)
 

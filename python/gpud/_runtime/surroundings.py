@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gpud._mirror import randomness, settings
@@ -81,7 +81,9 @@ def _write(left: dict[str, Any]) -> None:
 def adopt(cwd: str | None, env: dict[bytes, bytes], path: list[str]) -> None:
     """Takes those of a client that has attached. What the learner has set for itself stays."""
     names = grant.first_environment.keys() | _told | env.keys()
-    _set_variables({n: env.get(n) for n in names if env.get(n) != os.environb.get(n)})
+    changed = {name: env.get(name) for name in names if env.get(name) != os.environb.get(name)}
+    _set_variables(changed)
+    note_variables(changed)
     # The learner keeps its own libraries, and can still import the rest of its project.
     own = [each for each in path if not origins.is_library(each)]
     sys.path[:] = dict.fromkeys([*own, *sys.path])
@@ -98,7 +100,6 @@ def _set_variables(values: dict[bytes, bytes | None]) -> None:
 
 
 def set_variable(name: bytes, value: bytes | None) -> None:
-    _told.add(name)
     if value is not None:
         os.environb[name] = value
     elif name == b"PYTHONPATH" and grant.gpus():
@@ -106,6 +107,10 @@ def set_variable(name: bytes, value: bytes | None) -> None:
         os.environb[name] = b""
     else:
         os.environb.pop(name, None)
+
+
+def note_variables(names: Iterable[bytes]) -> None:
+    _told.update(names)
 
 
 def note_directory() -> None:
@@ -184,7 +189,6 @@ def _report() -> None:
         value, is_own = os.environb.get(name), name.startswith((*_OF_THE_GRANT, *_OF_A_RANK))
         if value != before and not is_own and name != b"PYTHONPATH":
             found.setdefault("env", {})[name] = value
-            _told.add(name)
     for module, library in settings.libraries().items() if _agreed else ():
         if (agreed := _agreed.get(module)) is not None and (
             now := library.settings()

@@ -106,6 +106,27 @@ def test_a_reload_reaches_a_live_learner_and_its_instances(tmp_path):
     ]
 
 
+def test_a_reload_that_fails_leaves_the_old_code_or_is_refused(tmp_path):
+    (tmp_path / "steps.py").write_text("def first(): return 1\ndef second(): return 1\n")
+    source = """
+        import contextlib, importlib, pathlib, steps
+        def reload(text):
+            pathlib.Path("steps.py").write_text(text)
+            with contextlib.suppress(SyntaxError, NameError):
+                importlib.reload(steps)
+            try:
+                print(gpud.apply(learn, lambda _: steps.second()), gpud.isolated(steps.second)())
+                print(gpud.apply(learn, lambda _: steps.first()))
+            except gpud.TransferError as error:
+                print("steps.py failed" in str(error))
+        learn = gpud.learner(dict)
+        reload("def first(: ")
+        reload("def first(): return 2\\noops")
+        reload("def first(): return 33\\ndef second(): return 33")
+    """
+    assert script(source, cwd=tmp_path).splitlines() == ["1 1", "1", "1 1", "True", "33 33", "33"]
+
+
 def test_autoreload_does_to_a_learner_what_it_does_to_a_local_object(tmp_path):
     (tmp_path / "nets.py").write_text(NETS)
     start = """

@@ -94,13 +94,14 @@ def test_variables_of_the_users_modules_follow(tmp_path, order):
 
 LIBRARY = """
 LIMIT, STRICT, ALIASES, _backend, _is_ready = 2 ** 10, True, {"a": 1}, "slow", False
-_models, _homes = {}, {}
+_models, _homes, _sizes = {}, {}, {}
 def set_backend(name):
     global _backend
     _backend = name
 def register_model(function):
     _models[function.__name__], _homes[function.__name__] = function, function.__module__
     return function
+def register_size(cls, size): _sizes[cls] = size
 def start():
     global _is_ready
     was_ready, _is_ready = _is_ready, True
@@ -115,6 +116,7 @@ class Table:
 def look(_=None):
     return (
         LIMIT, STRICT, dict(ALIASES), _backend, {k: (f(), _homes[k]) for k, f in _models.items()},
+        [(cls.size, size) for cls, size in _sizes.items()],
         act(), Table.rows, Table().show(), hasattr(Table, "extra") and Table.extra.cls.size,
     )
 """
@@ -150,8 +152,12 @@ def test_a_librarys_variables_registrations_and_patches_follow_between_calls(tmp
             class Extra: size = 5
             library.Table.extra = library.Wrapper(Extra)
             check()
-            library.act = library.other
+            library.register_size(Extra, 6)
             check()
+            own = library.act
+            for each in library.other, own, (lambda: "mine"), own:
+                library.act = each
+                check()
             with mock.patch("library.other", lambda: "mock"):
                 print(gpud.apply(learn, lambda _: library.other()))
             print(gpud.apply(learn, lambda _: library.other()))
