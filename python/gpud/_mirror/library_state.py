@@ -119,9 +119,11 @@ class LibraryState:
 
     def _variable(self, module: str, path: Path, value: Any, is_assigned: bool) -> None:
         is_small = type(value) in (dict, list, set) and len(value) <= MOST_PARTS
-        if variables.is_atom(value) or (is_assigned and author(value) is None):
+        # What the code only reads may depend on the process, as on its variables or its GPUs.
+        is_written = path[-1] in self._mentions.written
+        if (is_written and variables.is_atom(value)) or (is_assigned and author(value) is None):
             self._add(module, Edit(path, "set", value))
-        elif is_small and variables.is_plain(value):
+        elif is_written and is_small and variables.is_plain(value):
             self.watch.add(value)
             self._add(module, Edit(path, "fill", value.copy()))
         elif not issubclass(type(value), type | types.ModuleType | types.FunctionType):

@@ -17,6 +17,10 @@ from typing import Any
 from gpud._system import origins, sources
 
 _STORE_ATTR, _IMPORT_NAME = dis.opmap["STORE_ATTR"], dis.opmap["IMPORT_NAME"]
+_STORE_SUBSCR = dis.opmap["STORE_SUBSCR"]
+_MUTATORS = frozenset(
+    {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
+)
 _LONGEST_NAME = 100
 
 
@@ -27,17 +31,19 @@ def cells() -> list[str]:
     return getattr(getattr(shell, "history_manager", None), "input_hist_parsed", [])
 
 
-def _assignments(steps: list[dis.Instruction]) -> Iterator[tuple[str, str]]:
-    """The last two names in each target. `a["b"].c = 1` reads as `a.b.c = 1`."""
-    names = ["", ""]
+def _assignments(steps: list[dis.Instruction]) -> Iterator[list[str]]:
+    """The last three names in each target. `a["b"].c = 1` reads as `a.b.c = 1`."""
+    names = ["", "", ""]
     for step in steps:
         # Python 3.13 loads two local variables in one step.
         name = step.argval[-1] if type(step.argval) is tuple and step.argval else step.argval
         if step.opcode == _STORE_ATTR:
-            yield names[-1], name
+            yield [*names[-2:], name]
         elif step.opname == "STORE_SUBSCR":
-            yield names[-2], names[-1]
+            yield names[-3:]
         elif step.opname.startswith("LOAD_"):
+            if type(name) is str and name in _MUTATORS:
+                yield [*names[-2:], ""]
             names.append(name if type(name) is str else "")
 
 
@@ -45,6 +51,8 @@ class Mentions:
     def __init__(self) -> None:
         #: Variables, attributes and modules, and text that could name them, as for `setattr`.
         self.names: set[str] = set()
+        #: Those of them that the code may write to, and not just read.
+        self.written: set[str] = set()
         #: For each attribute or key that is assigned, its owners' last names: `b` for `a.b.c = 1`.
         self.assigned: dict[str, set[str]] = {}
         #: Those of them that `__main__` assigns.
@@ -82,15 +90,22 @@ class Mentions:
 
     def read(self, top: types.CodeType, is_main: bool = False) -> None:
         for code in sources.nested(top):
-            texts = [c for c in code.co_consts if type(c) is str and len(c) < _LONGEST_NAME]
+            # The names of keywords come in tuples.
+            constants = [c for k in code.co_consts for c in (k if type(k) is tuple else (k,))]
+            texts = [c for c in constants if type(c) is str and len(c) < _LONGEST_NAME]
             self.names.update(*(each.split(".") for each in (*code.co_names, *texts)))
+            self.written.update(each.rpartition(".")[2] for each in texts)
+            operations = code.co_code[::2]
+            stores = _STORE_ATTR in operations or _STORE_SUBSCR in operations
             # Taking code apart is slow, and a method nearly always assigns to its own object.
-            assigns = _STORE_ATTR in code.co_code[::2] and code.co_varnames[:1] != ("self",)
-            if assigns or is_main:
+            if code.co_varnames[:1] == ("self",) and not is_main:
+                self.written.update(code.co_names if stores else ())
+            elif is_main or stores or not _MUTATORS.isdisjoint(code.co_names):
                 steps = [s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]
-                for owner, name in _assignments(steps):
+                for _, owner, name in (targets := list(_assignments(steps))):
                     self.assigned.setdefault(name, set()).add(owner)
                     self.assigned_by_main.update([name] * is_main)
+                self.written.update(*targets)
                 if is_main:
                     self._read_imports(steps, code.co_name == "<module>")
 
