@@ -158,6 +158,7 @@ class LibraryState:
                     if type(table) is set:
                         self.found[module, (*path, (key,))] = Edit(path, "add", key)
                     else:
+                        self.watch.add_entries(table, [key])
                         self._add(module, Edit((*path, (key,)), "set", dict.get(table, key)))
 
     def _add(self, module: str, edit: Edit) -> None:
