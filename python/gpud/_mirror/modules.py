@@ -1,0 +1,152 @@
+"""Tells one worker of the caller's modules: their code, their variables and their patches."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from gpud._mirror import own_modules, packed_edits, variables
+from gpud._mirror.own_modules import OwnModule
+from gpud._mirror.packed_edits import Packed
+from gpud._mirror.patch_search import author
+from gpud._mirror.patches import Patch
+from gpud._mirror.survey import survey
+from gpud._mirror.variables import Edit, Path, Sight
+from gpud._pickling.pickling import Pickler
+from gpud._system import origins
+
+
+class Modules:
+    """What one worker has been told."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        #: By module: the run of its code that the worker has, and the last sight of its variables.
+        self._own: dict[str, tuple[int, Sight]] = {}
+        self._libraries: dict[tuple[str, Path], Edit] = {}
+        self._patches: dict[tuple[int, str, int], Patch] = {}
+        #: What the latest call carries, and what goes with the next because that one failed.
+        self._latest: list[Patch] = []
+        self._again: list[Patch] = []
+        self._changes: list[tuple[Any, ...]] = []
+
+    def news(self, cell: object) -> list[Patch]:
+        """The changes that involve the notebook's definitions. `changes` then has the others."""
+        self._latest, self._again = self._again, []
+        with survey.lock:
+            try:
+                survey.refresh(cell, is_thorough=not self._count)
+            except RuntimeError:  # another thread has changed a dict meanwhile
+                survey.refresh(cell, is_thorough=True)
+            if self._count != survey.count:
+                self._count = survey.count
+                self._compare()
+        return self._latest
+
+    def forget(self) -> None:
+        """Makes the next call send the latest patches again, since they did not arrive."""
+        self._again = self._latest
+
+    def changes(self) -> list[tuple[Any, ...]]:
+        changes, self._changes = self._changes, []
+        return changes
+
+    def _compare(self) -> None:
+        code, packed = {}, {}
+        for own in sorted(own_modules.known.values(), key=lambda each: each.number):
+            number, before = self._own.get(own.name, (None, own.first))
+            if number != own.number:
+                # An attacher's module replaces the worker's code, and leaves its state.
+                is_rerun = number is not None and not own.keeps_variables
+                code[own.name] = tuple(own.source), own.packed_start, is_rerun
+                before = own.first if is_rerun else before
+            self._own[own.name] = own.number, own.now
+            if own.now is not before:
+                packed[own.name] = self._pack(own.name, variables.edits(own.now, before), own)
+        for module, edit in self._library_edits():
+            packed.setdefault(module, []).extend(self._pack(module, [edit]))
+        if code or any(packed.values()):
+            self._changes.append((code, packed, sys.implementation.cache_tag))
+        if (now := survey.patches).keys() != self._patches.keys():
+            kept = {key[:2] for key in now}
+            gone = [p for key, p in self._patches.items() if key[:2] not in kept]
+            self._latest += [Patch("undo", p.owner, p.name, None) for p in gone if _is_undone(p)]
+            self._latest += [patch for key, patch in now.items() if key not in self._patches]
+        self._patches = now
+
+    def _library_edits(self) -> list[tuple[str, Edit]]:
+        now, before, self._libraries = survey.libraries, self._libraries, survey.libraries
+        if now is before:
+            return []
+        found = [
+            (key[0], edit)
+            for key, edit in now.items()
+            if key not in before or not variables.is_same(edit.value, before[key].value)
+        ]
+        for module, path in before.keys() - now.keys():
+            value = variables.look_up(sys.modules.get(module), path)
+            if before[module, path].how == "set" and value is not before[module, path].value:
+                is_gone = value is variables.ABSENT
+                found.append(
+                    (module, Edit(path, "delete") if is_gone else Edit(path, "set", value))
+                )
+        return found
+
+    def _pack(
+        self, module: str, edits: Iterable[Edit], own: OwnModule | None = None
+    ) -> list[tuple[str, Packed]]:
+        packed = []
+        for edit in edits:
+            place = packed_edits.place_of(module, edit)
+            if _comes_by_itself(module, edit):
+                continue
+            if variables.is_at_home(module, edit.path, edit.value):
+                why = own and own.why_not_by_name(edit, survey.mentions)
+                instead = (
+                    packed_edits.unsent(module, edit, why) if why else Edit(edit.path, "reset")
+                )
+                packed.append((place, packed_edits.pack(instead)))
+                continue
+            if _names_main(edit):
+                self._latest.append(Patch("edit", None, module, edit))
+                continue
+            if variables.is_plain(edit.value):
+                packed.append((place, packed_edits.pack(edit)))
+                continue
+            pickler = Pickler(in_band=True)
+            pickler.keep_devices = True
+            try:
+                pickled = b"".join(pickler.pickle(edit.value).stream)
+            except Exception as error:
+                # What a module makes for itself, such as a connection, the worker's makes too.
+                if not (own and own.makes(edit.path, survey.mentions)):
+                    unsent = packed_edits.unsent(module, edit, error)
+                    packed.append((place, packed_edits.pack(unsent)))
+                continue
+            if pickler.handles or any(f.__globals__ is origins.main() for f in pickler.functions):
+                self._latest.append(Patch("edit", None, module, edit))
+            else:
+                packed.append((place, packed_edits.pack(edit, pickled)))
+        return packed
+
+
+def _names_main(edit: Edit) -> bool:
+    """Whether its value or one of its keys is a definition of the notebook's."""
+    keys = [step[0] for step in edit.path if type(step) is tuple]
+    return any(author(each) is origins.main() for each in (edit.value, *keys, *map(type, keys)))
+
+
+def _comes_by_itself(module: str, edit: Edit) -> bool:
+    """Whether an import or a patch does the same in the worker."""
+    value, name = edit.value, edit.path[-1]
+    if issubclass(type(value), types.ModuleType):
+        return bool(variables.attributes(value).get("__name__") == f"{module}.{name}")
+    return any(
+        p.value is value and p.name == name for p in survey.patches.values() if p.owner is not None
+    )
+
+
+def _is_undone(patch: Patch) -> bool:
+    return patch.how == "assign" and vars(patch.owner).get(patch.name) is not patch.value

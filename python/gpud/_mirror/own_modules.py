@@ -1,0 +1,235 @@
+"""Follows each of the user's modules: its code, and what has become of its variables."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import itertools
+import marshal
+import pickle
+import re
+import sys
+import types
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+from gpud._mirror import variables
+from gpud._mirror.mentions import Mentions
+from gpud._mirror.patch_search import author
+from gpud._mirror.variables import Edit, Look, Path, Sight
+from gpud._mirror.watch import Watch
+from gpud._system import origins, sources
+
+#: What an import finds out about its process's devices and rank is not true of a worker.
+_PER_PROCESS = re.compile(r"device|cuda|gpu|(^|_)(dev|pid|rank|world_size)($|_)", re.IGNORECASE)
+_DEVICE = re.compile(r"(cpu|cuda|mps)(:\d+)?")
+_STORE_GLOBAL = dis.opmap["STORE_GLOBAL"]
+#: Longer values are data, which an import makes alike each time.
+_LONGEST = 1000
+_runs = itertools.count()
+
+
+class OwnModule:
+    """One run of a module's code. A reload makes another."""
+
+    def __init__(self, module: types.ModuleType, was_seen: bool) -> None:
+        """If its import `was_seen`, that has just ended."""
+        self.module, self.name, self.number = module, module.__name__, next(_runs)
+        self.source = sources.of(module)
+        #: Whether only its definitions were replaced, as IPython 9's `%autoreload` does.
+        self.keeps_variables = False
+        self.is_read, self._was_seen = False, was_seen
+        self._looks: dict[str, Look] = {}
+        self.watch = Watch()
+        self.first = self.now = self._see(is_thorough=True)
+        self._is_doubtful = not was_seen
+        self._spec = vars(module).get("__spec__")
+        self._code = self._running_code()
+
+    def _running_code(self) -> list[types.CodeType]:
+        return [each.__code__ for each in sources.functions(self.module)]
+
+    def is_stale(self, module: types.ModuleType) -> bool:
+        """Whether a loader that gpud does not see has run it again."""
+        is_seen = isinstance(vars(module).get("__loader__"), SourceFileLoader)
+        return module is not self.module or (not is_seen and self._has_another_spec())
+
+    def _has_another_spec(self) -> bool:
+        return vars(self.module).get("__spec__") is not self._spec
+
+    def why_not_by_name(self, edit: Edit, mentions: Mentions) -> str | None:
+        """For a definition that is in its own place: why a worker's is not the same, if so."""
+        sight: Sight | None = self.first
+        for step in edit.path:
+            sight = sight and sight.parts.get(step)
+        if sight is not None and sight.obj is edit.value:
+            return None
+        if self._has_another_spec():
+            return f"a reload of {self.source.file} failed part of the way"
+        is_wrapper = bool(sources.wrapped_by(edit.value)) and sight is not None
+        if is_wrapper and edit.path[-1] in mentions.assigned_by_main:
+            return "it has the name of the definition that it replaces"
+        return None
+
+    def read(self, mentions: Mentions) -> None:
+        if not self.is_read and self.source.code is not None:
+            mentions.read(marshal.loads(self.source.code))
+        self.is_read = True
+
+    def look(self, mentions: Mentions, is_thorough: bool) -> None:
+        """Brings `now` up to date. Only a thorough look goes through large variables."""
+        if self._is_doubtful:
+            self._looks, self._is_doubtful = {}, False
+            self.now = self._see(is_thorough=True)
+            self._doubt(self.first, self.name.rpartition(".")[2], mentions)
+        elif self.watch.has_changed() or (is_thorough and self._is_large):
+            now = self._see(is_thorough)
+            if next(variables.edits(now, self.now), None):
+                self.now = now
+
+    def _see(self, is_thorough: bool) -> Sight:
+        sight, before, self._looks, top = Sight(self.module), self._looks, {}, Watch()
+        top.add(vars(self.module))
+        for name, value in list(vars(self.module).items()):
+            if not variables.is_public(name):
+                continue
+            if self._is_librarys(name, value):
+                sight.parts[name] = Sight(value)
+                continue
+            look = before.get(name)
+            is_current = look and look.sight.obj is value and not (is_thorough and look.is_large)
+            if look is None or not is_current or look.watch.has_changed():
+                look = Look(value, self.name)
+            self._looks[name], sight.parts[name] = look, look.sight
+        self.watch = Watch([top, *(each.watch for each in self._looks.values())])
+        self._is_large = any(each.is_large for each in self._looks.values())
+        return sight
+
+    def _is_librarys(self, name: str, value: object) -> bool:
+        """Whether it was imported from a library, as `rcParams` is."""
+        return any(each.get(name) is value for each in self._libraries)
+
+    @functools.cached_property
+    def _libraries(self) -> list[dict[str, Any]]:
+        names = marshal.loads(self.source.code).co_names if self.source.code else ()
+        found = (variables.attributes(sys.modules[name]) for name in names if name in sys.modules)
+        return [each for each in found if not origins.is_users(each)]
+
+    def _doubt(self, sight: Sight, name: object, mentions: Mentions) -> None:
+        """Takes out of the first sight what the program may have put there since the import."""
+        for step, part in list(sight.parts.items()):
+            key = step[0] if type(step) is tuple else step
+            owners = mentions.assigned.get(key, set())
+            is_assigned = name in owners or any(origins.main().get(o) is sight.obj for o in owners)
+            is_global = sight is self.first and key in self.globals_assigned
+            if is_assigned or is_global or author(part.obj) is origins.main():
+                del sight.parts[step]
+            elif part.members and any(author(m.obj) is origins.main() for m in part.members):
+                part.members = []
+            else:
+                self._doubt(part, key, mentions)
+
+    @functools.cached_property
+    def globals_assigned(self) -> set[str]:
+        """The variables that the module's own functions assign."""
+        return {
+            step.argval
+            for top in self._code
+            for code in sources.nested(top)
+            if _STORE_GLOBAL in code.co_code[::2]
+            for step in dis.get_instructions(code)
+            if step.opcode == _STORE_GLOBAL
+        }
+
+    def makes(self, path: Path, mentions: Mentions) -> bool:
+        """Whether what is at this path is the module's own doing, as far as the code shows."""
+        key = path[-1][0] if type(path[-1]) is tuple else path[-1]
+        is_inside = len(path) > 1 or type(vars(self.module).get(key)) in (dict, list, set)
+        return key not in mentions.assigned_by_main and (is_inside or key in self.globals_assigned)
+
+    def after_cell(self) -> None:
+        """Notices functions that were given new code from an edited file, with no new import."""
+        if (code := self._running_code()) == self._code:
+            return
+        self._code = code
+        if (source := sources.on_disk(self.module)).code and not source.is_like(self.source):
+            self.source = sources.imported[self.name] = source
+            self.number, self.keeps_variables, self.is_read = next(_runs), True, False
+            vars(self).pop("packed_start", None)
+            # The new code makes these, in a worker too.
+            self.now = self._see(is_thorough=False)
+            for name, part in self.now.parts.items():
+                if self.is_definition(part.obj):
+                    self.first.parts[name] = part
+
+    def is_definition(self, value: object) -> bool:
+        is_code = issubclass(type(value), type | types.FunctionType) or sources.wrapped_by(value)
+        return bool(is_code) and getattr(value, "__module__", None) == self.name
+
+    @functools.cached_property
+    def packed_start(self) -> bytes:
+        """The first values, as edits. A second import would make another time, seed or folder."""
+        packed = []
+        for name, part in self.first.parts.items():
+            for edit in self._start(part, (name,)):
+                # Apart, since loading a definition imports its module.
+                with contextlib.suppress(Exception):
+                    packed.append((edit.path, edit.how, pickle.dumps(edit.value)))
+        return pickle.dumps(packed)
+
+    def _start(self, sight: Sight, path: Path) -> Iterator[Edit]:
+        step, obj = path[-1], sight.obj
+        is_item = type(step) is tuple
+        if _PER_PROCESS.search(str(step[0] if is_item else step)) or _is_device(obj):
+            return
+        if sight.members is not None and type(obj) is not tuple:
+            members = [each.obj for each in sight.members]
+            if all(map(self._is_value, members)):
+                yield Edit(path, "fill", members)
+                return
+        elif sight.large or (type(obj) in (str, bytes, tuple) and len(obj) > _LONGEST):
+            return
+        elif variables.is_atom(obj) or (is_item and self._is_value(obj)):
+            yield Edit(path, "set", obj)
+            return
+        elif is_item and not self._was_seen and type(obj) is dict:
+            yield Edit(path, "set", {})
+        for step, part in sight.indexed():
+            yield from self._start(part, (*path, step))
+
+    def _is_value(self, obj: object) -> bool:
+        """If the import was not seen, another module may have registered a definition since."""
+        is_registered = not self._was_seen and (author(obj) or origins.main()) is not origins.main()
+        return is_registered or variables.is_atom(obj)
+
+
+def _is_device(obj: object) -> bool:
+    return type(obj) is str and bool(_DEVICE.fullmatch(obj))
+
+
+known: dict[str, OwnModule] = {}
+
+
+def refresh() -> None:
+    modules = sources.users_modules()
+    for name in known.keys() - modules.keys():
+        del known[name]
+    for name, module in modules.items():
+        is_complete = not getattr(vars(module).get("__spec__"), "_initializing", False)
+        if is_complete and (name not in known or known[name].is_stale(module)):
+            if name in known:
+                sources.imported.pop(name, None)
+            known[name] = OwnModule(module, was_seen=False)
+
+
+def _note(module: types.ModuleType) -> None:
+    # A thread may change a container meanwhile. The next call then looks for itself.
+    with contextlib.suppress(RuntimeError):
+        if origins.is_users(vars(module)) and "gpud._worker.entry" not in sys.modules:
+            known[module.__name__] = OwnModule(module, was_seen=True)
+
+
+sources.after_import.append(_note)
+sources.install()
