@@ -22,7 +22,9 @@ def kept_values(rig: Rig) -> Iterator[Line]:
         "a dict of settings": lambda: {"rate": 0.1, "layers": [64, 64]},
         f"{count:,} dicts": lambda: _records(count),
         f"{count // 10:,} small tensors": lambda: [torch.ones(3) for _ in range(count // 10)],
-        f"a tensor of {rig.choose('1 GiB', '8 MiB')}": lambda: subjects.ones(rig.choose(GIB, 8 << 20)),
+        f"a tensor of {rig.choose('1 GiB', '8 MiB')}": lambda: subjects.ones(
+            rig.choose(GIB, 8 << 20)
+        ),
     }
     for label, make in values.items():
         with gpud.learner(subjects.Small) as holder, gpud.learner(subjects.Small) as bare:
@@ -40,5 +42,7 @@ def kept_values(rig: Rig) -> Iterator[Line]:
         yield Line(f"{count:,} dicts as an argument", samples, [], "as a handle")
         log: list[float] = []
         logs = {"gpud": lambda: learner.log(log), "base": learner.empty}
-        samples = rig.compare(7, lambda c: typical(repeats, lambda: (logs[c](), log.clear())), "gpud base")
+        samples = rig.compare(
+            7, lambda c: typical(repeats, lambda: (logs[c](), log.clear())), "gpud base"
+        )
         yield Line("A call that appends to the caller's list", samples, [], "an empty call")

@@ -133,7 +133,11 @@ def run(seed, is_spread):
         elif where < 0.5:
             held.append(dice.choice(KINDS)())
         else:
-            seen.append(gpud.apply(learner, step, own, *arguments) if is_spread else step(learner, own, *arguments))
+            seen.append(
+                gpud.apply(learner, step, own, *arguments)
+                if is_spread
+                else step(learner, own, *arguments)
+            )
         seen.append(picture(a, b, c, count, *held))
     return seen
 
@@ -143,5 +147,9 @@ if __name__ == "__main__":
     for seed in range(*map(int, sys.argv[1:])):
         local, spread = run(seed, False), run(seed, True)
         for at, (one, other) in enumerate(zip(local, spread, strict=True)):
-            assert one == other, (seed, at, [p for p in zip(one[0] + one[1], other[0] + other[1]) if p[0] != p[1]][:3])
+            assert one == other, (
+                seed,
+                at,
+                [p for p in zip(one[0] + one[1], other[0] + other[1]) if p[0] != p[1]][:3],
+            )
     print("alike")

@@ -123,7 +123,11 @@ class Executor(concurrent.futures.Executor):
         return _flatten(super().map(chunked, chunks, timeout=timeout, **options))
 
     def _prepare(
-        self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sharing: Sharing = Sharing.NONE
+        self,
+        fn: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        sharing: Sharing = Sharing.NONE,
     ) -> Launch:
         # A task's callback would be waiting for its own thread.
         if not threading.current_thread().name.startswith(_THREADS):
@@ -131,7 +135,9 @@ class Executor(concurrent.futures.Executor):
         call = _plain(fn), args, kwargs
         if self._initializer is not None:
             call = tasks.run_after, (*self._initializer, *call), {}
-        return Launch(self._options, label_of(fn), "run", *call, seeds=derive_seeds(), sharing=sharing)
+        return Launch(
+            self._options, label_of(fn), "run", *call, seeds=derive_seeds(), sharing=sharing
+        )
 
     def _start(self, launch: Launch) -> Future[Any]:
         self._launches.add(launch)

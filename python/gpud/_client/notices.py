@@ -19,6 +19,8 @@ def take(topic: str, value: Any, context: Context) -> None:
             context.stream.adopt(module, state)
     elif topic == "views":
         context.copies.take_news(value)
+    elif topic == "settings":
+        context.take_settings(value)
     elif topic == "kept":
         context.side.keep_only(*value)
     elif topic == "links":

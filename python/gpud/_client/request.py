@@ -43,10 +43,10 @@ class Request:
         self._members = context.side.members.take_changes()
         try:
             ahead = self._pack_call()
+            self._news = context.news(title, follows, message[0] not in READS)
         except BaseException:
             self.abandon()
             raise
-        self._news = context.news(title, follows, message[0] not in READS)
         #: The messages to send before the call, in the order in which the worker must load them.
         self.preludes = [*map(_pack_news, self._news), *ahead]
 
@@ -92,6 +92,8 @@ class Request:
                 packed.append(outgoing.ahead({"patch": patch}, [patch.value], pickle))
             except TransferError as error:
                 if patch.how != "assign":
+                    # It would stop every later call too.
+                    self._patches[:] = [e for e in self._patches if e.value is not patch.value]
                     raise
                 patch = patch._replace(value=absent.for_unsendable(patch.value, error, patch.name))
                 packed.append(outgoing.ahead({"patch": patch}, [], pickle))

@@ -56,5 +56,3 @@ def finish(value: Any, changes: list[Change], are_pushed: bool, tail: Tail) -> A
 def drop(numbers: list[int]) -> dict[str, Any]:
     side().drop(numbers)
     return {}
-
-

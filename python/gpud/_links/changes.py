@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from gpud._links.kinds import Way
 from gpud._links.link import MISSING, UNKNOWN, Link
-from gpud._pickling.pickling import dumps
 from gpud._pickling import anatomy
+from gpud._pickling.pickling import dumps
 
 #: How a container's items change: some are assigned or removed, some are appended, or all are new.
 ASSIGN, APPEND, REPLACE = range(3)
@@ -89,7 +89,9 @@ def clash(one: Change, other: Change, link: Link) -> bool:
     """Whether two changes to an object would each undo something of the other's."""
     if one.content is not None and (other.content is not None or not link.kind.array):
         return True
-    if (other.content is not None and not link.kind.array) or _overlap(one.attributes, other.attributes):
+    if (other.content is not None and not link.kind.array) or _overlap(
+        one.attributes, other.attributes
+    ):
         return True
     if one.how is None or other.how is None or APPEND in (one.how, other.how):
         return REPLACE in (one.how, other.how) and None not in (one.how, other.how)

@@ -6,7 +6,7 @@ import enum
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -211,7 +211,9 @@ class ClientSide:
             self.members.assign(*member)
         for link in new:
             self.links.note_content(link)
-        are_followed = back.globals or any(self.links.is_watched(e) and e.role & MODEL for e in changed)
+        are_followed = back.globals or any(
+            self.links.is_watched(e) and e.role & MODEL for e in changed
+        )
         self.links.watch(link for link in new if are_followed or not link.role & MODEL)
         self._collector.suspect(new)
         for other in self._other_tables():
@@ -255,5 +257,3 @@ def _not_back(why: str) -> Error:
         f"the call has run, but what it changed in your objects is not all here: {why}",
         "return that value, or pass gpud.ref(...) to keep it here",
     )
-
-

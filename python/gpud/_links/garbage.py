@@ -125,7 +125,9 @@ class Collector:
         for table in tables:
             explained.update(filter(table.by_id.__contains__, objects))
         # `objects` holds each once, as a link does in `_ALONE`.
-        used = [k for k, count in zip(objects, counts, strict=True) if count - _ALONE > explained[k]]
+        used = [
+            k for k, count in zip(objects, counts, strict=True) if count - _ALONE > explained[k]
+        ]
         links, held, alive = self._links.by_id, set(used), set(used)
         for key in used:
             fresh = set(parts[key]) - alive
@@ -174,7 +176,9 @@ class Collector:
 def _held_by(obj: Any) -> list[Any]:
     found = gc.get_referents(obj)
     if type(obj) is types.FunctionType:
-        return [each for each in found if each is not obj.__globals__ and each is not obj.__builtins__]
+        return [
+            each for each in found if each is not obj.__globals__ and each is not obj.__builtins__
+        ]
     return found
 
 

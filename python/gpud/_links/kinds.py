@@ -90,7 +90,9 @@ def _sort(cls: Any) -> Kind:
     adapter = _adapters.for_type(cls)
     is_data = adapter is not None and adapter.is_data(cls)
     if base in anatomy.OPEN_BASES + anatomy.FIXED_BASES and not is_data:
-        return Kind(Way.OPEN, base if issubclass(base, Iterable) else None, None, False, is_librarys)
+        return Kind(
+            Way.OPEN, base if issubclass(base, Iterable) else None, None, False, is_librarys
+        )
     # What hashes by its value cannot change, and neither can JAX's arrays.
     if anatomy.hashes_by_value(cls) or package in ("jax", "jaxlib"):
         return Kind(Way.CONSTANT)

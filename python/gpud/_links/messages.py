@@ -14,8 +14,8 @@ from gpud._links.changes import Change
 from gpud._links.kinds import Way
 from gpud._links.link import MISSING, Link
 from gpud._links.table import Difference, Links
-from gpud._pickling.pickling import Pickler
 from gpud._pickling import anatomy
+from gpud._pickling.pickling import Pickler
 
 #: How a client's value for a global comes: for the first time, as a change, or by `gpud.push`.
 FIRST, CHANGED, PUSHED = range(3)

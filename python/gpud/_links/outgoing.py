@@ -217,7 +217,9 @@ class _Tail:
         self._side, self._message, self._references = side, message, references
         self._lent, self._differences = lent, list(differences)
 
-    def find(self, pickler: Pickler, captured: Sequence[Any], given: list[Any], copied: Any) -> Tail:
+    def find(
+        self, pickler: Pickler, captured: Sequence[Any], given: list[Any], copied: Any
+    ) -> Tail:
         side, message = self._side, self._message
         walk = self._walk = Walk(side.links, *_pickled(pickler), self._lent)
         is_lasting = side.sharing is Sharing.LASTING

@@ -11,7 +11,7 @@ from typing import Any
 from gpud._links import changes, generators, kinds, messages, namespace
 from gpud._links.changes import Change
 from gpud._links.garbage import Collector
-from gpud._links.link import INERT, MISSING, MODEL, Link, attributes_of, changeable, children
+from gpud._links.link import MISSING, MODEL, Link, attributes_of, changeable, children
 from gpud._links.members import Members
 from gpud._links.messages import PUSHED, NewLinks, Report, Tail
 from gpud._links.namespace import Namespace
@@ -128,7 +128,9 @@ class WorkerSide:
         if not self._models.keys().isdisjoint(numbers):
             self.namespace.disputed |= self._disputed()
             for name, reached in self._reached_by_name().items():
-                if not reached.isdisjoint(numbers) and self.is_trained(self.namespace.variables.get(name)):
+                if not reached.isdisjoint(numbers) and self.is_trained(
+                    self.namespace.variables.get(name)
+                ):
                     self._make_own(name)
         for link in filter(None, map(self.links.by_number.get, numbers)):
             self._collector.suspect_parts(link)
@@ -277,7 +279,9 @@ class WorkerSide:
             models = []
         if models or pulled:
             self.links.follow_conversions(self._models.values())
-        whole = [self.links.compare(link, as_new=True) for link in self.links.reach(pulled.values())]
+        whole = [
+            self.links.compare(link, as_new=True) for link in self.links.reach(pulled.values())
+        ]
         differences = [*self.links.scan(), *filter(None, map(self.links.compare, models))]
         is_whole = {each.link.number for each in whole if each}
         found = Found(
@@ -327,7 +331,9 @@ class WorkerSide:
         """The globals that the call has assigned. One with a model becomes the learner's own."""
         variables, clients = self.namespace.variables, self.namespace.clients
         found = {}
-        for name in [n for n in self._followed if variables.get(n, MISSING) is not clients.get(n, self)]:
+        for name in [
+            n for n in self._followed if variables.get(n, MISSING) is not clients.get(n, self)
+        ]:
             value = variables.get(name, MISSING)
             if value is MISSING:
                 self._followed.discard(name)

@@ -74,7 +74,9 @@ def pickle_write_back(
         return NewLinks.of(new, first, -1)
 
     def message(pickler: Pickler) -> WriteBack:
-        changes, pulled = ([references.whole(d.change) for d in some] for some in (differences, whole))
+        changes, pulled = (
+            [references.whole(d.change) for d in some] for some in (differences, whole)
+        )
         tail: Any = Later(lambda: new_links(pickler))
         return WriteBack(changes, pulled, variables, members, tail)
 

@@ -21,7 +21,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from gpud._pickling import definitions, finalisers
-from gpud._system import origins
+from gpud._system import origins, sources
 from gpud._system.memory import libc
 
 #: A function, with its arguments and keywords.
@@ -51,9 +51,12 @@ def install(when_saved: Callable[[int], None]) -> None:
 
 
 def register(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
-    _register(function, *args, **kwargs)
     caller = sys._getframe(1)
     file = caller.f_code.co_filename
+    # The client's own import has registered this hook, and it is to run only once.
+    if sources.repeating.modules is not None and not origins.is_library(file):
+        return function
+    _register(function, *args, **kwargs)
     if not _is_importing(caller):
         if not origins.is_library(file):
             _hooks.append((function, args, kwargs))

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gpud._adapters.torch import mixing, tensors
+from gpud._adapters.torch import mixing, settings, tensors
 from gpud._adapters.torch.settings import state_bytes, state_tensor
 from gpud._pickling import scripts
-from gpud._snapshot import compiled, kernels, placement, storages, streams
+from gpud._snapshot import compiled, placement, storages, streams
 from gpud._system import grant
 
 if TYPE_CHECKING:
@@ -134,7 +134,6 @@ def read_state(saved: Iterable[Any]) -> dict[str, Any]:
         "current": cuda.current_device() if has_cuda else 0,
         "recurrent": [each for each in saved if issubclass(type(each), torch.nn.RNNBase)],
         "mixes": mixing.is_on,
-        "kernels": kernels.read(),
         "backends": compiled.read_backends(),
         "compiler": compiled.read_settings(),
         "stream": cuda.current_stream() if has_cuda and _is_on_a_side_stream() else None,
@@ -155,7 +154,8 @@ def adopt_state(state: dict[str, Any]) -> None:
         setattr(sys.modules[home], name, value)
     compiled.apply_settings(state.get("compiler", []))
     compiled.add_backends(state.get("backends", {}))
-    kernels.apply(state.get("kernels", {}))
+    # Newer snapshots have these among the settings.
+    settings.apply(state.get("kernels", {}))
     # After a move to a GPU, cuDNN wants a layer's weights in one block, as `.cuda()` leaves them.
     for layer in state.get("recurrent", ()):
         layer.flatten_parameters()

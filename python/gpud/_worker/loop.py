@@ -20,7 +20,7 @@ from gpud._pickling import failures, pickling
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
 from gpud._remote.protocols import READS, ROOT
-from gpud._runtime import asking, cleanup, context, figures, notices, pools, streams
+from gpud._runtime import asking, cleanup, context, figures, notices, pools, streams, surroundings
 from gpud._runtime.caller import Caller
 from gpud._runtime.interrupts import InterruptPipe, Interrupts
 from gpud._system import datagrams, overhead
@@ -280,6 +280,7 @@ class Worker:
     def _run(self, client: Caller, frame: Frame) -> Payload:
         assert client.interrupt_pipe is not None
         self._operation = None
+        surroundings.enter(client)
         _catch_up(client)
         self._interrupts.begin(client.interrupt_pipe, frame.number)
         operation, *arguments = client.load(frame.body)

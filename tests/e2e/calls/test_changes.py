@@ -54,7 +54,11 @@ KINDS = {
     "buffer": (io.BytesIO, lambda v: v.write(b"ab"), lambda v: (v.getvalue(), v.tell())),
     "closure": (counter, lambda v: v(), lambda v: v()),
     "in a tuple": (lambda: (1, ([],)), lambda v: v[1][0].append(2), tuple),
-    "in a partial": (lambda: functools.partial(max, [1]), lambda v: v.args[0].append(2), lambda v: v()),
+    "in a partial": (
+        lambda: functools.partial(max, [1]),
+        lambda v: v.args[0].append(2),
+        lambda v: v(),
+    ),
     "count": (lambda: Box(ids=itertools.count()), lambda v: next(v.ids), lambda v: next(v.ids)),
     "large array": (lambda: np.zeros(1 << 20), lambda v: v.put(500_000, 1), np.sum),
     "column": (lambda: np.zeros((3, 3))[:, 1], lambda v: v.fill(1), lambda v: v.base.tolist()),
@@ -70,8 +74,16 @@ KINDS = {
     ),
     "table": (lambda: pd.DataFrame({"a": [1, 2]}), lambda v: v.insert(1, "b", "x"), repr),
     "cell": (lambda: pd.Series([1.0, None]), lambda v: v.fillna(0, inplace=True), list),
-    "image": (lambda: Image.new("L", (2, 2)), lambda v: v.putpixel((0, 1), 9), lambda v: v.tobytes()),
-    "sparse": (lambda: scipy.sparse.csr_matrix(np.eye(2)), lambda v: v.data.fill(3), lambda v: v.sum()),
+    "image": (
+        lambda: Image.new("L", (2, 2)),
+        lambda v: v.putpixel((0, 1), 9),
+        lambda v: v.tobytes(),
+    ),
+    "sparse": (
+        lambda: scipy.sparse.csr_matrix(np.eye(2)),
+        lambda v: v.data.fill(3),
+        lambda v: v.sum(),
+    ),
     "lazy": (lambda: torch.nn.LazyLinear(1), lambda v: v(torch.ones(3)), repr),
     "half": (lambda: torch.nn.BatchNorm1d(1), lambda v: v.half(), lambda v: repr(v.state_dict())),
 }
