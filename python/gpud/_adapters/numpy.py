@@ -92,13 +92,6 @@ class Numpy(Adapter):
     def reduce(self, obj: Any, pickler: Pickler) -> Any:
         return numpy_arrays.reduce(obj, pickler)
 
-    def fingerprint(self, obj: Any, modes: bool) -> tuple[object, bool] | None:
-        if not isinstance(obj, np.ndarray):
-            return (obj.tobytes(), True) if isinstance(obj, np.generic) else None
-        is_exact = obj.nbytes <= _COMPARED_BYTES // 16
-        sample = obj if is_exact else np.asarray(obj).flat[:: max(1, obj.size // 256)]
-        return (obj.shape, hash(sample.tobytes())), is_exact and not obj.dtype.hasobject
-
     def summary(self, obj: Any, is_exact: bool) -> object:
         if not issubclass(type(obj), np.ndarray):
             return None

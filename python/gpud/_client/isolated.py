@@ -27,6 +27,7 @@ class Isolated(Generic[P, R]):
     __wrapped__: Callable[P, R]
     #: The receipt of the call that finished last.
     last_receipt: Receipt | None = None
+    _sharing = Sharing.ONCE
 
     def __init__(self, function: Callable[P, R], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -34,7 +35,7 @@ class Isolated(Generic[P, R]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         message = "run", self._gpud_plain_, args, kwargs
-        launch = Launch(self._options, label_of(self), *message, sharing=Sharing.ONCE)
+        launch = Launch(self._options, label_of(self), *message, sharing=self._sharing)
         try:
             result: R = launch.run_once()
         finally:

@@ -18,7 +18,7 @@ from gpud._pickling.pickling import Pickler, pack_plain
 from gpud._remote.objects import Objects
 from gpud._remote.protocols import READS, is_factory
 from gpud._system import origins
-from gpud._system.errors import TransferError
+from gpud._system.errors import TransferError, without_hint
 from gpud._wire.payload import Payload
 
 _UNSENDABLE = "create it inside the worker instead, or leave it out of what is sent"
@@ -91,12 +91,9 @@ class Request:
             try:
                 packed.append(outgoing.ahead({"patch": patch}, [patch.value], pickle))
             except TransferError as error:
-                if patch.how != "assign":
-                    # It would stop every later call too.
-                    self._patches[:] = [e for e in self._patches if e.value is not patch.value]
-                    raise
-                patch = patch._replace(value=absent.for_unsendable(patch.value, error, patch.name))
-                packed.append(outgoing.ahead({"patch": patch}, [], pickle))
+                why = without_hint(error)
+                stand_in = patch.with_value(absent.for_unsendable(patch.value, why, patch.name))
+                packed.append(outgoing.ahead({"patch": stand_in}, [], pickle))
         if self._edits:
             edits = [edit for edit, _ in self._edits]
             pickle = functools.partial(self._pickle, lambda: [("your change", edits[0].what)])

@@ -22,6 +22,7 @@ from gpud._links.walk import Walk
 from gpud._pickling import definitions
 from gpud._pickling.pickling import Pickler
 from gpud._system import origins
+from gpud._system.errors import Error, without_hint
 from gpud._wire.payload import Payload
 
 #: Tells this process's functions and globals from those of another client of the same learner.
@@ -100,7 +101,7 @@ class Outgoing:
             except MemoryError:
                 raise
             except Exception as error:
-                why = str(error).partition("\nhint: ")[0]
+                why = without_hint(error) if isinstance(error, Error) else error
         payload = self._pack({}, pickle, [(name, absent.for_unsendable(value, why, name), how)])
         self._message.globals[name] = value
         return payload

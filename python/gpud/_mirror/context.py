@@ -155,7 +155,8 @@ class Context:
         """Makes here what a call has set, unless it is a task of a sweep or one of several."""
         thread = threading.current_thread()
         is_alone = thread.ident == self._thread and _latest_call == id(self)
-        if is_alone or thread is threading.main_thread():
+        is_own = is_alone or thread is threading.main_thread()
+        if is_own and self.side.sharing is not Sharing.NONE:
             self.environment.take(changes)
             for module, changed in changes.get("settings", {}).items():
                 if module in self._settings:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from typing import Any, Literal, NamedTuple
 
 from gpud._mirror import variables
@@ -30,6 +31,14 @@ class Patch(NamedTuple):
     def key(self) -> object:
         """A key that this patch shares with any patch that replaces it."""
         return id(self.owner), self.name, self.how == "register" and tuple(map(id, self.value))
+
+    def with_value(self, stand_in: object) -> Patch:
+        """The same patch, with this in place of the function or value that it brings."""
+        if self.how == "register":
+            stand_in = tuple(stand_in if inspect.isfunction(each) else each for each in self.value)
+        elif self.how == "edit":
+            stand_in = self.value._replace(value=stand_in)
+        return self._replace(value=stand_in)
 
     def apply(self) -> None:
         if self.how == "import":

@@ -11,6 +11,7 @@ from typing import Any
 
 from gpud._client import api, session
 from gpud._client.isolated import isolated
+from gpud._links.client_side import Sharing
 from gpud._client.status import Device, LearnerInfo, Status, parse_status
 from gpud._sizing.curve import Curve
 from gpud._sizing.plan import Plan
@@ -154,6 +155,8 @@ class Workers:
     def _run(self, task: str, *args: object) -> tuple[Any, Footprint]:
         # With a seed of its own, a worker leaves the caller's random stream alone.
         function = isolated(sizing, device=self._device, seed=0)
+        # Its trial steps must not train the caller's model.
+        function._sharing = Sharing.NONE
         # The worker would inherit the caller's inference mode, in which no step can be trained.
         torch = sys.modules.get("torch")
         with torch.inference_mode(False) if torch else contextlib.nullcontext():
