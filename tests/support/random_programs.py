@@ -147,9 +147,5 @@ if __name__ == "__main__":
     for seed in range(*map(int, sys.argv[1:])):
         local, spread = run(seed, False), run(seed, True)
         for at, (one, other) in enumerate(zip(local, spread, strict=True)):
-            assert one == other, (
-                seed,
-                at,
-                [p for p in zip(one[0] + one[1], other[0] + other[1]) if p[0] != p[1]][:3],
-            )
+            assert one == other, (seed, at, one, other)
     print("alike")

@@ -270,7 +270,7 @@ class Learner(Handles):
 
     def _attempt(self, request: Request) -> Frame | None:
         """Sends the request once. Returns its reply, or None if the worker has hung up."""
-        self._operations.objects.hold(request.lent.values())
+        self._operations.objects.hold(request.loans)
         try:
             return self.connection.call(request.preludes, request.payload, self._give_up)
         except HungUp:
@@ -423,7 +423,10 @@ def _on_frame(reference: Callable[[], Learner | None], frame: Frame) -> None:
     else:
         topic, value = pickling.load(frame.body, learner)
         notices.take(topic, value, learner._context)
-        if topic == "display":
+        if topic == "released":
+            for key in value:
+                learner._operations.objects.release(key, 1)
+        elif topic == "display":
             widgets.connect(learner, *value)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpud._links import absent
+from gpud._links.client_side import Sharing
 from gpud._links.link import changeable
 from gpud._links.outgoing import Outgoing
 from gpud._mirror import notebook
@@ -37,7 +38,8 @@ class Request:
         self, context: Context, destination: object, title: str, follows: bool, *message: Any
     ) -> None:
         self._context, self._destination = context, destination
-        self._title, self._message = title, message
+        is_private = context.side.sharing is Sharing.NONE
+        self._title, self._message = title, message if is_private else _with_generators(message)
         self._edits = context.copies.take_edits()
         self._patches = context.patches.news(notebook.cell())
         self._members = context.side.members.take_changes()
@@ -59,10 +61,12 @@ class Request:
     def _pack_call(self) -> list[Payload]:
         """Pickles the call, and returns the changes that must be sent before it."""
         #: The objects that stay here and that the worker gets proxies for, by id.
-        self.lent: dict[int, object] = {}
+        self._lent: set[int] = set()
+        #: Each of those, once for every proxy of it.
+        self.loans: list[object] = []
         self._handles: list[object] = []
         side, message = self._context.side, self._message
-        outgoing = Outgoing(side, self._pickler, self.lent)
+        outgoing = Outgoing(side, self._pickler, self._lent)
         ahead = self._pack_ahead(outgoing)
         arguments = _arguments(message)
         plain = None if side.pulled[0] or changeable(arguments) else pack_plain(message)
@@ -117,8 +121,26 @@ class Request:
     def _pickler(self) -> Pickler:
         pickler = Pickler()
         pickler.destination, pickler.keep_devices = self._destination, True
-        pickler.lend = functools.partial(_lend, self.lent)
+        pickler.lend = functools.partial(_lend, self._lent, self.loans)
         return pickler
+
+
+def _with_generators(message: tuple[Any, ...]) -> tuple[Any, ...]:
+    """An `enumerate` or the like cannot take its copy's state. As a generator it stays here."""
+    *head, args, kwargs = (None, *message)
+    if type(kwargs) is not dict or not any(map(_is_fixed_iterator, (*args, *kwargs.values()))):
+        return message
+    return *head[1:], tuple(map(_relayed, args)), {k: _relayed(v) for k, v in kwargs.items()}
+
+
+def _is_fixed_iterator(value: object) -> bool:
+    cls = type(value)
+    is_native = cls.__module__ in ("builtins", "itertools") and cls is not types.GeneratorType
+    return is_native and hasattr(cls, "__next__") and not hasattr(cls, "__length_hint__")
+
+
+def _relayed(value: Any) -> Any:
+    return (each for each in value) if _is_fixed_iterator(value) else value
 
 
 def _arguments(message: tuple[Any, ...]) -> list[Any]:
@@ -131,8 +153,9 @@ def _pack_news(news: dict[str, Any]) -> Payload:
     return Pickler().pickle(news).pack()
 
 
-def _lend(lent: dict[int, object], value: object) -> Any:
-    lent[id(value)] = value
+def _lend(lent: set[int], loans: list[object], value: object) -> Any:
+    lent.add(id(value))
+    loans.append(value)
     return Objects([]).reference(value)
 
 

@@ -32,18 +32,21 @@ def define(definition: Any, how: tuple[Any, ...]) -> None:
     fill(definition, contents)
     if isinstance(definition, type):
         state.homes[definition] = own.home
-        own.note_class(definition)
+        own.call.is_news = True
+        if definition not in own.members:
+            own.members.note(definition)
     elif type(definition) is types.FunctionType:
-        own.note_function(definition)
+        own.owners.note_function(definition)
     if name is not None:
-        own.namespace.offer(name, definition, FIRST, own.is_trained)
+        own.namespace.offer(name, definition, FIRST, own.owners.is_trained)
         # Plain pickle looks for it there.
         origins.main().setdefault(name, definition)
 
 
 def bind(offers: list[tuple[str, Any, int]]) -> dict[str, Any]:
     for name, value, how in offers:
-        side().offer(name, value, how)
+        side().call.is_news = True
+        side().owners.offer(name, value, how)
     return {}
 
 

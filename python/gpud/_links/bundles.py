@@ -19,6 +19,7 @@ _POINTER = struct.calcsize("P")
 _ITEMS_OFFSET = object.__basicsize__ + struct.calcsize("n")
 #: It ends each object's parts, so that a part which moves on to the next object shows.
 _END = itertools.repeat([object()])
+_DICT = itertools.repeat("__dict__")
 _object_of = operator.attrgetter("obj")
 
 
@@ -48,7 +49,9 @@ class Bundle:
         objects = list(map(_object_of, self.links))
         if self.array is not None:
             return self.array.stamp_many(objects, self._notes)
-        dicts: list[Any] = [anatomy.dictionary(each.obj) for each in self._instances]
+        dicts: list[Any] = list(
+            map(object.__getattribute__, map(_object_of, self._instances), _DICT)
+        )
         holders = zip(itertools.chain(objects, dicts), _END, strict=False)
         parts = gc.get_referents(*itertools.chain.from_iterable(holders))
         # The collector is not told of keys that are strings.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import operator
 import pickle
 from collections.abc import Callable, Iterator
@@ -137,9 +139,10 @@ def _assign(link: Link, name: Any, value: Any) -> None:
         object.__delattr__(obj, name) if value is MISSING else object.__setattr__(obj, name, value)
     elif value is not MISSING:
         anatomy.set_attribute(obj, name, value)
-    elif (anatomy.dictionary(obj) or {}).pop(name, MISSING) is MISSING:
-        if name in anatomy.slots(obj):
-            object.__delattr__(obj, name)
+    elif name in anatomy.slots(obj):
+        object.__delattr__(obj, name)
+    else:
+        (anatomy.dictionary(obj) or {}).pop(name, None)
 
 
 def _change_items(obj: Any, base: Any, change: Change) -> None:
@@ -163,14 +166,16 @@ def apply_content(link: Link, content: Any) -> bool:
     if link.kind.array is not None:
         link.kind.array.overwrite(obj, content)
         return True
+    if hasattr(obj, "__next__") and hasattr(obj, "__length_hint__"):
+        taken = operator.length_hint(obj) - operator.length_hint(content)
+        collections.deque(itertools.islice(obj, max(0, taken)), maxlen=0)
+        return taken >= 0
     if type(content) is not type(obj):
         return False
     is_open = anatomy.is_transparent(type(obj))
-    if not (is_open or hasattr(type(obj), "__setstate__")):
-        return False
-    _, arguments, state, *_ = (*content.__reduce_ex__(pickle.HIGHEST_PROTOCOL), None)
-    if hasattr(type(obj), "__setstate__") and state is not None:
-        if is_open or _are_equal(arguments, obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[1]):
+    if hasattr(type(obj), "__setstate__"):
+        arguments, state = _reduced(content)
+        if state is not None and (is_open or _are_equal(arguments, _reduced(obj)[0])):
             obj.__setstate__(state)
             if link.kind.base in anatomy.OPEN_BASES:
                 anatomy.set_members(obj, anatomy.members(content))
@@ -178,6 +183,12 @@ def apply_content(link: Link, content: Any) -> bool:
     if is_open:
         _take_parts(obj, content, link.kind.base)
     return is_open
+
+
+def _reduced(obj: Any) -> tuple[tuple[Any, ...], Any]:
+    """The arguments that it would be made with, and its state."""
+    reduced = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    return reduced[1], reduced[2] if len(reduced) > 2 else None
 
 
 def _are_equal(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:

@@ -6,7 +6,6 @@ import enum
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +14,7 @@ from gpud._links import changes, messages
 from gpud._links.changes import Change
 from gpud._links.garbage import Collector
 from gpud._links.globals import Globals
-from gpud._links.link import INERT, LIBRARYS, MODEL, Link, attributes_of
+from gpud._links.link import INERT, LIBRARYS, MODEL, Link
 from gpud._links.members import Members
 from gpud._links.messages import Report, WriteBack
 from gpud._links.table import Difference, Links
@@ -113,16 +112,11 @@ class ClientSide:
 
     def keep_only(self, numbers: list[int], names: list[str]) -> None:
         """Forgets what a restored worker lacks, so that it is sent again when it is needed."""
-        self._drop(self.links.by_number.keys() - set(numbers) - self._unanswered())
+        self._collector.drop(self.links.by_number.keys() - set(numbers) - self._unanswered())
         self.globals.keep_only(set(names))
 
     def _unanswered(self) -> set[int]:
         return {link.number for each in self.sent for link in each.links}
-
-    def _drop(self, numbers: Iterable[int]) -> None:
-        for link in filter(None, map(self.links.by_number.get, numbers)):
-            self._collector.suspect_parts(link)
-            self.links.drop(link)
 
     def settle(self, receiver: Receiver, title: str, was_answered: bool) -> Error | None:
         """Acts on what the worker has said of the last call. Returns what could not be done."""
@@ -165,12 +159,12 @@ class ClientSide:
                 failure = self._write(pickling.load(payload, receiver, find=self.find), receiver)
             except BaseException as error:
                 # The two sides now differ, so these objects must be sent afresh.
-                self._drop(report.touched)
+                self._collector.drop(report.touched)
                 self.dropped += report.touched
                 if not isinstance(error, Exception):
                     raise
                 failure = _not_back(repr(error))
-        self._drop(report.dropped)
+        self._collector.drop(report.dropped)
         return failure
 
     def _commit(self, sent: Sent, dropped: set[int]) -> None:
@@ -196,9 +190,7 @@ class ClientSide:
             for each in back.changes
             if each.number in by_number
         ]
-        for each in (each for each in back.pulled if each.number in by_number):
-            link = by_number[each.number]
-            incoming.append(messages.completed(each, link, attributes_of(link)))
+        incoming += self.links.completed(back.pulled)
         changed = [by_number[each.number] for each in incoming]
         outer, loading.receiver = loading.receiver, receiver
         try:
@@ -232,9 +224,9 @@ class ClientSide:
         nothing = Change(change.number, {}, None, [], None)
         array = link.kind.array
         if change.content is not None and link.is_overtaken:
-            if array and link.original is not None:
-                if array.merge(link.obj, link.original, change.content):
-                    return change._replace(content=None)
+            can_merge = link.original is not None
+            if array and can_merge and array.merge(link.obj, link.original, change.content):
+                return change._replace(content=None)
             # A library's object keeps its caches and settings. The last call's stand.
             if array or not link.role & LIBRARYS:
                 clashes.append(_name(link))

@@ -47,5 +47,5 @@ def digest(obj: object, links: Mapping[int, Link]) -> Digest | None:
     except Exception:
         return None
     keep: list[object] = []
-    pieces = [*map(memoryview, parts.stream), *parts.buffers]
+    pieces = [memoryview(each) for each in parts.stream] + parts.buffers
     return Digest([writes.checksum(piece, keep) for piece in pieces], keep)

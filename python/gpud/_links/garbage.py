@@ -6,6 +6,7 @@ an object is in use if it has more of them than the links and the objects in que
 
 from __future__ import annotations
 
+import builtins
 import collections
 import contextlib
 import gc
@@ -68,8 +69,12 @@ class Collector:
             parts = changeable(parts)
         return self._links.by_id.keys() & map(id, parts)
 
-    def suspect_parts(self, link: Link) -> None:
-        """Call this before dropping a link."""
+    def drop(self, numbers: Iterable[int]) -> None:
+        for link in filter(None, map(self._links.by_number.get, numbers)):
+            self._suspect_parts(link)
+            self._links.drop(link)
+
+    def _suspect_parts(self, link: Link) -> None:
         parts = () if link.role & INERT else changeable(children(link.obj, link.kind))
         self._suspects += filter(None, map(self._links.by_id.get, map(id, [*parts, *_noted(link)])))
 
@@ -86,7 +91,7 @@ class Collector:
                     rest.append(link)
                     continue
                 if not is_everything:
-                    self.suspect_parts(link)
+                    self._suspect_parts(link)
                 dropped.append(link.number)
                 self._links.drop(link)
             dead, anchors = self.search([each for each in rest if each.obj is not None])
@@ -146,7 +151,7 @@ class Collector:
     def _explore(
         self, suspects: list[Link], tables: list[Links]
     ) -> tuple[dict[int, Any], dict[int, list[int]], set[int]]:
-        """By id: the objects that these lead to, what each holds, and the linked ones' own dicts."""
+        """By id: the objects that these lead to, what each holds, and linked ones' own dicts."""
         objects = {id(link.obj): link.obj for link in suspects}
         parts: dict[int, list[int]] = {}
         pending, own_dicts, linked = list(objects), set(), self._links.by_id
@@ -174,12 +179,10 @@ class Collector:
 
 
 def _held_by(obj: Any) -> list[Any]:
+    """A function's globals are left out, since they lead to the whole process."""
+    outside = (obj.__globals__, vars(builtins)) if type(obj) is types.FunctionType else None
     found = gc.get_referents(obj)
-    if type(obj) is types.FunctionType:
-        return [
-            each for each in found if each is not obj.__globals__ and each is not obj.__builtins__
-        ]
-    return found
+    return [e for e in found if e is not outside[0] and e is not outside[1]] if outside else found
 
 
 def _noted(link: Link) -> list[Any]:

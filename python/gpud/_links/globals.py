@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 from gpud._links.digests import Digest, digest
@@ -48,7 +48,9 @@ class Globals:
             if issubclass(type(value), Proxy | Method):
                 del self.agreed[name]
 
-    def follow_report(self, own: list[str], forgotten: list[str], known: list[str]) -> None:
+    def follow_report(
+        self, own: Sequence[str], forgotten: Sequence[str], known: Sequence[str]
+    ) -> None:
         for name in own:
             if self.agreed.get(name, UNKNOWN) is not UNKNOWN:
                 self._digests[name] = digest(self.agreed[name], {})

@@ -11,6 +11,7 @@ import functools
 import pathlib
 import re
 import sys
+import threading
 import types
 import uuid
 import weakref
@@ -56,6 +57,8 @@ _CONSTANTS = (
     *(type, types.ModuleType, types.CodeType, types.GenericAlias, types.UnionType, property),
     *(enum.Enum, pathlib.PurePath, uuid.UUID, decimal.Decimal, fractions.Fraction, re.Pattern),
     *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, weakref.ref),
+    # Each thread has its own.
+    threading.local,
     *(str, bytes, int, float, complex, range, slice, type(None), types.EllipsisType),
 )
 _FRAMES = (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod)

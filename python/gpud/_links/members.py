@@ -29,8 +29,8 @@ class Members:
     def __contains__(self, cls: type) -> bool:
         return cls in self._classes
 
-    def classes(self) -> list[type]:
-        return list(self._classes)
+    def __bool__(self) -> bool:
+        return bool(self._classes)
 
     def note(self, cls: type) -> None:
         self._classes[cls] = _Noted(cls)

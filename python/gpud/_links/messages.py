@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpud._adapters import same
@@ -83,15 +83,15 @@ class Report(NamedTuple):
     #: The links that it has dropped, and those that the `WriteBack` changes or makes.
     dropped: list[int]
     touched: list[int]
-    #: The globals that have become its own, and those that it would need to be sent again.
-    own: list[str]
-    forgotten: list[str]
-    #: The globals that it has from an earlier connection of this client.
-    known: list[str]
-    #: How to name each model that it has begun to change.
-    trained: list[str]
     #: Why its changes could not be sent.
     failure: str | None
+    #: The globals that have become its own, and those that it would need to be sent again.
+    own: Sequence[str] = ()
+    forgotten: Sequence[str] = ()
+    #: The globals that it has from an earlier connection of this client.
+    known: Sequence[str] = ()
+    #: How to name each model that it has begun to change.
+    trained: Sequence[str] = ()
 
 
 class Later:
@@ -185,13 +185,6 @@ def without_transient(difference: Difference) -> Difference:
             }
             return difference._replace(change=change._replace(attributes=kept))
     return difference
-
-
-def completed(change: Change, link: Link, attributes: dict[Any, Any]) -> Change:
-    """A whole state, with the removal of the attributes that only this side has."""
-    places = link.kind.array.places if link.kind.array else ()
-    extra = [name for name in attributes if name not in places and change.attributes]
-    return change._replace(attributes=dict.fromkeys(extra, MISSING) | change.attributes)
 
 
 @contextlib.contextmanager

@@ -65,7 +65,7 @@ class Namespace:
 
     def in_use(self, linked: Container[int]) -> set[str]:
         """The names that the learner's code can still come to. A function's own name is no use."""
-        functions = [
+        functions: list[Any] = [
             each
             for each in gc.get_referrers(self.variables)
             if type(each) is types.FunctionType and each.__globals__ is self.variables

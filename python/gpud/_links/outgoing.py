@@ -11,14 +11,13 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from gpud._adapters import Recipe
-from gpud._links import absent, arrivals, generators, messages
-from gpud._links.client_side import ClientSide, Sent, Sharing
-from gpud._links.kinds import Way
-from gpud._links.link import INERT, MISSING, MODEL, Link
-from gpud._links.messages import PUSHED, Later, NewLinks, References, Tail
+from gpud._links import absent, arrivals, messages
+from gpud._links.client_side import ClientSide, Sent
+from gpud._links.link import MISSING, Link
+from gpud._links.messages import PUSHED, Later, References
 from gpud._links.namespace import names_used
 from gpud._links.table import Difference
-from gpud._links.walk import Walk
+from gpud._links.tail import TailFinder
 from gpud._pickling import definitions
 from gpud._pickling.pickling import Pickler
 from gpud._system import origins
@@ -27,8 +26,9 @@ from gpud._wire.payload import Payload
 
 #: Tells this process's functions and globals from those of another client of the same learner.
 PROCESS = os.urandom(8)
-#: Calls that run side by side may each write their own part of an array of up to this size.
-_MERGED_BYTES = 256 << 20
+#: A number for each function. `id` would not do, since a redefinition can reuse the old one's.
+_numbers: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+_next_number = itertools.count()
 
 #: Pickles a value with a pickler from the function, and explains a failure.
 Pickle = Callable[[object, Callable[[], Pickler]], Pickler]
@@ -143,7 +143,7 @@ class Outgoing:
             picklers.append(messages.weakly(pickler := self._pickler()))
             return pickler
 
-        tail = _Tail(side, message, self._references, self._lent, differences)
+        tail = TailFinder(side, message, self._references, self._lent, differences)
         found = Later(lambda: tail.find(picklers[0], captured, arguments or [], copied))
         whole = [self._references.whole(each.change) for each in differences]
         body = Recipe(arrivals.bind, (list(offers),)) if offers else value
@@ -204,131 +204,5 @@ class Outgoing:
         return found
 
 
-class _Tail:
-    """Finds the links of a message, once the rest of it has been pickled."""
-
-    def __init__(
-        self,
-        side: ClientSide,
-        message: Sent,
-        references: References,
-        lent: Container[int],
-        differences: Sequence[Difference],
-    ) -> None:
-        self._side, self._message, self._references = side, message, references
-        self._lent, self._differences = lent, list(differences)
-
-    def find(
-        self, pickler: Pickler, captured: Sequence[Any], given: list[Any], copied: Any
-    ) -> Tail:
-        side, message = self._side, self._message
-        walk = self._walk = Walk(side.links, *_pickled(pickler), self._lent)
-        is_lasting = side.sharing is Sharing.LASTING
-        shared = [*message.globals.values(), *captured]
-        for cls in message.classes:
-            shared += [v for n, v in vars(cls).items() if n[:2] != "__" and not _is_code(v)]
-        walk.add(shared + ([] if is_lasting else pickler.functions))
-        for each in self._differences:
-            walk.add(each.change.values(), each.link.role & ~INERT)
-        reseeded = [] if is_lasting else self._reseeded(walk)
-        if side.sharing is Sharing.NONE:
-            return Tail(message.serial, [], NewLinks.of([], 0, 1), [], reseeded, None)
-        self._eager = len(walk.found)
-        walk.add(given)
-        if copied is not None:
-            walk.add_hooks(copied)
-        walk.finish()
-        models, late = [], []
-        self._watched: list[Link] = []
-        if is_lasting and (side.has_models or any(e.role & MODEL for e in walk.found.values())):
-            side.has_models = True
-            held = [each.change.values() for each in self._differences if self._is_watched(each)]
-            self._watched = side.links.reach([*shared, *itertools.chain(*held)], walk.found)
-            models = [e for e in side.links.reach(given, walk.found) if e.role & MODEL]
-            resting = [e for e in (*models, *self._watched) if self._is_resting(e)]
-            late = list(filter(None, map(side.links.compare, dict.fromkeys(resting))))
-        message.differences = [*self._differences, *late]
-
-        def new_links() -> NewLinks:
-            if late:
-                walk.look_again(*_pickled(pickler))
-                for each in late:
-                    walk.add(each.change.values(), each.link.role)
-                walk.finish()
-            message.links = list(walk.found.values())
-            return NewLinks.of(message.links, side.next_number, 1)
-
-        whole = [self._references.whole(messages.without_transient(d).change) for d in late]
-        numbers = Later(lambda: [link.number for link in models])
-        pulled = side.pulled if message.is_call else ([], False)
-        fields: Any = message.serial, whole, Later(new_links), numbers, reseeded, pulled
-        return Tail(*fields)
-
-    def _is_watched(self, difference: Difference) -> bool:
-        return self._side.links.is_watched(difference.link)
-
-    def _is_resting(self, link: Link) -> bool:
-        """Whether it is part of a model that an earlier call passed, and that no global holds."""
-        is_old = link.number in self._side.links.by_number and link.role & MODEL
-        is_sent = any(link.number in each.numbers for each in self._side.sent)
-        return bool(is_old) and not is_sent and not self._side.links.is_watched(link)
-
-    def _reseeded(self, walk: Walk) -> list[tuple[Any, int]]:
-        """Calls that run side by side would each draw the same numbers from a global generator."""
-        found, side = [], self._side
-        for link in walk.found.values():
-            is_shared = side.sharing is not Sharing.ONCE or side.is_in_another_call(link.obj)
-            if link.kind.way is Way.CLOSED and is_shared:
-                if (seed := generators.next_seed(link.obj)) is not None:
-                    link.role = INERT
-                    found.append((link.obj, seed))
-        return found
-
-    def register(self) -> None:
-        """Once the message is whole: adds its links, with their states as they were pickled."""
-        side, message = self._side, self._message
-        if side.sharing is Sharing.NONE:
-            message.globals = {}
-            return
-        side.links.add(message.links)
-        message.numbers = range(side.next_number, side.next_number + len(message.links))
-        side.next_number += len(message.links)
-        for link in message.links:
-            link.note_parts()
-        if side.sharing is not Sharing.LASTING:
-            side.globals.note(message.globals)
-            for link in message.links if side.sharing is Sharing.BESIDE else ():
-                array = link.kind.array
-                if array and not link.role & (MODEL | INERT) and _size(link.obj) <= _MERGED_BYTES:
-                    link.original = array.copy(link.obj)
-            return
-        # Most arguments are not kept, and reading a large one would be wasted.
-        for link in message.links[: self._eager]:
-            side.links.note_content(link)
-        message.unnoted = message.links[self._eager :]
-        message.watched = [e for e in message.links if not e.role & MODEL] + self._watched
-
-
-def _pickled(pickler: Pickler) -> tuple[Container[int], Container[int]]:
-    """The ids of the objects that it has written, and of the functions among them that are whole."""
-    return pickler.memo.copy(), set(map(id, pickler.functions))  # type: ignore[attr-defined]
-
-
-def _size(array: Any) -> int:
-    try:
-        return int(array.nbytes)
-    except (AttributeError, RuntimeError):
-        return 0
-
-
-def _is_code(value: object) -> bool:
-    return hasattr(type(value), "__get__")
-
-
 def _could_not_load(value: object) -> str:
     return "the worker could not load it"
-
-
-#: A number for each function. `id` would not do, since a redefinition can reuse the old one's.
-_numbers: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-_next_number = itertools.count()

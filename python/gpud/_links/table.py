@@ -112,16 +112,17 @@ class Links:
         if type(obj) in CONTAINERS and not as_new and changes.are_same(obj, link.items):
             return None
         attributes, items, content = attributes_of(link), items_of(link), self.content_of(link)
-        assigned, how, members, copy = {}, None, [], None
+        change = Change(link.number, {}, None, [], None)
         if not link.is_closed:
             before = dict.fromkeys(link.attributes, UNKNOWN) if as_new else link.attributes
-            assigned = changes.assignments(attributes, before)
             how, members = changes.of_items(kind.base, items, UNKNOWN if as_new else link.items)
+            change = Change(
+                link.number, changes.assignments(attributes, before), how, members, None
+            )
         if content is not None and (as_new or self._has_new_content(link, content)):
-            copy = obj if kind.array is None else kind.array.values(obj)
-        if not assigned and how is None and copy is None:
+            change = change._replace(content=obj if kind.array is None else kind.array.values(obj))
+        elif not change.attributes and change.how is None:
             return None
-        change = Change(link.number, assigned, how, members, copy)
         return Difference(link, change, attributes, items, content)
 
     def _has_new_content(self, link: Link, content: object) -> bool:
@@ -173,6 +174,17 @@ class Links:
                 link.bundle, self._single[link.number], stamp = None, link, None
         bundle.stamp = stamp
 
+    def completed(self, whole: list[Change]) -> list[Change]:
+        """Whole states, with the removal of the attributes that only this side has."""
+        found = []
+        for change in whole:
+            if (link := self.by_number.get(change.number)) is not None:
+                places = link.kind.array.places if link.kind.array else ()
+                own = attributes_of(link) if change.attributes else {}
+                removals = {name: MISSING for name in own if name not in places}
+                found.append(change._replace(attributes=removals | change.attributes))
+        return found
+
     def apply(self, incoming: list[Change], replace: Callable[[Any, Any], bool]) -> list[str]:
         """Makes the other side's changes. Returns a sentence for each that could not be made.
 
@@ -203,9 +215,8 @@ class Links:
         is_replaced = elsewhere(old, new)
         for holder in self.by_number.values():
             if holder.kind.way in (Way.OPEN, Way.FUNCTION) and not holder.role & INERT:
-                items = holder.items if holder.items is not UNKNOWN else None
-                is_list = holder.kind.base in anatomy.SEQUENCES
-                pairs = enumerate(items or ()) if is_list else getattr(items, "items", tuple)()
+                items: Any = {} if holder.kind.base is set else items_of(holder) or {}
+                pairs = items.items() if type(items) is dict else enumerate(items)
                 places = [each for key, value in pairs if value is old for each in (key, new)]
                 names = {name: new for name, value in holder.attributes.items() if value is old}
                 if places or names:

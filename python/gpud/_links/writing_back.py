@@ -65,7 +65,7 @@ def pickle_write_back(
     def new_links(pickler: Pickler) -> NewLinks:
         if not is_last:
             functions = set(map(id, pickler.functions))
-            walk = Walk(links, pickler.memo.copy(), functions, proxied)  # type: ignore[attr-defined]
+            walk = Walk(links, pickler.memo.copy(), functions, proxied)
             for each in (*differences, *found.pulled):
                 walk.add(each.change.values(), each.link.role & (MODEL | LIBRARYS))
             walk.add([*variables.values(), *(each[2] for each in members)], DATA)

@@ -61,18 +61,6 @@ def function(token: object, make: Callable[..., Any], arguments: tuple[Any, ...]
     return found
 
 
-def fill_and_bind(
-    definition: Any, how: tuple[str | None, bytes, Callable[[Any, Any], object], Any]
-) -> None:
-    """Fills in a definition and binds it in `__main__`, where plain pickle looks for it."""
-    name, home, fill, contents = how
-    fill(definition, contents)
-    if isinstance(definition, type):
-        state.homes[definition] = home
-    if name is not None:
-        origins.main()[name] = definition
-
-
 class Main:
     """Pickles as the receiver's `__main__`."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 import threading
@@ -41,6 +42,9 @@ class Caller:
         self.changes: list[Payload] = []
         self.side = WorkerSide(self.operations.objects)
         self.operations.refer_back = messages.References(self.side.links).install
+        #: The keys of the client's objects whose proxies have been dropped since the last call.
+        self.released: list[int] = []
+        self._release = functools.partial(_note_release, self.released)
         self._find_link = messages.resolver(self.side.links)
         #: Set while calls draw from the client's random generators.
         self.stream: randomness.Stream | None = None
@@ -84,7 +88,7 @@ class Caller:
         if len(reference) == 1:
             return self.operations.objects.get(reference[0])
         key, type_name, special = reference
-        return make_proxy(self, Lease(key, None), type_name, special)
+        return make_proxy(self, Lease(key, self._release, 1), type_name, special)
 
     def open_handle(self, handle_id: str) -> Fd:
         if memfd := handles.fetch(handle_id):
@@ -143,6 +147,10 @@ class Caller:
         finally:
             theirs.close()
         return ours
+
+
+def _note_release(released: list[int], key: int, count: int) -> None:
+    released.append(key)
 
 
 def _closed_socket() -> socket.socket:

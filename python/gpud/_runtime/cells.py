@@ -42,12 +42,12 @@ class Cell:
             if name in main and (name in state.assigned or name not in variables):
                 variables[name] = main[name]
         for name, value in self._definitions.items():
-            side.namespace.offer(name, value, FIRST, side.is_trained)
+            side.namespace.offer(name, value, FIRST, side.owners.is_trained)
         if not isinstance(root, Cells) and self._learner.isidentifier():
             variables.setdefault(self._learner, root)
         state.given.update(self._definitions, [self._learner])
         names = [each for each in ast.walk(ast.parse(self._source)) if isinstance(each, ast.Name)]
-        side.check({each.id for each in names if isinstance(each.ctx, ast.Load)})
+        side.owners.check({each.id for each in names if isinstance(each.ctx, ast.Load)})
         before = {name: id(value) for name, value in variables.items()}
         try:
             self._execute(variables)

@@ -11,8 +11,8 @@ from typing import Any
 
 from gpud._client import api, session
 from gpud._client.isolated import isolated
-from gpud._links.client_side import Sharing
 from gpud._client.status import Device, LearnerInfo, Status, parse_status
+from gpud._links.client_side import Sharing
 from gpud._sizing.curve import Curve
 from gpud._sizing.plan import Plan
 from gpud._sizing.search import Probe

@@ -87,7 +87,7 @@ def _finish_work(check: Check) -> None:
 def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
     # The clients of a worker of the first release have no links.
     sides = {id(each): each.side for each in callers if hasattr(each, "side") and each.side.home}
-    needed = {key: side.needed_globals() for key, side in sides.items()}
+    needed = {key: side.owners.needed() for key, side in sides.items()}
     links = {key: side.describe(needed[key]) for key, side in sides.items()}
     in_main = (needed[k] for k, s in sides.items() if s.namespace.variables is origins.main())
     return {

@@ -74,8 +74,6 @@ class Ways:
         #: How a call would pickle what has no real state to see.
         self.usual = Pickler()
         self.usual.keep_devices, self.usual.snapshot = True, self
-        #: The globals of `__main__` that each function uses, by its id.
-        self.globals: dict[int, list[str]] = {}
         self.storages: dict[object, Span] = {}
         #: The storages that must not follow the learner to a GPU.
         self.on_host: set[object] = set()
@@ -170,7 +168,6 @@ class Ways:
             yield partial(compiled.of_function, obj)
         elif home is origins.main():
             used = {name: each for name, each in used.items() if name not in self._shells}
-            self.globals[id(obj)] = list(used)
             yield partial(definitions.function, obj, home, used)
         elif (module := self._modules.get(id(home))) is not None:
             name = self._names.get(id(module))

@@ -74,7 +74,7 @@ class _Pages:
         found = array.array("Q", bytes(24))
         place = self.start, self.end, 0, found.buffer_info()[0], 1, 1
         question = array.array("Q", (96, _MUST_BE_REGISTERED, *place, 0, kind, 0, kind))
-        return fcntl.ioctl(self._map, _PAGEMAP_SCAN, question) > 0
+        return bool(fcntl.ioctl(self._map, _PAGEMAP_SCAN, question))
 
 
 def _is_shared(address: int) -> bool:

@@ -207,12 +207,12 @@ class Worker:
             self._poll.unregister(client.sock)
             del self._clients[client.sock.fileno()]
             client.sock.close()
-            client.side.close()
+            client.side.drop(list(client.side.links.by_number))
             if client.sock is notices.listener:
                 notices.listener = None
         elif frame.kind == frames.SYNC:
             if client.changes and client.interrupt_pipe is not None:
-                # The client gave up before it had sent their call, and must hear what became of them.
+                # The client gave up before it had sent their call, and must hear that they count.
                 with contextlib.suppress(Exception):
                     _catch_up(client)
                 _report_links(client, "root")
@@ -334,6 +334,9 @@ def _report_links(client: Caller, operation: str) -> None:
 def _report_effects(client: Caller) -> None:
     """Tells the client what a call did besides its result. A failure here is only printed."""
     try:
+        if released := client.released[:]:
+            del client.released[: len(released)]
+            notices.send("released", released)
         if views := client.operations.objects.views.news():
             notices.send("views", views)
         try:

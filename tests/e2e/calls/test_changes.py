@@ -52,6 +52,9 @@ KINDS = {
     "ring": (lambda: collections.deque([1, 2], 2), lambda v: v.append(3), list),
     "bytes": (lambda: array.array("i", [1]), lambda v: v.append(2), list),
     "buffer": (io.BytesIO, lambda v: v.write(b"ab"), lambda v: (v.getvalue(), v.tell())),
+    "iterator": (lambda: iter({1: 0, 2: 0, 3: 0}), next, list),
+    "used up": (lambda: iter([1, 2]), list, list),
+    "enumerate": (lambda: enumerate("abc"), next, list),
     "closure": (counter, lambda v: v(), lambda v: v()),
     "in a tuple": (lambda: (1, ([],)), lambda v: v[1][0].append(2), tuple),
     "in a partial": (
@@ -162,7 +165,7 @@ def test_a_kept_callback_is_one_object_and_does_not_keep_its_learner(watch):
     with pytest.raises(gpud.TransferError, match="Connection stayed in the process"):
         callback.other.execute("")
     with pytest.raises(gpud.TransferError, match="is the learner itself"):
-        callback.learner.callbacks
+        callback.learner.run(print)
     pickle.dumps(callback)
     del learn
     assert events.learner("ended")["end"]["cause"] == "destroyed"
@@ -186,6 +189,13 @@ def test_a_link_keeps_nothing_alive_on_either_side():
     del value
     eventually(lambda: gc.collect() >= 0 and watched() is None)
     assert not gpud.apply(learn, is_freed)
+
+
+def test_what_was_lent_is_let_go_with_the_workers_proxy(box):
+    watched = weakref.ref(numbers := (n for n in range(3)))
+    assert box.run(sum, numbers) == 3
+    del numbers
+    assert watched() is None
 
 
 def test_changes_come_back_after_an_error_or_an_interrupt(box):

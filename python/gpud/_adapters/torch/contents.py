@@ -162,7 +162,7 @@ class Tensors(Contents):
                 first = tuple(slice(None if step else 1) for step in target.stride())
                 target[first].copy_(values[first])
             elif target.is_meta:
-                torch.utils.swap_tensors(target, type(target)(values))
+                _torch.utils.swap_tensors(target, type(target)(values))
             else:
                 target.data = values.to(target.device)
 

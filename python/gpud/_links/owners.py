@@ -1,0 +1,229 @@
+"""Decides, in a worker, whose each global of one client is, and refuses those that both changed.
+
+A global is followed while the two have the same value. It becomes the learner's when a cell
+assigns it, when a call assigns it a model, or when a model in it is trained.
+"""
+
+from __future__ import annotations
+
+import gc
+import time
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gpud._links import changes, kinds, namespace
+from gpud._links.changes import Change
+from gpud._links.link import MISSING, MODEL, Link, changeable, children
+from gpud._links.messages import PUSHED
+from gpud._links.namespace import Namespace
+from gpud._links.table import Links
+from gpud._pickling.state import state
+from gpud._remote.objects import Objects
+from gpud._system.errors import Conflict
+
+#: Looking for training that the user has not been told of takes at most this share of the time.
+_SHARE_OF_TIME = 0.02
+
+
+class Owners:
+    def __init__(self, links: Links, objects: Objects, home: Callable[[], Namespace]) -> None:
+        self._links, self._objects, self._home = links, objects, home
+        #: The globals whose changes travel both ways, and those that have become the learner's.
+        self.followed: set[str] = set()
+        self.own: set[str] = set()
+        #: The links of models' parts, by number.
+        self.models: dict[int, Link] = {}
+        #: The links whose changes were not taken, since the learner had changed them too.
+        self.contested: set[int] = set()
+        #: Whether a global that both have changed may be in use.
+        self.may_refuse = False
+        #: The count of writes of each weight that has not been seen to change, by its link.
+        self.untrained: dict[int, int] = {}
+        self._training_due = 0.0
+        #: For the client, as in a `Report`.
+        self.news: dict[str, list[str]] = {}
+
+    def tell(self, topic: str, name: str) -> None:
+        self.news.setdefault(topic, []).append(name)
+
+    def offer(self, name: str, value: object, how: int) -> None:
+        if how == PUSHED:
+            state.assigned.discard(name)
+            state.given.add(name)
+        if self._home().offer(name, value, how, self.is_trained):
+            self.followed.add(name)
+        else:
+            self.make_own(name)
+            self.may_refuse |= name in self._home().disputed
+
+    def agree(self, name: str) -> None:
+        """Notes that the client has been sent the learner's value."""
+        self._home().agree(name)
+        self.followed.add(name)
+
+    def make_own(self, name: str) -> None:
+        self.followed.discard(name)
+        self._home().clients.pop(name, None)
+        self.own.add(name)
+        self.tell("own", name)
+
+    def rebind(self, old: object, new: object) -> bool:
+        home = self._home()
+        names = [name for name in self.followed if home.variables.get(name) is old]
+        for name in names:
+            home.variables[name] = home.clients[name] = new
+        return bool(names)
+
+    def take_assigned(self, is_last: bool) -> dict[str, Any]:
+        """The globals that a call has assigned, and that go back to the client."""
+        if not self.followed:
+            return {}
+        variables, clients, found = self._home().variables, self._home().clients, {}
+        for name in [
+            n for n in self.followed if variables.get(n, MISSING) is not clients.get(n, self)
+        ]:
+            if (value := variables.get(name, MISSING)) is MISSING:
+                self.followed.discard(name)
+                clients.pop(name, None)
+                self.tell("forgotten", name)
+            elif is_last or not (name in state.assigned or self.holds_model(value)):
+                found[name] = value
+            else:
+                if name not in state.assigned:
+                    self.tell("trained", f"`{name}`")
+                self.make_own(name)
+        return found
+
+    def needed(self) -> set[str]:
+        """The globals that a snapshot must keep. The client would send the others again."""
+        variables = self._home().variables
+        used = self._home().in_use(self._links.by_id) | state.given
+        return self.own | {
+            n for n in self.followed if n in used or self.is_trained(variables.get(n))
+        }
+
+    # Models.
+
+    def note(self, link: Link) -> None:
+        """Notes a link that the two sides agree on just now."""
+        if link.role & MODEL:
+            self.models[link.number] = link
+            if link.kind.array is not None:
+                self.untrained[link.number] = link.kind.array.count_writes(link.obj)
+
+    def before_dropping(self, numbers: list[int]) -> None:
+        """Without its links, nothing would show that a global's model has been trained."""
+        if not self.models.keys().isdisjoint(numbers):
+            home = self._home()
+            home.disputed |= self._disputed()
+            for name, reached in self._reached_by_name().items():
+                if not reached.isdisjoint(numbers) and self.is_trained(home.variables.get(name)):
+                    self.make_own(name)
+
+    def forget(self, numbers: list[int]) -> None:
+        for number in numbers if self.models or self.contested else ():
+            self.models.pop(number, None)
+            self.untrained.pop(number, None)
+            self.contested.discard(number)
+
+    def is_trained(self, value: object) -> bool:
+        """Whether the learner has changed a model of the client's in this value."""
+        reached = self._links.reach([value]) if self.models else ()
+        return any(link.role & MODEL and self._links.compare(link) for link in reached)
+
+    def holds_model(self, value: object) -> bool:
+        """Whether it leads to a model that the client lacks, or has a proxy for."""
+        pending, seen = changeable([value]), set()
+        for obj in pending:
+            if id(obj) not in seen and id(obj) not in self._links.by_id:
+                if kinds.is_model(obj) or self._objects.holds(obj):
+                    return True
+                seen.add(id(obj))
+                pending += changeable(children(obj, kinds.of(type(obj))))
+        return False
+
+    def look_for_training(self) -> None:
+        """Has the user told, once, that a model of theirs has fallen behind the learner's."""
+        if not self.untrained or (began := time.perf_counter()) < self._training_due:
+            return
+        written = {n for n, count in self.untrained.items() if _writes(self.models[n]) != count}
+        if written:
+            reached = {n: each for n, each in self._reached_by_name().items() if each & written}
+            self.tell("trained", _listed(reached) if reached else "a model that you passed")
+            for number in set().union(*reached.values()) if reached else list(self.untrained):
+                self.untrained.pop(number, None)
+        self._training_due = began + (time.perf_counter() - began) / _SHARE_OF_TIME
+
+    # Changes on both sides.
+
+    def clashing(self, incoming: list[Change]) -> set[int]:
+        if any(each.number in self.models for each in incoming):
+            self._links.follow_conversions(self.models.values())
+        found = set()
+        for change in incoming:
+            link = self._links.by_number.get(change.number)
+            own = link and self._links.compare(link)
+            if own and changes.clash(change, own.change, own.link):
+                found.add(change.number)
+        return found
+
+    def uncontested(self, incoming: list[Change]) -> list[Change]:
+        """Leaves out every change to a global if one clashes, so that the learner's stays whole."""
+        if not (clashing := self.clashing(incoming) | self.contested):
+            return incoming
+        held = set().union(*(each for each in self._reached_by_name().values() if each & clashing))
+        self.contested |= held.intersection(each.number for each in incoming)
+        self.may_refuse |= bool(self.contested)
+        return [each for each in incoming if each.number not in held]
+
+    def note_function(self, function: types.FunctionType) -> None:
+        home = self._home()
+        if self.contested or home.disputed:
+            used = home.used_by(namespace.names_used(function.__code__))
+            self.may_refuse |= not used.isdisjoint(self._disputed())
+
+    def check(self, cell_uses: Iterable[str] = ()) -> None:
+        """Before the user's code runs: raises if it could use a global that both have changed."""
+        if not (self.may_refuse or cell_uses):
+            return
+        home, names = self._home(), self._disputed()
+        refused = names and names & home.used_by(cell_uses)
+        if self.may_refuse and not refused:
+            if names & home.in_use(self._links.by_id):
+                # A function in a cycle that is garbage would count as in use.
+                gc.collect()
+                refused = names & home.in_use(self._links.by_id)
+            self.may_refuse = bool(refused)
+        if refused:
+            raise _conflict(sorted(refused))
+
+    def _disputed(self) -> set[str]:
+        reached = self._reached_by_name() if self.contested else {}
+        return {n for n, each in reached.items() if each & self.contested} | self._home().disputed
+
+    def _reached_by_name(self) -> dict[str, set[int]]:
+        variables = self._home().variables
+        return {
+            name: {link.number for link in self._links.reach([variables.get(name)])}
+            for name in self.followed
+        }
+
+
+def _writes(link: Link) -> int:
+    assert link.kind.array is not None
+    return link.kind.array.count_writes(link.obj)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return " and ".join(f"`{name}`" for name in sorted(names))
+
+
+def _conflict(names: list[str]) -> Conflict:
+    quoted = ", ".join(f'"{name}"' for name in names)
+    flags = " ".join(f"-i {name}" for name in names)
+    return Conflict(
+        f"you and the learner have both changed {_listed(names)}",
+        f"gpud.push(learn, {quoted}) sends yours, as {flags} does for a cell; "
+        f"gpud.pull(learn, {quoted}) takes the learner's",
+    )
