@@ -131,6 +131,8 @@ def apply_parts(link: Link, change: Change) -> None:
 
 def _assign(link: Link, name: Any, value: Any) -> None:
     obj, kind = link.obj, link.kind
+    if name == "__class__" and value is type(obj):
+        return
     if kind.way is Way.FUNCTION and type(name) is int:
         obj, name = obj.__closure__[name], "cell_contents"
     if kind.array is not None and value is not MISSING:
