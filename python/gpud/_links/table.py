@@ -175,13 +175,12 @@ class Links:
         bundle.stamp = stamp
 
     def completed(self, whole: list[Change]) -> list[Change]:
-        """Whole states, with the removal of the attributes that only this side has."""
+        """Whole states, with the removal of the attributes that this side has added."""
         found = []
         for change in whole:
             if (link := self.by_number.get(change.number)) is not None:
-                places = link.kind.array.places if link.kind.array else ()
                 own = attributes_of(link) if change.attributes else {}
-                removals = {name: MISSING for name in own if name not in places}
+                removals = {name: MISSING for name in own if name not in link.attributes}
                 found.append(change._replace(attributes=removals | change.attributes))
         return found
 
