@@ -124,6 +124,9 @@ enum Command {
         /// Where it is to come back [default: as it first asked]
         #[arg(long)]
         device: Option<String>,
+        /// Go ahead even if that ends its threads or child processes, or loses random state
+        #[arg(long)]
+        with_loss: bool,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -230,9 +233,9 @@ fn run(Arguments { socket, command }: Arguments) -> Result<ExitCode, Fault> {
         Command::Destroy { learner, reason, json, .. } => {
             block_on(learners::destroy(&target()?, learner, reason, json))
         }
-        Command::Park { learner, reason, device, json } => block_on(learners::park(
+        Command::Park { learner, reason, device, with_loss, json } => block_on(learners::park(
             &target()?,
-            v1::ParkRequest { learner, reason, device, lossless: false },
+            v1::ParkRequest { learner, reason, device, with_loss, lossless: false },
             json,
         )),
         Command::Drain { reason, cancel } => {

@@ -77,6 +77,9 @@ pub enum FromKeeper {
         /// The filters of a command that it has stopped waiting for, and why.
         #[serde(default)]
         unfinished: Option<String>,
+        /// Whether those were still at work.
+        #[serde(default)]
+        cut_short: bool,
     },
     /// No process of the tree is left.
     Swept {

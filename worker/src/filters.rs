@@ -41,6 +41,11 @@ impl Filters {
         Self { input, began: Instant::now(), progress: (0, 0, Instant::now()), unfinished: None }
     }
 
+    /// Whether it has given up on filters that were still at work.
+    pub fn are_cut_short(&self) -> bool {
+        self.unfinished.is_some() && self.progress.2.elapsed() < MOST_IDLE
+    }
+
     /// Kills what is neither a filter nor below one. Returns whether a filter is still at work.
     pub fn are_working(&mut self, before_kill: impl FnOnce()) -> bool {
         let (mut pending, mut filters) = (children(std::process::id()), Vec::new());

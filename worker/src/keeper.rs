@@ -63,11 +63,13 @@ pub fn run(worker: Option<u32>) -> io::Result<()> {
     keeper.tell(&FromKeeper::Hello { keeper: std::process::id(), worker });
 
     let why = keeper.watch();
-    let (why, unfinished) = keeper.wait_for_filters(why);
+    let (why, filters) = keeper.wait_for_filters(why);
+    let cut_short = filters.as_ref().is_some_and(Filters::are_cut_short);
+    let unfinished = filters.and_then(|filters| filters.unfinished);
     let stderr_tail = keeper.output.stderr_tail();
     // Before `Ending` is sent, since the daemon then kills the tree too.
     keeper.mps.iter().for_each(crate::mps::terminate_clients);
-    keeper.tell(&FromKeeper::Ending { why, stderr_tail, unfinished });
+    keeper.tell(&FromKeeper::Ending { why, stderr_tail, unfinished, cut_short });
     let reaped = sweep(worker, &keeper.signals);
     shared_memory::remove_named_after(&reaped);
     // Otherwise the daemon does this, since only it knows an end from a parking.
@@ -119,7 +121,7 @@ impl Keeper {
 
     /// Lets a command's filters finish once it has ended by itself, unless the tree must end sooner.
     /// Also says which of them did not.
-    fn wait_for_filters(&mut self, why: Why) -> (Why, Option<String>) {
+    fn wait_for_filters(&mut self, why: Why) -> (Why, Option<Filters>) {
         let is_own_end = |why| matches!(why, Why::Exited(_) | Why::Killed(_));
         let Some(command) = self.command.filter(|_| is_own_end(why)) else { return (why, None) };
         let mut filters = Filters::new(command.input);
@@ -132,7 +134,7 @@ impl Keeper {
                 return (why, None);
             }
         }
-        (why, filters.unfinished)
+        (why, Some(filters))
     }
 
     fn hear_owner(&self) -> Option<Why> {

@@ -41,6 +41,8 @@ pub enum Request {
         reason: Option<String>,
         #[serde(default)]
         lossless: bool,
+        #[serde(default)]
+        with_loss: bool,
     },
     Resume {
         id: String,
@@ -138,8 +140,8 @@ impl Bridge {
                 let learner = until(&client, &id, has_begun).await?;
                 with_socket(&client, learner).await
             }
-            Request::Park { id, device, reason, lossless } => {
-                let request = pb::ParkRequest { learner: id, device, reason, lossless };
+            Request::Park { id, device, reason, lossless, with_loss } => {
+                let request = pb::ParkRequest { learner: id, device, reason, lossless, with_loss };
                 let client = self.client(false).await?;
                 if lossless && !client.daemon().parks_losslessly {
                     let message = "the daemon is older too, and could lose a part of it";

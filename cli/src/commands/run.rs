@@ -206,5 +206,25 @@ fn report_end(learner: &pb::Learner) -> ExitCode {
     if end.signal == Some(Signal::SIGINT as i32) {
         return die_of(Signal::SIGINT as i32);
     }
-    ExitCode::from(status.unwrap_or(128 + Signal::SIGKILL as i32) as u8)
+    ExitCode::from(exit_status(status, end.cut_short))
+}
+
+/// A command whose output filter was killed in the middle of its work has not succeeded.
+fn exit_status(commands: Option<i32>, is_cut_short: bool) -> u8 {
+    match commands {
+        Some(0) if is_cut_short => 1,
+        status => status.unwrap_or(128 + Signal::SIGKILL as i32) as u8,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::exit_status;
+
+    #[test]
+    fn output_that_is_cut_short_turns_only_a_success_into_a_failure() {
+        let statuses = [Some(0), Some(3), None];
+        assert_eq!(statuses.map(|status| exit_status(status, false)), [0, 3, 137]);
+        assert_eq!(statuses.map(|status| exit_status(status, true)), [1, 3, 137]);
+    }
 }

@@ -31,6 +31,7 @@ use crate::workers::snapshot::Snapshot;
 use crate::workers::worker::Worker;
 use crate::workers::{Context, Program};
 
+pub use parking::Loss;
 pub use sessions::InUse;
 
 /// How far a reader of events may fall behind.
@@ -63,8 +64,8 @@ struct LearnerSlot {
     /// How many callers are waiting for it to be resumed, and why the last attempt failed.
     wakers: usize,
     resume_error: Option<Fault>,
-    /// Whether the last request to park it asked that nothing be lost.
-    parks_losslessly: bool,
+    /// What the last request to park it allowed.
+    loss: Loss,
 }
 
 impl LearnerSlot {
@@ -81,7 +82,7 @@ impl LearnerSlot {
             snapshot: None,
             wakers: 0,
             resume_error: None,
-            parks_losslessly: false,
+            loss: Loss::Nothing,
         }
     }
 }

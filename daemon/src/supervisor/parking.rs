@@ -25,6 +25,18 @@ use crate::workers::worker::Worker;
 const TO_BEGIN: Duration = Duration::from_secs(2);
 const TO_FINISH: Duration = Duration::from_secs(15 * 60);
 
+/// What a parking may lose. Each allows all that the one before it does.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Loss {
+    Nothing,
+    /// Objects that the learner does not reach, and autograd graphs.
+    Unreached,
+    /// Threads and child processes.
+    Background,
+    /// Random state that no snapshot can hold, so that a seeded run changes.
+    Anything,
+}
+
 /// One attempt at a snapshot. Dropping it abandons the attempt.
 pub struct Attempt {
     number: u64,
@@ -70,9 +82,9 @@ impl Supervisor {
         &mut self,
         id: &str,
         parking: pb::Parking,
-        lossless: bool,
+        loss: Loss,
     ) -> Result<Option<ParkGuard>, Fault> {
-        self.slots.entry(id.into()).and_modify(|slot| slot.parks_losslessly = lossless);
+        self.slots.entry(id.into()).and_modify(|slot| slot.loss = loss);
         let before = self.attempts;
         self.apply(Event::Park { id: id.into(), parking })?;
         let attempt = self.slots.get_mut(id).and_then(|slot| slot.attempt.as_mut());
@@ -108,12 +120,18 @@ impl Supervisor {
     pub(super) fn save(&mut self, id: String, idle: Option<Duration>) {
         let Some((trial, slot)) = self.trial(&id).zip(self.slots.get_mut(&id)) else { return };
         let Some(worker) = slot.worker.clone() else { return };
-        let lossless = match idle {
-            Some(_) => !self.context.policy().park_with_loss,
-            None => slot.parks_losslessly,
+        let loss = match idle {
+            Some(_) if self.context.policy().park_with_loss => Loss::Background,
+            Some(_) => Loss::Nothing,
+            None => slot.loss,
         };
         let idle_seconds = idle.map(|idle| idle.as_secs_f64());
-        let request = serde_json::json!({"idle_seconds": idle_seconds, "lossless": lossless});
+        let request = serde_json::json!({
+            "idle_seconds": idle_seconds,
+            "lossless": loss == Loss::Nothing,
+            "may_lose_background": loss >= Loss::Background,
+            "may_lose_seeds": loss == Loss::Anything,
+        });
         let (saving, context) = (Saving::begin(&worker, request), self.context.clone());
         self.attempts += 1;
         let (number, supervisor) = (self.attempts, self.own_handle.clone());

@@ -38,5 +38,6 @@ pub async fn wait(context: &Context, worker: &Worker) -> pb::End {
             pb::End { signal: Some(signal), out_of_memory, ..died(message) }
         }
     };
-    pb::End { stderr_tail, unfinished: worker.tree.unfinished(), ..end }
+    let (unfinished, cut_short) = (worker.tree.unfinished(), worker.tree.cut_short());
+    pb::End { stderr_tail, unfinished, cut_short, ..end }
 }

@@ -41,6 +41,7 @@ pub struct Tree {
 pub struct KeeperReports {
     ending: Option<(Why, String)>,
     unfinished: Option<String>,
+    cut_short: bool,
     swept: Option<u32>,
 }
 
@@ -111,9 +112,10 @@ impl Tree {
     async fn hear_keeper(&self) -> bool {
         let Ok(Some((report, _))) = self.to_keeper.recv_short().await else { return false };
         match report {
-            FromKeeper::Ending { why, stderr_tail, unfinished } => {
+            FromKeeper::Ending { why, stderr_tail, unfinished, cut_short } => {
                 let mut reports = lock(&self.reports);
                 (reports.ending, reports.unfinished) = (Some((why, stderr_tail)), unfinished);
+                reports.cut_short = cut_short;
             }
             FromKeeper::Swept { processes } => lock(&self.reports).swept = Some(processes),
             FromKeeper::Hello { .. } => {}
@@ -127,6 +129,11 @@ impl Tree {
             .unfinished
             .as_deref()
             .map(|text| gpud_proto::clip(text, super::MOST_TEXT))
+    }
+
+    /// Whether those filters were still at work.
+    pub fn cut_short(&self) -> bool {
+        lock(&self.reports).cut_short
     }
 
     /// Lets the keeper terminate the tree's MPS clients, which must come before any kill.

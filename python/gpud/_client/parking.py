@@ -36,13 +36,13 @@ class Parking:
         #: The number of the parking that this client asked for. Waking from it prints no message.
         self.own: int | None = None
 
-    def park(self, learner: Learner, device: str | None) -> Receipt:
+    def park(self, learner: Learner, device: str | None, with_loss: bool = False) -> Receipt:
         # A call first sends pending edits and proxy releases, which the snapshot must include.
         with contextlib.suppress(Parked):
             learner.load(learner.call_unloaded("root", wake=False))
         before, self.own = self.own, learner.facts["parkings"] + 1
         try:
-            learner.ask("park", device=device)
+            learner.ask("park", device=device, with_loss=with_loss)
         except BaseException as error:
             self.own = before
             if isinstance(error, Error):

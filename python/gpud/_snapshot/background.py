@@ -8,10 +8,11 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from gpud._pickling import definitions
 from gpud._system import proc
 
 #: Packages whose threads only help, and are started again when they are needed.
@@ -25,12 +26,30 @@ _HELPER_COMMANDS = (
 )
 
 
-def threads() -> Iterator[str]:
+def for_good(loader_iterators: Iterable[Any]) -> list[str]:
+    """The threads and processes that nothing would start again, unlike a loader's or a pool's."""
+    spare: set[object] = set()
+    for iterator in loader_iterators:
+        spare |= {getattr(iterator, "_pin_memory_thread", None)}
+        spare |= {each.pid for each in iterator._workers}
+    for thread in threading.enumerate():
+        if hasattr(thread, "pending_work_items"):  # the manager of a process pool
+            spare |= {thread, *getattr(thread, "processes", ())}
+        elif thread.name == "QueueFeederThread":
+            spare.add(thread)
+    # multiprocessing's fork server stands for its children, which are not this process's.
+    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+    if server and all(each.pid in spare or not each.is_alive() for each in definitions.children()):
+        spare.add(server._forkserver_pid)
+    return [*threads(spare), *processes(spare)]
+
+
+def threads(spare: Container[object] = ()) -> Iterator[str]:
     frames = sys._current_frames()
     for thread in threading.enumerate():
         frame = frames.get(thread.ident or 0)
         # A thread that C code started has no frame unless it is running Python.
-        if thread is threading.main_thread() or frame is None:
+        if thread is threading.main_thread() or frame is None or thread in spare:
             continue
         owners = (type(thread), getattr(thread, "_target", None))
         if any(str(getattr(o, "__module__", "")).startswith(_HELPER_THREADS) for o in owners):
@@ -40,7 +59,7 @@ def threads() -> Iterator[str]:
             yield f"the running thread {thread.name!r}"
 
 
-def processes() -> Iterator[str]:
+def processes(spare: Container[object] = ()) -> Iterator[str]:
     own, parent = os.getpid(), os.getppid()
     # The keeper adopts the worker's orphans, so its children count too.
     parents = {own, parent} if _command(parent)[1:2] == ["keeper"] else {own}
@@ -48,7 +67,7 @@ def processes() -> Iterator[str]:
         found = proc.process(pid)
         if found and pid != own and found.parent in parents and not found.is_zombie:
             command = " ".join(_command(pid))
-            if not any(helper in command for helper in _HELPER_COMMANDS):
+            if pid not in spare and not any(helper in command for helper in _HELPER_COMMANDS):
                 yield f"the child process {pid} ({found.name})"
 
 

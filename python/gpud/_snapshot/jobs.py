@@ -8,7 +8,7 @@ from functools import partial
 
 from gpud._runtime import streams
 from gpud._runtime.caller import Caller
-from gpud._snapshot import restoring, snapshot
+from gpud._snapshot import refusals, restoring, snapshot
 from gpud._snapshot.archive import Reader
 from gpud._snapshot.trial import Trial
 from gpud._system.datagrams import Fd
@@ -40,9 +40,11 @@ def park(
                 "the daemon is of an older release, which cannot try a snapshot first",
                 "the learner is as it was; restart the daemon, which keeps every learner",
             )
+        refusals.before_saving(job.request)
         with job.files.pop("trial").fd.into_socket() as link:
             lossless = bool(job.request.get("lossless"))
             memfd, files = snapshot.take(present, lossless, Trial(link, check), check)
+        refusals.after_saving(job.request)
         streams.settle()
         check()
         job.send_files(files)

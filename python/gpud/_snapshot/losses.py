@@ -1,4 +1,4 @@
-"""Finds the tensors and autograd graphs that a snapshot would leave behind."""
+"""Finds the tensors, autograd graphs and random state that a snapshot would leave behind."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from gpud._adapters.torch import graphs, tensors
+from gpud._runtime import cleanup
 from gpud._snapshot import storages
 from gpud._system import grant
 from gpud._system.units import format_bytes
 
 _torch: Any = torch
+_RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def of_torch(with_graphs: list[Any], safe: Container[object]) -> Iterator[str]:
@@ -40,6 +42,26 @@ def of_torch(with_graphs: list[Any], safe: Container[object]) -> Iterator[str]:
             f"{total} in {len(lost)} tensor{'s' * (len(lost) > 1)} that the learner does not "
             f"reach, the largest of shape {max(lost.values())[1]}"
         )
+
+
+def of_cudnn() -> Iterator[str]:
+    """cuDNN draws the dropout of recurrent layers from a state of its own, out of torch's reach."""
+    if grant.gpus() and torch.backends.cudnn.enabled and _with_cudnn_dropout():
+        gc.collect()
+        for kind in sorted(_with_cudnn_dropout()):
+            yield f"cuDNN's random state for the dropout in nn.{kind}"
+
+
+def _with_cudnn_dropout() -> set[str]:
+    kinds, bases = set(), (torch.nn.RNNBase, getattr(torch.jit, "ScriptModule", ()))
+    for layer in cleanup.instances(lambda kind: issubclass(kind, bases)):
+        name = layer.mode if isinstance(layer, bases[0]) else getattr(layer, "original_name", "")
+        kind = name.partition("_")[0]
+        # A traced layer does not say how much dropout it has.
+        has_dropout = kind in _RECURRENT and getattr(layer, "dropout", True)
+        if has_dropout and any(each.is_cuda for each in layer.parameters()):
+            kinds.add(kind)
+    return kinds
 
 
 def _is_spent(start: Any, known: dict[Any, bool]) -> bool:

@@ -8,6 +8,7 @@ use super::reports::WaitReports;
 use super::{DRIVER_PATIENCE, Service, until};
 use crate::access::{Caller, Right};
 use crate::devices::choice::VISIBLE;
+use crate::supervisor::Loss;
 
 impl Service {
     pub(super) async fn park(
@@ -15,7 +16,16 @@ impl Service {
         request: pb::ParkRequest,
         caller: Caller,
     ) -> Result<pb::Learner, Fault> {
-        let pb::ParkRequest { learner, reason, device, lossless } = request;
+        let pb::ParkRequest { learner, reason, device, lossless, with_loss } = request;
+        let loss = match (lossless, with_loss) {
+            (true, true) => {
+                let message = "a parking cannot be both `lossless` and `with_loss`";
+                return Err(Fault::invalid(message, "set one of them at most"));
+            }
+            (true, false) => Loss::Nothing,
+            (false, false) => Loss::Unreached,
+            (false, true) => Loss::Anything,
+        };
         let right = if device.is_some() { Right::Use } else { Right::Manage };
         let view = self.follow(learner, &caller, right).await?;
         let pb::Learner { id, uid, .. } = view.borrow().clone();
@@ -31,9 +41,10 @@ impl Service {
         if let Some((id, want)) = want.clone().map(|want| (id.clone(), want)) {
             self.supervisor.ask(move |s| s.ledger.check_redirect(&id, want)).await?;
         }
-        let message = caller.describe_action("parked", uid, reason);
+        let deed = if with_loss { "parked with loss allowed" } else { "parked" };
+        let message = caller.describe_action(deed, uid, reason);
         let parking = pb::Parking { by_uid: Some(caller.uid), message, ..Default::default() };
-        let parked = self.until_parked(&view, parking, lossless).await?;
+        let parked = self.until_parked(&view, parking, loss).await?;
         if let Some(want) = want {
             self.supervisor.ask(move |s| s.redirect(&id, want)).await?;
         }
@@ -44,7 +55,7 @@ impl Service {
         &self,
         view: &watch::Receiver<pb::Learner>,
         parking: pb::Parking,
-        lossless: bool,
+        loss: Loss,
     ) -> Result<pb::Learner, Fault> {
         let is_settled =
             |learner: &pb::Learner| !matches!(learner.state(), State::Parking | State::Starting);
@@ -59,8 +70,6 @@ impl Service {
                     return Err(Fault::precondition(message, "wait for it, or destroy it"));
                 }
                 State::Draining | State::Ended => {
-                    // Only the cause: the caller may be an admin, who must not see the worker's own
-                    // text.
                     let cause = learner.end.unwrap_or_default().cause();
                     let message =
                         format!("the learner has ended ({cause}), so there is nothing to park");
@@ -70,8 +79,7 @@ impl Service {
             }
             let (id, parking) =
                 (learner.id.clone(), pb::Parking { time: crate::base::now(), ..parking.clone() });
-            let Some(mut asked) =
-                self.supervisor.ask(move |s| s.park(&id, parking, lossless)).await?
+            let Some(mut asked) = self.supervisor.ask(move |s| s.park(&id, parking, loss)).await?
             else {
                 continue;
             };

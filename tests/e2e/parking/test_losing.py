@@ -1,0 +1,109 @@
+"""A parking that would change what the learner does is refused, unless the loss is allowed."""
+
+import os
+import random
+import sys
+import threading
+from concurrent.futures import ProcessPoolExecutor
+
+import cloudpickle
+import gpud
+import pytest
+from support import cli
+from workloads import Box, fork_child
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+def refusal(learn):
+    with pytest.raises(gpud.DaemonError, match=r"gpud.park\(learner, with_loss=True\)") as caught:
+        gpud.park(learn)
+    return str(caught.value)
+
+
+def test_threads_and_children_are_lost_only_on_request(no_torch):
+    def start_pool():
+        sys.pool = ProcessPoolExecutor(1)
+        sys.pool.submit(int).result()
+
+    def start_thread():
+        threading.Thread(target=threading.Event().wait, name="uploader", daemon=True).start()
+
+    learn = gpud.learner(Box, kwargs={"n": 1}, name="company")
+    learn.run(start_pool)
+    assert gpud.park(learn).verified
+
+    learn.run(start_thread)
+    child, pid = learn.run(fork_child), learn.run(os.getpid)
+    assert f"thread 'uploader', the child process {child} " in refusal(learn)
+    assert "gpud park NAME --with-loss" in cli("park", "company", check=False).stderr
+    assert learn.run(os.getpid) == pid
+    assert gpud.park(learn, with_loss=True).verified
+
+    learn.run(start_thread)
+    cli("park", "company", "--with-loss")
+    assert "with loss" in gpud.info(learn).parking.message
+    assert learn.n == 1
+
+
+class Noisy:
+    """A data set that augments with each global generator."""
+
+    def __init__(self):
+        import numpy as np
+        import torch
+
+        self.parts = torch.arange(8.0), np.arange(8.0), threading.Lock()
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        import numpy as np
+        import torch
+
+        noise = random.random() + np.random.rand() + torch.rand(()).item()
+        return self.parts[0][index].item() + noise + torch.utils.data.get_worker_info().seed % 997
+
+
+class OwnGenerator(Noisy):
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __getitem__(self, index):
+        return self.generator.random()
+
+
+class CountingSampler:
+    epochs = 0
+
+    def __iter__(self):
+        self.epochs += 1
+        return iter(range(self.epochs, 8))
+
+
+class Epochs:
+    def __init__(self, kind):
+        from torch.utils.data import DataLoader
+
+        options = {"num_workers": 2, "persistent_workers": True}
+        self.loaders = [
+            DataLoader(kind(), 2, shuffle=True, **options),
+            DataLoader(kind(), None, sampler=CountingSampler(), **options),
+        ]
+
+    def run(self):
+        # The last is abandoned, with batches still on their way.
+        batched, single = self.loaders
+        return [each.tolist() for each in batched], list(single), next(iter(batched)).tolist()
+
+
+def test_persistent_workers_draw_on_as_if_unbroken_or_refuse():
+    unbroken, learn = (gpud.learner(Epochs, Noisy, seed=1) for _ in range(2))
+    assert learn.run() == unbroken.run()
+    gpud.park(learn)
+    assert [learn.run(), learn.run()] == [unbroken.run(), unbroken.run()]
+
+    stateful = gpud.learner(Epochs, OwnGenerator)
+    stateful.run()
+    assert "OwnGenerator that a loader's persistent workers have" in refusal(stateful)
