@@ -7,6 +7,8 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+/// The variable that gives the path of the list to the programs that a learner runs.
+pub const LIST: &str = "GPUD_SHARED_MEMORY";
 const SHARED: &str = "/dev/shm";
 /// How torch, joblib and loky begin their names. The id of the process that made each comes next.
 const BEFORE_A_PID: [&str; 3] = ["torch_", "joblib_memmapping_folder_", "sem.loky-"];

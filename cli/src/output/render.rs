@@ -46,6 +46,11 @@ pub fn bytes(count: Option<u64>) -> String {
     count.map_or("unknown".into(), units::format_bytes)
 }
 
+/// None for another user's label, which is empty.
+fn bracketed(label: &str) -> Option<String> {
+    (!label.is_empty()).then(|| format!("({label})"))
+}
+
 /// The notebook or script behind a session.
 fn client(status: &pb::Status, id: &str) -> String {
     let Some(session) = status.sessions.iter().find(|session| session.id == id) else {
@@ -54,7 +59,7 @@ fn client(status: &pb::Status, id: &str) -> String {
     match session.pid {
         0 if session.kept => "kept".into(),
         0 => format!("{} (detached)", session.label).trim_start().into(),
-        pid => format!("{} ({pid})", session.label),
+        pid => format!("{} ({pid})", session.label).trim_start().into(),
     }
 }
 
@@ -119,7 +124,7 @@ pub fn learner_row(status: &pb::Status, learner: &pb::Learner) -> [String; 8] {
     };
     [
         learner.id.clone(),
-        learner.name.clone().unwrap_or_else(|| format!("({})", learner.label)),
+        learner.name.clone().unwrap_or_else(|| bracketed(&learner.label).unwrap_or("-".into())),
         learner.finishing.as_ref().map_or(learner.state().to_string(), |_| "finishing".into()),
         learner.devices.iter().map(device_name).collect::<Vec<_>>().join(","),
         match learner.devices.iter().map(|device| device.limit_bytes).sum() {
@@ -261,7 +266,8 @@ pub fn event(event: &pb::Event) -> String {
         }
         (Some(learner), ..) => format!("{}: {}", event.kind(), title(learner)),
         (_, Some(session), _) => {
-            format!("{}: {} ({})", event.kind(), session.id, plain(&session.label))
+            let label = bracketed(&plain(&session.label)).unwrap_or_default();
+            format!("{}: {} {label}", event.kind(), session.id).trim_end().into()
         }
         (.., Some(handle)) => {
             format!("{}: {} ({})", event.kind(), handle.id, bytes(Some(handle.nbytes)))

@@ -3,6 +3,7 @@
 
 pub mod call;
 pub mod limits;
+pub mod privacy;
 pub mod reserve;
 pub mod slots;
 
@@ -18,6 +19,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::access::limits::ConnectionLimits;
+use crate::access::privacy::Viewer;
 use crate::config::policy::Policy;
 
 /// The process at the other end of a connection, as it was when it connected.
@@ -137,6 +139,10 @@ impl Peer {
 }
 
 impl Caller {
+    pub fn viewer(&self) -> Viewer {
+        if self.is_admin { Viewer::Admin(self.uid) } else { Viewer::User(self.uid) }
+    }
+
     pub fn check(&self, right: Right, owner: u32, what: &str) -> Result<(), Fault> {
         let hint = match right {
             _ if owner == self.uid => return Ok(()),

@@ -17,6 +17,7 @@ use tokio::sync::{Mutex, watch};
 use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
+use crate::access::privacy::{Viewer, Visible};
 use crate::api::service::Service;
 use crate::config::Config;
 use crate::telemetry::metrics;
@@ -124,7 +125,7 @@ impl Scraper {
             return page.clone();
         }
         let making = tokio::spawn(async move {
-            let status = service.status().await?;
+            let status = service.status().await?.seen_by(Viewer::Anyone);
             // Looking up a user can wait for a directory server.
             let page = tokio::task::spawn_blocking(move || metrics::render(&status)).await;
             last.insert((Instant::now(), page.map_err(failed))).1.clone()

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use gpud_proto::v1::{self as pb, EventKind, State};
 use gpud_proto::{CPU, Fault};
+use gpud_wire::shared_memory;
 
 use super::worker_task::WorkerTask;
 use super::{Load, Supervisor, Task, finishing};
+use crate::access::privacy::{Viewer, Visible};
 use crate::ledger::{Effect, Event};
 use crate::platform::scheduler;
 use crate::store::holder::HasFds;
@@ -99,7 +101,8 @@ impl Supervisor {
             .get(&learner.session)
             .and_then(|session_watch| session_watch.owner);
         let owner = owner.or(scheduler::anchor());
-        let shared_memory = gpud_wire::shared_memory::list_of(id);
+        let shared_memory = shared_memory::list_of(id);
+        program.env.insert(shared_memory::LIST.into(), shared_memory.clone());
         tokio::spawn(worker_task.begin(StartRequest {
             program,
             owner,
@@ -145,7 +148,7 @@ impl Supervisor {
     pub(super) fn announce(&mut self, event: pb::Event) {
         match (event.kind(), &event.session, &event.learner, &event.handle) {
             (EventKind::LearnerChanged, _, Some(learner), _) => {
-                log(&event, learner);
+                log(&event, learner, self.context.policy().system);
                 self.changed(learner)
             }
             (EventKind::SessionEnded, Some(session), ..) => {
@@ -194,13 +197,16 @@ impl Supervisor {
     }
 }
 
-fn log(event: &pb::Event, learner: &pb::Learner) {
+fn log(event: &pb::Event, learner: &pb::Learner, is_shared: bool) {
     let receipt = match learner.state() {
         State::Ended => learner.receipt.as_ref(),
         State::Parked => learner.parking.as_ref().and_then(|parking| parking.receipt.as_ref()),
         _ => None,
     };
     if let Some(receipt) = receipt {
+        // Those who can read the system's journal need not be gpud's admins.
+        let reader = if is_shared { Viewer::Anyone } else { Viewer::User(learner.uid) };
+        let event = event.clone().seen_by(reader);
         tracing::info!(
             learner = learner.id,
             name = learner.name,

@@ -72,15 +72,21 @@ impl ForkServer {
             imported = timeout(IMPORT_TIMEOUT, imports) => imported.unwrap_or(Err("its imports hang".into())),
             None = self.requests.recv() => Err("it was retired".into()),
         };
+        // A system daemon's log gets no text of a user's.
+        let is_own = self.user.is_none();
         let failed = match imported {
             Ok(imports) => {
-                tracing::info!(pid = server.process.pid(), preload = ?self.python.preload, "fork server ready");
+                let preload = is_own.then(|| self.python.preload.join(","));
+                tracing::info!(pid = server.process.pid(), preload, "fork server ready");
                 self.condition.send_replace(Condition::Ready(Arc::new(imports)));
                 self.serve(&channel, &server).await;
                 false
             }
             Err(reason) => {
-                tracing::warn!(reason, "no fork server, so workers start cold");
+                tracing::warn!(
+                    reason = is_own.then_some(&reason),
+                    "no fork server, so workers start cold"
+                );
                 self.condition.send_replace(Condition::Unusable(reason));
                 true
             }

@@ -40,7 +40,7 @@ class Parking:
 class LearnerInfo:
     id: str
     name: str | None
-    #: What it was made from, such as the factory's name.
+    #: What it was made from, such as the factory's name. Empty if it is another user's.
     label: str
     #: The Python worker's process id.
     pid: int | None
@@ -130,7 +130,7 @@ class Status:
         learners = [
             (
                 e.id,
-                e.name or f"({e.label})",
+                e.name or (f"({e.label})" if e.label else "-"),
                 e.state,
                 ",".join(e.devices),
                 format_bytes(e.used_bytes),

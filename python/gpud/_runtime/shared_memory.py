@@ -6,16 +6,12 @@ end. `wire/src/shared_memory.rs` reads the list.
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
-import os
-import sys
 from multiprocessing import resource_tracker
 from typing import Any
 
-_SHARED = "/dev/shm"
-#: How the name of each kind's file begins.
-_PREFIXES = {"shared_memory": "", "semaphore": "sem."}
+from gpud._startup.sitecustomize import PREFIXES, note_shared
+
 _register, _unregister = resource_tracker.register, resource_tracker.unregister
 
 
@@ -27,26 +23,14 @@ class _List:
         return install, (self._folder,)
 
     def register(self, name: Any, kind: str) -> None:
-        if kind not in _PREFIXES:
-            return _register(name, kind)
-        # `SharedMemory` also registers what it only opens, which is its maker's to remove.
-        if sys._getframe(1).f_locals.get("create", True):
-            self.unregister(name, kind)
-            file = _file(name, kind)
-            # Whoever made it must still get it, even if it has no room or has gone.
-            with contextlib.suppress(OSError):
-                os.makedirs(self._folder, 0o700, exist_ok=True)
-                os.symlink(str(os.stat(f"{_SHARED}/{file}").st_ino), f"{self._folder}/{file}")
+        if kind not in PREFIXES:
+            _register(name, kind)
+        note_shared(self._folder, name, kind, True)
 
     def unregister(self, name: Any, kind: str) -> None:
-        if kind not in _PREFIXES:
-            return _unregister(name, kind)
-        with contextlib.suppress(OSError):
-            os.unlink(f"{self._folder}/{_file(name, kind)}")
-
-
-def _file(name: str, kind: str) -> str:
-    return _PREFIXES[kind] + name.lstrip("/")
+        if kind not in PREFIXES:
+            _unregister(name, kind)
+        note_shared(self._folder, name, kind, False)
 
 
 def install(folder: str) -> object:

@@ -2,8 +2,10 @@
 
 Scripts begin by setting that to "0", which on a shared machine is someone else's GPU. This file
 also runs as any interpreter starts under `gpud run`, so it needs neither gpud nor a recent Python.
+There it also lists named shared memory, whose tracker a destroy would kill with the rest.
 """
 
+import contextlib
 import os
 import sys
 from typing import Any
@@ -12,6 +14,9 @@ _HERE = os.path.dirname(__file__)
 _VISIBLE, _ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 _NAMES = _VISIBLE, _VISIBLE.encode()
 _BY_BUS = "PCI_BUS_ID"
+_SHARED, _LIST = "/dev/shm", "GPUD_SHARED_MEMORY"
+#: How the name of each kind's file in that folder begins.
+PREFIXES = {"shared_memory": "", "semaphore": "sem."}
 
 
 def confine(asked: str, grant: str, uuids: str) -> str:
@@ -101,7 +106,56 @@ def pass_to_children() -> None:
         os.environ["PYTHONPATH"] = _HERE + os.pathsep + rest if rest else _HERE
 
 
+def note_shared(folder: str, name: str, kind: str, is_held: bool) -> None:
+    """Adds an entry to the list that `wire/src/shared_memory.rs` reads, or removes it."""
+    # `SharedMemory` also registers what it only opens, which is its maker's to remove.
+    if kind not in PREFIXES or (is_held and not sys._getframe(2).f_locals.get("create", True)):
+        return
+    file = PREFIXES[kind] + name.lstrip("/")
+    with contextlib.suppress(OSError):
+        os.unlink(f"{folder}/{file}")
+    if is_held:
+        # Whoever made it must still get it, even if it has no room or has gone.
+        with contextlib.suppress(OSError):
+            os.makedirs(folder, 0o700, exist_ok=True)
+            os.symlink(str(os.stat(f"{_SHARED}/{file}").st_ino), f"{folder}/{file}")
+
+
+class _TrackerFinder:
+    """Makes multiprocessing's tracker keep the list too, if the program comes to import it."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "multiprocessing.resource_tracker":
+            return None
+        from importlib.machinery import PathFinder
+
+        spec: Any = PathFinder.find_spec(name, path)
+        if not hasattr(spec and spec.loader, "exec_module"):
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_then_wrap(module: Any) -> None:
+            execute(module)
+            module.register = self._noting(module.register, True)
+            module.unregister = self._noting(module.unregister, False)
+
+        spec.loader.exec_module = execute_then_wrap
+        return spec
+
+    def _noting(self, tell_tracker: Any, is_held: bool) -> Any:
+        def noting(name: str, rtype: str) -> None:
+            note_shared(self._folder, name, rtype, is_held)
+            tell_tracker(name, rtype)
+
+        return noting
+
+
 if __name__ == "sitecustomize":
+    if _LIST in os.environ:
+        sys.meta_path.insert(0, _TrackerFinder(os.environ[_LIST]))
     if "GPUD_GRANT" in os.environ:
         install()
     # Run the sitecustomize that this file hides. If there is none, Python ignores the ImportError.

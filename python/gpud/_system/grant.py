@@ -6,11 +6,12 @@ import os
 import sys
 
 #: The daemon sets these variables for each worker, and no caller or snapshot changes them.
-OWN_VARIABLES = _VISIBLE, _GRANT, _GPUS, _LIMIT = (
+OWN_VARIABLES = _VISIBLE, _GRANT, _GPUS, _LIMIT, _ = (
     b"CUDA_VISIBLE_DEVICES",
     b"GPUD_GRANT",
     b"GPUD_GPUS",
     b"GPUD_MEMORY_LIMIT",
+    b"GPUD_SHARED_MEMORY",
 )
 
 #: Set for the children of a worker that has a GPU.

@@ -6,10 +6,10 @@ use gpud_proto::v1::{self as pb, Cause, EventKind};
 use gpud_proto::{Code, Fault, PROTOCOL, VERSION};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::{BroadcastStream, WatchStream};
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Streaming};
 
 use super::reports::WaitReports;
-use super::{DRIVER_PATIENCE, ReplyStream, Service, ended, holding, redact, with_caller};
+use super::{DRIVER_PATIENCE, Reply, ReplyStream, Service, ended, holding, reply, with_caller};
 use crate::access::Right;
 use crate::base::label;
 use crate::ledger::Event;
@@ -17,14 +17,12 @@ use crate::ledger::Event;
 /// The oldest protocol revision that this daemon serves.
 const OLDEST_PROTOCOL: u32 = 1;
 
-type Reply<T> = Result<Response<T>, Status>;
-
 #[tonic::async_trait]
 impl Gpud for Service {
     async fn hello(&self, request: Request<pb::HelloRequest>) -> Reply<pb::Daemon> {
-        let pb::HelloRequest { protocol, version } = request.into_inner();
+        let (caller, pb::HelloRequest { protocol, version }) = with_caller(request)?;
         if protocol == 0 || (OLDEST_PROTOCOL..=PROTOCOL).contains(&protocol) {
-            return Ok(Response::new(self.describe().await?));
+            return reply(caller.viewer(), self.describe().await?);
         }
         let message = format!(
             "this client (gpud {}, protocol {protocol}) and the daemon on {} (gpud {VERSION}, protocol {PROTOCOL}) are incompatible",
@@ -43,7 +41,7 @@ impl Gpud for Service {
     async fn get_status(&self, request: Request<pb::GetStatusRequest>) -> Reply<pb::Status> {
         let caller = with_caller(request)?.0;
         let _turn = caller.peer.limits.process.one_at_a_time.lock().await;
-        Ok(Response::new(self.status_for(caller.uid).await?))
+        reply(caller.viewer(), self.status().await?)
     }
 
     async fn list_devices(
@@ -53,12 +51,13 @@ impl Gpud for Service {
         let caller = with_caller(request)?.0;
         let _turn = caller.peer.limits.process.one_at_a_time.lock().await;
         let survey = self.context.monitor.read(None, DRIVER_PATIENCE).await?;
-        Ok(Response::new(pb::ListDevicesResponse { devices: self.devices(&survey).await? }))
+        reply(caller.viewer(), pb::ListDevicesResponse { devices: self.devices(&survey).await? })
     }
 
     async fn open_session(&self, request: Request<pb::OpenSessionRequest>) -> Reply<pb::Session> {
         let (caller, request) = with_caller(request)?;
-        Ok(Response::new(self.open(request, caller).await?))
+        let viewer = caller.viewer();
+        reply(viewer, self.open(request, caller).await?)
     }
 
     async fn close_session(
@@ -66,7 +65,8 @@ impl Gpud for Service {
         request: Request<pb::CloseSessionRequest>,
     ) -> Reply<pb::EndedLearners> {
         let (caller, request) = with_caller(request)?;
-        let (id, uid) = (request.session, caller.uid);
+        let viewer = caller.viewer();
+        let id = request.session;
         let close = request.finish.then(|| Event::EndSession(id.clone()));
         let views = self.supervisor.ask(move |supervisor| {
             if let Some(session) = supervisor.ledger.session(&id) {
@@ -79,8 +79,7 @@ impl Gpud for Service {
         });
         let learners = try_join_all(views.await?.into_iter().map(ended)).await?;
         close.into_iter().for_each(|close| self.supervisor.send(close));
-        let learners = learners.into_iter().map(|learner| redact(learner, uid)).collect();
-        Ok(Response::new(pb::EndedLearners { learners }))
+        reply(viewer, pb::EndedLearners { learners })
     }
 
     async fn create_learner(
@@ -88,7 +87,8 @@ impl Gpud for Service {
         request: Request<pb::CreateLearnerRequest>,
     ) -> Reply<pb::Learner> {
         let (caller, request) = with_caller(request)?;
-        Ok(Response::new(self.create(request, caller, WaitReports::default()).await?))
+        let viewer = caller.viewer();
+        reply(viewer, self.create(request, caller, WaitReports::default()).await?)
     }
 
     type StartLearnerStream = ReplyStream<pb::Learner>;
@@ -98,9 +98,10 @@ impl Gpud for Service {
         request: Request<pb::CreateLearnerRequest>,
     ) -> Reply<ReplyStream<pb::Learner>> {
         let (caller, request) = with_caller(request)?;
+        let viewer = caller.viewer();
         let service = self.clone();
         let create = |reports| async move { service.create(request, caller, reports).await };
-        Ok(Response::new(WaitReports::stream(create)))
+        reply(viewer, WaitReports::stream(create))
     }
 
     async fn confirm_learner(&self, request: Request<pb::LearnerRequest>) -> Reply<pb::Learner> {
@@ -108,7 +109,7 @@ impl Gpud for Service {
         let view = self.follow(request.learner, &caller, Right::Use).await?;
         let id = view.borrow().id.clone();
         let replacing = self.confirm(id).await?;
-        Ok(Response::new(pb::Learner { replacing, ..view.borrow().clone() }))
+        reply(caller.viewer(), pb::Learner { replacing, ..view.borrow().clone() })
     }
 
     async fn get_learner(&self, request: Request<pb::LearnerRequest>) -> Reply<pb::Learner> {
@@ -119,7 +120,7 @@ impl Gpud for Service {
             Some(live) => live,
             None => self.find(id, &caller, Right::See).await?,
         };
-        Ok(Response::new(redact(learner, caller.uid)))
+        reply(caller.viewer(), learner)
     }
 
     async fn list_learners(
@@ -133,15 +134,14 @@ impl Gpud for Service {
         let learners = self
             .learners(|learner| session.as_ref().is_none_or(|id| *id == learner.session))
             .await?;
-        let learners = learners.into_iter().map(|learner| redact(learner, caller.uid)).collect();
-        Ok(Response::new(pb::ListLearnersResponse { learners }))
+        reply(caller.viewer(), pb::ListLearnersResponse { learners })
     }
 
     async fn wait_learner(&self, request: Request<pb::LearnerRequest>) -> Reply<pb::Learner> {
         let (caller, request) = with_caller(request)?;
         let view = self.follow(request.learner, &caller, Right::See).await?;
         let _in_use = self.hold_for(&view, &caller).await?;
-        Ok(Response::new(redact(ended(view).await?, caller.uid)))
+        reply(caller.viewer(), ended(view).await?)
     }
 
     type WatchLearnerStream = ReplyStream<pb::Learner>;
@@ -153,13 +153,13 @@ impl Gpud for Service {
         let (caller, request) = with_caller(request)?;
         let view = self.follow(request.learner, &caller, Right::See).await?;
         let in_use = self.hold_for(&view, &caller).await?;
-        let place = caller.place.clone();
-        let changes = WatchStream::new(view).map(move |learner| Ok(redact(learner, caller.uid)));
-        Ok(Response::new(holding((in_use, place), Box::pin(changes))))
+        let changes = Box::pin(WatchStream::new(view).map(Ok));
+        reply(caller.viewer(), holding((in_use, caller.place.clone()), changes))
     }
 
     async fn destroy_learner(&self, request: Request<pb::LearnerRequest>) -> Reply<pb::Learner> {
         let (caller, request) = with_caller(request)?;
+        let viewer = caller.viewer();
         let uid = caller.uid;
         let view = self.supervisor.ask(move |supervisor| {
             let view = supervisor.watch(&request.learner, &caller, Right::Manage)?;
@@ -189,12 +189,13 @@ impl Gpud for Service {
             });
             Ok(view)
         });
-        Ok(Response::new(redact(ended(view.await?).await?, uid)))
+        reply(viewer, ended(view.await?).await?)
     }
 
     async fn park_learner(&self, request: Request<pb::ParkRequest>) -> Reply<pb::Learner> {
         let (caller, request) = with_caller(request)?;
-        Ok(Response::new(self.park(request, caller).await?))
+        let viewer = caller.viewer();
+        reply(viewer, self.park(request, caller).await?)
     }
 
     type ResumeLearnerStream = ReplyStream<pb::Learner>;
@@ -204,18 +205,19 @@ impl Gpud for Service {
         request: Request<pb::LearnerRequest>,
     ) -> Reply<ReplyStream<pb::Learner>> {
         let (caller, request) = with_caller(request)?;
+        let viewer = caller.viewer();
         let view = self.follow(request.learner, &caller, Right::Use).await?;
         let (service, in_use) = (self.clone(), self.hold_for(&view, &caller).await?);
         let resume = |reports| async move {
             let _held = (in_use, caller);
             service.awake(&view, &reports).await
         };
-        Ok(Response::new(WaitReports::stream(resume)))
+        reply(viewer, WaitReports::stream(resume))
     }
 
     async fn report_memory(&self, request: Request<pb::MemoryRequest>) -> Reply<pb::MemoryReport> {
         let (caller, request) = with_caller(request)?;
-        Ok(Response::new(self.memory(request, &caller).await?))
+        reply(caller.viewer(), self.memory(request, &caller).await?)
     }
 
     type TrainStream = ReplyStream<pb::Progress>;
@@ -223,22 +225,22 @@ impl Gpud for Service {
     async fn train(&self, request: Request<pb::TrainRequest>) -> Reply<Self::TrainStream> {
         let (caller, request) = with_caller(request)?;
         let place = caller.peer.limits.process.stream()?;
-        Ok(Response::new(holding(place, self.train_model(request, &caller).await?)))
+        reply(caller.viewer(), holding(place, self.train_model(request, &caller).await?))
     }
 
     async fn evaluate(&self, request: Request<pb::EvaluateRequest>) -> Reply<pb::Metrics> {
         let (caller, request) = with_caller(request)?;
-        Ok(Response::new(self.evaluate_model(request, &caller).await?))
+        reply(caller.viewer(), self.evaluate_model(request, &caller).await?)
     }
 
     async fn predict(&self, request: Request<pb::PredictRequest>) -> Reply<pb::Handle> {
         let (caller, request) = with_caller(request)?;
-        Ok(Response::new(self.predict_with_model(request, &caller).await?))
+        reply(caller.viewer(), self.predict_with_model(request, &caller).await?)
     }
 
     async fn export(&self, request: Request<pb::ExportRequest>) -> Reply<pb::Handle> {
         let (caller, request) = with_caller(request)?;
-        Ok(Response::new(self.export_model(request, &caller).await?))
+        reply(caller.viewer(), self.export_model(request, &caller).await?)
     }
 
     type ReadLogsStream = ReplyStream<pb::Output>;
@@ -249,7 +251,7 @@ impl Gpud for Service {
     ) -> Reply<Self::ReadLogsStream> {
         let (caller, request) = with_caller(request)?;
         let place = caller.peer.limits.process.stream()?;
-        Ok(Response::new(holding(place, self.logs(request, &caller).await?)))
+        reply(caller.viewer(), holding(place, self.logs(request, &caller).await?))
     }
 
     async fn upload_handle(
@@ -257,7 +259,7 @@ impl Gpud for Service {
         request: Request<Streaming<pb::UploadRequest>>,
     ) -> Reply<pb::Handle> {
         let (caller, request) = with_caller(request)?;
-        Ok(Response::new(self.upload(request, caller.uid).await?))
+        reply(caller.viewer(), self.upload(request, caller.uid).await?)
     }
 
     type DownloadHandleStream = ReplyStream<pb::Chunk>;
@@ -267,16 +269,18 @@ impl Gpud for Service {
         request: Request<pb::HandleRequest>,
     ) -> Reply<Self::DownloadHandleStream> {
         let (caller, request) = with_caller(request)?;
+        let viewer = caller.viewer();
         let place = caller.peer.limits.process.stream()?;
-        Ok(Response::new(holding(place, self.download(request.handle, caller).await?)))
+        reply(viewer, holding(place, self.download(request.handle, caller).await?))
     }
 
     async fn get_handle(&self, request: Request<pb::HandleRequest>) -> Reply<pb::Handle> {
         let (caller, request) = with_caller(request)?;
+        let viewer = caller.viewer();
         let handle = self
             .supervisor
             .ask(move |s| Ok(s.open_handle(&request.handle, &caller, Right::See)?.0));
-        Ok(Response::new(handle.await?))
+        reply(viewer, handle.await?)
     }
 
     async fn list_handles(
@@ -293,7 +297,7 @@ impl Gpud for Service {
             .supervisor
             .ask(|s| Ok(s.ledger.handles().filter(wanted).cloned().collect()))
             .await?;
-        Ok(Response::new(pb::ListHandlesResponse { handles }))
+        reply(caller.viewer(), pb::ListHandlesResponse { handles })
     }
 
     async fn release_handle(
@@ -301,6 +305,7 @@ impl Gpud for Service {
         request: Request<pb::ReleaseHandleRequest>,
     ) -> Reply<pb::ReleaseHandleResponse> {
         let (caller, request) = with_caller(request)?;
+        let viewer = caller.viewer();
         let released = self.supervisor.ask(move |supervisor| {
             match supervisor.open_handle(&request.handle, &caller, Right::Manage).map(drop) {
                 Err(fault) if fault.code() == Code::NotFound => Ok(false),
@@ -309,7 +314,7 @@ impl Gpud for Service {
                     .map(|()| true),
             }
         });
-        Ok(Response::new(pb::ReleaseHandleResponse { released: released.await? }))
+        reply(viewer, pb::ReleaseHandleResponse { released: released.await? })
     }
 
     type WatchEventsStream = ReplyStream<pb::Event>;
@@ -319,7 +324,7 @@ impl Gpud for Service {
         request: Request<pb::WatchEventsRequest>,
     ) -> Reply<Self::WatchEventsStream> {
         let caller = with_caller(request)?.0;
-        let (uid, place) = (caller.uid, caller.peer.limits.process.stream()?);
+        let place = caller.peer.limits.process.stream()?;
         let events = self.supervisor.ask(|supervisor| Ok(supervisor.subscribe())).await?;
         let first = pb::Event {
             kind: EventKind::Watching.into(),
@@ -333,20 +338,14 @@ impl Gpud for Service {
                 "read the status, then watch again",
             )
         };
-        let rest = BroadcastStream::new(events).map(move |event| {
-            let event = event.map_err(lost)?;
-            let learner = event.learner.map(|learner| redact(learner, uid));
-            let end = learner.as_ref().and_then(|learner| learner.end.as_ref());
-            let reason = end.map(|end| end.message.clone()).or(event.reason);
-            Ok(pb::Event { learner, reason, ..event })
-        });
-        Ok(Response::new(holding(place, Box::pin(tokio_stream::once(Ok(first)).chain(rest)))))
+        let rest = BroadcastStream::new(events).map(move |event| Ok(event.map_err(lost)?));
+        reply(caller.viewer(), holding(place, Box::pin(tokio_stream::once(Ok(first)).chain(rest))))
     }
 
     async fn get_usage(&self, request: Request<pb::UsageRequest>) -> Reply<pb::Usage> {
         let (caller, request) = with_caller(request)?;
         let _turn = caller.peer.limits.process.one_at_a_time.lock().await;
-        Ok(Response::new(self.usage.report(request).await?))
+        reply(caller.viewer(), self.usage.report(request).await?)
     }
 
     async fn drain(&self, request: Request<pb::DrainRequest>) -> Reply<pb::Daemon> {
@@ -360,7 +359,7 @@ impl Gpud for Service {
         });
         let before = before.await?;
         self.supervisor.until_recorded(|supervisor| drop(supervisor.drain(before, None))).await?;
-        Ok(Response::new(self.describe().await?))
+        reply(caller.viewer(), self.describe().await?)
     }
 
     async fn stop(&self, request: Request<pb::StopRequest>) -> Reply<pb::EndedLearners> {
@@ -376,7 +375,6 @@ impl Gpud for Service {
             Ok(supervisor.end_many(Event::Stop, |_| true))
         });
         let learners = try_join_all(views.await?.into_iter().map(ended)).await?;
-        let learners = learners.into_iter().map(|learner| redact(learner, caller.uid)).collect();
-        Ok(Response::new(pb::EndedLearners { learners }))
+        reply(caller.viewer(), pb::EndedLearners { learners })
     }
 }

@@ -21,8 +21,9 @@ use gpud_proto::{Code, Fault, v1 as pb};
 use tokio::sync::{Notify, watch};
 use tokio_stream::{Stream, StreamExt};
 use tonic::service::Routes;
-use tonic::{Request, Status};
+use tonic::{Request, Response, Status};
 
+use crate::access::privacy::{Viewer, Visible};
 use crate::access::{Caller, Right};
 use crate::api::metering::MOST_PIECE_BYTES;
 use crate::devices::monitor::WAKING;
@@ -35,6 +36,7 @@ pub use handles::store_handle;
 /// How long a question waits for the driver before it is answered without it.
 const DRIVER_PATIENCE: Duration = Duration::from_secs(5);
 
+type Reply<T> = Result<Response<T>, Status>;
 type ReplyStream<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 #[derive(Clone)]
@@ -53,26 +55,24 @@ fn with_caller<T>(request: Request<T>) -> Result<(Caller, T), Fault> {
     Ok((caller, request.into_inner()))
 }
 
+/// The only way to answer a call.
+#[allow(clippy::disallowed_methods)]
+fn reply<T: Visible>(viewer: Viewer, message: T) -> Reply<T> {
+    Ok(Response::new(message.seen_by(viewer)))
+}
+
+impl<T: Visible + 'static> Visible for ReplyStream<T> {
+    fn seen_by(self, viewer: Viewer) -> Self {
+        Box::pin(self.map(move |item| Ok(item?.seen_by(viewer))))
+    }
+}
+
 /// Keeps `held` for as long as a stream lasts.
 fn holding<T: 'static>(held: impl Send + 'static, replies: ReplyStream<T>) -> ReplyStream<T> {
     Box::pin(replies.map(move |item| {
         let _held = &held;
         item
     }))
-}
-
-/// Removes the text that came from a worker, unless `uid` is the learner's owner.
-fn redact(mut learner: pb::Learner, uid: u32) -> pb::Learner {
-    if learner.uid != uid {
-        learner.cold_reason = learner.cold_reason.map(|_| "only its owner is told why".into());
-        if let Some(end) = &mut learner.end {
-            end.stderr_tail.clear();
-            if matches!(end.cause(), pb::Cause::DeviceFault | pb::Cause::FailedToStart) {
-                end.message = end.cause().to_string();
-            }
-        }
-    }
-    learner
 }
 
 async fn until(
@@ -142,12 +142,6 @@ impl Service {
             handles,
             sessions,
         })
-    }
-
-    async fn status_for(&self, uid: u32) -> Result<pb::Status, Fault> {
-        let status = self.status().await?;
-        let learners = status.learners.into_iter().map(|learner| redact(learner, uid)).collect();
-        Ok(pb::Status { learners, ..status })
     }
 
     /// Renews a session's lease, if it is this user's.

@@ -11,6 +11,7 @@ use tonic::Status;
 use super::copies::Discard;
 use super::jobs::{Job, PreparedJob};
 use super::{ReplyStream, Service};
+use crate::access::privacy::Visible;
 use crate::access::{Caller, Right};
 use crate::config::policy::Policy;
 use crate::workers::jobs::{Report, parse};
@@ -179,7 +180,7 @@ impl Service {
             );
             return Err(Fault::precondition(message, "use it to bring it back, and ask again"));
         }
-        let status = self.status_for(caller.uid).await?;
+        let status = self.status().await?.seen_by(caller.viewer());
         let request =
             serde_json::json!({"learner": learner.id, "top": request.top, "status": status});
         let prepared = self.prepare_job("memory", &request, Vec::new(), caller).await?;
