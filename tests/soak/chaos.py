@@ -8,24 +8,38 @@ import time
 import psutil
 from support import eventually
 
+#: For how long the clients' fork servers may be taken from them again and again.
+BURST_SECONDS = 5
+
 
 class Chaos:
     def __init__(self, site, chance):
         self.site, self.chance = site, chance
+        #: When the present burst began, and how many lives had ended by then.
+        self._burst = None
         #: The learners whose own worker or keeper was killed.
         self.victims = set()
         self.counts = collections.Counter()
 
-    def strike(self, may_kill_daemon):
+    def strike(self, lives, may_kill_daemon):
         faults = [self.kill_learner] * 6 + [self.stop_learner] * 2 + [self.kill_client] * 2
         faults += [self.stop_client, self.kill_fork_server, self.stop_fork_server]
         faults += [self.stop_daemon, self.kill_holder, self.hang, self.free_late, self.lose_device]
         faults += [self.kill_daemon] * 4 * may_kill_daemon
         fault = self.chance.choice(faults)
+        if fault in (self.kill_daemon, self.kill_fork_server) and not self._may_restart(lives):
+            return
         # The victim may have gone by itself meanwhile.
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
             fault()
             self.counts[fault.__name__.replace("_", " ")] += 1
+
+    def _may_restart(self, lives):
+        """After a burst, a new learner must live first. Importing torch can outlast many faults."""
+        # Each client may end one life that had begun before.
+        if self._burst is None or lives > self._burst[1] + len(self.site.clients):
+            self._burst = time.monotonic(), lives
+        return time.monotonic() < self._burst[0] + BURST_SECONDS
 
     def _pause(self, longest=0.5):
         # Now and then for longer than the daemon's own patience.

@@ -68,7 +68,7 @@ def churn(site, chaos, lifecycles):
     lives, memory, shown = [], [], 0
     with (site.folder / "reports").open() as reports:
         while len(lives) < lifecycles:
-            chaos.strike(may_kill_daemon=len(lives) < lifecycles / 2)
+            chaos.strike(len(lives), may_kill_daemon=len(lives) < lifecycles / 2)
             time.sleep(chaos.chance.uniform(0, 0.5))
             lives += map(json.loads, reports)
             check_clients(site)
