@@ -63,7 +63,7 @@ def test_a_learner_that_would_lose_something_by_that_is_left_as_it_was(package):
     raise_version(package)
     _, err = start_script("gpud.attach('counter')").communicate()
     assert "another release of gpud" in err and "would lose the running thread" in err
-    cli("park", "counter")
+    cli("park", "counter", "--with-loss")
     assert script("print(gpud.attach('counter').add())") == "2\n"
 
 
