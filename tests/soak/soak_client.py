@@ -107,11 +107,12 @@ class Life:
         self.learn = learn = self.insist(self.create)
         self.report["id"] = learn._gpud_state.learner.id
         try:
-            self.insist(gpud.apply, learn, Trainer.take, chance.random() < 0.1)
+            has_child = chance.random() < 0.1
+            self.insist(gpud.apply, learn, Trainer.take, has_child)
             for _ in range(chance.randrange(1, 5)):
                 self.train(twin, data, handle)
                 if (draw := chance.random()) < 0.08:
-                    self.insist(gpud.park, learn)
+                    self.insist(gpud.park, learn, with_loss=has_child)
                 elif draw < 0.12:
                     self.insist(self.interrupt)
                 elif draw < 0.122:
