@@ -24,6 +24,7 @@ _HELPER_COMMANDS = (
     "torch_shm_manager",
     "_inductor/compile_worker",
 )
+_BRIDGE = "gpud bridge"
 
 
 def for_good(loader_iterators: Iterable[Any]) -> list[str]:
@@ -41,6 +42,8 @@ def for_good(loader_iterators: Iterable[Any]) -> list[str]:
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
     if server and all(each.pid in spare or not each.is_alive() for each in definitions.children()):
         spare.add(server._forkserver_pid)
+    # A learner that has used gpud itself has a bridge, which its next request starts again.
+    spare |= {each.pid for each in _started() if _BRIDGE in " ".join(_command(each.pid or 0))}
     return [*threads(spare), *processes(spare)]
 
 
@@ -73,9 +76,12 @@ def processes(spare: Container[object] = ()) -> Iterator[str]:
 
 def commands() -> list[Any]:
     """The `subprocess.Popen` objects of the commands that the user's code has started."""
-    found = (each for each in gc.get_objects() if issubclass(type(each), subprocess.Popen))
-    ours = ("gpud bridge", *_HELPER_COMMANDS)
+    ours, found = (_BRIDGE, *_HELPER_COMMANDS), _started()
     return [p for p in found if not any(part in " ".join(_command(p.pid or 0)) for part in ours)]
+
+
+def _started() -> list[Any]:
+    return [each for each in gc.get_objects() if issubclass(type(each), subprocess.Popen)]
 
 
 def _command(pid: int) -> list[str]:
