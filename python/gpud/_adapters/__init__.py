@@ -65,6 +65,10 @@ class Adapter:
         """Whether training changes it, as it does a module, a weight or an optimiser."""
         return False
 
+    def hidden_parts(self, obj: Any) -> Iterable[Any]:
+        """The objects that it holds in native code, where the collector does not see them."""
+        return ()
+
     def summary(self, obj: Any, is_exact: bool) -> object:
         """Describes an array alike on any device. If `is_exact`, that covers its values too."""
         return None

@@ -212,14 +212,14 @@ def _destroy_each(ids: list[str]) -> list[Receipt]:
     ]
 
 
-def park(learner: Proxy) -> Receipt:
+def park(learner: Proxy, *, with_loss: bool = False) -> Receipt:
     """Copies a learner to host memory, ends its worker, and says what that freed.
 
     Its next use, through any of its proxies, brings it back in a fresh worker. What the learner,
     its proxies and its `%%gpud` cells do not reach is gone. If it cannot be copied, it stays as it
-    was.
+    was. So it does if it would lose threads, child processes or random state, unless `with_loss`.
     """
-    return target_of(learner, "park")[0].park()
+    return target_of(learner, "park")[0].park(with_loss=with_loss)
 
 
 def move(learner: Proxy, device: object) -> Receipt:

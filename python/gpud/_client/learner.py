@@ -135,8 +135,8 @@ class Learner(Handles):
             proxy = self._proxies[ROOT] = make_parked_proxy(self, self.facts["label"])
             return proxy
 
-    def park(self, device: str | None = None) -> Receipt:
-        return self._parking.park(self, device)
+    def park(self, device: str | None = None, with_loss: bool = False) -> Receipt:
+        return self._parking.park(self, device, with_loss)
 
     def leases(self) -> list[Lease]:
         with self._resolving:

@@ -168,8 +168,7 @@ def apply_content(link: Link, content: Any) -> bool:
     if link.kind.array is not None:
         link.kind.array.overwrite(obj, content)
         return True
-    if hasattr(obj, "__next__") and hasattr(obj, "__length_hint__"):
-        taken = operator.length_hint(obj) - operator.length_hint(content)
+    if (taken := _steps_between(obj, content)) is not None:
         collections.deque(itertools.islice(obj, max(0, taken)), maxlen=0)
         return taken >= 0
     if type(content) is not type(obj):
@@ -185,6 +184,16 @@ def apply_content(link: Link, content: Any) -> bool:
     if is_open:
         _take_parts(obj, content, link.kind.base)
     return is_open
+
+
+def _steps_between(iterator: Any, later: Any) -> int | None:
+    """How many items an iterator must give to be like its copy, if that shows."""
+    if type(iterator) is itertools.count:
+        (start, step, *_), (end, *_) = (*_reduced(iterator)[0], 1), _reduced(later)[0]
+        return round((end - start) / step)
+    if hasattr(type(iterator), "__next__") and hasattr(type(iterator), "__length_hint__"):
+        return operator.length_hint(iterator) - operator.length_hint(later)
+    return None
 
 
 def _reduced(obj: Any) -> tuple[tuple[Any, ...], Any]:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from gpud import _adapters
 from gpud._adapters import contents
 from gpud._adapters.contents import Contents
-from gpud._pickling import anatomy
+from gpud._pickling import anatomy, caches
 from gpud._system import origins
 
 
@@ -47,6 +47,7 @@ class Kind(NamedTuple):
     #: The built-in container that it is based on, if any.
     base: Any = None
     array: Contents | None = None
+    adapter: _adapters.Adapter | None = None
     #: Whether it is a table or an image, whose parts are its own business.
     is_sealed: bool = False
     #: Whether a library defines it, and not the user or Python.
@@ -59,6 +60,8 @@ _CONSTANTS = (
     *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, weakref.ref),
     # Each thread has its own.
     threading.local,
+    # What it has cached changes no result.
+    caches.CachedFunction,
     *(str, bytes, int, float, complex, range, slice, type(None), types.EllipsisType),
 )
 _FRAMES = (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod)
@@ -93,13 +96,12 @@ def _sort(cls: Any) -> Kind:
     adapter = _adapters.for_type(cls)
     is_data = adapter is not None and adapter.is_data(cls)
     if base in anatomy.OPEN_BASES + anatomy.FIXED_BASES and not is_data:
-        return Kind(
-            Way.OPEN, base if issubclass(base, Iterable) else None, None, False, is_librarys
-        )
+        container = base if issubclass(base, Iterable) else None
+        return Kind(Way.OPEN, container, adapter=adapter, is_librarys=is_librarys)
     # What hashes by its value cannot change, and neither can JAX's arrays.
     if anatomy.hashes_by_value(cls) or package in ("jax", "jaxlib"):
         return Kind(Way.CONSTANT)
-    return Kind(Way.CLOSED, None, None, is_data, is_librarys)
+    return Kind(Way.CLOSED, is_sealed=is_data, is_librarys=is_librarys)
 
 
 def _native_base(cls: Any) -> Any:

@@ -92,7 +92,8 @@ def children(obj: Any, kind: Kind) -> Iterable[Any]:
     if type(obj) in CONTAINERS or kind.way is Way.FRAME:
         return gc.get_referents(obj)
     if kind.way is Way.OPEN:
-        return [*anatomy.attributes(obj).values(), *anatomy.members(obj)]
+        hidden = kind.adapter.hidden_parts(obj) if kind.adapter else ()
+        return [*anatomy.attributes(obj).values(), *anatomy.members(obj), *hidden]
     if kind.array is not None:
         return itertools.chain(kind.array.fields(obj).values(), kind.array.members(obj))
     if kind.way is Way.FUNCTION:

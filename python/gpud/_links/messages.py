@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gpud._adapters import same
+from gpud._adapters import Recipe, same
 from gpud._links import absent, kinds
 from gpud._links.changes import Change
 from gpud._links.kinds import Way
@@ -122,6 +123,7 @@ class References:
         self._whole: object = MISSING
 
     def install(self, pickler: Pickler) -> None:
+        self._whole = MISSING
         if self._by_id or self._otherwise:
             pickler.persistent_id = self._find  # type: ignore[method-assign]
 
@@ -129,7 +131,6 @@ class References:
         if type(obj) in anatomy.ATOMS:
             return None
         if obj is self._whole:
-            self._whole = MISSING
             return None
         if (link := self._by_id.get(id(obj))) is None:
             return self._otherwise and self._otherwise(obj)
@@ -138,11 +139,15 @@ class References:
     def whole(self, change: Change) -> Change:
         """A change whose content is pickled by value, although it is the linked object."""
 
-        def content() -> object:
+        def begin() -> object:
             self._whole = change.content
             return change.content
 
-        return change if change.content is None else change._replace(content=Later(content))
+        def end() -> None:
+            self._whole = MISSING
+
+        content = Recipe(operator.getitem, ((Later(begin), Later(end)), 0))
+        return change if change.content is None else change._replace(content=content)
 
 
 def resolver(links: Links) -> Callable[[Any], object]:

@@ -18,7 +18,7 @@ from gpud._mirror import randomness
 from gpud._pickling.state import state
 from gpud._runtime import cleanup
 from gpud._runtime.caller import Caller
-from gpud._snapshot import background, environment, fidelity, modules, namespace, settings
+from gpud._snapshot import background, environment, fidelity, modules, namespace, refusals, settings
 from gpud._snapshot.changes import Changes
 from gpud._snapshot.graph import Node
 from gpud._snapshot.pickler import StepFailed
@@ -30,7 +30,6 @@ from gpud._system.errors import DaemonError
 
 Check = Callable[[], None]
 
-_MOST_LOSSES = 4
 _ALIKE = 3
 _COMPRESSORS = ("gzip", "bz2", "lzma")
 _PATIENCE_SECONDS, _POLL_SECONDS = 60, 0.02
@@ -41,7 +40,7 @@ def take(
 ) -> tuple[Fd, list[Fd]]:
     """The snapshot and the files that it holds. The learner is as it was, whatever happens."""
     if lossless:
-        _refuse_to_lose([*background.threads(), *background.processes()])
+        refusals.if_any([*background.threads(), *background.processes()])
     _finish_work(check)
     generators = randomness.generators()
     states = {name: each.get() for name, each in generators.items()}
@@ -174,7 +173,7 @@ def _write_for(
                 raise _MustImport(error) from None
             raise
         if lossless and "torch" in sys.modules:
-            _refuse_to_lose(_lost_tensors(saver, Saver({}, changes, missing, check)))
+            refusals.if_any(_lost_tensors(saver, Saver({}, changes, missing, check)))
         try:
             memfd, steps = saver.write(root, surroundings)
         except StepFailed as failure:
@@ -208,12 +207,3 @@ def _lost_tensors(saver: Saver, spare: Saver) -> list[str]:
             spare.graph.explore((value,))
     with_graphs = [each for each in saver.ways.tensors_with_graphs if id(each) in saver.reached]
     return list(losses.of_torch(with_graphs, saver.storages().keys() | spare.ways.storages.keys()))
-
-
-def _refuse_to_lose(lost: list[str]) -> None:
-    if lost:
-        more = f", and {len(lost) - _MOST_LOSSES} more" if len(lost) > _MOST_LOSSES else ""
-        raise DaemonError(
-            f"parking would lose {', '.join(lost[:_MOST_LOSSES])}{more}",
-            "`gpud park` waits for its work, and parks it without the rest",
-        )

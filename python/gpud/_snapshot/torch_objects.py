@@ -14,7 +14,7 @@ import torch
 from gpud._adapters.torch import mixing, settings, tensors
 from gpud._adapters.torch.settings import state_bytes, state_tensor
 from gpud._pickling import scripts
-from gpud._snapshot import compiled, placement, storages, streams
+from gpud._snapshot import compiled, loaders, placement, storages, streams
 from gpud._system import grant
 
 if TYPE_CHECKING:
@@ -133,6 +133,7 @@ def read_state(saved: Iterable[Any]) -> dict[str, Any]:
         "generators": list(map(state_bytes, cuda.get_rng_state_all())) if has_cuda else [],
         "current": cuda.current_device() if has_cuda else 0,
         "recurrent": [each for each in saved if issubclass(type(each), torch.nn.RNNBase)],
+        "loaders": loaders.read(saved),
         "mixes": mixing.is_on,
         "backends": compiled.read_backends(),
         "compiler": compiled.read_settings(),
@@ -173,8 +174,7 @@ def adopt_state(state: dict[str, Any]) -> None:
     # Starting a loader's processes draws a seed, which its next epoch would not have done.
     states = [(each, each.get_state()) for each in _generators]
     while _loaders:
-        loader = _loaders.pop()
-        loader._iterator = loader._get_iterator()
+        loaders.start(_loaders.pop(), state.get("loaders", []))
     for generator, saved in states:
         generator.set_state(saved)
     _generators.clear()

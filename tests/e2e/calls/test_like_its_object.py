@@ -50,7 +50,7 @@ def test_isinstance_sees_the_object_and_misleads_neither_torch_nor_pickle():
         net, inner = learn.net, learn.inner
         assert [each.__class__ for each in net] == [type(each) for each in network()]
         assert all(isinstance(inner, each) for each in (Base, nn.Module, collections.abc.Sized))
-        assert (inner.__class__.__name__, Base.registered) == ("Inner", [])
+        assert [each.__name__ for each in (inner.__class__, *Base.registered)] == ["Inner"] * 2
         assert not isinstance(inner, nn.Linear | dict | collections.abc.Mapping)
         assert isinstance(net.parameters(), types.GeneratorType)
         assert isinstance(net[0].weight, nn.Parameter)

@@ -25,8 +25,8 @@ def test_fastai(tmp_path):
             learn.fine_tune(1)
             return list(map(float, learn.recorder.losses)), learn.get_preds()[0]
 
-        set_seed(0); learn = gpud.learner(make); there = train(learn)
-        set_seed(0); local = make(); here = train(local)
+        set_seed(0); dls.train.rng.seed(0); learn = gpud.learner(make); there = train(learn)
+        set_seed(0); dls.train.rng.seed(0); local = make(); here = train(local)
         assert there[0] == here[0] and torch.equal(there[1], here[1])
         assert learn.predict(files[0])[0] == local.predict(files[0])[0]
         """,

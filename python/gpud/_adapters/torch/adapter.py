@@ -44,6 +44,10 @@ class Torch(Adapter):
     def is_model(self, obj: Any) -> bool:
         return contents.is_model(obj)
 
+    def hidden_parts(self, obj: Any) -> Iterable[Any]:
+        is_scripted = isinstance(obj, getattr(torch.jit, "ScriptModule", ()))
+        return (*obj.parameters(), *obj.buffers()) if is_scripted else ()
+
     def summary(self, obj: Any, is_exact: bool) -> object:
         if not issubclass(type(obj), torch.Tensor):
             return None
