@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpud._links import absent
-from gpud._links.client_side import Sharing
 from gpud._links.link import changeable
 from gpud._links.outgoing import Outgoing
 from gpud._mirror import notebook
@@ -38,8 +37,7 @@ class Request:
         self, context: Context, destination: object, title: str, follows: bool, *message: Any
     ) -> None:
         self._context, self._destination = context, destination
-        is_private = context.side.sharing is Sharing.NONE
-        self._title, self._message = title, message if is_private else _with_generators(message)
+        self._title, self._message = title, message
         self._edits = context.copies.take_edits()
         self._patches = context.patches.news(notebook.cell())
         self._members = context.side.members.take_changes()
@@ -123,24 +121,6 @@ class Request:
         pickler.destination, pickler.keep_devices = self._destination, True
         pickler.lend = functools.partial(_lend, self._lent, self.loans)
         return pickler
-
-
-def _with_generators(message: tuple[Any, ...]) -> tuple[Any, ...]:
-    """An `enumerate` or the like cannot take its copy's state. As a generator it stays here."""
-    *head, args, kwargs = (None, *message)
-    if type(kwargs) is not dict or not any(map(_is_fixed_iterator, (*args, *kwargs.values()))):
-        return message
-    return *head[1:], tuple(map(_relayed, args)), {k: _relayed(v) for k, v in kwargs.items()}
-
-
-def _is_fixed_iterator(value: object) -> bool:
-    cls = type(value)
-    is_native = cls.__module__ in ("builtins", "itertools") and cls is not types.GeneratorType
-    return is_native and hasattr(cls, "__next__") and not hasattr(cls, "__length_hint__")
-
-
-def _relayed(value: Any) -> Any:
-    return (each for each in value) if _is_fixed_iterator(value) else value
 
 
 def _arguments(message: tuple[Any, ...]) -> list[Any]:

@@ -165,6 +165,11 @@ class ClientSide:
                     raise
                 failure = _not_back(repr(error))
         self._collector.drop(report.dropped)
+        if self.sharing is Sharing.LASTING and dropped:
+            # An object whose copy did not keep a part as it came now shows only in its pickle.
+            for link in (link for each in loaded for link in each.links if link.obj is not None):
+                if link.kind.array is None:
+                    self.links.note_content(link)
         return failure
 
     def _commit(self, sent: Sent, dropped: set[int]) -> None:

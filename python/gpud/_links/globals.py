@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -83,7 +84,12 @@ class Globals:
         return clashes
 
     def rebind(self, old: object, new: object) -> bool:
+        """Binds a new object in place of one that cannot change. False if `old` stays in use."""
         main = origins.main()
-        names = [name for name in self.agreed if main.get(name) is old]
-        self.assign(dict.fromkeys(names, new), names)
-        return bool(names)
+        for name in [name for name, value in main.items() if value is old]:
+            main[name] = new
+            if name in self.agreed:
+                self.agreed[name] = new
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        callers = [e for e in frames if not e.f_code.co_filename.startswith(origins.PACKAGE)]
+        return not any(value is old for each in callers for value in each.f_locals.values())

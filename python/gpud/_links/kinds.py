@@ -57,7 +57,14 @@ class Kind(NamedTuple):
 _CONSTANTS = (
     *(type, types.ModuleType, types.CodeType, types.GenericAlias, types.UnionType, property),
     *(enum.Enum, pathlib.PurePath, uuid.UUID, decimal.Decimal, fractions.Fraction, re.Pattern),
-    *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, weakref.ref),
+    *(
+        datetime.date,
+        datetime.time,
+        datetime.timedelta,
+        datetime.tzinfo,
+        weakref.ref,
+        *weakref.ProxyTypes,
+    ),
     # Each thread has its own.
     threading.local,
     # What it has cached changes no result.

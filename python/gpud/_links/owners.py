@@ -73,7 +73,7 @@ class Owners:
         names = [name for name in self.followed if home.variables.get(name) is old]
         for name in names:
             home.variables[name] = home.clients[name] = new
-        return bool(names)
+        return True
 
     def take_assigned(self, is_last: bool) -> dict[str, Any]:
         """The globals that a call has assigned, and that go back to the client."""
@@ -158,8 +158,6 @@ class Owners:
     # Changes on both sides.
 
     def clashing(self, incoming: list[Change]) -> set[int]:
-        if any(each.number in self.models for each in incoming):
-            self._links.follow_conversions(self.models.values())
         found = set()
         for change in incoming:
             link = self._links.by_number.get(change.number)

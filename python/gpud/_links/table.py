@@ -187,7 +187,8 @@ class Links:
     def apply(self, incoming: list[Change], replace: Callable[[Any, Any], bool]) -> list[str]:
         """Makes the other side's changes. Returns a sentence for each that could not be made.
 
-        `replace` puts a new object in place of an old one wherever this table does not reach.
+        `replace` puts a new object in place of an old one wherever this table does not reach, and
+        says whether it could.
         """
         failures, settled = [], []
         for change in incoming:
@@ -212,6 +213,7 @@ class Links:
     def _replace(self, link: Link, new: object, elsewhere: Callable[[Any, Any], bool]) -> None:
         old = link.obj
         is_replaced = elsewhere(old, new)
+        self.relink(link, new)
         for holder in self.by_number.values():
             if holder.kind.way in (Way.OPEN, Way.FUNCTION) and not holder.role & INERT:
                 items: Any = {} if holder.kind.base is set else items_of(holder) or {}
@@ -222,10 +224,8 @@ class Links:
                     how = changes.ASSIGN if places else None
                     changes.apply_parts(holder, Change(holder.number, names, how, places, None))
                     unbundle(holder)
-                    is_replaced = True
         if not is_replaced:
             raise TypeError("it has no way to take a new state")
-        self.relink(link, new)
 
     def reach(self, roots: Iterable[Any], more: dict[int, Link] | None = None) -> list[Link]:
         """The links, of this table and of `more`, that these objects lead to."""
@@ -242,8 +242,12 @@ class Links:
                     pending += changeable(children(obj, kinds.of(type(obj))))
         return found
 
-    def follow_conversions(self, holders: Iterable[Link]) -> None:
-        """`model.cuda()` replaces a model's buffers. Each new one takes the old one's link."""
+    def follow_conversions(self, holders: Iterable[Link]) -> dict[int, Any]:
+        """`model.cuda()` replaces a model's buffers. Each new one takes the old one's link.
+
+        Returns the new ones, by the ids of the old.
+        """
+        found = {}
         for holder in holders:
             if type(holder.obj) in anatomy.MAPPINGS and type(holder.items) is dict:
                 for key, old in holder.items.items():
@@ -251,8 +255,9 @@ class Links:
                     array = link and id(new) not in self.by_id and link.kind.array
                     if link and array and array.is_conversion(old, new):
                         self.relink(link, new)
-                        holder.items[key] = new
+                        holder.items[key] = found[id(old)] = new
                         unbundle(holder)
+        return found
 
     def lag(self, difference: Difference) -> tuple[int, list[Any], bool, bool]:
         """A link's number, and which parts differ: attributes by name, the items, the content."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 from collections.abc import Container, Sequence
 from typing import Any
@@ -42,7 +43,8 @@ class TailFinder:
         walk = Walk(side.links, *_pickled(pickler), self._lent)
         is_lasting = side.sharing is Sharing.LASTING
         shared = [*message.globals.values(), *captured]
-        for cls in message.classes:
+        # An enum fills its tables as its members are loaded.
+        for cls in (each for each in message.classes if not issubclass(each, enum.Enum)):
             shared += [v for n, v in vars(cls).items() if n[:2] != "__" and not _is_code(v)]
         walk.add(shared + ([] if is_lasting else pickler.functions))
         for each in self._differences:

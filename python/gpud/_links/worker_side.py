@@ -72,7 +72,8 @@ class WorkerSide:
         call, owners = self.call, self.owners
         for generator, seed in tail.reseeded:
             generators.reseed(generator, seed)
-        if tail.late_changes and owners.clashing(tail.late_changes):
+        incoming, late = self._converted(incoming, tail.late_changes)
+        if late and owners.clashing(late):
             raise Conflict(
                 "you and the learner have each changed a model that you are passing to it again",
                 "to send yours, pass copy.deepcopy(model)",
@@ -87,19 +88,25 @@ class WorkerSide:
             self._adopt(new := tail.new.adopt(self.links))
         call.new += new
         call.given += filter(None, map(self.links.by_number.get, tail.given))
-        if incoming or tail.late_changes:
+        if incoming or late:
             call.is_news = True
             if are_pushed:
-                self.links.follow_conversions(owners.models.values())
                 owners.contested -= {each.number for each in incoming}
             self._apply(
                 self.links.completed(incoming) if are_pushed else owners.uncontested(incoming)
             )
-            self._apply(tail.late_changes)
+            self._apply(late)
         for link in (*call.given, *new):
             if link.kind.array is not None and link.role & MODEL:
                 link.original = link.kind.array.alias(link.obj)
         call.loaded.append(tail.serial)
+
+    def _converted(self, *lists: list[Change]) -> tuple[list[Change], ...]:
+        """The client's changes, naming a model's present buffers and not those that it sent."""
+        if not any(each.number in self.owners.models for some in lists for each in some):
+            return lists
+        new = self.links.follow_conversions(self.owners.models.values())
+        return tuple([c.with_values(lambda v: new.get(id(v), v)) for c in some] for some in lists)
 
     def drop(self, numbers: list[int]) -> None:
         self.owners.before_dropping(numbers)

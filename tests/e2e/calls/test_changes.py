@@ -3,6 +3,7 @@
 import array
 import collections
 import copy
+import enum
 import functools
 import gc
 import io
@@ -54,7 +55,7 @@ KINDS = {
     "buffer": (io.BytesIO, lambda v: v.write(b"ab"), lambda v: (v.getvalue(), v.tell())),
     "iterator": (lambda: iter({1: 0, 2: 0, 3: 0}), next, list),
     "used up": (lambda: iter([1, 2]), list, list),
-    "enumerate": (lambda: enumerate("abc"), next, list),
+    "enumerate": (lambda: [enumerate("abc")], lambda v: next(v[0]), lambda v: list(v[0])),
     "closure": (counter, lambda v: v(), lambda v: v()),
     "in a tuple": (lambda: (1, ([],)), lambda v: v[1][0].append(2), tuple),
     "in a partial": (
@@ -191,6 +192,19 @@ def test_a_link_keeps_nothing_alive_on_either_side():
     assert not gpud.apply(learn, is_freed)
 
 
+def test_what_cannot_be_changed_in_place_raises_only_if_the_caller_still_has_it(box):
+    assert box.run(list, enumerate("a")) == [(0, "a")]
+    pairs = enumerate("a")
+    with pytest.raises(gpud.TransferError, match="enumerate cannot be changed") as raised:
+        box.run(list, pairs)
+    assert raised.value.result == [(0, "a")]
+
+
+def test_a_combination_of_flags_is_no_change(box):
+    flags = enum.Flag("flags", "A B")
+    assert box.run(lambda: flags.A | flags.B) == gpud.isolated(lambda: ~flags(0))() == flags(3)
+
+
 def test_what_was_lent_is_let_go_with_the_workers_proxy(box):
     watched = weakref.ref(numbers := (n for n in range(3)))
     assert box.run(sum, numbers) == 3
@@ -236,3 +250,20 @@ def test_a_sweep_merges_what_its_trials_change_and_refuses_a_lost_update(tmp_pat
     with gpud.Executor(1) as pool:
         pool.submit(count, 0).result()
     assert total.count == 3
+
+
+def test_an_object_that_rebuilds_its_parts_is_followed_as_a_whole():
+    class Rebuilding:
+        def __init__(self):
+            self.values = [1]
+
+        def __reduce__(self):
+            return Rebuilding, (), self.values
+
+        def __setstate__(self, values):
+            self.values = list(values)
+
+    learn = gpud.learner(lambda part: Box(part=part), sent := Rebuilding())
+    gpud.apply(learn, lambda box: box.part.values.append(2))
+    sent.values.append(3)
+    assert gpud.apply(learn, lambda box: box.part.values) == sent.values == [1, 2, 3]
