@@ -38,7 +38,7 @@ def test_a_model_that_a_call_moves_and_trains_comes_back_marked():
         model = make()
         gpud.apply(learn, step)
         gpud.push(learn, "model")
-        assert gpud.apply(learn, lambda _: all(each.is_cuda for each in model.state_dict().values()))
+        assert gpud.apply(learn, lambda _: all(e.is_cuda for e in model.state_dict().values()))
         gpud.apply(learn, step), gpud.apply(learn, step)
         gpud.pull(learn, "model")
         assert all(torch.equal(each, weights[name]) for name, each in model.state_dict().items())

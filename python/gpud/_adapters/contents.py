@@ -41,9 +41,9 @@ class Contents:
         """The Python objects among its values."""
         return ()
 
-    def count_writes(self, obj: Any) -> int:
-        """A number that most writes raise, and that costs nothing to read."""
-        return 0
+    def outline(self, obj: Any) -> tuple[Any, ...]:
+        """What shows most changes without reading its values. It begins with a count of writes."""
+        return 0, self.stamp(obj)
 
     def fields(self, obj: Any) -> dict[str, Any]:
         """Its state other than its values."""
@@ -63,8 +63,19 @@ class Contents:
         """Another object on the same host memory, if `obj` can be moved away from that."""
         return None
 
-    def has_only_moved(self, obj: Any, alias: Any) -> bool:
+    def have_same_values(self, one: Any, other: Any) -> bool:
         return False
+
+    def view_of(self, obj: Any) -> tuple[Any, Any, tuple[Any, ...]] | None:
+        """The array whose memory it is on, and how to make the same view of a copy of that.
+
+        That is a function, which takes the copy and then these arguments.
+        """
+        return None
+
+    def owner(self, obj: Any) -> Any:
+        """The array that `view_of` names for its views, if that has just the same memory."""
+        return obj
 
     def is_conversion(self, old: Any, new: Any) -> bool:
         """Whether `new` looks like `old` on another device or in another type."""

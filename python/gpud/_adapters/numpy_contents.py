@@ -24,6 +24,12 @@ def _differs(one: Any, other: Any) -> Any:
     return (_bytes_of_elements(one) != _bytes_of_elements(other)).any(axis=1).reshape(one.shape)
 
 
+def _view(base: Any, shape: Any, dtype: Any, offset: int, strides: Any, is_writable: bool) -> Any:
+    found = np.ndarray(shape, dtype, base, offset, strides)
+    found.flags.writeable = is_writable and base.flags.writeable
+    return found
+
+
 class Arrays(Contents):
     def is_followed(self, obj: Any) -> bool:
         while isinstance(obj, np.ndarray):
@@ -62,6 +68,18 @@ class Arrays(Contents):
         if target.dtype != values.dtype:
             raise ValueError("its dtype has changed")
         target[...] = values
+
+    def view_of(self, obj: Any) -> tuple[Any, Any, tuple[Any, ...]] | None:
+        base = obj.base
+        is_plain = type(obj) is type(base) is np.ndarray and not obj.dtype.hasobject and obj.size
+        if not (is_plain and base.flags.c_contiguous):
+            return None
+        place = obj.ctypes.data - base.ctypes.data, obj.strides, obj.flags.writeable
+        return base, _view, (obj.shape, obj.dtype, *place)
+
+    def owner(self, obj: Any) -> Any:
+        is_whole = type(obj.base) is np.ndarray and obj.base.nbytes == obj.nbytes
+        return obj.base if is_whole and obj.flags.c_contiguous else obj
 
     def copy(self, obj: Any) -> Any:
         return obj.copy() if type(obj) is np.ndarray and not obj.dtype.hasobject else None

@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from gpud._client.handle import Handles
-from gpud._system import datagrams
+from gpud._system import datagrams, signals
 from gpud._system.datagrams import Fd
 from gpud._system.errors import Error, HandleReleased
 from gpud._wire import channel, frames, greeting, payload
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from gpud._remote.proxy import Lease
 
 _NO_BYTES = bytes(4)
+_OF_LINKS = frames.WRITE_BACK, frames.REPORT
 
 
 class HungUp(Exception):
@@ -45,6 +46,8 @@ class Connection:
         #: Held by whoever reads the socket: a calling thread, or the one that prints idle output.
         self.lock = threading.RLock()
         self.in_call = False
+        #: Whether frames may come that Ctrl-C must not lose between reading and keeping them.
+        self.has_links = False
         #: Takes the frames that are neither output nor replies. It must not keep the learner alive.
         self.on_frame: Callable[[Frame], None] = lambda frame: None
         #: Housekeeping to run between calls. It returns whether it should run again.
@@ -179,11 +182,16 @@ class Connection:
             raise HungUp
 
     def _await(self, number: int, kinds: tuple[int, ...]) -> Frame:
-        while (frame := frames.receive(self.sock)) is not None:
+        while True:
+            if self.has_links and datagrams.peek(self.sock) in _OF_LINKS:
+                with signals.interrupts_deferred():
+                    self.drain(1)
+                continue
+            if (frame := frames.receive(self.sock)) is None:
+                raise HungUp
             if frame.number == number and frame.kind in kinds:
                 return frame
             self._deal_with(frame)
-        raise HungUp
 
     def _send_interrupt(self, number: int) -> None:
         with contextlib.suppress(OSError):
@@ -228,7 +236,7 @@ class Connection:
                     channel.send(asker, str(error))
                 except Error as error:
                     channel.send(asker, {"failure": str(error)})
-        elif frame.kind in (frames.NOTICE, frames.CALLBACK, frames.WRITE_BACK):
+        elif frame.kind in (frames.NOTICE, frames.CALLBACK, *_OF_LINKS):
             self.on_frame(frame)
         elif frame.kind == frames.RESULT:
             self.unclaimed.append(frame)

@@ -202,7 +202,7 @@ class Learner(Handles):
                 raise Error(f"{self.title} cannot be called from inside a call to it")
             if self.has_ended:
                 raise self.why_ended()
-            if self._is_behind:
+            if self._is_behind or self._context.side.sent:
                 self._catch_up()
             if not self.connection.is_ready:
                 self._parking.wake(self, wake)
@@ -238,13 +238,14 @@ class Learner(Handles):
         """Sends a request and returns its reply, still pickled."""
         with self.connection.lock:
             reply, side = None, self._context.side
+            self._is_behind, self.connection.has_links = True, side.may_hear
             try:
                 reply = self._await_reply(request, wake)
             finally:
-                self._is_behind = reply is None
                 # Also after Ctrl-C, which leaves the caller's objects as far as the call had come.
                 is_due = reply is not None or side.inbox
                 failure = side.settle(self, self.title, reply is not None) if is_due else None
+            self._is_behind = False
             self._context.delivered()
             if side.sharing is Sharing.LASTING and (side.links.by_id or side.globals):
                 self._tidy_when_idle()
@@ -418,8 +419,8 @@ def _on_frame(reference: Callable[[], Learner | None], frame: Frame) -> None:
         return
     if frame.kind == frames.CALLBACK:
         learner._answer(frame)
-    elif frame.kind == frames.WRITE_BACK:
-        learner._context.side.inbox.append(frame.body)
+    elif frame.kind in (frames.WRITE_BACK, frames.REPORT):
+        learner._context.side.inbox.append(frame)
     else:
         topic, value = pickling.load(frame.body, learner)
         notices.take(topic, value, learner._context)

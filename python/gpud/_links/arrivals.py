@@ -59,3 +59,8 @@ def finish(value: Any, changes: list[Change], are_pushed: bool, tail: Tail) -> A
 def drop(numbers: list[int]) -> dict[str, Any]:
     side().drop(numbers)
     return {}
+
+
+def let_go(deleted: list[str]) -> dict[str, Any]:
+    side().owners.let_go(deleted)
+    return {}

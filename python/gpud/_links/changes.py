@@ -190,7 +190,8 @@ def _steps_between(iterator: Any, later: Any) -> int | None:
     """How many items an iterator must give to be like its copy, if that shows."""
     if type(iterator) is itertools.count:
         (start, step, *_), (end, *_) = (*_reduced(iterator)[0], 1), _reduced(later)[0]
-        return round((end - start) / step)
+        steps: int = round((end - start) / step)
+        return steps
     if hasattr(type(iterator), "__next__") and hasattr(type(iterator), "__length_hint__"):
         return operator.length_hint(iterator) - operator.length_hint(later)
     return None

@@ -19,8 +19,10 @@ from gpud._links.members import Members
 from gpud._links.messages import Report, WriteBack
 from gpud._links.table import Difference, Links
 from gpud._pickling import pickling
-from gpud._system import origins
+from gpud._system import origins, signals
 from gpud._system.errors import Conflict, Error, TransferError, warn
+from gpud._wire import frames
+from gpud._wire.frames import Frame
 from gpud._wire.payload import Payload
 
 
@@ -73,8 +75,11 @@ class ClientSide:
         #: For the next call: the globals to send whole, and those to bring back.
         self.pushed: list[str] = []
         self.pulled: tuple[list[str], bool] = [], False
+        #: During a call: the links to whose objects another worker's changes have been written.
+        self.overtaken: set[int] | None = None
         #: What the worker has sent since the last `settle`.
-        self.inbox: list[Payload | Report] = []
+        self.inbox: list[Frame] = []
+        self._write_back: Payload | None = None
         others = weakref.WeakMethod(self._other_tables)
         self._collector = Collector(self.links, lambda: others()())  # type: ignore[misc]
         self.find = messages.resolver(self.links)
@@ -84,6 +89,11 @@ class ClientSide:
     def _other_tables(self) -> list[Links]:
         with turn:
             return [each.links for each in _sides if each is not self and each.links.by_id]
+
+    @property
+    def may_hear(self) -> bool:
+        """Whether the worker may have something to report of the next call."""
+        return bool(self.sent or self.links.by_id or self.globals or self.members)
 
     def is_in_another_call(self, obj: object) -> bool:
         others = [each for each in _sides if each is not self]
@@ -120,14 +130,15 @@ class ClientSide:
 
     def settle(self, receiver: Receiver, title: str, was_answered: bool) -> Error | None:
         """Acts on what the worker has said of the last call. Returns what could not be done."""
-        failure = payload = None
+        failure = None
         while self.inbox:
-            if not isinstance(report := self.inbox.pop(0), Report):
-                payload = report
-                continue
-            with turn, messages.without_collections():
+            with signals.interrupts_deferred(), turn, messages.without_collections():
+                if (frame := self.inbox.pop(0)).kind == frames.WRITE_BACK:
+                    self._write_back = frame.body
+                    continue
+                report: Report = pickling.load(frame.body, receiver)
+                payload, self._write_back = self._write_back, None
                 failure = self._take(report, payload, receiver) or failure
-            payload = None
             for names in report.trained:
                 warn(
                     f"{title} has changed {names}, which is its own from now on, and yours stays "
@@ -139,6 +150,7 @@ class ClientSide:
             # Every message ahead of a call gets a report, unless it could not be loaded.
             for failed in [each for each in self.sent if not each.is_call][:1]:
                 self.unloadable.update(failed.globals, (d.link.number for d in failed.differences))
+        self.overtaken = None if was_answered else self.overtaken
         if self.sharing is Sharing.LASTING:
             self.discard_sent()
         return failure
@@ -157,12 +169,10 @@ class ClientSide:
         elif payload is not None:
             try:
                 failure = self._write(pickling.load(payload, receiver, find=self.find), receiver)
-            except BaseException as error:
+            except Exception as error:
                 # The two sides now differ, so these objects must be sent afresh.
                 self._collector.drop(report.touched)
                 self.dropped += report.touched
-                if not isinstance(error, Exception):
-                    raise
                 failure = _not_back(repr(error))
         self._collector.drop(report.dropped)
         if self.sharing is Sharing.LASTING and dropped:
@@ -188,6 +198,7 @@ class ClientSide:
 
     def _write(self, back: WriteBack, receiver: Receiver) -> Error | None:
         new = back.new.adopt(self.links)
+        self.has_models |= any(link.role & MODEL for link in new)
         by_number = self.links.by_number
         clashes: list[str] = []
         incoming = [
@@ -200,7 +211,7 @@ class ClientSide:
         outer, loading.receiver = loading.receiver, receiver
         try:
             with self._collector.noting(changed):
-                failures = self.links.apply(incoming, self.globals.rebind)
+                failures = self.links.apply(incoming, self.globals.rebind) + back.missing
         finally:
             loading.receiver = outer
         clashes += self.globals.assign(back.globals, self.pulled[0])
@@ -213,9 +224,10 @@ class ClientSide:
         )
         self.links.watch(link for link in new if are_followed or not link.role & MODEL)
         self._collector.suspect(new)
-        for other in self._other_tables():
-            for twin in filter(None, (other.by_id.get(id(link.obj)) for link in changed)):
-                twin.is_overtaken = True
+        for other in _sides:
+            if other is not self and other.overtaken is not None:
+                twins = filter(None, (other.links.by_id.get(id(link.obj)) for link in changed))
+                other.overtaken.update(each.number for each in twins)
         if clashes:
             return Conflict(
                 f"{clashes[0]} was changed both by this call and, meanwhile, here or by another",
@@ -228,7 +240,7 @@ class ClientSide:
         """The part of a change that undoes nothing which was done here during the call."""
         nothing = Change(change.number, {}, None, [], None)
         array = link.kind.array
-        if change.content is not None and link.is_overtaken:
+        if change.content is not None and link.number in (self.overtaken or ()):
             can_merge = link.original is not None
             if array and can_merge and array.merge(link.obj, link.original, change.content):
                 return change._replace(content=None)

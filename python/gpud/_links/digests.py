@@ -20,7 +20,7 @@ class Digest:
 
 
 class _Digester(Pickler):
-    keep_devices = True
+    keep_devices = copies_locks = True
 
     def __init__(self, obj: object, links: Mapping[int, Link]) -> None:
         self._obj, self._links = obj, links

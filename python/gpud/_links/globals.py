@@ -34,6 +34,13 @@ class Globals:
                 self.agreed[name] = UNKNOWN
         return [name for name, value in self.agreed.items() if main.get(name, value) is not value]
 
+    def take_deleted(self) -> list[str]:
+        main = origins.main()
+        names = [n for n, value in self.agreed.items() if value is not MISSING and n not in main]
+        self.agreed.update(dict.fromkeys(names, MISSING))
+        self._digests = {n: each for n, each in self._digests.items() if n not in names}
+        return names
+
     def how_to_send(self, name: str, value: object) -> int | None:
         """None if the worker has this value."""
         if name not in self.agreed or name in self._known:

@@ -13,9 +13,16 @@ from gpud._links import kinds
 from gpud._links.kinds import CONTAINERS, Kind, Way
 from gpud._pickling import anatomy
 
-#: An object's role: its changes travel after each call, or it is part of a model, whose changes
-#: travel only when asked for, or it is never looked into. The flag LIBRARYS can be added.
-DATA, MODEL, INERT, LIBRARYS = 0, 1, 2, 4
+#: An object's role is made of these flags. With none it is data, whose changes always travel.
+DATA = 0
+#: It is part of a model, which may become the learner's own.
+MODEL = 1
+#: It is never looked into.
+INERT = 2
+#: It is part of a library's object.
+LIBRARYS = 4
+#: In a worker, for part of a model: a global leads to it, and it has become the learner's own.
+GLOBAL, TRAINED = 8, 16
 NO_ATTRIBUTES: dict[Any, Any] = {}
 
 
@@ -31,7 +38,7 @@ MISSING, UNKNOWN = Mark.MISSING, Mark.UNKNOWN
 
 class Link:
     __slots__ = (
-        *("attributes", "bundle", "content", "is_closed", "is_overtaken", "items"),
+        *("attributes", "bundle", "content", "is_closed", "items"),
         *("kind", "number", "obj", "original", "role"),
     )
 
@@ -43,10 +50,8 @@ class Link:
         self.attributes = NO_ATTRIBUTES
         self.items: Any = None
         self.content: object = None
-        #: An array as it was when the call began, while that is needed.
+        #: An array as it was earlier, to tell a move from a change, or to merge two changes.
         self.original: Any = None
-        #: Whether another worker's change has been written to it since this worker got it.
-        self.is_overtaken = False
         self.bundle: Any = None
 
     def note_parts(self) -> None:

@@ -6,6 +6,8 @@ import types
 import weakref
 from typing import Any
 
+from gpud._links.link import MISSING
+
 
 class _Noted:
     """Which objects a class had as members, noted in a way that does not keep the class alive."""
@@ -13,8 +15,8 @@ class _Noted:
     def __init__(self, cls: type) -> None:
         ids = self.ids = {name: id(each) for name, each in vars(cls).items()}
         #: So that no id passes to another object unnoticed. Methods may refer to their class.
-        self._held = [
-            weakref.ref(each, lambda _, name=name: ids.pop(name, None))  # type: ignore[misc]
+        self.held = [
+            weakref.ref(each, lambda _, name=name: ids.update({name: 0}))  # type: ignore[misc]
             if type(each) is types.FunctionType
             else each
             for name, each in vars(cls).items()
@@ -36,7 +38,7 @@ class Members:
         self._classes[cls] = _Noted(cls)
 
     def take_changes(self) -> list[tuple[type, str, Any]]:
-        """Each class, name and value that has been assigned since last time."""
+        """Each class, name and value that has been assigned since last time, or MISSING."""
         found = []
         for cls, before in list(self._classes.items()) if self._classes else ():
             now = vars(cls)
@@ -46,16 +48,22 @@ class Members:
                     for name, each in now.items()
                     if before.ids.get(name) != id(each) and name != "__slotnames__"
                 ]
+                found += [(cls, name, MISSING) for name in before.ids if name not in now]
                 self.note(cls)
         return found
 
     def put_back(self, cls: type, name: str) -> None:
         """Undoes `take_changes` for a change that did not arrive."""
-        self._classes[cls].ids.pop(name, None)
+        self._classes[cls].ids[name] = 0
 
     def assign(self, cls: type, name: str, value: object) -> None:
         """Makes the other side's change, which must not be sent back."""
-        setattr(cls, name, value)
+        if value is not MISSING:
+            setattr(cls, name, value)
+        elif name in vars(cls):
+            delattr(cls, name)
         if (noted := self._classes.get(cls)) is not None:
             noted.ids[name] = id(value)
-            noted._held.append(value)
+            noted.held.append(value)
+            if value is MISSING:
+                del noted.ids[name]

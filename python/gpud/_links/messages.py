@@ -13,7 +13,7 @@ from gpud._adapters import Recipe, same
 from gpud._links import absent, kinds
 from gpud._links.changes import Change
 from gpud._links.kinds import Way
-from gpud._links.link import MISSING, Link
+from gpud._links.link import INERT, MISSING, MODEL, Link
 from gpud._links.table import Difference, Links
 from gpud._pickling import anatomy
 from gpud._pickling.pickling import Pickler
@@ -57,6 +57,8 @@ class Tail(NamedTuple):
     new: NewLinks
     #: The links of those models.
     given: list[int]
+    #: The links of the models that the message's globals lead to.
+    followed: list[int]
     #: Random generators that calls beside this one have too, each with a seed of its own.
     reseeded: list[tuple[Any, int]]
     #: The globals to bring back after the call, and whether only if they are data.
@@ -74,6 +76,8 @@ class WriteBack(NamedTuple):
     #: A class, a name and a value.
     members: list[tuple[type, str, Any]]
     new: NewLinks
+    #: Why a change is missing, for each that is.
+    missing: list[str]
 
 
 class Report(NamedTuple):
@@ -101,7 +105,7 @@ class Later:
     def __init__(self, make: Callable[[], object]) -> None:
         self._make = make
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def _gpud_reduce_(self, pickler: Pickler) -> tuple[Any, ...]:
         return same, (self._make(),)
 
 
@@ -119,12 +123,16 @@ class References:
 
     def __init__(self, links: Links, otherwise: Callable[[Any], object] | None = None) -> None:
         """`otherwise` may give an object to pickle in place of one that has no link."""
-        self._by_id, self._otherwise = links.by_id, otherwise
+        self._links, self._by_id, self._otherwise = links, links.by_id, otherwise
         self._whole: object = MISSING
+        #: By id, how to make each array that lies on a linked one's memory.
+        self._views: dict[int, Any] = {}
 
     def install(self, pickler: Pickler) -> None:
         self._whole = MISSING
         if self._by_id or self._otherwise:
+            views = self._views = {}
+            pickler.referenced, pickler.refer = views, lambda obj: views.pop(id(obj))
             pickler.persistent_id = self._find  # type: ignore[method-assign]
 
     def _find(self, obj: Any) -> object:
@@ -133,8 +141,17 @@ class References:
         if obj is self._whole:
             return None
         if (link := self._by_id.get(id(obj))) is None:
+            self._note_view(obj)
             return self._otherwise and self._otherwise(obj)
         return None if link.kind.way is Way.STAND_IN else link.number
+
+    def _note_view(self, obj: Any) -> None:
+        if (array := kinds.of(type(obj)).array) and (view := array.view_of(obj)):
+            owner, make, arguments = view
+            base = self._links.of_memory(owner)
+            # The other side may have moved or trained a weight.
+            if base is not None and not base.role & (MODEL | INERT):
+                self._views[id(obj)] = make, (base.obj, *arguments)
 
     def whole(self, change: Change) -> Change:
         """A change whose content is pickled by value, although it is the linked object."""

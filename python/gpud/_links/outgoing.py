@@ -39,6 +39,7 @@ class Outgoing:
         self, side: ClientSide, make_pickler: Callable[[], Pickler], lent: Container[int]
     ) -> None:
         self._side, self._make_pickler, self._lent = side, make_pickler, lent
+        side.overtaken = set()
         self._references = References(side.links)
         self._message = Sent(0, False)
         #: How each global of the present message comes.
@@ -53,6 +54,8 @@ class Outgoing:
         if side.dropped:
             side.told = len(side.dropped)
             packed.append(Pickler().pickle(Recipe(arrivals.drop, (side.dropped,))).pack())
+        if deleted := side.globals.take_deleted():
+            packed.append(Pickler().pickle(Recipe(arrivals.let_go, (deleted,))).pack())
         differences = side.links.scan()
         if side.pushed:
             pushed = {name: main[name] for name in side.pushed}
@@ -193,8 +196,8 @@ class Outgoing:
             if name == "get_ipython" or any(name in each.globals for each in side.sent):
                 continue
             if name not in main:
-                if name not in side.globals.agreed and name not in vars(builtins):
-                    self._message.globals[name] = MISSING
+                if name not in vars(builtins):
+                    side.globals.agreed.setdefault(name, MISSING)
                 continue
             # Another function of this message may have it too, but may be loaded after this one.
             how = self._how.get(name, side.globals.how_to_send(name, main[name]))

@@ -7,23 +7,20 @@ assigns it, when a call assigns it a model, or when a model in it is trained.
 from __future__ import annotations
 
 import gc
-import time
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpud._links import changes, kinds, namespace
 from gpud._links.changes import Change
-from gpud._links.link import MISSING, MODEL, Link, changeable, children
+from gpud._links.link import MISSING, MODEL, changeable, children
 from gpud._links.messages import PUSHED
 from gpud._links.namespace import Namespace
-from gpud._links.table import Links
+from gpud._links.table import Difference, Links
+from gpud._links.training import Models
 from gpud._pickling.state import state
 from gpud._remote.objects import Objects
 from gpud._system.errors import Conflict
-
-#: Looking for training that the user has not been told of takes at most this share of the time.
-_SHARE_OF_TIME = 0.02
 
 
 class Owners:
@@ -32,15 +29,11 @@ class Owners:
         #: The globals whose changes travel both ways, and those that have become the learner's.
         self.followed: set[str] = set()
         self.own: set[str] = set()
-        #: The links of models' parts, by number.
-        self.models: dict[int, Link] = {}
+        self.models = Models(links)
         #: The links whose changes were not taken, since the learner had changed them too.
         self.contested: set[int] = set()
         #: Whether a global that both have changed may be in use.
         self.may_refuse = False
-        #: The count of writes of each weight that has not been seen to change, by its link.
-        self.untrained: dict[int, int] = {}
-        self._training_due = 0.0
         #: For the client, as in a `Report`.
         self.news: dict[str, list[str]] = {}
 
@@ -95,6 +88,15 @@ class Owners:
                 self.make_own(name)
         return found
 
+    def let_go(self, deleted: list[str]) -> None:
+        """Deletes the globals that the client has, unless the learner's code still needs them."""
+        home = self._home()
+        for name in self.followed.intersection(deleted) - self.needed():
+            self.followed.discard(name)
+            home.clients.pop(name, None)
+            home.variables.pop(name, None)
+            self.tell("forgotten", name)
+
     def needed(self) -> set[str]:
         """The globals that a snapshot must keep. The client would send the others again."""
         variables = self._home().variables
@@ -105,16 +107,9 @@ class Owners:
 
     # Models.
 
-    def note(self, link: Link) -> None:
-        """Notes a link that the two sides agree on just now."""
-        if link.role & MODEL:
-            self.models[link.number] = link
-            if link.kind.array is not None:
-                self.untrained[link.number] = link.kind.array.count_writes(link.obj)
-
     def before_dropping(self, numbers: list[int]) -> None:
         """Without its links, nothing would show that a global's model has been trained."""
-        if not self.models.keys().isdisjoint(numbers):
+        if not self.models.parts.keys().isdisjoint(numbers):
             home = self._home()
             home.disputed |= self._disputed()
             for name, reached in self._reached_by_name().items():
@@ -122,14 +117,12 @@ class Owners:
                     self.make_own(name)
 
     def forget(self, numbers: list[int]) -> None:
-        for number in numbers if self.models or self.contested else ():
-            self.models.pop(number, None)
-            self.untrained.pop(number, None)
-            self.contested.discard(number)
+        self.models.forget(numbers)
+        self.contested.difference_update(numbers if self.contested else ())
 
     def is_trained(self, value: object) -> bool:
         """Whether the learner has changed a model of the client's in this value."""
-        reached = self._links.reach([value]) if self.models else ()
+        reached = self._links.reach([value]) if self.models.parts else ()
         return any(link.role & MODEL and self._links.compare(link) for link in reached)
 
     def holds_model(self, value: object) -> bool:
@@ -143,17 +136,12 @@ class Owners:
                 pending += changeable(children(obj, kinds.of(type(obj))))
         return False
 
-    def look_for_training(self) -> None:
-        """Has the user told, once, that a model of theirs has fallen behind the learner's."""
-        if not self.untrained or (began := time.perf_counter()) < self._training_due:
-            return
-        written = {n for n, count in self.untrained.items() if _writes(self.models[n]) != count}
-        if written:
-            reached = {n: each for n, each in self._reached_by_name().items() if each & written}
-            self.tell("trained", _listed(reached) if reached else "a model that you passed")
-            for number in set().union(*reached.values()) if reached else list(self.untrained):
-                self.untrained.pop(number, None)
-        self._training_due = began + (time.perf_counter() - began) / _SHARE_OF_TIME
+    def without_training(self, differences: list[Difference]) -> list[Difference]:
+        """The differences that go back. The user is told, once, of a model that falls behind."""
+        differences, names = self.models.sift(differences, self._reached_by_name)
+        if names:
+            self.tell("trained", _listed(names))
+        return differences
 
     # Changes on both sides.
 
@@ -163,7 +151,13 @@ class Owners:
             link = self._links.by_number.get(change.number)
             own = link and self._links.compare(link)
             if own and changes.clash(change, own.change, own.link):
-                found.add(change.number)
+                # As after `model.load_state_dict(learn.state_dict())`.
+                is_same = change.content is not None and self._links.has_content(
+                    own.link, change.content
+                )
+                rest = change._replace(content=None), own.change._replace(content=None)
+                if not is_same or changes.clash(*rest, own.link):
+                    found.add(change.number)
         return found
 
     def uncontested(self, incoming: list[Change]) -> list[Change]:
@@ -206,11 +200,6 @@ class Owners:
             name: {link.number for link in self._links.reach([variables.get(name)])}
             for name in self.followed
         }
-
-
-def _writes(link: Link) -> int:
-    assert link.kind.array is not None
-    return link.kind.array.count_writes(link.obj)
 
 
 def _listed(names: Iterable[str]) -> str:

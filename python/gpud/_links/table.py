@@ -37,7 +37,6 @@ class Difference(NamedTuple):
     def note(self) -> None:
         link = self.link
         link.attributes, link.items, link.content = self.attributes, self.items, self.content
-        link.is_overtaken = False
         unbundle(link)
 
 
@@ -50,6 +49,8 @@ class Links:
     def __init__(self) -> None:
         self.by_number: dict[int, Link] = {}
         self.by_id: dict[int, Link] = {}
+        #: The links of arrays that are a view of all of another, by that one's id.
+        self._by_owner: dict[int, Link] = {}
         #: The links that `scan` looks at one by one, those that it has yet to sort, and the rest.
         self._single: dict[int, Link] = {}
         self._unsorted: dict[int, Link] = {}
@@ -58,15 +59,27 @@ class Links:
     def add(self, links: Iterable[Link]) -> None:
         for link in links:
             self.by_number[link.number] = self.by_id[id(link.obj)] = link
+            if link.kind.array and (owner := link.kind.array.owner(link.obj)) is not link.obj:
+                self._by_owner[id(owner)] = link
+
+    def of_memory(self, owner: Any) -> Link | None:
+        """The link of an array that has all of this one's memory."""
+        link = self.by_id.get(id(owner)) or self._by_owner.get(id(owner))
+        array = link and link.obj is not None and link.kind.array
+        return (
+            link
+            if link and array and (link.obj is owner or array.owner(link.obj) is owner)
+            else None
+        )
 
     def drop(self, link: Link) -> None:
         if self.by_number.pop(link.number, None) is not None:
             self.by_id.pop(id(link.obj), None)
-            self._single.pop(link.number, None)
-            self._unsorted.pop(link.number, None)
-            unbundle(link)
+            if self._by_owner and link.kind.array:
+                self._by_owner.pop(id(link.kind.array.owner(link.obj)), None)
+            self.unwatch(link)
             # A bundle may hold the link for a while yet.
-            link.bundle = link.obj = link.items = link.content = link.original = None
+            link.obj = link.items = link.content = link.original = None
             link.attributes = {}
 
     def relink(self, link: Link, obj: object) -> None:
@@ -79,6 +92,12 @@ class Links:
         for link in links:
             if not link.role & INERT and not self.is_watched(link):
                 self._unsorted[link.number] = link
+
+    def unwatch(self, link: Link) -> None:
+        self._single.pop(link.number, None)
+        self._unsorted.pop(link.number, None)
+        unbundle(link)
+        link.bundle = None
 
     def is_watched(self, link: Link) -> bool:
         number = link.number
@@ -124,6 +143,12 @@ class Links:
         elif not change.attributes and change.how is None:
             return None
         return Difference(link, change, attributes, items, content)
+
+    def has_content(self, link: Link, content: Any) -> bool:
+        """Whether the object is like this copy already."""
+        if link.kind.array is not None:
+            return link.kind.array.have_same_values(link.obj, content)
+        return digest(content, self.by_id) == digest(link.obj, self.by_id) is not None
 
     def _has_new_content(self, link: Link, content: object) -> bool:
         if content == link.content:

@@ -51,7 +51,7 @@ class TailFinder:
             walk.add(each.change.values(), each.link.role & ~INERT)
         reseeded = [] if is_lasting else self._reseeded(walk)
         if side.sharing is Sharing.NONE:
-            return Tail(message.serial, [], NewLinks.of([], 0, 1), [], reseeded, None)
+            return Tail(message.serial, [], NewLinks.of([], 0, 1), [], [], reseeded, None)
         self._eager = len(walk.found)
         walk.add(given)
         if copied is not None:
@@ -76,10 +76,12 @@ class TailFinder:
             message.links = list(walk.found.values())
             return NewLinks.of(message.links, side.next_number, 1)
 
+        # Links get their numbers only once `late` has been pickled, since it may bring more.
         whole = [self._references.whole(messages.without_transient(d).change) for d in late]
         numbers = Later(lambda: [link.number for link in models])
+        followed = Later(lambda: [link.number for link in self._watched if link.role & MODEL])
         pulled = side.pulled if message.is_call else ([], False)
-        fields: Any = message.serial, whole, Later(new_links), numbers, reseeded, pulled
+        fields: Any = message.serial, whole, Later(new_links), numbers, followed, reseeded, pulled
         return Tail(*fields)
 
     def _is_watched(self, difference: Difference) -> bool:

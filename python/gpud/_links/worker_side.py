@@ -9,7 +9,7 @@ from typing import Any
 from gpud._links import generators, messages, namespace
 from gpud._links.changes import Change
 from gpud._links.garbage import Collector
-from gpud._links.link import MODEL, Link
+from gpud._links.link import GLOBAL, MODEL, TRAINED, Link
 from gpud._links.members import Members
 from gpud._links.messages import NewLinks, Report, Tail
 from gpud._links.namespace import Namespace
@@ -88,24 +88,26 @@ class WorkerSide:
             self._adopt(new := tail.new.adopt(self.links))
         call.new += new
         call.given += filter(None, map(self.links.by_number.get, tail.given))
+        owners.models.follow(filter(None, map(self.links.by_number.get, tail.followed)))
         if incoming or late:
             call.is_news = True
             if are_pushed:
                 owners.contested -= {each.number for each in incoming}
+                owners.models.agree(self._links_of(incoming))
             self._apply(
                 self.links.completed(incoming) if are_pushed else owners.uncontested(incoming)
             )
             self._apply(late)
         for link in (*call.given, *new):
-            if link.kind.array is not None and link.role & MODEL:
+            if link.kind.array is not None and link.role & MODEL and not link.role & TRAINED:
                 link.original = link.kind.array.alias(link.obj)
         call.loaded.append(tail.serial)
 
     def _converted(self, *lists: list[Change]) -> tuple[list[Change], ...]:
         """The client's changes, naming a model's present buffers and not those that it sent."""
-        if not any(each.number in self.owners.models for some in lists for each in some):
+        if not any(each.number in self.owners.models.parts for some in lists for each in some):
             return lists
-        new = self.links.follow_conversions(self.owners.models.values())
+        new = self.links.follow_conversions(self.owners.models.parts.values())
         return tuple([c.with_values(lambda v: new.get(id(v), v)) for c in some] for some in lists)
 
     def drop(self, numbers: list[int]) -> None:
@@ -123,15 +125,18 @@ class WorkerSide:
     def _adopt(self, new: list[Link]) -> None:
         for link in new:
             self.links.note_content(link)
-            self.owners.note(link)
+            self.owners.models.note(link)
         self.links.watch(link for link in new if not link.role & MODEL)
         self._collector.suspect(new)
 
+    def _links_of(self, incoming: list[Change]) -> list[Link]:
+        return [link for each in incoming if (link := self.links.by_number.get(each.number))]
+
     def _apply(self, incoming: list[Change]) -> None:
-        changed = [link for each in incoming if (link := self.links.by_number.get(each.number))]
+        changed = self._links_of(incoming)
         with self._collector.noting(changed):
             failures = self.links.apply(incoming, self.owners.rebind)
-        list(map(self.owners.note, changed))
+        list(map(self.owners.models.note, changed))
         self._failure = failures[0] if failures else self._failure
 
     # What a call has changed.
@@ -148,15 +153,15 @@ class WorkerSide:
             with messages.without_collections():
                 try:
                     payload = self._write_back(operation, make_pickler)
-                    if operation != "run":
-                        owners.look_for_training()
+                    if operation != "run" and owners.models.is_argument_newly_trained():
+                        owners.tell("trained", "a model that you passed")
                 except Exception as error:
                     failure = f"{type(error).__name__}: {error}"
                 if operation != "run":
                     call.dropped += self._collector.collect()
                     owners.forget(call.dropped)
         for link in (*call.given, *call.new):
-            link.original = None
+            link.original = link.original if link.role & GLOBAL else None
         news, owners.news, self.call = owners.news, {}, _Call()
         # Without a report, the client takes it that no link was kept, and nothing else happened.
         is_assumed = len(call.dropped) == len(call.new) and all(e.obj is None for e in call.new)
@@ -169,19 +174,29 @@ class WorkerSide:
         pulled = self._pulled()
         # A model that a learner is built from is the learner's from the start.
         given = [] if operation == "create" else self.call.given
-        models = [*owners.models.values()] if is_last else given
-        if models or pulled:
-            self.links.follow_conversions(owners.models.values())
+        models = [*owners.models.parts.values()] if is_last else given
+        touched = [] if is_last else owners.models.touched()
+        if models or pulled or touched:
+            self.links.follow_conversions(owners.models.parts.values())
+            touched = touched and owners.models.touched()
         reached = self.links.reach(pulled.values())
         whole = [each for link in reached if (each := self.links.compare(link, as_new=True))]
         is_whole = {each.link.number for each in whole}
-        differences = [*self.links.scan(), *filter(None, map(self.links.compare, models))]
+        asked = {link.number for link in models} | is_whole
+        scanned = [*self.links.scan(), *filter(None, map(self.links.compare, touched))]
+        scanned = [_without_moves(each) for each in scanned if each.link.number not in asked]
+        passed = [
+            each
+            for link in models
+            if link.number not in is_whole and (each := self.links.compare(link))
+        ]
         found = Found(
-            [_without_moves(each) for each in differences if each.link.number not in is_whole],
+            [*owners.without_training(scanned), *map(_without_moves, passed)],
             whole,
             owners.take_assigned(is_last) | pulled,
             [each for each in self.members.take_changes() if self._goes_back(*each[1:])],
         )
+        owners.models.agree(link for link in (*given, *reached) if link.role & TRAINED)
         if not any(found):
             return None
         every = [*found.differences, *whole]
@@ -215,8 +230,8 @@ class WorkerSide:
         }
 
     def _goes_back(self, name: str, value: object) -> bool:
-        """Whether the client gets a class's new attribute. Libraries keep notes in private ones."""
-        return not (name.startswith("_") or callable(value) or self.owners.holds_model(value))
+        """Whether the client gets a class's new attribute. Python keeps notes in special ones."""
+        return not (name.startswith("__") or callable(value) or self.owners.holds_model(value))
 
     def _note(self, differences: list[Difference], new: list[Link]) -> None:
         self.links.add(new)
@@ -226,14 +241,14 @@ class WorkerSide:
         with self._collector.noting([each.link for each in differences]):
             for each in differences:
                 each.note()
-                self.owners.note(each.link)
+                self.owners.models.note(each.link)
 
     # Parking.
 
     def describe(self, needed: set[str]) -> dict[str, Any]:
         """The links for a snapshot, without those that only needless globals hold."""
         owners, variables = self.owners, self.namespace.variables
-        self.links.follow_conversions(owners.models.values())
+        self.links.follow_conversions(owners.models.parts.values())
         # The namespace refers to each twice.
         spare = [id(variables.get(name)) for name in owners.followed - needed] * 2
         with messages.without_collections():
@@ -247,7 +262,7 @@ class WorkerSide:
             "followed": sorted(needed & owners.followed),
             "own": sorted(owners.own - owners.followed),
             "contested": sorted(owners.contested),
-            "untrained": sorted(owners.untrained),
+            "untold": sorted(owners.models.outlines),
         }
 
     def adopt(self, described: dict[str, Any]) -> None:
@@ -260,8 +275,8 @@ class WorkerSide:
         self._next_number = described["next"]
         owners.followed = set(described["followed"]) & self.namespace.clients.keys()
         owners.own, owners.contested = set(described["own"]), set(described["contested"])
-        for number in owners.untrained.keys() - set(described["untrained"]):
-            del owners.untrained[number]
+        for number in owners.models.outlines.keys() - set(described["untold"]):
+            del owners.models.outlines[number]
         owners.may_refuse = bool(owners.contested or self.namespace.disputed)
         for cls in [cls for cls, home in state.homes.items() if home == self.home]:
             self.members.note(cls)
@@ -274,7 +289,8 @@ class WorkerSide:
 def _without_moves(difference: Difference) -> Difference:
     """A tensor that has only been moved to a GPU need not send its values back."""
     link, change, array = difference.link, difference.change, difference.link.kind.array
-    is_candidate = change.content is not None and link.original is not None
-    if is_candidate and array is not None and array.has_only_moved(link.obj, link.original):
+    has_moved = array is not None and any(map(change.attributes.__contains__, array.places))
+    is_candidate = has_moved and change.content is not None and link.original is not None
+    if is_candidate and array is not None and array.have_same_values(link.obj, link.original):
         return difference._replace(change=change._replace(content=None))
     return difference

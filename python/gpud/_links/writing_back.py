@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpud._adapters import Recipe
 from gpud._links import absent, kinds, messages
-from gpud._links.link import DATA, LIBRARYS, MODEL, Link
+from gpud._links.link import DATA, GLOBAL, LIBRARYS, MODEL, Link
 from gpud._links.messages import Later, NewLinks, References, WriteBack
 from gpud._links.table import Difference, Links
 from gpud._links.walk import Walk
@@ -35,6 +35,7 @@ def pickle_write_back(
     """The payload, and the links that it makes, which are numbered down from `first`."""
     proxied: dict[int, tuple[object, Recipe]] = {}
     new: list[Link] = []
+    missing: list[str] = []
 
     def stand_in(obj: object) -> object:
         if id(obj) not in proxied:
@@ -50,6 +51,7 @@ def pickle_write_back(
     def pickle(value: Callable[[Pickler], object]) -> Pickler:
         proxied.clear()
         references.install(pickler := make_pickler())
+        pickler.copies_locks = True
         pickler.pickle(value(messages.weakly(pickler)))
         return pickler
 
@@ -67,7 +69,7 @@ def pickle_write_back(
             functions = set(map(id, pickler.functions))
             walk = Walk(links, pickler.memo.copy(), functions, proxied)
             for each in (*differences, *found.pulled):
-                walk.add(each.change.values(), each.link.role & (MODEL | LIBRARYS))
+                walk.add(each.change.values(), each.link.role & (MODEL | LIBRARYS | GLOBAL))
             walk.add([*variables.values(), *(each[2] for each in members)], DATA)
             walk.finish()
             new[:] = walk.found.values()
@@ -78,7 +80,7 @@ def pickle_write_back(
             [references.whole(d.change) for d in some] for some in (differences, whole)
         )
         tail: Any = Later(lambda: new_links(pickler))
-        return WriteBack(changes, pulled, variables, members, tail)
+        return WriteBack(changes, pulled, variables, members, tail, missing)
 
     differences = list(map(messages.without_transient, found.differences))
     whole = list(map(messages.without_transient, found.pulled))
@@ -92,6 +94,12 @@ def pickle_write_back(
             [d._replace(change=messages.without_unsendable(d, why_not)) for d in some]
             for some in (differences, whole)
         )
+        for some in (differences, whole):
+            for at, each in enumerate(some):
+                content = each.change.content
+                if content is not None and (why := why_not(references.whole(each.change).content)):
+                    missing.append(f"a {type(content).__name__} cannot be sent: {why}")
+                    some[at] = each._replace(change=each.change._replace(content=None))
         variables = {
             name: absent.for_unsendable(value, why, name) if (why := why_not(value)) else value
             for name, value in variables.items()

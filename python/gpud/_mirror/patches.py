@@ -6,6 +6,7 @@ import importlib
 import inspect
 from typing import Any, Literal, NamedTuple
 
+from gpud._links.link import MISSING
 from gpud._mirror import variables
 from gpud._pickling import definitions
 from gpud._pickling.state import state
@@ -55,7 +56,10 @@ class Patch(NamedTuple):
         if id(self.owner) not in definitions.arrived:
             state.patches[self.key] = self
             keep_original(self.owner, self.name)
-        if self.how == "assign":
+        if self.how == "assign" and self.value is MISSING:
+            if self.name in vars(self.owner):
+                delattr(self.owner, self.name)
+        elif self.how == "assign":
             setattr(self.owner, self.name, self.value)
         else:
             vars(self.owner)[self.name].register(*self.value)

@@ -82,7 +82,8 @@ def _choose(cls: Any) -> Reducer:
 
 
 def _general(cls: Any) -> Reducer:
-    if not anatomy.is_written_in_python(cls):
+    # What gpud's own classes leave out of their pickles must stay out.
+    if not anatomy.is_written_in_python(cls) or str(cls.__module__).startswith("gpud."):
         return _by_pickle
     base, slots, dictionary = anatomy.layout(cls)
     if (method := _own_pickling(cls)) is not None:

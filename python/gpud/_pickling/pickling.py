@@ -94,6 +94,8 @@ class Pickler(cloudpickle.Pickler):
     keeps_links = True
     #: Whether the value is one that its owner can do without.
     is_optional = False
+    #: Whether every lock is sent as a new one, since the object that holds it may go by reference.
+    copies_locks = False
     #: The bytes that are left for what classes have chosen to drop.
     _room = _DROPPED_BYTES
     # `_adapters.protocols.Pickler` describes these three, `maps_files`, `seen` and `second_passes`.
@@ -170,7 +172,7 @@ class Pickler(cloudpickle.Pickler):
 
     def is_attribute(self, lock: object) -> bool:
         """Whether a lock is an attribute of such a part."""
-        return self._index.is_attribute(lock)
+        return self.copies_locks or self._index.is_attribute(lock)
 
     def _can_send(self, optional: Optional) -> bool:
         if id(optional.value) in self._refused:

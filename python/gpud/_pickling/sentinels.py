@@ -11,6 +11,7 @@ import functools
 import importlib
 import os
 import sys
+import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpud._pickling import anatomy, instances
@@ -26,10 +27,14 @@ _MOST_PLACES = 4
 
 
 class _Known(NamedTuple):
-    #: Held, since an `object()` takes no weak reference.
-    obj: object
+    #: A weak reference, or else a tuple of the object, as for an `object()`.
+    holder: Any
     token: bytes
     places: tuple[Place, ...]
+
+    @property
+    def obj(self) -> object:
+        return self.holder[0] if type(self.holder) is tuple else self.holder()
 
 
 _by_token: dict[bytes, _Known] = {}
@@ -114,25 +119,33 @@ def _note(obj: object, token: bytes, places: tuple[Place, ...]) -> _Known:
     if len(_by_token) >= _sweep_at:
         _sweep()
         _sweep_at = 2 * len(_by_token) + 64
-    known = _by_token[token] = _by_id.setdefault(id(obj), _Known(obj, token, places))
+    holder: Any = (obj,)
+    with contextlib.suppress(TypeError):
+        holder = weakref.ref(obj, functools.partial(_forget, id(obj), token))
+    known = _by_token[token] = _by_id.setdefault(id(obj), _Known(holder, token, places))
     return known
+
+
+def _forget(key: int, token: bytes, _: object) -> None:
+    _by_id.pop(key, None)
+    _by_token.pop(token, None)
 
 
 def _sweep() -> None:
     """Forgets those that nothing else refers to."""
-    unused = _Known(object(), b"", ())
+    unused = _Known((object(),), b"", ())
     alone = sys.getrefcount(unused.obj)
     for token, known in list(_by_token.items()):
-        if sys.getrefcount(known.obj) <= alone:
+        if type(known.holder) is tuple and sys.getrefcount(known.obj) <= alone:
             _by_token.pop(token, None)
             _by_id.pop(id(known.obj), None)
 
 
 def _constant(token: bytes, cls: type, places: tuple[Place, ...] = ()) -> object:
-    if (known := _by_token.get(token)) is None:
+    if (known := _by_token.get(token)) is None or (found := known.obj) is None:
         found = find(cls, places)
-        known = _note(object.__new__(cls) if found is None else found, token, places)
-    return known.obj
+        _note(found := object.__new__(cls) if found is None else found, token, places)
+    return found
 
 
 def _sentinel(token: bytes, cls: type, places: tuple[Place, ...]) -> object:

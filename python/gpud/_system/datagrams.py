@@ -83,6 +83,15 @@ def send(sock: socket.socket, data: bytes, fds: Sequence[Fd] = (), flags: int = 
         sock.send(data, flags | _NOSIGNAL)
 
 
+def peek(sock: socket.socket) -> int | None:
+    """Waits for a datagram, and gives its first byte. None once the other end has closed."""
+    while True:
+        try:
+            return next(iter(sock.recv(1, socket.MSG_PEEK)), None)
+        except (ConnectionResetError, BlockingIOError):
+            continue
+
+
 def receive(sock: socket.socket, flags: int = 0) -> tuple[bytes, list[Fd]]:
     """One datagram, which is empty once the other end has closed."""
     while True:

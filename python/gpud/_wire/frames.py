@@ -29,6 +29,7 @@ NEED_HANDLE = 10  # a handle's id, with a socket on which to send its memfd
 NOTICE = 11  # a topic and a value: a log record, something to display, and so on
 CALLBACK = 12  # a call to an object of the client's, with a socket for the reply
 WRITE_BACK = 13  # what a call has changed in the client's objects
+REPORT = 14  # what has become of the client's links
 
 #: The call was interrupted, and the user's code dealt with that.
 HANDLED_INTERRUPT = 1

@@ -328,7 +328,7 @@ def _report_links(client: Caller, operation: str) -> None:
     if payload is not None:
         notices.reply(client.sock, frames.WRITE_BACK, 0, payload)
     if report is not None:
-        notices.reply(client.sock, frames.NOTICE, 0, Pickler().pickle(("links", report)).pack())
+        notices.reply(client.sock, frames.REPORT, 0, Pickler().pickle(report).pack())
 
 
 def _report_effects(client: Caller) -> None:

@@ -21,7 +21,7 @@ import pytest
 import scipy.sparse
 import torch
 from PIL import Image
-from support import eventually
+from support import eventually, script
 from workloads import Box
 
 
@@ -193,7 +193,9 @@ def test_a_link_keeps_nothing_alive_on_either_side():
 
 
 def test_what_cannot_be_changed_in_place_raises_only_if_the_caller_still_has_it(box):
-    assert box.run(list, enumerate("a")) == [(0, "a")]
+    # Not in the assertion, where pytest would keep the argument.
+    found = box.run(list, enumerate("a"))
+    assert found == [(0, "a")]
     pairs = enumerate("a")
     with pytest.raises(gpud.TransferError, match="enumerate cannot be changed") as raised:
         box.run(list, pairs)
@@ -267,3 +269,66 @@ def test_an_object_that_rebuilds_its_parts_is_followed_as_a_whole():
     gpud.apply(learn, lambda box: box.part.values.append(2))
     sent.values.append(3)
     assert gpud.apply(learn, lambda box: box.part.values) == sent.values == [1, 2, 3]
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_a_view_of_what_the_learner_has_is_a_view_there(zeros):
+    whole, views = zeros(6).reshape(2, 3), []
+    learn = gpud.learner(Box, kwargs={"whole": whole})
+
+    def write(box, row):
+        row += 1
+        box.whole += 10
+        views.append(box.whole[1])
+
+    gpud.apply(learn, write, whole[0])
+    views[0] += 5
+    assert whole.tolist() == learn.whole.tolist() == [[11] * 3, [15] * 3]
+
+
+def test_two_learners_take_turns_with_a_buffer_and_a_generator():
+    buffer, numbers, local = np.zeros(2), np.random.RandomState(0), np.random.RandomState(0)
+    learners = [gpud.learner(Box, kwargs={"out": buffer, "rng": numbers}) for _ in range(2)]
+    for learn in learners * 2:
+        buffer[:] = 0
+        gpud.apply(learn, lambda box: box.out.fill(box.rng.rand()))
+        assert (buffer[0], numbers.rand()) == (local.rand(), local.rand())
+
+
+def test_a_log_is_not_sent_again_as_it_grows(monkeypatch):
+    from gpud._pickling import pickling
+
+    learn, sizes, load = gpud.learner(Box, kwargs={"log": (log := [])}), [], pickling.load
+    monkeypatch.setattr(
+        pickling, "load", lambda data, *a, **k: sizes.append(len(data)) or load(data, *a, **k)
+    )
+    totals = []
+    for _ in range(100):
+        sizes.clear()
+        gpud.apply(learn, lambda box: box.log.append({"loss": [0.5]}))
+        totals.append(sum(sizes))
+    assert (len(log), totals[-1] < totals[0] + 20) == (100, True)
+
+
+def test_ctrl_c_at_any_moment_leaves_both_sides_alike():
+    source = """
+        import os, random, signal, threading
+        count, log = 0, []
+        def step(_):
+            global count
+            count += 1
+            log.append(count)
+        def look(_): return count, log
+        learn, dice = gpud.learner(dict), random.Random(0)
+        gpud.apply(learn, step)
+        for _ in range(40):
+            timer = threading.Timer(dice.random() / 100, os.kill, (os.getpid(), signal.SIGINT))
+            try:
+                timer.start()
+                while True:
+                    gpud.apply(learn, step)
+            except KeyboardInterrupt:
+                timer.join()
+            assert gpud.apply(learn, look) == (count, log)
+    """
+    script(source)

@@ -41,7 +41,7 @@ def test_a_trained_model_is_the_learners_until_you_choose():
         def there(function): return gpud.apply(learn, function)
         with warnings.catch_warnings(record=True) as seen:
             remote = program(there)
-        assert "has changed `model`" in str(seen[0].message), seen
+        assert "has changed `model` and `optimizer`" in str(seen[0].message), seen
         assert torch.equal(model[0].weight, start["0.weight"])
         warnings.simplefilter("ignore")
         gpud.park(learn)
@@ -98,6 +98,47 @@ def test_any_write_to_a_global_arrives_and_a_finished_factory_disputes_nothing()
             learners.append(gpud.learner(build))
         assert [gpud.apply(each, lambda held: held[0].bias.item()) for each in learners] == [1, 1]
         assert refused(lambda: gpud.apply(learners[0], lambda _: model.bias.item()))
+    """
+    script(REFUSED + source)
+
+
+def test_a_global_model_is_shared_until_it_is_trained_and_its_mode_even_then():
+    source = """
+        import torch, warnings
+        model, x = torch.nn.Linear(1, 1), torch.ones(1, requires_grad=True)
+        class Counter:
+            _calls, spare = 0, 1
+        def backward(_):
+            Counter._calls += 1
+            model.eval()(x).backward()
+            return model.bias.grad.item(), hasattr(Counter, "spare")
+        learn = gpud.learner(dict)
+        assert gpud.apply(learn, backward) == (1, True)
+        assert (x.grad, model.training, Counter._calls) == (model.weight[0], False, 1)
+        model.zero_grad()
+        del Counter.spare
+        assert gpud.apply(learn, backward) == (1, False)
+
+        warnings.simplefilter("ignore")
+        model.train()
+        gpud.apply(learn, lambda _: torch.optim.SGD(model.parameters(), 1).step())
+        for _ in range(2):
+            gpud.apply(learn, backward)
+            model.train()
+            assert gpud.apply(learn, lambda _: model.training)
+        model.load_state_dict(gpud.apply(learn, lambda _: model.state_dict()))
+        assert gpud.apply(learn, lambda _: model.bias.item()) == model.bias.item()
+
+        def assign(_):
+            global rate
+            rate = 3
+        gpud.apply(learn, assign)
+        rate = 5
+        assert refused(lambda: gpud.apply(learn, lambda _: rate))
+        big = [0]
+        gpud.apply(learn, lambda _: len(big))
+        del big
+        assert not gpud.apply(learn, lambda _: "big" in globals())
     """
     script(REFUSED + source)
 

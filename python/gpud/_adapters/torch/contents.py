@@ -21,7 +21,7 @@ _torch: Any = torch
 #: The field that names a tensor's GPU. It is no valid attribute, so it hides none.
 _PLACE = "its device"
 #: A GPU sums the rows and columns of a larger tensor's words, laid out this wide.
-_WIDTH = 4096
+_WIDTH, _ROWS = 4096, 512
 _MODELS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _outline = operator.attrgetter("_version", "requires_grad", "__class__")
 
@@ -61,9 +61,10 @@ def _stamp_on_device(tensor: Any) -> object:
     head = min(len(raw), -raw.storage_offset() % 4)
     end = len(raw) - (len(raw) - head) % (4 * _WIDTH)
     parts = [raw[:head], raw[end:]]
-    if end > head:
-        words = raw[head:end].view(torch.int32).view(-1, _WIDTH)
-        parts += [words.sum(axis, dtype=torch.int32).view(torch.uint8) for axis in (0, 1)]
+    # Wide sums cannot wrap around. Each needs a wide copy of its rows, so take a few at a time.
+    for rows in raw[head:end].view(torch.int32).view(-1, _WIDTH).split(_ROWS) if end > head else ():
+        wide = rows.long()
+        parts += [wide.sum(axis).view(torch.uint8) for axis in (0, 1)]
     summed = torch.cat(parts).cpu()
     return writes.stamp(memory.view(summed.data_ptr(), len(summed), summed), False)
 
@@ -76,6 +77,10 @@ def _bytes_of_elements(tensor: Any) -> Any:
 def _differs(one: Any, other: Any) -> Any:
     """By their bytes, so that NaN equals itself."""
     return (_bytes_of_elements(one) != _bytes_of_elements(other)).any(dim=1).view(one.shape)
+
+
+def _view(base: Any, offset: int, shape: Any, stride: Any) -> Any:
+    return base.as_strided(shape, stride, base.storage_offset() + offset)
 
 
 def _are_alike(*some: Any) -> bool:
@@ -119,10 +124,12 @@ class Tensors(Contents):
             joined = [torch.cat(spans).cpu() for spans in notes[1]]
             return [zlib.crc32(memory.view(each.data_ptr(), len(each), each)) for each in joined]
 
-    def count_writes(self, obj: Any) -> int:
+    def outline(self, obj: Any) -> tuple[Any, ...]:
         with _torch._C.DisableTorchFunction():
-            is_counted = not (_torch.nn.parameter.is_lazy(obj) or obj.is_inference())
-            return int(obj._version) if is_counted else 0
+            if not tensors.is_dense(obj) or obj.is_inference():
+                return 0, type(obj)
+            grad = obj.grad if obj.is_leaf else None
+            return obj._version, obj.data_ptr(), obj.requires_grad, id(grad)
 
     def fields(self, obj: Any) -> dict[str, Any]:
         with _torch._C.DisableTorchFunction():
@@ -170,10 +177,29 @@ class Tensors(Contents):
         with _torch._C.DisableTorchFunction():
             return obj.detach() if tensors.is_dense(obj) and obj.is_cpu else None
 
-    def has_only_moved(self, obj: Any, alias: Any) -> bool:
+    def have_same_values(self, one: Any, other: Any) -> bool:
         with _torch._C.DisableTorchFunction():
-            is_moved = _are_alike(obj, alias) and not obj.is_cpu
-            return is_moved and torch.equal(_bytes_of_elements(obj), _bytes_of_elements(alias))
+            are_alike = _are_alike(one, other)
+            return are_alike and torch.equal(_bytes_of_elements(one), _bytes_of_elements(other))
+
+    def view_of(self, obj: Any) -> tuple[Any, Any, tuple[Any, ...]] | None:
+        with _torch._C.DisableTorchFunction():
+            if (base := obj._base) is None or obj.requires_grad or not tensors.is_dense(obj):
+                return None
+            is_plain = type(obj) is type(base) and not (
+                obj.__dict__ or obj.is_conj() or obj.is_neg()
+            )
+            offset = obj.storage_offset() - base.storage_offset()
+            is_inside = 0 <= offset <= base.numel() - tensors.extent(obj)
+            if not (is_plain and is_inside and obj.dtype == base.dtype and base.is_contiguous()):
+                return None
+            return base, _view, (offset, tuple(obj.shape), obj.stride())
+
+    def owner(self, obj: Any) -> Any:
+        with _torch._C.DisableTorchFunction():
+            base = obj._base if tensors.is_dense(obj) else None
+            is_whole = base is not None and (base.dtype, base.numel()) == (obj.dtype, obj.numel())
+            return base if is_whole and obj.is_contiguous() else obj
 
     def is_conversion(self, old: Any, new: Any) -> bool:
         with _torch._C.DisableTorchFunction():

@@ -1,0 +1,132 @@
+"""Tells, in a worker, when a client's model has been trained, and so has become the learner's.
+
+Until then, what a call does to a global model goes back as for any other object: its mode, its
+device, its gradients. From then on only its switches do, such as `training`, since the weights
+would have to be copied after every step.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+
+from gpud._links import kinds
+from gpud._links.changes import Change
+from gpud._links.kinds import CONTAINERS, Way
+from gpud._links.link import GLOBAL, MODEL, TRAINED, Link
+from gpud._links.table import Difference, Links
+
+#: Looking for training that the user has not been told of takes at most this share of the time.
+_SHARE_OF_TIME = 0.02
+
+
+class Models:
+    def __init__(self, links: Links) -> None:
+        self._links = links
+        #: The links of models' parts, by number.
+        self.parts: dict[int, Link] = {}
+        #: For the arrays among them that are not known to be trained: the outline of each.
+        self.outlines: dict[int, object] = {}
+        self._due = 0.0
+
+    def note(self, link: Link) -> None:
+        """Notes a link that the two sides agree on just now."""
+        if not link.role & MODEL:
+            return
+        self.parts[link.number] = link
+        if link.kind.array is not None and not link.role & TRAINED:
+            self.outlines[link.number] = link.kind.array.outline(link.obj)
+            # A weight's old memory shows whether it has only been moved.
+            link.original = link.kind.array.alias(link.obj) if link.role & GLOBAL else None
+        is_wanted = type(link.obj) not in CONTAINERS or not link.role & TRAINED
+        if link.role & GLOBAL and link.kind.way is Way.OPEN and not link.is_closed and is_wanted:
+            self._links.watch([link])
+
+    def follow(self, links: Iterable[Link]) -> None:
+        """Notes that a global leads to these."""
+        for link in links:
+            if link.role & MODEL and not link.role & GLOBAL:
+                link.role |= GLOBAL
+                before = self.outlines.get(link.number)
+                self.note(link)
+                if link.kind.array is not None:
+                    self.outlines[link.number] = before
+
+    def agree(self, links: Iterable[Link]) -> None:
+        """Notes that the two sides have been made alike."""
+        for link in links:
+            link.role &= ~TRAINED
+            self.note(link)
+
+    def forget(self, numbers: Iterable[int]) -> None:
+        for number in numbers if self.parts else ():
+            self.parts.pop(number, None)
+            self.outlines.pop(number, None)
+
+    def touched(self) -> list[Link]:
+        """The arrays of global models that look changed. Reading their values would be slow."""
+        links = (self.parts[number] for number in self.outlines)
+        return [each for each in links if each.role & GLOBAL and self._is_touched(each)]
+
+    def _is_touched(self, link: Link) -> bool:
+        assert link.kind.array is not None
+        return link.kind.array.outline(link.obj) != self.outlines[link.number]
+
+    def sift(
+        self, differences: list[Difference], by_name: Callable[[], dict[str, set[int]]]
+    ) -> tuple[list[Difference], list[str]]:
+        """The differences that go back, and the globals that are now seen to be trained."""
+        fresh = {e.link.number for e in differences if e.link.role & (MODEL | TRAINED) == MODEL}
+        names = []
+        if fresh:
+            trained = {number for number, link in self.parts.items() if link.role & TRAINED}
+            newly = {each.link.number for each in differences if _is_training(each)} & fresh
+            for name, reached in by_name().items() if trained or newly else ():
+                if reached & fresh and reached & (trained | newly):
+                    names += [name] * bool(reached & newly)
+                    self._mark_trained(reached)
+        kept = (_switches(each) if each.link.role & TRAINED else each for each in differences)
+        return [each for each in kept if each is not None], names
+
+    def _mark_trained(self, numbers: set[int]) -> None:
+        for link in filter(None, map(self.parts.get, numbers)):
+            link.role |= TRAINED
+            link.original = None
+            self.outlines.pop(link.number, None)
+            if type(link.obj) in CONTAINERS or link.kind.base is not None:
+                self._links.unwatch(link)
+
+    def is_argument_newly_trained(self) -> bool:
+        """Whether the learner has begun to train a model that was passed, and is no global."""
+        if not self.outlines or (began := time.perf_counter()) < self._due:
+            return False
+        passed = [
+            link for link in map(self.parts.__getitem__, self.outlines) if not link.role & GLOBAL
+        ]
+        found = any(_writes(link) > _writes_in(self.outlines[link.number]) for link in passed)
+        for link in passed if found else ():
+            del self.outlines[link.number]
+        self._due = began + (time.perf_counter() - began) / _SHARE_OF_TIME
+        return found
+
+
+def _writes(link: Link) -> int:
+    assert link.kind.array is not None
+    return _writes_in(link.kind.array.outline(link.obj))
+
+
+def _writes_in(outline: object) -> int:
+    return outline[0] if type(outline) is tuple else 0
+
+
+def _is_training(difference: Difference) -> bool:
+    return difference.change.content is not None and kinds.is_model(difference.link.obj)
+
+
+def _switches(difference: Difference) -> Difference | None:
+    link = difference.link
+    found = {k: v for k, v in difference.change.attributes.items() if type(v) is bool}
+    if not found:
+        return None
+    change = Change(link.number, found, None, [], None)
+    return Difference(link, change, link.attributes | found, link.items, link.content)
