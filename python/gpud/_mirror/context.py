@@ -81,7 +81,7 @@ class Context:
         self._cell: object = None
         self._thread: int | None = None
         #: Changes that have been gathered and have not reached the worker.
-        self._unsent: list[dict[str, Any]] = [{"home": PROCESS}]
+        self._unsent: list[dict[str, Any]] = [{"home": PROCESS, "sharing": sharing.name}]
 
     def __del__(self, calling: set[int] = _calling) -> None:
         # A task that was cancelled never ends its call.
@@ -94,6 +94,8 @@ class Context:
         self._thread = None if _calling else threading.get_ident()
         _calling.add(id(self))
         _latest_call = id(self)
+        if (sharing := self.side.sharing) is not Sharing.LASTING:
+            self.patches.is_beside = sharing is not Sharing.ONCE or self._thread is None
         return not self._is_private and _turn.acquire(blocking=False)
 
     def release_generators(self, follows: bool) -> None:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpud._mirror import own_modules, packed_edits, variables
+from gpud._links import kinds
+from gpud._mirror import own_modules, packed_edits, returned, sights, stamps, variables
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.patch_search import author
 from gpud._mirror.patches import Patch
+from gpud._mirror.sights import Sight
 from gpud._mirror.survey import survey
-from gpud._mirror.variables import Edit, Path, Sight
-from gpud._pickling.pickling import Pickler
+from gpud._mirror.variables import Edit, Path
 from gpud._system import origins
+from gpud._system.errors import Error
 
 
 class Modules:
@@ -23,6 +25,10 @@ class Modules:
 
     def __init__(self) -> None:
         self._count = 0
+        #: Whether calls beside this worker's have the same random generators.
+        self.is_beside = False
+        #: What the worker's calls have changed, until `settle`.
+        self.inbox: list[returned.Returned] = []
         #: By module: the run of its code that the worker has, and the last sight of its variables.
         self._own: dict[str, tuple[int, Sight]] = {}
         self._libraries: dict[tuple[str, Path], Edit] = {}
@@ -53,6 +59,16 @@ class Modules:
         changes, self._changes = self._changes, []
         return changes
 
+    def settle(self, title: str) -> Error | None:
+        """Makes the changes that the last call has made. Returns what could not be done."""
+        failure = None
+        while self.inbox:
+            with survey.lock:
+                failure = (
+                    returned.take(self.inbox.pop(0), self._own, self.is_beside, title) or failure
+                )
+        return failure
+
     def _compare(self) -> None:
         code, packed = {}, {}
         for own in sorted(own_modules.known.values(), key=lambda each: each.number):
@@ -64,7 +80,10 @@ class Modules:
                 before = own.first if is_rerun else before
             self._own[own.name] = own.number, own.now
             if own.now is not before:
-                packed[own.name] = self._pack(own.name, variables.edits(own.now, before), own)
+                edits = (_repeatable(own, each) for each in sights.edits(own.now, before))
+                packed[own.name] = self._pack(own.name, edits, own)
+            if self.is_beside and own.watch.others:
+                packed.setdefault(own.name, []).extend(self._pack(own.name, _seeds(own)))
         for module, edit in self._library_edits():
             packed.setdefault(module, []).extend(self._pack(module, [edit]))
         if code or any(packed.values()):
@@ -97,7 +116,7 @@ class Modules:
     def _pack(
         self, module: str, edits: Iterable[Edit], own: OwnModule | None = None
     ) -> list[tuple[str, Packed]]:
-        packed = []
+        packed, weights = [], None
         for edit in edits:
             place = packed_edits.place_of(module, edit)
             if _comes_by_itself(module, edit):
@@ -115,7 +134,9 @@ class Modules:
             if variables.is_plain(edit.value):
                 packed.append((place, packed_edits.pack(edit)))
                 continue
-            pickler = Pickler(in_band=True)
+            if weights is None:
+                weights = _weights(own) if own else {}
+            pickler = packed_edits.make_pickler({} if edit.how == "write" else weights)
             pickler.keep_devices = True
             try:
                 pickled = b"".join(pickler.pickle(edit.value).stream)
@@ -130,6 +151,25 @@ class Modules:
             else:
                 packed.append((place, packed_edits.pack(edit, pickled)))
         return packed
+
+
+def _repeatable(own: OwnModule, edit: Edit) -> Edit:
+    """A worker may make an edit twice, or only the last to each place."""
+    if edit.how != "extend":
+        return edit
+    return Edit(edit.path, "fill", sights.items_of(variables.look_up(own.module, edit.path)))
+
+
+def _seeds(own: OwnModule) -> Iterator[Edit]:
+    for path, sight in own.now.walk():
+        if sight.stamp is not None and sight.stamp.is_generator:
+            yield Edit(path, "reseed", stamps.next_seed(sight.obj))
+
+
+def _weights(own: OwnModule) -> dict[int, tuple[str, Path]]:
+    """Those that the import has made. An optimiser's state must hold the worker's own."""
+    lasting = sights.lasting(own.now, own.first) if own.watch.others else ()
+    return {id(obj): (own.name, path) for path, obj in lasting if kinds.is_model(obj)}
 
 
 def _names_main(edit: Edit) -> bool:

@@ -15,10 +15,11 @@ from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from gpud._mirror import variables
+from gpud._mirror import sights, variables
 from gpud._mirror.mentions import Mentions
 from gpud._mirror.patch_search import author
-from gpud._mirror.variables import Edit, Look, Path, Sight
+from gpud._mirror.sights import Look, Sight
+from gpud._mirror.variables import Edit, Path
 from gpud._mirror.watch import Watch
 from gpud._system import origins, sources
 
@@ -34,8 +35,11 @@ _runs = itertools.count()
 class OwnModule:
     """One run of a module's code. A reload makes another."""
 
-    def __init__(self, module: types.ModuleType, was_seen: bool) -> None:
+    def __init__(
+        self, module: types.ModuleType, was_seen: bool, skips_models: bool = False
+    ) -> None:
         """If its import `was_seen`, that has just ended."""
+        self._skips_models = skips_models
         self.module, self.name, self.number = module, module.__name__, next(_runs)
         self.source = sources.of(module)
         #: Whether only its definitions were replaced, as IPython 9's `%autoreload` does.
@@ -43,7 +47,7 @@ class OwnModule:
         self.is_read, self._was_seen = False, was_seen
         self._looks: dict[str, Look] = {}
         self.watch = Watch()
-        self.first = self.now = self._see(is_thorough=True)
+        self.first = self.now = self._see()
         self._is_doubtful = not was_seen
         self._spec = vars(module).get("__spec__")
         self._code = self._running_code()
@@ -61,9 +65,7 @@ class OwnModule:
 
     def why_not_by_name(self, edit: Edit, mentions: Mentions) -> str | None:
         """For a definition that is in its own place: why a worker's is not the same, if so."""
-        sight: Sight | None = self.first
-        for step in edit.path:
-            sight = sight and sight.parts.get(step)
+        sight = self.first.at(edit.path)
         if sight is not None and sight.obj is edit.value:
             return None
         if self._has_another_spec():
@@ -78,18 +80,19 @@ class OwnModule:
             mentions.read(marshal.loads(self.source.code))
         self.is_read = True
 
-    def look(self, mentions: Mentions, is_thorough: bool) -> None:
-        """Brings `now` up to date. Only a thorough look goes through large variables."""
+    def doubt(self, mentions: Mentions) -> None:
+        """If the import was not seen, takes out of the first sight what came after it."""
         if self._is_doubtful:
             self._looks, self._is_doubtful = {}, False
-            self.now = self._see(is_thorough=True)
+            self.now = self._see()
             self._doubt(self.first, self.name.rpartition(".")[2], mentions)
-        elif self.watch.has_changed() or (is_thorough and self._is_large):
-            now = self._see(is_thorough)
-            if next(variables.edits(now, self.now), None):
-                self.now = now
 
-    def _see(self, is_thorough: bool) -> Sight:
+    def look(self) -> None:
+        """Brings `now` up to date."""
+        if self.watch.has_changed() and next(sights.edits(now := self._see(), self.now), None):
+            self.now = now
+
+    def _see(self) -> Sight:
         sight, before, self._looks, top = Sight(self.module), self._looks, {}, Watch()
         top.add(vars(self.module))
         for name, value in list(vars(self.module).items()):
@@ -99,12 +102,10 @@ class OwnModule:
                 sight.parts[name] = Sight(value)
                 continue
             look = before.get(name)
-            is_current = look and look.sight.obj is value and not (is_thorough and look.is_large)
-            if look is None or not is_current or look.watch.has_changed():
-                look = Look(value, self.name)
+            if look is None or look.sight.obj is not value or look.watch.has_changed():
+                look = Look(value, self.name, self._skips_models)
             self._looks[name], sight.parts[name] = look, look.sight
         self.watch = Watch([top, *(each.watch for each in self._looks.values())])
-        self._is_large = any(each.is_large for each in self._looks.values())
         return sight
 
     def _is_librarys(self, name: str, value: object) -> bool:
@@ -128,20 +129,22 @@ class OwnModule:
                 del sight.parts[step]
             elif part.members and any(author(m.obj) is origins.main() for m in part.members):
                 part.members = []
-            else:
+            elif not part.is_librarys:
                 self._doubt(part, key, mentions)
 
     @functools.cached_property
-    def globals_assigned(self) -> set[str]:
-        """The variables that the module's own functions assign."""
-        return {
-            step.argval
+    def assigned_together(self) -> list[set[str]]:
+        """For each of the module's own functions, the variables that it assigns."""
+        return [
+            {step.argval for step in dis.get_instructions(code) if step.opcode == _STORE_GLOBAL}
             for top in self._code
             for code in sources.nested(top)
             if _STORE_GLOBAL in code.co_code[::2]
-            for step in dis.get_instructions(code)
-            if step.opcode == _STORE_GLOBAL
-        }
+        ]
+
+    @functools.cached_property
+    def globals_assigned(self) -> set[str]:
+        return set().union(*self.assigned_together)
 
     def makes(self, path: Path, mentions: Mentions) -> bool:
         """Whether what is at this path is the module's own doing, as far as the code shows."""
@@ -159,7 +162,7 @@ class OwnModule:
             self.number, self.keeps_variables, self.is_read = next(_runs), True, False
             vars(self).pop("packed_start", None)
             # The new code makes these, in a worker too.
-            self.now = self._see(is_thorough=False)
+            self.now = self._see()
             for name, part in self.now.parts.items():
                 if self.is_definition(part.obj):
                     self.first.parts[name] = part
@@ -182,7 +185,7 @@ class OwnModule:
     def _start(self, sight: Sight, path: Path) -> Iterator[Edit]:
         step, obj = path[-1], sight.obj
         is_item = type(step) is tuple
-        if _PER_PROCESS.search(str(step[0] if is_item else step)) or _is_device(obj):
+        if is_per_process(step, obj) or sight.is_librarys:
             return
         if sight.members is not None and type(obj) is not tuple:
             members = [each.obj for each in sight.members]
@@ -205,8 +208,10 @@ class OwnModule:
         return is_registered or variables.is_atom(obj)
 
 
-def _is_device(obj: object) -> bool:
-    return type(obj) is str and bool(_DEVICE.fullmatch(obj))
+def is_per_process(step: Any, obj: object) -> bool:
+    """Whether the name or the value is that of a device, a rank or a pid."""
+    is_device = type(obj) is str and _DEVICE.fullmatch(obj)
+    return bool(is_device or _PER_PROCESS.search(str(step[0] if type(step) is tuple else step)))
 
 
 known: dict[str, OwnModule] = {}
@@ -233,3 +238,7 @@ def _note(module: types.ModuleType) -> None:
 
 sources.after_import.append(_note)
 sources.install()
+if "gpud._worker.entry" not in sys.modules:
+    # What the program changes from now on shows against this first sight.
+    with contextlib.suppress(RuntimeError):
+        refresh()

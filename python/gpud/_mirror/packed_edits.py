@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import pickle
 from typing import Any
 
 from gpud._mirror import variables
-from gpud._mirror.variables import Edit
+from gpud._mirror.variables import Edit, Path
 from gpud._pickling import old_names
-from gpud._pickling.pickling import dumps
+from gpud._pickling.pickling import Pickler, dumps
 from gpud._system.errors import TransferError
 
 #: An edit's pickled path, how it edits, its pickled value, and whether those import nothing.
@@ -25,7 +26,24 @@ def pack(edit: Edit, pickled: bytes | None = None) -> Packed:
 def place_of(module: str, edit: Edit) -> str:
     """The same for an edit and for a later one that makes it needless."""
     name = variables.name_of(module, edit.path)
-    return f"{name}[{edit.value!r}]" if edit.how == "add" else name + "[:]" * (edit.how == "fill")
+    if edit.how in ("add", "mark"):
+        return f"{name}[{edit.value!r}]"
+    return name + {"fill": "[:]", "write": "[...]", "reseed": " seed"}.get(edit.how, "")
+
+
+def make_pickler(places: dict[int, tuple[str, Path]]) -> Pickler:
+    """`places` has, by id, the objects that the other process has too, and where."""
+    pickler = Pickler(in_band=True)
+    pickler.referenced, pickler.refer = places, lambda obj: (_find, (places[id(obj)],))
+    return pickler
+
+
+def _find(place: tuple[str, Path]) -> object:
+    if (
+        found := variables.look_up(importlib.import_module(place[0]), place[1])
+    ) is variables.ABSENT:
+        raise LookupError(f"it holds {variables.name_of(*place)}, which has gone")
+    return found
 
 
 def unsent(module: str, edit: Edit, why: object) -> Edit:

@@ -51,7 +51,8 @@ class _Survey:
             each.read(self.mentions)
         before = [each.now for each in known.values()]
         for each in list(known.values()):
-            each.look(self.mentions, is_thorough or is_new_cell)
+            each.doubt(self.mentions)
+            each.look()
         is_new |= self._of_libraries.has_changed()
         if is_new or (is_thorough and self._main != _definitions_in_main()):
             self._search_libraries()

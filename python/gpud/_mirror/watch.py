@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import gc
 import struct
 import sys
@@ -11,8 +12,15 @@ from typing import Any
 
 from gpud._system import memory
 
+_BASES = dict, list, set, collections.deque
 #: In a dict, its version follows the header of every object and its length.
 _VERSION_OFFSET = object.__basicsize__ + struct.calcsize("n")
+
+
+def base_of(obj: object) -> Any:
+    """The built-in container that it is based on, if any."""
+    cls = type(obj)
+    return next((each for each in _BASES if issubclass(cls, each)), tuple if cls is tuple else None)
 
 
 def dict_of(members: Any) -> Any:
@@ -58,9 +66,14 @@ class Watch:
         self._owners: list[Any] = []
         self._names: list[str] = []
         self._attributes: list[Any] = []
+        #: What tells for itself whether it has changed.
+        self.others: list[Any] = []
         for part in parts:
-            for name, own in vars(self).items():
-                own += vars(part)[name]
+            self.include(part)
+
+    def include(self, part: Watch) -> None:
+        for name, own in vars(self).items():
+            own += vars(part)[name]
 
     def add(self, container: Any, is_large: bool = False) -> None:
         """Watches a dict, a list or a set. If it is large, a change may show only in its length."""
@@ -72,9 +85,16 @@ class Watch:
             self._sized.append(container)
             self._sizes.append(len(container))
         else:
-            base: Any = next(b for b in (dict, list, set) if issubclass(type(container), b))
+            base = base_of(container)
             self._live.append(container)
-            self._copies.append(base.copy(container))
+            self._copies.append(
+                base(container) if base is collections.deque else base.copy(container)
+            )
+
+    def add_many(self, containers: list[Any]) -> None:
+        """The same for plain dicts, lists and sets. It is quicker to make, and slower to ask."""
+        self._live += containers
+        self._copies += [each.copy() for each in containers]
 
     def add_entries(self, members: Any, keys: Iterable[Any]) -> None:
         """Watches a dict for new entries, and for changes to these."""
@@ -101,6 +121,7 @@ class Watch:
                     self._names
                     and list(map(getattr, self._owners, self._names)) != self._attributes
                 )
+                or (self.others and any(each.has_changed() for each in self.others))
             )
         except Exception:  # a new array cannot be compared with the old
             return True

@@ -56,7 +56,9 @@ def _is_listed(variables: dict[str, Any]) -> bool:
 
 def reduce_module(module: types.ModuleType, pickler: Pickler) -> Any:
     """One that no import gives goes by value. Its variables stay its functions' globals."""
-    if _is_listed(variables := vars(module)) or classes.is_importable(module):
+    variables = vars(module)
+    # cloudpickle goes by the name alone, which another of the user's files may have.
+    if _is_listed(variables) or (classes.is_importable(module) and not origins.is_users(variables)):
         return NotImplemented
     state = {name: each for name, each in variables.items() if name != "__builtins__"}
     return same, (_empty_module(variables, pickler),), state, None, None, instances.set_attributes

@@ -11,11 +11,12 @@ import sys
 import warnings
 from typing import Any
 
+from gpud._links.client_side import Sharing
 from gpud._mirror import randomness, settings
 from gpud._pickling import old_names
 from gpud._pickling.state import state
 from gpud._remote import edits
-from gpud._runtime import modules, notices, surroundings
+from gpud._runtime import module_changes, modules, notices, surroundings
 from gpud._runtime.caller import Caller
 from gpud._system import grant, import_hooks
 
@@ -54,8 +55,12 @@ def apply(changes: dict[str, Any], caller: Caller) -> None:
     cell = changes.get("cell", cell)
     if "home" in changes:
         caller.meet(changes["home"])
+    if "sharing" in changes:
+        module_changes.sharing = Sharing[changes["sharing"]]
     # An import that fails is reported once the rest has been applied, since none is sent again.
     with contextlib.ExitStack() as steps:
+        if "modules" in changes or "patch" in changes:
+            steps.enter_context(module_changes.of_the_caller())
         steps.callback(_apply_after_imports, changes, caller)
         for module in reversed(changes.get("imports", ())):
             steps.callback(_import, module)

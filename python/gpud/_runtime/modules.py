@@ -17,16 +17,18 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any
 
+from gpud._adapters.protocols import loading
 from gpud._mirror import packed_edits, variables
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.variables import ABSENT, Edit
-from gpud._runtime import reloading, sparing, surroundings
+from gpud._runtime import asking, module_changes, reloading, sparing, surroundings
 from gpud._system import import_hooks, sources
 from gpud._system.errors import TransferError
 from gpud._system.sources import Source
 
 #: By module: the caller's source, and the pickled edits that make its first values the caller's.
 _given: dict[str, tuple[Source, bytes]] = {}
+module_changes.names = _given.keys()
 #: By module and variable: the edits that wait for its import.
 _waiting: dict[str, dict[str, Packed]] = {}
 #: By module and path: an edit that has been made, and what it has replaced.
@@ -141,6 +143,7 @@ def _repeat(module: types.ModuleType) -> None:
         imported.append(name)
         # Modules that import this one see these values. What they add to it, they add themselves.
         _waiting[name] = _begin(module, start) | _waiting.get(name, {})
+        module_changes.take_first_contents(module)
         for packed in _waiting[name].values():
             if packed[-1] and not _adds(module, edit := packed_edits.load(name, packed)):
                 variables.apply(module, edit)
@@ -188,6 +191,12 @@ def _outermost() -> Iterator[list[str]]:
     if sources.repeating.modules is not None:
         yield sources.repeating.modules
         return
+    with module_changes.of_the_caller(), _without_additions() as imported:
+        yield imported
+
+
+@contextlib.contextmanager
+def _without_additions() -> Iterator[list[str]]:
     # The caller's values already hold what this import will add.
     standing = [(key[0], *each) for key, each in _made.items() if _stands(key[0], each[0])]
     for name, edit, undo in reversed(standing):
@@ -224,6 +233,16 @@ def _edit_when_imported(name: str) -> None:
 
 
 def _edit(names: list[str]) -> None:
+    # It tells a tensor that it has come to a worker, and so goes back to its GPU.
+    caller: Any = asking.caller
+    outer, loading.receiver = loading.receiver, caller or loading.receiver
+    try:
+        _make_edits(names)
+    finally:
+        loading.receiver = outer
+
+
+def _make_edits(names: list[str]) -> None:
     # Load them all first: that imports modules, which add their names here, and may add to these.
     loaded = [
         (name, place, packed_edits.load(name, packed))

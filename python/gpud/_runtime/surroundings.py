@@ -13,7 +13,7 @@ from gpud._mirror import randomness, settings
 from gpud._mirror.environment import current_directory
 from gpud._pickling import old_names
 from gpud._pickling.pickling import dumps
-from gpud._runtime import cleanup, notices
+from gpud._runtime import cleanup, module_changes, notices
 from gpud._runtime.caller import Caller
 from gpud._system import grant, origins
 from gpud._wire import greeting
@@ -158,7 +158,9 @@ def unchanged() -> Iterator[None]:
 
 @functools.cache
 def _install() -> None:
-    cleanup.after_call.append(_report)
+    cleanup.after_call.extend((_report, module_changes.report))
+    # A restore has just given the modules their state, which the client has too.
+    module_changes.start_afresh()
     environ: Any = type(os.environ)
     for method in "__setitem__", "__delitem__":
         setattr(environ, method, _noting(getattr(environ, method)))

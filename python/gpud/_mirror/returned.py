@@ -1,0 +1,136 @@
+"""Makes in the caller's modules the changes that a call has made in a worker's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gpud._mirror import own_modules, packed_edits, sights, stamps, variables
+from gpud._mirror.packed_edits import Packed, Unsent
+from gpud._mirror.sights import Sight
+from gpud._mirror.survey import survey
+from gpud._mirror.variables import ABSENT, Edit, Path
+from gpud._mirror.watch import base_of
+from gpud._system.errors import Conflict, Error, TransferError, warn
+
+
+class Returned(NamedTuple):
+    #: Each with its module.
+    edits: list[tuple[str, Packed]]
+    #: The names of the models that have become the learner's own.
+    models: list[str]
+
+
+def take(
+    returned: Returned, told: dict[str, tuple[int, Sight]], is_beside: bool, title: str
+) -> Error | None:
+    """`told` has, by module, the run of its code and the sight of it that the worker was sent."""
+    known = {
+        n: own for n, own in own_modules.known.items() if told.get(n, (None,))[0] == own.number
+    }
+    for own in known.values():
+        own.look()
+    meanwhile = {n: list(sights.edits(own.now, told[n][1])) for n, own in known.items()}
+    # All are loaded first, since a value may refer to a place that another edit changes.
+    loaded = [(n, packed_edits.load(n, packed)) for n, packed in returned.edits if n in known]
+    failure: Error | None = None
+    for module, edit in loaded:
+        name, before = variables.name_of(module, edit.path), told[module][1].at(edit.path)
+        if type(edit.value) is Unsent:
+            why = vars(edit.value)["_unsent"][1]
+            message = f"the call has run, but its value of {name} cannot be loaded here: {why}"
+            failure = TransferError(message, "keep plain data there, or return the value")
+        elif (
+            is_beside
+            and edit.how == "write"
+            and before
+            and before.stamp
+            and before.stamp.is_generator
+        ):
+            continue
+        elif not (rivals := [each for each in meanwhile[module] if _overlap(edit, each)]):
+            variables.apply(known[module].module, edit)
+        elif not all(_may_yield(edit, each, before) for each in rivals):
+            failure = Conflict(
+                f"{name} was changed both by this call and, meanwhile, here or by another",
+                "have each call make its own, as with copy.deepcopy, and return what it finds; "
+                "or run one at a time, as with map(items, max_workers=1)",
+            )
+    # Otherwise the worker is sent the outcome, its own changes included.
+    if failure is None and not any(meanwhile.values()):
+        for module, own in known.items():
+            own.look()
+            told[module] = own.number, own.now
+    for name in returned.models:
+        warn(
+            f"{title} has changed the model {name}, which is its own from now on, and yours stays "
+            "as it was; read it from the learner, as with gpud.apply and gpud.fetch"
+        )
+    return failure
+
+
+def _overlap(one: Edit, other: Edit) -> bool:
+    outer, inner = sorted((one, other), key=lambda each: len(each.path))
+    if outer.path != inner.path[: len(outer.path)]:
+        return False
+    if outer.how == "extend" and type(outer.value) is dict:
+        if inner.path != outer.path:
+            return inner.path[len(outer.path)][0] in outer.value
+        if inner.how == "extend":
+            common = outer.value.keys() & inner.value.keys()
+            return not all(_are_alike(outer.value[key], inner.value[key]) for key in common)
+    return outer.how != "extend" or (inner.path == outer.path and inner.how != "extend")
+
+
+def _may_yield(edit: Edit, rival: Edit, before: Sight | None) -> bool:
+    """Whether the value that is here will do: both have filled a cache, or set a flag."""
+    if edit[:2] != rival[:2] or edit.how == "extend":
+        return False
+    if edit.how == "set" and (before is None or before.obj is None):
+        # Two objects that were made at first use need not pickle alike. A log's entries must.
+        is_object = not base_of(edit.value) and type(edit.value) not in variables.ATOMS
+        return (is_object and not _is_data(edit.value)) or _are_alike(edit.value, rival.value)
+    # Two that each add 1 to a count come to the same number.
+    return edit.how in ("delete", "mark") or (
+        type(edit.value) in (bool, str, type(None)) and variables.is_same(edit.value, rival.value)
+    )
+
+
+def _is_data(value: object) -> bool:
+    return hasattr(type(value), "__array__")
+
+
+def _are_alike(one: object, other: object) -> bool:
+    if variables.is_plain(one):
+        return variables.is_same(one, other)
+    with contextlib.suppress(Exception):
+        return _pickled(one) == _pickled(other)
+    return False
+
+
+def _pickled(value: object) -> bytes:
+    return b"".join(packed_edits.make_pickler({}).pickle(value).stream)
+
+
+def first_contents(module: str, fingerprints: dict[Path, Any]) -> list[Edit]:
+    """For a worker that has imported a module: what the import has made differently here."""
+    with survey.lock:
+        own = own_modules.known.get(module)
+        return list(_differing(own.first, fingerprints)) if own else []
+
+
+def _differing(first: Sight, fingerprints: dict[Path, Any]) -> Iterator[Edit]:
+    for path, sight in first.walk():
+        noted, theirs = sight.stamp or sight.large, fingerprints.get(path)
+        # The worker has an edit for what has changed since.
+        if theirs is None or noted is None or sight.obj is ABSENT or noted.has_changed():
+            continue
+        # Another type, such as half precision, has been chosen for the worker's device.
+        if (ours := noted.fingerprint) and ours != theirs and ours[0] == theirs[0]:
+            if sight.large is None:
+                yield Edit(path, "write", stamps.content_of(sight.obj))
+            elif (items := sight.large.items) is None:
+                yield Edit(path, "set", sight.obj)
+            else:
+                yield Edit(path, "fill", items)

@@ -1,0 +1,162 @@
+"""Notices, compares and overwrites what shows in no attribute: arrays, tables and generators."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import pickle
+import weakref
+import zlib
+from typing import Any
+
+from gpud import _adapters
+from gpud._links import changes, generators, kinds
+from gpud._links.digests import digest
+from gpud._links.link import DATA, Link
+from gpud._system import memory
+
+#: By the id of its object, the latest stamp. So two sights of an unchanged object have the same.
+_latest: weakref.WeakValueDictionary[int, Stamp] = weakref.WeakValueDictionary()
+
+
+class Stamp:
+    """An object's content at one time. It keeps the object alive only if it must."""
+
+    def __init__(self, obj: Any) -> None:
+        self.find: Any = weakref.ref(obj) if type(obj).__weakrefoffset__ else lambda: obj
+        self.is_generator = _is_generator(_source(obj))
+        #: `content` is None if the object cannot be pickled.
+        self.content, self.fields = self._read(obj)
+
+    def _read(self, obj: Any) -> tuple[object, dict[str, Any]]:
+        if (array := kinds.of(type(obj)).array) is None:
+            return digest(obj, {}), {}
+        fields = array.fields(obj)
+        followed = {
+            name: fields[name] for name in (*array.places, "requires_grad") if name in fields
+        }
+        return digest(obj, {}) if (found := array.stamp(obj)) is None else found, followed
+
+    def has_changed(self) -> bool:
+        return (obj := self.find()) is None or self._read(obj) != (self.content, self.fields)
+
+    @functools.cached_property
+    def fingerprint(self) -> tuple[str, int] | None:
+        """The type of its elements and a checksum, alike in any process and on any device."""
+        obj = self.find()
+        kind = kinds.of(type(obj))
+        with contextlib.suppress(Exception):
+            if kind.array is not None and hasattr(obj, "detach"):
+                dense = obj.detach().cpu().contiguous()
+                held = memory.view(dense.data_ptr(), dense.nbytes, dense)
+                return str(obj.dtype), zlib.crc32(held, checksum(tuple(obj.shape)))
+            if kind.array is not None or kind.is_sealed or self.is_generator:
+                state = obj.get_state().tolist() if hasattr(obj, "manual_seed") else obj
+                return "", checksum(state)
+        return None
+
+
+class _Table(Stamp):
+    """pandas can often tell without reading the cells."""
+
+    def _read(self, obj: Any) -> tuple[object, dict[str, Any]]:
+        return _adapters.for_type(type(obj)).snapshot(obj), {}  # type: ignore[union-attr]
+
+    def has_changed(self) -> bool:
+        adapter: Any = _adapters.for_type(type(obj := self.find()))
+        return obj is None or adapter.edit_since(obj, self.content) is not None
+
+
+class Training(Stamp):
+    """Shows the first writes to a model's weights. It does not read them."""
+
+    def __init__(self, obj: Any) -> None:
+        self._weights = list(obj.parameters()) if hasattr(obj, "parameters") else []
+        super().__init__(obj)
+
+    def _read(self, obj: Any) -> tuple[object, dict[str, Any]]:
+        weights = [obj] if kinds.of(type(obj)).array else self._weights
+        return [kinds.of(type(e)).array.count_writes(e) for e in weights], {}  # type: ignore[union-attr]
+
+    def stop(self) -> None:
+        self._weights, self.content = [], []
+
+
+def of(obj: Any, cls: type[Stamp] = Stamp) -> Stamp | None:
+    """None if nothing shows its content, or if the processes have the same memory anyway."""
+    kind = kinds.of(type(obj))
+    cls = _Table if kind.is_sealed and hasattr(obj, "iloc") else cls
+    found = _latest.get(id(obj))
+    if type(found) is not cls or found.find() is not obj or found.has_changed():
+        if kind.array is not None and not kind.array.is_followed(obj):
+            return None
+        found = _latest[id(obj)] = cls(obj)
+        # A pickle that is never the same twice says nothing of the object.
+        if found.content is None or (kind.array is None and found.has_changed()):
+            return None
+    return found
+
+
+class _Summer(io.RawIOBase):
+    total = 0
+
+    def write(self, data: Any) -> int:
+        self.total = zlib.crc32(
+            data.raw() if type(data) is pickle.PickleBuffer else data, self.total
+        )
+        return 0
+
+
+def checksum(value: object) -> int:
+    """Of its pickle, written so that it does not matter which parts are one object."""
+    pickler = pickle.Pickler(summer := _Summer(), 5)
+    pickler.fast = True
+    pickler.dump(value)
+    return summer.total
+
+
+def _source(obj: Any) -> Any:
+    """numpy's `Generator` has its state in another object."""
+    is_numpys = (type(obj).__module__, type(obj).__name__) == (
+        "numpy.random._generator",
+        "Generator",
+    )
+    return obj.bit_generator if is_numpys else obj
+
+
+def _is_generator(obj: object) -> bool:
+    return generators._seeder(obj) is not None
+
+
+def next_seed(generator: Any) -> int | None:
+    return generators.next_seed(_source(generator))
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if _is_generator(_source(generator)):
+        generators.reseed(_source(generator), seed)
+
+
+def content_of(obj: Any) -> Any:
+    array = kinds.of(type(obj)).array
+    return obj if array is None else array.values(obj)
+
+
+def overwrite(obj: Any, content: Any) -> bool:
+    """Makes the object like the other process's. False if that cannot be done in place."""
+    obj, content = _source(obj), _source(content)
+    kind = kinds.of(type(obj))
+    with contextlib.suppress(TypeError, ValueError):
+        if _is_generator(obj) and hasattr(obj, "set_state"):
+            obj.set_state(content.get_state())
+            return True
+        is_alike = kind.array is kinds.of(type(content)).array
+        return is_alike and changes.apply_content(Link(obj, kind, DATA), content)
+    return False
+
+
+def set_fields(obj: Any, fields: dict[str, Any]) -> None:
+    if (array := kinds.of(type(obj)).array) is not None:
+        for name, value in fields.items():
+            array.set_field(obj, name, value)

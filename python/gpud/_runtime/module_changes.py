@@ -1,0 +1,240 @@
+"""Finds what a call has changed in the variables of the caller's modules, and sends that back."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import types
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from gpud._links import absent, kinds
+from gpud._links.client_side import Sharing
+from gpud._links.link import changeable, children
+from gpud._mirror import own_modules, packed_edits, returned, sights, stamps, variables
+from gpud._mirror.own_modules import OwnModule
+from gpud._mirror.packed_edits import Packed
+from gpud._mirror.sights import Look, Sight
+from gpud._mirror.variables import ABSENT, Edit, Path
+from gpud._mirror.watch import Watch
+from gpud._runtime import asking, notices
+from gpud._system import sources
+from gpud._system.errors import Error
+
+#: The modules that the caller has too.
+names: Collection[str] = ()
+sharing = Sharing.LASTING
+
+_followed: dict[str, OwnModule] = {}
+_watch = Watch()
+_found = returned.Returned([], [])
+_told_of: set[str] = set()
+_lock = threading.RLock()
+#: How many `of_the_caller` blocks are under way.
+_depth = 0
+
+
+class _Change(NamedTuple):
+    edit: Edit
+    before: Sight | None
+    packed: Packed | None
+
+
+def take_first_contents(module: types.ModuleType) -> None:
+    """After an import: takes the caller's values for what it has made differently, as at random."""
+    caller: Any = asking.caller
+    fingerprints = {
+        path: noted.fingerprint
+        for name, value in (list(vars(module).items()) if caller else ())
+        if variables.is_public(name) and not own_modules.is_per_process(name, value)
+        if (look := Look(value, module.__name__)).watch.others
+        for path, sight in (((name,), look.sight), *look.sight.walk((name,)))
+        if (noted := sight.stamp or sight.large)
+    }
+    if not any(fingerprints.values()):
+        return
+    # What the import has drawn is taken back, so the caller must not hear of it.
+    stream, caller.stream = caller.stream, None
+    try:
+        edits = asking.ask(returned.first_contents, module.__name__, fingerprints)
+    except Error:  # the client has gone
+        return
+    finally:
+        caller.stream = stream
+    for edit in edits:
+        variables.apply(module, edit)
+
+
+@contextlib.contextmanager
+def of_the_caller() -> Iterator[None]:
+    """The caller already has what this block does to its modules."""
+    global _depth
+    with _lock:
+        _collect()
+        _depth += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _depth -= 1
+            if not _depth:
+                start_afresh()
+
+
+def start_afresh() -> None:
+    for name in _followed.keys() - names:
+        del _followed[name]
+    for name in list(names) if sharing is not Sharing.NONE else ():
+        module: Any = sys.modules.get(name)
+        if (own := _followed.get(name)) is not None and own.module is module:
+            _look(own)
+        elif sources.is_users(name, module):
+            _followed[name] = own = OwnModule(module, True, sharing is Sharing.LASTING)
+        if own is not None and sharing is not Sharing.LASTING:
+            # For `_has_only_moved`, while the values are there to be read.
+            [each.fingerprint for each in own.watch.others if type(each) is stamps.Stamp]
+    _watch_all()
+
+
+def _watch_all() -> None:
+    global _watch
+    _watch = Watch(own.watch for own in _followed.values())
+
+
+def _look(own: OwnModule) -> None:
+    # A thread may change a container meanwhile. The next look then finds that.
+    with contextlib.suppress(RuntimeError):
+        own.look()
+    own.first = own.now
+
+
+def report() -> None:
+    """Call it after each call."""
+    global _found
+    with _lock:
+        _collect()
+        if _found.edits or _found.models:
+            found, _found = _found, returned.Returned([], [])
+            notices.send("modules", found)
+
+
+def _collect() -> None:
+    if _depth or not _watch.has_changed():
+        return
+    #: Several variables may hold one object, which must be changed once.
+    done: set[tuple[int, Any, str]] = set()
+    for own in [each for each in _followed.values() if each.name in names]:
+        before = own.now
+        _look(own)
+        if own.now is not before:
+            edits = [e for e in sights.edits(own.now, before) if _is_first(own, e, done)]
+            changes = _pack_all(own, edits, before)
+            _found.edits.extend((own.name, each) for each in _without_staying(own, changes))
+    _watch_all()
+
+
+def _is_first(own: OwnModule, edit: Edit, done: set[tuple[int, Any, str]]) -> bool:
+    is_of_place = edit.how in ("set", "delete")
+    target = variables.look_up(own.module, edit.path[:-1] if is_of_place else edit.path)
+    count = len(done)
+    done.add((id(target), is_of_place and edit.path[-1], edit.how))
+    return len(done) > count
+
+
+def _pack_all(own: OwnModule, edits: list[Edit], before: Sight) -> list[_Change]:
+    changes, places = [], None
+    for edit in edits:
+        was, now = before.at(edit.path), own.now.at(edit.path)
+        if now and isinstance(now.stamp, stamps.Training) and edit.how == "write":
+            now.stamp.stop()
+            _tell_of_model(own, edit.path)
+        elif edit.how == "set" and _is_of_the_process(own, edit):
+            changes.append(_Change(edit, was, None))
+        elif variables.is_plain(edit.value):
+            if edit.how != "mark" or "requires_grad" in edit.value:
+                changes.append(_Change(edit, was, packed_edits.pack(edit)))
+        elif not (was and now and _has_only_moved(now, was)):
+            if places is None:
+                places = {id(obj): (own.name, at) for at, obj in sights.lasting(own.now, before)}
+            changes.append(_Change(edit, was, _pack(edit, {} if edit.how == "write" else places)))
+    return changes
+
+
+def _is_of_the_process(own: OwnModule, edit: Edit) -> bool:
+    value = edit.value
+    if issubclass(type(value), types.ModuleType) or type(value).__name__ == "device":
+        return True
+    is_named = type(value) in (bool, int, str) and own_modules.is_per_process(edit.path[-1], value)
+    return is_named or variables.is_at_home(own.name, edit.path, value)
+
+
+def _has_only_moved(now: Sight, was: Sight) -> bool:
+    """Whether a tensor has the values that the caller has, as after `model.cuda()`."""
+    before = was.stamp and vars(was.stamp).get("fingerprint")
+    return bool(before and now.stamp and now.stamp.fingerprint == before)
+
+
+def _pack(edit: Edit, places: dict[int, tuple[str, Path]]) -> Packed | None:
+    """None if it stays here. Among a container's members, a placeholder goes for what stays."""
+    if type(pickled := _pickle(edit.value, places)) is bytes:
+        return packed_edits.pack(edit, pickled)
+    if edit.how not in ("extend", "fill") or type(edit.value) is not list:
+        return None
+    tried = ((each, _pickle(each, places)) for each in edit.value)
+    members = [
+        each if type(why) is bytes else absent.for_unsendable(each, why) for each, why in tried
+    ]
+    pickled = _pickle(members, places)
+    return packed_edits.pack(edit, pickled) if type(pickled) is bytes else None
+
+
+def _pickle(value: object, places: dict[int, tuple[str, Path]]) -> bytes | str:
+    """The pickle, or why there is none."""
+    if sharing is Sharing.LASTING and _holds_model(value, places):
+        return "a model is its learner's own"
+    try:
+        return b"".join(packed_edits.make_pickler(places).pickle(value).stream)
+    except Exception as error:
+        return str(error) or repr(error)
+
+
+def _holds_model(value: object, known: Collection[int] = ()) -> bool:
+    pending, seen = changeable([value]), set()
+    for obj in pending:
+        if id(obj) not in seen and id(obj) not in known:
+            if kinds.is_model(obj):
+                return True
+            seen.add(id(obj))
+            pending += changeable(children(obj, kinds.of(type(obj))))
+    return False
+
+
+def _without_staying(own: OwnModule, changes: list[_Change]) -> Iterator[Packed]:
+    """What is made at first use and stays here, the caller makes for itself.
+
+    So what was assigned along with it, such as a flag that it is ready, stays too, unless it is a
+    number.
+    """
+    staying = [each for each in changes if each.packed is None]
+    owners = {each.edit.path[:-1] for each in staying}
+    variables_staying = {each.edit.path[0] for each in staying}
+    together = [e for e in own.assigned_together if e & variables_staying] if staying else []
+    for edit, before, packed in changes:
+        was = ABSENT if before is None else before.obj
+        if packed is None:
+            if before is not None and was is not None and _holds_model(edit.value):
+                _tell_of_model(own, edit.path)
+            continue
+        if len(edit.path) == 1:
+            is_along = any(edit.path[0] in each for each in together)
+        else:
+            is_along = edit.path[:-1] in owners
+        if not (is_along and edit.how == "set") or type(edit.value) in (int, float):
+            yield packed
+
+
+def _tell_of_model(own: OwnModule, path: Path) -> None:
+    if (name := variables.name_of(own.name, path)) not in _told_of:
+        _told_of.add(name)
+        _found.models.append(name)
