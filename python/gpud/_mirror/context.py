@@ -128,6 +128,8 @@ class Context:
             news["modules"] = changes
         if modules := self._imports.news():
             news["imports"] = modules
+        if plugins := self._imports.plugins():
+            news["plugins"] = plugins
         if (cell := notebook.cell()) is not self._cell:
             news["cell"] = self._cell = cell
         if warnings.filters != self._filters:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import subprocess
 import sys
+import types
 
 from gpud._mirror import notebook
 from gpud._mirror.survey import survey
+from gpud._mirror.variables import attributes
 from gpud._system import origins
 from gpud._system.errors import InvalidRequest
 
@@ -30,6 +33,8 @@ _HEAVY = (
 #: How many workers may import a framework's newer submodules before a new fork server takes them.
 _PATIENCE = 3
 _INERT = ("jax", "matplotlib", "matplotlib.pyplot", "pandas", "scipy", "tensorflow")
+#: A package with more modules than this is no plugin, and may be slow to import.
+_PLUGIN_MODULES = 12
 #: These serve the client itself.
 _NEVER_REPEATED = ("gpud", "IPython", "ipykernel", "google", "pytest")
 
@@ -73,6 +78,8 @@ class Imports:
 
     def __init__(self) -> None:
         self._told: set[str] = set()
+        self._plugins: set[str] = set()
+        self._count = 0
         self._seen: tuple[object, object] = (None, None)
 
     def news(self) -> list[str]:
@@ -85,6 +92,37 @@ class Imports:
         news = [name for name in dict.fromkeys(wanted) if name not in self._told]
         self._told.update(news)
         return news
+
+    def plugins(self) -> list[tuple[str, str]]:
+        """Each small library that `__main__` has imported, with one that it may have added to."""
+        if survey.count == self._count:
+            return []
+        self._count, imported = survey.count, list(survey.mentions.imported)
+        fresh = [name for name in imported if name in sys.modules and name not in self._plugins]
+        self._plugins.update(fresh)
+        return [(name, host) for name in fresh for host in _hosts(name.partition(".")[0])]
+
+
+@functools.cache
+def _hosts(package: str) -> list[str]:
+    """The other libraries that a small one uses. Without them, its import can change nothing."""
+    if not _is_third_party(package):
+        return []
+    own = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] == package]
+    used = {
+        str(attributes(each).get("__name__" if type(each) is types.ModuleType else "__module__"))
+        for module in (own if len(own) <= _PLUGIN_MODULES else ())
+        for each in list(attributes(module).values())
+    }
+    # Every worker has those that are always preloaded.
+    packages = {name.partition(".")[0] for name in used} - {package, *_ALWAYS}
+    return sorted(filter(_is_third_party, packages))
+
+
+def _is_third_party(package: str) -> bool:
+    file = attributes(sys.modules.get(package)).get("__file__")
+    is_other = package not in sys.stdlib_module_names and package not in _NEVER_REPEATED
+    return is_other and type(file) is str and origins.is_library(file)
 
 
 def _may_act(module: str) -> bool:

@@ -6,6 +6,7 @@ only what the user's code names is looked at.
 
 from __future__ import annotations
 
+import abc
 import dis
 import functools
 import re
@@ -17,6 +18,7 @@ from typing import Any
 from gpud._mirror import variables
 from gpud._mirror.mentions import Mentions
 from gpud._mirror.patch_search import author
+from gpud._mirror.patches import Patch
 from gpud._mirror.variables import MOST_PARTS, Edit, Path, attributes
 from gpud._mirror.watch import Watch
 from gpud._system import origins
@@ -52,6 +54,8 @@ class LibraryState:
         self.found: dict[tuple[str, Path], Edit] = {}
         #: The modules whose import has registered something in a library.
         self.registrars: set[str] = set()
+        #: The classes that have been registered with an abstract base.
+        self.virtual: list[Patch] = []
         self._searched: set[int] = set()
         self._visited: set[int] = set()
         self._pending: list[tuple[Any, str]] = []
@@ -100,6 +104,8 @@ class LibraryState:
             self._reach(base, "")
         if is_class and place and "register" in self._mentions.names and hasattr(owner, "register"):
             self._search(owner, *place)
+        if "_abc_impl" in members and "register" in self._mentions.names:
+            self._subclasses(owner)
         if not is_class and type(members.get("_config")) is dict:
             self._configuration(owner, own_name, alias)
         for name in named:
@@ -108,6 +114,13 @@ class LibraryState:
             is_assigned = not assigners.isdisjoint({alias, own_name.rpartition(".")[2]})
             if place is not None and (is_assigned or variables.is_public(name)):
                 self._variable(place[0], (*place[1], name), value, is_assigned)
+
+    def _subclasses(self, base: type) -> None:
+        for cls in filter(None, (each() for each in abc._get_dump(base)[0])):  # type: ignore[attr-defined]
+            is_standard = str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
+            is_named = {base.__name__, cls.__name__} <= self._mentions.names
+            if author(cls) is self._main or (is_named and not is_standard):
+                self.virtual.append(Patch("subclass", base, "register", cls, cls))
 
     def _configuration(self, owner: Any, module: str, alias: str) -> None:
         """A module such as `torch._dynamo.config` keeps its values to itself."""

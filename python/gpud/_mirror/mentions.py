@@ -59,6 +59,8 @@ class Mentions:
         self.assigned_by_main: set[str] = set()
         #: What `__main__` imports without an alias: by module, the variable that this binds.
         self._imports: dict[str, str] = {}
+        #: Every module that it imports, however.
+        self.imported: dict[str, None] = {}
         self._loaded: set[str] = set()
         self._seen: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
         self._cells = 0
@@ -116,6 +118,7 @@ class Mentions:
                 self._loaded.add(step.argval)
             elif step.opcode == _IMPORT_NAME:
                 module = step.argval
+                self.imported[module] = None
             if is_top and after.opname in ("STORE_NAME", "STORE_GLOBAL"):
                 if step.opcode == _IMPORT_NAME and after.argval in (module.split(".")[0], "_"):
                     # `import a.b` binds `a`, which says nothing of whether `b` is used.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import importlib
 import inspect
 from typing import Any, Literal, NamedTuple
@@ -19,7 +20,7 @@ def keep_original(owner: Any, name: str) -> None:
 
 
 class Patch(NamedTuple):
-    how: Literal["assign", "undo", "register", "import", "edit"]
+    how: Literal["assign", "undo", "register", "import", "edit", "subclass"]
     #: A class or a module.
     owner: Any
     name: str
@@ -30,6 +31,8 @@ class Patch(NamedTuple):
     @property
     def key(self) -> object:
         """A key that this patch shares with any patch that replaces it."""
+        if self.how == "subclass":
+            return id(self.owner), id(self.value)
         return id(self.owner), self.name, self.how == "register" and tuple(map(id, self.value))
 
     def with_value(self, stand_in: object) -> Patch:
@@ -45,6 +48,9 @@ class Patch(NamedTuple):
             importlib.import_module(self.name)
         elif self.how == "edit":
             variables.apply(importlib.import_module(self.name), self.value)
+        elif self.how == "subclass":
+            state.patches[self.key] = self
+            abc.ABCMeta.register(self.owner, self.value)
         elif self.how == "undo":
             self._undo()
         else:

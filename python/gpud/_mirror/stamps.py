@@ -6,14 +6,17 @@ import contextlib
 import functools
 import io
 import pickle
+import types
 import weakref
 import zlib
 from typing import Any
 
 from gpud import _adapters
+from gpud._adapters import data
 from gpud._links import changes, generators, kinds
 from gpud._links.digests import digest
 from gpud._links.link import DATA, Link
+from gpud._pickling import standard
 from gpud._system import memory
 
 #: By the id of its object, the latest stamp. So two sights of an unchanged object have the same.
@@ -58,7 +61,7 @@ class Stamp:
 
 
 class _Table(Stamp):
-    """pandas can often tell without reading the cells."""
+    """pandas can tell without reading the cells, if it copies on write."""
 
     def _read(self, obj: Any) -> tuple[object, dict[str, Any]]:
         return _adapters.for_type(type(obj)).snapshot(obj), {}  # type: ignore[union-attr]
@@ -85,25 +88,30 @@ class Training(Stamp):
 
 def of(obj: Any, cls: type[Stamp] = Stamp) -> Stamp | None:
     """None if nothing shows its content, or if the processes have the same memory anyway."""
-    kind = kinds.of(type(obj))
-    cls = _Table if kind.is_sealed and hasattr(obj, "iloc") else cls
-    found = _latest.get(id(obj))
-    if type(found) is not cls or found.find() is not obj or found.has_changed():
-        if kind.array is not None and not kind.array.is_followed(obj):
-            return None
-        found = _latest[id(obj)] = cls(obj)
-        # A pickle that is never the same twice says nothing of the object.
-        if found.content is None or (kind.array is None and found.has_changed()):
-            return None
-    return found
+    # This runs inside the user's imports, which no odd object must break.
+    with contextlib.suppress(Exception):
+        kind = kinds.of(type(obj))
+        if kind.is_sealed and hasattr(obj, "iloc") and data._copies_on_write():
+            cls = _Table
+        found = _latest.get(id(obj))
+        if type(found) is cls and found.find() is obj and not found.has_changed():
+            return found
+        is_stream = type(obj) is types.GeneratorType or standard.is_file(obj)
+        if not is_stream and (kind.array is None or kind.array.is_followed(obj)):
+            found = cls(obj)
+            # A pickle that is never the same twice says nothing of the object.
+            if found.content is not None and (kind.array or not found.has_changed()):
+                _latest[id(obj)] = found
+                return found
+    return None
 
 
 class _Summer(io.RawIOBase):
     total = 0
 
-    def write(self, data: Any) -> int:
+    def write(self, part: Any) -> int:
         self.total = zlib.crc32(
-            data.raw() if type(data) is pickle.PickleBuffer else data, self.total
+            part.raw() if type(part) is pickle.PickleBuffer else part, self.total
         )
         return 0
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import sys
 import threading
 import types
@@ -30,12 +31,14 @@ class _Survey:
         self._occasion: tuple[object, ...] = (None, None, None, None)
         self._watch = self._of_libraries = Watch()
         self._registrars: set[str] = set()
+        self._virtual: list[Patch] = []
         self._main: list[int] = []
 
     def refresh(self, cell: object, is_thorough: bool) -> None:
         # A search takes milliseconds, so it waits for a new name, module or cell, or for a write
         # to something that the user's code names.
-        occasion = len(origins.main()), len(sys.modules), cell, len(mentions.cells())
+        names = len(origins.main()), abc.get_cache_token()
+        occasion = names, len(sys.modules), cell, len(mentions.cells())
         is_new = occasion != self._occasion
         if not (is_new or is_thorough or self._watch.has_changed()):
             return
@@ -57,7 +60,8 @@ class _Survey:
         if is_new or (is_thorough and self._main != _definitions_in_main()):
             self._search_libraries()
         if is_new or is_thorough or before != [each.now for each in known.values()]:
-            self.patches = {(id(p.owner), p.name, id(p.function)): p for p in self._finder.find()}
+            found = *self._finder.find(), *self._virtual
+            self.patches = {(id(p.owner), p.name, id(p.function)): p for p in found}
         patched = Watch()
         for patch in self.patches.values():
             if patch.owner is not None:
@@ -73,6 +77,7 @@ class _Survey:
     def _search_libraries(self) -> None:
         state = LibraryState(self.mentions)
         self.libraries, self._registrars = state.found, state.registrars
+        self._virtual = state.virtual
         self._of_libraries, self._main = state.watch, _definitions_in_main()
         for table in self._finder.tables():
             self._of_libraries.add(table, is_large=True)

@@ -115,7 +115,7 @@ def apply(module: types.ModuleType, edit: Edit) -> None:
                 now.clear()
             # A `Counter`'s own `update` would add.
             base = collections.OrderedDict if isinstance(now, collections.OrderedDict) else base
-            (base.update if hasattr(base, "update") else base.extend)(now, edit.value)
+            getattr(base, "update" if hasattr(base, "update") else "extend")(now, edit.value)
     elif edit.how == "write":
         if not stamps.overwrite(now, edit.value):
             apply(module, edit._replace(how="set"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import importlib
 import logging
 import os
@@ -62,6 +63,8 @@ def apply(changes: dict[str, Any], caller: Caller) -> None:
         if "modules" in changes or "patch" in changes:
             steps.enter_context(module_changes.of_the_caller())
         steps.callback(_apply_after_imports, changes, caller)
+        for module, host in reversed(changes.get("plugins", ())):
+            steps.callback(import_hooks.when_imported, host, functools.partial(_plug_in, module))
         for module in reversed(changes.get("imports", ())):
             steps.callback(_import, module)
         for each in reversed(changes.get("modules", ())):
@@ -73,6 +76,12 @@ def _import(module: str) -> None:
     if module not in sys.modules:
         with surroundings.unchanged():
             importlib.import_module(module)
+
+
+def _plug_in(module: str) -> None:
+    # It may be of no use here, so its failure must not be that of its host's import.
+    with contextlib.suppress(Exception):
+        _import(module)
 
 
 def _apply_after_imports(changes: dict[str, Any], caller: Caller) -> None:

@@ -16,7 +16,7 @@ from gpud._mirror import own_modules, packed_edits, returned, sights, stamps, va
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.sights import Look, Sight
-from gpud._mirror.variables import ABSENT, Edit, Path
+from gpud._mirror.variables import Edit, Path
 from gpud._mirror.watch import Watch
 from gpud._runtime import asking, notices
 from gpud._system import sources
@@ -221,15 +221,16 @@ def _without_staying(own: OwnModule, changes: list[_Change]) -> Iterator[Packed]
     variables_staying = {each.edit.path[0] for each in staying}
     together = [e for e in own.assigned_together if e & variables_staying] if staying else []
     for edit, before, packed in changes:
-        was = ABSENT if before is None else before.obj
+        is_private = edit.path[0].startswith("_")
         if packed is None:
-            if before is not None and was is not None and _holds_model(edit.value):
+            is_cache = is_private and (before is None or before.obj is None)
+            if not is_cache and _holds_model(edit.value):
                 _tell_of_model(own, edit.path)
             continue
         if len(edit.path) == 1:
             is_along = any(edit.path[0] in each for each in together)
         else:
-            is_along = edit.path[:-1] in owners
+            is_along = edit.path[:-1] in owners and (is_private or type(edit.path[-1]) is str)
         if not (is_along and edit.how == "set") or type(edit.value) in (int, float):
             yield packed
 

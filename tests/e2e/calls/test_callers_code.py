@@ -139,9 +139,9 @@ def test_autoreload_does_to_a_learner_what_it_does_to_a_local_object(tmp_path):
         def look(net): return *net.step()[:2], net.name(), net.size, nets.COUNT > 1
         learn, local = gpud.learner(nets.Net), nets.Net()
         def check():
-            seen = gpud.apply(learn, look)
+            seen, has_counted = gpud.apply(learn, look), nets.COUNT > 1
             assert seen[:4] == (own := look(local))[:4], (seen, own)
-            print(seen[0], seen[3], gpud.learner(nets.Net).step()[0], seen[4] == own[4])
+            print(seen[0], seen[3], gpud.learner(nets.Net).step()[0], seen[4] == has_counted)
     """
     cells = [
         "%load_ext autoreload\n%autoreload 2",
@@ -176,6 +176,31 @@ def test_a_module_from_a_path_is_not_swapped_for_its_namesake(tmp_path):
         print(learn.width, *gpud.apply(learn, widths, load("large.py")))
     """
     assert script(source, cwd=tmp_path) == "3 3 99\n"
+
+
+def test_an_unlisted_module_and_a_virtual_subclass_arrive_as_they_are(tmp_path):
+    for name, width in ("net", 64), ("small", 3):
+        (tmp_path / f"{name}.py").write_text(f"WIDTH = {width}\nclass Net: pass\n")
+    source = """
+        import collections.abc, importlib.util, numbers, os, net
+        spec = importlib.util.spec_from_file_location("net", os.path.abspath("small.py"))
+        spec.loader.exec_module(small := importlib.util.module_from_spec(spec))
+        class Rows: pass
+        def look(rows):
+            is_sequence = isinstance(rows, collections.abc.Sequence)
+            return small.WIDTH, net.WIDTH, is_sequence, issubclass(net.Net, numbers.Number)
+        learn = gpud.learner(Rows)
+        print(*gpud.apply(learn, look))
+        collections.abc.Sequence.register(Rows), numbers.Number.register(net.Net)
+        print(*gpud.apply(learn, look), *gpud.isolated(look)(Rows()))
+        gpud.park(learn)
+        print(*gpud.apply(learn, look))
+    """
+    assert script(source, cwd=tmp_path).splitlines() == [
+        "3 64 False False",
+        "3 64 True True 3 64 True True",
+        "3 64 True True",
+    ]
 
 
 def test_a_second_import_repeats_no_exit_hook_seed_or_setting(tmp_path):
@@ -244,4 +269,4 @@ def test_an_import_for_its_side_effect_is_repeated(tmp_path):
         import own
         print(gpud.apply(learn, lambda _: "own" in sys.modules))
     """
-    assert script(source, cwd=tmp_path) == "['avif'] used\nTrue\n"
+    assert script(source, cwd=tmp_path) == "['avif', 'used', 'aliased'] used\nTrue\n"
