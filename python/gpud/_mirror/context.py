@@ -12,6 +12,7 @@ from typing import Any
 from gpud._links.client_side import ClientSide, Sharing
 from gpud._links.outgoing import PROCESS
 from gpud._mirror import notebook, randomness, settings
+from gpud._mirror.aliases import Aliases
 from gpud._mirror.environment import Environment, portable_filters
 from gpud._mirror.imports import Imports
 from gpud._mirror.modules import Modules
@@ -68,7 +69,7 @@ class Context:
         """With `seeds`, the worker has a random stream of its own."""
         self.environment = Environment()
         self.side = ClientSide(sharing)
-        self.patches = Modules()
+        self.patches = Modules(Aliases(self.side.globals))
         self.copies = ReadCopies()
         self.stream = randomness.Stream()
         self._imports = Imports()

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpud._links import kinds
 from gpud._mirror import own_modules, packed_edits, returned, sights, stamps, variables
+from gpud._mirror.aliases import Aliases
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.patch_search import author
@@ -23,7 +24,8 @@ from gpud._system.errors import Error
 class Modules:
     """What one worker has been told."""
 
-    def __init__(self) -> None:
+    def __init__(self, aliases: Aliases) -> None:
+        self.aliases = aliases
         self._count = 0
         #: Whether calls beside this worker's have the same random generators.
         self.is_beside = False
@@ -49,6 +51,7 @@ class Modules:
             if self._count != survey.count:
                 self._count = survey.count
                 self._compare()
+                self.aliases.check()
         return self._latest
 
     def forget(self) -> None:

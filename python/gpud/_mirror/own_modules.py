@@ -98,7 +98,7 @@ class OwnModule:
         for name, value in list(vars(self.module).items()):
             if not variables.is_public(name):
                 continue
-            if self._is_librarys(name, value):
+            if self.is_librarys(name, value):
                 sight.parts[name] = Sight(value)
                 continue
             look = before.get(name)
@@ -108,7 +108,7 @@ class OwnModule:
         self.watch = Watch([top, *(each.watch for each in self._looks.values())])
         return sight
 
-    def _is_librarys(self, name: str, value: object) -> bool:
+    def is_librarys(self, name: str, value: object) -> bool:
         """Whether it was imported from a library, as `rcParams` is."""
         return any(each.get(name) is value for each in self._libraries)
 
@@ -145,6 +145,10 @@ class OwnModule:
     @functools.cached_property
     def globals_assigned(self) -> set[str]:
         return set().union(*self.assigned_together)
+
+    def uses(self, name: str) -> bool:
+        """Whether one of its functions names this variable."""
+        return any(name in code.co_names for top in self._code for code in sources.nested(top))
 
     def makes(self, path: Path, mentions: Mentions) -> bool:
         """Whether what is at this path is the module's own doing, as far as the code shows."""

@@ -32,13 +32,13 @@ def place_of(module: str, edit: Edit) -> str:
 
 
 def make_pickler(places: dict[int, tuple[str, Path]]) -> Pickler:
-    """`places` has, by id, the objects that the other process has too, and where."""
+    """`places` has, by id, the instances that the other process has too, and where."""
     pickler = Pickler(in_band=True)
-    pickler.referenced, pickler.refer = places, lambda obj: (_find, (places[id(obj)],))
+    pickler.referenced, pickler.refer = places, lambda obj: (find, (places[id(obj)],))
     return pickler
 
 
-def _find(place: tuple[str, Path]) -> object:
+def find(place: tuple[str, Path]) -> object:
     if (
         found := variables.look_up(importlib.import_module(place[0]), place[1])
     ) is variables.ABSENT:

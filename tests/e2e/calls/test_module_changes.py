@@ -96,6 +96,30 @@ def test_a_program_that_keeps_its_state_in_a_module_gives_the_local_result(tmp_p
     assert (done.stdout, done.stderr) == ("3 [0, 1, 2] [1500, 1500, 1500]\nTrue\n0\n", "")
 
 
+ALIASES = """
+import gpud, importlib, state
+from state import HISTORY, rng
+def both(_=None):
+    HISTORY.append(rng.random()), state.step(), HISTORY.append(rng.random())
+    return repr(HISTORY)
+expected = [both() for _ in range(5)]
+importlib.reload(state)
+from state import HISTORY, rng
+learn = gpud.learner(dict)
+found = [gpud.apply(learn, both), gpud.isolated(both)(), both(), gpud.apply(learn, both)]
+gpud.park(learn)
+print([*found, gpud.apply(learn, both)] == expected, repr(HISTORY) == expected[-1])
+importlib.reload(state)
+HISTORY.clear()
+print(gpud.apply(learn, both) == repr(HISTORY), len(HISTORY), len(state.HISTORY))
+"""
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_a_variable_that_is_imported_by_name_is_one_object_in_the_worker(tmp_path):
+    assert run(tmp_path, ALIASES, state=STATE).stdout == "True True\nTrue 2 1\n"
+
+
 NET = """
 import pandas as pd, torch
 from sklearn.preprocessing import StandardScaler
