@@ -12,6 +12,7 @@ from typing import Any
 from gpud._links.client_side import ClientSide, Sharing
 from gpud._links.outgoing import PROCESS
 from gpud._mirror import notebook, randomness, settings
+from gpud._mirror.aliases import Aliases
 from gpud._mirror.environment import Environment, portable_filters
 from gpud._mirror.imports import Imports
 from gpud._mirror.modules import Modules
@@ -68,7 +69,7 @@ class Context:
         """With `seeds`, the worker has a random stream of its own."""
         self.environment = Environment()
         self.side = ClientSide(sharing)
-        self.patches = Modules()
+        self.patches = Modules(Aliases(self.side.globals))
         self.copies = ReadCopies()
         self.stream = randomness.Stream()
         self._imports = Imports()
@@ -81,7 +82,7 @@ class Context:
         self._cell: object = None
         self._thread: int | None = None
         #: Changes that have been gathered and have not reached the worker.
-        self._unsent: list[dict[str, Any]] = [{"home": PROCESS}]
+        self._unsent: list[dict[str, Any]] = [{"home": PROCESS, "sharing": sharing.name}]
 
     def __del__(self, calling: set[int] = _calling) -> None:
         # A task that was cancelled never ends its call.
@@ -94,6 +95,8 @@ class Context:
         self._thread = None if _calling else threading.get_ident()
         _calling.add(id(self))
         _latest_call = id(self)
+        if (sharing := self.side.sharing) is not Sharing.LASTING:
+            self.patches.is_beside = sharing is not Sharing.ONCE or self._thread is None
         return not self._is_private and _turn.acquire(blocking=False)
 
     def release_generators(self, follows: bool) -> None:
@@ -126,6 +129,8 @@ class Context:
             news["modules"] = changes
         if modules := self._imports.news():
             news["imports"] = modules
+        if plugins := self._imports.plugins():
+            news["plugins"] = plugins
         if (cell := notebook.cell()) is not self._cell:
             news["cell"] = self._cell = cell
         if warnings.filters != self._filters:
