@@ -220,6 +220,7 @@ class Learner(Handles):
         with contextlib.suppress(HungUp):
             self.connection.await_welcome()
         self._context.side.settle(self, self.title, was_answered=False)
+        self._context.patches.settle(self.title)
         self._is_behind = False
 
     def load(self, body: Payload) -> Any:
@@ -245,6 +246,7 @@ class Learner(Handles):
                 # Also after Ctrl-C, which leaves the caller's objects as far as the call had come.
                 is_due = reply is not None or side.inbox
                 failure = side.settle(self, self.title, reply is not None) if is_due else None
+                failure = self._context.patches.settle(self.title) or failure
             self._is_behind = False
             self._context.delivered()
             if side.sharing is Sharing.LASTING and (side.links.by_id or side.globals):

@@ -21,6 +21,8 @@ def take(topic: str, value: Any, context: Context) -> None:
         context.copies.take_news(value)
     elif topic == "settings":
         context.take_settings(value)
+    elif topic == "modules":
+        context.patches.inbox.append(value)
     elif topic == "kept":
         context.side.keep_only(*value)
 

@@ -64,7 +64,7 @@ class Request:
         self.loans: list[object] = []
         self._handles: list[object] = []
         side, message = self._context.side, self._message
-        outgoing = Outgoing(side, self._pickler, self._lent)
+        outgoing = Outgoing(side, self._pickler, self._lent, self._context.patches.aliases.stand_in)
         ahead = self._pack_ahead(outgoing)
         arguments = _arguments(message)
         plain = None if side.pulled[0] or changeable(arguments) else pack_plain(message)

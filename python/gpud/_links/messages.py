@@ -17,6 +17,7 @@ from gpud._links.link import INERT, MISSING, MODEL, Link
 from gpud._links.table import Difference, Links
 from gpud._pickling import anatomy
 from gpud._pickling.pickling import Pickler
+from gpud._pickling.way import Optional
 
 #: How a client's value for a global comes: for the first time, as a change, or by `gpud.push`.
 FIRST, CHANGED, PUSHED = range(3)
@@ -191,8 +192,8 @@ def without_unsendable(difference: Difference, why: Callable[[object], object]) 
     return change._replace(attributes=attributes)
 
 
-def without_transient(difference: Difference) -> Difference:
-    """Leaves out the new attributes that the object's `__getstate__` keeps from every copy."""
+def without_transient(difference: Difference, pickler: Callable[[], Pickler]) -> Difference:
+    """Leaves out the new attributes that a copy of the object would lack, by its `__getstate__`."""
     obj, change = difference.link.obj, difference.change
     own_way = getattr(type(obj), "__getstate__", None)
     if difference.link.kind.way is not Way.OPEN or own_way is getattr(object, "__getstate__", None):
@@ -203,7 +204,10 @@ def without_transient(difference: Difference) -> Difference:
             kept = {
                 name: value
                 for name, value in change.attributes.items()
-                if name not in own or type(value) in anatomy.ATOMS or state.get(name) is not None
+                if name not in own
+                or type(value) in anatomy.ATOMS
+                or state.get(name) is not None
+                or (name not in state and pickler().can_send(Optional(value, is_limited=True)))
             }
             return difference._replace(change=change._replace(attributes=kept))
     return difference

@@ -36,8 +36,14 @@ Pickle = Callable[[object, Callable[[], Pickler]], Pickler]
 
 class Outgoing:
     def __init__(
-        self, side: ClientSide, make_pickler: Callable[[], Pickler], lent: Container[int]
+        self,
+        side: ClientSide,
+        make_pickler: Callable[[], Pickler],
+        lent: Container[int],
+        stand_in: Callable[[str, Any], object],
     ) -> None:
+        """`stand_in` gives what to pickle for a global, by its name and value."""
+        self._stand_in = stand_in
         self._side, self._make_pickler, self._lent = side, make_pickler, lent
         side.overtaken = set()
         self._references = References(side.links)
@@ -78,7 +84,7 @@ class Outgoing:
         return found
 
     def _pack_differences(self, differences: list[Difference], pickle: Pickle) -> Payload:
-        differences = list(map(messages.without_transient, differences))
+        differences = [messages.without_transient(each, self._make_pickler) for each in differences]
         if self._side.unloadable.isdisjoint(each.link.number for each in differences):
             try:
                 return self._pack({}, pickle, (), differences)
@@ -149,7 +155,8 @@ class Outgoing:
         tail = TailFinder(side, message, self._references, self._lent, differences)
         found = Later(lambda: tail.find(picklers[0], captured, arguments or [], copied))
         whole = [self._references.whole(each.change) for each in differences]
-        body = Recipe(arrivals.bind, (list(offers),)) if offers else value
+        bound = [(n, v if how == PUSHED else self._stand_in(n, v), how) for n, v, how in offers]
+        body = Recipe(arrivals.bind, (bound,)) if offers else value
         are_pushed = PUSHED in self._how.values()
         ending = Recipe(arrivals.finish, (body, whole, are_pushed, found))
         payload = pickle(ending, make_pickler).parts.pack()
@@ -203,7 +210,7 @@ class Outgoing:
             how = self._how.get(name, side.globals.how_to_send(name, main[name]))
             if how is not None:
                 self._message.globals[name], self._how[name] = main[name], how
-                found.append((name, main[name], how))
+                found.append((name, self._stand_in(name, main[name]), how))
         return found
 
 

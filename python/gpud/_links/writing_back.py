@@ -82,8 +82,8 @@ def pickle_write_back(
         tail: Any = Later(lambda: new_links(pickler))
         return WriteBack(changes, pulled, variables, members, tail, missing)
 
-    differences = list(map(messages.without_transient, found.differences))
-    whole = list(map(messages.without_transient, found.pulled))
+    differences = [messages.without_transient(each, make_pickler) for each in found.differences]
+    whole = [messages.without_transient(each, make_pickler) for each in found.pulled]
     variables, members = found.globals, found.members
     try:
         pickler = pickle(message)

@@ -174,7 +174,7 @@ class Pickler(cloudpickle.Pickler):
         """Whether a lock is an attribute of such a part."""
         return self.copies_locks or self._index.is_attribute(lock)
 
-    def _can_send(self, optional: Optional) -> bool:
+    def can_send(self, optional: Optional) -> bool:
         if id(optional.value) in self._refused:
             return False
         trial = _Trial(self, self._room + _TRIFLE_BYTES if optional.is_limited else sys.maxsize)
@@ -225,7 +225,7 @@ class Pickler(cloudpickle.Pickler):
         if cls is types.CellType and id(obj) in self.cells:
             return functions.empty_cell, ()
         if cls is Optional:
-            return kept, (obj.value,) if self._can_send(obj) else ()
+            return kept, (obj.value,) if self.can_send(obj) else ()
         if cls is types.ModuleType:
             return functions.reduce_module(obj, self)
         if issubclass(cls, types.ModuleType):

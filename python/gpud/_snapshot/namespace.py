@@ -49,7 +49,7 @@ def find_patches() -> list[tuple[str, Any, str, Any]]:
     """The patches that clients have sent, and those that the worker's own code has made."""
     found = {}
     for patch in (*state.patches.values(), *search.Finder().find()):
-        if patch.how == "register":
+        if patch.how in ("register", "subclass"):
             found[patch.key] = patch[:4]
         elif patch.how == "assign" and patch.name in vars(patch.owner):
             found[patch.key] = (*patch[:3], vars(patch.owner)[patch.name])

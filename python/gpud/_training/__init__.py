@@ -13,7 +13,6 @@ from typing import Any
 
 from gpud import _adapters
 from gpud._memory import watch
-from gpud._pickling import failures
 from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError
 from gpud._wire import faults
@@ -31,6 +30,9 @@ def run_job(root: list[object], order: dict[str, Any], fds: list[Fd]) -> str | N
         return calls.perform(root, job)
 
     def recover(error: BaseException) -> faults.Fault:
+        # A worker of the first release imports this module late, and cannot import that one.
+        from gpud._pickling import failures
+
         nonlocal ruin
         fault = faults.describe(error, watch.current.holders(error) if watch.current else None)
         messages = faults.messages(error)
