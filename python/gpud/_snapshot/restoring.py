@@ -15,9 +15,9 @@ from gpud._mirror import randomness
 from gpud._mirror.patches import Patch
 from gpud._pickling import anatomy
 from gpud._pickling.state import state
-from gpud._runtime import cleanup, context
+from gpud._runtime import cleanup, context, sparing
 from gpud._runtime.caller import Caller
-from gpud._snapshot import environment, pickler, placement, rerunning, sets, settings
+from gpud._snapshot import environment, pickler, placement, sets, settings
 from gpud._snapshot.archive import Reader
 from gpud._system import origins, overhead
 from gpud._system.errors import DaemonError
@@ -33,7 +33,8 @@ def restore(reader: Reader) -> list[Caller]:
             "it is still parked; put that Python back, and use the learner again",
         )
     # Format 1 does not have the files that imports have opened, so those must open them.
-    with rerunning.sparing_files() if reader.format > 1 else contextlib.nullcontext():
+    spared = sparing.existing_files(index["surroundings"]["modules"])
+    with spared if reader.format > 1 else contextlib.nullcontext():
         environment.enter(index["surroundings"])
     callers = adopt(reader, pickler.load(reader))
     overhead.was_charged = index.get("host_bytes")

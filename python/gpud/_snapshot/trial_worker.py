@@ -20,13 +20,13 @@ from typing import Any, NoReturn
 
 from gpud import _adapters
 from gpud._mirror.environment import HIDDEN
+from gpud._runtime import sparing
 from gpud._snapshot import (
     environment,
     fidelity,
     modules,
     outline,
     pickler,
-    rerunning,
     restoring,
     trial,
 )
@@ -49,12 +49,10 @@ def serve(job: Job) -> NoReturn:
     try:
         # A collection would run finalisers, and only take time.
         gc.disable()
-        rerunning.forbid_removals()
-        with rerunning.sparing_files():
-            while True:
-                request, fds = trial.receive(link)
-                trial.send(link, _try_in_child(link, fds, request) if fds else _enter(*request))
-                fds.clear()
+        while True:
+            request, fds = trial.receive(link)
+            trial.send(link, _try_in_child(link, fds, request) if fds else _enter(*request))
+            fds.clear()
     finally:
         os._exit(0)
 
@@ -73,10 +71,11 @@ def _enter(surroundings: dict[str, Any], gpus: list[str]) -> Any:
         # Code that moves a tensor to the learner's GPU must work here, and take none of it.
         os.environ[HIDDEN] = gpus[0]
         import_hooks.when_imported("torch", lambda: _adapters.for_module("torch").hide_gpus())
-    try:
+    with sparing.existing_files(surroundings["modules"], is_trial=True) as hindered:
         environment.enter(surroundings)
-    except rerunning.WouldLose as error:
-        return str(error)
+    for name in surroundings["modules"] if hindered else ():
+        if name in surroundings["files"] and name not in sys.modules:
+            return f"importing {name} again fails, since {hindered[-1]} may not change files"
     registered, view = _adapters.registered(), modules.Modules()
     return trial.Fresh(outline.describe(view, view.root()), set(sys.modules), registered)
 
@@ -139,7 +138,8 @@ def _try(reader: Reader, expected: fidelity.Expected, progress: memoryview) -> A
         # OpenMP's threads are gone after a fork.
         torch.set_num_threads(1)
     try:
-        loaded = pickler.load(reader)
+        with sparing.existing_files(is_trial=True):
+            loaded = pickler.load(reader)
         progress[_LOADED] = 1
         if not (wrong := list(fidelity.differences(expected, reader.objects))):
             restoring.adopt(reader, loaded)

@@ -17,7 +17,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpud._system import origins
+from gpud._system import logs, origins
 
 _PYC_HEADER = 16
 
@@ -58,6 +58,7 @@ def _run_file(loader: SourceFileLoader, module: types.ModuleType) -> None:
     code: Any = loader.get_code(module.__name__)
     text = _read(loader.path)
     exec(code, vars(module))
+    logs.share_all(module)
     note(module, Source(os.path.abspath(loader.path), marshal.dumps(code), text, _folders(module)))
 
 
@@ -122,6 +123,7 @@ def of(module: types.ModuleType) -> Source:
     name, file = module.__name__, vars(module)["__file__"]
     if name not in imported or imported[name].file != os.path.abspath(file):
         imported[name] = _recover(module, *_early.pop(name, (_read(file), None, False)))
+        logs.share_all(module)
     return imported[name]
 
 

@@ -136,8 +136,8 @@ def test_the_users_module_does_not_run_again(no_torch, tmp_path):
 
 def test_one_that_must_be_imported_again_removes_nothing(no_torch, tmp_path):
     source = TOP_LEVEL + "import ctypes\nLENGTH = ctypes.CDLL(None).strlen\n"
-    refusal = "importing job again would remove results"
-    assert park_with_results(source, tmp_path) == [refusal, "[0.1] ['best']"]
+    source = source.replace('json.load(open("rates.json"))', "[0.1]")
+    assert park_with_results(source, tmp_path) == ["[0.1] ['best']"]
 
 
 def test_one_that_is_imported_again_keeps_its_state(no_torch, tmp_path):
@@ -160,3 +160,14 @@ def test_a_modules_exit_hook_runs_once_however_the_module_comes_back(no_torch, t
         cwd=tmp_path,
     )
     assert (tmp_path / "notes").read_text() == "ended\n"
+
+
+def test_one_that_would_lose_a_row_when_imported_again_stops_the_parking(no_torch, tmp_path):
+    source = TOP_LEVEL + (
+        "import ctypes, sqlite3\nLENGTH = ctypes.CDLL(None).strlen\n"
+        "sqlite3.connect('db').executescript('DROP TABLE IF EXISTS t; CREATE TABLE t (n)')\n"
+    )
+    source = source.replace('json.load(open("rates.json"))', "[0.1]")
+    refusal, after = park_with_results(source, tmp_path)
+    assert refusal.startswith("importing job again fails, since a statement on the table t of")
+    assert after == "[0.1] ['best']"
