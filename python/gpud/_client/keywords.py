@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from gpud._client.request import label_of
 from gpud._remote.protocols import is_factory
+from gpud._system import origins
 from gpud._system.errors import InvalidRequest
 
 P = ParamSpec("P")
@@ -33,6 +34,8 @@ def checked(learner: Callable[P, R]) -> Callable[P, R]:
             own: Any = given.get("kwargs") or {}
             free = _free_parameters(model, len(args[1:]), own)
             shared = [n for n in names if n in free and not _is_default(given[n], free[n])]
+            if given.get("seed") is not None and "seed" not in own and _takes_any_keyword(model):
+                shared = list(dict.fromkeys([*shared, "seed"]))
             if "device" in shared and str(given["device"]) == "cpu":
                 # This means the same to both.
                 shared.remove("device")
@@ -68,6 +71,19 @@ def _free_parameters(factory: Any, positional: int, named: Any) -> dict[str, Any
         has_rest = _Parameter.VAR_POSITIONAL in kinds
         positional = positional - kinds.index(_Parameter.VAR_POSITIONAL) if has_rest else 0
     return found
+
+
+def _takes_any_keyword(factory: Any) -> bool:
+    """Whether it is a function of the user's with `**kwargs` and no `seed`.
+
+    Classes and libraries have `**kwargs` mostly to pass them on, so theirs do not count.
+    """
+    function = inspect.unwrap(factory)
+    if not inspect.isfunction(function) or origins.is_library(function.__code__.co_filename):
+        return False
+    parameters = inspect.signature(function).parameters
+    kinds = [each.kind for each in parameters.values()]
+    return _Parameter.VAR_KEYWORD in kinds and "seed" not in parameters
 
 
 def _signatures(factory: Any) -> Iterator[list[inspect.Parameter]]:

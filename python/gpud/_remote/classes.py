@@ -13,12 +13,16 @@ from typing import Any
 
 from cloudpickle import cloudpickle
 
+from gpud._system.errors import TransferError
+
 #: A class's module, its qualified name, and cloudpickle's id for it if it has travelled by value.
 Address = tuple[str, str, str | None]
 
 _tracker: Any = cloudpickle
 #: These would look for the insides of the object, or call a learner that should be left alone.
 _SEE_THE_PROXY = {"gpud", "pickle", "cloudpickle", "inspect", "IPython", "ipykernel", "jedi"}
+#: These give the address of a tensor or a storage.
+_POINTERS = ("data_ptr", "const_data_ptr", "_cdata")
 
 
 class ClassName(str):
@@ -45,6 +49,16 @@ def lineage(name: str) -> tuple[Address, ...]:
 
 def is_tensor(name: str) -> bool:
     return ("torch", "Tensor", None) in lineage(name)
+
+
+def refuse_address(name: str, attribute: str) -> None:
+    """Native code in this process would follow another's address, and crash."""
+    if attribute in _POINTERS and any(each[0].startswith("torch") for each in lineage(name)):
+        raise TransferError(
+            f"this {name} is in another process, so its address is of no use here",
+            "pass parameter.detach() or model.state_dict(), which are copies. To compare "
+            "addresses, write gpud.apply(parameter, lambda p: p.data_ptr())",
+        )
 
 
 def sees_the_proxy(frame: FrameType | None) -> bool:

@@ -108,6 +108,7 @@ class Proxy:
             is_special = name.startswith(("__", "_ipython_", "_repr_")) and name.endswith("_")
             if is_special and name not in _FORWARDED_DUNDERS:
                 raise AttributeError(f"a gpud proxy does not forward {name!r}; use gpud.apply")
+            classes.refuse_address(state.type_name, name)
             value = state.peer.read(state.lease, ("attribute", name), "attribute", state.key, name)
             if value is not Marker.METHOD:
                 return value
@@ -209,6 +210,15 @@ class Method:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         state = self.__self__._gpud_state
         return state.peer.call("method", state.key, self.__name__, args, kwargs)
+
+    @property
+    def __func__(self) -> NoReturn:
+        """A learning-rate scheduler asks for this, to wrap its optimiser's `step`."""
+        raise AttributeError(
+            f"{self.__self__._gpud_state.type_name}.{self.__name__} is in a worker, and cannot be "
+            "wrapped here\nhint: make what wraps it there, as in "
+            "scheduler = gpud.apply(optimizer, torch.optim.lr_scheduler.StepLR, step_size=10)"
+        )
 
     def __repr__(self) -> str:
         return f"<gpud method {self.__self__._gpud_state.type_name}.{self.__name__}>"

@@ -7,24 +7,20 @@ detached, a loss with any other term would get a part of its gradient, and no er
 from __future__ import annotations
 
 import collections
-import threading
+import functools
 import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
 
-from gpud._adapters.protocols import gpus_of_receiver
-from gpud._system.errors import Error
+from gpud._system.errors import Error, TransferError
 
-
-class _Sent(threading.local):
-    def __init__(self) -> None:
-        #: The tensors that need gradients in the last call of this thread that had any, by id.
-        self.tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.is_answered = False
-
-
-_sent = _Sent()
+_torch: Any = torch
+#: The leaves that a tensor was computed from when it was sent, by id.
+_sent_leaves: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+#: In the metadata of a node between those and the tensor.
+_SENT = "gpud.sent"
 
 
 @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator,unused-ignore]
@@ -43,7 +39,7 @@ def refusing_hooks() -> Any:
 
 class Crossed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, boxed: list[torch.Tensor], *sources: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, boxed: list[torch.Tensor], anchor: torch.Tensor) -> torch.Tensor:
         return boxed[0]
 
     @staticmethod
@@ -51,20 +47,93 @@ class Crossed(torch.autograd.Function):
         refuse()
 
 
+def check_untraced(tensor: torch.Tensor) -> None:
+    """A tracer would take the result of a call for a constant, and forward mode for no tangent."""
+    forward_ad = _torch.autograd.forward_ad
+    if _torch._C._get_tracing_state() is not None:
+        raise TransferError(
+            "torch.jit.trace cannot follow a tensor into a learner",
+            "trace there: gpud.apply(model, torch.jit.trace, x)",
+        )
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise TransferError(
+            "a dual tensor's tangent does not reach a learner",
+            "differentiate there: gpud.apply(model, torch.func.jvp, (x,), (tangent,)). "
+            "To take the input for a constant, write model(x.detach())",
+        )
+
+
 def note_sent(tensor: torch.Tensor) -> None:
-    if _sent.is_answered:
-        _sent.tensors.clear()
-        _sent.is_answered = False
-    _sent.tensors[id(tensor)] = tensor
+    """Marks all that it was computed from, on which any later result may depend."""
+    if tensor.grad_fn is None:
+        _sent_leaves[id(tensor)] = tensor
+    pending: list[Any] = [tensor.grad_fn]
+    while pending:
+        if (node := pending.pop()) is None:
+            continue
+        if (leaf := _leaf_of(node)) is not None:
+            _sent_leaves[id(leaf)] = leaf
+        elif _SENT not in node.metadata:
+            node.metadata[_SENT] = True
+            pending += [each for each, _ in node.next_functions]
+
+
+def _leaf_of(node: Any) -> Any:
+    return node.variable if type(node) is _torch._C._functions.AccumulateGrad else None
+
+
+def _node_of(source: Any) -> Any:
+    """`source` is a tensor or a gradient edge."""
+    return source.grad_fn if isinstance(source, torch.Tensor) else source.node
+
+
+def _was_sent(source: Any) -> bool:
+    node = _node_of(source)
+    leaf = source if node is None else _leaf_of(node)
+    return _SENT in node.metadata if leaf is None else id(leaf) in _sent_leaves
+
+
+def _nodes(outputs: Iterable[Any]) -> Iterator[Any]:
+    pending = list(map(_node_of, outputs))
+    seen: set[Any] = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += [each for each, _ in node.next_functions]
+
+
+def _leaves_out_a_path(outputs: Iterable[Any], inputs: Iterable[Any]) -> bool:
+    """Whether a result that has crossed may depend on one of the inputs."""
+    with _torch._C.DisableTorchFunction():
+        sent = [_node_of(each) for each in inputs if _was_sent(each)]
+        return bool(sent) and any(
+            getattr(node, "_forward_cls", None) is Crossed
+            and any(each is not node for each in sent)
+            for node in _nodes(outputs)
+        )
+
+
+@functools.cache
+def _guard_the_engine() -> None:
+    """Given inputs, as by `autograd.grad`, it skips the nodes that do not lead to one."""
+    run = _torch.autograd._engine_run_backward
+
+    @functools.wraps(run)
+    def guarded(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = args[3] if len(args) > 3 else kwargs.get("inputs")
+        if inputs and _leaves_out_a_path(outputs, inputs):
+            refuse()
+        return run(outputs, *args, **kwargs)
+
+    _torch.autograd._engine_run_backward = guarded
 
 
 def computed(tensor: Any) -> Any:
     """Loads a tensor that had a graph in the process that sent it."""
     if torch.is_inference_mode_enabled():
         return tensor
-    _sent.is_answered = True
-    # `autograd.grad` skips the nodes that do not lead to its inputs, so lead to the call's.
-    inputs = list(_sent.tensors.values()) if gpus_of_receiver() is None else []
+    _guard_the_engine()
     crossed: Any = Crossed
-    with torch.enable_grad(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call,unused-ignore]
-        return crossed.apply([tensor], torch.empty(0, device="cpu", requires_grad=True), *inputs)
+    with torch.enable_grad(), _torch._C.DisableTorchFunction():
+        return crossed.apply([tensor], torch.empty(0, device="cpu", requires_grad=True))
