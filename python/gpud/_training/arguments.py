@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gpud._system.errors import InvalidRequest
-from gpud._training.nests import is_array, leaves
+from gpud._training.nests import is_array, is_text
 from gpud._wire.faults import listing
 
 #: A tuple of arguments, or a dict of keywords.
@@ -55,13 +55,22 @@ class Chooser:
         self._named = {p.name: p for p in every if p.kind not in _MANY}
         self._required = [p.name for p in self._named.values() if p.default is p.empty]
         self._positional = [p for p in every if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+        self._optional = [p for p in every if p.name not in self._required]
         self._takes_any_key = any(p.kind is p.VAR_KEYWORD for p in every)
 
     def choose(self, batch: Any) -> tuple[Arguments, dict[str, Any]]:
         """The model's arguments, and the labels that it could also take."""
         if isinstance(batch, Mapping):
             return self._from_dict(batch)
+        if self._is_by_name(batch):
+            return self._from_dict(batch._asdict())
         return self._from_tuple(tuple(batch) if isinstance(batch, tuple | list) else (batch,))
+
+    def _is_by_name(self, batch: Any) -> bool:
+        """Whether it is a named tuple whose fields have the names of the model's parameters."""
+        if not hasattr(batch, "_asdict") or isinstance(self._choice, int):
+            return False
+        return bool(self._choice or (self._required and {*self._required} <= {*batch._fields}))
 
     def _from_tuple(self, batch: tuple[Any, ...]) -> tuple[Arguments, dict[str, Any]]:
         if self._choice is not None:
@@ -85,7 +94,23 @@ class Chooser:
                 )
             else:
                 break
+        if len(batch) > count + len(labels):
+            self._check_none_wanted(batch, count)
         return batch[:count], labels
+
+    def _check_none_wanted(self, batch: tuple[Any, ...], count: int) -> None:
+        """A part that is left over could be meant for a parameter that only a keyword reaches."""
+        filled = {p.name for p in self._positional[:count]}
+        for each in self._optional:
+            if each.name not in (*filled, *_LABELS) and _may_be_data(each):
+                key = "mask" if each.kind in _MANY else each.name
+                first = next(iter(self._named), "x")
+                raise InvalidRequest(
+                    f"a batch has {len(batch)} parts, and one of them could be a target or "
+                    f"the model's `{each.name}`",
+                    f"to pass it, make the batch a dict, as in dict({first}=..., {key}=...); "
+                    f"gpud.predict(learn, data, inputs={count}) leaves it out",
+                )
 
     def _from_dict(self, batch: Mapping[Any, Any]) -> tuple[Arguments, dict[str, Any]]:
         keys = self._choice
@@ -101,7 +126,7 @@ class Chooser:
         taken = {k: v for k, v in batch.items() if k in self._named or self._takes_any_key}
         labels = {k: taken.pop(k) for k in _LABELS if k in taken and k not in self._required}
         spare = [k for k in batch if k not in taken and k not in _LABELS]
-        spare = [key for key in spare if any(map(is_array, leaves(batch[key])))]
+        spare = [key for key in spare if not is_text(batch[key])]
         unfilled = [k for k, p in self._named.items() if k not in batch and _may_be_data(p)]
         if spare and (unfilled := [name for name in unfilled if name not in _LABELS]):
             raise InvalidRequest(

@@ -19,6 +19,7 @@ from gpud._training.nests import Place, like, parts_of, walk
 
 BATCH_SIZE = 32
 _PREDICTIONS = "in eval mode, return just the predictions: a tensor, or a tuple or dict of tensors"
+_NO_CACHE = "turn the cache off, as in gpud.predict(learn, dict(batch, use_cache=False))"
 
 
 def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[object]:
@@ -106,7 +107,8 @@ def outputs_in(value: object) -> Iterator[tuple[Place, torch.Tensor]]:
     for place, leaf in walk(value):
         if not isinstance(leaf, torch.Tensor):
             message = f"the model returned {type(leaf).__name__}{_where(place)}, not a tensor"
-            raise InvalidRequest(message, _PREDICTIONS)
+            is_cache = type(leaf).__name__.endswith("Cache")
+            raise InvalidRequest(message, _NO_CACHE if is_cache else _PREDICTIONS)
         yield place, leaf
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -45,6 +46,11 @@ def leaves(value: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, value)
     return found
+
+
+def is_text(value: Any) -> bool:
+    """Whether it holds only strings and paths, such as the names of a batch's files."""
+    return all(isinstance(each, str | os.PathLike) for each in leaves(value))
 
 
 def map_leaves(

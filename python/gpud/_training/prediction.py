@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from gpud._system.errors import InvalidRequest
 from gpud._training import inference
 from gpud._training.arguments import Arguments, Choice, Chooser
 from gpud._training.feeder import Feeder
-from gpud._training.nests import is_array, leaves, map_leaves
+from gpud._training.nests import is_array, is_text, leaves, map_leaves
 from gpud._wire.faults import listing
 
 _DATA = "pass a tensor or an array, a tuple or dict of them, a Dataset or a DataLoader"
@@ -36,12 +37,13 @@ def predict(target: Any, data: Any, batch_size: int | None, choice: Choice) -> A
         examples, inputs = _length(parts[0]), parts[0]
         if is_typed and isinstance(inputs, tuple) and len(inputs) == 1 and is_array(inputs[0]):
             return _as_grpc_does(target, inputs[0], batch_size)
-        batches = _split(parts, batch_size or inference.BATCH_SIZE)
+        batches = _split(parts, batch_size or inference.BATCH_SIZE, is_collated=False)
         return inference.predict(model, batches, examples, feeder, is_marked=True)
     if isinstance(data, list | str | bytes) or not isinstance(data, Iterable):
         # A list could be of examples, of batches or of arguments.
         raise InvalidRequest(f"gpud.predict cannot take a {type(data).__name__}", _DATA)
-    pieces = (piece for batch in data for piece in _split(chooser.choose(batch), batch_size))
+    chosen = map(chooser.choose, data)
+    pieces = (piece for each in chosen for piece in _split(each, batch_size, is_collated=True))
     return inference.predict(model, pieces, None, feeder, is_marked=True)
 
 
@@ -92,7 +94,7 @@ def _length(inputs: Arguments) -> int:
 
 
 def _split(
-    parts: tuple[Arguments, dict[str, Any]], batch_size: int | None
+    parts: tuple[Arguments, dict[str, Any]], batch_size: int | None, is_collated: bool
 ) -> Iterator[tuple[Any, int]]:
     """Batches of the inputs and labels. What has no row for each example goes whole to each."""
     examples = _length(parts[0])
@@ -103,9 +105,23 @@ def _split(
         is_list = isinstance(value, list | tuple)
         return is_list and len(value) == examples and not any(map(is_array, leaves(value)))
 
+    def check(value: Any) -> None:
+        # A loader makes lists of its examples' strings. Any other list could be an option.
+        if is_column(value) and not (is_collated and is_text(value)):
+            raise InvalidRequest(
+                f"the list {reprlib.repr(value)} is as long as the data, "
+                "so it could have an item for each example or be an option for all",
+                "to split it, pass torch.tensor(values) or numpy.array(values, dtype=object); "
+                "to give it whole to each batch, pass collections.UserList(values)",
+            )
+
+    if step < examples:
+        map_leaves(check, parts[0], is_column)
+
     def rows_from(at: int) -> Any:
         def cut(value: Any) -> Any:
-            return value[at : at + step] if _has_rows(value) or is_column(value) else value
+            rows = value[at : at + step] if _has_rows(value) or is_column(value) else value
+            return rows.tolist() if is_array(rows) and rows.dtype == object else rows
 
         return map_leaves(cut, parts, is_column)
 

@@ -1,5 +1,6 @@
 """gpud.predict gives the model what a plain loop would, or refuses and shows the call that does."""
 
+import collections
 import resource
 import sys
 
@@ -71,6 +72,39 @@ def test_an_optional_input_is_passed_or_refused(predict):
     assert gpud.predict(gpud.apply(predict.learn.model, torch.jit.script), (X, Y)).equal(X)
 
 
+def test_no_part_that_the_model_could_take_is_dropped(predict):
+    masked = Pool()(X, MASK)
+    for forward in (
+        lambda self, x, *, mask=None: Pool()(x, mask),
+        lambda self, x, causal=False, mask=None: Pool()(x, mask),
+        lambda self, x, **options: Pool()(x, **options),
+    ):
+        with pytest.raises(gpud.InvalidRequest, match=r"dict\(x=\.\.\., mask=\.\.\.\)"):
+            predict(net(forward), (X, MASK))
+        assert predict(net(forward), (X, MASK), inputs=1).equal(X.sum(1))
+        assert predict(net(forward), collections.namedtuple("B", "mask x")(MASK, X)).equal(masked)
+    with pytest.raises(gpud.InvalidRequest, match="padding"):
+        predict(Pool(), {"x": X, "padding": MASK.tolist()})
+
+
+def test_a_list_as_long_as_the_data_is_split_only_if_a_loader_made_it(predict):
+    scaled, layers = net(lambda self, x, layers: x * len(layers)), list(range(10))
+    with pytest.raises(gpud.InvalidRequest, match="UserList"):
+        predict(scaled, {"x": X, "layers": layers})
+    assert predict(scaled, {"x": X, "layers": collections.UserList(layers)}).equal(X * 10)
+    loader = DataLoader([{"x": row, "layers": "name"} for row in X], 10)
+    assert predict(scaled, loader, 5).equal(X * 5)
+
+
+def test_a_cache_among_the_outputs_can_be_turned_off(predict):
+    def forward(self, x, use_cache=True):
+        return {"logits": x, "past": type("DynamicCache", (), {})() if use_cache else None}
+
+    with pytest.raises(gpud.InvalidRequest, match="use_cache=False"):
+        predict(net(forward), {"x": X})
+    assert predict(net(forward), {"x": X, "use_cache": False})["logits"].equal(X)
+
+
 def test_labels_are_left_out_only_if_the_predictions_ignore_them(predict):
     def classify(self, x, labels=None):
         return {"logits": x} | ({} if labels is None else {"loss": x[:, labels].sum()})
@@ -89,7 +123,7 @@ def test_keys_reach_the_model_whatever_their_names_and_values(predict):
         assert (options["device"], options["model"], options["inputs"]) == ("tpu", "big", True)
         return x * options["seed"] + torch.tensor([*map(len, options["names"])])[:, None]
 
-    names = ["a" * length for length in range(10)]
+    names = np.array(["a" * length for length in range(10)], dtype=object)
     data = {"x": X, "seed": 3, "device": "tpu", "model": "big", "inputs": True, "names": names}
     assert predict(net(forward), data).equal(X * 3 + torch.arange(10)[:, None])
     whole = net(lambda self, batch: batch["x"] * batch.get("scale", 1))
