@@ -1,17 +1,36 @@
-"""Gives a worker the caller's matplotlib settings, so that its figures have the same style."""
+"""Gives a worker the caller's matplotlib settings, and leaves artists to their figures' twins."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from gpud._adapters import Adapter
+from gpud._adapters.protocols import Pickler
 
 
 class Matplotlib(Adapter):
     module = "matplotlib"
     #: A copy of rcParams from its last change, and the part of that copy that workers get.
     _read: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
+
+    def has_twins(self, cls: type) -> bool:
+        return issubclass(cls, getattr(sys.modules.get("matplotlib.artist"), "Artist", ()))
+
+    def reduce(self, obj: Any, pickler: Pickler) -> Any:
+        if pickler.twin is not None and self.has_twins(type(obj)):
+            return pickler.twin(obj, pickler)
+        return NotImplemented
+
+    def remember(self, saved: Iterable[Any]) -> object:
+        figure: Any = getattr(sys.modules.get("matplotlib.figure"), "Figure", ())
+        callbacks = (each.stale_callback for each in saved if issubclass(type(each), figure))
+        return [each for each in callbacks if hasattr(each, "recall")]
+
+    def recall(self, remembered: Any) -> None:
+        for each in remembered:
+            each.recall()
 
     def settings(self) -> dict[str, Any]:
         # As a plain dict: asking RcParams for the backend would choose one.

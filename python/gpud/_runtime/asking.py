@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
+from gpud._remote.operations import Operations
 from gpud._remote.proxy import Peer
 
+
+class Client(Peer, Protocol):
+    operations: Operations
+
+
 #: The client whose call is running.
-caller: Peer | None = None
+caller: Client | None = None
 
 
 def ask(function: Callable[..., Any], *args: Any) -> Any:
