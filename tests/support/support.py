@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import select
@@ -11,6 +12,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import gpud
 import psutil
 from gpud._client.binary import find_binary
 
@@ -51,6 +53,13 @@ def finish(process):
 
 def script(source, *args, **options):
     return finish(start_script(source, *args, **options))
+
+
+@functools.cache
+def blank_bytes():
+    """The size of an empty learner's snapshot, which has the code of this process's own modules."""
+    with gpud.learner(dict, device="cpu") as blank:
+        return gpud.park(blank).snapshot_bytes
 
 
 def is_gone(pid):

@@ -65,6 +65,10 @@ class Adapter:
         """Whether training changes it, as it does a module, a weight or an optimiser."""
         return False
 
+    def has_twins(self, cls: type) -> bool:
+        """Whether `_remote/twins.py` keeps its instances alike on both sides, so links must not."""
+        return False
+
     def hidden_parts(self, obj: Any) -> Iterable[Any]:
         """The objects that it holds in native code, where the collector does not see them."""
         return ()

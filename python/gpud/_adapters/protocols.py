@@ -16,6 +16,8 @@ class Pickler(Protocol):
     snapshot: Snapshot | None
     #: How to send an object that stays in the client, if the value is a call.
     lend: Callable[[object], Any] | None
+    #: How to send a part of a figure, if both sides then keep that figure alike.
+    twin: Callable[[Any, Any], Any] | None
     #: The adapter's own notes, such as which tensors share memory.
     scratch: dict[object, Any]
     #: The instances that have been pickled so far.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpud._links import absent
+from gpud._links.client_side import Sharing
 from gpud._links.link import changeable
 from gpud._links.outgoing import Outgoing
 from gpud._mirror import notebook
@@ -15,6 +16,7 @@ from gpud._mirror.context import Context
 from gpud._mirror.patches import Patch
 from gpud._pickling import diagnosis
 from gpud._pickling.pickling import Pickler, pack_plain
+from gpud._remote import twins
 from gpud._remote.objects import Objects
 from gpud._remote.protocols import READS, is_factory
 from gpud._system import origins
@@ -120,6 +122,7 @@ class Request:
         pickler = Pickler()
         pickler.destination, pickler.keep_devices = self._destination, True
         pickler.lend = functools.partial(_lend, self._lent, self.loans)
+        pickler.twin = None if self._context.side.sharing is Sharing.NONE else twins.reduce
         return pickler
 
 

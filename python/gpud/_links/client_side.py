@@ -186,7 +186,7 @@ class ClientSide:
         with self._collector.noting([each.link for each in sent.differences]):
             for each in sent.differences:
                 if each.link.obj is not None:
-                    each.note()
+                    self.links.note(each)
         self.unloadable -= {*sent.globals, *(each.link.number for each in sent.differences)}
         for link in sent.unnoted:
             if link.number not in dropped:
@@ -248,7 +248,7 @@ class ClientSide:
             if array or not link.role & LIBRARYS:
                 clashes.append(_name(link))
                 return nothing
-        if not (array or link.role & (LIBRARYS | INERT) or link.is_closed):
+        if not (array or link.role & (LIBRARYS | INERT) or change.content is not None):
             own = self.links.compare(link)
             if own and changes.clash(change._replace(content=None), own.change, link):
                 clashes.append(_name(link))

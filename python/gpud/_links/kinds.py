@@ -101,12 +101,19 @@ def _sort(cls: Any) -> Kind:
     if cls in _FRAMES or (base in (tuple, frozenset) and not cls.__dictoffset__):
         return Kind(Way.FRAME)
     adapter = _adapters.for_type(cls)
+    if adapter is not None and adapter.has_twins(cls):
+        return Kind(Way.CONSTANT)
     is_data = adapter is not None and adapter.is_data(cls)
     if base in anatomy.OPEN_BASES + anatomy.FIXED_BASES and not is_data:
         container = base if issubclass(base, Iterable) else None
         return Kind(Way.OPEN, container, adapter=adapter, is_librarys=is_librarys)
     # What hashes by its value cannot change, and neither can JAX's arrays.
-    if anatomy.hashes_by_value(cls) or package in ("jax", "jaxlib"):
+    # torch's dtypes and layouts are constants too.
+    if (
+        anatomy.hashes_by_value(cls)
+        or (is_data and package == "torch")
+        or package in ("jax", "jaxlib")
+    ):
         return Kind(Way.CONSTANT)
     return Kind(Way.CLOSED, is_sealed=is_data, is_librarys=is_librarys)
 

@@ -45,7 +45,7 @@ class Link:
     def __init__(self, obj: Any, kind: Kind, role: int) -> None:
         self.obj, self.kind, self.role = obj, kind, role
         self.number = 0
-        #: Whether `content` is a digest of its pickle, and `attributes` and `items` are unused.
+        #: Whether some of its state shows only in a pickle, of which `content` is a digest.
         self.is_closed = False
         self.attributes = NO_ATTRIBUTES
         self.items: Any = None

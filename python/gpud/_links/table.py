@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from gpud._links.link import (
     MISSING,
     UNKNOWN,
     Link,
+    Mark,
     attributes_of,
     changeable,
     children,
@@ -33,11 +35,6 @@ class Difference(NamedTuple):
     attributes: dict[Any, Any]
     items: Any
     content: object
-
-    def note(self) -> None:
-        link = self.link
-        link.attributes, link.items, link.content = self.attributes, self.items, self.content
-        unbundle(link)
 
 
 def unbundle(link: Link) -> None:
@@ -107,21 +104,35 @@ class Links:
         """Notes what `Link.note_parts` does not. The object's parts must have their links."""
         if type(link.obj) in CONTAINERS or link.role & INERT:
             return
-        if link.kind.way is Way.OPEN:
-            # A part with no link did not travel as it is, so only the pickle shows its state.
-            parts = changeable(children(link.obj, link.kind))
-            link.is_closed = any(
-                id(each) not in self.by_id and kinds.of(type(each)).way is not Way.FUNCTION
-                for each in parts
-            )
-        link.is_closed |= link.kind.way is Way.CLOSED
+        way = link.kind.way
+        link.is_closed = way is Way.CLOSED or (way is Way.OPEN and bool(self._hidden(link)))
         link.content = self.content_of(link)
+
+    def note(self, difference: Difference) -> None:
+        """Notes that the other side has been sent a difference, and its new parts' links."""
+        link = difference.link
+        link.attributes, link.items = difference.attributes, difference.items
+        link.content = difference.content
+        unbundle(link)
+        if link.is_closed and link.kind.way is Way.OPEN:
+            link.content = self.content_of(link)
+
+    def _hidden(self, link: Link) -> list[Any]:
+        """An instance's parts that did not travel as they are, and so have no links."""
+        items = link.items.values() if type(link.items) is dict else link.items
+        parts = changeable(
+            [*link.attributes.values(), *(items if type(items) is not Mark and items else ())]
+        )
+        return [e for e in parts if id(e) not in self.by_id and type(e) is not types.FunctionType]
 
     def content_of(self, link: Link) -> object:
         if (array := link.kind.array) is not None:
             found = array.stamp(link.obj)
             return digest(link.obj, self.by_id) if found is None else found
-        return digest(link.obj, self.by_id) if link.is_closed else None
+        if not link.is_closed:
+            return None
+        of_parts = link.kind.way is Way.OPEN and digest(self._hidden(link), self.by_id)
+        return of_parts or digest(link.obj, self.by_id)
 
     def compare(self, link: Link, as_new: bool = False) -> Difference | None:
         """With `as_new`, the difference from nothing, which makes the other copy like this one."""
@@ -131,17 +142,17 @@ class Links:
         if type(obj) in CONTAINERS and not as_new and changes.are_same(obj, link.items):
             return None
         attributes, items, content = attributes_of(link), items_of(link), self.content_of(link)
-        change = Change(link.number, {}, None, [], None)
-        if not link.is_closed:
+        has_content = content is not None and (as_new or self._has_new_content(link, content))
+        if has_content and kind.array is None:
+            change = Change(link.number, {}, None, [], obj)
+        else:
             before = dict.fromkeys(link.attributes, UNKNOWN) if as_new else link.attributes
+            assigned = changes.assignments(attributes, before)
             how, members = changes.of_items(kind.base, items, UNKNOWN if as_new else link.items)
-            change = Change(
-                link.number, changes.assignments(attributes, before), how, members, None
-            )
-        if content is not None and (as_new or self._has_new_content(link, content)):
-            change = change._replace(content=obj if kind.array is None else kind.array.values(obj))
-        elif not change.attributes and change.how is None:
-            return None
+            values = kind.array.values(obj) if has_content and kind.array else None
+            if not assigned and how is None and values is None:
+                return None
+            change = Change(link.number, assigned, how, members, values)
         return Difference(link, change, attributes, items, content)
 
     def has_content(self, link: Link, content: Any) -> bool:
@@ -228,7 +239,7 @@ class Links:
                 changes.apply_parts(link, change)
             except Exception as error:
                 failures.append(f"a {type(link.obj).__name__} cannot be changed in place: {error}")
-            if link.is_closed or link.kind.array or change.content is not None:
+            if link.kind.array or change.content is not None:
                 link.note_parts()
         # Last, since arrays may share their memory.
         for link in settled:

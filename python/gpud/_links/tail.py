@@ -77,7 +77,9 @@ class TailFinder:
             return NewLinks.of(message.links, side.next_number, 1)
 
         # Links get their numbers only once `late` has been pickled, since it may bring more.
-        whole = [self._references.whole(messages.without_transient(d, Pickler).change) for d in late]
+        whole = [
+            self._references.whole(messages.without_transient(d, Pickler).change) for d in late
+        ]
         numbers = Later(lambda: [link.number for link in models])
         followed = Later(lambda: [link.number for link in self._watched if link.role & MODEL])
         pulled = side.pulled if message.is_call else ([], False)

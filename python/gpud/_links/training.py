@@ -39,7 +39,7 @@ class Models:
             # A weight's old memory shows whether it has only been moved.
             link.original = link.kind.array.alias(link.obj) if link.role & GLOBAL else None
         is_wanted = type(link.obj) not in CONTAINERS or not link.role & TRAINED
-        if link.role & GLOBAL and link.kind.way is Way.OPEN and not link.is_closed and is_wanted:
+        if link.role & GLOBAL and link.kind.way is Way.OPEN and is_wanted:
             self._links.watch([link])
 
     def follow(self, links: Iterable[Link]) -> None:

@@ -240,7 +240,7 @@ class WorkerSide:
         self._adopt(new)
         with self._collector.noting([each.link for each in differences]):
             for each in differences:
-                each.note()
+                self.links.note(each)
                 self.owners.models.note(each.link)
 
     # Parking.

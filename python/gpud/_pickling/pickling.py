@@ -98,10 +98,11 @@ class Pickler(cloudpickle.Pickler):
     copies_locks = False
     #: The bytes that are left for what classes have chosen to drop.
     _room = _DROPPED_BYTES
-    # `_adapters.protocols.Pickler` describes these three, `maps_files`, `seen` and `second_passes`.
+    # `_adapters.protocols.Pickler` describes these four, `maps_files`, `seen` and `second_passes`.
     keep_devices = False
     snapshot: Snapshot | None = None
     lend: Callable[[object], Any] | None = None
+    twin: Callable[[Any, Any], Any] | None = None
 
     def __init__(self, in_band: bool = False, parts: Parts | None = None) -> None:
         self.parts = parts or Parts()

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpud._pickling import diagnosis
 from gpud._pickling.pickling import Pickler, pack_plain
+from gpud._remote import twins
 from gpud._remote.objects import Objects
 from gpud._remote.protocols import Marker, is_factory, not_a_factory
 from gpud._system.errors import InvalidRequest
@@ -148,4 +149,5 @@ class Operations:
     def pickler(self) -> Pickler:
         pickler = Pickler()
         pickler.destination, pickler.home = self._peer(), self.home
+        pickler.twin = twins.reduce
         return pickler

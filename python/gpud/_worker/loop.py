@@ -283,11 +283,13 @@ class Worker:
         surroundings.enter(client)
         _catch_up(client)
         self._interrupts.begin(client.interrupt_pipe, frame.number)
+        figures.catch_up()
         operation, *arguments = client.load(frame.body)
         self._operation = operation
         if operation not in READS:
             client.side.check()
         payload: Payload = getattr(client.operations, operation)(*arguments)
+        figures.hand_over()
         return payload
 
     def _leave_if_forked(self, error: BaseException | None) -> None:

@@ -44,6 +44,11 @@ def counter():
     return bump
 
 
+class Forgetful:
+    def __getstate__(self):
+        return {"name": getattr(self, "name", "")}
+
+
 #: How to make a value, how to change it, and how to read it.
 KINDS = {
     "wide": (lambda: [[n] for n in range(5000)], lambda v: v[-1].append(1), list),
@@ -88,6 +93,7 @@ KINDS = {
         lambda v: v.data.fill(3),
         lambda v: v.sum(),
     ),
+    "dropped from its pickle": (Forgetful, lambda v: setattr(v, "log", [1]), lambda v: v.log),
     "lazy": (lambda: torch.nn.LazyLinear(1), lambda v: v(torch.ones(3)), repr),
     "half": (lambda: torch.nn.BatchNorm1d(1), lambda v: v.half(), lambda v: repr(v.state_dict())),
 }

@@ -324,7 +324,7 @@ def test_without_torch_there_is_a_report_a_warning_and_an_annotated_error(no_tor
 def test_cells_are_reported_by_their_variables():
     learn = gpud.learner(cells.Cells)
     source = "import torch; net = torch.nn.Linear(300, 300); losses = [torch.ones(7)]"
-    gpud.apply(learn, cells.Cell("nb", source, {}, {}, []))
+    gpud.apply(learn, cells.Cell("nb", source, {}, []))
     paths = paths_by_size(quick_report(learn))
     assert (paths[360_000], paths[28]) == (["__main__.net.weight"], ["__main__.losses[0]"])
     assert gpud.predict(learn, torch.ones(5, 300)).shape == (5, 300)

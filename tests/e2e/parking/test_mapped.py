@@ -5,6 +5,7 @@ import os
 import gpud
 import pytest
 import torch
+from support import blank_bytes
 from workloads import MIB, Box, take_host
 
 COUNT = 16 * MIB
@@ -33,7 +34,7 @@ def test_mapped_weights_cost_only_their_changed_pages_and_outlive_their_file(
         if is_replaced_first:
             os.replace(tmp_path / "other.pt", path)
         receipt = gpud.park(learn)
-        assert 0 < receipt.snapshot_bytes < MIB
+        assert 0 < receipt.snapshot_bytes < blank_bytes() + MIB
         assert "snapshot" in repr(receipt)
         if not is_replaced_first:
             os.replace(tmp_path / "other.pt", path)
@@ -63,7 +64,7 @@ def test_what_a_restore_could_inflate_stays_within_its_limit(no_torch, watch):
 def test_a_large_handle_stays_shared():
     data = gpud.share(torch.full((COUNT,), 2.0))
     learn = gpud.learner(lambda data: Box(weights=data), data)
-    assert gpud.park(learn).snapshot_bytes < MIB
+    assert gpud.park(learn).snapshot_bytes < blank_bytes() + MIB
     data.release()
     assert gpud.apply(learn, total) == 2 * COUNT
 

@@ -10,7 +10,7 @@ import threading
 
 import gpud
 import pytest
-from support import cli, eventually, finish, is_gone, script, start_script
+from support import blank_bytes, cli, eventually, finish, is_gone, script, start_script
 from workloads import MIB, Box, SavedItsOwnWay, fork_child, take_host
 
 TYPED_MODEL = """
@@ -71,7 +71,9 @@ def test_tensors_come_back_as_they_were(models, tmp_path):
     learn = gpud.learner(models.oddities, tmp_path)
     gpud.apply(learn, lambda own: own.update(result=own["half"] * 2))
     gpud.park(learn)
-    assert gpud.info(learn).parking.snapshot_bytes < 41_000_000, "the mapped file was copied"
+    assert gpud.info(learn).parking.snapshot_bytes < blank_bytes() + 41_000_000, (
+        "the mapped file was copied"
+    )
 
     def check(own):
         own["base"].zero_()
@@ -167,7 +169,7 @@ def test_what_the_learner_does_not_reach_is_gone(no_torch):
     learn.run(take_host, 100 * MIB)
     data.release()
     assert learn.purge().freed_bytes > 100 * MIB
-    assert gpud.info(learn).parking.snapshot_bytes < MIB
+    assert gpud.info(learn).parking.snapshot_bytes < blank_bytes() + MIB
     assert learn.data == b"shared" * 1000
     assert not learn.run(lambda: hasattr(sys, "parked"))
 
@@ -188,7 +190,9 @@ def test_proxies_copies_and_refs_go_on_working(no_torch):
         assert kept.value == 1
         assert learn.echo(kept) is kept
         assert [learn.echo(each) for each in fresh] == fresh
-    assert gpud.info(learn).parking.snapshot_bytes < MIB, "the dropped proxy's object was kept"
+    assert gpud.info(learn).parking.snapshot_bytes < blank_bytes() + MIB, (
+        "the dropped proxy's object was kept"
+    )
     assert learn.log == ["before", "while parked", "while parked"]
     learn.tell("called back")
     assert seen == ["called back"]
@@ -412,7 +416,9 @@ def test_a_kept_learner_stays_parked_through_its_clients_exit_and_a_restart(serv
     assert (state(scale), repr(scale)) == ("parked", "<gpud learner 'scale': Scale, parked>")
     assert (len(scale), scale.read(), callable(scale)) == (2, "3 kg", False)
     gpud.park(scale)
-    assert gpud.info(scale).parking.snapshot_bytes < MIB, "it holds the exited client's objects"
+    assert gpud.info(scale).parking.snapshot_bytes < blank_bytes() + MIB, (
+        "it holds the exited client's objects"
+    )
     scale.destroy()
 
 

@@ -46,6 +46,8 @@ def reduce(obj: Any, pickler: Pickler) -> Any:
         return _span(obj, 0, obj.nbytes(), None, pickler)[1].reduced
     if not isinstance(obj, torch.Tensor):
         return NotImplemented
+    if pickler.keep_devices and not snapshot:
+        crossing.check_untraced(obj)
     wraps, is_lazy = marks.wraps(obj), _torch.nn.parameter.is_lazy(obj)
     if snapshot and is_lazy:
         return type(obj), (obj.requires_grad, obj.device, obj.dtype)
