@@ -89,4 +89,31 @@ class Pandas(_Config):
                 sys.modules[self.module].set_option(name, changed[name])
 
 
-CONFIGS: dict[str, Adapter] = {each.module: each for each in (Jax(), Sklearn(), Pandas())}
+class Printing(_Config):
+    #: numpy's own name stands for its adapter's settings.
+    module = "numpy.lib"
+
+    def _read(self, library: Any) -> dict[str, Any]:
+        return dict(sys.modules["numpy"].get_printoptions())
+
+    def apply_settings(self, changed: dict[str, Any]) -> None:
+        # An option that is left out may be reset.
+        sys.modules["numpy"].set_printoptions(**self.settings() | changed)
+
+
+class Decimal(_Config):
+    module = "decimal"
+    _NAMES = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"
+
+    def _read(self, library: Any) -> dict[str, Any]:
+        context = library.getcontext()
+        return {name: getattr(context, name) for name in self._NAMES}
+
+    def apply_settings(self, changed: dict[str, Any]) -> None:
+        for name, value in changed.items():
+            setattr(sys.modules[self.module].getcontext(), name, value)
+
+
+CONFIGS: dict[str, Adapter] = {
+    each.module: each for each in (Jax(), Sklearn(), Pandas(), Printing(), Decimal())
+}

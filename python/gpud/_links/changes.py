@@ -89,17 +89,19 @@ def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
 
 def clash(one: Change, other: Change, link: Link) -> bool:
     """Whether two changes to an object would each undo something of the other's."""
-    if one.content is not None and (other.content is not None or not link.kind.array):
+    contents = [each for each in (one, other) if each.content is not None]
+    # An array's content is only its values. Any other object's is all of it.
+    if len(contents) == 2 or (contents and link.kind.array is None):
         return True
-    if (other.content is not None and not link.kind.array) or _overlap(
-        one.attributes, other.attributes
-    ):
-        return True
-    if one.how is None or other.how is None or APPEND in (one.how, other.how):
-        return REPLACE in (one.how, other.how) and None not in (one.how, other.how)
-    if REPLACE in (one.how, other.how):
-        return True
-    return _overlap(dict(_pairs(one.items)), dict(_pairs(other.items)))
+    return _overlap(one.attributes, other.attributes) or _items_clash(one, other)
+
+
+def _items_clash(one: Change, other: Change) -> bool:
+    if one.how is None or other.how is None:
+        return False
+    if one.how == other.how == ASSIGN:
+        return _overlap(dict(_pairs(one.items)), dict(_pairs(other.items)))
+    return REPLACE in (one.how, other.how)
 
 
 def _overlap(one: dict[Any, Any], other: dict[Any, Any]) -> bool:

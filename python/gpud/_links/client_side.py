@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import os
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -56,6 +57,7 @@ class Sent:
 _sides: weakref.WeakSet[ClientSide] = weakref.WeakSet()
 #: Held to change the user's objects, and to pickle them for a call that runs beside others.
 turn = threading.RLock()
+os.register_at_fork(after_in_child=turn._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class ClientSide:

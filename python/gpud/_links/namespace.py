@@ -5,9 +5,10 @@ from __future__ import annotations
 import builtins
 import collections
 import gc
+import re
 import sys
 import types
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from cloudpickle.cloudpickle import _extract_code_globals
@@ -18,11 +19,25 @@ from gpud._pickling.state import state
 from gpud._system import origins
 from gpud._wire import greeting
 
+_WORD = re.compile(r"\w+")
+
 
 def names_used(code: types.CodeType) -> Iterable[str]:
     """The globals that this code, or the code inside it, reads or assigns."""
     names: Iterable[str] = _extract_code_globals(code)  # type: ignore[no-untyped-call]
-    return names
+    if "globals" not in names and "eval" not in names:
+        return names
+    # As in `globals().get("rate")`.
+    return dict.fromkeys([*names, *(word for text in _texts(code) for word in _WORD.findall(text))])
+
+
+def _texts(code: types.CodeType) -> Iterator[str]:
+    for each in code.co_consts:
+        if type(each) is types.CodeType:
+            yield from _texts(each)
+        yield from (
+            text for text in (each if type(each) is tuple else (each,)) if type(text) is str
+        )
 
 
 class Namespace:

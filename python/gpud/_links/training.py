@@ -47,6 +47,7 @@ class Models:
         for link in links:
             if link.role & MODEL and not link.role & GLOBAL:
                 link.role |= GLOBAL
+                # It may have been changed since it arrived as an argument.
                 before = self.outlines.get(link.number)
                 self.note(link)
                 if link.kind.array is not None:

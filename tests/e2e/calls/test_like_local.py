@@ -81,7 +81,7 @@ def test_cudas_seed_follows_without_the_client_initialising_it():
 
 def test_settings_follow_the_caller():
     source = """
-        import matplotlib, numpy as np, torch, warnings
+        import decimal, matplotlib, numpy as np, torch, warnings
         def look(_):
             product = torch.ones(2, 2, requires_grad=True).float() @ torch.ones(2, 2).float()
             return (
@@ -89,6 +89,7 @@ def test_settings_follow_the_caller():
                 product.requires_grad, product.is_inference(), torch.get_num_threads(),
                 torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark,
                 matplotlib.rcParams["font.size"], np.geterr()["divide"], warnings.filters[0][0],
+                str(np.array([1 / 3])), decimal.Decimal(1) / 3,
             )
         learn, seen = gpud.learner(dict), set()
         def check():
@@ -98,7 +99,8 @@ def test_settings_follow_the_caller():
         torch.set_float32_matmul_precision("high"), torch.set_default_dtype(torch.float64)
         torch.use_deterministic_algorithms(True), torch.set_num_threads(1), np.seterr("raise")
         torch.backends.cudnn.benchmark, matplotlib.rcParams["font.size"] = True, 20
-        warnings.simplefilter("always")
+        warnings.simplefilter("always"), np.set_printoptions(precision=2)
+        decimal.getcontext().prec = 3
         check()
         for block in (torch.no_grad(), torch.inference_mode(), torch.autocast("cpu")):
             with block:

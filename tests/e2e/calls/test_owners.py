@@ -135,7 +135,8 @@ def test_a_global_model_is_shared_until_it_is_trained_and_its_mode_even_then():
         gpud.apply(learn, assign)
         rate = 5
         assert refused(lambda: gpud.apply(learn, lambda _: rate))
-        big = [0]
+        big, named = [0], 7
+        assert gpud.apply(learn, lambda _: globals().get("named")) == 7
         gpud.apply(learn, lambda _: len(big))
         del big
         assert not gpud.apply(learn, lambda _: "big" in globals())
