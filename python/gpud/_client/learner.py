@@ -56,6 +56,8 @@ class Learner(Handles):
         self._resolving = threading.RLock()
         #: Serves the worker's calls to objects that have stayed here.
         self._operations = Operations([], self)
+        #: The keys of those objects that the worker has let go of.
+        self._returned: list[int] = []
         with self._session.exchange(op, **fields) as (facts, fds):
             #: The daemon's latest description of the learner.
             self.facts: dict[str, Any] = facts
@@ -143,7 +145,21 @@ class Learner(Handles):
             return list(self._leases)
 
     def call(self, operation: str, *arguments: Any) -> Any:
-        return self.load(self.call_unloaded(operation, *arguments))
+        self._check_process()
+        with self.connection.lock:
+            try:
+                return self.load(self.call_unloaded(operation, *arguments))
+            finally:
+                # Only now, since the result may refer to them.
+                while self._returned:
+                    self._operations.objects.release(self._returned.pop(), 1)
+
+    def _check_process(self) -> None:
+        if self._session.pid != os.getpid():
+            raise Error(
+                f"{self.title} belongs to process {self._session.pid}, of which this is a fork",
+                "create a learner in this process, or use gpud.fetch before forking",
+            )
 
     def read(self, owner: Lease, step: Step, operation: str, *arguments: Any) -> Any:
         value = self.call(operation, *arguments)
@@ -192,11 +208,7 @@ class Learner(Handles):
 
     def call_unloaded(self, operation: str, *arguments: Any, wake: bool = True) -> Payload:
         """Returns a call's pickled reply. Without `wake`, a parked learner raises `Parked`."""
-        if self._session.pid != os.getpid():
-            raise Error(
-                f"{self.title} belongs to process {self._session.pid}, of which this is a fork",
-                "create a learner in this process, or use gpud.fetch before forking",
-            )
+        self._check_process()
         with self.connection.lock:
             if self.connection.in_call:
                 raise Error(f"{self.title} cannot be called from inside a call to it")
@@ -427,8 +439,7 @@ def _on_frame(reference: Callable[[], Learner | None], frame: Frame) -> None:
         topic, value = pickling.load(frame.body, learner)
         notices.take(topic, value, learner._context)
         if topic == "released":
-            for key in value:
-                learner._operations.objects.release(key, 1)
+            learner._returned += value
         elif topic == "display":
             widgets.connect(learner, *value)
 

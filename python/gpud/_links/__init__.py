@@ -9,7 +9,7 @@ link is sent again as its number, so the other side finds the copy that it has.
 | followed | Both sides have the same value | Travel both ways |
 | trained | The learner has changed the weights of a model in it | Come from the client only |
 | own | A cell has assigned it, or a call has assigned it a model | Do not travel |
-| disputed | The client has bound it anew, and it is trained or own | Calls that use it are refused |
+| disputed | It is trained or own, and the client binds it anew | Stop the calls that use it |
 | contested | Both have changed the same part of it | The same |
 
 `outgoing` and `tail` pickle a client's message, and `arrivals` loads it into a `worker_side`.

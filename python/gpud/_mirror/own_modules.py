@@ -183,6 +183,8 @@ class OwnModule:
             for edit in self._start(part, (name,)):
                 # Apart, since loading a definition imports its module.
                 with contextlib.suppress(Exception):
+                    # A key may be something that has no pickle.
+                    pickle.dumps(edit.path)
                     packed.append((edit.path, edit.how, pickle.dumps(edit.value)))
         return pickle.dumps(packed)
 

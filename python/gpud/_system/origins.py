@@ -9,6 +9,8 @@ from typing import Any
 #: How the path of each of gpud's own files begins.
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
+#: It may lie beside gpud in any folder, as after `pip install --target`.
+_PICKLER = os.path.join(os.path.dirname(os.path.dirname(PACKAGE)), "cloudpickle", "")
 #: Matched by name and not by `site`'s list, since sys.path may include another environment's.
 SITE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 # fmt: off
@@ -36,7 +38,7 @@ def main() -> dict[str, Any]:
 def is_library(path: str) -> bool:
     """Whether a file or folder is installed, as against part of the user's project."""
     is_in_site = not SITE_FOLDERS.isdisjoint(path.split(os.sep))
-    return is_in_site or (path + os.sep).startswith((_STANDARD, PACKAGE))
+    return is_in_site or (path + os.sep).startswith((_STANDARD, PACKAGE, _PICKLER))
 
 
 def is_users(namespace: dict[str, Any]) -> bool:

@@ -155,7 +155,7 @@ def test_isolated_works_on_imported_functions_methods_and_itself(tmp_path):
             def trial(self, n): return self.base + n
         print(folds.count(), folds.count(), depth(2), Study().trial(2))
     """
-    assert script(source, cwd=tmp_path) == "1 1 2 42\n"
+    assert script(source, cwd=tmp_path) == "1 2 2 42\n"
 
 
 def test_the_readmes_example_runs_and_prints_a_verified_receipt():

@@ -111,7 +111,9 @@ def test_a_death_while_the_daemon_is_away_keeps_its_cause(on_demand):
 def test_killed_helpers_are_replaced(serve):
     daemon = serve()
     learn, data = gpud.learner(Box), gpud.share("kept")
-    (bridge,) = [each for each in psutil.Process().children() if "bridge" in each.cmdline()]
+    bridges = [each for each in psutil.Process().children() if "bridge" in each.cmdline()]
+    # An earlier test's session may still have its own.
+    bridge = max(bridges, key=psutil.Process.create_time)
     (holder,) = daemon.holders()
     for helper in (bridge, holder):
         helper.kill()
