@@ -80,7 +80,7 @@ class Training(Stamp):
 
     def _read(self, obj: Any) -> tuple[object, dict[str, Any]]:
         weights = [obj] if kinds.of(type(obj)).array else self._weights
-        return [kinds.of(type(e)).array.count_writes(e) for e in weights], {}  # type: ignore[union-attr]
+        return [array.outline(e)[0] for e in weights if (array := kinds.of(type(e)).array)], {}
 
     def stop(self) -> None:
         self._weights, self.content = [], []

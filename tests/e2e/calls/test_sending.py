@@ -227,7 +227,8 @@ def test_models_and_optimisers_train_on_as_they_would_here():
         normed.register_forward_hook(lambda module, inputs, output: output + 1)
         models = nn.ModuleList([normed, shared])
         optimizer = Clipped(models.parameters(), most=0.1)
-        optimizer.register_step_post_hook(lambda *_: shared.head.bias.data.mul_(0.5))
+        # torch runs it twice in a process that has also made an optimiser of the base class.
+        optimizer.register_step_post_hook(lambda *_: shared.head.bias.data.fill_(0.5))
         return Box(models=models, optimizer=optimizer)
 
     def train(own):

@@ -4,6 +4,7 @@ import sys
 
 import gpud
 import pytest
+from support import script
 from test_workers import fork_server, preload  # noqa: F401
 from workloads import Box
 
@@ -57,5 +58,6 @@ def test_fsspec_has_one_server_for_all_gpus_and_still_gets_its_settings(gpus, mo
     learners = [gpud.learner(Box, device=f"cuda:{index}") for index in range(4)]
     assert len({fork_server(each) for each in learners}) == 1
     monkeypatch.setenv("FSSPEC_FILE_AUTO_MKDIR", "true")
-    settings = gpud.isolated(lambda: sys.modules["fsspec"].config.conf)()
-    assert settings == {"file": {"auto_mkdir": True}}
+    # In a process that has not imported fsspec, whose own settings the worker would take.
+    source = "print(gpud.isolated(lambda: sys.modules['fsspec'].config.conf)())"
+    assert script(source) == "{'file': {'auto_mkdir': True}}\n"
