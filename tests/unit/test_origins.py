@@ -28,3 +28,15 @@ def test_only_an_installed_file_is_a_librarys(path, is_library):
     with pytest.raises(ZeroDivisionError) as raised:
         exec(compile("1 / 0", path, "exec"))
     assert (path in faults.explain(raised.value)) != is_library
+
+
+def test_what_pip_has_put_in_any_folder_is_a_librarys(tmp_path):
+    (tmp_path / "nets-1.0.dist-info").mkdir()
+    (tmp_path / "nets-1.0.dist-info/RECORD").write_text("nets/layers.py,sha256=x,1\nsix.py,,\n")
+    files = "nets/layers.py", "six.py", "train.py", "own/nets/layers.py"
+    assert [origins.is_library(str(tmp_path / each)) for each in files] == [
+        True,
+        True,
+        False,
+        False,
+    ]

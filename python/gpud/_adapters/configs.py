@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 import sys
+import warnings
 from typing import Any
 
 from gpud._adapters import Adapter
@@ -86,7 +87,10 @@ class Pandas(_Config):
     def apply_settings(self, changed: dict[str, Any]) -> None:
         for name, value in self.settings().items():
             if changed.get(name, value) != value:
-                sys.modules[self.module].set_option(name, changed[name])
+                # Whoever set a deprecated option has been warned already.
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    sys.modules[self.module].set_option(name, changed[name])
 
 
 class Printing(_Config):

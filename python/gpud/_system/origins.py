@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import glob
 import os
 import sys
 from typing import Any
@@ -38,7 +41,24 @@ def main() -> dict[str, Any]:
 def is_library(path: str) -> bool:
     """Whether a file or folder is installed, as against part of the user's project."""
     is_in_site = not SITE_FOLDERS.isdisjoint(path.split(os.sep))
-    return is_in_site or (path + os.sep).startswith((_STANDARD, PACKAGE, _PICKLER))
+    is_known = is_in_site or (path + os.sep).startswith((_STANDARD, PACKAGE, _PICKLER))
+    return is_known or (os.path.isabs(path) and _is_recorded(os.path.normpath(path)))
+
+
+@functools.lru_cache(4096)
+def _is_recorded(path: str) -> bool:
+    """Whether an installer put it, or a folder above it, there, as `pip install --target` does."""
+    folder, name = os.path.split(path)
+    return bool(name) and (name in _installed_in(folder) or _is_recorded(folder))
+
+
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    found = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with contextlib.suppress(OSError), open(record, "rb") as lines:
+            found |= {os.fsdecode(line.partition(b",")[0].partition(b"/")[0]) for line in lines}
+    return found
 
 
 def is_users(namespace: dict[str, Any]) -> bool:
