@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpud._system import writes
@@ -88,6 +88,17 @@ class Contents:
     def merge(self, target: Any, original: Any, values: Any) -> bool:
         """Writes the elements of `values` that differ from `original`, if `target` has not."""
         return False
+
+
+def merge_elements(
+    target: Any, original: Any, values: Any, differs: Callable[[Any, Any], Any]
+) -> bool:
+    """`Contents.merge` for arrays of one shape and type. `differs` gives a mask of elements."""
+    written = differs(original, values)
+    if (written & differs(original, target)).any():
+        return False
+    target[written] = values[written]
+    return True
 
 
 _BYTES = Contents()

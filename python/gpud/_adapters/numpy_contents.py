@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpud._adapters.contents import SMALL_BYTES, Contents
+from gpud._adapters.contents import SMALL_BYTES, Contents, merge_elements
 from gpud._system import memory, writes
 
 _layout = operator.attrgetter("shape", "dtype")
@@ -87,11 +87,7 @@ class Arrays(Contents):
     def merge(self, target: Any, original: Any, values: Any) -> bool:
         if len({(each.shape, each.dtype) for each in (target, original, values)}) > 1:
             return False
-        written = _differs(original, values)
-        if (written & _differs(original, target)).any():
-            return False
-        target[written] = values[written]
-        return True
+        return merge_elements(target, original, values, _differs)
 
 
 CONTENTS = Arrays()

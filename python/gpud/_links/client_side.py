@@ -231,11 +231,7 @@ class ClientSide:
                 twins = filter(None, (other.links.by_id.get(id(link.obj)) for link in changed))
                 other.overtaken.update(each.number for each in twins)
         if clashes:
-            return Conflict(
-                f"{clashes[0]} was changed both by this call and, meanwhile, here or by another",
-                "have each call make its own, as with copy.deepcopy, and return what it finds; "
-                "or run one at a time, as with map(items, max_workers=1)",
-            )
+            return changed_twice(clashes[0])
         return _not_back(failures[0]) if failures else None
 
     def _merged(self, change: Change, link: Link, clashes: list[str]) -> Change:
@@ -256,6 +252,14 @@ class ClientSide:
                 clashes.append(_name(link))
                 return nothing
         return change
+
+
+def changed_twice(name: str) -> Conflict:
+    return Conflict(
+        f"{name} was changed both by this call and, meanwhile, here or by another",
+        "have each call make its own, as with copy.deepcopy, and return what it finds; "
+        "or run one at a time, as with map(items, max_workers=1)",
+    )
 
 
 def _name(link: Link) -> str:

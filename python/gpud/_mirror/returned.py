@@ -6,13 +6,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from gpud._links.client_side import changed_twice
 from gpud._mirror import own_modules, packed_edits, sights, stamps, variables
 from gpud._mirror.packed_edits import Packed, Unsent
 from gpud._mirror.sights import Sight
 from gpud._mirror.survey import survey
 from gpud._mirror.variables import ABSENT, Edit, Path
 from gpud._mirror.watch import base_of
-from gpud._system.errors import Conflict, Error, TransferError, warn
+from gpud._system.errors import Error, TransferError, warn
 
 
 class Returned(NamedTuple):
@@ -52,11 +53,7 @@ def take(
         elif not (rivals := [each for each in meanwhile[module] if _overlap(edit, each)]):
             variables.apply(known[module].module, edit)
         elif not all(_may_yield(edit, each, before) for each in rivals):
-            failure = Conflict(
-                f"{name} was changed both by this call and, meanwhile, here or by another",
-                "have each call make its own, as with copy.deepcopy, and return what it finds; "
-                "or run one at a time, as with map(items, max_workers=1)",
-            )
+            failure = changed_twice(name)
     # Otherwise the worker is sent the outcome, its own changes included.
     if failure is None and not any(meanwhile.values()):
         for module, own in known.items():

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gpud._adapters.contents import SMALL_BYTES, Contents
+from gpud._adapters.contents import SMALL_BYTES, Contents, merge_elements
 from gpud._adapters.protocols import gpus_of_receiver
 from gpud._adapters.torch import marks, tensors
 from gpud._system import memory, writes
@@ -215,11 +215,7 @@ class Tensors(Contents):
         with _writing(target):
             if not _are_alike(target, original, values):
                 return False
-            written = _differs(original, values)
-            if (written & _differs(original, target)).any():
-                return False
-            target[written] = values[written]
-            return True
+            return merge_elements(target, original, values, _differs)
 
 
 CONTENTS = Tensors()
