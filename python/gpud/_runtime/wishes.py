@@ -1,0 +1,19 @@
+"""Holds what a cell of the gpud kernel has asked for. A worker can be replaced only between cells."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Wishes:
+    #: Whether to park the notebook when the cell ends.
+    park: bool = False
+    #: Whether that may drop what a snapshot cannot hold.
+    force: bool = False
+    #: Sentences to show with the receipt, such as what a destroy has kept and why.
+    remarks: list[str] = field(default_factory=list)
+
+
+#: None outside the gpud kernel.
+current: Wishes | None = None
