@@ -8,6 +8,7 @@ print(learn.destroy())
 import importlib
 from typing import TYPE_CHECKING
 
+from gpud import _reclaim
 from gpud._client.api import (
     apply,
     attach,
@@ -57,6 +58,8 @@ from gpud._system.errors import (
 from gpud._system.errors import Warning as Warning  # a star import must not hide the built-in
 from gpud._system.receipt import DeviceReceipt, Receipt
 from gpud._version import __version__
+
+_reclaim.install()
 
 #: Imported on first use, which keeps `import gpud` short.
 _LATE = dict.fromkeys(("MemoryReport", "memory", "predict"), "gpud._client.memory")

@@ -20,6 +20,7 @@ LAYERS = [
     "_mirror",
     "_runtime",
     "_memory",
+    "_reclaim",
     "_training",
     "_snapshot",
     "_worker",

@@ -20,6 +20,7 @@ from gpud._mirror import environment
 from gpud._mirror.context import Context
 from gpud._pickling import diagnosis
 from gpud._pickling.pickling import Pickler
+from gpud._reclaim import methods
 from gpud._remote.protocols import is_factory, not_a_factory
 from gpud._remote.proxy import LearnerProxy, Proxy
 from gpud._system import grant, import_hooks, origins
@@ -28,6 +29,9 @@ from gpud._system.errors import InvalidRequest, NoSuchLearner, TransferError
 from gpud._system.receipt import Receipt, own_receipt
 
 T = TypeVar("T")
+
+#: Stands for an argument that was left out. None may be a learner that was never made.
+NOTEBOOK: Any = ...
 
 _named: weakref.WeakValueDictionary[str, LearnerProxy] = weakref.WeakValueDictionary()
 
@@ -168,14 +172,19 @@ def target_of(proxy: object, function: str) -> tuple[Learner, int]:
     return cast(Learner, proxy._gpud_state.peer), proxy._gpud_state.key
 
 
-def destroy(learner: Proxy | str) -> Receipt:
+def destroy(learner: object) -> Receipt:
     """Kills a learner's worker, waits until its memory is back, and says what was freed.
 
     It works in every state, from any thread, and through any of the learner's proxies. A second
     destroy returns the same receipt. A name or an id means what it does to `gpud.attach`.
+
+    An ordinary model, optimiser, tensor or trainer has its memory freed in this process, except for
+    data and for what a variable names or another object holds.
     """
-    if type(learner) is not str:
+    if issubclass(type(learner), Proxy):
         return target_of(learner, "destroy")[0].destroy()
+    if type(learner) is not str:
+        return methods.destroy(learner)
     own = session.current()
     named = [each for each in own.all_learners() if each["name"] == learner]
     # Never another session's, which may be a notebook that only happens to use the same name.
@@ -212,13 +221,22 @@ def _destroy_each(ids: list[str]) -> list[Receipt]:
     ]
 
 
-def park(learner: Proxy, *, with_loss: bool = False) -> Receipt:
+@overload
+def park(*, with_loss: bool = False) -> None: ...
+@overload
+def park(learner: Proxy, *, with_loss: bool = False) -> Receipt: ...
+def park(learner: object = NOTEBOOK, *, with_loss: bool = False) -> Receipt | None:
     """Copies a learner to host memory, ends its worker, and says what that freed.
 
     Its next use, through any of its proxies, brings it back in a fresh worker. What the learner,
     its proxies and its `%%gpud` cells do not reach is gone. If it cannot be copied, it stays as it
     was. So it does if it would lose threads, child processes or random state, unless `with_loss`.
+
+    With no learner, in the gpud kernel, it parks the notebook when the cell ends.
     """
+    if learner is NOTEBOOK:
+        methods.ask_for_parking("gpud.park()", bool(with_loss))
+        return None
     return target_of(learner, "park")[0].park(with_loss=with_loss)
 
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 from collections.abc import Iterable
 from typing import Any
 
-from gpud._client.api import target_of
+from gpud._client import session
+from gpud._client.api import NOTEBOOK, target_of
 from gpud._client.learner import Learner
 from gpud._client.parking import Parked
 from gpud._memory.report import MemoryReport
+from gpud._reclaim import methods
 from gpud._remote.proxy import Proxy
+from gpud._runtime import wishes
 from gpud._system.arguments import count
 from gpud._system.errors import DaemonError, InvalidRequest
 from gpud._system.units import format_bytes
@@ -19,16 +23,22 @@ from gpud._system.units import format_bytes
 __all__ = ["MemoryReport", "memory", "predict"]
 
 
-def memory(learner: Proxy, *, top: int | None = None, libraries: bool = True) -> MemoryReport:
+def memory(
+    learner: Proxy = NOTEBOOK, *, top: int | None = None, libraries: bool = True
+) -> MemoryReport:
     """What holds a learner's memory: its live storages, and the references that keep each alive.
 
     `top` limits `tensors` to the largest; the totals are of all. It waits for a running call, and
     runs none of the learner's code. `libraries=False` leaves out the globals of installed
     libraries, whose search takes most of the time. A parked learner stays parked, and this raises
     DaemonError.
+
+    With no learner, in the gpud kernel, it reports on the notebook.
     """
-    own, key = target_of(learner, "memory")
     top = None if top is None else count("top", top, least=0)
+    if learner is NOTEBOOK:
+        return _of_the_notebook(top, bool(libraries))
+    own, key = target_of(learner, "memory")
     # The daemon should measure a worker that is awake and has finished its calls.
     _call_unless_parked(own, key)
     facts = own.describe()
@@ -63,6 +73,16 @@ def predict(
     elif inputs is not None:
         inputs = count("inputs", inputs, hint='give a number, or keys such as ["x", "mask"]')
     return own.call("apply", key, _predict, (data, batch_size, inputs), {})
+
+
+def _of_the_notebook(top: int | None, libraries: bool) -> MemoryReport:
+    if wishes.current is None:
+        raise methods.outside_the_kernel("gpud.memory()", "gpud.memory(learn)")
+    from gpud._memory import questions, watch
+
+    assert watch.current is not None
+    facts = session.current().ask("info", id=os.environ["GPUD_KERNEL"])
+    return questions.report(watch.current, facts, top, libraries)
 
 
 def _call_unless_parked(learner: Learner, key: int, *question: object) -> Any:

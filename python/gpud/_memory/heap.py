@@ -225,11 +225,11 @@ class Heap:
             self.small_bytes[parent] = small
 
     def _kind_of(self, cls: type) -> int:
-        kind = self._kinds[id(cls)] = _classify(cls)
+        kind = self._kinds[id(cls)] = classify(cls)
         return kind
 
 
-def _classify(cls: type) -> int:
+def classify(cls: type) -> int:
     if id(cls) in _SMALL:
         return SMALL
     if cls is bytes or cls is bytearray:

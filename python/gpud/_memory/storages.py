@@ -15,7 +15,7 @@ GRAD, SCRIPT_PARAMETER = ".grad", ".<parameter "
 _RAW = "_raw_saved_"
 _COMPRESSED_ROWS = ("values", "crow_indices", "col_indices")
 _COMPRESSED_COLUMNS = ("values", "ccol_indices", "row_indices")
-_SPARSE_PARTS = {
+SPARSE_PARTS = {
     "torch.sparse_coo": ("_values", "_indices"),
     "torch.sparse_csr": _COMPRESSED_ROWS,
     "torch.sparse_bsr": _COMPRESSED_ROWS,
@@ -110,7 +110,7 @@ class Torch:
             layout = base.layout.__get__(tensor)
             if layout is self._torch.strided:
                 return self._dense(tensor)
-            if parts := _SPARSE_PARTS.get(str(layout)):
+            if parts := SPARSE_PARTS.get(str(layout)):
                 return [span for part in parts for span in self._dense(getattr(base, part)(tensor))]
             if base.is_mkldnn.__get__(tensor):
                 ops = self._torch.ops.mkldnn

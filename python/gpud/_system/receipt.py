@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import html
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, TypeVar
 
 from gpud._system import driver
@@ -67,17 +67,22 @@ class Receipt(_Figures):
     own_bytes: int | None = 0
     #: After a parking, the host memory that the snapshot holds.
     snapshot_bytes: int | None = None
+    #: After the destroy of an ordinary object, a sentence for each part that was kept, and why.
+    kept: tuple[str, ...] = ()
+    #: What would free `own_bytes`.
+    own_hint: str = "restart it, and call gpud.hide_gpus() before anything uses the GPU"
 
     def __repr__(self) -> str:
         text = self._sentence([each.device for each in self.devices])
         if self.snapshot_bytes is not None:
             text += f"; its snapshot holds {format_bytes(self.snapshot_bytes)} of host memory"
+        text = "; ".join((text, *self.kept))
         if self.own_bytes == 0:
             return text
         size = "an unknown amount" if self.own_bytes is None else format_bytes(self.own_bytes)
         return (
             f"{text}; but this process still holds {size} in a CUDA context of its own: "
-            "restart it, and call gpud.hide_gpus() before anything uses the GPU"
+            f"{self.own_hint}"
         )
 
     def _repr_html_(self) -> str:
@@ -89,13 +94,17 @@ class Receipt(_Figures):
 
 def parse_receipt(message: dict[str, Any]) -> Receipt:
     devices = tuple(from_json(DeviceReceipt, each) for each in message["devices"])
-    return from_json(Receipt, {"own_bytes": 0, "snapshot_bytes": None} | message, devices=devices)
+    defaults = {each.name: each.default for each in fields(Receipt) if each.default is not MISSING}
+    return from_json(Receipt, defaults | message, devices=devices)
+
+
+def context_bytes() -> int | None:
+    """What this process's own CUDA context holds."""
+    return driver.ask_nvml(driver.Nvml.held_bytes, _PATIENCE_SECONDS) if driver.has_context() else 0
 
 
 def own_receipt(message: dict[str, Any]) -> Receipt:
     """Parses a receipt and adds this process's own GPU memory, cached for a second destroy."""
     if "own_bytes" not in message:
-        message["own_bytes"] = 0
-        if driver.has_context():
-            message["own_bytes"] = driver.ask_nvml(driver.Nvml.held_bytes, _PATIENCE_SECONDS)
+        message["own_bytes"] = context_bytes()
     return parse_receipt(message)

@@ -53,7 +53,7 @@ def test_misused_functions_say_what_to_write():
     with pytest.raises(gpud.InvalidRequest, match="takes no arguments"):
         gpud.learner(Box(), 1)
     with pytest.raises(gpud.InvalidRequest, match="takes a proxy, and this Box is a local object"):
-        gpud.destroy(Box())
+        gpud.fetch(Box())
     with pytest.raises(gpud.InvalidRequest, match=r"@gpud.isolated\(device='cpu'\)"):
         gpud.isolated("cpu")
 

@@ -213,6 +213,12 @@ class Generator:
         torch.default_generator.manual_seed(self.draw())
         return lambda: self.set(before)
 
+    def remember_gpu_state(self) -> None:
+        """For a process that is about to give CUDA up. A ruined context may not tell the state."""
+        self._last_seeding = next(filter(None, _cuda._lazy_seed_tracker.get_calls()[::-1]), None)
+        with contextlib.suppress(RuntimeError):
+            self._gpu = self._gpu_state()
+
     def _gpu_state(self) -> int | bytes | None:
         if _cuda.is_initialized():
             return state_bytes(_cuda.default_generators[0].get_state())

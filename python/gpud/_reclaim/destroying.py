@@ -1,0 +1,92 @@
+"""Destroys an ordinary object: frees what it holds, and says what was freed and what was kept."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from gpud._memory import inspection
+from gpud._reclaim.methods import GET_THE_KERNEL
+from gpud._reclaim.remains import Remains
+from gpud._runtime import wishes
+from gpud._system import grant, overhead, receipt
+from gpud._system.errors import InvalidRequest
+from gpud._system.receipt import DeviceReceipt, Receipt
+from gpud._system.units import format_bytes
+
+if TYPE_CHECKING:
+    from gpud._reclaim.freeing import Storage
+
+_STILL_HELD = "native code, a CUDA graph or another library's array may still use it"
+
+
+def destroy(obj: object) -> Receipt:
+    began = time.monotonic()
+    found: list[Storage] | None = None
+    if type(obj) is Remains:
+        found = []
+    elif "torch" in sys.modules:
+        from gpud._reclaim import freeing
+
+        found = freeing.free(obj)
+    if found is None:
+        raise InvalidRequest(
+            f"this {inspection.name_of(type(obj))} holds no tensors to destroy",
+            "pass a torch model, optimiser or tensor, an object that has one, or a learner's proxy",
+        )
+    if "torch" in sys.modules:
+        with contextlib.suppress(RuntimeError):
+            sys.modules["torch"].cuda.empty_cache()
+    overhead.trim()
+    # The host's memory is of interest only if none is a GPU's.
+    found = [each for each in found if each.device != "cpu"] or found
+    made = _receipt(found, time.monotonic() - began)
+    if wishes.current is not None:
+        wishes.current.park = True
+        wishes.current.remarks += [each for each in made.kept if each not in wishes.current.remarks]
+    return made
+
+
+def _receipt(found: list[Storage], seconds: float) -> Receipt:
+    freed, left = collections.Counter[str](), collections.Counter[str]()
+    kept = collections.Counter[tuple[str, str]]()
+    for each in found:
+        if each.reference.expired():
+            freed[each.device] += each.nbytes
+        elif each.reason is not None:
+            kept[each.device, each.reason] += each.nbytes
+        elif each.is_doomed:
+            left[each.device] += each.nbytes
+
+    def figures(freed_bytes: int, left_bytes: int) -> tuple[Any, ...]:
+        outcome = ("not freed", _STILL_HELD) if left_bytes else ("verified", None)
+        return *outcome, freed_bytes, left_bytes, 0, seconds
+
+    devices = [
+        DeviceReceipt(*figures(freed[each], left[each]), each, _id_of(each))  # type: ignore[call-arg]
+        for each in sorted({each.device for each in found})
+    ]
+    return Receipt(  # type: ignore[misc]
+        *figures(freed.total(), left.total()),
+        devices=tuple(devices),
+        own_bytes=0 if wishes.current else receipt.context_bytes(),
+        own_hint="parking the learner frees it"
+        if grant.is_in_a_learner()
+        else f"it stays until the process ends. To free it in a notebook, {GET_THE_KERNEL}",
+        kept=tuple(
+            f"kept {format_bytes(nbytes)} on {device}, since {reason}"
+            for (device, reason), nbytes in kept.most_common()
+            if nbytes
+        ),
+    )
+
+
+def _id_of(device: str) -> str:
+    if not device.startswith("cuda"):
+        return device
+    # An old torch does not say.
+    uuid = getattr(sys.modules["torch"].cuda.get_device_properties(device), "uuid", None)
+    return device if uuid is None else f"GPU-{uuid}"

@@ -1,0 +1,60 @@
+"""Empties a destroyed object in place, so that no reference to it keeps anything alive."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, NoReturn
+
+from gpud._memory import inspection
+from gpud._reclaim import methods
+from gpud._system.errors import LearnerDestroyed
+
+_CLASS = vars(object)["__class__"]
+
+
+class Remains:
+    """What is left of a model, an optimiser or a trainer."""
+
+    _gpud_name = "object"
+    destroy = methods.destroy
+
+    def __repr__(self) -> str:
+        return f"<destroyed {self._gpud_name}>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        # IPython and others look for optional methods, whose names begin so.
+        if name.startswith(("__", "_repr_", "_ipython_", "_gpud_")):
+            raise AttributeError(name)
+        self._refuse()
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise LearnerDestroyed(f"this {self._gpud_name} has been destroyed", "make a new one")
+
+    __call__ = __getitem__ = __setitem__ = __iter__ = __len__ = __enter__ = _refuse
+    __reduce_ex__ = _refuse
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _gpud_reduce_(self, pickler: object) -> Any:
+        return _remains, (self._gpud_name,)
+
+
+def _remains(name: str) -> Remains:
+    made = Remains()
+    made._gpud_name = name
+    return made
+
+
+def set_class(obj: object, cls: type) -> bool:
+    """False if the two are laid out differently, as a list is, or an object with slots."""
+    with contextlib.suppress(TypeError):
+        _CLASS.__set__(obj, cls)
+    return type(obj) is cls
+
+
+def empty(obj: object) -> None:
+    name = inspection.name_of(type(obj))
+    if set_class(obj, Remains):
+        # A new dict, since objects may share one.
+        obj.__dict__ = {"_gpud_name": name}
