@@ -76,6 +76,11 @@ int cuInit(unsigned flags) {
     return device_count > 0 ? SUCCESS : device_count ? INVALID_DEVICE : NO_DEVICE;
 }
 
+int cuDriverGetVersion(int *version) {
+    *version = 13000;
+    return SUCCESS;
+}
+
 static int check(int device) {
     if (owner != getpid()) return NOT_INITIALIZED;
     return device < 0 || device >= device_count ? INVALID_DEVICE : SUCCESS;

@@ -244,6 +244,11 @@ pub enum FromWorker {
         /// The first error.
         reason: String,
     },
+    /// The learner's later workers should come from a fork server that has imported these modules.
+    Preload {
+        /// Their names. Only the first 256 of up to 256 bytes count.
+        modules: Vec<String>,
+    },
 }
 
 /// A request on a descriptor channel. The answer is a `Result` with a `Fault`.
@@ -272,6 +277,15 @@ pub enum DescriptorRequest {
     Connect {
         /// The learner's id.
         learner: String,
+    },
+    /// A process of an `on_demand` learner is about to use CUDA. Lines of `{"Waiting": text}` may
+    /// come first, and the answer is the variables of its grant. Shutting the channel for writing
+    /// withdraws the claim. This is the channel's last request.
+    Claim {
+        /// The learner's id.
+        learner: String,
+        /// Whether the process has initialised the driver, and so cannot change its GPUs.
+        is_fixed: bool,
     },
 }
 

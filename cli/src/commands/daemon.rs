@@ -21,7 +21,8 @@ pub async fn drain(target: &Target, request: pb::DrainRequest) -> Result<ExitCod
         say("learners are admitted again");
         return Ok(ExitCode::SUCCESS);
     }
-    let running = client.learners().await?.iter().filter(|each| !each.devices.is_empty()).count();
+    let has_worker = |each: &&pb::Learner| !(each.devices.is_empty() && each.offered.is_empty());
+    let running = client.learners().await?.iter().filter(has_worker).count();
     say(format!(
         "no more learners are admitted until `gpud drain --cancel`; still running: {running}"
     ));

@@ -51,7 +51,8 @@ pub async fn awake(client: &Client, id_or_name: &str) -> Result<Learner, Fault> 
         let back = client.resume_learner(learner.id()).await?;
         let devices: Vec<_> = back.devices.iter().map(|device| device.name.as_str()).collect();
         let why = back.parking.map(|parking| parking.message).unwrap_or_default();
-        note(format!("{id_or_name} is back on {}; {why}", devices.join(", ")));
+        let place = if devices.is_empty() { "no GPU yet".into() } else { devices.join(", ") };
+        note(format!("{id_or_name} is back on {place}; {why}"));
     }
     Ok(learner)
 }

@@ -126,7 +126,10 @@ pub fn learner_row(status: &pb::Status, learner: &pb::Learner) -> [String; 8] {
         learner.id.clone(),
         learner.name.clone().unwrap_or_else(|| bracketed(&learner.label).unwrap_or("-".into())),
         learner.finishing.as_ref().map_or(learner.state().to_string(), |_| "finishing".into()),
-        learner.devices.iter().map(device_name).collect::<Vec<_>>().join(","),
+        match learner.offered.is_empty() {
+            true => learner.devices.iter().map(device_name).collect::<Vec<_>>().join(","),
+            false => "on demand".into(),
+        },
         match learner.devices.iter().map(|device| device.limit_bytes).sum() {
             _ if learner.exclusive => format!("{} (exclusive)", bytes(learner.used_bytes)),
             None | Some(0) => bytes(learner.used_bytes),

@@ -109,7 +109,7 @@ impl Visible for pb::Learner {
             not_parked_reason: self.not_parked_reason.map(|_| WITHHELD.into()),
             ..only!(self, viewer:
                 id, name, session, uid, state, pid, devices, used_bytes, created, end, receipt, kept,
-                idle_seconds, exclusive, wait, parkings, parking, finishing
+                idle_seconds, exclusive, wait, parkings, parking, finishing, offered
             )
         }
     }

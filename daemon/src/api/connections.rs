@@ -131,7 +131,13 @@ async fn route(
     if first == [DESCRIPTOR_GREETING] {
         let shortage = peer.limits.shortage.clone();
         let caller = shortage.map_or_else(|| peer.authorise(&service.context.policy(), 1.0), Err);
-        return timeout(patience, descriptors::serve(stream, caller, service)).await?;
+        return match timeout(patience, descriptors::serve(stream, caller, service.clone()))
+            .await??
+        {
+            // It may wait for as long as its learner's terms allow.
+            Some(claim) => super::claims::serve(claim, &service).await,
+            None => Ok(()),
+        };
     }
     let deadline = is_refused.then(|| Box::pin(sleep(patience)));
     let _ = grpc.send(Ok(Connection { stream, peer, deadline })).await;

@@ -12,6 +12,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 
 use crate::access::{Caller, Right};
+use crate::api::claims::Claim;
 use crate::api::service::{Service, store_handle};
 use crate::base::{UntrustedFds, is_immutable};
 
@@ -21,12 +22,12 @@ use crate::supervisor::SupervisorHandle;
 /// each handle in each call, and it costs the daemon little.
 const FURTHER_REQUEST: f64 = 0.05;
 
-/// Answers one request after another.
+/// Answers one request after another, until the channel closes or brings a claim.
 pub async fn serve(
     mut stream: UnixStream,
     caller: Result<Caller, Fault>,
     service: Service,
-) -> io::Result<()> {
+) -> io::Result<Option<Claim>> {
     stream.read_u8().await?;
     // The daemon makes the channel, so that it never waits on a descriptor of the client's choosing.
     let (channel, theirs) = AsyncChannel::pair()?;
@@ -42,16 +43,20 @@ pub async fn serve(
             // Stay open for a moment: a caller whose own send fails never reads the refusal.
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
             drop(channel);
-            return Ok(());
+            return Ok(None);
         }
     };
     while let Some((request, fds)) = channel.recv_short().await? {
         let fds = UntrustedFds(fds);
-        let answer = async {
-            let caller = caller.peer.authorise(&service.context.policy(), FURTHER_REQUEST)?;
-            answer(request, fds, caller, &service.supervisor).await
+        let caller = caller.peer.authorise(&service.context.policy(), FURTHER_REQUEST);
+        let answer = match (request, caller) {
+            (_, Err(fault)) => Err(fault),
+            (DescriptorRequest::Claim { learner, is_fixed }, Ok(caller)) => {
+                return Ok(Some(Claim { channel, learner, is_fixed, caller }));
+            }
+            (request, Ok(caller)) => answer(request, fds, caller, &service.supervisor).await,
         };
-        match answer.await {
+        match answer {
             Ok((handle, fd)) => {
                 let fd = fd.as_ref().map(AsFd::as_fd);
                 channel.send(&Ok::<_, Fault>(handle), fd.as_slice()).await?
@@ -59,7 +64,7 @@ pub async fn serve(
             Err(fault) => channel.send(&Err::<(), _>(fault), &[]).await?,
         }
     }
-    Ok(())
+    Ok(None)
 }
 
 async fn answer(
@@ -93,6 +98,7 @@ async fn answer(
                 .await?;
             Ok((Some(handle), Some(memfd)))
         }
+        DescriptorRequest::Claim { .. } => Err(Fault::invalid("a claim has its own channel", "")),
         DescriptorRequest::Connect { learner } => {
             let gone = Fault::precondition(
                 format!("learner {learner} is not running"),

@@ -1,5 +1,6 @@
 //! Answers clients: gRPC calls, requests that pass descriptors, and scrapes of the metrics.
 
+mod claims;
 pub mod connections;
 mod descriptors;
 mod metering;

@@ -125,6 +125,11 @@ impl Meter {
         self.bytes().or((!self.uses_cuda).then_some(0))
     }
 
+    /// Whether the driver lists the tree, or may be hiding it.
+    pub fn is_in_use(&self) -> bool {
+        !self.pids.is_empty() || self.uses_cuda
+    }
+
     /// The most memory that can be no learner's.
     pub fn most_outside(&self) -> u64 {
         self.least_used.min(self.outside.unwrap_or(u64::MAX))

@@ -190,6 +190,12 @@ impl Ledger {
         self.live.values().filter(move |learner| learner.info.uid == uid)
     }
 
+    /// What counts against a user's quota of GPU memory.
+    pub(super) fn held_by(&self, uid: u32) -> u64 {
+        let not_freed = self.not_freed.iter().filter(|each| each.info.uid == uid);
+        self.of_user(uid).chain(not_freed).map(|each| self.gpu_bytes(each)).sum()
+    }
+
     pub(super) fn gpu_quota(&self, uid: u32) -> Option<u64> {
         let gpus = self.capacities.iter().filter(|(id, _)| *id != CPU);
         let known = gpus.clone().count();

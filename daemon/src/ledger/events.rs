@@ -27,6 +27,8 @@ pub struct Measurement {
     pub most_outside: BTreeMap<String, u64>,
     /// The learners that hold torch's allocator under their limits.
     pub capped: BTreeSet<String>,
+    /// The learners that have been seen to use a GPU.
+    pub on_gpus: BTreeSet<String>,
     /// How long each ready learner has had no call.
     pub idle: BTreeMap<String, Duration>,
     /// When it was taken, in seconds since the Unix epoch.
@@ -86,6 +88,14 @@ pub enum Event {
         pid: u32,
         cold_reason: Option<String>,
     },
+    /// A learner is about to use the GPUs that it has only been offered. If `is_fixed`, no others
+    /// will do.
+    Demand {
+        id: String,
+        is_fixed: bool,
+    },
+    /// The last process that waited for this learner's demand has given up.
+    DropDemand(String),
     Activity {
         id: String,
         busy: bool,
@@ -146,8 +156,10 @@ pub enum Event {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
-    /// Start this learner's worker on the devices that it now has.
+    /// Start this learner's worker on the devices that it now has, or is offered.
     Launch(String),
+    /// This learner now has its GPUs, or has been refused them.
+    Answer(String, Result<(), Fault>),
     /// Answer with `Late` after this long, unless it has left the queue.
     Time(String, Duration),
     /// Ask its worker for a snapshot, and answer with `Saved` or `NotSaved`. With a time, that is

@@ -42,6 +42,7 @@ impl Ledger {
         let idle = self.measured.idle.get(&learner.info.id);
         matches!(learner.state, State::Ready)
             && learner.terms.can_park
+            && learner.demand.is_none()
             && idle.is_some_and(|idle| *idle >= timeout)
     }
 
@@ -55,7 +56,7 @@ impl Ledger {
         claims: &Claims,
     ) -> Vec<&'a Learner> {
         let can_go = |learner: &Learner| learner.is_leaving() || self.is_idle(learner, timeout);
-        let terms = &waiter.terms;
+        let terms = waiter.asking();
         match obstacle {
             Obstacle::Namesake | Obstacle::Drain(_) => Vec::new(),
             Obstacle::Quota { .. } => {

@@ -60,6 +60,24 @@ pub struct Terms {
     /// The client's name for the request that made it.
     #[serde(default)]
     pub request_id: Option<String>,
+    #[serde(default)]
+    pub on_demand: bool,
+}
+
+impl Terms {
+    /// Whether its worker starts with GPUs that are only offered, and demands them later.
+    pub fn starts_unclaimed(&self) -> bool {
+        self.on_demand && !self.want.is_cpu()
+    }
+}
+
+/// A running learner's request for its GPUs.
+#[derive(Clone, Debug)]
+pub struct Demand {
+    pub turn: u64,
+    pub is_late: bool,
+    /// The learner's own, perhaps narrowed to the GPUs that it was offered.
+    pub terms: Terms,
 }
 
 /// Who is building a learner. It ends if they go before they have done so.
@@ -110,10 +128,36 @@ pub struct Learner {
     pub has_snapshot: bool,
     /// It stays in its state meanwhile, so that its limits still hold.
     pub finishing: Option<Finishing>,
+    pub demand: Option<Demand>,
     pub state: State,
 }
 
 impl Learner {
+    /// Its turn in the queue, if it is there, and whether its time has run out.
+    pub fn turn(&self) -> Option<(u64, bool)> {
+        match (&self.state, &self.demand) {
+            (&State::Queued { turn, is_late }, _) | (_, &Some(Demand { turn, is_late, .. })) => {
+                Some((turn, is_late))
+            }
+            _ => None,
+        }
+    }
+
+    /// The terms on which it is in the queue.
+    pub fn asking(&self) -> &Terms {
+        self.demand.as_ref().map_or(&self.terms, |demand| &demand.terms)
+    }
+
+    /// Whether its next admission gives it a worker, but no GPU.
+    pub fn wants_only_a_worker(&self) -> bool {
+        self.terms.starts_unclaimed() && matches!(self.state, State::Queued { .. } | State::Parked)
+    }
+
+    /// Whether it has a worker that may go on to use GPUs.
+    pub fn can_demand(&self) -> bool {
+        self.is_running() || matches!(self.state, State::Starting)
+    }
+
     pub fn is_running(&self) -> bool {
         matches!(self.state, State::Ready | State::Busy | State::Saving(_))
     }

@@ -5,6 +5,7 @@
 
 mod capacity;
 mod claims;
+mod demands;
 mod endings;
 mod events;
 mod excess;
@@ -26,7 +27,7 @@ use gpud_proto::{Code, Fault, Reason};
 pub use endings::gives_way;
 pub use events::{Effect, Event, Measurement, Space};
 pub use learner::{Builder, Terms, Want};
-use learner::{Learner, State};
+use learner::{Demand, Learner, State};
 
 use crate::config::policy::Policy;
 
@@ -42,7 +43,7 @@ pub struct Ledger {
     ended: BTreeMap<u32, VecDeque<pb::Learner>>,
     /// A copy of each learner whose worker has ended without giving its memory back.
     not_freed: Vec<Learner>,
-    /// The ids of queued learners, in the order in which they joined.
+    /// The ids of learners that are queued or have a demand, in the order in which they joined.
     queue: Vec<String>,
     /// The latest turn that has been served.
     last_turn: u64,
@@ -101,14 +102,19 @@ impl Ledger {
                 let capacities = measurement.devices.iter().map(|(id, s)| (id.clone(), s.capacity));
                 self.capacities.extend(capacities);
                 self.measured = measurement;
+                self.grant_what_is_used();
                 self.split_unattributed();
                 self.time_excesses();
                 self.forget_quotas_that_are_met();
                 self.offenders().into_iter().for_each(|(id, end)| self.end(&id, end));
             }
+            Event::Demand { id, is_fixed } => self.demand(&id, is_fixed),
+            Event::DropDemand(id) => self.drop_demand(&id),
             Event::Late(id) => {
-                if let Some(Learner { state: State::Queued { is_late, .. }, .. }) =
-                    self.live.get_mut(&id)
+                if let Some(
+                    Learner { state: State::Queued { is_late, .. }, .. }
+                    | Learner { demand: Some(Demand { is_late, .. }), .. },
+                ) = self.live.get_mut(&id)
                 {
                     *is_late = true;
                 }

@@ -41,30 +41,33 @@ struct Pass {
     /// The same if all learners left but those in a scope.
     emptied: BTreeMap<(String, Scope), Option<Availability>>,
     holders: BTreeMap<String, Vec<String>>,
+    /// How many learners each device is offered to.
+    offers: BTreeMap<String, usize>,
 }
 
 impl Ledger {
-    /// Queues a learner behind its user's earlier requests, and behind the turn that was served
-    /// last.
     pub(super) fn enqueue(&mut self, id: &str) {
-        let Some(learner) = self.live.get(id) else { return };
-        let turns = self.of_user(learner.info.uid).filter_map(|each| match each.state {
-            State::Queued { turn, .. } => Some(turn),
-            _ => None,
-        });
+        let (turn, is_late) = self.join_queue(id);
+        self.enter(id, State::Queued { turn, is_late });
+    }
+
+    /// Gives a learner a turn behind its user's earlier requests, and behind the turn that was
+    /// served last. Also returns whether it may not wait at all.
+    pub(super) fn join_queue(&mut self, id: &str) -> (u64, bool) {
+        let learner = &self.live[id];
+        let turns = self.of_user(learner.info.uid).filter_map(|each| Some(each.turn()?.0));
         let turn = turns.fold(self.last_turn, u64::max) + 1;
         let patience = learner.terms.patience.or(self.policy.queue_timeout);
         let is_late = patience.is_some_and(|patience| patience.is_zero());
-        self.enter(id, State::Queued { turn, is_late });
         self.queue.push(id.into());
         self.effects.extend(patience.map(|patience| Effect::Time(id.into(), patience)));
+        (turn, is_late)
     }
 
     /// Admits all that can be admitted, and returns the rest in order.
     pub(super) fn serve_queue(&mut self) -> Vec<(String, Obstacle)> {
-        let turn = |id: &String| match self.state(id) {
-            Some(&State::Queued { turn, is_late }) => Some((turn, id.clone(), is_late)),
-            _ => None,
+        let turn = |id: &String| {
+            self.live.get(id)?.turn().map(|(turn, is_late)| (turn, id.clone(), is_late))
         };
         let mut queue: Vec<_> = self.queue.iter().filter_map(turn).collect();
         queue.sort_by_key(|(turn, ..)| *turn);
@@ -72,22 +75,15 @@ impl Ledger {
         for (turn, id, is_late) in queue {
             let learner = &self.live[&id];
             // A reload may have lowered its quota.
-            if let Err(fault) = self.check_possible(&learner.terms, learner.info.uid) {
+            if let Err(fault) = self.check_possible(learner.asking(), learner.info.uid) {
                 self.turn_away(&id, fault.message);
                 continue;
             }
             let obstacle = match self.place(learner, &mut pass) {
                 Err(obstacle) => obstacle,
                 Ok(devices) => {
-                    self.last_turn = self.last_turn.max(turn);
                     pass = Pass { claims: pass.claims, at_quota: pass.at_quota, ..Pass::default() };
-                    // It holds nothing yet. If that were left unknown, another process's memory
-                    // could be counted as this learner's.
-                    let nothing = devices.iter().map(|device| ((id.clone(), device.id.clone()), 0));
-                    self.measured.used.extend(nothing);
-                    self.live.entry(id.clone()).and_modify(|each| each.info.devices = devices);
-                    self.enter(&id, State::Starting);
-                    self.effects.push(Effect::Launch(id));
+                    self.admit(id, turn, devices);
                     continue;
                 }
             };
@@ -113,9 +109,27 @@ impl Ledger {
             }
         }
         let live = &self.live;
-        self.queue
-            .retain(|id| live.get(id).is_some_and(|l| matches!(l.state, State::Queued { .. })));
+        self.queue.retain(|id| live.get(id).is_some_and(|learner| learner.turn().is_some()));
         waiting
+    }
+
+    fn admit(&mut self, id: String, turn: u64, devices: Vec<pb::Assignment>) {
+        let Some(learner) = self.live.get_mut(&id) else { return };
+        if learner.wants_only_a_worker() {
+            learner.info.offered = devices;
+        } else {
+            self.last_turn = self.last_turn.max(turn);
+            // It holds nothing yet. If that were left unknown, another process's memory could be
+            // counted as this learner's.
+            let nothing = devices.iter().map(|device| ((id.clone(), device.id.clone()), 0));
+            self.measured.used.extend(nothing);
+            if learner.demand.is_some() {
+                return self.meet_demand(&id, devices);
+            }
+            learner.info.devices = devices;
+        }
+        self.enter(&id, State::Starting);
+        self.effects.push(Effect::Launch(id));
     }
 
     /// Whom a request may keep off a device. If it would not fit even once the others' learners had
@@ -125,7 +139,7 @@ impl Ledger {
             let is_gone = |holder: &Learner| !(holder.is_staying() && staying.includes(holder));
             let available = (pass.emptied.entry((device.into(), staying.clone())))
                 .or_insert_with(|| self.availability(device, is_gone));
-            self.fits(&learner.terms, device, available.as_ref())
+            self.fits(learner.asking(), device, available.as_ref())
         };
         let user = Scope::User(learner.info.uid);
         let session = Scope::Session(learner.info.session.clone());
@@ -141,8 +155,8 @@ impl Ledger {
     }
 
     fn place(&self, learner: &Learner, pass: &mut Pass) -> Result<Vec<pb::Assignment>, Obstacle> {
-        let (terms, uid) = (&learner.terms, learner.info.uid);
-        if self.namesakes(learner).any(Learner::is_leaving) {
+        let (terms, uid) = (learner.asking(), learner.info.uid);
+        if learner.demand.is_none() && self.namesakes(learner).any(Learner::is_leaving) {
             return Err(Obstacle::Namesake);
         }
         if let Some(reason) = self.drain_against(learner) {
@@ -170,7 +184,12 @@ impl Ledger {
             // Behind a claim, it waits for all that the claim's request waits for.
             let scope = if fits { Scope::Everyone } else { self.scope(learner, id, pass) };
             let scope = claim.into_iter().fold(scope, Scope::max);
-            let rank = (!fits, scope, !is_open, Reverse(steps), holders);
+            // Offers are spread out too, since a learner may come to be fixed to its own.
+            let is_offered = |to: &&Learner| to.info.offered.iter().any(|each| each.id == *id);
+            let offers = (pass.offers.entry(id.clone()))
+                .or_insert_with(|| self.live.values().filter(is_offered).count());
+            let crowd = (holders, !is_offered(&learner), *offers);
+            let rank = (!fits, scope, !is_open, Reverse(steps), crowd);
             ranked.push((rank, pb::Assignment { limit_bytes, ..device.clone() }));
         }
         if matches!(terms.want, Want::Best(..)) {
@@ -185,10 +204,11 @@ impl Ledger {
             .map(|((_, scope, ..), _)| scope.clone())
             .fold(Scope::Everyone, Scope::max);
         let chosen: Vec<_> = ranked.into_iter().map(|(_, device)| device).collect();
+        if learner.wants_only_a_worker() {
+            return Ok(chosen);
+        }
         if let Some(quota) = self.gpu_quota(uid).filter(|_| !terms.want.is_cpu()) {
-            let not_freed = self.not_freed.iter().filter(|each| each.info.uid == uid);
-            let held: u64 =
-                self.of_user(uid).chain(not_freed).map(|each| self.gpu_bytes(each)).sum();
+            let held = self.held_by(uid);
             let more: u64 = chosen.iter().map(|d| self.charge(terms, &d.id, d.limit_bytes)).sum();
             if held + more.max(1) > quota || pass.at_quota.contains(&uid) {
                 return Err(Obstacle::Quota { held, quota });
@@ -267,7 +287,11 @@ impl Ledger {
     }
 
     fn turn_away(&mut self, id: &str, message: String) {
-        if self.live.get(id).is_some_and(|learner| learner.has_snapshot) {
+        let Some(learner) = self.live.get(id) else { return };
+        if learner.demand.is_some() {
+            let hint = "try again later; `gpud status` shows who holds the devices";
+            self.refuse_demand(id, not_admitted(message, hint));
+        } else if learner.has_snapshot {
             let message = format!("the learner stays parked: {message}");
             let fault = not_admitted(message, "try again later, or move it to another device");
             self.effects.push(Effect::NotResumed(id.into(), fault));

@@ -61,11 +61,11 @@ impl Ledger {
         let is_in_the_way = |old: &&Learner| match obstacle {
             Obstacle::Quota { .. } => self.gpu_bytes(old) > 0,
             Obstacle::Memory(..) => {
-                let (count, devices) = new.terms.want.among();
+                let (count, devices) = new.asking().want.among();
                 let fitting = |gone: &dyn Fn(&Learner) -> bool| {
                     let fits = |device: &&pb::Assignment| {
                         let available = self.availability(&device.id, gone);
-                        self.fits(&new.terms, &device.id, available.as_ref())
+                        self.fits(new.asking(), &device.id, available.as_ref())
                     };
                     devices.iter().filter(fits).count() >= count
                 };

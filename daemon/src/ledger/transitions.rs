@@ -9,6 +9,10 @@ use super::{ENDED_KEPT, Effect, Ledger, Terms, Want};
 
 impl Ledger {
     pub(super) fn create(&mut self, info: pb::Learner, terms: Terms) -> Result<(), Fault> {
+        if terms.on_demand && (terms.exclusive || !terms.can_park) {
+            let message = "`on_demand` goes with neither `exclusive` nor `command`";
+            return Err(Fault::invalid(message, "leave `on_demand` unset"));
+        }
         let learner = self.arrive(info, terms)?;
         self.check_admitting(&learner)?;
         let replaced: Vec<_> = self.namesakes(&learner).map(|old| old.info.id.clone()).collect();
@@ -68,19 +72,19 @@ impl Ledger {
             arrival: self.arrivals,
             has_snapshot: false,
             finishing: None,
+            demand: None,
             state,
         })
     }
 
-    /// The reason of the drain that keeps this learner out. A parked one may come back on `cpu`, so
-    /// that its owner can save it before the machine goes down.
+    /// The reason of the drain that keeps this learner out. A parked one may come back with no GPU,
+    /// so that its owner can save it before the machine goes down.
     pub(super) fn drain_against(&self, learner: &Learner) -> Option<&String> {
-        self.drain_reason
-            .as_ref()
-            .filter(|_| !(learner.has_snapshot && learner.terms.want.is_cpu()))
+        let takes_no_gpu = learner.terms.want.is_cpu() || learner.wants_only_a_worker();
+        self.drain_reason.as_ref().filter(|_| !(learner.has_snapshot && takes_no_gpu))
     }
 
-    fn check_admitting(&self, learner: &Learner) -> Result<(), Fault> {
+    pub(super) fn check_admitting(&self, learner: &Learner) -> Result<(), Fault> {
         let Some(reason) = self.drain_against(learner) else { return Ok(()) };
         let hint = match learner.has_snapshot {
             true => {
@@ -128,7 +132,7 @@ impl Ledger {
         }
     }
 
-    fn vacate(&mut self, id: &str) {
+    pub(super) fn vacate(&mut self, id: &str) {
         self.enter(id, State::Vacating);
         self.effects.push(Effect::Reclaim(id.into()));
     }
@@ -217,14 +221,19 @@ impl Ledger {
 
     pub(super) fn enter(&mut self, id: &str, state: State) {
         let Some(learner) = self.live.get_mut(id) else { return };
-        learner.info.wait = None;
         match state {
             State::Busy => learner.info.not_parked_reason = None,
-            State::Parked => (learner.info.pid, learner.info.devices) = (None, Vec::new()),
+            State::Parked => {
+                let info = &mut learner.info;
+                (info.pid, info.devices, info.offered) = (None, Vec::new(), Vec::new());
+            }
             _ => {}
         }
         let has_ended = matches!(state, State::Ended(..));
         learner.state = state;
+        if learner.demand.is_none() || !learner.can_demand() {
+            (learner.demand, learner.info.wait) = (None, None);
+        }
         if has_ended || matches!(learner.state, State::Parked) {
             self.measured.used.retain(|(learner, _), _| learner != id);
             self.measured.idle.remove(id);

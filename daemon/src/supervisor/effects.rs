@@ -45,6 +45,7 @@ impl Supervisor {
     pub(super) fn carry_out(&mut self, effect: Effect) {
         match effect {
             Effect::Launch(id) => self.launch(&id),
+            Effect::Answer(id, outcome) => self.answer_claimants(&id, outcome),
             Effect::Time(id, patience) => {
                 let (own_handle, late) = (self.own_handle.clone(), Event::Late(id.clone()));
                 let timer = Task::spawn(async move {
@@ -74,7 +75,7 @@ impl Supervisor {
             context: self.context.clone(),
             supervisor: self.own_handle.clone(),
             id: id.into(),
-            devices: slot.view.borrow().devices.clone(),
+            view: slot.view.subscribe(),
             halt: slot.halt.clone(),
         })
     }
@@ -87,9 +88,13 @@ impl Supervisor {
         let once = slot.program.take_if(|program| matches!(program.kind, Kind::Command(_)));
         let Some(mut program) = once.or(slot.program.clone()) else { return };
         let learner = slot.view.borrow();
+        let devices = [&learner.devices[..], &learner.offered].concat();
         let gpus: Vec<_> =
-            learner.devices.iter().map(|device| device.id.clone()).filter(|id| id != CPU).collect();
-        environment::grant(&mut program.env, &learner.devices, &self.context.monitor.latest());
+            devices.iter().map(|device| device.id.clone()).filter(|id| id != CPU).collect();
+        environment::grant(&mut program.env, &devices, &self.context.monitor.latest());
+        if !learner.offered.is_empty() {
+            program.env.insert(environment::CLAIM.into(), format!("{id} {}", self.context.socket));
+        }
         scheduler::set_socket_variable(&mut program.env);
         let snapshot = slot.snapshot.clone();
         if snapshot.is_some() {
@@ -110,6 +115,13 @@ impl Supervisor {
             gpus,
             snapshot,
         }));
+    }
+
+    pub(super) fn restoring(&mut self, id: String, worker: Arc<Worker>) {
+        let slot = self.slots.get_mut(&id);
+        if let Some(slot) = slot.filter(|slot| slot.view.borrow().state() == State::Starting) {
+            slot.restoring = Some(worker);
+        }
     }
 
     pub fn started(&mut self, id: String, worker: Arc<Worker>, cold_reason: Option<String>) {
@@ -170,15 +182,19 @@ impl Supervisor {
     fn changed(&mut self, learner: &pb::Learner) {
         let (id, state) = (&learner.id, learner.state());
         let Some(slot) = self.slots.get_mut(id) else { return };
+        let has_claimed = !slot.view.borrow().offered.is_empty() && !learner.devices.is_empty();
         if state == State::Ended {
             finishing::publish_end(slot.view.clone(), learner.clone());
         } else {
             slot.view.send_replace(learner.clone());
         }
-        slot.timer.take_if(|_| state != State::Queued);
+        slot.timer.take_if(|_| state != State::Queued && learner.wait.is_none());
         slot.attempt.take_if(|_| state != State::Parking);
+        slot.restoring.take_if(|_| state != State::Starting);
         match state {
+            _ if has_claimed => self.note_claim(learner),
             State::Parked => {
+                slot.claimants.clear();
                 if let Some(worker) = slot.worker.take() {
                     slot.finalisers = finishing::finalisers(&worker);
                 }

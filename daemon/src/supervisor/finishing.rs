@@ -142,11 +142,17 @@ async fn bring_back(
             s.wake(&id)
         }
     });
-    let _waking = waking.await?;
-    let admitted = view.wait_for(|now| now.state() != State::Queued);
-    if timeout(FOR_ROOM, admitted).await.is_ok() {
-        let _ = view.wait_for(|now| !matches!(now.state(), State::Starting | State::Parking)).await;
+    let waking = waking.await?;
+    let waits = |now: &pb::Learner| now.state() == State::Queued || now.wait.is_some();
+    let is_changing = |now: &pb::Learner| matches!(now.state(), State::Starting | State::Parking);
+    // One that starts with no GPU may wait for it later, as it loads its snapshot.
+    while view.wait_for(|now| waits(now) || !is_changing(now)).await.is_ok_and(|now| waits(&now)) {
+        if timeout(FOR_ROOM, view.wait_for(|now| !waits(now))).await.is_err() {
+            break;
+        }
     }
+    drop(waking);
+    let _ = view.wait_for(|now| !is_changing(now)).await;
     if is_running(view) {
         return Ok(());
     }

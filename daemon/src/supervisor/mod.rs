@@ -5,6 +5,7 @@
 
 mod adoption;
 mod copies;
+mod demands;
 mod effects;
 mod finishing;
 mod observe;
@@ -29,7 +30,7 @@ use crate::store::holder::Link;
 use crate::store::records::{DRAIN_KEY, Record};
 use crate::workers::snapshot::Snapshot;
 use crate::workers::worker::Worker;
-use crate::workers::{Context, Program};
+use crate::workers::{Context, Kind, Program};
 
 pub use parking::Loss;
 pub use sessions::InUse;
@@ -53,7 +54,10 @@ struct LearnerSlot {
     program: Option<Program>,
     /// Once it has started, and until it is parked.
     worker: Option<Arc<Worker>>,
-    /// Runs while it is queued.
+    /// Its worker, while that loads its snapshot.
+    restoring: Option<Arc<Worker>>,
+    claimants: Vec<demands::Claimant>,
+    /// Runs while it is in the queue.
     timer: Option<Task>,
     /// Runs from its normal end until it has ended.
     finishing: Option<Task>,
@@ -75,6 +79,8 @@ impl LearnerSlot {
             halt: Arc::default(),
             program,
             worker: None,
+            restoring: None,
+            claimants: Vec::new(),
             timer: None,
             finishing: None,
             finalisers: Default::default(),
@@ -279,6 +285,17 @@ impl Supervisor {
     /// A variable of the environment in which a learner was asked for.
     pub fn variable(&self, id: &str, name: &str) -> Option<String> {
         self.slots.get(id)?.program.as_ref()?.env.get(name).cloned()
+    }
+
+    /// Changes what a fork server imports for a learner's later workers.
+    fn set_preload(&mut self, id: &str, modules: Vec<String>) {
+        let program = self.slots.get_mut(id).and_then(|slot| slot.program.as_mut());
+        if let Some(Program { kind: Kind::Python(python), .. }) = program
+            && python.preload != modules
+        {
+            python.preload = modules;
+            self.worker(id).into_iter().for_each(|worker| self.record_worker(id, worker));
+        }
     }
 
     /// Changes where a parked learner comes back.

@@ -106,7 +106,10 @@ impl Supervisor {
         });
         let capped =
             self.slots.iter().filter(|(_, slot)| slot.worker.iter().any(|each| each.is_capped()));
+        let on_gpus =
+            self.slots.iter().filter(|(_, slot)| slot.worker.iter().any(|each| each.is_on_a_gpu()));
         Measurement {
+            on_gpus: on_gpus.map(|(id, _)| id.clone()).collect(),
             capped: capped.map(|(id, _)| id.clone()).collect(),
             single_process: single_process.collect(),
             devices,
@@ -119,12 +122,14 @@ impl Supervisor {
         }
     }
 
-    /// The GPUs that are held or waited for, and the workers that have a limit on `cpu`.
+    /// The GPUs that are held, offered or waited for, and the workers that have a limit on `cpu`.
     fn watched(&self) -> (BTreeSet<String>, Vec<Arc<Worker>>) {
         let (mut gpus, mut limited) = (BTreeSet::new(), Vec::new());
         for (id, slot) in &self.slots {
             let learner = slot.view.borrow();
-            let terms = self.ledger.terms(id).filter(|_| learner.state() == pb::State::Queued);
+            gpus.extend(learner.offered.iter().map(|device| device.id.clone()));
+            let waits = learner.state() == pb::State::Queued || learner.wait.is_some();
+            let terms = self.ledger.terms(id).filter(|_| waits);
             for device in terms.map_or(&learner.devices[..], |terms| terms.want.among().1) {
                 if device.id != CPU {
                     gpus.insert(device.id.clone());
@@ -173,6 +178,7 @@ impl Context {
         let measured = with_workers.into_iter().map(|(learner, worker)| async move {
             let used_bytes = match worker.filter(|_| learner.end.is_none()) {
                 Some(worker) if worker.gpus().is_empty() => worker.host_bytes(TICK).await,
+                Some(worker) if learner.devices.is_empty() && !worker.is_on_a_gpu() => Some(0),
                 Some(worker) => worker.gpu_bytes(since),
                 None => learner.used_bytes,
             };

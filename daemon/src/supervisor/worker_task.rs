@@ -8,7 +8,7 @@ use std::sync::Arc;
 use gpud_proto::clip;
 use gpud_proto::v1::{self as pb, Cause};
 use gpud_wire::messages::FromWorker;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use super::SupervisorHandle;
 use crate::ledger::Event;
@@ -16,11 +16,15 @@ use crate::workers::start::{self, StartRequest};
 use crate::workers::worker::Worker;
 use crate::workers::{Context, MOST_TEXT, MOST_WORKER_BYTES, death, reclaim};
 
+/// Bounds on what a worker may ask to have preloaded, which is recorded with its learner.
+const MOST_PRELOADS: usize = 256;
+const MOST_MODULE_BYTES: usize = 256;
+
 pub struct WorkerTask {
     pub context: Arc<Context>,
     pub supervisor: SupervisorHandle,
     pub id: String,
-    pub devices: Vec<pb::Assignment>,
+    pub view: watch::Receiver<pb::Learner>,
     /// Notified once, when the ledger says to reclaim.
     pub halt: Arc<Notify>,
 }
@@ -31,7 +35,7 @@ impl WorkerTask {
         let started = tokio::select! {
             biased;
             () = self.halt.notified() => None,
-            started = start::start(&self.context, &request, &mut slot) => Some(started),
+            started = self.start(&request, &mut slot) => Some(started),
         };
         drop(request);
         match (started, slot) {
@@ -50,12 +54,33 @@ impl WorkerTask {
         }
     }
 
+    /// Starts a worker, restores any snapshot into it, and returns why it started cold if it did.
+    async fn start(
+        &self,
+        request: &StartRequest,
+        slot: &mut Option<Arc<Worker>>,
+    ) -> Result<Option<String>, pb::End> {
+        let cold_reason = start::start(&self.context, request, slot).await?;
+        if let Some((worker, snapshot)) = slot.as_ref().zip(request.snapshot.as_ref()) {
+            let (id, theirs) = (self.id.clone(), worker.clone());
+            self.supervisor.tell(move |supervisor| supervisor.restoring(id, theirs));
+            tokio::select! {
+                biased;
+                end = death::wait(&self.context, worker) => return Err(end),
+                restored = snapshot.restore(worker) => {
+                    restored.map_err(|fault| pb::End::new(Cause::FailedToStart, fault.message))?
+                }
+            }
+        }
+        Ok(cold_reason)
+    }
+
     /// Watches a running worker until it fails or is to be killed.
     pub async fn resume(self, worker: Arc<Worker>) {
         let end = tokio::select! {
             biased;
             () = self.halt.notified() => None,
-            end = device_fault(&worker) => Some(end),
+            end = self.listen(&worker) => Some(end),
             end = death::wait(&self.context, &worker) => Some(end),
         };
         if let Some(end) = end {
@@ -73,9 +98,10 @@ impl WorkerTask {
     }
 
     async fn reclaim(&self, worker: Option<&Worker>) {
+        let learner = self.view.borrow().clone();
         let receipt = match worker {
-            Some(worker) => reclaim::reclaim(&self.context, worker, &self.devices).await,
-            None => reclaim::nothing(&self.devices),
+            Some(worker) => reclaim::reclaim(&self.context, worker, &learner).await,
+            None => reclaim::nothing(&learner.devices),
         };
         let stuck = receipt.outcome() == pb::Outcome::NotFreed;
         self.supervisor.send(Event::Reclaimed { id: self.id.clone(), receipt });
@@ -84,15 +110,28 @@ impl WorkerTask {
             self.supervisor.send(Event::Recovered { id: self.id.clone() });
         }
     }
-}
 
-/// Waits for the worker to say that its CUDA context is beyond use, which it may never do.
-async fn device_fault(worker: &Worker) -> pb::End {
-    match worker.tree.to_worker.recv_within(MOST_WORKER_BYTES).await {
-        Ok(Some((FromWorker::Ruined { reason }, _))) => pb::End::new(
-            Cause::DeviceFault,
-            format!("its CUDA context was ruined by an error: {reason}"),
-        ),
-        _ => std::future::pending().await,
+    /// Hears the worker until it says that its CUDA context is beyond use, which it may never do.
+    async fn listen(&self, worker: &Worker) -> pb::End {
+        loop {
+            match worker.tree.to_worker.recv_within(MOST_WORKER_BYTES).await {
+                Ok(Some((FromWorker::Ruined { reason }, _))) => {
+                    let message = format!("its CUDA context was ruined by an error: {reason}");
+                    return pb::End::new(Cause::DeviceFault, message);
+                }
+                Ok(Some((FromWorker::Preload { mut modules }, _))) => {
+                    modules.retain(|name| name.len() <= MOST_MODULE_BYTES);
+                    modules.truncate(MOST_PRELOADS);
+                    let id = self.id.clone();
+                    // Waiting for it keeps a flood of these out of the supervisor's queue.
+                    let set = self.supervisor.ask(move |supervisor| {
+                        supervisor.set_preload(&id, modules);
+                        Ok(())
+                    });
+                    let _ = set.await;
+                }
+                _ => std::future::pending().await,
+            }
+        }
     }
 }

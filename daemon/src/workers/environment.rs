@@ -13,6 +13,8 @@ const LIMIT: &str = "GPUD_MEMORY_LIMIT";
 const GPUS: &str = "GPUD_GPUS";
 /// A copy of the `CUDA_VISIBLE_DEVICES` that a worker was given, since scripts overwrite that.
 const GRANT: &str = "GPUD_GRANT";
+/// Set until a worker has claimed its GPUs: its learner's id, a space, and the daemon's socket.
+pub const CLAIM: &str = "GPUD_CLAIM";
 /// The settings that gpud added for other libraries, as `NAME=value` joined by spaces.
 const ADDED: &str = "GPUD_ADDED";
 /// How much of a limit those libraries must leave for the CUDA context. It is never more than half.
@@ -42,8 +44,20 @@ pub fn grant(env: &mut Env, devices: &[pb::Assignment], survey: &Survey) {
         Some(limits) => env.insert(LIMIT.into(), limits.join(",")),
         None => env.remove(LIMIT),
     };
+    env.remove(CLAIM);
     forget_added(env);
     limit_libraries(env, devices, survey);
+}
+
+/// Only the variables that `grant` sets.
+pub fn of_grant(mut env: Env, devices: &[pb::Assignment], survey: &Survey) -> Env {
+    grant(&mut env, devices, survey);
+    let added = env.get(ADDED).cloned().unwrap_or_default();
+    let added: Vec<_> = added.split(' ').filter_map(|each| Some(each.split_once('=')?.0)).collect();
+    let is_ours = |name| [VISIBLE, GRANT, GPUS, LIMIT, ORDER, ADDED].contains(&name);
+    let names =
+        env.iter().filter(|(name, _)| is_ours(name.as_str()) || added.contains(&name.as_str()));
+    names.map(|(name, value)| (name.clone(), value.clone())).collect()
 }
 
 /// The environment in which a worker's interpreter starts. It fixes the seed of string hashes, unless

@@ -14,6 +14,7 @@ use super::worker::Worker;
 use crate::base::lock;
 use crate::devices::Reading;
 use crate::devices::meter::{Meter, Verdict};
+use crate::ledger::Want;
 
 /// How long the kill is held back to see what the tree holds. A driver that is already hanging
 /// does not delay it at all.
@@ -73,21 +74,22 @@ pub fn nothing(devices: &[pb::Assignment]) -> pb::Receipt {
     total(devices.iter().map(empty).collect(), 0)
 }
 
-pub async fn reclaim(
-    context: &Context,
-    worker: &Worker,
-    devices: &[pb::Assignment],
-) -> pb::Receipt {
+pub async fn reclaim(context: &Context, worker: &Worker, learner: &pb::Learner) -> pb::Receipt {
     let asked = Instant::now();
-    let gpus = worker.gpus();
-    let mut host_bytes = None;
-    if gpus.is_empty() {
-        host_bytes = worker.host_bytes(LAST_LOOK).await;
-    } else if !worker.tree.worker.has_exited()
-        && let Ok(survey) = context.monitor.read(Some(gpus.clone()), LAST_LOOK).await
+    if !worker.gpus().is_empty()
+        && !worker.tree.worker.has_exited()
+        && let Ok(survey) = context.monitor.read(Some(worker.gpus()), LAST_LOOK).await
     {
         worker.observe(&survey, context);
     }
+    let mut devices = [&learner.devices[..], &learner.offered].concat();
+    // A learner that has kept off the GPUs that it was offered has held only host memory.
+    if learner.devices.is_empty() && !worker.is_on_a_gpu() {
+        lock(&worker.meters).clear();
+        devices = Want::cpu().among().1.to_vec();
+    }
+    let gpus = worker.gpus();
+    let host_bytes = if gpus.is_empty() { worker.host_bytes(LAST_LOOK).await } else { None };
     let members = worker.tree.members().len() as u32;
     context.reclaiming.enter(worker);
     let survey = context.monitor.latest();

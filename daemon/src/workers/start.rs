@@ -51,29 +51,11 @@ impl From<io::Error> for StartError {
     }
 }
 
-/// Starts a worker, restores any snapshot into it, and returns why it started cold if it did.
+/// Starts a worker, and returns why it started cold if it did.
 ///
 /// The worker is in `slot` from the moment that it could run anything, so that a caller who gives
 /// up on this future can still reclaim it.
 pub async fn start(
-    context: &Context,
-    request: &StartRequest,
-    slot: &mut Option<Arc<Worker>>,
-) -> Result<Option<String>, pb::End> {
-    let cold_reason = fork_or_spawn(context, request, slot).await?;
-    if let Some((worker, snapshot)) = slot.as_ref().zip(request.snapshot.as_ref()) {
-        tokio::select! {
-            biased;
-            end = death::wait(context, worker) => return Err(end),
-            restored = snapshot.restore(worker) => {
-                restored.map_err(|fault| pb::End::new(Cause::FailedToStart, fault.message))?
-            }
-        }
-    }
-    Ok(cold_reason)
-}
-
-async fn fork_or_spawn(
     context: &Context,
     request: &StartRequest,
     slot: &mut Option<Arc<Worker>>,
@@ -196,6 +178,9 @@ async fn begin(
                 Err(StartError::Failed(pb::End { exit_code: exit_code.map(Into::into), ..end }))
             }
             Ok(Some((FromWorker::Ruined { reason }, _))) => Err(failed(reason)),
+            Ok(Some((FromWorker::Preload { .. }, _))) => {
+                Err(failed("its worker spoke before it was ready".into()))
+            }
             // A command's exec closes the channel.
             Ok(None) if worker.activity.is_none() => Ok(()),
             Ok(None) | Err(_) => {

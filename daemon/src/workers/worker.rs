@@ -71,6 +71,11 @@ impl Worker {
         lock(&self.meters).keys().cloned().collect()
     }
 
+    /// Whether its last readings showed it on one of its GPUs.
+    pub fn is_on_a_gpu(&self) -> bool {
+        lock(&self.meters).values().any(Meter::is_in_use)
+    }
+
     fn flag(&self, at: u64) -> Option<u8> {
         let mut flag = [0];
         Some(self.activity.as_ref()?.read_exact_at(&mut flag, at).map_or(0, |()| flag[0]))

@@ -28,7 +28,7 @@ from gpud._system.errors import (
     TransferError,
 )
 from gpud._version import PROTOCOL
-from gpud._wire import channel
+from gpud._wire import channel, waiting
 
 
 class NotFound(DaemonError):
@@ -91,7 +91,7 @@ class Session:
             theirs.close()
             if ticket is not None:
                 ticket.issue(ours)
-            answer, fds = queueing.receive_answer(ours)
+            answer, fds = waiting.receive_answer(ours)
             if answer is None and ticket is not None and ticket.is_withdrawn:
                 raise LearnerDestroyed("the task was cancelled before its worker had started")
             if answer is None:

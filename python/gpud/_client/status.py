@@ -47,7 +47,7 @@ class LearnerInfo:
     #: "queued", "starting", "ready", "busy", "parking", "parked", "draining" or "ended". A later
     #: release may add others.
     state: str
-    #: "cpu", or each "cuda:N" as the learner's creator numbers it.
+    #: "cpu", or each "cuda:N" as the learner's creator numbers it. Empty while it holds none.
     devices: list[str]
     used_bytes: int | None
     #: Why its worker did not come from a fork server, if it did not.
@@ -60,7 +60,7 @@ class LearnerInfo:
     #: Its reservation and limit on each device: the least, if they differ.
     limit_bytes: int | None
     exclusive: bool
-    #: What it is waiting for, while it is queued.
+    #: What it is waiting for, while it is queued or its claim of a GPU is.
     wait: Wait | None
     #: How often it has been parked, and the last of those times.
     parkings: int

@@ -26,7 +26,7 @@ os.register_at_fork(after_in_child=_spare.clear)
 def fetch(handle_id: str) -> Fd | None:
     sock = None
     try:
-        sock = _spare.pop() if _spare else _connect()
+        sock = _spare.pop() if _spare else connect(address)
         channel.send(sock, {"op": "open_handle", "handle": handle_id})
         if fds := channel.receive(sock)[1]:
             _spare.append(sock)
@@ -40,7 +40,8 @@ def fetch(handle_id: str) -> Fd | None:
     return None
 
 
-def _connect() -> socket.socket:
+def connect(address: str) -> socket.socket:
+    """A channel for the daemon's requests that are not gRPC."""
     with socket.socket(socket.AF_UNIX) as stream:
         stream.settimeout(_PATIENCE_SECONDS)
         stream.connect("\0" + address[1:] if address.startswith("@") else address)

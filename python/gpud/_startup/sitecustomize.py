@@ -17,6 +17,15 @@ _BY_BUS = "PCI_BUS_ID"
 _SHARED, _LIST = "/dev/shm", "GPUD_SHARED_MEMORY"
 #: How the name of each kind's file in that folder begins.
 PREFIXES = {"shared_memory": "", "semaphore": "sem."}
+#: The modules whose import claims a learner's GPUs. JAX imports its own when it first computes.
+GPU_LIBRARIES = (
+    "cupy",
+    "jax_plugins.xla_cuda12",
+    "jax_plugins.xla_cuda13",
+    "pycuda",
+    "rmm",
+    "tensorflow",
+)
 
 
 def confine(asked: str, grant: str, uuids: str) -> str:
@@ -153,11 +162,29 @@ class _TrackerFinder:
         return noting
 
 
+class _ClaimFinder:
+    """Makes a child claim its learner's GPUs as the worker does, if it comes to need that."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "torch" and name not in GPU_LIBRARIES:
+            return None
+        import importlib.util
+
+        # A new list, since the import is going through the present one.
+        sys.meta_path = [each for each in sys.meta_path if each is not self]
+        # Another interpreter may have no gpud, or an older one.
+        with contextlib.suppress(ImportError, SyntaxError):
+            importlib.import_module("gpud._worker.claim").install()
+        return importlib.util.find_spec(name)
+
+
 if __name__ == "sitecustomize":
     if _LIST in os.environ:
         sys.meta_path.insert(0, _TrackerFinder(os.environ[_LIST]))
     if "GPUD_GRANT" in os.environ:
         install()
+    if "GPUD_CLAIM" in os.environ:
+        sys.meta_path.insert(0, _ClaimFinder())
     # Run the sitecustomize that this file hides. If there is none, Python ignores the ImportError.
     sys.path[:] = [each for each in sys.path if each != _HERE]
     del sys.modules[__name__]

@@ -107,11 +107,29 @@ def ask_nvml(question: Callable[[Nvml], T], seconds: float) -> T | None:
     return answers[0] if answers else None
 
 
+def cuda_major() -> int | None:
+    """The newest major release of CUDA that the driver runs. Asking does not initialise it."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000 or None
+
+
+def _loaded() -> Any:
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    return None
+
+
+def is_initialised() -> bool:
+    """Whether the driver has read CUDA_VISIBLE_DEVICES, which it does once in a process."""
+    cuda = _loaded()
+    return cuda is not None and cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
+
+
 def has_context() -> bool:
     """Whether this process has a CUDA context, whichever library made it."""
-    try:
-        cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-    except OSError:
+    if (cuda := _loaded()) is None:
         return False
     count, flags, is_active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
     # Before CUDA is initialised this fails, and the count stays at zero.

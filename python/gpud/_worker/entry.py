@@ -13,7 +13,7 @@ from gpud._startup import sitecustomize
 from gpud._system import grant
 from gpud._system.datagrams import Fd
 from gpud._wire import channel
-from gpud._worker import forking, own_code, ranks
+from gpud._worker import claim, forking, own_code, ranks
 from gpud._worker.fork_safety import Inheritance
 from gpud._worker.loop import Worker
 
@@ -61,6 +61,7 @@ def _work(control: socket.socket, inheritance: Inheritance | None) -> NoReturn:
     sitecustomize.install()
     grant.first_environment.update(os.environb)
     ranks.install()
+    claim.install()
     worker = Worker(control, activity)
     channel.send(control, refusal or {"op": "ready"})
     if refusal is None:

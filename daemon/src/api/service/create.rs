@@ -102,6 +102,7 @@ impl Service {
             patience: request.queue_timeout.as_deref().map(parse_duration).transpose()?,
             want: self.want(request.device.as_deref(), request.gpus, visible).await?,
             exclusive: request.exclusive,
+            on_demand: request.on_demand,
             shares_name: request.shares_name,
             can_park: matches!(program.kind, Kind::Python(_)),
             user: caller.peer.name.clone(),
@@ -285,6 +286,12 @@ fn check_size(request: &pb::CreateLearnerRequest) -> Result<(), Fault> {
     let message =
         format!("the environment, paths and command take {length}, and the most is {most}");
     Err(Fault::invalid(message, format!("unset some variables{longest}")))
+}
+
+/// Refuses a request's `memory` or `device` if no machine would take it.
+pub fn check_options(memory: Option<&str>, device: Option<&str>) -> Result<(), Fault> {
+    memory.map(read_memory).transpose()?;
+    Choice::parse(device, None).map(drop)
 }
 
 fn read_memory(text: &str) -> Result<Size, Fault> {

@@ -31,10 +31,11 @@ use crate::devices::{Survey, report};
 use crate::ledger::Event;
 use crate::supervisor::{InUse, SupervisorHandle};
 use crate::workers::Context;
+pub use create::check_options;
 pub use handles::store_handle;
 
 /// How long a question waits for the driver before it is answered without it.
-const DRIVER_PATIENCE: Duration = Duration::from_secs(5);
+pub const DRIVER_PATIENCE: Duration = Duration::from_secs(5);
 
 type Reply<T> = Result<Response<T>, Status>;
 type ReplyStream<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;

@@ -57,15 +57,17 @@ impl Service {
         parking: pb::Parking,
         loss: Loss,
     ) -> Result<pb::Learner, Fault> {
-        let is_settled =
-            |learner: &pb::Learner| !matches!(learner.state(), State::Parking | State::Starting);
+        let is_settled = |learner: &pb::Learner| match learner.state() {
+            State::Starting => learner.wait.is_some(),
+            state => state != State::Parking,
+        };
         loop {
             let learner = until(view.clone(), is_settled).await?;
             match learner.state() {
                 State::Parked => return Ok(learner),
                 // It is waiting to come back, and so is still parked.
-                State::Queued if learner.parkings > 0 => return Ok(learner),
-                State::Queued => {
+                State::Queued | State::Starting if learner.parkings > 0 => return Ok(learner),
+                State::Queued | State::Starting => {
                     let message = "this learner is still queued, so there is nothing to park";
                     return Err(Fault::precondition(message, "wait for it, or destroy it"));
                 }

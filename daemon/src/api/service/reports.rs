@@ -21,7 +21,11 @@ impl WaitReports {
         let work = work(Self(Some(reader.clone())));
         tokio::spawn(async move {
             tokio::select! {
-                outcome = work => drop(reader.send(outcome.map_err(Into::into)).await),
+                outcome = work => {
+                    // Readers know the last message by that, and a running learner's claim may wait.
+                    let outcome = outcome.map(|learner| pb::Learner { wait: None, ..learner });
+                    drop(reader.send(outcome.map_err(Into::into)).await)
+                }
                 () = reader.closed() => {}
             }
         });

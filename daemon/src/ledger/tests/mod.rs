@@ -1,5 +1,6 @@
 //! Helpers that drive a ledger on an imaginary machine of 16 GiB GPUs.
 
+mod demands;
 mod fairness;
 mod limits;
 mod machines;

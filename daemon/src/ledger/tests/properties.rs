@@ -12,7 +12,7 @@ const GPUS: [&str; 3] = ["a", "b", "c"];
 type Numbers = (u8, usize, u8);
 
 fn history() -> impl Strategy<Value = Vec<Numbers>> {
-    prop::collection::vec((0..64_u8, any::<usize>(), any::<u8>()), 0..200)
+    prop::collection::vec((0..76_u8, any::<usize>(), any::<u8>()), 0..200)
 }
 
 /// Ids that are made are unique. Ids that are used are mostly live, in any state.
@@ -29,6 +29,7 @@ fn event(world: &mut World, step: usize, (kind, a, b): Numbers) -> Event {
                 terms.want = Want::Exactly(vec![gpu(device)]);
             }
             (terms.exclusive, terms.shares_name) = (b % 11 == 0, b > 200);
+            terms.on_demand = a % 5 < 2;
             terms.patience = (b % 13 == 0).then_some(Duration::ZERO);
             create(&step.to_string(), uid, [None, Some("x"), None, Some("y")][a % 4], terms)
         }
@@ -62,6 +63,9 @@ fn event(world: &mut World, step: usize, (kind, a, b): Numbers) -> Event {
             world.idles(&id, b.into());
             Event::Measured(world.measured.clone())
         }
+        62..=70 => Event::Demand { id, is_fixed: b < 128 },
+        71 => Event::DropDemand(id),
+        72..=73 => Event::Measured(Measurement { on_gpus: [id].into(), ..world.measured.clone() }),
         _ => Event::Recovered {
             id: world.ledger.not_freed.first().map_or(id, |d| d.info.id.clone()),
         },
@@ -75,6 +79,10 @@ struct Books {
     /// By id: the learner as it was launched, and whether it has been told to end.
     workers: BTreeMap<String, (pb::Learner, bool)>,
     not_freed: Vec<pb::Learner>,
+    /// The learners that a process waits in for an answer to a demand.
+    demanding: BTreeSet<String>,
+    /// Those that took a GPU without asking, which no rule can keep from an exclusive one.
+    has_intruder: bool,
 }
 
 impl Books {
@@ -84,6 +92,12 @@ impl Books {
                 let (grant, _) = self.workers.remove(id).unwrap();
                 self.not_freed
                     .extend(Some(grant).filter(|_| receipt.outcome() == pb::Outcome::NotFreed));
+            }
+            Event::Demand { id, .. } => self.demanding.extend([id.clone()]),
+            Event::DropDemand(id) => drop(self.demanding.remove(id)),
+            Event::Measured(measured) => {
+                let is_unclaimed = |id| self.views.get(id).is_some_and(|l| !l.offered.is_empty());
+                self.has_intruder |= measured.on_gpus.iter().any(is_unclaimed);
             }
             Event::Recovered { id } => {
                 self.not_freed
@@ -102,7 +116,18 @@ impl Books {
                     let grant = (self.views[&id].clone(), false);
                     assert!(self.workers.insert(id, grant).is_none(), "one worker at a time");
                 }
+                Effect::Answer(id, answer) => {
+                    self.demanding.remove(&id);
+                    if answer.is_ok() {
+                        let (grant, is_ending) = self.workers.get_mut(&id).unwrap();
+                        let now = self.views[&id].clone();
+                        assert!(!*is_ending && !now.devices.is_empty());
+                        assert!(grant.devices.is_empty() || grant.devices == now.devices, "once");
+                        *grant = now;
+                    }
+                }
                 Effect::Reclaim(id) => {
+                    self.demanding.remove(&id);
                     let is_ending = &mut self.workers.get_mut(&id).unwrap().1;
                     assert!(!std::mem::replace(is_ending, true), "reclaimed once");
                 }
@@ -121,12 +146,17 @@ impl Books {
             let granted: u64 = on_it.iter().filter_map(|(_, grant)| grant.limit_bytes).sum();
             assert!(granted <= CAPACITY);
             assert_eq!(granted, ledger.reserved(device));
-            assert!(on_it.len() <= 1 || on_it.iter().all(|(exclusive, _)| !exclusive));
+            let is_shared = on_it.len() > 1 && on_it.iter().any(|(exclusive, _)| *exclusive);
+            assert!(!is_shared || self.has_intruder);
         }
         assert!(ledger.effects.is_empty());
         assert!(ledger.handles().all(|handle| ledger.sessions.contains_key(&handle.session)));
         for learner in ledger.live.values() {
-            let is_queued = matches!(learner.state, State::Queued { .. });
+            let is_queued = learner.turn().is_some();
+            assert_eq!(learner.demand.is_some(), self.demanding.contains(&learner.info.id));
+            assert!(learner.info.offered.is_empty() || learner.info.devices.is_empty());
+            let is_held_up = learner.wants_only_a_worker() && learner.info.wait.is_some();
+            assert!(!is_held_up || ledger.drain_reason.is_some(), "it starts at once");
             let awaits_namesake = ledger.namesakes(learner).any(Learner::is_leaving);
             assert!(is_queued || learner.info.wait.is_none());
             assert!(!is_queued || awaits_namesake || learner.info.wait.is_some(), "told why");
