@@ -16,8 +16,8 @@ use gpud_client::{Fault, Target, v1};
 use gpud_worker::privileges::assume;
 
 use crate::commands::{
-    batch_size, config, create, daemon, doctor, handles, install, learners, model, run, serve, top,
-    usage,
+    batch_size, config, create, daemon, doctor, handles, install, kernel, learners, model, run,
+    serve, top, usage,
 };
 use crate::context::files::Scratch;
 use crate::context::process::{block_on, ignore_scheduler_warnings, own_path, until_signalled};
@@ -90,6 +90,9 @@ enum Command {
     Export(model::Export),
     /// Run any command, and reclaim all that it started when it exits
     Run(run::Options),
+    /// Register the gpud kernel with Jupyter, or remove it
+    #[command(subcommand)]
+    Kernel(kernel::Action),
     /// Print a learner's recent output
     Logs {
         /// The learner's name or id
@@ -282,6 +285,7 @@ fn run(Arguments { socket, command }: Arguments) -> Result<ExitCode, Fault> {
         Command::Config(options) => config::run(options),
         Command::Install(options) => install::install(options),
         Command::Uninstall(options) => install::uninstall(options),
+        Command::Kernel(action) => kernel::run(action),
         Command::Run(options) => block_on(run::run(&target()?, options)),
         Command::Logs { learner, follow } => block_on(learners::logs(&target()?, &learner, follow)),
         Command::Doctor { device, json } => block_on(doctor::run(&target()?, device, json)),

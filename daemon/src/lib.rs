@@ -33,6 +33,7 @@ mod supervisor;
 mod telemetry;
 mod workers;
 
+pub use api::service::check_options;
 pub use server::{Options, Server};
 pub use store::holder::run as run_holder;
 pub use store::records::rewrite_record;

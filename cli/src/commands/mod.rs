@@ -7,6 +7,7 @@ pub mod daemon;
 pub mod doctor;
 pub mod handles;
 pub mod install;
+pub mod kernel;
 pub mod learners;
 pub mod model;
 pub mod run;

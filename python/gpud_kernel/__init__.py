@@ -1,0 +1,1 @@
+"""The Jupyter kernel "Python (gpud)", which runs a notebook in a worker that can be replaced."""
