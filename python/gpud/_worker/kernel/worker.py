@@ -1,0 +1,179 @@
+"""Serves the daemon and the kernel's front from ipykernel's event loop, between cells.
+
+Jupyter's messages have sockets of their own. The front's link is the learner's call socket, with
+JSON on it. `gpud_kernel/notebook.py` is the other end.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import faulthandler
+import os
+import select
+import socket
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from gpud import _reclaim
+from gpud._runtime import wishes
+from gpud._snapshot import notebook, restoring
+from gpud._snapshot.archive import Reader
+from gpud._system.datagrams import Fd
+from gpud._wire import channel, faults
+from gpud._wire.job import Job
+from gpud._worker.kernel import app
+from gpud._worker.kernel.parking import Parking, ParkJob
+from gpud._worker.loop import Worker
+
+
+class KernelWorker(Worker):
+    def __init__(self, control: socket.socket, page: Fd, front: dict[str, Any]) -> None:
+        super().__init__(control, page)
+        self._front = front
+        self._app: Any = None
+        self._link: socket.socket | None = None
+        #: How many requests are being handled. Widgets' messages can overlap a cell that awaits.
+        self._requests = 0
+        self._parking = Parking(self._tell)
+
+    def serve(self) -> None:
+        while self._link is None:
+            if not self._hear_daemon():
+                return
+        if self._app is None:
+            self._start_shell()
+            self._begin(*channel.receive(self._link))
+        kernel = self._app.kernel
+        kernel.start()
+        self._listen()
+        self._welcome()
+        # Ctrl-C can land just as a cell ends.
+        while not kernel.shell.exit_now:
+            with contextlib.suppress(KeyboardInterrupt):
+                kernel.io_loop.start()
+        self._tell("exit")
+        while self._hear_daemon():
+            pass
+
+    def _start_shell(self, is_trial: bool = False) -> None:
+        # ipykernel takes over descriptor 2, and its reader would die with a crash's last words.
+        faulthandler.enable(os.dup(2))
+        asyncio.set_event_loop(loop := asyncio.new_event_loop())
+        self._app = app.start(self._front, is_trial)
+        kernel = self._parking.kernel = self._app.kernel
+        kernel.handling, kernel.after_cell = self._handling, self._after_cell
+        roots = {"stdout": sys.stdout, "stderr": sys.stderr, "loop": loop}
+        notebook.current = notebook.Notebook(kernel.shell, roots)
+        wishes.current = wishes.Wishes()
+        _reclaim.install()
+
+    def _begin(self, order: dict[str, Any] | None, fds: list[Fd]) -> None:
+        """Starts a notebook afresh, or from the snapshot that the front has kept."""
+        while order is not None and order["op"] == "files" and self._link is not None:
+            order, more = channel.receive(self._link)
+            fds += more
+        if order is None:
+            os._exit(0)
+        if fds:
+            restoring.restore(Reader(fds[0], fds[1:], lambda: None))
+        else:
+            self._app.begin()
+        self._app.shell.execution_count = order["execution_count"]
+
+    def _connect(self, sock: socket.socket) -> None:
+        is_running = self._link is not None
+        if self._link is not None:
+            asyncio.get_event_loop().remove_reader(self._link)
+            self._link.close()
+        self._link = sock
+        if is_running:
+            self._listen()
+            self._welcome()
+
+    def _welcome(self) -> None:
+        self._tell("ready", pid=os.getpid(), info=self._app.kernel.kernel_info)
+
+    def _listen(self) -> None:
+        assert self._link is not None
+        loop = asyncio.get_event_loop()
+        loop.add_reader(self._link, self._hear_front)
+        loop.add_reader(self._control, self._between_cells)
+
+    def _between_cells(self) -> None:
+        loop = asyncio.get_event_loop()
+        context = self._app.kernel.context or contextvars.copy_context()
+        if self._requests or not context.run(self._hear_daemon):
+            # The end of the cell listens again.
+            loop.remove_reader(self._control)
+
+    def _hear_front(self) -> None:
+        if not self._is_wanted():
+            return
+        assert self._link is not None
+        order, _ = channel.receive(self._link)
+        if order is None:
+            asyncio.get_event_loop().remove_reader(self._link)
+        elif order["op"] == "wake":
+            self._parking.wake()
+
+    def _tell(self, op: str, fds: Sequence[Fd] = (), **fields: object) -> None:
+        with contextlib.suppress(BrokenPipeError, ConnectionError):
+            if self._link is not None:
+                channel.send(self._link, {"op": op, **fields}, fds)
+
+    @contextlib.contextmanager
+    def _handling(self, request: dict[str, Any]) -> Iterator[None]:
+        """Only the user's own requests count as use, so a front end's polls let it become idle."""
+        kind, content = request["msg_type"], request["content"]
+        is_cell = kind == "execute_request"
+        if is_cell:
+            self._parking.last_cell = request["msg_id"]
+        is_quiet = content.get("silent") or not content.get("store_history", True)
+        self._requests += 1
+        self._mark_busy()
+        if is_cell:
+            self._watch.before_call()
+        try:
+            yield
+        finally:
+            self._leave_if_forked(None)
+            self._requests -= 1
+            if not self._requests:
+                self._mark_idle(was_used=kind == "comm_msg" or (is_cell and not is_quiet))
+                asyncio.get_event_loop().add_reader(self._control, self._between_cells)
+
+    def _after_cell(self, error: BaseException | None) -> dict[str, Any] | None:
+        self._watch.after_call()
+        wished, wishes.current = wishes.current, wishes.Wishes()
+        assert wished is not None
+        self._parking.remarks += wished.remarks
+        is_ruined = self._parking.notice_ruin(faults.messages(error))
+        self._parking.is_wished = is_ruined or wished.park
+        if self._parking.is_wished or wished.recover:
+            return {"recover": wished.recover, "force": wished.force or is_ruined}
+        return None
+
+    def _run_job(self, order: dict[str, Any], fds: list[Fd]) -> None:
+        if self._app is None and order["kind"] in ("trial", "restore"):
+            self._start_shell(is_trial=order["kind"] == "trial")
+        super()._run_job(order, fds)
+
+    def _open_job(self, order: dict[str, Any], fds: list[Fd]) -> Job:
+        is_park = order["kind"] == "park"
+        return ParkJob(order, fds, self._parking) if is_park else Job(order, fds)
+
+    def _is_wanted(self) -> bool:
+        """Whether the front has asked the notebook to wake."""
+        if self._link is None:
+            return False
+        waiting = select.poll()
+        waiting.register(self._link, select.POLLIN)
+        return bool(waiting.poll(0))
+
+    def _retire(self) -> NoReturn:
+        if self._link is not None:
+            self._link.shutdown(socket.SHUT_RDWR)
+        super()._retire()

@@ -1,0 +1,289 @@
+"""Keeps the notebook's learner: starts it, parks it, wakes it, and notices when it has ended."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from gpud._system.datagrams import Fd
+from gpud._wire import channel
+from gpud_kernel import daemon, reports
+from gpud_kernel.daemon import Daemon, Question
+from gpud_kernel.jupyter import Message
+from gpud_kernel.link import Link
+from gpud_kernel.loop import Loop
+from gpud_kernel.reports import Failure, Report
+
+#: The last snapshot is kept for a crash if it takes no more than this share of the host's memory.
+_KEPT_SHARE = 1 / 20
+
+
+class Listener(Protocol):
+    def on_message(self, message: Message) -> None: ...
+    def on_change(self) -> None: ...
+    def on_wait(self, line: str) -> None: ...
+    def on_not_woken(self, failure: Failure) -> None: ...
+    def on_parked(self, last_cell: str | None) -> None: ...
+    def on_crash(self, failure: Failure) -> None: ...
+    def on_exit(self) -> None: ...
+
+
+class Snapshot(NamedTuple):
+    #: The snapshot itself, and then the files that it holds.
+    fds: list[Fd]
+    execution_count: int
+
+
+class Notebook:
+    listener: Listener
+
+    def __init__(
+        self,
+        loop: Loop,
+        daemon: Daemon,
+        folder: str,
+        for_workers: dict[str, Any],
+        memory: str | None,
+        device: str | None,
+    ) -> None:
+        self._loop, self._daemon, self._for_workers = loop, daemon, for_workers
+        self._folder = os.open(folder, os.O_RDONLY)
+        self._terms = {"memory": memory, "device": device}
+        #: The daemon's last description of the learner. None before it starts and after it ends.
+        self._facts: dict[str, Any] | None = None
+        self.link: Link | None = None
+        self._question: Question | None = None
+        #: The number of the last cell that has run.
+        self.execution_count = 0
+        #: The worker's reply to `kernel_info_request`, and its summary as of its last rest.
+        self.info: dict[str, Any] | None = None
+        self.summary: Fd | None = None
+        #: What the user has yet to be told.
+        self.remarks: list[str] = []
+        #: Whether the worker is taking a snapshot, has its tensors on the host, or is asked to wake.
+        self._is_saving = self._is_resting = self._is_waking = False
+        #: What the worker has said of a snapshot that the daemon has not confirmed yet.
+        self._saved: dict[str, Any] = {}
+        self._files: list[Fd] = []
+        self._last: Snapshot | None = None
+        #: The last snapshot of a learner that has ended, and whether the next is to start from it.
+        self._offered: Snapshot | None = None
+        self._is_recovering = False
+        #: While this front parks the notebook: who gets the report, and the daemon's refusal.
+        self._asker: Callable[[Report], None] | None = None
+        self._refusal: dict[str, Any] | None = None
+
+    @property
+    def is_awake(self) -> bool:
+        is_held = self._question or self._asker or self._is_saving or self._is_resting
+        return self.link is not None and self.link.is_ready and not is_held
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether it stays without a worker, or without its tensors, until it is woken."""
+        is_changing = self._question or self._asker or self._is_saving or self._is_waking
+        return (self.link is None or self._is_resting) and not is_changing
+
+    def wake(self) -> None:
+        """Also cuts short a parking for idleness. It may be called until the notebook is awake."""
+        if self._question or self._asker or self._is_waking:
+            return
+        if self.link is not None:
+            if self._is_resting or self._is_saving:
+                self._is_waking = True
+                self.link.tell("wake")
+        elif self._facts is not None:
+            self._clear_folder()
+            self._ask(self._woken, "resume", id=self._facts["id"])
+        else:
+            self._create()
+
+    def cancel(self) -> None:
+        """Gives up waiting for room, or for a parking that this front has asked for."""
+        if self._question is not None and (self._asker is None or self.link is not None):
+            self._question.cancel()
+            self._question = None
+            self._refusal = self._asker and {"message": "it was interrupted"}
+            self._settle()
+
+    def park(self, force: bool, then: Callable[[Report], None]) -> None:
+        assert self._facts is not None
+        self._asker = then
+        self._ask(self._parked, "park", id=self._facts["id"], with_loss=force)
+
+    def recover(self, then: Callable[[Report], None]) -> None:
+        """Replaces the learner by one that starts from the snapshot that a crash has left."""
+        if self._offered is None or self._facts is None:
+            return then(reports.NOTHING_TO_RECOVER)
+        count, self._is_recovering = self._offered.execution_count, True
+
+        def destroyed(*_: object) -> None:
+            self._facts = None
+            then(reports.recovered(count))
+
+        self._unlink()
+        self._ask(destroyed, "destroy", id=self._facts["id"])
+
+    def close(self, then: Callable[[], None]) -> None:
+        """Lets the notebook finish as Python does at its exit, and waits for its memory."""
+        if self._question is not None:
+            self._question.cancel()
+        self._unlink()
+        self._asker = None
+        self._ask(lambda *_: then(), "close")
+
+    def _ask(self, then: daemon.Then, op: str, **fields: object) -> None:
+        def answered(*answer: Any) -> None:
+            if self.link is not None:
+                self.link.hear_news()
+            self._question = None
+            then(*answer)
+            self._settle()
+
+        self._question = self._daemon.ask(answered, op, **fields)
+        self._question.on_wait = self.listener.on_wait
+
+    def _create(self) -> None:
+        self._clear_folder()
+        request_id = os.urandom(16).hex()
+        ours = {"GPUD_KERNEL": request_id, "GPUD_KERNEL_FRONT": json.dumps(self._for_workers)}
+        request = {
+            **self._terms,
+            "name": daemon.label(),
+            "shares_name": True,
+            "label": "kernel",
+            "on_demand": True,
+            "request_id": request_id,
+            "env": dict(os.environ) | ours,
+            "cwd": os.getcwd(),
+            "python": daemon.interpreter(),
+        }
+        self._ask(self._created, "create", request=request)
+
+    def _clear_folder(self) -> None:
+        for name in os.listdir(self._folder):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=self._folder)
+
+    def _created(self, facts: Any, fault: dict[str, Any] | None, fds: list[Fd]) -> None:
+        if fault is not None:
+            return self.listener.on_not_woken(reports.of_fault(fault))
+        self._facts, self._daemon.session = facts, facts["session"]
+        self._link(fds)
+        snapshot = self._offered if self._is_recovering else None
+        self._is_recovering = False
+        if self.link is not None:
+            for batch in channel.batches(snapshot.fds if snapshot else ()):
+                self.link.tell("files", batch)
+            self.link.tell("begin", execution_count=self.execution_count + 1)
+        if snapshot is not None:
+            self._last, self._offered = snapshot, None
+
+    def _woken(self, facts: Any, fault: dict[str, Any] | None, fds: list[Fd]) -> None:
+        if fault is None:
+            self._facts = facts
+            return self._link(fds)
+
+        def checked(facts: Any, gone: dict[str, Any] | None, _: list[Fd]) -> None:
+            if reports.has_ended(facts, gone):
+                return self._ended(facts, gone)
+            self.listener.on_not_woken(reports.of_fault(fault))
+
+        assert self._facts is not None
+        self._ask(checked, "info", id=self._facts["id"])
+
+    def _link(self, fds: list[Fd]) -> None:
+        if not fds:
+            return self._find_out()
+        self.link = Link(self._loop, fds[0].into_socket(), self._hear, self.listener.on_message)
+
+    def _unlink(self) -> None:
+        link, self.link = self.link, None
+        self._is_saving = self._is_resting = self._is_waking = False
+        if link is not None:
+            link.close()
+
+    def _hear(self, news: dict[str, Any] | None, fds: list[Fd]) -> None:
+        assert self.link is not None
+        match news:
+            case None:
+                # Hold what the last output sets off, such as the next cell.
+                self._is_saving, question = True, self._question
+                if question is not None:
+                    question.cancel()
+                self._find_out()
+                self._unlink()
+            case {"op": "ready"}:
+                self.info = news["info"]
+                self.link.connect(self._folder, news["pid"])
+            case {"op": "saving"}:
+                self._is_saving, self._saved, self._files = True, {}, []
+            case {"op": "files"}:
+                self._files += fds
+            case {"op": "saved"}:
+                self._saved, self.summary = news, fds[0]
+            case {"op": "not saved"}:
+                self._is_saving, self._is_resting = False, bool(fds)
+                self._saved, self._files = {}, []
+                self.summary = fds[0] if fds else self.summary
+                self.remarks += news["remarks"]
+            case {"op": "awake"}:
+                self._is_waking, self._is_resting = False, news["failure"] is not None
+                if news["failure"] is not None:
+                    self.listener.on_not_woken(reports.not_brought_back(news["failure"]))
+            case {"op": "exit"}:
+                self.listener.on_exit()
+        self._settle()
+
+    def _parked(self, facts: Any, fault: dict[str, Any] | None, _: list[Fd]) -> None:
+        self._refusal = fault
+        if fault is None:
+            self._find_out()
+            self._unlink()
+
+    def _find_out(self) -> None:
+        """Asks why the worker has gone. The daemon is the authority on that."""
+        assert self._facts is not None
+        self._ask(self._gone, "wait", id=self._facts["id"], parkings=self._facts["parkings"])
+
+    def _gone(self, facts: Any, fault: dict[str, Any] | None, _: list[Fd]) -> None:
+        if reports.has_ended(facts, fault):
+            return self._ended(facts, fault)
+        assert self._facts is not None
+        if fault is None and facts["state"] == "parking":
+            # The receipt is still to come. A parking of what is being parked only waits for it.
+            return self._ask(self._gone, "park", id=facts["id"])
+        self._facts = facts or self._facts
+        saved, self._saved, files, self._files = self._saved, {}, self._files, []
+        self.remarks += saved.get("remarks", ())
+        if files:
+            host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            is_small = os.fstat(files[0].fileno()).st_size <= host * _KEPT_SHARE
+            self._last = Snapshot(files, self.execution_count) if is_small else None
+        self.listener.on_parked(saved.get("last_cell"))
+        self._tell_asker(fault and reports.not_parked(fault))
+
+    def _ended(self, facts: Any, fault: dict[str, Any] | None) -> None:
+        self._offered, self._last = self._last or self._offered, None
+        self._facts, self.summary, self._asker, self._refusal = None, None, None, None
+        offer = self._offered and self._offered.execution_count
+        self.listener.on_crash(reports.of_end(facts, fault, offer))
+
+    def _tell_asker(self, refusal: Report | None) -> None:
+        assert self._facts is not None
+        asker, self._asker, self._refusal = self._asker, None, None
+        parking = self._facts["parking"]
+        if asker is not None:
+            remarks, self.remarks = self.remarks, []
+            asker((refusal or reports.parked(parking)).adding(remarks))
+        elif refusal is None and parking["by_uid"] not in (None, os.geteuid()):
+            self.remarks.insert(0, f"The notebook is back; {parking['message']}.")
+
+    def _settle(self) -> None:
+        # After a refusal the worker may still be moving its tensors.
+        if self._refusal is not None and not self._is_saving and self._question is None:
+            self._tell_asker(reports.not_parked(self._refusal))
+        self.listener.on_change()

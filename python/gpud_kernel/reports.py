@@ -1,0 +1,96 @@
+"""Words what the front has to tell the user: receipts, refusals and crashes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+_NOT_FOUND = 5
+
+
+class Failure(NamedTuple):
+    """An error for a cell. `name` is that of the exception that a script would get."""
+
+    name: str
+    message: str
+    hint: str = ""
+
+    @property
+    def content(self) -> dict[str, Any]:
+        text = f"{self.message}\nhint: {self.hint}" if self.hint else self.message
+        return {"ename": self.name, "evalue": text, "traceback": [f"{self.name}: {text}"]}
+
+
+class Report(NamedTuple):
+    """Lines to show at the end of a cell."""
+
+    lines: list[str]
+    #: The first line as HTML, if it has more to show than its text.
+    html: str | None = None
+
+    def adding(self, remarks: list[str]) -> Report:
+        return self._replace(lines=[*self.lines, *remarks])
+
+    @property
+    def content(self) -> dict[str, Any]:
+        import html
+
+        marked = [self.html or html.escape(self.lines[0]), *map(html.escape, self.lines[1:])]
+        data = {"text/plain": "\n".join(self.lines), "text/html": "<br>".join(marked)}
+        return {"data": data, "metadata": {}, "transient": {}}
+
+
+INTERRUPTED = Failure("KeyboardInterrupt", "the cell was interrupted before it began")
+ASLEEP = Failure(
+    "NotebookParked", "the notebook is parked, and a poll does not wake it", "run any cell"
+)
+UNANSWERED = Failure("DaemonError", "the notebook was parked before this request was answered")
+NOTHING_TO_RECOVER = Report(["There is nothing to recover: no crash has left a snapshot."])
+
+
+def recovered(count: int) -> Report:
+    return Report([f"The next cell has the variables as they were after cell [{count}]."])
+
+
+def parked(parking: dict[str, Any]) -> Report:
+    from gpud._system.receipt import parse_receipt
+
+    receipt = parse_receipt(parking["receipt"] | {"snapshot_bytes": parking["snapshot_bytes"]})
+    return Report([repr(receipt)], receipt._repr_html_())
+
+
+def not_parked(fault: dict[str, Any]) -> Report:
+    return Report(
+        [
+            f"The notebook keeps its process, and so any CUDA context: {fault['message']}.",
+            "`%gpud park --force` drops that, and frees everything.",
+        ]
+    )
+
+
+def not_brought_back(reason: str) -> Failure:
+    message = f"the notebook's tensors cannot go back to the GPU: {reason}"
+    return Failure("DaemonError", message, "nothing is lost; run the cell again when there is room")
+
+
+def of_fault(fault: dict[str, Any]) -> Failure:
+    name = "NotAdmitted" if fault.get("reason") == "not admitted" else "DaemonError"
+    return Failure(name, fault["message"], fault["hint"])
+
+
+def has_ended(facts: dict[str, Any] | None, fault: dict[str, Any] | None) -> bool:
+    if fault is not None:
+        return fault.get("code") == _NOT_FOUND
+    return facts is not None and facts["end"] is not None
+
+
+def of_end(facts: Any, fault: dict[str, Any] | None, offer: int | None) -> Failure:
+    """`offer` is the cell after which the snapshot on offer was taken."""
+    end = facts["end"] if fault is None else {"message": fault["message"]}
+    message = f"the notebook's worker has ended, with its variables: {end['message']}"
+    if tail := end.get("stderr_tail", "").strip():
+        message += "\nthe last of its standard error:\n  " + tail.replace("\n", "\n  ")
+    hint = "the next cell starts afresh"
+    if offer is not None:
+        hint += f"; `%gpud recover` brings back the variables as they were after cell [{offer}]"
+    names = {"died": "WorkerDied", "memory limit": "MemoryLimitExceeded"}
+    return Failure(names.get(end.get("cause", ""), "LearnerDestroyed"), message, hint)
