@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from gpud._client import api
 from gpud._remote.proxy import Proxy
-from gpud._runtime import cells
+from gpud._runtime import cells, wishes
 from gpud._system import origins
 from gpud._system.errors import Error, NoSuchLearner
 
@@ -59,6 +59,8 @@ def load_ipython_extension(shell: Any) -> None:
 def _line(words: list[str]) -> object:
     if words in ([], ["status"]):
         return api.status()
+    if words in (["park"], ["park", "--force"], ["recover"]):
+        return _wish(words)
     if len(words) != 2 or words[0] not in ("park", "destroy"):
         raise _usage(
             "write %gpud status, %gpud park NAME, %gpud destroy NAME, or %%gpud NAME above a cell"
@@ -70,6 +72,20 @@ def _line(words: list[str]) -> object:
     _made.pop(words[1], None)
     _options.pop(words[1], None)
     return api.destroy(learner)
+
+
+def _wish(words: list[str]) -> None:
+    """Asks for something to be done with the whole notebook, when this cell ends."""
+    if wishes.current is None:
+        raise _usage(
+            f'%gpud {" ".join(words)} needs the kernel "Python (gpud)", which '
+            "`gpud kernel install` adds; for a learner, write %gpud park NAME"
+        )
+    if words == ["recover"]:
+        wishes.current.recover = True
+    else:
+        wishes.current.park = True
+        wishes.current.force |= "--force" in words
 
 
 def _find(name: str) -> Proxy | None:

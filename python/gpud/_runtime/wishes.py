@@ -11,6 +11,8 @@ class Wishes:
     park: bool = False
     #: Whether that may drop what a snapshot cannot hold.
     force: bool = False
+    #: Whether to go back to the snapshot that a crash has left.
+    recover: bool = False
     #: Sentences to show with the receipt, such as what a destroy has kept and why.
     remarks: list[str] = field(default_factory=list)
 

@@ -21,10 +21,9 @@ _RECURRENT = ("LSTM", "GRU", "RNN")
 
 def of_torch(with_graphs: list[Any], safe: Container[object]) -> Iterator[str]:
     """Describes the tensors and graphs that would be lost. `safe` has the storages that are not."""
-    seen: dict[Any, bool] = {}
+    if with_unspent_graphs(with_graphs):
+        yield "an autograd graph that has not been through a backward pass"
     with _torch._C.DisableTorchFunctionSubclass():
-        if any(not _is_spent(each.grad_fn, seen) for each in with_graphs):
-            yield "an autograd graph that has not been through a backward pass"
         gc.collect()
         kind, lost = "cuda" if grant.gpus() else "cpu", {}
         for each in gc.get_objects():
@@ -42,6 +41,12 @@ def of_torch(with_graphs: list[Any], safe: Container[object]) -> Iterator[str]:
             f"{total} in {len(lost)} tensor{'s' * (len(lost) > 1)} that the learner does not "
             f"reach, the largest of shape {max(lost.values())[1]}"
         )
+
+
+def with_unspent_graphs(tensors: list[Any]) -> list[Any]:
+    seen: dict[Any, bool] = {}
+    with _torch._C.DisableTorchFunctionSubclass():
+        return [each for each in tensors if not _is_spent(each.grad_fn, seen)]
 
 
 def of_cudnn() -> Iterator[str]:

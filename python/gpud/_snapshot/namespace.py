@@ -9,7 +9,7 @@ from typing import Any
 
 from gpud._mirror import patch_search as search
 from gpud._pickling.state import state
-from gpud._snapshot import compiled
+from gpud._snapshot import compiled, notebook
 from gpud._system import origins
 
 _DEFINITIONS = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
@@ -17,6 +17,8 @@ _DEFINITIONS = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType,
 
 def of_the_shell() -> set[str]:
     """The names that the worker's IPython shell defines, which the next worker's will too."""
+    if notebook.current is not None:
+        return notebook.current.left_out()
     shell = getattr(sys.modules.get("gpud._worker.notebook"), "shell", None)
     main, hidden = origins.main(), getattr(shell, "user_ns_hidden", {})
     return {name for name, value in hidden.items() if main.get(name) is value}
@@ -36,6 +38,8 @@ def variables() -> dict[str, Any]:
 def wanted(needed: Iterable[str], lossless: bool) -> dict[str, Any]:
     """The variables to take even if no code that the learner reaches uses them."""
     main = variables()
+    if notebook.current is not None:
+        return main
     names = state.assigned | state.given | set(needed)
     if lossless:
         # Add the variables that the worker has made, which no client could send again.

@@ -72,7 +72,7 @@ class Notebook:
                 for frame, _ in traceback.walk_tb(error.__traceback__):
                     yield from frame.f_locals.values() if frame.f_locals is not main else ()
 
-    def drop_lost(self, graph: Graph, variables: dict[str, Any]) -> bool:
+    def drop(self, graph: Graph, variables: dict[str, Any]) -> bool:
         """Takes variables that cannot be saved out of `variables`, if that is allowed and helps."""
         nodes = {name: graph.explore((each,)) for name, each in variables.items() if self.may_drop}
         lost = {name: node for name, node in nodes.items() if node.is_lost}

@@ -17,7 +17,7 @@ from gpud._pickling import anatomy
 from gpud._pickling.state import state
 from gpud._runtime import cleanup, context, sparing
 from gpud._runtime.caller import Caller
-from gpud._snapshot import environment, pickler, placement, sets, settings
+from gpud._snapshot import environment, notebook, pickler, placement, sets, settings
 from gpud._snapshot.archive import Reader
 from gpud._system import origins, overhead
 from gpud._system.errors import DaemonError
@@ -49,6 +49,8 @@ def adopt(reader: Reader, loaded: Any) -> list[Caller]:
         signal.signal(number, handler)
     state.restore(contents, trailer["definitions"])
     origins.main().update(contents["variables"] | trailer["definitions"]["names"])
+    if notebook.current is not None:
+        notebook.current.restore(contents["notebook"])
     for patch in contents["patches"]:
         Patch(*patch).apply()
     placement.rename(origins.main(), trailer["placed_globals"])

@@ -165,6 +165,8 @@ class Saver:
         yield from ((f"<the open {type(f).__name__}>", f) for f in contents["unfinished"])
         yield from (("<an atexit hook>", each) for each in contents["exit_hooks"])
         yield from ((f"<the settings of {n}>", each) for n, each in contents["settings"].items())
+        if contents.get("notebook"):
+            yield "<a hook, a magic or a widget of IPython's>", contents["notebook"]
         for change in self._changes.found:
             path = *paths.path_of(change.owner), (change.name,)
             yield paths.name_of_path(path), change.value

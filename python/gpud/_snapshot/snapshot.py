@@ -18,7 +18,7 @@ from gpud._mirror import randomness
 from gpud._pickling.state import state
 from gpud._runtime import cleanup
 from gpud._runtime.caller import Caller
-from gpud._snapshot import background, environment, fidelity, modules, namespace, refusals, settings
+from gpud._snapshot import background, environment, fidelity, modules, namespace, notebook, refusals, settings
 from gpud._snapshot.changes import Changes
 from gpud._snapshot.graph import Node
 from gpud._snapshot.pickler import StepFailed
@@ -39,7 +39,8 @@ def take(
     callers: Sequence[Caller], lossless: bool, trial: Trial, check: Check
 ) -> tuple[Fd, list[Fd]]:
     """The snapshot and the files that it holds. The learner is as it was, whatever happens."""
-    if lossless:
+    # The kernel has looked for these itself.
+    if lossless and notebook.current is None:
         refusals.if_any([*background.threads(), *background.processes()])
     _finish_work(check)
     generators = randomness.generators()
@@ -89,10 +90,12 @@ def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
     needed = {key: side.owners.needed() for key, side in sides.items()}
     links = {key: side.describe(needed[key]) for key, side in sides.items()}
     in_main = (needed[k] for k, s in sides.items() if s.namespace.variables is origins.main())
+    variables = namespace.wanted(itertools.chain(*in_main), lossless)
     return {
         **state.save(),
         "callers": [(each, _described(each) | {"links": links.get(id(each))}) for each in callers],
-        "variables": namespace.wanted(itertools.chain(*in_main), lossless),
+        "variables": variables,
+        "notebook": notebook.current and notebook.current.save(variables),
         "namespaces": namespaces.describe_all(),
         "patches": namespace.find_patches(),
         # Without its end, a compressed file cannot be read. So these count even if not reached.
@@ -171,9 +174,12 @@ def _write_for(
         except DaemonError as error:
             if error.reason == "not picklable" and _import_may_help(saver.graph.explore(own)):
                 raise _MustImport(error) from None
-            raise
+            if not (notebook.current and notebook.current.drop(saver.graph, contents["variables"])):
+                raise
+            saver = Saver(contents, changes, missing, check)
+            continue
         if lossless and "torch" in sys.modules:
-            refusals.if_any(_lost_tensors(saver, Saver({}, changes, missing, check)))
+            refusals.if_any(_lost_tensors(saver, Saver({}, changes, missing, check), contents))
         try:
             memfd, steps = saver.write(root, surroundings)
         except StepFailed as failure:
@@ -198,7 +204,7 @@ def _import_may_help(own: Node) -> bool:
     return own.is_lost and (any(map(modules.is_librarys, holders)) or not modules.is_stateful(part))
 
 
-def _lost_tensors(saver: Saver, spare: Saver) -> list[str]:
+def _lost_tensors(saver: Saver, spare: Saver, contents: dict[str, Any]) -> list[str]:
     from gpud._snapshot import losses
 
     # A lossless snapshot leaves out of `__main__` only what a client has too.
@@ -206,4 +212,13 @@ def _lost_tensors(saver: Saver, spare: Saver) -> list[str]:
         if id(value) not in saver.reached:
             spare.graph.explore((value,))
     with_graphs = [each for each in saver.ways.tensors_with_graphs if id(each) in saver.reached]
-    return list(losses.of_torch(with_graphs, saver.storages().keys() | spare.ways.storages.keys()))
+    lost = []
+    if notebook.current is not None:
+        spare.graph.explore(list(notebook.current.strays()))
+        # A result that only `Out` holds need not keep its graph.
+        unspent = losses.with_unspent_graphs(with_graphs)
+        names = notebook.holders(saver.graph, unspent, contents["variables"])
+        lost = [f"the autograd graph of `{name}`" for name in names]
+        with_graphs = []
+    safe = saver.storages().keys() | spare.ways.storages.keys()
+    return [*lost, *losses.of_torch(with_graphs, safe)]

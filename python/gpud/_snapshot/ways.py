@@ -39,7 +39,7 @@ from gpud._pickling.way import Optional, Way, kept
 from gpud._remote.protocols import SPECIAL_METHODS
 from gpud._remote.proxy import Lease, Proxy, make_proxy
 from gpud._runtime.caller import Caller
-from gpud._snapshot import concurrency, definitions, files, namespace, paths, regions
+from gpud._snapshot import concurrency, definitions, files, namespace, notebook, paths, regions
 from gpud._snapshot.changes import Changes
 from gpud._snapshot.mappings import Mappings
 from gpud._snapshot.regions import Regions, Span
@@ -66,8 +66,9 @@ class Ways:
         self._names = {id(each): name for name, each in reversed(list(sys.modules.items()))}
         #: Stand-ins for the globals of functions that belong to no module, by id.
         self._homes: dict[int, Recipe] = {}
+        self._of_shell = {} if notebook.current is None else notebook.current.shell.paths
         #: The ids of objects that a restore finds, and does not make.
-        self.found_again = self._modules.keys() | changes.pairs.keys()
+        self.found_again = self._modules.keys() | changes.pairs.keys() | self._of_shell.keys()
         self.held = files.Held()
         self._mappings = Mappings(self.held)
         self.regions = Regions(self._mappings)
@@ -97,6 +98,8 @@ class Ways:
             yield lambda: Way((kept, ()))
         elif issubclass(cls, Recipe):
             yield lambda: instances.of_reduced(obj.reduced)
+        elif id(obj) in self._of_shell:
+            yield lambda: Way((notebook.find, (self._of_shell[id(obj)],)))
         elif id(obj) in self._modules:
             yield lambda: Way((anatomy.dictionary, (self._modules[id(obj)],)))
         elif issubclass(cls, types.ModuleType):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import signal
 import socket
@@ -47,6 +48,8 @@ def _work(control: socket.socket, inheritance: Inheritance | None) -> NoReturn:
         os._exit(0)
     stdout, stderr, keeper, activity = fds
     streams.attach(stdout, stderr, keeper.into_socket())
+    # It holds Jupyter's key, and the notebook's own learners are no kernels.
+    front = order["env"].pop("GPUD_KERNEL_FRONT", None)
     refusal = _enter(order["cwd"], order["path"], order["env"], inheritance)
     if not order["env"].get("GPUD_SOCKET", "").startswith("@"):
         for warning in _WARNINGS:
@@ -62,7 +65,12 @@ def _work(control: socket.socket, inheritance: Inheritance | None) -> NoReturn:
     grant.first_environment.update(os.environb)
     ranks.install()
     claim.install()
-    worker = Worker(control, activity)
+    if front is None:
+        worker = Worker(control, activity)
+    else:
+        from gpud._worker.kernel.worker import KernelWorker
+
+        worker = KernelWorker(control, activity, json.loads(front))
     channel.send(control, refusal or {"op": "ready"})
     if refusal is None:
         worker.serve()

@@ -84,8 +84,12 @@ class Worker:
                 # A park reads from the clients, so the other events may be stale.
                 break
 
-    def _mark_idle(self) -> None:
-        self._times[_LAST_CALL] = time.monotonic_ns()
+    def _mark_busy(self) -> None:
+        self._activity[_DOING] = _CALLING
+
+    def _mark_idle(self, was_used: bool = True) -> None:
+        if was_used:
+            self._times[_LAST_CALL] = time.monotonic_ns()
         self._activity[_DOING] = _IDLE
 
     def _callers(self) -> list[Caller]:
@@ -94,12 +98,17 @@ class Worker:
     def _hear_daemon(self) -> bool:
         order, fds = channel.receive(self._control)
         if order is not None and order["op"] == "connect":
-            client = Caller(fds[0].into_socket())
-            self._clients[client.sock.fileno()] = client
-            self._poll.register(client.sock, select.POLLIN)
+            self._connect(fds[0].into_socket())
         elif order is not None and order["op"] == "job":
             self._run_job(order, fds)
         return order is not None
+
+    def _connect(self, sock: socket.socket) -> None:
+        self._clients[sock.fileno()] = Caller(sock)
+        self._poll.register(sock, select.POLLIN)
+
+    def _open_job(self, order: dict[str, Any], fds: list[Fd]) -> Job:
+        return Job(order, fds)
 
     def _run_job(self, order: dict[str, Any], fds: list[Fd]) -> None:
         """Runs a job from the daemon. Only workers that get a job import its code."""
@@ -123,7 +132,7 @@ class Worker:
             # Memory that a restore or a refused park used must not count toward the next call.
             self._watch.start_afresh()
             return
-        self._activity[_DOING] = _CALLING
+        self._mark_busy()
         self._watch.before_call()
         try:
             ruin = _training.run_job(state.root, order, fds)
@@ -136,7 +145,7 @@ class Worker:
     def _run_parking_job(self, order: dict[str, Any], fds: list[Fd]) -> None:
         from gpud._snapshot import jobs
 
-        with contextlib.closing(Job(order, fds)) as job:
+        with contextlib.closing(self._open_job(order, fds)) as job:
             if job.kind == "restore":
                 with overhead.restoring():
                     self._absent = {each.token: each for each in jobs.restore(job)}
@@ -245,7 +254,7 @@ class Worker:
             notices.reply(client.sock, frames.NOTICE, 0, body)
 
     def _answer(self, client: Caller, frame: Frame) -> None:
-        self._activity[_DOING] = _CALLING
+        self._mark_busy()
         if client.sock is not notices.listener:
             notices.listener = client.sock
             streams.redirect(client.sock)
