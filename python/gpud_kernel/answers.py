@@ -102,7 +102,9 @@ def _history(request: Content, summary: Content) -> Content:
         session += summary["history_session"] if session <= 0 else 0
         lines = [e for e in lines if e[0] == session and request.get("start", 0) <= e[1] < stop]
     elif kind == "search":
-        lines = [each for each in lines if fnmatch.fnmatchcase(each[2], request.get("pattern", "*"))]
+        lines = [
+            each for each in lines if fnmatch.fnmatchcase(each[2], request.get("pattern", "*"))
+        ]
         if request.get("unique"):
             lines = sorted({each[2]: each for each in lines}.values())
     if kind != "range" and request.get("n"):

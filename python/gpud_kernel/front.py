@@ -166,7 +166,9 @@ class Front:
             self._answer(request, notebook.info or answers.BARE_INFO)
         elif request.kind in answers.ANSWERS:
             try:
-                answer = answers.ANSWERS[request.kind](request.content, answers.read(notebook.summary))
+                answer = answers.ANSWERS[request.kind](
+                    request.content, answers.read(notebook.summary)
+                )
             except (LookupError, TypeError, AttributeError) as error:
                 answer = {"status": "error", **Failure("InvalidRequest", repr(error)).content}
             self._answer(request, answer)
@@ -258,7 +260,7 @@ class Front:
         cell, self._cell = self._cell, None
         others = [each for each in self._take_sent() if each is not cell]
         self._crash = failure if cell is None or cell.is_quiet else None
-        if cell is not None and cell.reply is None and cell.has_begun and not cell.is_quiet:
+        if cell is not None and cell.reply is None and not cell.is_quiet:
             self._notebook.execution_count += 1
         for request in filter(None, (cell, *others)):
             self._fail(request, failure)
@@ -280,7 +282,9 @@ class Front:
 
     def _say(self, request: Request, line: str) -> None:
         self._announce(request)
-        self._jupyter.publish(request.message, "stream", {"name": "stderr", "text": f"gpud: {line}\n"})
+        self._jupyter.publish(
+            request.message, "stream", {"name": "stderr", "text": f"gpud: {line}\n"}
+        )
 
     def _fail(self, request: Request, failure: Failure) -> None:
         self._announce(request)

@@ -29,7 +29,11 @@ class Message:
     def __init__(self, channel: str, frames: list[bytes]) -> None:
         self.channel, self.frames = channel, frames
         at = frames.index(_DELIMITER)
-        self.route, self.signature, self.parts = frames[:at], frames[at + 1], frames[at + 2 : at + 6]
+        self.route, self.signature, self.parts = (
+            frames[:at],
+            frames[at + 1],
+            frames[at + 2 : at + 6],
+        )
         self.header: dict[str, Any] = json.loads(self.parts[0])
         self.kind: str = self.header["msg_type"]
 
@@ -106,7 +110,9 @@ class Jupyter:
 
     def _sign(self, parts: list[bytes]) -> bytes:
         digest = self.signature_scheme.removeprefix("hmac-")
-        return hmac.new(self._key, b"".join(parts), digest).hexdigest().encode() if self._key else b""
+        return (
+            hmac.new(self._key, b"".join(parts), digest).hexdigest().encode() if self._key else b""
+        )
 
     def forward(self, channel: str, frames: list[bytes]) -> None:
         self._sockets[channel].send_multipart(frames)

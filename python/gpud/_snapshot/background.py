@@ -23,6 +23,7 @@ _HELPER_COMMANDS = (
     "loky.backend.resource_tracker",
     "torch_shm_manager",
     "_inductor/compile_worker",
+    "debugpy/adapter",
 )
 _BRIDGE = "gpud bridge"
 

@@ -7,11 +7,13 @@ from it, and their state as the entries that differ from those at the start.
 from __future__ import annotations
 
 import collections
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from gpud._pickling import anatomy
 from gpud._pickling.way import Optional
+from gpud._system import origins
 
 Path = tuple[Any, ...]
 
@@ -22,7 +24,7 @@ _WITH_STATE = ("IPython.", "ipykernel.zmqshell", "ipykernel.comm", "ipykernel.co
 # fmt: off
 #: Attributes that hold what is saved elsewhere, belongs to the process, or is about the last cell.
 _LEFT_ALONE = frozenset({
-    "user_ns", "user_ns_hidden", "user_module", "ns_table", "namespace", "global_namespace",
+    "user_module", "ns_table", "namespace", "global_namespace",
     "db", "save_thread", "_save_thread", "save_flag", "log", "_thread_local", "_parent_header",
     "_parent_header_global", "last_execution_result", "tb", "debugger_cls", "pdb_instance", "msg",
     "exec_result", "matches", "builtin_trap", "display_trap", "_sys_modules_keys",
@@ -40,9 +42,10 @@ class Shell:
         #: What each container that holds state had at the start.
         self._first: dict[Path, Any] = {}
         pending = collections.deque(((name,), each, False) for name, each in roots.items())
+        variables = id(origins.main()), id(roots["shell"].user_ns_hidden)
         while pending:
             path, obj, has_state = pending.popleft()
-            if id(obj) in self.paths:
+            if id(obj) in self.paths or id(obj) in variables:
                 continue
             if issubclass(type(obj), dict | list | set):
                 if not has_state:
@@ -58,6 +61,12 @@ class Shell:
             else:
                 continue
             self.objects[path], self.paths[id(obj)] = obj, path
+        # Some are compared by identity, such as the runner of cells that await.
+        for module in [each for each in sys.modules if each.startswith(_WITH_STATE)]:
+            for name, obj in vars(sys.modules[module]).items():
+                if _is_from(obj, _WITH_STATE):
+                    self.objects[module, name] = obj
+                    self.paths.setdefault(id(obj), (module, name))
 
     def changes(self) -> list[tuple[Path, Any]]:
         """Each container that has changed, with its new entries and the keys that have gone."""

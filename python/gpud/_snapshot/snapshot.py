@@ -18,7 +18,16 @@ from gpud._mirror import randomness
 from gpud._pickling.state import state
 from gpud._runtime import cleanup
 from gpud._runtime.caller import Caller
-from gpud._snapshot import background, environment, fidelity, modules, namespace, notebook, refusals, settings
+from gpud._snapshot import (
+    background,
+    environment,
+    fidelity,
+    modules,
+    namespace,
+    notebook,
+    refusals,
+    settings,
+)
 from gpud._snapshot.changes import Changes
 from gpud._snapshot.graph import Node
 from gpud._snapshot.pickler import StepFailed
@@ -39,10 +48,12 @@ def take(
     callers: Sequence[Caller], lossless: bool, trial: Trial, check: Check
 ) -> tuple[Fd, list[Fd]]:
     """The snapshot and the files that it holds. The learner is as it was, whatever happens."""
-    # The kernel has looked for these itself.
-    if lossless and notebook.current is None:
-        refusals.if_any([*background.threads(), *background.processes()])
-    _finish_work(check)
+    # A kernel has looked for work under way, and waits for none.
+    if notebook.current is None:
+        if lossless:
+            refusals.if_any([*background.threads(), *background.processes()])
+        _finish_work(check)
+    cleanup.flush_files()
     generators = randomness.generators()
     states = {name: each.get() for name, each in generators.items()}
     marks = {name: each.mark() for name, each in generators.items()}
@@ -81,7 +92,6 @@ def _finish_work(check: Check) -> None:
     while any(running()):
         check_time()
         time.sleep(_POLL_SECONDS)
-    cleanup.flush_files()
 
 
 def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:

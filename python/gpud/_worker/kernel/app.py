@@ -65,6 +65,17 @@ class Kernel(_Kernel):  # type: ignore[misc]
             metadata["gpud"] = wishes
         return super().finish_metadata(parent, metadata, reply)
 
+    def do_history(self, *arguments: Any, **options: Any) -> Any:
+        """IPython gives a range of this session the number 0, and the protocol wants its own."""
+        reply, own = super().do_history(*arguments, **options), self.shell.history_manager
+        lines = [(session or own.session_number, *rest) for session, *rest in reply["history"]]
+        return reply | {"history": lines}
+
+    def _send_interrupt_children(self) -> None:
+        super()._send_interrupt_children()
+        # A cell that awaits is cancelled only once the event loop wakes.
+        self.io_loop.add_callback(_nothing, self)
+
     def _abort_queues(self, *_: object) -> None:
         """The front holds the cells that wait, and aborts them."""
 

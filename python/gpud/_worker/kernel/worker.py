@@ -65,6 +65,8 @@ class KernelWorker(Worker):
         self._app = app.start(self._front, is_trial)
         kernel = self._parking.kernel = self._app.kernel
         kernel.handling, kernel.after_cell = self._handling, self._after_cell
+        # Now, since IPython draws its banner's tip from `random`, whose state a restore sets.
+        self._info = kernel.kernel_info
         roots = {"stdout": sys.stdout, "stderr": sys.stderr, "loop": loop}
         notebook.current = notebook.Notebook(kernel.shell, roots)
         wishes.current = wishes.Wishes()
@@ -94,7 +96,7 @@ class KernelWorker(Worker):
             self._welcome()
 
     def _welcome(self) -> None:
-        self._tell("ready", pid=os.getpid(), info=self._app.kernel.kernel_info)
+        self._tell("ready", pid=os.getpid(), info=self._info)
 
     def _listen(self) -> None:
         assert self._link is not None
