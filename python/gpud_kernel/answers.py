@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpud._system.datagrams import Fd
+
 from gpud_kernel.jupyter import PROTOCOL
 
 Content = dict[str, Any]

@@ -17,6 +17,7 @@ from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError
 from gpud._version import PROTOCOL
 from gpud._wire import channel
+
 from gpud_kernel.loop import Loop
 
 #: Given the daemon's answer or its fault, and the descriptors that came with it.

@@ -175,7 +175,7 @@ class Front:
         else:
             self._announce(request)
             if request.kind == "comm_open":
-                closed = {"comm_id": request.content.get("comm_id"), "data": {}}
+                closed: dict[str, Any] = {"comm_id": request.content.get("comm_id"), "data": {}}
                 self._jupyter.publish(request.message, "comm_close", closed)
             self._answer(request, None)
 

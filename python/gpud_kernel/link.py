@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import zmq
-
 from gpud._system.datagrams import Fd
 from gpud._wire import channel
+
 from gpud_kernel.jupyter import Message, waiting
 from gpud_kernel.loop import Loop
 

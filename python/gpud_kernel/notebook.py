@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from gpud._system.datagrams import Fd
 from gpud._wire import channel
+
 from gpud_kernel import daemon, reports
 from gpud_kernel.daemon import Daemon, Question
 from gpud_kernel.jupyter import Message
@@ -63,7 +64,7 @@ class Notebook:
         self.summary: Fd | None = None
         #: What the user has yet to be told.
         self.remarks: list[str] = []
-        #: Whether the worker is taking a snapshot, has its tensors on the host, or is asked to wake.
+        #: Whether the worker is taking a snapshot, has its tensors on the host, or is waking.
         self._is_saving = self._is_resting = self._is_waking = False
         #: What the worker has said of a snapshot that the daemon has not confirmed yet.
         self._saved: dict[str, Any] = {}
@@ -264,7 +265,7 @@ class Notebook:
             is_small = os.fstat(files[0].fileno()).st_size <= host * _KEPT_SHARE
             self._last = Snapshot(files, self.execution_count) if is_small else None
         self.listener.on_parked(saved.get("last_cell"))
-        self._tell_asker(fault and reports.not_parked(fault))
+        self._tell_asker(reports.not_parked(fault) if fault else None)
 
     def _ended(self, facts: Any, fault: dict[str, Any] | None) -> None:
         self._offered, self._last = self._last or self._offered, None

@@ -60,7 +60,8 @@ def _line(words: list[str]) -> object:
     if words in ([], ["status"]):
         return api.status()
     if words in (["park"], ["park", "--force"], ["recover"]):
-        return _wish(words)
+        _wish(words)
+        return None
     if len(words) != 2 or words[0] not in ("park", "destroy"):
         raise _usage(
             "write %gpud status, %gpud park NAME, %gpud destroy NAME, or %%gpud NAME above a cell"

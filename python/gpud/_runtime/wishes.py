@@ -1,4 +1,4 @@
-"""Holds what a cell of the gpud kernel has asked for. A worker can be replaced only between cells."""
+"""Holds what a cell of the gpud kernel has asked for, since a worker is replaced between cells."""
 
 from __future__ import annotations
 

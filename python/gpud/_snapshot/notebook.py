@@ -61,7 +61,7 @@ class Notebook:
         linecache.cache.update(saved["sources"])
 
     def strays(self) -> Iterator[Any]:
-        """What only the last error's frames and the cells' results may hold. It need not be kept."""
+        """What the last error's frames and the cells' results hold. It need not be kept."""
         main = origins.main()
         yield from (main[name] for name in self.left_out() if name in main)
         yield from self._ipython.history_manager.output_hist.values()
@@ -94,7 +94,7 @@ def holders(graph: Graph, objects: Iterable[Any], variables: dict[str, Any]) -> 
     for name, value in variables.items():
         names[id(value)].append(name)
     pending = [graph.nodes[id(each)] for each in objects]
-    seen, found = set(map(id, pending)), []
+    seen, found = set(map(id, pending)), list[str]()
     for node in pending:
         found += names.get(id(node.obj), ())
         for parent, way in () if id(node.obj) in names else node.needed_by:

@@ -41,7 +41,8 @@ class Shell:
         self.paths: dict[int, Path] = {}
         #: What each container that holds state had at the start.
         self._first: dict[Path, Any] = {}
-        pending = collections.deque(((name,), each, False) for name, each in roots.items())
+        pending: collections.deque[tuple[Path, Any, bool]] = collections.deque()
+        pending += (((name,), each, False) for name, each in roots.items())
         variables = id(origins.main()), id(roots["shell"].user_ns_hidden)
         while pending:
             path, obj, has_state = pending.popleft()

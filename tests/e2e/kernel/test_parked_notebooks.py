@@ -27,7 +27,8 @@ STATE = [
         "%shout hey",
     ),
     (
-        "ip, runs = get_ipython(), []\nip.events.register('pre_run_cell', lambda _: runs.append(1))",
+        "ip, runs = get_ipython(), []\n"
+        "ip.events.register('pre_run_cell', lambda _: runs.append(1))",
         "ip is get_ipython(), len(runs)",
     ),
     (

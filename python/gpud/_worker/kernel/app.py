@@ -41,7 +41,7 @@ class Kernel(_Kernel):  # type: ignore[misc]
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.shell_handlers = {k: self._watched(v) for k, v in self.shell_handlers.items()}
+        self.shell_handlers.update({k: self._watched(v) for k, v in self.shell_handlers.items()})
 
     def _watched(self, handler: Callable[..., Any]) -> Callable[..., Any]:
         async def handle(stream: Any, ident: Any, request: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpud import _adapters, _reclaim
 from gpud._snapshot import notebook, refusals
@@ -13,6 +13,9 @@ from gpud._system.units import format_bytes
 from gpud._wire import channel, faults
 from gpud._wire.job import Job
 from gpud._worker.kernel import activity, summary
+
+if TYPE_CHECKING:
+    from gpud._reclaim.moving import Moved
 
 _MOST_NAMED = 5
 
@@ -27,7 +30,7 @@ class Parking:
         #: What to tell the user after the next parking.
         self.remarks: list[str] = []
         #: The tensors that are on the host, since a snapshot was refused.
-        self._moved: _reclaim.Moved | None = None
+        self._moved: Moved | None = None
         self._is_ruined = False
         #: Whether a cell has asked for the next parking, and so waits for a report.
         self.is_wished = False
