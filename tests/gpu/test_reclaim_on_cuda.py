@@ -98,8 +98,11 @@ def what_is_in_use_stays(_):
         "1.0 MiB stays on the GPU, since the thread 'server' could use it",
         "3.0 MiB stays on the GPU, since native code or another library has its address",
     ]
-    assert type(free) is not torch.Tensor
     moved.bring_back()
+
+    graph = torch.cuda.CUDAGraph()
+    assert "a CUDA graph" in _reclaim.move_to_host().staying[0]
+    assert gpud.destroy(free).outcome == "not freed" and graph
 
 
 def no_room_loses_nothing(_):
@@ -126,6 +129,8 @@ def ruin_the_context(notebook):
     notebook.trainer = destroyed.Trainer(destroyed.net("cuda"))
     notebook.layer, notebook.host = torch.nn.LSTM(4, 4).cuda(), torch.arange(4).pin_memory()
     notebook.generator = torch.Generator("cuda").manual_seed(3)
+    notebook.stream, notebook.scaler = torch.cuda.Stream(), torch.amp.GradScaler()
+    notebook.scaler.scale(torch.ones((), device="cuda"))
     x = torch.randn(MIB, 1, device="cuda")
     notebook.loss = notebook.trainer.model(x[:64].T).sum().cpu()
     main().update(trainer=notebook.trainer, both=[x, x[0]], host=notebook.host, _3=x)

@@ -13,6 +13,7 @@ import torch
 from gpud._client.api import target_of
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -148,6 +149,7 @@ def other_kinds_of_tensors(device):
     model.register_buffer("meta", torch.ones(4, device="meta"))
     model.lazy = nn.LazyLinear(2, device=device)
     model.script = torch.jit.script(nn.BatchNorm1d(4).to(device))
+    model.register_buffer("wrapper", TwoTensor(*(torch.ones(4, device=device) for _ in "ab")))
     strays = [*model.buffers(), model.lazy.weight, model.script.weight]
     scripts = [model.script]
     assert gpud.destroy(model).verified

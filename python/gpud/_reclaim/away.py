@@ -55,7 +55,8 @@ def send() -> tuple[int, list[str]]:
     with _lock, walking() as walker:
         census, staying = Census(walker), collections.Counter[str]()
         users, storages = collections.defaultdict(list), {}
-        for tensor in filter(is_on_gpu, census.tensors):
+        here = [each for each in census.tensors if is_on_gpu(each) and type(each) is not _Away]
+        for tensor in here:
             for storage in storages_of(tensor):
                 storages[storage._cdata] = storage
                 users[storage._cdata].append(tensor)
@@ -81,6 +82,8 @@ def send() -> tuple[int, list[str]]:
             else:
                 continue
             staying[reason] += storage.nbytes()
+        # A wrapper's operators reach the tensors inside it without asking them.
+        _guard([each for each in here if not storages_of(each)])
         # A backward pass may begin at a tensor on the host.
         above = census.nodes_above([t for t in census.tensors if type(t) is _Away])
         _guard([each for each in census.tensors if id(node_of(each)) in above])

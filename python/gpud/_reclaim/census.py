@@ -66,8 +66,14 @@ def use_count(tensor: Any) -> int | None:
 class Census:
     def __init__(self, walker: Walker) -> None:
         self._walker = walker
-        self._everything = gc.get_objects()
-        self._classes = {id(each): each for each in map(type, self._everything)}
+        by_class = collections.defaultdict(list)
+        for each in gc.get_objects():
+            by_class[id(type(each))].append(each)
+        # An old torch lets native code own the Python object, and warns if that outlives its owner.
+        self._alike = [v for v in by_class.values() if type(v[0]) is not torch.UntypedStorage]
+        del by_class
+        for tensor in self.instances(lambda cls: issubclass(cls, torch.Tensor)):
+            BASE._fix_weakref(tensor)
         #: By the id of a tensor or node: the tensors and nodes that hold it in native code.
         self.holders: dict[int, list[Any]] = collections.defaultdict(list)
         starts = self.instances(lambda cls: issubclass(cls, (torch.Tensor, torch.jit.ScriptModule)))
@@ -76,8 +82,7 @@ class Census:
         self.tensors = [each for each in self._found if walker.kind(each) is Kind.TENSOR]
 
     def instances(self, is_wanted: Callable[[type], bool]) -> list[Any]:
-        wanted = {key for key, cls in self._classes.items() if is_wanted(cls)}
-        return [each for each in self._everything if id(type(each)) in wanted] if wanted else []
+        return [each for alike in self._alike if is_wanted(type(alike[0])) for each in alike]
 
     def _held_natively(self, value: Any) -> list[Any]:
         walker = self._walker

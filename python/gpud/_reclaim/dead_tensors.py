@@ -37,6 +37,9 @@ class DeadTensor(torch.Tensor):
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return f"<a tensor that {self._gpud_fate}>"
 
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
     def _gpud_reduce_(self, pickler: object) -> Any:
         return _dead, (self._gpud_fate,)
 

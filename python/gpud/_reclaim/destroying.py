@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpud._memory import inspection
 from gpud._reclaim.methods import GET_THE_KERNEL
-from gpud._reclaim.remains import Remains
+from gpud._reclaim.remains import DestroyedObject
 from gpud._runtime import wishes
 from gpud._system import grant, overhead, receipt
 from gpud._system.errors import InvalidRequest
@@ -26,7 +26,7 @@ _STILL_HELD = "native code, a CUDA graph or another library's array may still us
 def destroy(obj: object) -> Receipt:
     began = time.monotonic()
     found: list[Storage] | None = None
-    if type(obj) is Remains:
+    if type(obj) is DestroyedObject:
         found = []
     elif "torch" in sys.modules:
         from gpud._reclaim import freeing

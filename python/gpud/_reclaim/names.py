@@ -61,10 +61,8 @@ def of_libraries(wanted: dict[int, Any]) -> Iterator[tuple[str, Any]]:
     """The globals of any module whose values are among these, by id."""
     for module_name, module in list(sys.modules.items()):
         namespace = inspection.attributes(module)
-        if not wanted.keys().isdisjoint(map(id, list(namespace.values()))):
-            for name, value in visible(namespace).items():
-                if id(value) in wanted:
-                    yield f"`{module_name}.{name}`", value
+        found = {name: value for name, value in list(namespace.items()) if id(value) in wanted}
+        yield from ((f"`{module_name}.{name}`", value) for name, value in visible(found).items())
 
 
 def is_users_class(value: Any) -> bool:

@@ -7,12 +7,16 @@ from typing import Any, NoReturn
 
 from gpud._memory import inspection
 from gpud._reclaim import methods
-from gpud._system.errors import LearnerDestroyed
+from gpud._system import errors
 
 _CLASS = vars(object)["__class__"]
 
 
-class Remains:
+class LearnerDestroyed(errors.LearnerDestroyed, AttributeError):
+    """`hasattr` must answer: a fastai callback asks its old learner as it joins a new one."""
+
+
+class DestroyedObject:
     """What is left of a model, an optimiser or a trainer."""
 
     _gpud_name = "object"
@@ -21,17 +25,11 @@ class Remains:
     def __repr__(self) -> str:
         return f"<destroyed {self._gpud_name}>"
 
-    def __getattr__(self, name: str) -> NoReturn:
-        # IPython and others look for optional methods, whose names begin so.
-        if name.startswith(("__", "_repr_", "_ipython_", "_gpud_")):
-            raise AttributeError(name)
-        self._refuse()
-
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise LearnerDestroyed(f"this {self._gpud_name} has been destroyed", "make a new one")
 
     __call__ = __getitem__ = __setitem__ = __iter__ = __len__ = __enter__ = _refuse
-    __reduce_ex__ = _refuse
+    __getattr__ = __reduce_ex__ = _refuse
 
     def __bool__(self) -> bool:
         return True
@@ -40,8 +38,8 @@ class Remains:
         return _remains, (self._gpud_name,)
 
 
-def _remains(name: str) -> Remains:
-    made = Remains()
+def _remains(name: str) -> DestroyedObject:
+    made = DestroyedObject()
     made._gpud_name = name
     return made
 
@@ -55,6 +53,6 @@ def set_class(obj: object, cls: type) -> bool:
 
 def empty(obj: object) -> None:
     name = inspection.name_of(type(obj))
-    if set_class(obj, Remains):
+    if set_class(obj, DestroyedObject):
         # A new dict, since objects may share one.
         obj.__dict__ = {"_gpud_name": name}

@@ -26,6 +26,27 @@ def test_destroyed_objects_are_parked_without_loss():
         assert freed and learn.after_parking("cpu") == ("<destroyed LSTM>", output)
 
 
+def test_fastai_s_learner_is_destroyed_and_its_callbacks_are_used_again():
+    def folds(_):
+        from fastai.data.core import DataLoaders
+        from fastai.learner import Callback, Learner
+
+        rows = [(destroyed.torch.ones(64), destroyed.torch.ones(1))] * 8
+        dls, cbs, models = DataLoaders.from_dsets(rows, rows, bs=4), [Callback()], []
+        for _fold in range(2):
+            learn = Learner(dls, destroyed.net("cpu"), destroyed.nn.MSELoss(), cbs=cbs)
+            learn.fit(1)
+            models.append(learn.model)
+            with pytest.raises(gpud.InvalidRequest, match="gpud kernel install"):
+                learn.purge()
+            assert learn.destroy().freed_bytes >= 3 * destroyed.NBYTES
+            assert learn.destroy().freed_bytes == 0
+        destroyed.refused(lambda: learn.fit(1), lambda: models[0](rows[0][0]))
+
+    with gpud.learner(Box) as learn:
+        gpud.apply(learn, folds)
+
+
 @pytest.mark.parametrize("value", [7, None, [1], Box(), sys, Box])
 def test_a_thing_without_tensors_is_refused(value):
     with pytest.raises(gpud.InvalidRequest, match="holds no tensors to destroy"):
@@ -48,7 +69,7 @@ def test_in_the_kernel_a_parking_is_asked_for():
         main = sys.modules["__main__"]
         main.backbone = destroyed.nn.Linear(64, 64)
         receipts = [gpud.destroy(destroyed.net("cpu", main.backbone)) for _ in range(2)]
-        assert wishes.current == wishes.Wishes(True, False, list(receipts[0].kept))
+        assert wishes.current == wishes.Wishes(park=True, remarks=list(receipts[0].kept))
         wishes.current = wishes.Wishes()
         assert gpud.park(with_loss=True) is None and wishes.current == wishes.Wishes(True, True)
         return receipts[1].kept, gpud.memory(libraries=False).holders[0].path
