@@ -18,7 +18,9 @@ _MAP_FIXED = 0x10
 
 
 class Drafts:
-    def __init__(self) -> None:
+    def __init__(self, made: set[str]) -> None:
+        """It adds its folder to `made`."""
+        self._made = made
         #: By the real path.
         self.paths: dict[str, str] = {}
         #: Python's files that are open on a draft, with the names that they were asked for by.
@@ -28,15 +30,19 @@ class Drafts:
     def of(self, path: str, is_copy: bool = False) -> str:
         if path not in self.paths:
             self._folder = self._folder or os.path.realpath(tempfile.mkdtemp(prefix="drafts-"))
+            self._made.add(self._folder)
             # Some writers choose their format by the name.
             draft = Path(tempfile.mkdtemp(dir=self._folder), os.path.basename(path))
             shutil.copyfile(path, draft) if is_copy else draft.touch()
             self.paths[path] = str(draft)
         return self.paths[path]
 
-    def attach(self) -> list[str]:
-        """Leads what is still open or mapped to the real files. Returns those where it cannot."""
-        if not self.paths:
+    def attach(self, private: dict[int, str]) -> list[str]:
+        """Leads what is still open or mapped to the real files. Returns those where it cannot.
+
+        `private` has, by address, the real files whose mappings are to become shared.
+        """
+        if not (self.paths or private):
             return []
         real = {draft: path for path, draft in self.paths.items()}
         files = [(file, name) for ref, name in self.opened if (file := ref()) is not None]
@@ -55,8 +61,10 @@ class Drafts:
         for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
             span, access, offset, *_, name = line.split(maxsplit=5)
             is_shared = name in real and access.endswith("s")
-            if is_shared and not _remap(span, "w" in access, int(offset, 16), name, real[name]):
-                failed.append(real[name])
+            if is_shared or private.get(int(span.partition("-")[0], 16)) == name:
+                path = real.get(name, name)
+                if not _remap(span, "w" in access, int(offset, 16), name, path):
+                    failed.append(path)
         return failed
 
     def discard(self) -> None:

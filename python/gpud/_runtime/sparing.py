@@ -4,15 +4,17 @@ The first run has had its effects, and what is in those files now is the work of
 the second may make files that are missing. It writes the others to drafts, which it reads back,
 and neither removes nor renames them. What it leaves open then leads to the real files.
 
-The guards stand at the calls by which Python reaches the kernel, and only during the run. An audit
-hook cannot redirect, and slows every `id()` for good, so it is added only where there is doubt.
-Landlock would confine for good the threads that an import starts, so it is only for commands.
+The guards stand at the calls by which Python reaches the kernel, and only during the run. Whatever
+goes round them, such as native code, is stopped by a tracer, and the import is refused. An audit
+hook slows every `id()` for good, so it is added only where the system forbids tracing.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -22,7 +24,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gpud._runtime.drafts import Drafts
-from gpud._system import import_hooks, origins, sources
+from gpud._runtime.tracing import Tracing
+from gpud._system import import_hooks, origins, sources, tracer
 from gpud._system.errors import TransferError
 
 #: A file that is opened to be updated is copied up to this size. A larger one is usually a data
@@ -33,9 +36,10 @@ _HINT = 'move that line into a function, or under `if __name__ == "__main__":`'
 
 class _Run:
     def __init__(self) -> None:
-        self.pid, self.drafts = os.getpid(), Drafts()
         #: The paths that it has made itself, and may do as it likes with.
         self.made: set[str] = set()
+        self.pid, self.drafts = os.getpid(), Drafts(self.made)
+        self.tracing: Tracing | None = None
         #: The commands, statements and calls that were kept from changing files.
         self.hindered: list[str] = []
         self.is_over = False
@@ -66,9 +70,6 @@ class _Run:
             return name
         is_copy = not flags & os.O_TRUNC and os.path.getsize(path) <= _COPIED_BYTES
         is_drafted = is_copy or flags & (os.O_TRUNC | os.O_APPEND)
-        if is_drafted and not _is_users_call():
-            # A library that writes may also go round the guards.
-            _watch()
         return self.drafts.of(path, is_copy) if is_drafted else name
 
 
@@ -83,9 +84,8 @@ def _is_disposable(path: str) -> bool:
     """Libraries need their locks and caches to be real."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     is_cache = path.startswith(os.path.join(cache, "")) or origins.is_library(path)
-    is_lock = path.endswith((".lock", "-lock", "/lock"))
     is_kernels = path.startswith(("/proc/", "/sys/"))
-    return is_kernels or ((is_cache or is_lock) and not _is_users_call())
+    return is_kernels or ((is_cache or tracer.is_lock(path)) and not _is_users_call())
 
 
 def _frames() -> Iterator[dict[str, Any]]:
@@ -184,7 +184,17 @@ def _command(at: int, run: _Run, call: Any, /, *given: Any, **named: Any) -> Any
     from gpud._system import confining
 
     run.hindered += map(repr, given[at : at + 1])
-    return confining.run(functools.partial(call, *given, **named))
+    return confining.run(functools.partial(_untraced, run, call, *given, **named))
+
+
+def _untraced(run: _Run, call: Any, /, *given: Any, **named: Any) -> Any:
+    with run.tracing.following(False) if run.tracing else contextlib.nullcontext():
+        return call(*given, **named)
+
+
+def _import(run: _Run, call: Any, /, *given: Any) -> Any:
+    """A library's import makes thousands of system calls, and tracing slows each."""
+    return _untraced(run, _as_part_of, run, call, *given)
 
 
 def _saver(at: int, keyword: str, run: _Run, call: Any, /, *given: Any, **named: Any) -> Any:
@@ -248,6 +258,7 @@ _GATES: dict[str, dict[str, _Rule]] = {
         **dict.fromkeys(("_normal_accessor.unlink", "_normal_accessor.rmdir"), _remove),
         **dict.fromkeys(("_normal_accessor.rename", "_normal_accessor.replace"), _rename),
     },
+    "_frozen_importlib": {"_find_and_load": _import},
     "threading": {"Thread.start": _thread},
     "subprocess": {"Popen._execute_child": functools.partial(_command, 1)},
     "sqlite3": {"connect": _database},
@@ -387,16 +398,54 @@ def existing_files(
             raise _refusal(what, module) from error
         finally:
             _end(run)
-            failed = [] if is_trial else run.drafts.attach()
+            if run.tracing:
+                run.tracing.end()
+            failed = [] if is_trial else run.drafts.attach(run.tracing.mapped if run.tracing else {})
         if failed:
             raise _refusal(f"would remake {failed[0]}, which has since shrunk or gone", module)
     finally:
         run.drafts.discard()
 
 
-def files(code: types.CodeType) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def files(code: types.CodeType) -> Iterator[None]:
     """Runs around a module's code."""
     names = {name for each in sources.nested(code) for name in each.co_names}
-    if "FileIO" in code.co_names:
+    with existing_files(names, code.co_filename):
+        run: Any = _current()
+        with _traced(run, code.co_filename) if _calls(code) else contextlib.nullcontext():
+            yield
+
+
+@contextlib.contextmanager
+def _traced(run: _Run, module: str) -> Iterator[None]:
+    run.tracing = run.tracing or _as_part_of(None, Tracing, run.made)
+    if not run.tracing.is_on:
         _watch()
-    return existing_files(names, code.co_filename)
+    try:
+        with run.tracing.following(True):
+            yield
+    finally:
+        for how, path in run.tracing.stopped():
+            run.hindered.append(f"a change to {path}")
+            # A library may hide the failure, and go on without its file.
+            if how == tracer.WRITTEN:
+                raise _refusal(f"would change {path}", module)
+
+
+def _calls(code: types.CodeType) -> bool:
+    """Whether it calls anything as it runs, other than to make a class or when run as a script."""
+    steps, count, end = list(dis.get_instructions(code)), 0, 0
+    for at, step in enumerate(steps):
+        if step.argval == "__main__" and _is_test_for_script(steps[at - 1 : at + 4]):
+            end = next(each.argval for each in steps[at:] if "JUMP" in each.opname)
+        elif step.offset >= end:
+            is_call = step.opname.startswith("CALL") and "INTRINSIC" not in step.opname
+            count += is_call - (step.opname == "LOAD_BUILD_CLASS")
+    bodies = (each for each in code.co_consts if type(each) is types.CodeType)
+    return count > 0 or any(_calls(e) for e in bodies if not e.co_flags & inspect.CO_NEWLOCALS)
+
+
+def _is_test_for_script(steps: list[dis.Instruction]) -> bool:
+    is_test = [each.argval for each in steps[:3]] == ["__name__", "__main__", "=="]
+    return is_test and any(each.opname.endswith("IF_FALSE") for each in steps[3:])

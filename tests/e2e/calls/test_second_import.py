@@ -131,11 +131,64 @@ def test_a_database_loses_no_row(no_torch, tmp_path, statement, first):
     assert run(tmp_path, REFUSED, job=job) == [first, "[(1,)]"]
 
 
-def test_a_write_that_cannot_be_redirected_is_refused(no_torch, tmp_path):
-    job = """
-        import io
-        io.FileIO("results", "w").close()
-        def work(): open("results", "w").write("kept")
-        def look(): return open("results").read()
+NATIVE = """
+import ctypes, io, os, sqlite3, threading
+import numpy as np
+import library
+libc, NAME = ctypes.CDLL(None), __name__ + ".data"
+libc.fopen.restype = ctypes.c_void_p
+def put(mode):
+    if file := ctypes.c_void_p(libc.fopen(NAME.encode(), mode)):
+        libc.fputs(b"import", file), libc.fclose(file)
+def database(mode, statements):
+    global DB, work, look
+    DB = sqlite3.connect(NAME)
+    DB.executescript(f"PRAGMA journal_mode={mode}; CREATE TABLE IF NOT EXISTS t (n UNIQUE)")
+    DB.executescript(statements)
+    def work(): DB.execute("INSERT INTO t VALUES (2)"), DB.commit()
+    def look(): return DB.execute("SELECT * FROM t").fetchall()
+def large():
+    if not os.path.exists(NAME):
+        open(NAME, "w").truncate(65 << 20)
+def work(): open(NAME, "r+" if os.path.exists(NAME) else "w").write("kept")
+def look(): return open(NAME).read(100)
+"""
+#: By module: its last lines, and whether its import is refused.
+WRITERS = {
+    "emptied": ("put(b'w')", True),
+    "appended": ("put(b'a')", True),
+    "raw": ("io.FileIO(NAME, 'w').close()", True),
+    "threaded": ("(t := threading.Thread(target=put, args=[b'w'])).start(), t.join()", True),
+    "program": ("library.run(f'echo import > {NAME}')", True),
+    "updated": ("large(), open(NAME, 'r+').write('import')", True),
+    "inserted": ("database('DELETE', 'INSERT INTO t VALUES (NULL)')", True),
+    "logged": ("database('WAL', 'INSERT INTO t VALUES (NULL)')", True),
+    "seeded": ("database('DELETE', 'INSERT OR IGNORE INTO t VALUES (1)')", False),
+    "seeded_log": ("database('WAL', 'INSERT OR IGNORE INTO t VALUES (1)')", False),
+    "removed": ("libc.unlink(NAME.encode())", False),
+    "replaced": ("library.run(f'echo import > new; mv new {NAME}; rm -f new')", False),
+    "mapped": ("large(); MAP = np.memmap(NAME); MAP[0] += 1", False),
+}
+
+
+def test_what_native_code_and_programs_write_is_spared_or_refused(no_torch, tmp_path):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "library.py").write_text("import os\ndef run(line): os.system(f'({line}) 2>&-')")
+    source = f"""
+        sys.path.append({str(site)!r})
+        learn = gpud.learner(dict)
+        for name in {list(WRITERS)}:
+            (job := __import__(name)).work()
+            before = job.look()
+            try:
+                assert gpud.apply(learn, lambda _, name: __import__(name).look(), name) == before
+            except gpud.TransferError as error:
+                print(name, all(e in str(error) for e in (name + ".py", job.NAME, "__main__")))
+            assert job.look() == before, name
+        gpud.apply(learn, lambda _: __import__("mapped").MAP.put(0, 7))
+        gpud.apply(learn, lambda _: __import__("removed").put(b"w"))
+        print(sys.modules["mapped"].MAP[0], sys.modules["removed"].look())
     """
-    assert run(tmp_path, REFUSED, job=job) == ["True True True", "kept"]
+    modules = {name: NATIVE + last for name, (last, _) in WRITERS.items()}
+    refused = [f"{name} True" for name, (_, is_refused) in WRITERS.items() if is_refused]
+    assert run(tmp_path, source, **modules) == [*refused, "7 import"]
