@@ -9,6 +9,7 @@ import warnings
 from typing import Any
 
 from gpud._adapters import Adapter
+from gpud._adapters.standard import STANDARD
 
 _VALUE = operator.attrgetter("value")
 
@@ -119,5 +120,5 @@ class Decimal(_Config):
 
 
 CONFIGS: dict[str, Adapter] = {
-    each.module: each for each in (Jax(), Sklearn(), Pandas(), Printing(), Decimal())
+    each.module: each for each in (Jax(), Sklearn(), Pandas(), Printing(), Decimal(), STANDARD)
 }

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from gpud._adapters import Recipe
-from gpud._links import kinds
+from gpud._links import absent, kinds
 from gpud._links.globals import Globals
 from gpud._links.kinds import Way
-from gpud._links.link import UNKNOWN
-from gpud._mirror import own_modules, packed_edits
+from gpud._links.link import UNKNOWN, changeable, children
+from gpud._mirror import own_modules, packed_edits, stamps, variables
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.sights import Sight
+from gpud._mirror.variables import Edit
 from gpud._mirror.watch import base_of
 from gpud._system import origins
+
+#: In a worker: a block whose changes to modules are not sent back.
+of_the_caller: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+_MOST_SEARCHED = 100_000
 
 
 class Aliases:
@@ -22,6 +32,10 @@ class Aliases:
     def __init__(self, sent: Globals) -> None:
         self._sent = sent
         self._homes: dict[str, tuple[OwnModule, str]] = {}
+        #: By name: each model that takes its module's place in the worker, and whether it has.
+        self._models: dict[str, tuple[weakref.ref[Any], bool]] = {}
+        #: The ids of their parts, and the sights of the modules that they were found in.
+        self._parts: tuple[set[int], list[Sight]] = set(), []
 
     def stand_in(self, name: str, value: object) -> object:
         """What to pickle for a global."""
@@ -31,7 +45,24 @@ class Aliases:
                 if (variable := _shared_as(own, value)) is not None:
                     self._homes[name] = own, variable
                     return Recipe(packed_edits.find, ((own.name, (variable,)),))
+            if type(value).__weakrefoffset__ and (places := _places_of_model(value)):
+                self._models[name] = weakref.ref(value), False
+                return Recipe(_take_places, (name, value, places))
         return value
+
+    def is_linked(self, own: OwnModule, edit: Edit) -> bool:
+        """Whether the edit is to a part of such a model, which is followed as any global is."""
+        if not self._models:
+            return False
+        seen = [each.now for each in own_modules.known.values()]
+        for name, (model, has_arrived) in self._models.items():
+            if not has_arrived and self._sent.agreed.get(name, UNKNOWN) is model():
+                self._models[name], self._parts = (model, True), (set(), [])
+        if seen != self._parts[1]:
+            models = [model() for model, has_arrived in self._models.values() if has_arrived]
+            self._parts = set(_parts_of(models)), seen
+        path = edit.path[:-1] if edit.how in ("set", "delete") else edit.path
+        return id(variables.look_up(own.module, path)) in self._parts[0]
 
     def check(self) -> None:
         """Has a global sent as a copy once its module has let go of it, as at a reload."""
@@ -40,6 +71,52 @@ class Aliases:
                 del self._homes[name]
                 if name in self._sent.agreed:
                     self._sent.agreed[name] = UNKNOWN
+
+
+def _parts_of(roots: list[Any], most: float = math.inf) -> dict[int, Any]:
+    found: dict[int, Any] = {}
+    pending = changeable(roots)
+    for obj in pending:
+        if id(obj) not in found and len(found) < most:
+            found[id(obj)] = obj
+            pending += changeable(children(obj, kinds.of(type(obj))))
+    return found
+
+
+def _places_of_model(value: Any) -> list[tuple[str, str, Any]]:
+    """If modules' functions use it, the variables that share its weights, as an optimiser does."""
+    known = list(own_modules.known.values())
+    held = [(own, name, part.obj) for own in known for name, part in own.now.parts.items()]
+    if not any(obj is value and not own.is_librarys(name, obj) for own, name, obj in held):
+        return []
+    models = {key for key, each in _parts_of([value]).items() if kinds.is_model(each)}
+    sharing = [
+        (own, name, obj)
+        for own, name, obj in (held if models else ())
+        if not models.isdisjoint(_parts_of([obj], _MOST_SEARCHED))
+    ]
+    is_used = any(own.uses(name) for own, name, _ in sharing)
+    return [(own.name, name, obj) for own, name, obj in sharing] if is_used else []
+
+
+def _take_places(name: str, model: Any, places: list[tuple[str, str, Any]]) -> Any:
+    """In a worker: puts a global in its modules, unless theirs has been trained by now."""
+    home, variable = next(each[:2] for each in places if each[2] is model)
+    if _weights(own := packed_edits.find((home, (variable,)))) != _weights(model):
+        return absent.Absent(
+            f"`{name}` is your {home}.{variable}, and the learner's differs from it",
+            f"write {home}.{variable} in the function that you send",
+        )
+    with of_the_caller():
+        for module, each, obj in places if own is not model else ():
+            if module in sys.modules:
+                variables.apply(sys.modules[module], Edit((each,), "set", obj))
+    return model
+
+
+def _weights(model: Any) -> list[object]:
+    arrays = (each for each in _parts_of([model]).values() if kinds.of(type(each)).array)
+    return [stamp and stamp.fingerprint for stamp in map(stamps.of, filter(kinds.is_model, arrays))]
 
 
 def _shared_as(own: OwnModule, value: Any) -> str | None:
@@ -60,7 +137,7 @@ def _is_followed(sight: Sight) -> bool:
     kind = kinds.of(type(obj := sight.obj))
     if kind.way in (Way.CONSTANT, Way.FUNCTION, Way.FRAME):
         return True
-    if sight.is_skipped or kinds.is_model(obj):
+    if sight.is_skipped or sight.is_foreign or kinds.is_model(obj):
         return False
     if sight.stamp is not None:
         return bool(kind.array or kind.is_sealed or sight.stamp.is_generator)

@@ -7,32 +7,23 @@ only what the user's code names is looked at.
 from __future__ import annotations
 
 import abc
-import dis
-import functools
-import re
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
-from gpud._mirror import variables
+from gpud._mirror import setters, variables
 from gpud._mirror.mentions import Mentions
 from gpud._mirror.patch_search import author
 from gpud._mirror.patches import Patch
-from gpud._mirror.variables import MOST_PARTS, Edit, Path, attributes
+from gpud._mirror.variables import MOST_PARTS, Edit, Path, attributes, is_per_process
 from gpud._mirror.watch import Watch
 from gpud._system import origins
 
 _METHODS = (classmethod, staticmethod, types.MethodType)
-_SETTER = re.compile(r"set_|enable_|disable_")
 
 
-@functools.cache
-def _globals_assigned(code: types.CodeType) -> list[str]:
-    return [each.argval for each in dis.get_instructions(code) if each.opname == "STORE_GLOBAL"]
-
-
-def _place(owner: Any) -> tuple[str, Path] | None:
+def _place(owner: Any, may_be_standard: bool = False) -> tuple[str, Path] | None:
     """The module and the path at which a worker finds a library's module or class."""
     if issubclass(type(owner), type):
         name, path = str(owner.__module__), tuple(owner.__qualname__.split("."))
@@ -40,7 +31,11 @@ def _place(owner: Any) -> tuple[str, Path] | None:
         name, path = str(attributes(owner).get("__name__")), ()
     module = sys.modules.get(name)
     is_standard = name.partition(".")[0] in sys.stdlib_module_names
-    if is_standard or origins.is_of_the_process(name) or name == "__main__":
+    if (
+        (is_standard and not may_be_standard)
+        or origins.is_of_the_process(name)
+        or name == "__main__"
+    ):
         return None
     is_found = variables.look_up(module, path) is owner
     return (name, path) if is_found and not origins.is_users(attributes(module)) else None
@@ -82,11 +77,24 @@ class LibraryState:
             return
         if "register" in function.__name__:
             self._search(home, *place)
-        if _SETTER.match(function.__name__):
-            self.watch.add_entries(function.__globals__, _globals_assigned(function.__code__))
-            for each in _globals_assigned(function.__code__):
-                if variables.is_atom(held := function.__globals__.get(each, variables.ABSENT)):
-                    self._add(place[0], Edit((each,), "set", held))
+        self._follow_setter(function, home, place[0])
+
+    def _follow_setter(self, function: types.FunctionType, home: Any, module: str) -> None:
+        held = {path: variables.look_up(home, path) for path in setters.places(function.__code__)}
+        is_named = setters.is_named(function.__code__)
+        # Flags that are set along with an object are wrong without it.
+        if not (is_named or all(map(variables.is_atom, held.values()))):
+            return
+        for path, value in held.items():
+            if variables.is_atom(value) and (is_named or not is_per_process(path[-1], value)):
+                owner, step = variables.look_up(home, path[:-1]), path[-1]
+                table, key = (owner, step[0]) if type(step) is tuple else (attributes(owner), step)
+                if issubclass(type(table), dict):
+                    self.watch.add_entries(table, [key])
+                self._add(module, Edit(path, "set", value))
+            elif type(value) is dict and len(value) <= MOST_PARTS and variables.is_plain(value):
+                self.watch.add(value)
+                self._add(module, Edit(path, "fill", value.copy()))
 
     def _visit(self, owner: Any, alias: str) -> None:
         members, place = attributes(owner), _place(owner)
@@ -114,6 +122,14 @@ class LibraryState:
             is_assigned = not assigners.isdisjoint({alias, own_name.rpartition(".")[2]})
             if place is not None and (is_assigned or variables.is_public(name)):
                 self._variable(place[0], (*place[1], name), value, is_assigned)
+            elif is_assigned and (standard := _place(owner, may_be_standard=True)):
+                self._standard_variable(standard[0], (*standard[1], name), value)
+
+    def _standard_variable(self, module: str, path: Path, value: Any) -> None:
+        """Its other objects, such as streams and handlers, are each process's own."""
+        is_function = type(value) is types.FunctionType and author(value) is None
+        if variables.is_atom(value) or (is_function and "<" not in value.__qualname__):
+            self._add(module, Edit(path, "set", value))
 
     def _subclasses(self, base: type) -> None:
         for cls in filter(None, (each() for each in abc._get_dump(base)[0])):  # type: ignore[attr-defined]

@@ -7,13 +7,13 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpud._links import kinds
 from gpud._mirror import own_modules, packed_edits, returned, sights, stamps, variables
 from gpud._mirror.aliases import Aliases
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.patch_search import author
 from gpud._mirror.patches import Patch
+from gpud._mirror.relays import Relay
 from gpud._mirror.sights import Sight
 from gpud._mirror.survey import survey
 from gpud._mirror.variables import Edit, Path
@@ -67,9 +67,8 @@ class Modules:
         failure = None
         while self.inbox:
             with survey.lock:
-                failure = (
-                    returned.take(self.inbox.pop(0), self._own, self.is_beside, title) or failure
-                )
+                taken = self.inbox.pop(0), self._own, self.aliases, self.is_beside, title
+                failure = returned.take(*taken) or failure
         return failure
 
     def _compare(self) -> None:
@@ -83,8 +82,12 @@ class Modules:
                 before = own.first if is_rerun else before
             self._own[own.name] = own.number, own.now
             if own.now is not before:
-                edits = (_repeatable(own, each) for each in sights.edits(own.now, before))
-                packed[own.name] = self._pack(own.name, edits, own)
+                edits = (
+                    _repeatable(own, each)
+                    for each in sights.edits(own.now, before)
+                    if own.follows(each, survey.mentions) and not self.aliases.is_linked(own, each)
+                )
+                packed[own.name] = self._pack(own.name, edits, own, before)
             if self.is_beside and own.watch.others:
                 packed.setdefault(own.name, []).extend(self._pack(own.name, _seeds(own)))
         for module, edit in self._library_edits():
@@ -117,9 +120,13 @@ class Modules:
         return found
 
     def _pack(
-        self, module: str, edits: Iterable[Edit], own: OwnModule | None = None
+        self,
+        module: str,
+        edits: Iterable[Edit],
+        own: OwnModule | None = None,
+        before: Sight | None = None,
     ) -> list[tuple[str, Packed]]:
-        packed, weights = [], None
+        packed, places = [], None
         for edit in edits:
             place = packed_edits.place_of(module, edit)
             if _comes_by_itself(module, edit):
@@ -137,9 +144,11 @@ class Modules:
             if variables.is_plain(edit.value):
                 packed.append((place, packed_edits.pack(edit)))
                 continue
-            if weights is None:
-                weights = _weights(own) if own else {}
-            pickler = packed_edits.make_pickler({} if edit.how == "write" else weights)
+            if places is None:
+                places = _places(own, before) if own and before else {}
+            if own and edit.how == "set" and (at := own.now.at(edit.path)) and sights.is_stream(at):
+                edit = edit._replace(value=Relay(module, edit.path))
+            pickler = packed_edits.make_pickler({} if edit.how == "write" else places)
             pickler.keep_devices = True
             try:
                 pickled = b"".join(pickler.pickle(edit.value).stream)
@@ -169,10 +178,11 @@ def _seeds(own: OwnModule) -> Iterator[Edit]:
             yield Edit(path, "reseed", stamps.next_seed(sight.obj))
 
 
-def _weights(own: OwnModule) -> dict[int, tuple[str, Path]]:
-    """Those that the import has made. An optimiser's state must hold the worker's own."""
-    lasting = sights.lasting(own.now, own.first) if own.watch.others else ()
-    return {id(obj): (own.name, path) for path, obj in lasting if kinds.is_model(obj)}
+def _places(own: OwnModule, before: Sight) -> dict[int, tuple[str, Path]]:
+    """What the import has made. An optimiser's state, for one, must hold the worker's weights."""
+    kept = {path for path, _ in sights.lasting(own.now, before)}
+    lasting = sights.lasting(own.now, own.first)
+    return {id(obj): (own.name, path) for path, obj in lasting if path in kept}
 
 
 def _names_main(edit: Edit) -> bool:

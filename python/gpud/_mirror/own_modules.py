@@ -8,14 +8,13 @@ import functools
 import itertools
 import marshal
 import pickle
-import re
 import sys
 import types
 from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from gpud._mirror import sights, variables
+from gpud._mirror import cached, sights, variables
 from gpud._mirror.mentions import Mentions
 from gpud._mirror.patch_search import author
 from gpud._mirror.sights import Look, Sight
@@ -23,9 +22,6 @@ from gpud._mirror.variables import Edit, Path
 from gpud._mirror.watch import Watch
 from gpud._system import origins, sources
 
-#: What an import finds out about its process's devices and rank is not true of a worker.
-_PER_PROCESS = re.compile(r"device|cuda|gpu|(^|_)(dev|pid|rank|world_size)($|_)", re.IGNORECASE)
-_DEVICE = re.compile(r"(cpu|cuda|mps)(:\d+)?")
 _STORE_GLOBAL = dis.opmap["STORE_GLOBAL"]
 #: Longer values are data, which an import makes alike each time.
 _LONGEST = 1000
@@ -156,6 +152,11 @@ class OwnModule:
         is_inside = len(path) > 1 or type(vars(self.module).get(key)) in (dict, list, set)
         return key not in mentions.assigned_by_main and (is_inside or key in self.globals_assigned)
 
+    def follows(self, edit: Edit, mentions: Mentions) -> bool:
+        """What a library does to an object with a connection is about that connection."""
+        setting = self.now.setting_in(edit.path)
+        return setting is None or setting in mentions.written
+
     def after_cell(self) -> None:
         """Notices functions that were given new code from an edited file, with no new import."""
         if (code := self._running_code()) == self._code:
@@ -191,7 +192,12 @@ class OwnModule:
     def _start(self, sight: Sight, path: Path) -> Iterator[Edit]:
         step, obj = path[-1], sight.obj
         is_item = type(step) is tuple
-        if is_per_process(step, obj) or sight.is_librarys:
+        if variables.is_per_process(step, obj):
+            return
+        if sight.is_librarys or cached.is_followed(obj):
+            if not (self._was_seen or sight.is_foreign):
+                # The program may have changed it before gpud could see that.
+                yield Edit(path, "compare")
             return
         if sight.members is not None and type(obj) is not tuple:
             members = [each.obj for each in sight.members]
@@ -212,12 +218,6 @@ class OwnModule:
         """If the import was not seen, another module may have registered a definition since."""
         is_registered = not self._was_seen and (author(obj) or origins.main()) is not origins.main()
         return is_registered or variables.is_atom(obj)
-
-
-def is_per_process(step: Any, obj: object) -> bool:
-    """Whether the name or the value is that of a device, a rank or a pid."""
-    is_device = type(obj) is str and _DEVICE.fullmatch(obj)
-    return bool(is_device or _PER_PROCESS.search(str(step[0] if type(step) is tuple else step)))
 
 
 known: dict[str, OwnModule] = {}

@@ -27,7 +27,7 @@ def place_of(module: str, edit: Edit) -> str:
     """The same for an edit and for a later one that makes it needless."""
     name = variables.name_of(module, edit.path)
     if edit.how in ("add", "mark"):
-        return f"{name}[{edit.value!r}]"
+        return f"{name}[{edit.value if edit.how == 'add' else sorted(edit.value)!r}]"
     return name + {"fill": "[:]", "write": "[...]", "reseed": " seed"}.get(edit.how, "")
 
 

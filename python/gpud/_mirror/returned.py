@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpud._links.client_side import changed_twice
-from gpud._mirror import own_modules, packed_edits, sights, stamps, variables
+from gpud._mirror import own_modules, packed_edits, sights, variables
+from gpud._mirror.aliases import Aliases
 from gpud._mirror.packed_edits import Packed, Unsent
 from gpud._mirror.sights import Sight
 from gpud._mirror.survey import survey
-from gpud._mirror.variables import ABSENT, Edit, Path
+from gpud._mirror.variables import Edit, Path
 from gpud._mirror.watch import base_of
 from gpud._system.errors import Error, TransferError, warn
 
@@ -19,12 +19,16 @@ from gpud._system.errors import Error, TransferError, warn
 class Returned(NamedTuple):
     #: Each with its module.
     edits: list[tuple[str, Packed]]
-    #: The names of the models that have become the learner's own.
-    models: list[str]
+    #: Where the models are that have become the learner's own.
+    models: list[tuple[str, Path]]
 
 
 def take(
-    returned: Returned, told: dict[str, tuple[int, Sight]], is_beside: bool, title: str
+    returned: Returned,
+    told: dict[str, tuple[int, Sight]],
+    aliases: Aliases,
+    is_beside: bool,
+    title: str,
 ) -> Error | None:
     """`told` has, by module, the run of its code and the sight of it that the worker was sent."""
     known = {
@@ -32,11 +36,19 @@ def take(
     }
     for own in known.values():
         own.look()
-    meanwhile = {n: list(sights.edits(own.now, told[n][1])) for n, own in known.items()}
+
+    def is_ours(module: str, edit: Edit) -> bool:
+        own = known[module]
+        return own.follows(edit, survey.mentions) and not aliases.is_linked(own, edit)
+
+    meanwhile = {
+        n: [each for each in sights.edits(own.now, told[n][1]) if is_ours(n, each)]
+        for n, own in known.items()
+    }
     # All are loaded first, since a value may refer to a place that another edit changes.
     loaded = [(n, packed_edits.load(n, packed)) for n, packed in returned.edits if n in known]
     failure: Error | None = None
-    for module, edit in loaded:
+    for module, edit in [each for each in loaded if is_ours(*each)]:
         name, before = variables.name_of(module, edit.path), told[module][1].at(edit.path)
         if type(edit.value) is Unsent:
             why = vars(edit.value)["_unsent"][1]
@@ -59,7 +71,10 @@ def take(
         for module, own in known.items():
             own.look()
             told[module] = own.number, own.now
-    for name in returned.models:
+    for module, path in returned.models:
+        if module in known and not is_ours(module, Edit(path, "write")):
+            continue
+        name = variables.name_of(module, path)
         warn(
             f"{title} has changed the model {name}, which is its own from now on, and yours stays "
             "as it was; read it from the learner, as with gpud.apply and gpud.fetch"
@@ -108,26 +123,3 @@ def _are_alike(one: object, other: object) -> bool:
 
 def _pickled(value: object) -> bytes:
     return b"".join(packed_edits.make_pickler({}).pickle(value).stream)
-
-
-def first_contents(module: str, fingerprints: dict[Path, Any]) -> list[Edit]:
-    """For a worker that has imported a module: what the import has made differently here."""
-    with survey.lock:
-        own = own_modules.known.get(module)
-        return list(_differing(own.first, fingerprints)) if own else []
-
-
-def _differing(first: Sight, fingerprints: dict[Path, Any]) -> Iterator[Edit]:
-    for path, sight in first.walk():
-        noted, theirs = sight.stamp or sight.large, fingerprints.get(path)
-        # The worker has an edit for what has changed since.
-        if theirs is None or noted is None or sight.obj is ABSENT or noted.has_changed():
-            continue
-        # Another type, such as half precision, has been chosen for the worker's device.
-        if (ours := noted.fingerprint) and ours != theirs and ours[0] == theirs[0]:
-            if sight.large is None:
-                yield Edit(path, "write", stamps.content_of(sight.obj))
-            elif (items := sight.large.items) is None:
-                yield Edit(path, "set", sight.obj)
-            else:
-                yield Edit(path, "fill", items)

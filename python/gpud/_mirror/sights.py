@@ -10,32 +10,36 @@ import itertools
 import marshal
 import operator
 import sys
+import types
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpud._adapters.contents import Contents
 from gpud._links import kinds
 from gpud._links.kinds import Way
-from gpud._mirror import stamps, variables
+from gpud._links.link import changeable, children
+from gpud._mirror import cached, stamps, variables
 from gpud._mirror.variables import ABSENT, ATOMS, MOST_PARTS, Edit, Path
 from gpud._mirror.watch import Watch, base_of
 from gpud._system import origins
 
-_RECORDS = ("argparse", "types")
+_RECORDS = ("argparse", "configparser", "types")
 #: What is deeper in a variable, or comes after this many of its parts, is followed as a whole.
 _DEEPEST, _MOST_IN_ALL = 32, 10_000
 _PLAIN = (dict, list, set)
 #: By the id of its value, the latest `Whole`.
 _latest: weakref.WeakValueDictionary[int, Whole] = weakref.WeakValueDictionary()
+#: By cached function, the keys of the results that are followed. They go on being so as they grow.
+_followed_results: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
 
 
 class Sight:
     """An object and its parts, as they were. It keeps alive no object that it need not."""
 
     __slots__ = (
-        *("_held", "_is_weak", "is_librarys", "is_skipped"),
+        *("_held", "_is_weak", "is_foreign", "is_librarys", "is_skipped"),
         *("large", "members", "parts", "stamp"),
     )
 
@@ -48,8 +52,10 @@ class Sight:
         #: In place of those: for what is followed as a whole, and for an array or the like.
         self.large: Whole | None = None
         self.stamp: stamps.Stamp | None = None
-        #: It is skipped if another path leads to it first, or if each process has its own.
+        #: It is skipped if another path leads to it first.
         self.is_librarys = self.is_skipped = False
+        #: Each process has its own, since it holds a connection or the like. Only settings follow.
+        self.is_foreign = False
         if type(obj).__weakrefoffset__:
             self._held, self._is_weak = weakref.ref(obj), True
 
@@ -74,6 +80,15 @@ class Sight:
         part = self.parts.get(path[0]) or dict(self.indexed()).get(path[0])
         return part and part.at(path[1:])
 
+    def setting_in(self, path: Path) -> Any:
+        """If the path leads into a foreign object, the attribute of the innermost."""
+        sight: Sight | None = self
+        found = None
+        for step in path:
+            found = step if sight and sight.is_foreign else found
+            sight = sight and sight.at((step,))
+        return found
+
     def walk(self, path: Path = ()) -> Iterator[tuple[Path, Sight]]:
         for step, part in self.indexed():
             yield (*path, step), part
@@ -84,6 +99,11 @@ def items_of(container: Any) -> Any:
     """A dict or a list of what it holds."""
     base = base_of(container)
     return dict(dict.items(container)) if base is dict else list(base.__iter__(container))
+
+
+def is_temporary(obj: Any) -> bool:
+    """Whether it is a file or a folder that `tempfile` has named."""
+    return type(obj).__module__ == "tempfile" and "name" in variables.attributes(obj)
 
 
 def _is_open(obj: Any, module: str) -> bool:
@@ -109,13 +129,41 @@ def _is_librarys(obj: Any) -> bool:
 
 def _has_content(obj: Any) -> bool:
     kind = kinds.of(type(obj))
-    return kind.way is Way.ARRAY or (
-        kind.way is Way.CLOSED and (kind.is_sealed or not callable(obj))
+    # An SQLite connection can be called.
+    is_code = callable(obj) and not hasattr(type(obj), "close")
+    return kind.way is Way.ARRAY or (kind.way is Way.CLOSED and (kind.is_sealed or not is_code))
+
+
+def is_stream(sight: Sight) -> bool:
+    """Whether it is a generator or another iterator whose progress cannot be copied."""
+    cls = type(sight.obj)
+    is_opaque = sight.is_foreign or (kinds.of(cls).way is Way.CLOSED and sight.stamp is None)
+    # A cursor or a file is more than an iterator.
+    is_iterator = hasattr(cls, "__next__") and all(
+        name.startswith("_") or hasattr(types.GeneratorType, name) for name in dir(cls)
     )
+    return is_iterator and is_opaque and not sight.is_skipped
+
+
+def _is_small(value: Any) -> bool:
+    """Whether it costs little to check before each call."""
+    pending, seen = changeable([value]), set[int]()
+    for obj in pending:
+        kind = kinds.of(type(obj))
+        is_heavy = kind.is_sealed or (kind.way is Way.CLOSED and not stamps.is_generator(obj))
+        is_large = kind.base and kind.base.__len__(obj) > MOST_PARTS
+        if is_heavy or is_large or len(seen) > MOST_PARTS or kinds.is_model(obj):
+            return False
+        if kind.array is not None and not kind.array.is_small(obj):
+            return False
+        if id(obj) not in seen and kind.way is not Way.CLOSED:
+            seen.add(id(obj))
+            pending += changeable(children(obj, kind))
+    return True
 
 
 class _Foreign(Exception):
-    """A library's object holds a lock, a file or the like. So each process has its own."""
+    """A library's object holds a connection, a file or the like."""
 
 
 class Look:
@@ -145,12 +193,44 @@ class Look:
             self._note(sight, stamps.of(obj))
             if self._is_in_library and sight.stamp is None and not kinds.of(cls).array:
                 raise _Foreign
+        elif cached.is_followed(obj):
+            self._see_results(sight, obj, depth)
+        elif is_temporary(obj):
+            sight.parts["name"] = Sight(variables.attributes(obj).get("name"))
         elif _is_open(obj, self._module):
             self._see_parts(sight, obj, depth)
         elif _is_librarys(obj):
             return self._see_librarys(sight, obj, depth)
         elif base_of(obj):
             self._see_parts(sight, obj, depth, has_attributes=False)
+        return sight
+
+    def _see_results(self, sight: Sight, function: Any, depth: int) -> None:
+        self.watch.others.append(cached.Count(function))
+        if function.cache_info().currsize > cached.MOST_RESULTS:
+            sight.is_skipped = True
+            return
+        known = _followed_results.get(function, ())
+        for key, result in cached.results(function).items():
+            # A flag says what this process has done or found.
+            is_own = result is None or type(result).__name__ in ("bool", "device", "dtype")
+            is_own = is_own or variables.is_per_process(function.__name__, result)
+            if not is_own and variables.is_atom(key) and (key in known or _is_small(result)):
+                sight.parts[key,] = self._see(result, depth + 1)
+        _followed_results[function] = {step[0] for step in sight.parts}
+
+    def _see_settings(self, obj: Any, depth: int) -> Sight:
+        sight = Sight(obj)
+        sight.is_foreign = True
+        for name, value in _watch_attributes(obj, self.watch).items():
+            if name.startswith("_"):
+                continue
+            if variables.is_plain(value) or issubclass(type(value), Mapping):
+                sight.parts[name] = self._see(value, _DEEPEST - 3)
+            elif depth and _is_librarys(value):
+                sight.parts[name] = self._see_settings(value, depth - 1)
+            else:
+                sight.parts[name] = Sight(value)
         return sight
 
     def _note(self, sight: Sight, stamp: stamps.Stamp | None) -> None:
@@ -166,8 +246,9 @@ class Look:
         except _Foreign:
             if was_in_library:
                 raise
-            sight, self._seen = Sight(obj), dict.fromkeys(itertools.islice(self._seen, seen))
-            sight.is_skipped = True
+            self._seen = dict.fromkeys(itertools.islice(self._seen, seen))
+            self.watch, self._is_in_library = outer, False
+            sight = self._see_settings(obj, 1)
         finally:
             self.watch, self._is_in_library = outer, was_in_library
         sight.is_librarys = base_of(obj) is None
@@ -196,7 +277,7 @@ class Look:
 
 
 def _watch_attributes(obj: Any, watch: Watch) -> dict[str, Any]:
-    watch.add(own := variables.attributes(obj))
+    watch.add_attributes(obj, own := variables.attributes(obj))
     members = dict(variables.members_of(obj))
     for name in members.keys() - own.keys():
         watch.add_attribute(obj, name)
@@ -280,6 +361,10 @@ def edits(now: Sight, before: Sight | None, path: Path = ()) -> Iterator[Edit]:
         yield Edit(path, "set", now.obj)
     elif now.is_skipped or before.is_skipped:
         return
+    elif now.is_foreign != before.is_foreign:
+        for name in now.parts.keys() & before.parts.keys():
+            if variables.is_plain(now.parts[name].obj):
+                yield from edits(now.parts[name], before.parts[name], (*path, name))
     elif now.stamp and before.stamp:
         yield from _of_content(now.obj, now.stamp, before.stamp, path)
     elif now.large or before.large:
@@ -301,8 +386,8 @@ def _of_content(obj: Any, now: stamps.Stamp, before: stamps.Stamp, path: Path) -
     if now is not before:
         if not now.fields or now.content != before.content:
             yield Edit(path, "write", stamps.content_of(obj))
-        if fields := dict(now.fields.items() - before.fields.items()):
-            yield Edit(path, "mark", fields)
+        for name, value in stamps.changed_fields(obj, now, before).items():
+            yield Edit(path, "mark", {name: value})
 
 
 def _added_members(now: Sight, before: Sight) -> list[Any] | None:

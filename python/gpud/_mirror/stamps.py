@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import io
+import itertools
 import pickle
 import types
 import weakref
@@ -19,6 +21,7 @@ from gpud._links.link import DATA, Link
 from gpud._pickling import standard
 from gpud._system import memory
 
+_MOST_SOURCES = 100
 #: By the id of its object, the latest stamp. So two sights of an unchanged object have the same.
 _latest: weakref.WeakValueDictionary[int, Stamp] = weakref.WeakValueDictionary()
 
@@ -28,7 +31,7 @@ class Stamp:
 
     def __init__(self, obj: Any) -> None:
         self.find: Any = weakref.ref(obj) if type(obj).__weakrefoffset__ else lambda: obj
-        self.is_generator = _is_generator(_source(obj))
+        self.is_generator = is_generator(obj)
         #: `content` is None if the object cannot be pickled.
         self.content, self.fields = self._read(obj)
 
@@ -39,6 +42,8 @@ class Stamp:
         followed = {
             name: fields[name] for name in (*array.places, "requires_grad") if name in fields
         }
+        if (grad := fields.get("grad")) is not None:
+            followed["grad"] = [array.stamp(grad) or digest(grad, {})]
         return digest(obj, {}) if (found := array.stamp(obj)) is None else found, followed
 
     def has_changed(self) -> bool:
@@ -80,10 +85,23 @@ class Training(Stamp):
 
     def _read(self, obj: Any) -> tuple[object, dict[str, Any]]:
         weights = [obj] if kinds.of(type(obj)).array else self._weights
-        return [array.outline(e)[0] for e in weights if (array := kinds.of(type(e)).array)], {}
+        arrays = ((each, kinds.of(type(each)).array) for each in weights)
+        return [_writes(array, each) for each, array in arrays if array], {}
 
     def stop(self) -> None:
         self._weights, self.content = [], []
+
+
+def _writes(array: Any, weight: Any) -> tuple[int, int | None]:
+    grad = weight.grad if getattr(weight, "is_leaf", False) else None
+    return array.outline(weight)[0], None if grad is None else array.outline(grad)[0]
+
+
+def changed_fields(obj: Any, now: Stamp, before: Stamp) -> dict[str, Any]:
+    found = {name: each for name, each in now.fields.items() if each != before.fields.get(name)}
+    if now.fields.get("grad") != before.fields.get("grad"):
+        found["grad"] = obj.grad
+    return found
 
 
 def of(obj: Any, cls: type[Stamp] = Stamp) -> Stamp | None:
@@ -96,14 +114,24 @@ def of(obj: Any, cls: type[Stamp] = Stamp) -> Stamp | None:
         found = _latest.get(id(obj))
         if type(found) is cls and found.find() is obj and not found.has_changed():
             return found
-        is_stream = type(obj) is types.GeneratorType or standard.is_file(obj)
-        if not is_stream and (kind.array is None or kind.array.is_followed(obj)):
+        if not _is_stream(obj) and (kind.array is None or kind.array.is_followed(obj)):
             found = cls(obj)
             # A pickle that is never the same twice says nothing of the object.
             if found.content is not None and (kind.array or not found.has_changed()):
                 _latest[id(obj)] = found
                 return found
     return None
+
+
+def _is_stream(obj: Any) -> bool:
+    """Whether it is a generator or a file, or an iterator over one."""
+    pending = [obj]
+    for each in itertools.islice(pending, _MOST_SOURCES):
+        if type(each) is types.GeneratorType or standard.is_file(each):
+            return True
+        if hasattr(type(each), "__next__") or (type(each) is tuple and each is not obj):
+            pending += gc.get_referents(each)
+    return False
 
 
 class _Summer(io.RawIOBase):
@@ -133,8 +161,8 @@ def _source(obj: Any) -> Any:
     return obj.bit_generator if is_numpys else obj
 
 
-def _is_generator(obj: object) -> bool:
-    return generators._seeder(obj) is not None
+def is_generator(obj: object) -> bool:
+    return generators._seeder(_source(obj)) is not None
 
 
 def next_seed(generator: Any) -> int | None:
@@ -142,7 +170,7 @@ def next_seed(generator: Any) -> int | None:
 
 
 def reseed(generator: Any, seed: int) -> None:
-    if _is_generator(_source(generator)):
+    if is_generator(generator):
         generators.reseed(_source(generator), seed)
 
 
@@ -156,7 +184,7 @@ def overwrite(obj: Any, content: Any) -> bool:
     obj, content = _source(obj), _source(content)
     kind = kinds.of(type(obj))
     with contextlib.suppress(TypeError, ValueError):
-        if _is_generator(obj) and hasattr(obj, "set_state"):
+        if is_generator(obj) and hasattr(obj, "set_state"):
             obj.set_state(content.get_state())
             return True
         is_alike = kind.array is kinds.of(type(content)).array

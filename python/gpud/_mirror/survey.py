@@ -7,6 +7,7 @@ import sys
 import threading
 import types
 
+from gpud._adapters.standard import STANDARD
 from gpud._mirror import mentions, own_modules, patch_search
 from gpud._mirror.library_state import LibraryState
 from gpud._mirror.own_modules import OwnModule
@@ -75,6 +76,7 @@ class _Survey:
         self.count += 1
 
     def _search_libraries(self) -> None:
+        STANDARD.notice(self.mentions.names)
         state = LibraryState(self.mentions)
         self.libraries, self._registrars = state.found, state.registrars
         self._virtual = state.virtual

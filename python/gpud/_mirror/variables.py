@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import pathlib
+import re
 import types
 from typing import Any, Literal, NamedTuple
 
-from gpud._mirror import stamps
+from gpud._mirror import cached, stamps
 from gpud._mirror.watch import base_of, dict_of
 from gpud._pickling import anatomy
 from gpud._system import sources
@@ -20,6 +21,9 @@ _DEEPEST = 8
 #: A larger container is followed as a whole, and not part by part.
 MOST_PARTS = 1000
 ABSENT = object()
+#: What an import finds out about its process's devices and rank is not true of a worker.
+_PER_PROCESS = re.compile(r"device|cuda|gpu|(^|_)(dev|pid|rank|world_size)($|_)", re.IGNORECASE)
+_DEVICE = re.compile(r"(cpu|cuda|mps)(:\d+)?")
 #: In a worker, by module and path: the definitions whose places an edit has given to others.
 _displaced: dict[tuple[str, Path], object] = {}
 
@@ -30,9 +34,11 @@ class Edit(NamedTuple):
     #: goes through the owner's own `__setattr__`. "reset" puts back the module's own definition.
     #: "extend" adds many to any container. "write" replaces the content of an array or the like,
     #: "mark" sets a tensor's fields, and "reseed" gives a generator a stream of its own.
-    how: Literal[
-        "set", "fill", "add", "configure", "reset", "delete", "extend", "write", "mark", "reseed"
-    ]
+    #: "compare" has a worker that imports the module ask how the caller's object differs.
+    how: (
+        Literal["set", "fill", "add", "configure", "reset", "delete"]
+        | Literal["extend", "write", "mark", "reseed", "compare"]
+    )
     value: Any = None
 
 
@@ -51,6 +57,12 @@ def is_plain(value: Any, depth: int = _DEEPEST) -> bool:
 
 def is_same(one: Any, other: Any) -> bool:
     return one is other or (type(one) is type(other) and is_plain(one) and repr(one) == repr(other))
+
+
+def is_per_process(step: Any, obj: object) -> bool:
+    """Whether the name or the value is that of a device, a rank or a pid."""
+    is_device = type(obj) is str and _DEVICE.fullmatch(obj)
+    return bool(is_device or _PER_PROCESS.search(str(step[0] if type(step) is tuple else step)))
 
 
 def attributes(obj: Any) -> dict[str, Any]:
@@ -78,6 +90,8 @@ def look_up(obj: Any, path: Path) -> Any:
     for step in path:
         if type(step) is not tuple:
             obj = members_of(obj).get(step, ABSENT)
+        elif cached.is_followed(obj):
+            obj = cached.results(obj).get(step[0], ABSENT)
         elif issubclass(type(obj), dict):
             obj = dict.get(obj, step[0], ABSENT)
         else:
@@ -133,6 +147,8 @@ def apply(module: types.ModuleType, edit: Edit) -> None:
         slot.__set__(owner, edit.value) if edit.how == "set" else slot.__delete__(owner)
     elif type(step) is not tuple:
         _put(attributes(owner), step, edit)
+    elif cached.is_followed(owner):
+        cached.put(owner, step[0], *[edit.value] * (edit.how == "set"))
     elif issubclass(type(owner), dict) or (issubclass(type(owner), list) and now is not ABSENT):
         _put(owner, step[0], edit)
 

@@ -40,6 +40,8 @@ def _dicts_have_versions() -> bool:
 
 
 HAS_VERSIONS = _dicts_have_versions()
+#: Python 3.13 assigns an instance's attributes without a change to the version of its dict.
+_INSTANCES_HAVE_VERSIONS = sys.version_info < (3, 13)
 
 
 def version_of(members: Any) -> memoryview | None:
@@ -91,6 +93,13 @@ class Watch:
                 base(container) if base is collections.deque else base.copy(container)
             )
 
+    def add_attributes(self, owner: object, members: dict[str, Any]) -> None:
+        """Watches an object's own dict."""
+        if _INSTANCES_HAVE_VERSIONS or issubclass(type(owner), type):
+            self.add(members)
+        else:
+            self.add_many([members])
+
     def add_many(self, containers: list[Any]) -> None:
         """The same for plain dicts, lists and sets. It is quicker to make, and slower to ask."""
         self._live += containers
@@ -99,7 +108,9 @@ class Watch:
     def add_entries(self, members: Any, keys: Iterable[Any]) -> None:
         """Watches a dict for new entries, and for changes to these."""
         self.add(members := dict_of(members), is_large=True)
-        for key in () if HAS_VERSIONS else keys:
+        for key in (
+            () if HAS_VERSIONS and (_INSTANCES_HAVE_VERSIONS or "__spec__" in members) else keys
+        ):
             self._dicts.append(members)
             self._keys.append(key)
             self._values.append(dict.get(members, key))

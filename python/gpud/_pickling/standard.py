@@ -19,6 +19,7 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from gpud._adapters.standard import options_of
 from gpud._pickling import anatomy, caches, instances, lending, raised, threads, weak
 from gpud._pickling.way import Way
 from gpud._system import memory
@@ -84,11 +85,6 @@ def _new_random(cls: Any, state: Any) -> Any:
     obj = random.Random.__new__(cls)
     random.Random.setstate(obj, state)
     return obj
-
-
-def options_of(dialect: Any) -> dict[str, Any]:
-    names = "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace"
-    return {name: getattr(dialect, name) for name in (*names.split(), "strict")}
 
 
 def _csv(obj: Any) -> Way:

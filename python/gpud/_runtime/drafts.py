@@ -72,6 +72,13 @@ class Drafts:
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
+def lead_to(file: Any, path: str) -> None:
+    """Has an open file go on in another."""
+    file.flush()
+    if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+        _reopen(file.fileno(), path, [file])
+
+
 def _reopen(fd: int, path: str, files: list[Any]) -> None:
     flags, offset = fcntl.fcntl(fd, fcntl.F_GETFL), os.lseek(fd, 0, os.SEEK_CUR)
     is_at_end = offset == os.fstat(fd).st_size and flags & os.O_ACCMODE != os.O_RDONLY

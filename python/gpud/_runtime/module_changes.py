@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 from gpud._links import absent, kinds
 from gpud._links.client_side import Sharing
 from gpud._links.link import changeable, children
-from gpud._mirror import own_modules, packed_edits, returned, sights, stamps, variables
+from gpud._mirror import packed_edits, returned, sights, stamps, variables
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.packed_edits import Packed
-from gpud._mirror.sights import Look, Sight
+from gpud._mirror.sights import Sight
 from gpud._mirror.variables import Edit, Path
 from gpud._mirror.watch import Watch
-from gpud._runtime import asking, notices
+from gpud._runtime import notices
 from gpud._system import sources
-from gpud._system.errors import Error
 
 #: The modules that the caller has too.
 names: Collection[str] = ()
@@ -39,31 +38,6 @@ class _Change(NamedTuple):
     edit: Edit
     before: Sight | None
     packed: Packed | None
-
-
-def take_first_contents(module: types.ModuleType) -> None:
-    """After an import: takes the caller's values for what it has made differently, as at random."""
-    caller: Any = asking.caller
-    fingerprints = {
-        path: noted.fingerprint
-        for name, value in (list(vars(module).items()) if caller else ())
-        if variables.is_public(name) and not own_modules.is_per_process(name, value)
-        if (look := Look(value, module.__name__)).watch.others
-        for path, sight in (((name,), look.sight), *look.sight.walk((name,)))
-        if (noted := sight.stamp or sight.large)
-    }
-    if not any(fingerprints.values()):
-        return
-    # What the import has drawn is taken back, so the caller must not hear of it.
-    stream, caller.stream = caller.stream, None
-    try:
-        edits = asking.ask(returned.first_contents, module.__name__, fingerprints)
-    except Error:  # the client has gone
-        return
-    finally:
-        caller.stream = stream
-    for edit in edits:
-        variables.apply(module, edit)
 
 
 @contextlib.contextmanager
@@ -138,7 +112,8 @@ def _is_first(own: OwnModule, edit: Edit, done: set[tuple[int, Any, str]]) -> bo
     is_of_place = edit.how in ("set", "delete")
     target = variables.look_up(own.module, edit.path[:-1] if is_of_place else edit.path)
     count = len(done)
-    done.add((id(target), is_of_place and edit.path[-1], edit.how))
+    part = edit.path[-1] if is_of_place else edit.how == "mark" and tuple(edit.value)
+    done.add((id(target), part, edit.how))
     return len(done) > count
 
 
@@ -146,15 +121,17 @@ def _pack_all(own: OwnModule, edits: list[Edit], before: Sight) -> list[_Change]
     changes, places = [], None
     for edit in edits:
         was, now = before.at(edit.path), own.now.at(edit.path)
+        if own.now.setting_in(edit.path) is not None and not variables.is_plain(edit.value):
+            continue
         if now and isinstance(now.stamp, stamps.Training) and edit.how == "write":
             now.stamp.stop()
             _tell_of_model(own, edit.path)
         elif edit.how == "set" and _is_of_the_process(own, edit):
             changes.append(_Change(edit, was, None))
         elif variables.is_plain(edit.value):
-            if edit.how != "mark" or "requires_grad" in edit.value:
+            if edit.how != "mark" or edit.value.keys() <= {"requires_grad", "grad"}:
                 changes.append(_Change(edit, was, packed_edits.pack(edit)))
-        elif not (was and now and _has_only_moved(now, was)):
+        elif edit.how == "mark" or not (was and now and _has_only_moved(now, was)):
             if places is None:
                 places = {id(obj): (own.name, at) for at, obj in sights.lasting(own.now, before)}
             changes.append(_Change(edit, was, _pack(edit, {} if edit.how == "write" else places)))
@@ -165,7 +142,7 @@ def _is_of_the_process(own: OwnModule, edit: Edit) -> bool:
     value = edit.value
     if issubclass(type(value), types.ModuleType) or type(value).__name__ == "device":
         return True
-    is_named = type(value) in (bool, int, str) and own_modules.is_per_process(edit.path[-1], value)
+    is_named = type(value) in (bool, int, str) and variables.is_per_process(edit.path[-1], value)
     return is_named or variables.is_at_home(own.name, edit.path, value)
 
 
@@ -238,4 +215,4 @@ def _without_staying(own: OwnModule, changes: list[_Change]) -> Iterator[Packed]
 def _tell_of_model(own: OwnModule, path: Path) -> None:
     if (name := variables.name_of(own.name, path)) not in _told_of:
         _told_of.add(name)
-        _found.models.append(name)
+        _found.models.append((own.name, path))

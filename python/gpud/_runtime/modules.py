@@ -10,7 +10,6 @@ import functools
 import importlib.util
 import linecache
 import marshal
-import pickle
 import sys
 import types
 from collections.abc import Iterator
@@ -18,10 +17,11 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any
 
 from gpud._adapters.protocols import loading
-from gpud._mirror import packed_edits, variables
+from gpud._adapters.standard import STANDARD
+from gpud._mirror import aliases, packed_edits, variables
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.variables import ABSENT, Edit
-from gpud._runtime import asking, module_changes, reloading, sparing, surroundings
+from gpud._runtime import asking, first_values, module_changes, reloading, sparing, surroundings
 from gpud._system import import_hooks, sources
 from gpud._system.errors import TransferError
 from gpud._system.sources import Source
@@ -29,6 +29,7 @@ from gpud._system.sources import Source
 #: By module: the caller's source, and the pickled edits that make its first values the caller's.
 _given: dict[str, tuple[Source, bytes]] = {}
 module_changes.names = _given.keys()
+aliases.of_the_caller = module_changes.of_the_caller
 #: By module and variable: the edits that wait for its import.
 _waiting: dict[str, dict[str, Packed]] = {}
 #: By module and path: an edit that has been made, and what it has replaced.
@@ -89,6 +90,7 @@ def save() -> dict[str, Any]:
         "given": {name: (tuple(source), start) for name, (source, start) in _given.items()},
         "imported": {name: tuple(each) for name, each in sources.imported.items()},
         "waiting": {name: each for name, each in _waiting.items() if each},
+        "standard": sorted(STANDARD.in_use),
     }
 
 
@@ -97,6 +99,7 @@ def restore(saved: dict[str, Any]) -> None:
     _given.update({name: (Source(*each), start) for name, (each, start) in saved["given"].items()})
     sources.imported.update({name: Source(*each) for name, each in saved["imported"].items()})
     _waiting.update(saved["waiting"])
+    STANDARD.in_use.update(saved.get("standard", ()))
     for name in saved["waiting"]:
         _edit_when_imported(name)
 
@@ -142,32 +145,10 @@ def _repeat(module: types.ModuleType) -> None:
         sources.note(module, source)
         imported.append(name)
         # Modules that import this one see these values. What they add to it, they add themselves.
-        _waiting[name] = _begin(module, start) | _waiting.get(name, {})
-        module_changes.take_first_contents(module)
+        _waiting[name] = first_values.take(module, start) | _waiting.get(name, {})
         for packed in _waiting[name].values():
             if packed[-1] and not _adds(module, edit := packed_edits.load(name, packed)):
                 variables.apply(module, edit)
-
-
-def _begin(module: types.ModuleType, start: bytes) -> dict[str, Packed]:
-    """Gives the module the caller's first values. Returns the edits that would add to it."""
-    later = {}
-    for path, how, pickled in pickle.loads(start):
-        now = variables.look_up(module, path)
-        if how == "set" and variables.is_atom(now):
-            variables.apply(module, Edit(path, how, pickle.loads(pickled)))
-        elif now is ABSENT or (how == "fill" and _pickled(now) != pickled):
-            place = f"{variables.name_of('', path)} at first"
-            # A list that the worker lacks is made from what it holds.
-            edit = Edit(path, "set" if now is ABSENT else how)
-            later[place] = packed_edits.pack(edit, pickled)
-    return later
-
-
-def _pickled(members: Any) -> bytes | None:
-    with contextlib.suppress(Exception):
-        return pickle.dumps(list(members))
-    return None
 
 
 def _code(name: str, source: Source) -> Any:

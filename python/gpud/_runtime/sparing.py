@@ -400,7 +400,9 @@ def existing_files(
             _end(run)
             if run.tracing:
                 run.tracing.end()
-            failed = [] if is_trial else run.drafts.attach(run.tracing.mapped if run.tracing else {})
+            failed = (
+                [] if is_trial else run.drafts.attach(run.tracing.mapped if run.tracing else {})
+            )
         if failed:
             raise _refusal(f"would remake {failed[0]}, which has since shrunk or gone", module)
     finally:

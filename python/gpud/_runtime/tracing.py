@@ -32,8 +32,12 @@ class Tracing:
         self.mapped: dict[int, str] = {}
         #: False where the system forbids tracing, or a debugger is attached.
         self.is_on = False
-        with contextlib.suppress(OSError):
-            self._start()
+        try:
+            with contextlib.suppress(OSError):
+                self._start()
+        except BaseException:
+            self.end()
+            raise
 
     def _start(self) -> None:
         # A library may hand a write to its pool of threads. Python's have work of their own.

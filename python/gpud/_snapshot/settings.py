@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from gpud._pickling.standard import options_of
+from gpud._adapters.standard import options_of
 from gpud._system import origins
 
 

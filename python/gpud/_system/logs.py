@@ -17,13 +17,13 @@ from typing import Any
 def share_all(module: types.ModuleType) -> None:
     """Shares the files in a module's variables, in its own objects and in logging's handlers."""
     values = list(vars(module).values())
-    owners = [each for each in values if type(each).__module__ == module.__name__]
+    owners = [each for each in values if type(each).__module__ in (module.__name__, "tempfile")]
     owners += [each() for each in getattr(sys.modules.get("logging"), "_handlerList", ())]
     for owner in owners:
         with contextlib.suppress(AttributeError):
             values += object.__getattribute__(owner, "__dict__").values()
     for each in values:
-        if type(each) is io.TextIOWrapper or type(each) is io.BufferedWriter:
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             share(each)
 
 

@@ -1,0 +1,89 @@
+"""Gives a module that a worker has just imported the values that the caller's import made."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import types
+from collections.abc import Callable
+from typing import Any
+
+from gpud._mirror import first_values, packed_edits, relays, sights, variables
+from gpud._mirror.packed_edits import Packed
+from gpud._mirror.sights import Look, Sight
+from gpud._mirror.variables import ABSENT, Edit, Path
+from gpud._runtime import asking, drafts
+from gpud._system.errors import Error
+
+relays.find_caller = lambda: None if asking.caller is None else asking.ask
+
+
+def take(module: types.ModuleType, start: bytes) -> dict[str, Packed]:
+    """Returns the edits that would add to the module."""
+    later, compared = {}, []
+    for path, how, pickled in pickle.loads(start):
+        now = variables.look_up(module, path)
+        if how == "compare":
+            compared.append(path)
+        elif how == "set" and variables.is_atom(now):
+            variables.apply(module, Edit(path, how, pickle.loads(pickled)))
+        elif now is ABSENT or (how == "fill" and _pickled(now) != pickled):
+            place = f"{variables.name_of('', path)} at first"
+            # A list that the worker lacks is made from what it holds.
+            edit = Edit(path, "set" if now is ABSENT else how)
+            later[place] = packed_edits.pack(edit, pickled)
+    _compare(module, compared)
+    found = _sights(module)
+    for path, sight in found.items():
+        if sights.is_stream(sight):
+            relay = relays.Relay(module.__name__, path, sight.obj)
+            for each in [at for at, other in found.items() if other.obj is sight.obj]:
+                variables.apply(module, Edit(each, "set", relay))
+        elif sights.is_temporary(sight.obj) and "file" in vars(sight.obj):
+            with contextlib.suppress(OSError, ValueError):
+                drafts.lead_to(sight.obj.file, sight.obj.name)
+    noted = ((path, sight.stamp or sight.large) for path, sight in found.items())
+    fingerprints = {path: each.fingerprint for path, each in noted if each} if asking.caller else {}
+    if any(fingerprints.values()):
+        for edit in _ask(first_values.contents, module.__name__, fingerprints):
+            variables.apply(module, edit)
+    return later
+
+
+def _pickled(members: Any) -> bytes | None:
+    with contextlib.suppress(Exception):
+        return pickle.dumps(list(members))
+    return None
+
+
+def _compare(module: types.ModuleType, roots: list[Path]) -> None:
+    name, outline = module.__name__, dict[Path, object]()
+    for root in roots:
+        outline |= first_values.outline(Look(variables.look_up(module, root), name).sight, root)
+    packed = _ask(first_values.parts, name, roots, outline) if roots else []
+    for edit in [packed_edits.load(name, each) for each in packed]:
+        if type(edit.value) is not packed_edits.Unsent:
+            variables.apply(module, edit)
+
+
+def _sights(module: types.ModuleType) -> dict[Path, Sight]:
+    found: dict[Path, Sight] = {}
+    for name, value in list(vars(module).items()):
+        if variables.is_public(name) and not variables.is_per_process(name, value):
+            found[name,] = sight = Look(value, module.__name__).sight
+            found.update(sight.walk((name,)))
+    return found
+
+
+def _ask(function: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
+    caller: Any = asking.caller
+    if caller is None:
+        return []
+    # What the import has drawn is taken back, so the caller must not hear of it.
+    stream, caller.stream = caller.stream, None
+    try:
+        return list(asking.ask(function, *arguments))
+    except Error:  # the client has gone
+        return []
+    finally:
+        caller.stream = stream

@@ -1,0 +1,201 @@
+"""What is hard to copy in the user's modules, or in libraries, still gives the local result."""
+
+import subprocess
+import sys
+
+import pytest
+
+#: Runs `program` locally in one process, and through each kind of call in another.
+RUNNER = """
+import gpud, sys
+learn = None if sys.argv[1] == "local" else gpud.learner(dict)
+def there(f): return f() if learn is None else gpud.apply(learn, lambda _: f())
+def alone(f): return f() if learn is None else gpud.isolated(f)()
+def park(): learn is None or gpud.park(learn)
+"""
+
+
+def compare(folder, program, before="", warnings=0, **modules):
+    (folder / "site-packages").mkdir()
+    for name, text in modules.items():
+        (folder / ("site-packages" if name == "library" else "") / f"{name}.py").write_text(text)
+    source = "import sys; sys.path.append('site-packages')\n" + before + RUNNER + program
+    found = []
+    for how in "local", "remote":
+        command = [sys.executable, "-c", source, how]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        found.append(done.stdout.splitlines())
+    for local, remote in zip(*found, strict=True):
+        assert remote == local
+    assert done.stderr.count("Warning") == warnings, done.stderr
+
+
+LIBRARY = """
+import sqlite3
+_mode, _limits, _loaded, _table = "slow", {"rows": 1}, None, None
+class Options: digits = 4
+_options = Options()
+def use(mode):
+    global _mode
+    _mode = mode
+def set_limit(name, value): _limits[name] = value
+def configure(digits): _options.digits = digits
+def load(name):
+    global _loaded, _table
+    if _loaded != name:
+        _loaded, _table = name, object()
+    return _table is not None
+def look(): return _mode, _limits, _options.digits
+class Client:
+    def __init__(self):
+        self.timeout, self.headers, self.has_begun = 1, {}, False
+        self._db = sqlite3.connect(":memory:")
+    def ask(self):
+        if not self.has_begun:
+            self.has_begun = bool(self._db.execute("CREATE TABLE t (n)"))
+        return self._db.execute("SELECT * FROM t").fetchall(), self.timeout, self.headers
+class Scaler:
+    def __init__(self): self.is_centred, self.steps = True, []
+    def fit(self, mean): self.mean = [mean]; self.steps.append("fit"); self.is_centred = False
+"""
+STATE = """
+import configparser, functools, os, tempfile, library
+STEP, TMP, NOTE = 0, tempfile.TemporaryDirectory(), tempfile.NamedTemporaryFile("w")
+def count(): yield from range(100)
+BATCHES, DOUBLED, _later = count(), map((2).__mul__, count()), None
+scaler, parser = library.Scaler(), configparser.ConfigParser()
+@functools.lru_cache(4)
+def options(name, size=1): return {"seen": [name] * size}
+def draw():
+    global _later
+    _later = _later or count()
+    return next(BATCHES), next(DOUBLED), next(_later)
+def step():
+    global STEP
+    STEP += 1
+    options("a")["seen"].append(STEP), options("b", size=2)["seen"].append(STEP)
+    open(os.path.join(TMP.name, str(len(os.listdir(TMP.name)))), "w").close()
+    print(STEP, end="", file=NOTE, flush=True)
+    return look()
+def look():
+    settings = {name: dict(each) for name, each in parser.items()}
+    files = sorted(os.listdir(TMP.name)), open(NOTE.name).read()
+    return repr((STEP, options("a"), options("b", size=2), files, vars(scaler), settings))
+"""
+PROGRAM = """
+import first
+print(state.draw(), there(lambda: (first.BATCH, state.draw())), alone(state.draw), state.draw())
+print(there(state.step), state.step(), alone(state.step), there(state.step))
+for _ in range(2):
+    state.STEP = 0
+    print(there(state.step), state.STEP)
+state.options("a")["seen"].clear()
+state.parser.read_dict({"net": {"depth": "2"}})
+print(there(state.look))
+state.parser["net"]["depth"] = "3"
+park()
+print(there(state.step), there(state.draw), state.look())
+state.options.cache_clear()
+own, state.scaler = state.scaler, state.library.Scaler()
+print(there(state.look))
+state.scaler = own
+print(there(state.step), alone(state.look))
+"""
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_generators_caches_temporary_files_and_what_came_before_gpud(tmp_path):
+    before = "import state, first\nstate.scaler.fit(3)\nstate.options('a')['seen'].append('early')"
+    first = "import state\nBATCH = next(state.BATCHES)"
+    compare(tmp_path, PROGRAM, before, library=LIBRARY, state=STATE, first=first)
+
+
+RELOADED = """
+import importlib, pathlib, tool
+from tool import scale
+def use(): return scale(1)
+def imported():
+    from tool import FACTOR, scale
+    return FACTOR, scale(1)
+print(there(use), there(imported))
+pathlib.Path("tool.py").write_text("FACTOR = 30\\ndef scale(x): return x * FACTOR + 1")
+importlib.reload(tool)
+from tool import FACTOR, scale
+print(there(use), there(imported), there(lambda: FACTOR), alone(use), alone(imported))
+"""
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_an_import_by_name_after_a_reload_gives_the_new_code(tmp_path):
+    before = "open('tool.py', 'w').write('FACTOR = 2\\ndef scale(x): return x * FACTOR')"
+    compare(tmp_path, RELOADED, before)
+
+
+SETTINGS = """
+import csv, http.client, locale, os, socket, ssl, tempfile, time, library, service
+def look():
+    os.umask(mask := os.umask(0))
+    standard = csv.field_size_limit(), sorted(csv.list_dialects()), sys.getrecursionlimit(), mask
+    native = socket.getdefaulttimeout(), locale.setlocale(locale.LC_TIME), time.ctime(0)
+    assigned = tempfile.gettempdir(), ssl._create_default_https_context.__name__
+    return standard, native, assigned, http.client._MAXHEADERS, library.look(), library.load("a")
+def change():
+    csv.field_size_limit(7), socket.setdefaulttimeout(8), os.umask(0o27)
+    service.client.timeout = 9
+look(), service.client.ask(), there(look)
+for n in 1, 2:
+    csv.field_size_limit(n), csv.register_dialect(f"d{n}"), sys.setrecursionlimit(2000 + n)
+    socket.setdefaulttimeout(n), os.umask(n), locale.setlocale(locale.LC_ALL, "C.UTF-8")
+    os.environ["TZ"] = f"X-{n}"
+    time.tzset()
+    tempfile.tempdir, http.client._MAXHEADERS = os.getcwd(), n
+    ssl._create_default_https_context = ssl._create_unverified_context
+    library.use(f"fast{n}"), library.set_limit("rows", n), library.configure(n)
+    service.client.timeout = n
+    service.client.headers["token"] = n
+    print(there(look), alone(look), there(service.ask), alone(service.ask))
+there(change)
+print(look(), service.ask())
+"""
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_settings_of_the_standard_library_of_others_and_of_their_objects(tmp_path):
+    service = "import library\nclient = library.Client()\ndef ask(): return client.ask()"
+    compare(tmp_path, SETTINGS, library=LIBRARY, service=service)
+
+
+NET = """
+import torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout())
+optimizer, X = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5), torch.ones(1, 2)
+W, CALLS = torch.ones(2, requires_grad=True), []
+other = torch.nn.Identity()
+other.register_forward_hook(lambda *_: CALLS.append(1))
+def hooked(): return other(0), len(CALLS)
+def backward(): (W * W).sum().backward(); return W.grad.tolist()
+def predict(): return model(X).tolist(), [each.requires_grad for each in model.parameters()]
+def step(): optimizer.step(), optimizer.zero_grad()
+"""
+TRAINING = """
+from net import model
+def train():
+    model(net.X).sum().backward(), net.step()
+    return net.predict(), model(net.X).tolist()
+print(net.backward(), alone(net.backward), alone(net.backward), net.backward())
+print(alone(net.hooked), net.hooked())
+net.W.grad = None
+print(alone(net.backward), net.W.grad, alone(net.predict))
+print(alone(train), train(), alone(train), net.predict())
+print(there(train), there(train))
+park()
+print(there(train), there(net.predict))
+"""
+
+
+def test_gradients_and_a_model_that_is_imported_by_name(tmp_path):
+    before = "import torch\ntorch.nn.Identity().register_forward_hook(print)\n"
+    before += "import net\nnet.model.eval(), net.model[0].bias.requires_grad_(False)"
+    compare(tmp_path, TRAINING, before, warnings=1, net=NET)
