@@ -10,7 +10,11 @@ RELEASE := b13b1907b533bbd1e823daf0a9fd93470da8ae83
 RELEASED := $(abspath $(or $(CARGO_TARGET_DIR),target))/released/$(RELEASE)
 e2e = $(wildcard $(patsubst %,tests/e2e/*/test_%.py,$(1)))
 
-.PHONY: demo check test released test-newest-torch test-oldest-torch test-pretrained test-cluster fuzz bench peers soak lint wheel install develop clean
+.PHONY: lab demo check test released test-browser test-newest-torch test-oldest-torch test-pretrained test-cluster fuzz bench peers soak lint wheel install develop clean
+
+# Opens JupyterLab on a notebook that uses the gpud kernel. `SIMULATE=1` simulates GPUs.
+lab: $(VENV)/.lab install
+	$(if $(SIMULATE),$(BIN)/python tests/sim) $(BIN)/jupyter lab examples/demo.ipynb $(ARGS)
 
 # `make demo SIMULATE=1` trains on simulated GPUs.
 demo: $(VENV)/.demo install
@@ -23,7 +27,7 @@ check: lint
 
 test: $(VENV)/.dev $(VENV)/.colab install released
 	cargo test --locked --workspace
-	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses 2 --dist loadfile --ignore tests/gpu --ignore tests/pretrained
+	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses 2 --dist loadfile --ignore tests/browser --ignore tests/gpu --ignore tests/pretrained
 	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses auto tests/gpu
 
 # A source archive has no history to build it from. The upgrade tests then skip, except in CI.
@@ -54,6 +58,10 @@ test-oldest-torch: wheel
 		--reinstall-package gpud dist/*.whl --group oldest
 	$(VENV)-oldest/bin/pytest --timeout 300 -k "not fastai" $(call e2e,\
 		values marks handles proxies failures workers like_local training parking memory predict sizing)
+
+# It needs Chromium on the PATH. `ARGS="--picture docs/kernel.png"` also takes the README's picture.
+test-browser: $(VENV)/.dev $(VENV)/.browser install
+	$(BIN)/pytest --timeout 600 tests/browser $(ARGS)
 
 # It downloads three small models from Hugging Face.
 test-pretrained: $(VENV)/.dev install
@@ -101,7 +109,7 @@ $(BIN)/maturin:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv maturin
 
-$(VENV)/.bench $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/maturin
+$(addprefix $(VENV)/.,bench browser demo dev lab): $(VENV)/.%: pyproject.toml | $(BIN)/maturin
 	$(UV_INSTALL) --group $*
 	touch $@
 

@@ -21,6 +21,7 @@ ROWS = {
     "share": "transfers.share",
     "argument": "transfers.plain_tensor",
     "destroy": "transfers.destroy",
+    "kernel": "in_kernel.kernel",
     "learners": "growth.learners",
     "handles": "growth.handles",
     "shared": "growth.shared_bytes",

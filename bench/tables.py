@@ -6,6 +6,7 @@ from typing import Any
 _HEADERS = {
     "Costs": ["Cost", "gpud", "Ray", "Ray / gpud", "Floor", "gpud / floor", "Target"],
     "Growth": ["Growth", "Larger", "Ray", "Ray / gpud", "Smaller", "Ratio", "Target"],
+    "Kernel": ["In the kernel", "gpud", "Ray", "Ray / gpud", "Without gpud", "Ratio", "Target"],
     "GPU": ["On the GPU", "gpud", "Ray", "Ray / gpud", "Without gpud", "Ratio", "Target"],
 }
 _VERDICTS = {True: "holds", False: "MISSED", None: "not judged"}

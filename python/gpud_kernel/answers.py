@@ -27,16 +27,20 @@ _NOTHING: Content = {
     "comm_targets": [],
     "debugger": {"hashSeed": 0, "tmpFilePrefix": ""},
 }
-#: For a kernel whose first worker has failed to start, so that a cell can be run and show why.
+#: Until a worker has given its own. The first waits for torch's import, and Jupyter would give up.
 BARE_INFO: Content = {
     "protocol_version": PROTOCOL,
     "implementation": "ipython",
     "implementation_version": "",
-    "banner": "",
+    "banner": f"Python {sys.version}",
+    "supported_features": ["debugger"],
     "language_info": {
         "name": "python",
         "version": sys.version.split()[0],
         "mimetype": "text/x-python",
+        "codemirror_mode": {"name": "ipython", "version": 3},
+        "pygments_lexer": "ipython3",
+        "nbconvert_exporter": "python",
         "file_extension": ".py",
     },
 }

@@ -122,7 +122,9 @@ class Front:
                 self._announce(request)
             notebook.wake()
             return False
-        elif notebook.is_asleep and request.kind != "comm_close":
+        elif (notebook.is_asleep and request.kind != "comm_close") or (
+            notebook.info is None and request.kind == "kernel_info_request"
+        ):
             self._waiting.remove(request)
             self._answer_asleep(request)
         else:

@@ -46,6 +46,8 @@ class Kernel:
         self.client.start_channels()
         self.client.wait_for_ready(PATIENCE)
         self._published, self._replies = collections.defaultdict(list), {}
+        # The front is ready before its first worker, for which this waits.
+        self.ask("is_complete_request", code="")
 
     def close(self):
         self.client.stop_channels()
