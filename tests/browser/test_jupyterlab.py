@@ -21,12 +21,13 @@ x, y = torch.randn(256, 2048), torch.randn(256, 1)
 model = nn.Sequential(nn.Linear(2048, 4096), nn.ReLU(), nn.Linear(4096, 1)).cuda()
 optimizer, losses = torch.optim.Adam(model.parameters(), 1e-4), []
 for step in range(5):
-    loss = nn.functional.mse_loss(model(x.cuda()), y.cuda())
-    optimizer.zero_grad(); loss.backward(); optimizer.step()
-    losses.append(round(loss.item(), 2))
-del loss
+    optimizer.zero_grad()
+    losses.append(nn.functional.mse_loss(model(x.cuda()), y.cuda()))
+    losses[-1].backward()
+    optimizer.step()
+losses = [round(each.item(), 2) for each in losses]
 !nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits  # MiB""",
-    "gpud.destroy(model);",
+    "gpud.destroy(model)",
     """\
 !nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits  # MiB
 x.shape, losses""",
@@ -89,13 +90,13 @@ def test_train_destroy_park_click_and_interrupt(lab, page, pytestconfig):
     page.goto(lab)
     expect(page.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
     expect(page.locator(".jp-Toolbar-kernelName")).to_have_text("Python (gpud)")
+    page.locator(".jp-SideBar .lm-mod-current").click()
     expect(run(0)).to_have_text(re.compile(r"^\d{3}\s"))
     expect(run(1)).to_contain_text(re.compile(r"freed \d{3}.* on cuda:0 .* verified"))
     after = run(2)
     expect(after).to_contain_text("torch.Size([256, 2048])")
     expect(after).to_contain_text(re.compile(r"^\s*0\s"))
     if picture := pytestconfig.getoption("--picture"):
-        page.keyboard.press("Control+b")
         bottom = after.bounding_box()
         page.screenshot(
             path=picture,

@@ -87,6 +87,9 @@ def device_for(place: str) -> torch.device:
 def _load(number: int) -> Any:
     source = archive.current()
     place, is_pinned = source.index["storages"][number]
+    if is_pinned and grant.gpus():
+        # Pinning makes a context, and only this claims the GPU first.
+        torch.cuda.init()  # type: ignore[no-untyped-call,unused-ignore]
     device, nbytes = device_for(place), source.spans[number].nbytes
     if not source.spans[number].is_alone or (source.is_trial and nbytes and device.type == "cpu"):
         whole = torch.frombuffer(regions.view(number), dtype=torch.uint8).to(device)
