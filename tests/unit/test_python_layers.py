@@ -60,6 +60,11 @@ def test_a_layer_imports_only_lower_ones(layer):
     assert {str(path): found for path in files if (found := upward(layer, path.read_text()))} == {}
 
 
+def test_the_kernels_front_imports_only_the_lowest_layers():
+    source = "\n".join(path.read_text() for path in (ROOT / "python/gpud_kernel").glob("*.py"))
+    assert upward("_wire", source.replace("from gpud._client.binary", "from binary")) == []
+
+
 @pytest.mark.parametrize(
     ("source", "found"),
     [
