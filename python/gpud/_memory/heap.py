@@ -95,8 +95,7 @@ class Heap:
             self._add_root(each, "learner")
         self._drain()
         for name in sorted(self._users, key=lambda name: (name != "__main__", name)):
-            self._add_root(namespaces[name], name + NAMESPACE)
-            self._drain()
+            self._add_module(namespaces[name], name)
         for frame in roots.frames:
             self._add_frame(frame, "")
         for each in roots.lent:
@@ -126,6 +125,15 @@ class Heap:
                 if name == "__main__" or origins.is_users(namespace):
                     self._users.add(name)
         return namespaces
+
+    def _add_module(self, namespace: dict[str, Any], name: str) -> None:
+        """A variable of the user's makes a better name than `_` or `Out`, so it goes first."""
+        number = self.numbers[id(namespace)] = self._add(namespace, PLAIN, -1)
+        self.root_names[number] = name + NAMESPACE
+        self._link(number, inspection.visible(namespace).values())
+        self._drain()
+        self._link(number, gc.get_referents(namespace))
+        self._drain()
 
     def _add_threads(self) -> None:
         names = {inspection.attributes(t).get("_ident"): t for t in threading.enumerate()}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,8 @@ _FIELDS = {
     *("__traceback__", "__context__", "__cause__", "args", "tb_next", "f_back"),
     *("__self__", "__defaults__", "__kwdefaults__"),
 }
+#: IPython's history of results, and what Python keeps in a module.
+_HIDDEN = re.compile(r"_+|_\d+|Out|_oh|_exit_code|__\w+__")
 
 
 def bases(cls: type) -> tuple[type, ...]:
@@ -96,6 +99,11 @@ def variables(frame: types.FrameType) -> dict[str, Any]:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)
     return found
+
+
+def visible(namespace: dict[str, Any]) -> dict[str, Any]:
+    """The variables that the user has named."""
+    return {k: v for k, v in list(namespace.items()) if not _HIDDEN.fullmatch(str(k))}
 
 
 def literal(value: Any) -> str | None:

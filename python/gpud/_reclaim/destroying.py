@@ -54,7 +54,7 @@ def _receipt(found: list[Storage], seconds: float) -> Receipt:
     freed, left = collections.Counter[str](), collections.Counter[str]()
     kept = collections.Counter[tuple[str, str]]()
     for each in found:
-        if each.reference.expired():
+        if each.reference.expired():  # type: ignore[no-untyped-call,unused-ignore]
             freed[each.device] += each.nbytes
         elif each.reason is not None:
             kept[each.device, each.reason] += each.nbytes

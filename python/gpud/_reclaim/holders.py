@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gpud._reclaim import names
+from gpud._memory import inspection
 from gpud._reclaim.census import is_on_gpu, storages_of, walking
 from gpud._reclaim.walk import Kind, reach
 from gpud._system import origins
@@ -24,7 +24,7 @@ def on_gpu() -> list[tuple[str, int]]:
             is_end = id(value) in barren or walker.kind(value) is Kind.CLASS
             return [] if is_end else walker.parts(value)
 
-        for name, value in names.visible(origins.main()).items():
+        for name, value in inspection.visible(origins.main()).items():
             seen: dict[int, Any] = {}
             held = (t for t in reach([value], parts, seen) if walker.kind(t) is Kind.TENSOR)
             sizes = {s._cdata: s.nbytes() for t in filter(is_on_gpu, held) for s in storages_of(t)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import threading
 import types
@@ -11,13 +10,6 @@ from typing import Any
 
 from gpud._memory import inspection, watch
 from gpud._system import origins
-
-#: IPython's history of results, and what Python keeps in a module.
-_HIDDEN = re.compile(r"_+|_\d+|Out|_oh|_exit_code|__\w+__")
-
-
-def visible(namespace: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in list(namespace.items()) if not _HIDDEN.fullmatch(str(k))}
 
 
 def frames(innermost: types.FrameType | None) -> Iterator[types.FrameType]:
@@ -47,10 +39,12 @@ def of_the_user() -> Iterator[tuple[str, Any]]:
     for stack in (frames(sys._getframe()), *(stack for _, stack in other_threads())):
         for frame in filter(is_users, stack):
             scopes.setdefault(id(frame.f_globals), ("", frame.f_globals))
-            for name, value in visible(inspection.variables(frame)).items():
+            for name, value in inspection.visible(inspection.variables(frame)).items():
                 yield f"`{name}` in {frame.f_code.co_name}()", value
     for prefix, namespace in scopes.values():
-        yield from ((f"`{prefix}{name}`", value) for name, value in visible(namespace).items())
+        yield from (
+            (f"`{prefix}{name}`", value) for name, value in inspection.visible(namespace).items()
+        )
     if watch.current is not None:
         roots = watch.current.roots()
         yield from (("the learner", each) for each in roots.learner)
@@ -62,7 +56,9 @@ def of_libraries(wanted: dict[int, Any]) -> Iterator[tuple[str, Any]]:
     for module_name, module in list(sys.modules.items()):
         namespace = inspection.attributes(module)
         found = {name: value for name, value in list(namespace.items()) if id(value) in wanted}
-        yield from ((f"`{module_name}.{name}`", value) for name, value in visible(found).items())
+        yield from (
+            (f"`{module_name}.{name}`", value) for name, value in inspection.visible(found).items()
+        )
 
 
 def is_users_class(value: Any) -> bool:

@@ -67,7 +67,8 @@ def test_in_the_kernel_a_parking_is_asked_for():
 
         os.environ["GPUD_KERNEL"], wishes.current = id, wishes.Wishes()
         main = sys.modules["__main__"]
-        main.backbone = destroyed.nn.Linear(64, 64)
+        main._ = main.backbone = destroyed.nn.Linear(64, 64)
+        main._ = [main._.weight]
         receipts = [gpud.destroy(destroyed.net("cpu", main.backbone)) for _ in range(2)]
         assert wishes.current == wishes.Wishes(park=True, remarks=list(receipts[0].kept))
         wishes.current = wishes.Wishes()
