@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import html
 from typing import Any, NamedTuple
+
+from gpud._system import receipt_text
 
 _NOT_FOUND = 5
 
@@ -32,8 +35,6 @@ class Report(NamedTuple):
 
     @property
     def content(self) -> dict[str, Any]:
-        import html
-
         marked = [self.html or html.escape(self.lines[0]), *map(html.escape, self.lines[1:])]
         data = {"text/plain": "\n".join(self.lines), "text/html": "<br>".join(marked)}
         return {"data": data, "metadata": {}, "transient": {}}
@@ -52,10 +53,9 @@ def recovered(count: int) -> Report:
 
 
 def parked(parking: dict[str, Any]) -> Report:
-    from gpud._system.receipt import parse_receipt
-
-    receipt = parse_receipt(parking["receipt"] | {"snapshot_bytes": parking["snapshot_bytes"]})
-    return Report([repr(receipt)], receipt._repr_html_())
+    receipt = parking["receipt"] | {"snapshot_bytes": parking["snapshot_bytes"]}
+    text = receipt_text.sentence(receipt, [each["device"] for each in receipt["devices"]])
+    return Report([text], receipt_text.as_html(text, receipt["outcome"]))
 
 
 def not_parked(fault: dict[str, Any]) -> Report:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import html
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, TypeVar
 
-from gpud._system import driver
-from gpud._system.units import format_bytes, format_seconds
+from gpud._system import driver, receipt_text
+from gpud._system.units import format_bytes
 
 T = TypeVar("T")
 
@@ -36,14 +35,6 @@ class _Figures:
         """Whether the processes have exited and the device agrees that their memory is back."""
         return self.outcome == "verified"
 
-    def _sentence(self, devices: list[str]) -> str:
-        freed = "an unknown amount" if self.freed_bytes is None else format_bytes(self.freed_bytes)
-        place = f" on {', '.join(devices)}" if devices else ""
-        text = f"freed {freed}{place} in {format_seconds(self.seconds)}, {self.outcome}"
-        if self.outcome == "not freed" and self.residual_bytes is not None:
-            text += f" ({format_bytes(self.residual_bytes)} left)"
-        return f"{text}: {self.reason}" if self.reason else text
-
 
 @dataclass(frozen=True, repr=False)
 class DeviceReceipt(_Figures):
@@ -55,7 +46,7 @@ class DeviceReceipt(_Figures):
     id: str
 
     def __repr__(self) -> str:
-        return self._sentence([self.device])
+        return receipt_text.sentence(vars(self), [self.device])
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,9 +64,7 @@ class Receipt(_Figures):
     own_hint: str = "restart it, and call gpud.hide_gpus() before anything uses the GPU"
 
     def __repr__(self) -> str:
-        text = self._sentence([each.device for each in self.devices])
-        if self.snapshot_bytes is not None:
-            text += f"; its snapshot holds {format_bytes(self.snapshot_bytes)} of host memory"
+        text = receipt_text.sentence(vars(self), [each.device for each in self.devices])
         text = "; ".join((text, *self.kept))
         if self.own_bytes == 0:
             return text
@@ -86,10 +75,8 @@ class Receipt(_Figures):
         )
 
     def _repr_html_(self) -> str:
-        colour = "#d1242f" if self.outcome == "not freed" else "#b8860b"
-        if self.verified and self.own_bytes == 0:
-            colour = "#2e8540"
-        return f'<span style="color:{colour}">&#9679;</span> {html.escape(repr(self))}'
+        is_partial = self.verified and self.own_bytes != 0
+        return receipt_text.as_html(repr(self), None if is_partial else self.outcome)
 
 
 def parse_receipt(message: dict[str, Any]) -> Receipt:

@@ -34,8 +34,8 @@ _PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
 class Kernel(_Kernel):  # type: ignore[misc]
     #: Entered around each request on the shell channel.
     handling: Callable[[dict[str, Any]], contextlib.AbstractContextManager[None]]
-    #: Says what the front must do before a cell counts as ended, given the cell's error.
-    after_cell: Callable[[BaseException | None], dict[str, Any] | None]
+    #: Says what the front must do before a cell counts as ended, given its error and its result.
+    after_cell: Callable[[BaseException | None, object], dict[str, Any] | None]
     #: The context variables as the last cell left them. numpy's and decimal's settings are there.
     context: contextvars.Context | None = None
 
@@ -60,8 +60,8 @@ class Kernel(_Kernel):  # type: ignore[misc]
         return info | {"supported_features": features}
 
     def finish_metadata(self, parent: Any, metadata: dict[str, Any], reply: dict[str, Any]) -> Any:
-        result = self.shell.last_execution_result
-        if wishes := self.after_cell(result.error_in_exec if result else None):
+        last = self.shell.last_execution_result
+        if wishes := self.after_cell(last and last.error_in_exec, last and last.result):
             metadata["gpud"] = wishes
         return super().finish_metadata(parent, metadata, reply)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from gpud import _adapters, _reclaim
 from gpud._snapshot import notebook, refusals
 from gpud._system.datagrams import Fd
-from gpud._system.errors import DaemonError
+from gpud._system.errors import DaemonError, without_hint
 from gpud._system.units import format_bytes
 from gpud._wire import channel, faults
 from gpud._wire.job import Job
@@ -31,6 +31,7 @@ class Parking:
         self.remarks: list[str] = []
         #: The tensors that are on the host, since a snapshot was refused.
         self._moved: Moved | None = None
+        self._refusal: tuple[str, str, str | None] | None = None
         self._is_ruined = False
         #: Whether a cell has asked for the next parking, and so waits for a report.
         self.is_wished = False
@@ -70,11 +71,15 @@ class Parking:
         running = [*activity.on_the_main_thread(self.kernel), *activity.elsewhere(self.kernel)]
         try:
             refusals.if_any(() if may_lose else running)
+            if self._moved is not None and self._refusal is not None and not may_lose:
+                # No cell has run since, so the tensors need not go back for another try.
+                raise DaemonError(*self._refusal)
             # A snapshot notes where each tensor is.
             self._bring_back()
             _, memfd = take()
         except DaemonError as error:
             if error.reason not in ("in use", "host memory"):
+                self._refusal = None if running else (without_hint(error), error.hint, error.reason)
                 self._move_to_host()
             raise
         remarks = [*self.remarks, *(_kept_on_gpu() if self.is_wished else ())]
@@ -86,7 +91,7 @@ class Parking:
         return None, memfd
 
     def _move_to_host(self) -> None:
-        if self._moved or self._is_ruined or any(activity.on_the_main_thread(self.kernel)):
+        if self._is_ruined or any(activity.on_the_main_thread(self.kernel)):
             return
         moved = _reclaim.move_to_host()
         if moved.nbytes:

@@ -22,6 +22,7 @@ from gpud._runtime import wishes
 from gpud._snapshot import notebook, restoring
 from gpud._snapshot.archive import Reader
 from gpud._system.datagrams import Fd
+from gpud._system.receipt import Receipt
 from gpud._wire import channel, faults
 from gpud._wire.job import Job
 from gpud._worker.kernel import app
@@ -147,11 +148,12 @@ class KernelWorker(Worker):
                 self._mark_idle(was_used=kind == "comm_msg" or (is_cell and not is_quiet))
                 asyncio.get_event_loop().add_reader(self._control, self._between_cells)
 
-    def _after_cell(self, error: BaseException | None) -> dict[str, Any] | None:
+    def _after_cell(self, error: BaseException | None, result: object) -> dict[str, Any] | None:
         self._watch.after_call()
         wished, wishes.current = wishes.current, wishes.Wishes()
         assert wished is not None
-        self._parking.remarks += wished.remarks
+        shown = result.kept if type(result) is Receipt else ()
+        self._parking.remarks += [each for each in wished.remarks if each not in shown]
         is_ruined = self._parking.notice_ruin(faults.messages(error))
         self._parking.is_wished = is_ruined or wished.park
         if self._parking.is_wished or wished.recover:
