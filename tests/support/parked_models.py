@@ -157,6 +157,9 @@ class Everyday:
             quantized.Conv1d(1, 1, 1),
             quantized.DeQuantize(),
         )
+        # It begins with whatever its memory held.
+        weight = torch.quantize_per_tensor(torch.ones(1, 1, 1), 0.5, 0, torch.qint8)
+        self.quantized[1].set_weight_bias(weight, None)
         nn.modules.module.register_module_forward_hook(self.count)
         self.scripted, self.operator = script(nn.Linear(2, 1)), torch.ops.aten.neg.default
         self.optimizer = torch.optim.SGD(self.scripted.parameters(), 0.1)
@@ -255,9 +258,10 @@ class Scripted:
 
 def places_of(learner, *tensors):
     """Where a snapshot of the learner would put these tensors."""
-    from gpud._snapshot import changes, saver, storages
+    from gpud._snapshot import baseline, changes, modules, saver, storages
 
-    no_changes = changes.Changes([(None, {})], lambda: None)
+    nothing = baseline.common(baseline.Drift(), baseline.Drift())
+    no_changes = changes.Changes(modules.Modules(), {0: (None, {})}, nothing, lambda: None)
     found = saver.Saver({}, no_changes, (), lambda: None)
     assert not found.graph.explore([learner]).is_lost
     places = storages.places(found.ways.storages, found.ways.on_host)

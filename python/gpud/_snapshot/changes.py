@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import sys
 import types
 import weakref
@@ -29,7 +30,7 @@ from gpud._snapshot.modules import (
     pairs_in,
     reduced_of,
 )
-from gpud._snapshot.outline import ABSENT, Outline, Pair
+from gpud._snapshot.outline import ABSENT, Common, Outline, Pair
 
 _STREAMS = ("stdout", "stderr")
 
@@ -49,24 +50,30 @@ class Change(NamedTuple):
 
 
 class Changes:
-    """How this process's modules differ from the fresh ones in `baseline`."""
+    """How this process's modules differ from the fresh ones in an outline."""
 
-    def __init__(self, baseline: Outline, check: Callable[[], None]) -> None:
-        self._view = view = Modules()
-        comparison = outline.Comparison(view, baseline, check)
-        self._baseline = baseline
+    def __init__(
+        self, view: Modules, fresh: Outline, common: Common, check: Callable[[], None]
+    ) -> None:
+        self._view, self._fresh, self._labels = view, fresh, common.labels
+        comparison = outline.Comparison(view, fresh, common, check)
         self.found: list[Change] = []
-        for pair, different in comparison.differences(view.root(baseline[0][1] or ())):
+        for pair, different in comparison.differences(view.root(fresh[0][1] or ())):
             if pair.parent is not None:
                 self.found += self._changes(pair, different)
         self.pairs = comparison.pairs
         self._rebound = {(id(target(each.owner)), each.name) for each in self.found}
-        #: By id, the paths of the modules that are variables of others. Extensions make some that
-        #: have no name to be imported by.
-        self.unlisted = {
+
+    @functools.cached_property
+    def unlisted(self) -> dict[int, Any]:
+        """By id, the paths of the modules that are variables of others.
+
+        Extensions make some that have no name to be imported by.
+        """
+        return {
             id(value): ((module,), (name,))
-            for module, variables in view.namespaces.items()
-            if module in (baseline[0][1] or ())
+            for module, variables in self._view.namespaces.items()
+            if module in (self._fresh[0][1] or ())
             for name, value in list(variables.items())
             if issubclass(type(value), types.ModuleType)
             and (id(sys.modules[module]), name) not in self._rebound
@@ -79,7 +86,7 @@ class Changes:
             yield from self._patches(pair, different) if len(lineage) == 1 else ()
             return
         is_users = modules.is_users(pair)
-        theirs = self._baseline[pair.number][1] or {}
+        theirs = self._fresh[pair.number][1] or {}
         if STATE in different:
             yield Change(pair, STATE, None, reduced_of(obj)[2], is_users)
             return
@@ -106,7 +113,7 @@ class Changes:
 
     def _patches(self, pair: Pair, different: dict[Any, Any]) -> Iterator[Change]:
         """What a program has put in a standard module. The rest describes the interpreter."""
-        (module,), theirs = pair.steps, self._baseline[pair.number][1] or {}
+        (module,), theirs = pair.steps, self._fresh[pair.number][1] or {}
         for name, value in different.items():
             is_stream = module == "sys" and name in _STREAMS
             is_definition = issubclass(type(value), type | types.FunctionType)
@@ -116,8 +123,11 @@ class Changes:
 
     def _is_gpuds(self, value: Any, token: Any) -> bool:
         """Whether gpud has patched this entry, on either side. Each worker does that for itself."""
-        if type(token) is list and "gpud" in str(self._baseline[token[0]][0]).split(".")[0]:
-            return True
+        if type(token) is list:
+            (number,) = token
+            label = self._fresh[number][0] if number in self._fresh else self._labels[number]
+            if "gpud" in str(label).split(".")[0]:
+                return True
         if type(value) is types.FunctionType:
             return bool(label_of_function(value) == "gpud")
         return False

@@ -68,7 +68,7 @@ class Modules(outline.View):
 
     def root(self, names: Iterable[str] | None = None) -> dict[str, Any]:
         return {
-            name: Namespace(self.namespaces[name])
+            name: _namespace(self.namespaces[name])
             for name in (self.namespaces if names is None else names)
             if name in self.namespaces and (name in self.standard or not is_of_the_process(name))
         }
@@ -170,6 +170,16 @@ class Modules(outline.View):
 class Namespace:
     def __init__(self, variables: dict[str, Any]) -> None:
         self.variables = variables
+
+
+#: By the id of their variables, so that a module is the same object in every view.
+_namespaces: weakref.WeakValueDictionary[int, Namespace] = weakref.WeakValueDictionary()
+
+
+def _namespace(variables: dict[str, Any]) -> Namespace:
+    return _namespaces.get(id(variables)) or _namespaces.setdefault(
+        id(variables), Namespace(variables)
+    )
 
 
 def is_users(pair: Pair) -> bool:

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 from gpud._pickling import anatomy
 
-#: For each object, its label and its entries' tokens by key. The first object is the root. A token
-#: is a plain value, a tuple of a label and its parts' tokens, or a list of one object's number.
-Outline = list[tuple[Any, dict[Any, Any] | None]]
+#: By number, each object's label and its entries' tokens by key. Object 0 is the root. A token is a
+#: plain value, a tuple of a label and its parts' tokens, or a list of one object's number.
+Outline = dict[int, tuple[Any, dict[Any, Any] | None]]
 Path = tuple[Any, ...]
 
 #: Begins the key of an attribute, in an object that may also have items.
@@ -29,7 +29,7 @@ ABSENT = object()
 
 _OBJECTS_BETWEEN_CHECKS = 1000
 _LONGEST_TEXT = 200
-_DEEPEST_PARTS = 12
+DEEPEST_PARTS = 12
 _PARTS: dict[type, Callable[[Any], Sequence[Any]]] = {
     tuple: lambda each: each,
     types.MethodType: lambda each: (each.__func__, each.__self__),
@@ -77,6 +77,13 @@ class View:
         parts = _PARTS.get(cls) if type(cls) is type else None
         return None if parts is None else (cls.__name__, parts(value))
 
+    def part(self, value: Any, positions: Sequence[int]) -> Any:
+        """What lies at these positions within a fixed value, or ABSENT."""
+        for at in positions:
+            parts = (self.fixed(value) or (None, ()))[1]
+            value = parts[at] if at < len(parts) else ABSENT
+        return value
+
     def label(self, obj: Any) -> Any:
         """Two objects correspond only if their labels are equal."""
         raise NotImplementedError
@@ -114,28 +121,6 @@ class View:
         raise NotImplementedError
 
 
-def describe(view: View, root: dict[Any, Any]) -> Outline:
-    numbers: dict[int, int] = {}
-    objects: list[Any] = [root]
-
-    def token(value: Any, depth: int = 0) -> Any:
-        if value is None or (type(value) is str and len(value) <= _LONGEST_TEXT):
-            return value
-        if (number := numbers.get(id(value))) is None:
-            if (fixed := view.fixed(value)) is not None:
-                parts = fixed[1] if depth < _DEEPEST_PARTS else ()
-                return (fixed[0], *[token(part, depth + 1) for part in parts])
-            number = numbers[id(value)] = len(objects)
-            objects.append(value)
-        return [number]
-
-    outline: Outline = []
-    for obj in objects:
-        label, entries = (None, root) if obj is root else (view.label(obj), view.entries(obj))
-        outline.append((label, entries and {key: token(each) for key, each in entries.items()}))
-    return outline
-
-
 class Pair(NamedTuple):
     """One of this process's objects, which corresponds to one in an outline."""
 
@@ -154,30 +139,80 @@ class Pair(NamedTuple):
         return found[::-1]
 
 
+class Common(NamedTuple):
+    """The objects that both processes have from their fork server, each still at its path."""
+
+    #: By id.
+    pairs: dict[int, Pair]
+    #: By number. Other objects get higher numbers.
+    labels: list[Any]
+    #: Those whose entries may differ. An outline leaves out the rest.
+    changed: list[Pair]
+
+
+def in_order(pending: collections.deque[Pair]) -> Iterator[Pair]:
+    """Empties a queue that may grow meanwhile."""
+    # A position says less about an object than a name does, so sequences wait until last.
+    sequences: collections.deque[Pair] = collections.deque()
+    while pending or sequences:
+        if not pending:
+            yield sequences.popleft()
+        elif issubclass(type((pair := pending.popleft()).obj), anatomy.SEQUENCES):
+            sequences.append(pair)
+        else:
+            yield pair
+
+
+def describe(view: View, root: dict[Any, Any], common: Common) -> Outline:
+    numbers: dict[int, int] = {}
+    objects = [(0, root), *((each.number, each.obj) for each in common.changed)]
+
+    def token(value: Any, depth: int = 0) -> Any:
+        if value is None or (type(value) is str and len(value) <= _LONGEST_TEXT):
+            return value
+        if (pair := common.pairs.get(id(value))) is not None:
+            return [pair.number]
+        if (number := numbers.get(id(value))) is None:
+            if (fixed := view.fixed(value)) is not None:
+                parts = fixed[1] if depth < DEEPEST_PARTS else ()
+                return (fixed[0], *[token(part, depth + 1) for part in parts])
+            number = numbers[id(value)] = len(common.labels) + len(numbers)
+            objects.append((number, value))
+        return [number]
+
+    outline: Outline = {}
+    for number, obj in objects:
+        label, entries = (None, root) if obj is root else (view.label(obj), view.entries(obj))
+        outline[number] = label, entries and {key: token(each) for key, each in entries.items()}
+    return outline
+
+
 class Comparison:
     """Walks this process's objects in step with an outline."""
 
-    def __init__(self, view: View, outline: Outline, check: Callable[[], None]) -> None:
+    def __init__(
+        self, view: View, outline: Outline, common: Common, check: Callable[[], None]
+    ) -> None:
         self._view, self.outline, self._check = view, outline, check
         #: By the id of this process's object.
-        self.pairs: dict[int, Pair] = {}
+        self.pairs, self._first_new = common.pairs, len(common.labels)
+        #: The way down to the common objects that have changed, so that each is met in its turn.
+        self._below: dict[int, dict[int, Pair]] = collections.defaultdict(dict)
+        for pair in common.changed:
+            while pair.parent is not None and pair.number not in self._below[pair.parent.number]:
+                self._below[pair.parent.number][pair.number] = pair
+                pair = pair.parent
         self._taken: set[int] = set()
         self._pending: collections.deque[Pair] = collections.deque()
 
     def differences(self, root: dict[Any, Any]) -> Iterator[tuple[Pair, dict[Any, Any]]]:
         """Each object that differs, with its own values for the keys at which it does."""
         self._pending.append(Pair(root, 0, None, ()))
-        # A position says less about an object than a name does, so sequences wait until last.
-        sequences: collections.deque[Pair] = collections.deque()
-        while self._pending or sequences:
-            if not self._pending:
-                pair = sequences.popleft()
-            elif issubclass(type((pair := self._pending.popleft()).obj), anatomy.SEQUENCES):
-                sequences.append(pair)
-                continue
+        for pair in in_order(self._pending):
+            self._pending += self._below.get(pair.number, {}).values()
             if pair.number % _OBJECTS_BETWEEN_CHECKS == 0:
                 self._check()
-            if (theirs := self.outline[pair.number][1]) is None:
+            if (theirs := self.outline.get(pair.number, (None, None))[1]) is None:
                 continue
             ours = root if pair.obj is root else self._view.entries(pair.obj) or {}
             different = {
@@ -193,7 +228,7 @@ class Comparison:
             (number,) = token
             if (known := self.pairs.get(id(value))) is not None:
                 return bool(known.number == number)
-            if number in self._taken or type(value) in anatomy.ATOMS:
+            if number < self._first_new or number in self._taken or type(value) in anatomy.ATOMS:
                 return False
             if self._view.label(value) != self.outline[number][0]:
                 return False
@@ -207,7 +242,7 @@ class Comparison:
             return type(token) is type(value) and bool(token == value)
         if (fixed := self._view.fixed(value)) is None or fixed[0] != token[0]:
             return False
-        parts = fixed[1] if len(steps) <= _DEEPEST_PARTS else ()
+        parts = fixed[1] if len(steps) <= DEEPEST_PARTS else ()
         # Every part is looked at, so that those after a difference are paired too.
         return len(parts) == len(token) - 1 and all(
             [self._matches(token[at + 1], p, parent, (*steps, at)) for at, p in enumerate(parts)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from gpud._mirror import watch
 from gpud._snapshot import environment
 from gpud._snapshot.modules import (
     Modules,
@@ -15,7 +16,11 @@ from gpud._snapshot.modules import (
 )
 from gpud._snapshot.outline import ABSENT, Pair, Path
 
+Constant = tuple[str, tuple[str, str]]
+
 _LONGEST_CONSTANT = 64
+#: For each module, the version of its variables and the constants that they had then.
+_constants: dict[str, tuple[object, dict[int, Constant]]] = {}
 
 
 def path_of(pair: Pair) -> tuple[Path, ...]:
@@ -39,10 +44,7 @@ class Finder:
             if id(obj) not in self._entries:
                 entries = self._view.entries(obj) if depth else self._view.namespaces[module]
                 self._entries[id(obj)] = obj, entries or {}
-            obj = self._entries[id(obj)][1].get(key, ABSENT)
-            for at in positions:
-                parts = (self._view.fixed(obj) or (None, ()))[1]
-                obj = parts[at] if at < len(parts) else ABSENT
+            obj = self._view.part(self._entries[id(obj)][1].get(key, ABSENT), positions)
             if obj is ABSENT:
                 break
         return obj
@@ -65,18 +67,28 @@ def find_owner(path: tuple[Path, ...]) -> Any:
     return finder.find(path)
 
 
-def constants() -> list[tuple[str, tuple[str, str]]]:
+def constants() -> list[Constant]:
     """Modules' short constants of text, each with its module and name.
 
     Some are sentinels, such as `argparse.SUPPRESS`, and an equal copy would not pass for one.
     """
-    found = {
+    found: dict[int, Constant] = {}
+    for module, variables in environment.modules().items():
+        version = watch.version_of(variables)
+        key = version and (id(variables), version.tobytes())
+        if key is None or _constants.get(module, (None,))[0] != key:
+            _constants[module] = key, _constants_in(module, variables)
+        found |= _constants[module][1]
+    return list(found.values())
+
+
+def _constants_in(module: str, variables: dict[str, Any]) -> dict[int, Constant]:
+    return {
         id(value): (value, (module, name))
-        for module, variables in environment.modules().items()
         for name, value in list(variables.items())
         if type(value) is str and str(name).isupper() and 1 < len(value) <= _LONGEST_CONSTANT
+        if value.isascii()
     }
-    return [each for each in found.values() if each[0].isascii()]
 
 
 def constant(module: str, name: str, data: bytes) -> str:

@@ -166,13 +166,14 @@ def _write_for(
     trial: Trial,
     check: Check,
 ) -> tuple[Fd, list[Fd]]:
-    fresh = trial.begin(surroundings)
+    view = modules.Modules()
+    fresh, common = trial.begin(surroundings, view)
     if lost := sorted(_adapters.registered() - fresh.registered):
         message = f"{lost[0]} is registered in native code, and no import registers it again"
         hint = "the learner is as it was; register it at the top level of a module"
         raise _MustImport(DaemonError(message, hint, "not picklable"))
     missing = {name for name in imported - fresh.modules if not name.startswith("gpud.")}
-    changes = Changes(fresh.outline, check)
+    changes = Changes(view, fresh.outline, common, check)
     own = [sys.modules[name] for name in surroundings["files"] if name in missing]
     contents = contents | {"modules": own, "exit_hooks": cleanup.exit_hooks(missing)}
     saver = Saver(contents, changes, missing, check)

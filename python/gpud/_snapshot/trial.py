@@ -5,16 +5,19 @@ The daemon starts it for each parking. `trial_worker` is the other end.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import select
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from gpud._snapshot import baseline
 from gpud._snapshot.fidelity import Expected
-from gpud._snapshot.outline import Outline
+from gpud._snapshot.modules import Modules
+from gpud._snapshot.outline import Common, Outline
 from gpud._system import grant, memfds, memory
 from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError
@@ -32,6 +35,7 @@ class Fresh(NamedTuple):
     modules: set[str]
     #: What its libraries have registered in native code.
     registered: set[str]
+    drift: baseline.Drift
 
 
 def send(link: socket.socket, value: object, fds: Sequence[Fd] = ()) -> None:
@@ -58,13 +62,15 @@ class Trial:
     def __init__(self, link: socket.socket, check: Callable[[], None]) -> None:
         self._link, self._check = link, check
 
-    def begin(self, surroundings: dict[str, Any]) -> Fresh:
+    def begin(self, surroundings: dict[str, Any], view: Modules) -> tuple[Fresh, Common]:
         """Has it import modules. It may be asked again, for more."""
-        request = surroundings, [os.fsdecode(each) for each in grant.gpus()]
-        answer = self._ask("importing the learner's modules", request, (), _IMPORT_SECONDS)
+        with self._while(task := "importing the learner's modules"):
+            send(self._link, (surroundings, [os.fsdecode(each) for each in grant.gpus()]))
+        # Both processes look at their modules at the same time.
+        answer = self._ask(task, drift := baseline.drift(view), (), _IMPORT_SECONDS)
         if isinstance(answer, str):
             raise DaemonError(answer, _TOP_LEVEL, "not picklable")
-        return Fresh(*answer)
+        return (fresh := Fresh(*answer)), baseline.common(drift, fresh.drift)
 
     def load(self, memfd: Fd, files: list[Fd], expected: Expected) -> list[tuple[int, str]]:
         """The number of each step that fails or comes back wrong, and why."""
@@ -78,13 +84,18 @@ class Trial:
     def _ask(self, task: str, request: object, fds: Sequence[Fd], seconds: float | None) -> Any:
         start, waiting = time.monotonic(), select.poll()
         waiting.register(self._link, select.POLLIN)
-        try:
+        with self._while(task):
             send(self._link, request, fds)
             while not waiting.poll(_POLL_MILLISECONDS):
                 self._check()
                 if seconds is not None and time.monotonic() - start > seconds:
                     raise DaemonError(f"{task} in a new process takes over {seconds} s", _TOP_LEVEL)
             return receive(self._link)[0]
+
+    @contextlib.contextmanager
+    def _while(self, task: str) -> Iterator[None]:
+        try:
+            yield
         except (EOFError, BrokenPipeError, ConnectionError):
             self._check()
             raise DaemonError(f"a new process ended while {task}", _TOP_LEVEL) from None

@@ -22,6 +22,7 @@ from gpud import _adapters
 from gpud._mirror.environment import HIDDEN
 from gpud._runtime import sparing
 from gpud._snapshot import (
+    baseline,
     environment,
     fidelity,
     modules,
@@ -51,7 +52,7 @@ def serve(job: Job) -> NoReturn:
         gc.disable()
         while True:
             request, fds = trial.receive(link)
-            trial.send(link, _try_in_child(link, fds, request) if fds else _enter(*request))
+            trial.send(link, _try_in_child(link, fds, request) if fds else _enter(link, *request))
             fds.clear()
     finally:
         os._exit(0)
@@ -66,18 +67,20 @@ def _ignore(*_: object) -> None:
     pass
 
 
-def _enter(surroundings: dict[str, Any], gpus: list[str]) -> Any:
+def _enter(link: socket.socket, surroundings: dict[str, Any], gpus: list[str]) -> Any:
     if gpus:
         # Code that moves a tensor to the learner's GPU must work here, and take none of it.
         os.environ[HIDDEN] = gpus[0]
         import_hooks.when_imported("torch", lambda: _adapters.for_module("torch").hide_gpus())
     with sparing.existing_files(surroundings["modules"], is_trial=True) as hindered:
         environment.enter(surroundings)
+    registered, view = _adapters.registered(), modules.Modules()
+    own, (learners, _) = baseline.drift(view), trial.receive(link)
     for name in surroundings["modules"] if hindered else ():
         if name in surroundings["files"] and name not in sys.modules:
             return f"importing {name} again fails, since {hindered[-1]} may not change files"
-    registered, view = _adapters.registered(), modules.Modules()
-    return trial.Fresh(outline.describe(view, view.root()), set(sys.modules), registered)
+    described = outline.describe(view, view.root(), baseline.common(own, learners))
+    return trial.Fresh(described, set(sys.modules), registered, own)
 
 
 class _Counted(list[Any]):

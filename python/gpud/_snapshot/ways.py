@@ -68,7 +68,8 @@ class Ways:
         self._homes: dict[int, Recipe] = {}
         self._of_shell = {} if notebook.current is None else notebook.current.shell.paths
         #: The ids of objects that a restore finds, and does not make.
-        self.found_again = self._modules.keys() | changes.pairs.keys() | self._of_shell.keys()
+        self.found_again = set(changes.pairs)
+        self.found_again.update(self._modules, self._of_shell)
         self.held = files.Held()
         self._mappings = Mappings(self.held)
         self.regions = Regions(self._mappings)

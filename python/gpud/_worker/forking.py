@@ -57,6 +57,8 @@ def _preload(control: socket.socket, modules: list[str]) -> Inheritance:
         except BaseException as error:
             give_up(f"importing {module} failed: {error!r}")
         warmup.warm_up()
+    if modules:
+        warmup.prepare_parking()
     if hazard := fork_safety.fork_hazard():
         give_up(hazard)
     inheritance = Inheritance(dict(os.environ.items() - before.items()))

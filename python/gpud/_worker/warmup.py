@@ -7,6 +7,7 @@ faults that would otherwise delay the first reply.
 from __future__ import annotations
 
 import contextlib
+import importlib
 import pickle
 import re
 import select
@@ -50,3 +51,14 @@ def warm_up(unless_called: socket.socket | None = None) -> None:
         for _ in _steps():
             if calling.poll(0):
                 return
+
+
+def prepare_parking() -> None:
+    """In a fork server: does once what every parking of its workers would otherwise repeat."""
+    with contextlib.suppress(Exception):
+        for name in ("jobs", "trial_worker"):
+            importlib.import_module(f"gpud._snapshot.{name}")
+        from gpud._snapshot import baseline, paths
+
+        paths.constants()
+        baseline.make()

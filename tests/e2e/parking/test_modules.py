@@ -78,6 +78,90 @@ def test_a_librarys_state_comes_back_except_what_it_must_make_again(no_torch, tm
     assert run_with_library_in(tmp_path / "site-packages", tmp_path) == [EXPECTED, "False"]
 
 
+PRELOADED = """
+import collections, contextvars, functools, itertools, random, threading
+class Box:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+class Other(Box):
+    pass
+class Slots:
+    __slots__ = "a", "b"
+def plain(x=1, *, y=2):
+    return x, y
+def swapped():
+    return "old"
+def wrapped(seen=[]):
+    return seen
+def cell(held=1):
+    return lambda: held
+cell, partial = cell(), functools.partial(plain, y=3)
+deep = Box(inner=Box(rate=0.1, rows=[[1], []], tags={"a"}), renamed={"a": None}, kind=Box())
+slots, local, variable = Slots(), threading.local(), contextvars.ContextVar("variable")
+slots.a = None
+large = {n: [n] for n in range(300)}
+numbers, dice, queue = itertools.count(), random.Random(0), collections.deque([1, 2])
+again = Box(numbers=numbers)
+moved = Box(first=Box(marker=object()), second=None)
+replaced = Box(marker=object())
+"""
+
+#: It is imported later than the fork server's modules, and changes where their objects are.
+PLUGIN = """
+import library
+old, library.replaced = library.replaced, library.Box(marker=object())
+inner, library.wrapped = library.wrapped, lambda: inner()
+library.deep.plugins = []
+"""
+
+CHANGES = """
+def change():
+    import library as l, plugin
+    l.plain.__defaults__, l.plain.__kwdefaults__["y"], l.plain.note = (4,), 5, "note"
+    l.swapped.__code__ = (lambda: "new").__code__
+    l.cell.__closure__[0].cell_contents = 6
+    l.partial.keywords["y"] = 7
+    for l.deep.inner.rate in (n / 10 for n in range(2, 9)):
+        pass
+    l.deep.inner.rows[1].append(l.deep.inner.rows[0].pop())
+    l.deep.inner.tags.add("b"), l.deep.plugins.append("added"), l.wrapped().append(8)
+    l.deep.renamed["b"] = l.deep.renamed.pop("a")
+    l.deep.kind.__class__, l.Box.size = l.Other, 9
+    l.slots.b = None
+    del l.slots.a
+    l.local.value = 10
+    l.variable.set(11), l.large[299].append(12), next(l.numbers), l.dice.random(), l.queue.rotate()
+    l.moved.first, l.moved.second = None, l.moved.first
+    return l.Box(markers=[l.moved.second.marker, plugin.old.marker, l.replaced.marker])
+def read(own):
+    import library as l, plugin
+    return repr((
+        l.plain(), l.plain.note, l.swapped(), l.cell(), l.partial(), vars(l.deep.inner),
+        l.deep.plugins, l.wrapped(), l.deep.renamed, type(l.deep.kind), l.Other.size,
+        hasattr(l.slots, "a"), l.slots.b, l.local.value, l.variable.get(), l.large[299], l.numbers,
+        l.numbers is l.again.numbers, hash(l.dice.getstate()[1]), l.queue, l.moved.first,
+        own.markers == [l.moved.second.marker, plugin.old.marker, l.replaced.marker],
+    ))
+def is_quick(_):
+    return bool(sys.modules["gpud._snapshot.baseline"]._inherited)
+learn = gpud.learner(change)
+print(gpud.apply(learn, is_quick))
+for _ in range(2):
+    print(gpud.apply(learn, read))
+    gpud.park(learn)
+print(gpud.apply(learn, read))
+"""
+
+
+def test_every_kind_of_change_to_a_preloaded_library_comes_back(monkeypatch, tmp_path):
+    monkeypatch.setenv("GPUD_PRELOAD", "library")
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "library.py").write_text(PRELOADED)
+    (folder / "plugin.py").write_text(PLUGIN)
+    is_quick, before, *after = script(f"sys.path.append({str(folder)!r})\n{CHANGES}").splitlines()
+    assert (is_quick, after) == ("True", [before] * 2)
+
+
 def test_the_state_of_the_users_module_comes_back_or_parking_is_refused(no_torch, tmp_path):
     refusal = "library.connection cannot be saved"
     assert run_with_library_in(tmp_path / "project", tmp_path) == [EXPECTED, refusal]
