@@ -15,7 +15,7 @@ SIZE = 4 << 20
 def way(request, monkeypatch):
     if request.param == "read":
         monkeypatch.setattr(writes, "_WATCHED_BYTES", 2 * SIZE)
-    elif writes._kernel() is None:
+    elif not writes.are_tracked():
         pytest.skip("this kernel does not track writes")
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import types
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from gpud import _adapters
 from gpud._adapters import watches
+from gpud._system import writes
 
 
 def _root(array: Any) -> Any:
@@ -53,7 +53,7 @@ def view(owner: Any, layout: Any) -> Any:
 
 
 def checksum(array: Any) -> int:
-    return zlib.crc32(array.tobytes())
+    return writes.checksum(memoryview(array.tobytes()))
 
 
 def sendable(array: Any) -> Any:

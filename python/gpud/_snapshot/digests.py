@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from gpud._adapters.torch import tensors
-from gpud._system import memory, origins
+from gpud._system import memory, origins, writes
 
 _LOCKS = type(threading.Lock()), type(threading.RLock())
 _METHODS = staticmethod, classmethod
@@ -36,7 +36,10 @@ class _Hasher(pickle.Pickler):
     def __init__(self, hashed: Any) -> None:
         self._hashed = hashed
         file: Any = types.SimpleNamespace(write=hashed.update)
-        super().__init__(file, 5, buffer_callback=lambda data: hashed.update(data.raw()))
+        super().__init__(file, 5, buffer_callback=self._add_buffer)
+
+    def _add_buffer(self, data: pickle.PickleBuffer) -> None:
+        self._hashed.update(b"%d %d " % (len(raw := data.raw()), writes.checksum(raw)))
 
     def persistent_id(self, obj: Any) -> int | None:
         # Whether equal strings are one object would otherwise show in the pickle.

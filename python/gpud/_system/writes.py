@@ -30,6 +30,8 @@ _UFFDIO_API, _UFFDIO_REGISTER, _UFFDIO_WRITEPROTECT = 0xC018AA3F, 0xC020AA00, 0x
 _REGISTER_WP, _PROTECT = 2, 1
 _PAGEMAP_SCAN, _MUST_BE_REGISTERED = 0xC0606610, 2
 _WRITTEN, _OF_A_FILE = 2, 4
+#: The last bytes of the page map's entries for a file's pages, and for those not yet touched.
+_NOT_COPIES = bytes(flags for flags in range(256) if flags & 0x20 or not flags & 0xC0)
 
 
 @functools.cache
@@ -45,6 +47,10 @@ def _kernel() -> tuple[int, int] | None:
     except OSError:
         os.close(faults)
         return None
+
+
+def are_tracked() -> bool:
+    return _kernel() is not None
 
 
 class _Pages:
@@ -122,15 +128,30 @@ def stamp(view: memoryview, is_watchable: bool = True) -> object:
     return pages, zlib.crc32(head), zlib.crc32(tail)
 
 
-def checksum(view: memoryview, keep: list[object]) -> int:
-    """A checksum that is quick to take again, while `keep` lives and the bytes are not written."""
-    if (watched := _watch(view)) is None:
+def checksum(view: memoryview, keep: list[object] | None = None) -> int:
+    """With `keep`, it is quick to take again while that lives and the bytes are not written."""
+    if keep is None or (watched := _watch(view)) is None:
         return zlib.crc32(view)
     pages, head, middle, tail = watched
     keep.append(pages)
     if pages.checksum is None or pages.head != head:
         pages.head, pages.checksum = bytes(head), zlib.crc32(middle, zlib.crc32(head))
     return zlib.crc32(tail, pages.checksum)
+
+
+#: By the address of a private mapping's bytes, the same bytes of its sealed file.
+originals: weakref.WeakValueDictionary[int, memoryview] = weakref.WeakValueDictionary()
+
+
+def is_as_mapped(address: int, nbytes: int) -> bool:
+    """Whether a private mapping still shows its file. A page that is written becomes a copy."""
+    first, last = address // mmap.PAGESIZE, (address + nbytes - 1) // mmap.PAGESIZE
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+            entries = os.pread(pagemap.fileno(), size := (last + 1 - first) * 8, first * 8)
+    except OSError:  # some sandboxes have no page map
+        return False
+    return len(entries) == size and not entries[7::8].translate(None, _NOT_COPIES)
 
 
 def _after_fork() -> None:

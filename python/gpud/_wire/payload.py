@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from gpud._system import grant, memfds, memory
+from gpud._system import grant, memfds, memory, writes
 from gpud._system.datagrams import INLINE_BYTES, Fd, garbled
 from gpud._system.errors import TransferError
 from gpud._system.memfds import Bytes
@@ -23,6 +23,8 @@ MAPPED_IN_CALLS = 1 << 20
 
 #: A worker keeps the descriptor of a handle this large, so that a snapshot need not copy it.
 _KEPT_BYTES = 16 << 20
+#: In a call, a buffer this large is mapped twice, so that it can be compared with what arrived.
+_COMPARED_BYTES = 32 << 20
 
 _MAGIC = b"gpudpy1\n"
 _HEADER = struct.Struct("<8sQQ")
@@ -58,7 +60,8 @@ def unpack(payload: Payload, mapped_from: int) -> tuple[Bytes, Iterator[Bytes] |
     if nbytes < _HEADER.size or os.pread(payload.fileno(), len(_MAGIC), 0) != _MAGIC:
         raise TransferError("this handle does not hold a Python value", "make it with gpud.share")
     is_kept = grant.first_environment and not mapped_from and nbytes >= _KEPT_BYTES
-    kept = Fd(os.dup(payload.fileno())) if is_kept else None
+    originals: list[memoryview] = []
+    kept = Fd(os.dup(payload.fileno())) if is_kept else originals
     whole = memory.map_file(payload.fileno(), nbytes, keeps=kept)
     _, stream_bytes, count = _HEADER.unpack_from(whole)
     start = _HEADER.size + _PLACE.size * count
@@ -71,5 +74,9 @@ def unpack(payload: Payload, mapped_from: int) -> tuple[Bytes, Iterator[Bytes] |
     views = (whole[at : at + size] for at, size in places)
     # A buffer that is kept pins the whole memfd, so in a call, copy any under a quarter of it.
     mapped_from = mapped_from and max(mapped_from, len(whole) // 4)
+    for at, size in places if mapped_from else ():
+        if size >= max(mapped_from, _COMPARED_BYTES):
+            originals.append(memory.map_file(payload.fileno(), at + size)[at:])
+            writes.originals[memory.address(whole) + at] = originals[-1]
     buffers = (view if len(view) >= mapped_from else bytearray(view) for view in views)
     return whole[start : start + stream_bytes], buffers

@@ -179,6 +179,26 @@ def test_large_and_tied_weights_are_read_only_after_a_write(monkeypatch):
     assert not read
 
 
+@pytest.mark.parametrize("calls", [1, 10])
+def test_a_very_large_result_is_neither_copied_nor_read_until_it_is_written(monkeypatch, calls):
+    from gpud._adapters.torch import views
+
+    learn = gpud.learner(lambda: Box(table=torch.zeros(3, 3 << 20).T))
+    read, checksum = [], views.checksum
+    monkeypatch.setattr(views, "checksum", lambda each: read.append(1) or checksum(each))
+    table, stale = learn.table, learn.table
+    assert (table.sum(), table.untyped_storage().resizable()) == (0, False)
+    for _ in range(calls):
+        learn.echo(0)
+    assert not read
+    for total, target in enumerate([table.numpy(), table.data, table], 1):
+        target[total << 19, 1] = 1
+        assert gpud.apply(learn, lambda box: box.table.sum().item()) == total
+    stale[0, 0] = 1
+    with pytest.raises(gpud.Error, match="changed there since you read it"):
+        learn.echo(0)
+
+
 def test_a_write_that_cannot_arrive_raises():
     model = gpud.learner(network)
     state = model.state_dict()

@@ -3,13 +3,15 @@
 A version counter misses writes through `.data` and `.numpy()`, and a checksum before every call is
 too slow. So the copy's storage is flagged as copy-on-write, with no other owner. torch then clears
 the flag, and copies nothing, as soon as anything asks for a pointer to write to.
+
+A large result is mapped, and only torch's own memory takes the flag. There the kernel says whether
+a page has been written, and the memfd still has the bytes that arrived.
 """
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,13 +19,15 @@ import torch
 
 from gpud._adapters import watches
 from gpud._adapters.torch import crossing, tensors
-from gpud._system import memory
+from gpud._system import memory, writes
 
 _torch: Any = torch
 _C: Any = torch._C
 _is_flagged = getattr(_C, "_is_cow_tensor", lambda tensor: False)
 #: The layout of a tensor that is more than a view of one storage.
 _OPAQUE = ()
+#: After this many calls a mapping's writes are tracked. It is cheaper to ask, but slows reads.
+_LOOKS = 8
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -63,7 +67,11 @@ def view(storage: Any, layout: Any) -> Any:
 def checksum(tensor: Any) -> int:
     with _C.DisableTorchFunction():
         dense = tensor.detach().cpu().contiguous()
-        return zlib.crc32(memory.view(dense.data_ptr(), dense.nbytes, dense)) if dense.nbytes else 0
+        return writes.checksum(_bytes(dense, dense.nbytes)) if dense.nbytes else 0
+
+
+def _bytes(owner: Any, nbytes: int) -> memoryview:
+    return memory.view(owner.data_ptr(), nbytes, owner)
 
 
 def sendable(tensor: Any) -> Any:
@@ -74,8 +82,8 @@ class _Memory:
     """One storage of a result. Tied weights share it, and so share its flag."""
 
     def __init__(self, storage: Any) -> None:
-        # Only memory from torch's own allocator takes the flag, and a large result is mapped.
-        self.storage = storage if storage.resizable() else storage.clone()
+        self.original = None if storage.resizable() else _original(storage)
+        self.storage = storage if storage.resizable() or self.original else storage.clone()
         self.watches: weakref.WeakSet[_Watch] = weakref.WeakSet()
 
     def has_aliases(self) -> bool:
@@ -86,12 +94,22 @@ class _Memory:
             _torch._lazy_clone(tensor.detach())
 
 
+def _original(storage: Any) -> memoryview | None:
+    found = writes.originals.get(address := storage.data_ptr())
+    is_whole = found is not None and len(found) == storage.nbytes()
+    return found if is_whole and writes.is_as_mapped(address, storage.nbytes()) else None
+
+
 class _Watch(watches.Watch):
     def __init__(self, tensor: Any, shared: _Memory) -> None:
         self._tensor, self._memory = weakref.ref(tensor), shared
         shared.watches.add(self)
-        self._now = self.checksum = checksum(tensor)
         self._form = _form(tensor)
+        self._begin(tensor)
+
+    def _begin(self, tensor: Any) -> None:
+        self.checksum = checksum(tensor)
+        self._now: int | None = self.checksum
 
     def has_changed(self, value: Any) -> bool:
         if self.is_rebuilt(value):
@@ -120,6 +138,32 @@ class _Watch(watches.Watch):
         return _read_all, value, (self._now == self.checksum, *self._form[1:])
 
 
+class _MappedWatch(_Watch):
+    """It reads none of the tensor until a page of its storage has been written."""
+
+    def _begin(self, tensor: Any) -> None:
+        self._layout, self._now = _place(tensor)[1], None
+        self._stamp: object = None
+        self._looks = 0
+
+    def has_changed(self, value: Any) -> bool:
+        if self.is_rebuilt(value):
+            return True
+        storage, original = self._memory.storage, self._memory.original
+        if self._stamp is None and _original(storage) is original:
+            self._looks += 1
+            if self._looks >= _LOOKS and writes.are_tracked():
+                self._stamp = writes.stamp(_bytes(storage, storage.nbytes()))
+        elif (stamp := writes.stamp(_bytes(storage, storage.nbytes()))) != self._stamp:
+            if self.checksum is None:
+                arrived = torch.frombuffer(original, dtype=torch.uint8).untyped_storage()
+                self.checksum = checksum(view(arrived, self._layout))
+            self._stamp, self._now = stamp, checksum(value)
+        return self._now != self.checksum
+
+    probe = watches.Watch.probe
+
+
 def _form(tensor: Any) -> tuple[Any, ...]:
     with _C.DisableTorchFunction():
         return tensor.untyped_storage()._cdata, tensor.size(), tensor.stride()
@@ -146,9 +190,9 @@ def watch(arrived: Sequence[Any]) -> list[watches.Watch | None]:
             shared = memories[id(storage)][1]
             if shared.storage is not storage:
                 tensor.data = view(shared.storage, layout)
-            found.append(_Watch(tensor, shared))
+            found.append((_MappedWatch if shared.original else _Watch)(tensor, shared))
         for tensor, each in zip(arrived, found, strict=True):
-            if isinstance(each, _Watch):
+            if type(each) is _Watch:
                 each._memory.flag(tensor)
             if tensor.requires_grad and tensor.is_leaf:
                 # Its gradient would stay with this copy.
