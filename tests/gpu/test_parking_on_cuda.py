@@ -121,6 +121,23 @@ def test_a_learner_moves_between_the_gpu_and_cpu(first, used_mib):
             assert (used_mib() <= before + NOISE) == (device == "cpu")
 
 
+def test_a_generator_repeats_no_draws_as_it_moves():
+    def draw(own):
+        return own.device.type, torch.rand(1, device=own.device, generator=own).item()
+
+    with gpud.learner(lambda: torch.Generator("cuda").manual_seed(5)) as learn:
+        drawn = [gpud.apply(learn, draw)]
+        gpud.move(learn, "cpu"), gpud.move(learn, "cuda")
+        drawn.append(gpud.apply(learn, draw))
+        for device in "cpu", "cuda":
+            gpud.move(learn, device)
+            drawn.append(gpud.apply(learn, draw))
+        learn.manual_seed(5)
+        assert [gpud.apply(learn, draw) for _ in range(2)] == drawn[:2]
+    assert [device for device, _ in drawn] == ["cuda", "cuda", "cpu", "cuda"]
+    assert len({number for _, number in drawn}) == 4
+
+
 def test_a_learner_moves_to_another_gpu(two_gpus, used_mib):
     before = used_mib(0), used_mib(1)
     with gpud.learner(Trainer, "cuda", device="cuda:0") as learn:

@@ -314,8 +314,6 @@ def classes(folder):
         name: str
         colour: Colour = Colour.RED
 
-    collections.abc.Sized.register(Slotted)
-    later = [type(name, (Slotted,), {}) for name in "abc"][::-1]
     Pair = collections.namedtuple("Pair", "a b")
     Epoch, unset = typing.NewType("Epoch", int), object()
     slotted, runs = Slotted(), {Run("a"): Pair(unset, Boxes())}
@@ -326,11 +324,19 @@ def classes(folder):
         pair = runs[Run("a", Colour(1))]
         abstract = sorted(Head.__abstractmethods__), isinstance(pair.b, Head), Head.known
         found = hasattr(slotted, "__dict__"), slotted.rate, pair.a is unset, pair.b.size()
-        order = [later.index(each) for each in Slotted.__subclasses__()]
-        is_sized = isinstance(slotted, collections.abc.Sized)
-        return required, abstract, found, Epoch(1), Colour.CRIMSON.width, order, is_sized
+        return required, abstract, found, Epoch(1), Epoch.__name__, Colour.CRIMSON.width
 
     return use
+
+
+@kind
+def what_other_classes_know_of_a_class(folder):
+    base = collections.abc.Sized.register(type("Base", (), {}))
+    later = [type(name, (base,), {}) for name in "abc"][::-1]
+    return lambda: (
+        [later.index(each) for each in base.__subclasses__()],
+        issubclass(base, collections.abc.Sized),
+    )
 
 
 @kind

@@ -1,6 +1,5 @@
 """Kinds of object that are sent, in the form of `parked_kinds`. The tests run it as `__main__`."""
 
-import abc
 import argparse
 import collections
 import dataclasses
@@ -26,26 +25,11 @@ class _Missing:
 
 
 MISSING = _Missing()
+KEPT = []
 
 
 @kind
-def whole_classes(folder):
-    class Slotted:
-        __slots__ = ("__hidden", "rate")
-
-    class Head(abc.ABC):
-        known: typing.ClassVar = []
-
-        def __init_subclass__(cls, *, task):
-            cls.known.append(task)
-
-        @abc.abstractmethod
-        def size(self): ...
-
-    class Boxes(Head, task="boxes"):
-        def size(self):
-            return super().size() or 4
-
+def metaclasses_and_records(folder):
     class Counted(type):
         made = 0
 
@@ -63,15 +47,8 @@ def whole_classes(folder):
     class Row(typing.NamedTuple):
         size: int = 2
 
-    Epoch, run = typing.NewType("Epoch", int), Run("a")
-
-    def use():
-        required = [f.name for f in dataclasses.fields(Run) if f.default is dataclasses.MISSING]
-        abstract = sorted(Head.__abstractmethods__), Boxes().size(), Head.known, Counted.made
-        slots = hasattr(Slotted(), "__dict__"), hasattr(run, "__dict__"), run, Run("b"), Row()
-        return required, abstract, slots, Epoch(1), Epoch.__name__, Stack[int].__args__
-
-    return use
+    run = Run("a")
+    return lambda: (Counted.made, Stack[int].__args__, hasattr(run, "__dict__"), Run("b"), Row())
 
 
 @kind
@@ -162,7 +139,7 @@ def references_to_an_owner(folder):
     owner, elsewhere = Thing(name="owner"), Thing(name="not sent")
     owner.part = Thing(back=weakref.ref(owner), proxy=weakref.proxy(owner))
     owner.far, owner.index = weakref.ref(elsewhere), weakref.WeakValueDictionary(a=owner.part)
-    whole_classes.kept = [*getattr(whole_classes, "kept", ()), elsewhere]
+    KEPT.append(elsewhere)
     return lambda: (
         owner.part.back() is owner,
         owner.part.proxy.name,

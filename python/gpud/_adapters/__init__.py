@@ -65,6 +65,12 @@ class Adapter:
         """Whether training changes it, as it does a module, a weight or an optimiser."""
         return False
 
+    def is_optimizer(self, obj: Any) -> bool:
+        return False
+
+    def expose_resets(self, obj: Any) -> None:
+        """Changes a stale optimiser, to no effect, so that a reset of it would be a change."""
+
     def has_twins(self, cls: type) -> bool:
         """Whether `_remote/twins.py` keeps its instances alike on both sides, so links must not."""
         return False

@@ -52,6 +52,16 @@ class Contents:
     def set_field(self, obj: Any, name: str, value: Any) -> None:
         setattr(obj, name, value)
 
+    def has_gradient(self, obj: Any) -> bool:
+        return False
+
+    def hold_gradient(self, obj: Any) -> Any:
+        """In a client: an object whose `clearing()` tells how the gradient has been cleared."""
+        raise NotImplementedError
+
+    def clear_gradient(self, obj: Any, how: str) -> None:
+        raise NotImplementedError
+
     def values(self, obj: Any) -> Any:
         """Another object with the same values, to be sent."""
         return obj[:]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import mmap
 import pickle
+import sys
 from typing import Any
 
 import numpy as np
 
-from gpud._adapters import mapped_files, overlaps
+from gpud._adapters import Recipe, mapped_files, overlaps
 from gpud._adapters.protocols import Pickler
 from gpud._system import memory
 
@@ -19,6 +20,8 @@ def reduce(obj: Any, pickler: Pickler) -> Any:
     cls = type(obj)
     if not issubclass(cls, np.ndarray) or obj.nbytes == 0:
         return NotImplemented
+    if is_masked(obj) and obj.hardmask:
+        return np.ma.MaskedArray.harden_mask, (Recipe(*obj.__reduce__()),)
     if (
         cls.__reduce__ is not np.ndarray.__reduce__
         or cls.__reduce_ex__ is not np.ndarray.__reduce_ex__
@@ -41,6 +44,10 @@ def reduce(obj: Any, pickler: Pickler) -> Any:
         overlaps.note(pickler, obj, _bounds, owner is not None)
         make = _alone(cls, plain)
     return (*make, state, None, None, _set_attributes) if state else make
+
+
+def is_masked(array: object) -> bool:
+    return isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
 
 
 def _of_objects(array: Any, pickler: Pickler) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpud._adapters import numpy_arrays
 from gpud._adapters.contents import SMALL_BYTES, Contents, merge_elements
 from gpud._system import memory, writes
 
@@ -67,7 +68,15 @@ class Arrays(Contents):
             target.resize(values.shape, refcheck=target.size != values.size)
         if target.dtype != values.dtype:
             raise ValueError("its dtype has changed")
-        target[...] = values
+        if not numpy_arrays.is_masked(target):
+            target[...] = values
+            return
+        # Assigning it whole would skip the masked values, and obey a hard mask.
+        np.asarray(target)[...] = np.asarray(values)
+        target.soften_mask().mask = np.ma.getmask(values)
+        target._hardmask = values._hardmask
+        if values._fill_value is not None:
+            target.fill_value = values.fill_value
 
     def view_of(self, obj: Any) -> tuple[Any, Any, tuple[Any, ...]] | None:
         base = obj.base

@@ -26,7 +26,7 @@ from gpud._remote.operations import Operations
 from gpud._remote.protocols import ROOT
 from gpud._remote.proxy import Lease, Proxy, make_parked_proxy, make_proxy, retype
 from gpud._system import datagrams, origins
-from gpud._system.errors import Error, TransferError
+from gpud._system.errors import Error, TransferError, without_hint
 from gpud._system.receipt import Receipt, own_receipt
 from gpud._wire import frames
 from gpud._wire.frames import Frame
@@ -51,6 +51,9 @@ class Learner(Handles):
         self.is_borrowed = op != "create"
         #: Whether the last call was abandoned, and the worker may have more to say of it.
         self._is_behind = False
+        #: Why such a call's changes are not all here. The next call raises it.
+        self._owed: Error | None = None
+        self._request: Request | None = None
         #: For each `with` block that it is in, whether that block ends it.
         self._blocks: list[bool] = []
         self._resolving = threading.RLock()
@@ -216,6 +219,10 @@ class Learner(Handles):
                 raise self.why_ended()
             if self._is_behind or self._context.side.sent:
                 self._catch_up()
+            if self._owed is not None and wake:
+                owed, self._owed = self._owed, None
+                why = f"nothing was sent, because of an interrupted call: {without_hint(owed)}"
+                raise type(owed)(why, owed.hint)
             if not self.connection.is_ready:
                 self._parking.wake(self, wake)
             if self._is_unknown and operation != "root":
@@ -231,16 +238,15 @@ class Learner(Handles):
         """Waits for the end of an abandoned call, whose changes the next must build on."""
         with contextlib.suppress(HungUp):
             self.connection.await_welcome()
-        self._context.side.settle(self, self.title, was_answered=False)
-        self._context.patches.settle(self.title)
+        failure = self._context.side.settle(self, self.title, was_answered=False)
+        self._owed = self._owed or failure
+        self._owed = self._context.patches.settle(self.title) or self._owed
         self._is_behind = False
 
     def load(self, body: Payload) -> Any:
         side = self._context.side
         try:
-            # The result of an isolated call may be one of its arguments.
-            is_linked = side.sharing is not Sharing.LASTING and side.links.by_id
-            return pickling.load(body, self, find=side.find if is_linked else None)
+            return pickling.load(body, self, find=side.take_finder())
         except (Error, MemoryError):
             raise
         except Exception as error:
@@ -259,6 +265,8 @@ class Learner(Handles):
                 is_due = reply is not None or side.inbox
                 failure = side.settle(self, self.title, reply is not None) if is_due else None
                 failure = self._context.patches.settle(self.title) or failure
+                if failure is not None and reply is None:
+                    self._owe(failure)
             self._is_behind = False
             self._context.delivered()
             if side.sharing is Sharing.LASTING and (side.links.by_id or side.globals):
@@ -270,7 +278,23 @@ class Learner(Handles):
             return reply.body
         if reply.flags & frames.FATAL:
             self._settle("wait")
-        raise self._revived(reply.body, fatal=bool(reply.flags & frames.FATAL))
+        raise self._raised(reply, failure)
+
+    def _raised(self, reply: Frame, failure: Error | None) -> BaseException:
+        """Code that handles the call's own error would go on without the call's changes."""
+        error = self._revived(reply.body, is_fatal := bool(reply.flags & frames.FATAL))
+        if failure is None or is_fatal:
+            return error
+        if not isinstance(error, Exception):
+            self._owe(failure)
+            return error
+        failure.__cause__ = error
+        return failure
+
+    def _owe(self, failure: Error) -> None:
+        """No error may take the place of Ctrl-C, and there may be no next call to raise it."""
+        self._owed = failure
+        print(f"gpud: {without_hint(failure)}", file=sys.stderr)
 
     def _await_reply(self, request: Request, wake: bool) -> Frame:
         while (reply := self._attempt(request)) is None:
@@ -287,13 +311,15 @@ class Learner(Handles):
         """Sends the request once. Returns its reply, or None if the worker has hung up."""
         self._operations.objects.hold(request.loans)
         try:
+            self._request = request
             return self.connection.call(request.preludes, request.payload, self._give_up)
         except HungUp:
             return None
         finally:
+            self._request = None
             while self.connection.unclaimed:
                 with contextlib.suppress(Exception):
-                    pickling.load(self.connection.unclaimed.pop().body, self)
+                    pickling.load(self.connection.unclaimed.pop().body, self, find=lambda _: None)
 
     def call_if_idle(self, function: Callable[[Any], Any], key: int) -> Any:
         """For repr and completion, which must neither wait for a busy worker nor fail."""
@@ -366,13 +392,23 @@ class Learner(Handles):
                 states, operation, *arguments = pickling.load(frame.body, self)
                 if states is not None:
                     self._context.begin_callback(states)
-                kind, body = frames.RESULT, getattr(self._operations, operation)(*arguments)
+                is_own = operation == "global"
+                perform = self._pack_global if is_own else getattr(self._operations, operation)
+                kind, body = frames.RESULT, perform(*arguments)
             except Exception as error:
                 kind, body = frames.RAISED, Pickler().pickle(failures.describe(error)).pack()
             with contextlib.suppress(BrokenPipeError):
                 if states is not None and (news := self._context.end_callback()):
                     frames.send(asker, frames.NOTICE, body=Pickler().pickle(news).pack())
                 frames.send(asker, kind, body=body)
+
+    def _pack_global(self, name: str) -> Payload:
+        if self._request is None:
+            raise Error(f"the global `{name}` cannot be sent to a call that has been abandoned")
+        self.connection.has_links = True
+        payload, loans = self._request.pack_global(name)
+        self._operations.objects.hold(loans)
+        return payload
 
     def ask(self, op: str, **fields: object) -> None:
         """Sends the daemon a request about this learner, and updates `facts` from the answer."""

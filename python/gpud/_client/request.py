@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpud._links import absent
-from gpud._links.client_side import Sharing
+from gpud._links.client_side import Sharing, turn
 from gpud._links.link import changeable
 from gpud._links.outgoing import Outgoing
 from gpud._mirror import notebook
@@ -66,8 +66,8 @@ class Request:
         self.loans: list[object] = []
         self._handles: list[object] = []
         side, message = self._context.side, self._message
-        outgoing = Outgoing(side, self._pickler, self._lent, self._context.patches.aliases.stand_in)
-        ahead = self._pack_ahead(outgoing)
+        side.overtaken = set()
+        ahead = self._pack_ahead(outgoing := self._outgoing())
         arguments = _arguments(message)
         plain = None if side.pulled[0] or changeable(arguments) else pack_plain(message)
         copied = None
@@ -76,6 +76,17 @@ class Request:
         pickle = functools.partial(self._pickle, lambda: _named(message[1:]))
         self.payload = plain or outgoing.call(message, arguments, copied, pickle)
         return ahead
+
+    def _outgoing(self) -> Outgoing:
+        context = self._context
+        return Outgoing(context.side, self._pickler, self._lent, context.patches.aliases.stand_in)
+
+    def pack_global(self, name: str) -> tuple[Payload, list[object]]:
+        """The answer to a running call that asks for a global, and the objects that it lends."""
+        pickle, lent = functools.partial(self._pickle, tuple), len(self.loans)
+        with turn:
+            payload = self._outgoing().asked_for(name, pickle)
+        return payload or Pickler().pickle(None).pack(), self.loans[lent:]
 
     def abandon(self) -> None:
         """Puts back the changes of a request that no worker has begun, for the next call."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from gpud._adapters.protocols import loading
 from gpud._links.changes import Change
-from gpud._links.messages import FIRST, Tail
+from gpud._links.messages import BUILT_IN, FIRST, Tail
+from gpud._links.namespace import stand_ins
 from gpud._links.worker_side import WorkerSide
 from gpud._pickling.state import state
 from gpud._system import origins
@@ -45,8 +46,11 @@ def define(definition: Any, how: tuple[Any, ...]) -> None:
 
 def bind(offers: list[tuple[str, Any, int]]) -> dict[str, Any]:
     for name, value, how in offers:
-        side().call.is_news = True
-        side().owners.offer(name, value, how)
+        if how == BUILT_IN:
+            variables().setdefault(name, stand_ins[name])
+        else:
+            side().call.is_news = True
+            side().owners.offer(name, value, how)
     return {}
 
 
@@ -58,6 +62,12 @@ def finish(value: Any, changes: list[Change], are_pushed: bool, tail: Tail) -> A
 
 def drop(numbers: list[int]) -> dict[str, Any]:
     side().drop(numbers)
+    return {}
+
+
+def clear_gradients(cleared: dict[int, str]) -> dict[str, Any]:
+    side().call.is_news = True
+    side().owners.models.clear_gradients(cleared)
     return {}
 
 

@@ -7,11 +7,12 @@ import itertools
 import os
 import threading
 import weakref
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpud._adapters.protocols import Receiver, loading
-from gpud._links import changes, messages
+from gpud._links import changes, messages, stale
 from gpud._links.changes import Change
 from gpud._links.garbage import Collector
 from gpud._links.globals import Globals
@@ -52,6 +53,8 @@ class Sent:
     globals: dict[str, Any] = field(default_factory=dict)
     classes: list[type] = field(default_factory=list)
     numbers: range = range(0)
+    #: The links of the weights whose gradients it clears.
+    cleared: list[int] = field(default_factory=list)
 
 
 _sides: weakref.WeakSet[ClientSide] = weakref.WeakSet()
@@ -64,6 +67,9 @@ class ClientSide:
     def __init__(self, sharing: Sharing) -> None:
         self.sharing = sharing
         self.links, self.globals, self.members = Links(), Globals(), Members()
+        self.gradients = stale.Gradients()
+        #: By number, the objects that the last result refers to. Their links may have gone.
+        self._returned: dict[int, Any] = {}
         self.next_number = 1
         self.has_models = False
         self.serials = itertools.count()
@@ -97,6 +103,16 @@ class ClientSide:
         """Whether the worker may have something to report of the next call."""
         return bool(self.sent or self.links.by_id or self.globals or self.members)
 
+    def take_finder(self) -> Callable[[Any], object] | None:
+        """How to load a result that may hold the caller's own objects."""
+        if self._returned:
+            returned, self._returned = self._returned, {}
+            return returned.__getitem__
+        return self.find if self.sharing is not Sharing.LASTING and self.links.by_id else None
+
+    def _links_of(self, numbers: Iterable[int]) -> Iterator[Link]:
+        return filter(None, map(self.links.by_number.get, numbers))
+
     def is_in_another_call(self, obj: object) -> bool:
         others = [each for each in _sides if each is not self]
         return any(e.sharing is not Sharing.LASTING and id(obj) in e.links.by_id for e in others)
@@ -120,6 +136,7 @@ class ClientSide:
 
     def close(self) -> None:
         self.sent, self.inbox, self.globals = [], [], Globals()
+        self.gradients, self._returned = stale.Gradients(), {}
         list(map(self.links.drop, list(self.links.by_number.values())))
 
     def keep_only(self, numbers: list[int], names: list[str]) -> None:
@@ -152,6 +169,8 @@ class ClientSide:
             # Every message ahead of a call gets a report, unless it could not be loaded.
             for failed in [each for each in self.sent if not each.is_call][:1]:
                 self.unloadable.update(failed.globals, (d.link.number for d in failed.differences))
+        else:
+            self._returned = {}
         self.overtaken = None if was_answered else self.overtaken
         if self.sharing is Sharing.LASTING:
             self.discard_sent()
@@ -165,6 +184,8 @@ class ClientSide:
             for each in loaded:
                 self._commit(each, dropped)
         self.globals.follow_report(report.own, report.forgotten, report.known)
+        self._returned = {link.number: link.obj for link in self._links_of(report.returned)}
+        self.gradients.release(self._links_of(report.fresh))
         failure: Error | None = None
         if report.failure is not None:
             failure = _not_back(report.failure)
@@ -177,6 +198,9 @@ class ClientSide:
                 self.dropped += report.touched
                 failure = _not_back(repr(error))
         self._collector.drop(report.dropped)
+        self.gradients.hold(self._links_of(report.gradients))
+        for link in self._links_of(report.optimizers):
+            stale.expose_resets(link, [self.links, *self._other_tables()])
         if self.sharing is Sharing.LASTING and dropped:
             # An object whose copy did not keep a part as it came now shows only in its pickle.
             for link in (link for each in loaded for link in each.links if link.obj is not None):
@@ -196,6 +220,7 @@ class ClientSide:
         self.links.watch(e for e in sent.watched if e.obj is not None and e.number not in dropped)
         self._collector.suspect(sent.links)
         self.globals.note(sent.globals)
+        self.gradients.release(self._links_of(sent.cleared))
         list(map(self.members.note, sent.classes))
 
     def _write(self, back: WriteBack, receiver: Receiver) -> Error | None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpud._adapters import Recipe, same
-from gpud._links import absent, kinds
+from gpud._links import absent, addresses, kinds
 from gpud._links.changes import Change
 from gpud._links.kinds import Way
 from gpud._links.link import INERT, MISSING, MODEL, Link
@@ -20,7 +20,8 @@ from gpud._pickling.pickling import Pickler
 from gpud._pickling.way import Optional
 
 #: How a client's value for a global comes: for the first time, as a change, or by `gpud.push`.
-FIRST, CHANGED, PUSHED = range(3)
+#: Or it is a built-in, for which the worker has a stand-in.
+FIRST, CHANGED, PUSHED, BUILT_IN = range(4)
 
 
 class NewLinks(NamedTuple):
@@ -29,17 +30,20 @@ class NewLinks(NamedTuple):
     numbers: range
     objects: list[Any]
     roles: bytes
+    tables: Sequence[addresses.Table] = ()
 
     @classmethod
-    def of(cls, links: list[Link], first: int, step: int) -> NewLinks:
+    def of(cls, links: list[Link], first: int, step: int, older: Links) -> NewLinks:
         numbers = range(first, first + step * len(links), step)
         for number, link in zip(numbers, links, strict=True):
             link.number = number
-        return cls(numbers, [each.obj for each in links], bytes(each.role for each in links))
+        objects, roles = [each.obj for each in links], bytes(each.role for each in links)
+        return cls(numbers, objects, roles, addresses.tables(links, older.by_id))
 
     def adopt(self, table: Links) -> list[Link]:
         found = []
-        for number, obj, role in zip(*self, strict=True):
+        list(map(addresses.translate, self.tables))
+        for number, obj, role in zip(self.numbers, self.objects, self.roles, strict=True):
             # Such as a logger, which pickles by name and so is not copied each time.
             if id(obj) not in table.by_id:
                 found.append(link := Link(obj, kinds.of(type(obj)), role))
@@ -98,6 +102,13 @@ class Report(NamedTuple):
     known: Sequence[str] = ()
     #: How to name each model that it has begun to change.
     trained: Sequence[str] = ()
+    #: The links of those models' optimisers, and of trained weights that have got a gradient.
+    optimizers: Sequence[int] = ()
+    gradients: Sequence[int] = ()
+    #: Those of the weights that the two sides have alike again.
+    fresh: Sequence[int] = ()
+    #: Those that the result refers to.
+    returned: Sequence[int] = ()
 
 
 class Later:
@@ -164,6 +175,7 @@ class References:
         def end() -> None:
             self._whole = MISSING
 
+        change = addresses.in_change(change, self._by_id)
         content = Recipe(operator.getitem, ((Later(begin), Later(end)), 0))
         return change if change.content is None else change._replace(content=content)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import dis
 import gc
 import re
 import sys
@@ -20,6 +21,19 @@ from gpud._system import origins
 from gpud._wire import greeting
 
 _WORD = re.compile(r"\w+")
+_NAMING = ("LOAD_NAME", "STORE_NAME", "LOAD_GLOBAL", "STORE_GLOBAL")
+#: The built-ins by which code can use a global whose name it computes.
+LOOKUPS = frozenset({"globals", "eval", "exec"})
+#: In a worker: what a client's functions get in place of each.
+stand_ins: dict[str, Any] = {}
+
+
+def names_in(code: types.CodeType) -> Iterator[str]:
+    """Every name in this code, or in the code inside it, that could be a global's."""
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname in _NAMING)
+    for each in code.co_consts:
+        if type(each) is types.CodeType:
+            yield from names_in(each)
 
 
 def names_used(code: types.CodeType) -> Iterable[str]:

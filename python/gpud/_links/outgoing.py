@@ -14,8 +14,8 @@ from gpud._adapters import Recipe
 from gpud._links import absent, arrivals, messages
 from gpud._links.client_side import ClientSide, Sent
 from gpud._links.link import MISSING, Link
-from gpud._links.messages import PUSHED, Later, References
-from gpud._links.namespace import names_used
+from gpud._links.messages import BUILT_IN, PUSHED, Later, References
+from gpud._links.namespace import LOOKUPS, names_used
 from gpud._links.table import Difference
 from gpud._links.tail import TailFinder
 from gpud._pickling import definitions
@@ -45,7 +45,6 @@ class Outgoing:
         """`stand_in` gives what to pickle for a global, by its name and value."""
         self._stand_in = stand_in
         self._side, self._make_pickler, self._lent = side, make_pickler, lent
-        side.overtaken = set()
         self._references = References(side.links)
         self._message = Sent(0, False)
         #: How each global of the present message comes.
@@ -62,6 +61,9 @@ class Outgoing:
             packed.append(Pickler().pickle(Recipe(arrivals.drop, (side.dropped,))).pack())
         if deleted := side.globals.take_deleted():
             packed.append(Pickler().pickle(Recipe(arrivals.let_go, (deleted,))).pack())
+        if cleared := side.gradients.cleared():
+            packed.append(self._pack(Recipe(arrivals.clear_gradients, (cleared,)), pickle))
+            self._message.cleared = list(cleared)
         differences = side.links.scan()
         if side.pushed:
             pushed = {name: main[name] for name in side.pushed}
@@ -76,6 +78,14 @@ class Outgoing:
             if not any(name in each.globals for each in side.sent):
                 packed.append(self._pack_global(name, main[name], pickle))
         return packed
+
+    def asked_for(self, name: str, pickle: Pickle) -> Payload | None:
+        """During the call: the message with a global, if there is one that the worker lacks."""
+        side, main = self._side, origins.main()
+        if name not in main or any(name in each.globals for each in side.sent):
+            return None
+        is_known = side.globals.how_to_send(name, main[name]) is None
+        return None if is_known else self._pack_global(name, main[name], pickle)
 
     def _whole(self, link: Link) -> Difference | None:
         found = self._side.links.compare(link, as_new=True)
@@ -197,13 +207,16 @@ class Outgoing:
 
     def _offers(self, function: types.FunctionType) -> list[tuple[str, Any, int]]:
         """The globals that a function uses and that the worker lacks."""
-        main, side, found = origins.main(), self._side, []
+        main, side = origins.main(), self._side
+        found: list[tuple[str, Any, int]] = []
         for name in names_used(function.__code__):
             # The worker has a shell of its own.
             if name == "get_ipython" or any(name in each.globals for each in side.sent):
                 continue
             if name not in main:
-                if name not in vars(builtins):
+                if name in LOOKUPS:
+                    found.append((name, None, BUILT_IN))
+                elif name not in vars(builtins):
                     side.globals.agreed.setdefault(name, MISSING)
                 continue
             # Another function of this message may have it too, but may be loaded after this one.

@@ -29,16 +29,16 @@ class Owners:
         #: The globals whose changes travel both ways, and those that have become the learner's.
         self.followed: set[str] = set()
         self.own: set[str] = set()
-        self.models = Models(links)
+        #: For the client, as in a `Report`.
+        self.news: dict[str, list[Any]] = {}
+        self.models = Models(links, self.tell)
         #: The links whose changes were not taken, since the learner had changed them too.
         self.contested: set[int] = set()
         #: Whether a global that both have changed may be in use.
         self.may_refuse = False
-        #: For the client, as in a `Report`.
-        self.news: dict[str, list[str]] = {}
 
-    def tell(self, topic: str, name: str) -> None:
-        self.news.setdefault(topic, []).append(name)
+    def tell(self, topic: str, subject: str | int) -> None:
+        self.news.setdefault(topic, []).append(subject)
 
     def offer(self, name: str, value: object, how: int) -> None:
         if how == PUSHED:

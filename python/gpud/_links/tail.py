@@ -51,7 +51,7 @@ class TailFinder:
             walk.add(each.change.values(), each.link.role & ~INERT)
         reseeded = [] if is_lasting else self._reseeded(walk)
         if side.sharing is Sharing.NONE:
-            return Tail(message.serial, [], NewLinks.of([], 0, 1), [], [], reseeded, None)
+            return Tail(message.serial, [], NewLinks(range(0), [], b""), [], [], reseeded, None)
         self._eager = len(walk.found)
         walk.add(given)
         if copied is not None:
@@ -74,7 +74,7 @@ class TailFinder:
                     walk.add(each.change.values(), each.link.role)
                 walk.finish()
             message.links = list(walk.found.values())
-            return NewLinks.of(message.links, side.next_number, 1)
+            return NewLinks.of(message.links, side.next_number, 1, side.links)
 
         # Links get their numbers only once `late` has been pickled, since it may bring more.
         whole = [

@@ -21,13 +21,16 @@ _SHARE_OF_TIME = 0.02
 
 
 class Models:
-    def __init__(self, links: Links) -> None:
+    def __init__(self, links: Links, tell: Callable[[str, int], None]) -> None:
         self._links = links
         #: The links of models' parts, by number.
         self.parts: dict[int, Link] = {}
         #: For the arrays among them that are not known to be trained: the outline of each.
         self.outlines: dict[int, object] = {}
         self._due = 0.0
+        #: The trained weights of whose gradients the client has not been told.
+        self._without_gradients: dict[int, Link] = {}
+        self._tell = tell
 
     def note(self, link: Link) -> None:
         """Notes a link that the two sides agree on just now."""
@@ -38,6 +41,8 @@ class Models:
             self.outlines[link.number] = link.kind.array.outline(link.obj)
             # A weight's old memory shows whether it has only been moved.
             link.original = link.kind.array.alias(link.obj) if link.role & GLOBAL else None
+        elif link.kind.array is not None:
+            self._await_gradient(link)
         is_wanted = type(link.obj) not in CONTAINERS or not link.role & TRAINED
         if link.role & GLOBAL and link.kind.way is Way.OPEN and is_wanted:
             self._links.watch([link])
@@ -56,6 +61,9 @@ class Models:
     def agree(self, links: Iterable[Link]) -> None:
         """Notes that the two sides have been made alike."""
         for link in links:
+            if link.role & TRAINED and link.kind.array is not None:
+                self._without_gradients.pop(link.number, None)
+                self._tell("fresh", link.number)
             link.role &= ~TRAINED
             self.note(link)
 
@@ -63,6 +71,23 @@ class Models:
         for number in numbers if self.parts else ():
             self.parts.pop(number, None)
             self.outlines.pop(number, None)
+            self._without_gradients.pop(number, None)
+
+    def _await_gradient(self, link: Link) -> None:
+        if kinds.is_model(link.obj):
+            self._without_gradients[link.number] = link
+
+    def clear_gradients(self, cleared: dict[int, str]) -> None:
+        for number, how in cleared.items():
+            if (link := self.parts.get(number)) and link.kind.array is not None:
+                link.kind.array.clear_gradient(link.obj, how)
+                self.note(link)
+
+    def tell_of_gradients(self) -> None:
+        for number, link in list(self._without_gradients.items()):
+            if link.kind.array is not None and link.kind.array.has_gradient(link.obj):
+                del self._without_gradients[number]
+                self._tell("gradients", number)
 
     def touched(self) -> list[Link]:
         """The arrays of global models that look changed. Reading their values would be slow."""
@@ -91,6 +116,10 @@ class Models:
 
     def _mark_trained(self, numbers: set[int]) -> None:
         for link in filter(None, map(self.parts.get, numbers)):
+            if link.kind.array is not None:
+                self._await_gradient(link)
+            elif link.kind.adapter and link.kind.adapter.is_optimizer(link.obj):
+                self._tell("optimizers", link.number)
             link.role |= TRAINED
             link.original = None
             self.outlines.pop(link.number, None)

@@ -9,7 +9,7 @@ from typing import Any
 from gpud._links import generators, messages, namespace
 from gpud._links.changes import Change
 from gpud._links.garbage import Collector
-from gpud._links.link import GLOBAL, MODEL, TRAINED, Link
+from gpud._links.link import GLOBAL, INERT, MODEL, TRAINED, Link
 from gpud._links.members import Members
 from gpud._links.messages import NewLinks, Report, Tail
 from gpud._links.namespace import Namespace
@@ -141,6 +141,20 @@ class WorkerSide:
 
     # What a call has changed.
 
+    def number_in_result(self, value: object) -> int | None:
+        """The link by which a part of a result goes back as the client's own object."""
+        link, owners = self.links.by_id.get(id(value)), self.owners
+        if link is None or link.role & (MODEL | INERT) or owners.contested:
+            return None
+        # The client's would lack the training, the graph or the proxies of this one.
+        reached = self.links.reach([value])
+        if any(each.role & MODEL or _has_graph(each) for each in reached):
+            return None
+        if self._objects.staying(value, copy_records=True):
+            return None
+        owners.tell("returned", link.number)
+        return link.number
+
     def after_call(
         self, operation: str, make_pickler: Callable[[], Pickler]
     ) -> tuple[Payload | None, Report | None]:
@@ -155,6 +169,7 @@ class WorkerSide:
                     payload = self._write_back(operation, make_pickler)
                     if operation != "run" and owners.models.is_argument_newly_trained():
                         owners.tell("trained", "a model that you passed")
+                    owners.models.tell_of_gradients()
                 except Exception as error:
                     failure = f"{type(error).__name__}: {error}"
                 if operation != "run":
@@ -284,6 +299,10 @@ class WorkerSide:
     def kept(self) -> tuple[list[int], list[str]]:
         """For a client that reconnects after a restore: the links and the globals that are left."""
         return list(self.links.by_number), [*self.owners.followed, *self.owners.own]
+
+
+def _has_graph(link: Link) -> bool:
+    return link.kind.array is not None and getattr(link.obj, "requires_grad", False)
 
 
 def _without_moves(difference: Difference) -> Difference:

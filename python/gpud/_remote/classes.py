@@ -6,9 +6,11 @@ Nothing is imported and no call is made: no one here can test for a class that i
 from __future__ import annotations
 
 import abc
+import dis
 import functools
+import itertools
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from cloudpickle import cloudpickle
@@ -61,21 +63,46 @@ def refuse_address(name: str, attribute: str) -> None:
         )
 
 
-def sees_the_proxy(frame: FrameType | None) -> bool:
-    """Whether the code that asks for a proxy's class should get the proxy's own."""
+def asker(frame: FrameType | None) -> FrameType | None:
+    """The code that asks for a proxy's class, from the frame that has read `__class__`."""
     while frame is not None and frame.f_code.co_name in ("__instancecheck__", "__getattribute__"):
         frame = frame.f_back
+    return frame
+
+
+def sees_the_proxy(frame: FrameType | None) -> bool:
+    """Whether that code should get the proxy's own class."""
     module = "" if frame is None else str(frame.f_globals.get("__name__"))
     return module.partition(".")[0] in _SEE_THE_PROXY
 
 
-def find(name: str, proxy_class: type) -> type:
+@functools.lru_cache(maxsize=64)
+def _calls_of_isinstance(code: CodeType) -> set[int]:
+    """The offsets at which this code calls `isinstance` itself."""
+    steps, found = list(dis.get_instructions(code)), set()
+    for start, first in enumerate(steps):
+        if first.opname not in ("LOAD_GLOBAL", "LOAD_NAME") or first.argval != "isinstance":
+            continue
+        depth, before = 0, first
+        for step in itertools.takewhile(lambda e: e.opcode not in dis.hasjrel, steps[start:]):
+            depth += dis.stack_effect(step.opcode, step.arg)
+            # A call among its arguments leaves more on the stack.
+            if step.opname.startswith("CALL") and depth <= 1:
+                if step.arg == 2:
+                    found |= {step.offset, (before if before.opname == "PRECALL" else step).offset}
+                break
+            before = step
+    return found
+
+
+def find(name: str, proxy_class: type, frame: FrameType | None) -> type:
     """The class itself, or else one of the same name with those of its bases that are here."""
     found = [_look_up(*address) for address in lineage(name)]
     known = tuple(each for each in found if each is not None)
     # torch's native code trusts `isinstance`, and would read the proxy as one of its structures.
-    if not found or any(
-        each.__module__ == "torch._C" and not issubclass(proxy_class, each) for each in known
+    is_native = any(e.__module__ == "torch._C" and not issubclass(proxy_class, e) for e in known)
+    if not found or (
+        is_native and (frame is None or frame.f_lasti not in _calls_of_isinstance(frame.f_code))
     ):
         return proxy_class
     return found[0] or _stand_in(str(name), lineage(name)[0][0], known)

@@ -16,7 +16,7 @@ import pathlib
 import re
 import types
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpud import _adapters
@@ -110,7 +110,11 @@ class Objects:
             self._keys.pop(own, None)
 
     def staying(
-        self, result: object, copy_records: bool, data: list[object] | None = None
+        self,
+        result: object,
+        copy_records: bool,
+        data: list[object] | None = None,
+        is_callers: Callable[[object], bool] | None = None,
     ) -> dict[int, object]:
         """The parts of a result that become proxies, by id. `data` gets libraries' data in it."""
         found: dict[int, object] = {}
@@ -126,6 +130,8 @@ class Objects:
                 self.is_root(value) and cls not in (list, dict, set, tuple)
             ):
                 found[id(value)] = value
+            elif is_callers is not None and is_callers(value):
+                continue
             elif _is_data(cls):
                 if data is not None and not issubclass(cls, _DATA) and _adapters.for_type(cls):
                     data.append(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from gpud._pickling import diagnosis
@@ -45,6 +45,8 @@ class Operations:
         self.home: bytes | None = None
         #: Has a pickler refer to the caller's own objects, in place of this process's copies.
         self.refer_back: Callable[[Pickler], None] = lambda _: None
+        #: By id, the caller's objects of which this process has copies, and how to refer to one.
+        self.linked: tuple[Container[int], Callable[[object], int | None]] = (), lambda _: None
         #: Handles in the last result, kept until the client has had time to open them.
         self._handles: list[object] = []
 
@@ -116,7 +118,16 @@ class Operations:
             self._handles = []
             return plain
         data: list[object] = []
-        staying = self.objects.staying(result, copy_records, data)
+        (linked, number_of), numbers = self.linked, {}
+
+        def is_callers(value: object) -> bool:
+            if id(value) in linked and (number := number_of(value)) is not None:
+                numbers[id(value)] = number
+            return id(value) in numbers
+
+        # What is read through an attribute or an item is followed in another way.
+        check = is_callers if copy_records and linked else None
+        staying = self.objects.staying(result, copy_records, data, check)
         sent: dict[int, object] = {}
 
         def refer(value: object) -> Any:
@@ -126,6 +137,8 @@ class Operations:
         def make_pickler() -> Pickler:
             pickler = self.pickler()
             pickler.referenced, pickler.refer = staying, refer
+            if numbers:
+                pickler.persistent_id = lambda each: numbers.get(id(each))  # type: ignore[method-assign]
             return pickler
 
         around = self.objects.views.around(result, data if self.home else ())

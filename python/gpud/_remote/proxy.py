@@ -95,12 +95,12 @@ class Proxy:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """The object's class, which `isinstance` asks for. `type` gives the proxy's."""
-        if classes.sees_the_proxy(sys._getframe().f_back):
+        if classes.sees_the_proxy(frame := classes.asker(sys._getframe().f_back)):
             return type(self)
         if type(self) is _parked_proxy_class():
             with contextlib.suppress(LearnerDestroyed, WorkerDied):
                 self._gpud_state.peer.call("root")
-        return classes.find(self._gpud_state.type_name, type(self))
+        return classes.find(self._gpud_state.type_name, type(self), frame)
 
     def __getattr__(self, name: str) -> Any:
         state = self._gpud_state

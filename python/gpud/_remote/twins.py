@@ -196,7 +196,10 @@ def reduce(artist: Any, pickler: Pickler) -> Any:
     """Pickles an artist as that part of the receiver's twin of its figure."""
     # Its own figure may be a subfigure.
     if (figure := getattr(artist.figure, "figure", None)) is None:
-        return NotImplemented
+        # One that is in no figure is its own, unless it points into one, as a connecting line does.
+        if any(hasattr(type(each), "findobj") and each.figure for each in vars(artist).values()):
+            return NotImplemented
+        figure = artist
     if (Twin, id(figure)) not in pickler.scratch:
         if (twin := of(figure)).is_picture:
             return NotImplemented

@@ -42,6 +42,7 @@ class Caller:
         self.changes: list[Payload] = []
         self.side = WorkerSide(self.operations.objects)
         self.operations.refer_back = messages.References(self.side.links).install
+        self.operations.linked = self.side.links.by_id, self.side.number_in_result
         #: The keys of the client's objects whose proxies have been dropped since the last call.
         self.released: list[int] = []
         self._release = functools.partial(_note_release, self.released)
@@ -124,7 +125,7 @@ class Caller:
                 reply = frames.receive(answer)
         if reply is None:
             raise Error("the client did not answer a call to one of its objects")
-        result = pickling.load(reply.body, self)
+        result = self.load(reply.body)
         if reply.kind == frames.RAISED:
             raise failures.revive(result)
         return result

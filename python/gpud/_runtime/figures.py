@@ -91,6 +91,9 @@ def _close(twin: Twin) -> None:
 
 def catch_up() -> None:
     """Call it as a call begins, since that may draw on any `Axes` that the learner has kept."""
+    global _has_pyplot
+    # A finaliser may have used pyplot after the last call's `hand_over`.
+    _has_pyplot = None
     if not (twins.known and (shared := _shared())):
         return
     updates, dropped = asking.ask(_changes_since, {each.key: each.agreed for each in shared})

@@ -102,8 +102,8 @@ def _set_variables(values: dict[bytes, bytes | None]) -> None:
 def set_variable(name: bytes, value: bytes | None) -> None:
     if value is not None:
         os.environb[name] = value
-    elif name == b"PYTHONPATH" and grant.gpus():
-        # This leaves the folder that keeps children to the grant.
+    elif name == b"PYTHONPATH":
+        # This leaves the folder that keeps children to the grant, and lists their shared memory.
         os.environb[name] = b""
     else:
         os.environb.pop(name, None)

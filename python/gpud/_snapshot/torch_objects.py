@@ -6,6 +6,7 @@ import gc
 import operator
 import sys
 import types
+import zlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,8 @@ _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, torch
 
 #: Devices that came back without a GPU, by id, with the place that each stood for.
 _before: dict[int, tuple[torch.device, str]] = {}
+#: The same for a GPU's generators, each also with the seed and the state that it had there.
+_visitors: dict[int, tuple[torch.Generator, str, int, bytes]] = {}
 #: While restoring: the generators so far, and the loaders whose processes were running.
 _generators: list[torch.Generator] = []
 _loaders: list[Any] = []
@@ -40,8 +43,11 @@ def reduce(obj: Any, ways: Ways) -> Any:
     if issubclass(cls, (torch.Stream, *streams.EVENTS)):
         return streams.reduce(obj, ways.usual)
     if cls is torch.Generator:
+        seed, state = obj.initial_seed(), state_bytes(obj.get_state())
+        if id(obj) in _visitors:
+            return _visiting_generator, (*_visitors[id(obj)][1:], seed, state)
         place = placement.HOST if obj.device.type == "cpu" else str(obj.device)
-        return _generator, (place, obj.initial_seed(), state_bytes(obj.get_state()))
+        return _generator, (place, seed, state)
     if issubclass(cls, _torch._ops.OpOverload | _torch._ops.OpOverloadPacket):
         return operator.attrgetter(str(obj)), (torch.ops,)
     if issubclass(cls, getattr(torch.jit, "RecursiveScriptModule", ())):
@@ -105,10 +111,30 @@ def _device(place: str) -> torch.device:
 
 def _generator(place: str, seed: int, state: bytes) -> torch.Generator:
     generator = torch.Generator(storages.device_for(place)).manual_seed(seed)
-    # A GPU's state means nothing to the CPU's algorithm.
     if place == placement.HOST or generator.device.type != "cpu":
         generator.set_state(state_tensor(state))
+    else:
+        generator.manual_seed(_seed_on_host(seed, state))
+        _visitors[id(generator)] = generator, place, seed, state
     _generators.append(generator)
+    return generator
+
+
+def _seed_on_host(seed: int, state: bytes) -> int:
+    """A GPU's state means nothing to the CPU's algorithm. It ends with a count of draws."""
+    return zlib.crc32(state) if any(state[-8:]) else seed
+
+
+def _visiting_generator(
+    place: str, seed: int, state: bytes, host_seed: int, host_state: bytes
+) -> torch.Generator:
+    """A GPU's generator that was last on the host. It repeats no draws on either."""
+    generator = _generator(place, seed, state)
+    is_used = host_state != state_bytes(torch.Generator().manual_seed(host_seed).get_state())
+    if generator.device.type == "cpu":
+        generator.set_state(state_tensor(host_state))
+    elif is_used or host_seed != _seed_on_host(seed, state):
+        generator.manual_seed(zlib.crc32(host_state) if is_used else host_seed)
     return generator
 
 

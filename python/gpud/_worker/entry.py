@@ -58,8 +58,8 @@ def _work(control: socket.socket, inheritance: Inheritance | None) -> NoReturn:
     handles.address = order.get("daemon", "")
     if folder := order.get("shared_memory"):
         shared_memory.install(folder)
+    sitecustomize.pass_to_children()
     if os.environ.get("GPUD_GRANT"):
-        sitecustomize.pass_to_children()
         os.environ[grant.IN_LEARNER] = "1"
     sitecustomize.install()
     grant.first_environment.update(os.environb)

@@ -20,7 +20,17 @@ from gpud._pickling import failures, pickling
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
 from gpud._remote.protocols import READS, ROOT
-from gpud._runtime import asking, cleanup, context, figures, notices, pools, streams, surroundings
+from gpud._runtime import (
+    asking,
+    cleanup,
+    context,
+    figures,
+    lookups,
+    notices,
+    pools,
+    streams,
+    surroundings,
+)
 from gpud._runtime.caller import Caller
 from gpud._runtime.interrupts import InterruptPipe, Interrupts
 from gpud._system import datagrams, overhead
@@ -66,6 +76,7 @@ class Worker:
         self._interrupts = Interrupts()
         pools.install()
         figures.install()
+        lookups.install()
         cleanup.install(when_saved=lambda bits: self._activity.__setitem__(_FINALISERS, bits))
         cap.install(when_capped=lambda: self._activity.__setitem__(_CAPPED, 1))
 
@@ -277,7 +288,7 @@ class Worker:
         self._leave_if_forked(None)
         _report_links(client, self._operation or "root")
         self._watch.after_call()
-        _report_effects(client)
+        _report_effects(client, kind == frames.RAISED)
         if kind == frames.RAISED:
             ruin = _recover(failure)
             flags = frames.FATAL if ruin else 0
@@ -342,7 +353,7 @@ def _report_links(client: Caller, operation: str) -> None:
         notices.reply(client.sock, frames.REPORT, 0, Pickler().pickle(report).pack())
 
 
-def _report_effects(client: Caller) -> None:
+def _report_effects(client: Caller, has_raised: bool) -> None:
     """Tells the client what a call did besides its result. A failure here is only printed."""
     try:
         if released := client.released[:]:
@@ -351,7 +362,8 @@ def _report_effects(client: Caller) -> None:
         if views := client.operations.objects.views.news():
             notices.send("views", views)
         try:
-            figures.hand_over()
+            if has_raised:
+                figures.hand_over()
         finally:
             asking.caller = None
         for action in cleanup.after_call:

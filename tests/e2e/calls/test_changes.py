@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextlib
 import copy
 import enum
 import functools
@@ -73,6 +74,11 @@ KINDS = {
     "column": (lambda: np.zeros((3, 3))[:, 1], lambda v: v.fill(1), lambda v: v.base.tolist()),
     "objects": (lambda: np.array([[], None], object), lambda v: v[0].append(1), list),
     "masked": (lambda: np.ma.array([1, 2]), lambda v: v.__setitem__(0, np.ma.masked), np.ma.sum),
+    "mask's settings": (
+        lambda: np.ma.array([1, 2], mask=[0, 1], hard_mask=True),
+        lambda v: (v.set_fill_value(7), v.data.fill(3), v.__setitem__(1, 5), v.soften_mask()),
+        lambda v: (v.filled().tolist(), v.data.tolist(), v.hardmask),
+    ),
     "through numpy": (lambda: torch.zeros(1 << 19), lambda v: v.numpy().put(9999, 1), torch.sum),
     "through data": (lambda: torch.ones(3, dtype=torch.bfloat16), lambda v: v.data.mul_(2), repr),
     "resized": (lambda: torch.ones(2), lambda v: v.unsqueeze_(0), repr),
@@ -206,6 +212,60 @@ def test_what_cannot_be_changed_in_place_raises_only_if_the_caller_still_has_it(
     with pytest.raises(gpud.TransferError, match="enumerate cannot be changed") as raised:
         box.run(list, pairs)
     assert raised.value.result == [(0, "a")]
+
+
+def test_a_change_that_cannot_come_back_is_raised_after_an_error_or_an_interrupt(box):
+    def fail(pairs):
+        raise ValueError(list(pairs))
+
+    def stop(pairs, caller):
+        list(pairs), os.kill(caller, signal.SIGINT), signal.pause()
+
+    def outlast(pairs, caller):
+        with contextlib.suppress(KeyboardInterrupt):
+            os.kill(caller, signal.SIGUSR1), signal.pause()
+        list(pairs)
+
+    def time_out(*_):
+        raise TimeoutError
+
+    first, second, third, ran = enumerate("a"), enumerate("b"), enumerate("c"), []
+    with pytest.raises(gpud.TransferError, match="enumerate cannot be changed") as raised:
+        box.run(fail, first)
+    assert type(raised.value.__cause__) is ValueError
+    before = signal.signal(signal.SIGUSR1, time_out)
+    for error, function, pairs in (KeyboardInterrupt, stop, second), (TimeoutError, outlast, third):
+        with pytest.raises(error):
+            box.run(function, pairs, os.getpid())
+        with pytest.raises(gpud.TransferError, match=r"interrupted call.*enumerate cannot"):
+            box.run(list.append, ran, 1)
+        assert box.run(len, ran) == 0
+    signal.signal(signal.SIGUSR1, before)
+
+
+def test_an_argument_in_a_result_is_the_callers_own(box):
+    def fill(log, table):
+        log.append(table)
+        return {"found": (log, table)}
+
+    for table in np.zeros(2), torch.zeros(2), pd.Series([1]), {}:
+        found = box.run(fill, log := [], table)["found"]
+        assert found[0] is log
+        assert found[1] is table is log[0]
+    # A model stays where it can be called.
+    (model,) = box.run(lambda models: models, [torch.nn.Linear(1, 1)])
+    assert isinstance(model, gpud.Proxy)
+
+
+def test_a_table_of_ids_finds_the_copies(box):
+    def group(model, frozen, names):
+        frozen.append(id(model.weight))
+        return [(id(each) in frozen[:1], names.get(id(each))) for each in model.parameters()]
+
+    model = torch.nn.Linear(1, 1)
+    frozen, names = [id(model.bias)], {id(model): "model", id(model.weight): "weight"}
+    assert box.run(group, model, frozen, names) == [(False, "weight"), (True, None)]
+    assert frozen == [id(model.bias), id(model.weight)]
 
 
 def test_a_combination_of_flags_is_no_change(box):

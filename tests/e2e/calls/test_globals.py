@@ -47,3 +47,42 @@ def test_classes_of_one_name_are_each_followed(no_torch):
         print(gpud.apply(learn, lambda both: [each.rate for each in both]))
     """
     assert script(source) == "[1003, 1]\n"
+
+
+def test_a_global_whose_name_is_computed_is_fetched_and_then_followed(no_torch):
+    source = """
+        import multiprocessing, sys, timeit
+        def small_net(): return WIDTH
+        def ask(_, text): return eval(text)
+        def run(_, text): exec(text, globals())
+        def look(_, name):
+            return globals().get(name), name in globals(), getattr(sys.modules[__name__], name, 0)
+        def build(_, size): return globals()[f"{size}_net"]()
+        def search(_, start): return {n: v for n, v in globals().items() if n.startswith(start)}
+        def put(_, name, value): globals()[name] = value
+        def time(_, text): return timeit.timeit(text, globals=globals(), number=1) > 0
+        def program(call):
+            global WIDTH, rate, log, count, total, size_a, size_b, timed
+            WIDTH, rate, log, count, total, size_a, size_b, timed = 3, 1, [], 0, 0, 1, 2, []
+            seen = [call(look, "rate"), call(look, "nothing"), call(build, "small")]
+            rate = 2
+            call(ask, " log.append([rate for _ in text[:1]])"), call(run, "count += 1")
+            call(put, "total", 9), call(time, "timed.append(1)")
+            return seen, log, count, total, timed, call(search, "size_")
+        learn, local = gpud.learner(dict), program(lambda f, *args: f(None, *args))
+        for _ in range(2):
+            assert program(lambda *args: gpud.apply(learn, *args)) == local
+            gpud.park(learn)
+        assert program(lambda f, *args: gpud.isolated(f)(None, *args)) == local
+
+        def in_a_child(_, name):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                return pool.apply(look, (None, name))
+        late = 1
+        assert gpud.apply(learn, in_a_child, "nothing") == (None, False, 0)
+        try:
+            gpud.apply(learn, in_a_child, "late")
+        except gpud.TransferError as error:
+            print(error.hint)
+    """
+    assert 'globals()["late"]' in script(source)

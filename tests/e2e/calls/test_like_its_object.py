@@ -54,6 +54,11 @@ def test_isinstance_sees_the_object_and_misleads_neither_torch_nor_pickle():
         assert not isinstance(inner, nn.Linear | dict | collections.abc.Mapping)
         assert isinstance(net.parameters(), types.GeneratorType)
         assert isinstance(net[0].weight, nn.Parameter)
+        assert isinstance(learn.random, torch.Generator)
+        assert isinstance(net[0].weight.untyped_storage(), torch.UntypedStorage)
+        # Native code would read the proxy as a generator.
+        with pytest.raises(TypeError, match="generator"):
+            isinstance(torch.rand(1, generator=learn.random), torch.Generator)
         learn.purge()
         assert isinstance(learn, Box)
         assert isinstance(learn, gpud.Proxy)

@@ -71,6 +71,48 @@ def test_a_trained_model_is_the_learners_until_you_choose():
     script(REFUSED + source)
 
 
+def test_a_reset_of_a_trained_models_stale_copy_arrives_or_is_refused():
+    source = """
+        import copy, torch, warnings
+        warnings.simplefilter("ignore")
+        def step(_=None):
+            (loss := model(torch.ones(2)).pow(2).sum()).backward(), optimizer.step()
+            return loss.item()
+        def decay(_): optimizer.param_groups[0]["lr"] /= 2
+        def program(run, park):
+            global model, optimizer
+            torch.manual_seed(0)
+            model, seen = torch.nn.Linear(2, 1), []
+            optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.5, foreach=True)
+            for reset in (
+                *["pass", "optimizer.zero_grad()", "pass", "model.zero_grad()"],
+                *["optimizer.zero_grad(False)", "model.zero_grad(False)"],
+                *["model.bias.grad.data.zero_()", "model.cpu(), model.zero_grad()"],
+                *["model.weight.grad = None", "model.zero_grad(), park()", "model.zero_grad()"],
+            ):
+                exec(reset)
+                seen.append(run(step))
+            return seen
+        RATE = 0.1
+        local, learn = program(lambda f: f(None), dict), gpud.learner(dict)
+        def there(function): return gpud.apply(learn, function)
+        assert program(there, lambda: gpud.park(learn)) == local
+
+        assert "gpud.pull" in refused(optimizer.step)
+        assert refused(lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 1))
+        assert copy.deepcopy(model).bias.grad is None
+        assert gpud.isolated(lambda: model.bias.grad)() is None
+        for reset in "optimizer.state.clear()", "optimizer.param_groups[0]['lr'] = RATE":
+            there(step), there(decay), exec(reset)
+            assert refused(lambda: there(step)), reset
+            gpud.pull(learn, "model", "optimizer")
+            assert model.bias.grad == there(lambda _: model.bias.grad)
+            optimizer.param_groups[0]["lr"] = RATE
+        there(step), learn.destroy(), step()
+    """
+    script(REFUSED + source)
+
+
 def test_any_write_to_a_global_arrives_and_a_finished_factory_disputes_nothing():
     source = """
         import numpy as np, torch, warnings

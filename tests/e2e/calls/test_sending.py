@@ -20,7 +20,7 @@ from workloads import MIB, Box
 #: Those of `parked_kinds` that are values, and not the state of a process.
 KINDS = """
     state_beside_what_only_its_class_can_rebuild state_beside_a_descriptor keys_in_a_cycle
-    containers_with_their_own_methods closures_that_share_a_variable cached_results
+    classes containers_with_their_own_methods closures_that_share_a_variable cached_results
     a_class_that_holds_what_is_built_from_it values_of_the_standard_library standard_streams
     a_progress_bar exceptions_that_were_raised iterators_over_dicts a_table_with_nullable_columns
 """

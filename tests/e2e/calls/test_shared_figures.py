@@ -80,3 +80,21 @@ def test_a_change_on_both_sides_is_refused_and_a_pool_has_copies():
         print(axes.get_title(), len(axes.lines))
     """
     assert run(source) == "refused\n2\nmine 1\n"
+
+
+def test_an_artist_that_is_in_no_figure_is_one_artist():
+    source = """
+        from matplotlib.patches import Rectangle
+        def draw(painter):
+            patch, (_, axes) = Rectangle((0, 0), 1, 1), plt.subplots()
+            painter.kept = patch
+            call(painter, lambda own: own.kept.set_width(2))
+            patch.set_height(3)
+            yield patch.get_width(), call(painter, lambda own: own.kept.get_height())
+            call(painter, lambda own, axes: axes.add_patch(own.kept) and None, axes)
+            yield [each.get_bbox().bounds for each in axes.patches]
+        call = lambda own, function, *args: function(own, *args)
+        local, call = list(draw(Painter())), gpud.apply
+        assert list(draw(gpud.learner(Painter))) == local
+    """
+    run(source)

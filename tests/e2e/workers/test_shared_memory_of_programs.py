@@ -33,5 +33,9 @@ def test_a_destroy_removes_the_shared_memory_of_commands_and_subprocesses(gpus):
     with subprocess.Popen(run, stdout=subprocess.PIPE, text=True) as process:
         check_removed_by(lambda: cli("destroy", "sharer"), process.stdout.readline())
 
-    learn = gpud.learner(lambda: subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-    check_removed_by(learn.destroy, gpud.apply(learn, lambda child: child.stdout.readline()))
+    def start():
+        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+    for device in "cuda", "cpu":
+        learn = gpud.learner(start, device=device)
+        check_removed_by(learn.destroy, gpud.apply(learn, lambda child: child.stdout.readline()))

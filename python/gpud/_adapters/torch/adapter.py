@@ -44,6 +44,16 @@ class Torch(Adapter):
     def is_model(self, obj: Any) -> bool:
         return contents.is_model(obj)
 
+    def is_optimizer(self, obj: Any) -> bool:
+        return isinstance(obj, torch.optim.Optimizer)
+
+    def expose_resets(self, obj: Any) -> None:
+        for group in obj.param_groups:
+            # Equal numbers, but no longer the objects that `group["lr"] = LR` would assign.
+            group.update({name: each * 1.0 for name, each in group.items() if type(each) is float})
+            for weight in group["params"]:
+                obj.state.setdefault(weight, {})
+
     def hidden_parts(self, obj: Any) -> Iterable[Any]:
         is_scripted = isinstance(obj, getattr(torch.jit, "ScriptModule", ()))
         return (*obj.parameters(), *obj.buffers()) if is_scripted else ()

@@ -13,7 +13,7 @@ import torch
 
 from gpud._adapters.contents import SMALL_BYTES, Contents, merge_elements
 from gpud._adapters.protocols import gpus_of_receiver
-from gpud._adapters.torch import marks, tensors
+from gpud._adapters.torch import gradients, marks, tensors
 from gpud._system import memory, writes
 
 _torch: Any = torch
@@ -138,7 +138,7 @@ class Tensors(Contents):
             # A view that autograd has given up on raises.
             with contextlib.suppress(RuntimeError):
                 if obj.is_leaf:
-                    found |= {"requires_grad": obj.requires_grad, "grad": obj.grad}
+                    found |= {"requires_grad": obj.requires_grad, "grad": gradients.own(obj.grad)}
             if obj.__dict__ and isinstance(state := marks.plain_state(obj), dict):
                 found |= {name: each for name, each in state.items() if name in obj.__dict__}
             return found
@@ -153,6 +153,20 @@ class Tensors(Contents):
                 obj.grad = value.to(obj.device)
             else:
                 setattr(obj, name, value)
+
+    def has_gradient(self, obj: Any) -> bool:
+        with _torch._C.DisableTorchFunction():
+            return obj.is_leaf and obj.grad is not None
+
+    def hold_gradient(self, obj: Any) -> Any:
+        return gradients.Hold(obj)
+
+    def clear_gradient(self, obj: Any, how: str) -> None:
+        if how == "removed":
+            obj.grad = None
+        elif obj.grad is not None:
+            with _writing(obj.grad):
+                obj.grad.zero_()
 
     def values(self, obj: Any) -> Any:
         with _torch._C.DisableTorchFunction():

@@ -19,7 +19,7 @@ import torch
 
 from gpud._adapters import Recipe, mapped_files, overlaps, same
 from gpud._adapters.protocols import Pickler, Snapshot, gpus_of_receiver
-from gpud._adapters.torch import crossing, graphs, marks, mixing
+from gpud._adapters.torch import crossing, gradients, graphs, marks, mixing
 from gpud._system import memory
 
 # torch's stubs leave most of its low-level constructors untyped, and differ between releases.
@@ -66,7 +66,7 @@ def reduce(obj: Any, pickler: Pickler) -> Any:
             return (_lazy, arguments) if gpu else NotImplemented
         try:
             is_leaf, requires_grad = obj.is_leaf, obj.requires_grad
-            grad = obj.grad if is_leaf or obj.retains_grad else None
+            grad = gradients.own(obj.grad) if is_leaf or obj.retains_grad else None
         except RuntimeError:  # a view that autograd has given up on, since its base has changed
             is_leaf, requires_grad, grad = True, False, None
         cls = None if wraps else marks.plain_class(obj)
