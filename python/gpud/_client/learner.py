@@ -88,6 +88,7 @@ class Learner(Handles):
             # A worker that is finishing may still log or call back, so live as long as its socket.
             self.connection.on_frame = functools.partial(_on_frame, lambda: self)
             self._is_owned = False
+            self._context.side.gradients.release_all()
             self._finalizer()
 
     def leave_running(self) -> None:

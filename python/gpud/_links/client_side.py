@@ -136,7 +136,8 @@ class ClientSide:
 
     def close(self) -> None:
         self.sent, self.inbox, self.globals = [], [], Globals()
-        self.gradients, self._returned = stale.Gradients(), {}
+        self._returned = {}
+        self.gradients.release_all()
         list(map(self.links.drop, list(self.links.by_number.values())))
 
     def keep_only(self, numbers: list[int], names: list[str]) -> None:

@@ -24,6 +24,9 @@ class Gradients:
         for link in links:
             self._holds.pop(link, None)
 
+    def release_all(self) -> None:
+        self._holds = {}
+
     def cleared(self) -> dict[int, str]:
         """By the number of its weight, how each gradient has been cleared here."""
         if not self._holds:
