@@ -6,16 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpud._links import generators, messages, namespace
+from gpud._links import generators, kinds, messages, namespace
 from gpud._links.changes import Change
 from gpud._links.garbage import Collector
-from gpud._links.link import GLOBAL, INERT, MODEL, TRAINED, Link
+from gpud._links.link import GLOBAL, INERT, MODEL, TRAINED, Link, children
 from gpud._links.members import Members
 from gpud._links.messages import NewLinks, Report, Tail
 from gpud._links.namespace import Namespace
 from gpud._links.owners import Owners
 from gpud._links.table import Difference, Links
 from gpud._links.writing_back import Found, pickle_write_back
+from gpud._pickling import anatomy
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
 from gpud._remote.objects import Objects
@@ -144,16 +145,23 @@ class WorkerSide:
     def number_in_result(self, value: object) -> int | None:
         """The link by which a part of a result goes back as the client's own object."""
         link, owners = self.links.by_id.get(id(value)), self.owners
-        if link is None or link.role & (MODEL | INERT) or owners.contested:
-            return None
-        # The client's would lack the training, the graph or the proxies of this one.
-        reached = self.links.reach([value])
-        if any(each.role & MODEL or _has_graph(each) for each in reached):
-            return None
-        if self._objects.staying(value, copy_records=True):
+        if link is None or owners.contested or not self._is_as_the_clients(value):
             return None
         owners.tell("returned", link.number)
         return link.number
+
+    def _is_as_the_clients(self, value: object) -> bool:
+        """Not if it holds a model, a graph, a handle's value, or what stays behind a proxy."""
+        pending, seen = [value], set()
+        for obj in pending:
+            if id(obj) not in seen:
+                seen.add(id(obj))
+                link = self.links.by_id.get(id(obj))
+                if link and (link.role & (MODEL | INERT) or _has_graph(link)):
+                    return False
+                if link or type(obj) in anatomy.CONTAINERS or isinstance(obj, tuple):
+                    pending += children(obj, kinds.of(type(obj)))
+        return not self._objects.staying(value, copy_records=True)
 
     def after_call(
         self, operation: str, make_pickler: Callable[[], Pickler]

@@ -252,6 +252,7 @@ def test_an_argument_in_a_result_is_the_callers_own(box):
         found = box.run(fill, log := [], table)["found"]
         assert found[0] is log
         assert found[1] is table is log[0]
+    assert box.run(lambda rows: rows, [(gpud.share(7),)]) == [(7,)]
     # A model stays where it can be called.
     (model,) = box.run(lambda models: models, [torch.nn.Linear(1, 1)])
     assert isinstance(model, gpud.Proxy)
