@@ -1,16 +1,16 @@
-"""The example notebooks, in a real kernel. Cells are added to compare each with local code."""
+"""Notebooks that use proxies, in a real kernel. Cells are added to compare each with local code."""
 
 import textwrap
+from pathlib import Path
 
 import nbformat
 from notebooks import NotebookClient, shown, text, widgets
-from support import ROOT
 
 
 def run(*added, example=None, tmp_path, **options):
     book = nbformat.v4.new_notebook()
     if example:
-        book = nbformat.read(ROOT / f"examples/{example}.ipynb", as_version=4)
+        book = nbformat.read(Path(__file__).parent / f"notebooks/{example}.ipynb", as_version=4)
     book.cells += [nbformat.v4.new_code_cell(textwrap.dedent(each).strip()) for each in added]
     resources = {"metadata": {"path": str(tmp_path)}}
     NotebookClient(book, kernel_name="python3", resources=resources, **options).execute()
