@@ -66,7 +66,8 @@ def cut_graphs(census: Census, dead: list[Any], fate: str) -> None:
         for each in [each for each in census.tensors if id(node_of(each)) in above]:
             # This gives the tensor itself a new node, which a snapshot knows to be spent.
             with contextlib.suppress(RuntimeError):
-                node_of(graphs.result_of(each, torch.Tensor)).register_prehook(refuse)
+                name = type(node_of(each)).__name__
+                node_of(graphs.result_of(each, torch.Tensor, name)).register_prehook(refuse)
 
 
 def kill(tensors: list[Any], fate: str, fixed: set[int]) -> None:

@@ -39,7 +39,11 @@ def running() -> list[Any]:
 
 def read(saved: Iterable[Any]) -> list[tuple[Any, list[State | None]]]:
     """Each loader among these objects that has persistent processes, with their states."""
-    return [(each, _ask(each, _read_state)) for each in _persistent(saved)]
+    return [(each, states(each._iterator)) for each in _persistent(saved)]
+
+
+def states(iterator: Any) -> list[State | None]:
+    return _ask(iterator, _read_state)
 
 
 def start(loader: Any, saved: list[tuple[Any, list[State | None]]]) -> None:
@@ -51,23 +55,32 @@ def start(loader: Any, saved: list[tuple[Any, list[State | None]]]) -> None:
     own = vars(loader)
     # With nothing to sample, the start fetches no batch and leaves the samplers as they are.
     idle: dict[str, Any] = {n: () for n in ("sampler", "batch_sampler") if own[n] is not None}
-    idle["worker_init_fn"] = functools.partial(_begin, states, loader.worker_init_fn)
+    idle["worker_init_fn"] = functools.partial(begin, states, loader.worker_init_fn)
     usual = {name: own[name] for name in idle}
     own.update(idle)
     loader._iterator = loader._get_iterator()
     own.update(usual)
     loader._iterator._index_sampler = loader._index_sampler
-    for indices, state in zip(loader._iterator._index_queues, states, strict=True):
+    set_states(loader._iterator, states)
+
+
+def set_states(iterator: Any, states: list[State]) -> None:
+    """After the user's `worker_init_fn`, which may seed the generators."""
+    for indices, state in zip(iterator._index_queues, states, strict=True):
         indices.put(_Errand(_set_state, state))
 
 
 def lost() -> Iterator[str]:
     """Describes the loaders whose new processes could give other batches than the present ones."""
     for loader in _persistent(cleanup.instances(lambda kind: _data.DataLoader in kind.__mro__)):
-        theirs, own = _ask(loader, _read_digest), digest((loader.dataset, loader.collate_fn))
-        if own is None or set(theirs) != {own}:
+        if not has_exact_copies(loader._iterator, loader.dataset, loader.collate_fn):
             kind = type(loader.dataset).__name__
             yield f"the copies of a {kind} that a loader's persistent workers have"
+
+
+def has_exact_copies(iterator: Any, dataset: Any, collate: Any) -> bool:
+    theirs, own = _ask(iterator, _read_digest), digest((dataset, collate))
+    return own is not None and set(theirs) == {own}
 
 
 def _persistent(objects: Iterable[Any]) -> list[Any]:
@@ -76,18 +89,18 @@ def _persistent(objects: Iterable[Any]) -> list[Any]:
     return [each for each in loaders if id(vars(each).get("_iterator")) in iterators]
 
 
-def _ask(loader: Any, question: Callable[[], Any]) -> list[Any]:
+def _ask(iterator: Any, question: Callable[[], Any]) -> list[Any]:
     """Each process's answer, or None if it has died."""
     deadline, answers = time.monotonic() + _PATIENCE_SECONDS, []
     with contextlib.ExitStack() as stack:
         pipes = []
-        for indices in loader._iterator._index_queues:
+        for indices in iterator._index_queues:
             reader, writer = os.pipe()
             stack.callback(os.close, writer)
             pipes.append(stack.enter_context(open(reader, "rb")))
             address = f"/proc/{os.getpid()}/fd/{writer}", os.fstat(writer)
             indices.put(_Errand(_answer, question, *address))
-        for process, pipe in zip(loader._iterator._workers, pipes, strict=True):
+        for process, pipe in zip(iterator._workers, pipes, strict=True):
             (poller := select.poll()).register(pipe, select.POLLIN)
             while not poller.poll(_POLL_SECONDS * 1000) and process.is_alive():
                 if time.monotonic() > deadline:
@@ -148,7 +161,7 @@ def _read_digest() -> bytes | None:
     return digest((loop["dataset"], loop["collate_fn"]))
 
 
-def _begin(states: list[State], users: Callable[[int], None] | None, number: int) -> None:
+def begin(states: list[State], users: Callable[[int], None] | None, number: int) -> None:
     object.__setattr__(_data.get_worker_info(), "seed", states[number][0])
     _set_state(states[number])
     if users is not None:

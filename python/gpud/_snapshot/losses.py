@@ -83,7 +83,7 @@ def _is_spent(start: Any, known: dict[Any, bool]) -> bool:
 
 
 def _has_let_go(node: Any) -> bool:
-    if getattr(node, "_forward_cls", None) in (graphs.Parked, crossing.Crossed):
+    if issubclass(getattr(node, "_forward_cls", object), (graphs.Parked, crossing.Crossed)):
         return True
     try:
         for name in dir(node):

@@ -15,7 +15,7 @@ import torch
 from gpud._adapters.torch import mixing, settings, tensors
 from gpud._adapters.torch.settings import state_bytes, state_tensor
 from gpud._pickling import scripts
-from gpud._snapshot import compiled, loaders, placement, storages, streams
+from gpud._snapshot import compiled, loader_iterators, loaders, placement, storages, streams
 from gpud._system import grant
 
 if TYPE_CHECKING:
@@ -64,6 +64,10 @@ def reduce(obj: Any, ways: Ways) -> Any:
         _keep_on_host([vars(obj).get(name) for name in _LOADERS_DATA], ways)
         if vars(obj).get("_iterator") is not None:
             return _loader, (cls,), vars(obj) | {"_iterator": None}, None, None, _set_attributes
+    if cls is loader_iterators.Iterator:
+        state = loader_iterators.state_of(obj)
+        _keep_on_host(state.get("_task_info"), ways)
+        return object.__new__, (cls,), state, None, None, _set_attributes
     return NotImplemented
 
 
@@ -160,6 +164,7 @@ def read_state(saved: Iterable[Any]) -> dict[str, Any]:
         "current": cuda.current_device() if has_cuda else 0,
         "recurrent": [each for each in saved if issubclass(type(each), torch.nn.RNNBase)],
         "loaders": loaders.read(saved),
+        "iterators": loader_iterators.read(saved),
         "mixes": mixing.is_on,
         "backends": compiled.read_backends(),
         "compiler": compiled.read_settings(),
@@ -199,8 +204,11 @@ def adopt_state(state: dict[str, Any]) -> None:
         torch.cuda.set_stream(state["stream"])
     # Starting a loader's processes draws a seed, which its next epoch would not have done.
     states = [(each, each.get_state()) for each in _generators]
+    for each in state.get("iterators", ()):
+        loader_iterators.start(*each)
     while _loaders:
-        loaders.start(_loaders.pop(), state.get("loaders", []))
+        if (loader := _loaders.pop())._iterator is None:
+            loaders.start(loader, state.get("loaders", []))
     for generator, saved in states:
         generator.set_state(saved)
     _generators.clear()

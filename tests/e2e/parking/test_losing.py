@@ -107,3 +107,32 @@ def test_persistent_workers_draw_on_as_if_unbroken_or_refuse():
     stateful = gpud.learner(Epochs, OwnGenerator)
     stateful.run()
     assert "OwnGenerator that a loader's persistent workers have" in refusal(stateful)
+
+
+class Steps:
+    def __init__(self, kind):
+        from torch.utils.data import DataLoader
+
+        self.loaders = [
+            DataLoader(kind(), 1, shuffle=True, num_workers=2, prefetch_factor=1),
+            DataLoader(kind(), None, num_workers=1, persistent_workers=True),
+        ]
+        self.spent, *self.batches = map(iter, [self.loaders[0], *self.loaders])
+        list(self.spent)
+
+    def step(self):
+        return [float(next(each)) for each in self.batches]
+
+    def finish(self):
+        rest = [list(map(float, each)) for each in (self.spent, *self.batches, *self.loaders)]
+        return rest, iter(self.loaders[1]) is self.batches[1]
+
+
+def test_an_epoch_in_a_loaders_processes_goes_on_as_if_unbroken_or_refuses():
+    unbroken, learn = (gpud.learner(Steps, Noisy, seed=1) for _ in range(2))
+    assert learn.step() == unbroken.step()
+    gpud.park(learn)
+    assert learn.finish() == unbroken.finish()
+
+    with pytest.raises(gpud.TransferError, match=r"batches\[\d\].*copies of the data set"):
+        gpud.park(gpud.learner(Steps, OwnGenerator))

@@ -37,7 +37,7 @@ plt.imshow(torchvision.utils.make_grid(inputs).permute(1, 2, 0))
 sets["train"]
 
 # %%
-del dataiter
+print(next(dataiter)[0].sum())
 model = timm.create_model("resnet18.a1_in1k", pretrained=True)
 for param in model.parameters():
     param.requires_grad = False
@@ -69,6 +69,7 @@ epoch()
 best = copy.deepcopy(model.state_dict())
 
 # %%
+print([images.sum() for images, _ in dataiter])
 epoch()
 print(activations.pop("layer1").mean(), torch.backends.cudnn.benchmark)
 hook.remove()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -31,7 +32,14 @@ class Parked(torch.autograd.Function):
         )
 
 
-def result_of(data: Any, cls: type) -> Any:
-    parked: Any = Parked
-    result = parked.apply(torch.empty(0, device="cpu", requires_grad=True), [data])
+@functools.cache
+def _parked_as(name: str) -> Any:
+    """A tensor's text shows the name of its node."""
+    function: Any = type(Parked)("Parked", (Parked,), {})  # type: ignore[misc,unused-ignore]
+    function._backward_cls.__name__ = name
+    return function
+
+
+def result_of(data: Any, cls: type, name: str = "ParkedBackward") -> Any:
+    result = _parked_as(name).apply(torch.empty(0, device="cpu", requires_grad=True), [data])
     return result if cls is torch.Tensor else result.as_subclass(cls)

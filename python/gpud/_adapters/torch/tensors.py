@@ -100,7 +100,8 @@ def _without_graph(tensor: Any, snapshot: Snapshot, pickler: Pickler) -> Any:
     if base is not None and base.is_leaf and base.dtype == tensor.dtype and is_dense(tensor):
         return graphs.view_of, (base, type(tensor), *_geometry(tensor))
     snapshot.tensors_with_graphs.append(tensor)
-    return graphs.result_of, (_body(tensor, None, pickler), type(tensor))
+    name = type(tensor.grad_fn).__name__
+    return graphs.result_of, (_body(tensor, None, pickler), type(tensor), name)
 
 
 def _body(tensor: torch.Tensor, gpu: str | None, pickler: Pickler) -> Recipe:
