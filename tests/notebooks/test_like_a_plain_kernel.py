@@ -5,12 +5,8 @@ import pytest
 from support import ROOT
 
 NOTEBOOKS = [*ROOT.glob("examples/*.ipynb"), *parked_notebooks.TUTORIALS.glob("*.py")]
-#: The cells after which the kernel keeps its process, and why.
-REFUSED = {
-    "torch_autograd": {2: "the autograd graph of `loss`"},
-}
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS), ids=lambda path: path.stem)
 def test_notebook(path, device, tmp_path, record_property):
-    record_property("parkings", parked_notebooks.check(path, tmp_path, REFUSED.get(path.stem, {})))
+    record_property("parkings", parked_notebooks.check(path, tmp_path))

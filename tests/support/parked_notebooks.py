@@ -1,6 +1,7 @@
 """Runs a notebook on a plain kernel, and on the gpud kernel with a parking after every cell."""
 
 import hashlib
+import json
 import os
 import re
 import subprocess
@@ -10,14 +11,19 @@ from notebooks import NotebookClient
 from support import GPUD, ROOT, status
 
 TUTORIALS = ROOT / "tests/notebooks/tutorials"
+#: The cells after which the kernel keeps its process, and why. Every other must replace it.
+_REFUSED = {"torch_autograd": {2: "lose the autograd graph of `z`, the autograd graph of `loss`\n"}}
 #: A large notebook is slow to park on a busy machine.
 _PATIENCE = 600
+_CELL = re.compile(r"^# %%(?: tags=(.*))?\n", re.MULTILINE)
 _CALL_OF_GPUD = re.compile(r"\b(gpud\.\w+|learn\.destroy)\(.*\)$", re.MULTILINE)
 _RECEIPT = re.compile("its snapshot holds|The notebook keeps its process")
 #: What differs between two runs on a plain kernel.
 _NOISE = [
     (r"\x1b\[[0-9;?]*[a-zA-Z]", ""),
     (r"[^\n]*\r(?!\n)", ""),
+    # Native code notes that it has given this warning, so each worker gives it once.
+    (r"(?m)^.*This type of warning will be suppressed for the rest of this program.*\n.*\n", ""),
     (r"0x[0-9a-f]{6,}", "ADDRESS"),
     (r"/tmp/tmp\w+|ipykernel_\d+", "TEMPORARY"),
     (r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+", "DATE"),
@@ -31,12 +37,16 @@ def read(path):
     """Also reads a script in jupytext's percent format, where a magic is a comment."""
     if path.suffix == ".ipynb":
         return nbformat.read(path, as_version=4)
-    sources = [re.sub("(?m)^# %", "%", each) for each in path.read_text().split("# %%\n")[1:]]
-    return nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(s.strip()) for s in sources])
+    book, parts = nbformat.v4.new_notebook(), _CELL.split(path.read_text())[1:]
+    for tags, source in zip(parts[::2], parts[1::2], strict=True):
+        source, metadata = re.sub("(?m)^# %", "%", source), {"tags": json.loads(tags or "[]")}
+        book.cells.append(nbformat.v4.new_code_cell(source.strip(), metadata=metadata))
+    return book
 
 
-def check(path, folder, refused):
-    """`refused` has the reason for each cell after which the kernel must keep its process."""
+def check(path, folder):
+    """Returns how many parkings have replaced the worker, and how many were refused."""
+    refused = _REFUSED.get(path.stem, {})
     expected = on_a_plain_kernel(path, folder / "plain")
     shown, refusals = parked_after_every_cell(path, folder / "gpud")
     assert shown == expected
@@ -56,9 +66,7 @@ def parked_after_every_cell(path, folder):
     """What the cells show, and the refusals by the cell's number."""
     name, refusals, parkings = f"{os.urandom(4).hex()}.ipynb", {}, []
 
-    def park(cell, execute_reply, **_):
-        if execute_reply["content"]["status"] != "ok":
-            return
+    def park(cell, **_):
         command = [GPUD, "park", name]
         done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE)
         learner = next(each for each in status()["learners"] if each["name"] == name)
@@ -101,6 +109,7 @@ def _shown(cell, client):
 
 def _displayed(outputs, widgets):
     for output in outputs:
+        yield from output.get("traceback", ())
         data = output.get("data", {})
         if view := data.get("application/vnd.jupyter.widget-view+json"):
             yield from _in_widget(view["model_id"], widgets)

@@ -13,10 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from gpud._pickling import definitions
+from gpud._snapshot import event_writers
 from gpud._system import proc
 
 #: Packages whose threads only help, and are started again when they are needed.
-_HELPER_THREADS = ("gpud.", "tqdm.", "torch._inductor.", "IPython.", "ipykernel.")
+_HELPER_THREADS = (
+    "gpud.",
+    "tqdm.",
+    "torch._inductor.",
+    "IPython.",
+    "ipykernel.",
+    "huggingface_hub.utils._telemetry",
+)
 #: The same for processes, by a part of their command.
 _HELPER_COMMANDS = (
     "multiprocessing.resource_tracker",
@@ -25,6 +33,7 @@ _HELPER_COMMANDS = (
     "_inductor/compile_worker",
     "debugpy/adapter",
 )
+_IDLE_IN_A_POOL = ("concurrent.futures.thread", "_worker")
 _BRIDGE = "gpud bridge"
 
 
@@ -59,7 +68,7 @@ def threads(spare: Container[object] = ()) -> Iterator[str]:
         if any(str(getattr(o, "__module__", "")).startswith(_HELPER_THREADS) for o in owners):
             continue
         where = (frame.f_globals.get("__name__"), frame.f_code.co_name)
-        if where != ("concurrent.futures.thread", "_worker"):  # an idle thread of a pool
+        if where != _IDLE_IN_A_POOL and not event_writers.is_idle(thread):
             yield f"the running thread {thread.name!r}"
 
 

@@ -17,7 +17,7 @@ from gpud._pickling import anatomy
 from gpud._pickling.state import state
 from gpud._runtime import cleanup, context, sparing
 from gpud._runtime.caller import Caller
-from gpud._snapshot import environment, notebook, pickler, placement, sets, settings
+from gpud._snapshot import environment, notebook, pickler, placement, sets, settings, warned
 from gpud._snapshot.archive import Reader
 from gpud._system import origins, overhead
 from gpud._system.errors import DaemonError
@@ -76,4 +76,5 @@ def adopt(reader: Reader, loaded: Any) -> list[Caller]:
     for deferred in contents["deferred"]:
         context.defer(*deferred)
     cleanup.adopt_exit_hooks(contents.get("exit_hooks", ()))
+    warned.apply(contents.get("warned", {}))
     return [caller for caller, _ in contents["callers"]]

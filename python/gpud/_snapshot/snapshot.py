@@ -27,6 +27,7 @@ from gpud._snapshot import (
     notebook,
     refusals,
     settings,
+    warned,
 )
 from gpud._snapshot.changes import Changes
 from gpud._snapshot.graph import Node
@@ -111,6 +112,7 @@ def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
         # Without its end, a compressed file cannot be read. So these count even if not reached.
         "unfinished": [f for f in cleanup.open_files() if type(f).__module__ in _COMPRESSORS],
         "signals": _signal_handlers(),
+        "warned": warned.read(),
         "standard_settings": settings.read(),
         "settings": {a.module: found for a in _adapters.active() if (found := a.settings())},
     }
@@ -223,13 +225,12 @@ def _lost_tensors(saver: Saver, spare: Saver, contents: dict[str, Any]) -> list[
         if id(value) not in saver.reached:
             spare.graph.explore((value,))
     with_graphs = [each for each in saver.ways.tensors_with_graphs if id(each) in saver.reached]
-    lost = []
     if notebook.current is not None:
         spare.graph.explore(list(notebook.current.strays()))
         # A result that only `Out` holds need not keep its graph.
         unspent = losses.with_unspent_graphs(with_graphs)
-        names = notebook.holders(saver.graph, unspent, contents["variables"])
-        lost = [f"the autograd graph of `{name}`" for name in names]
+        if names := notebook.holders(saver.graph, unspent, contents["variables"]):
+            return [f"the autograd graph of `{name}`" for name in names]
         with_graphs = []
     safe = saver.storages().keys() | spare.ways.storages.keys()
-    return [*lost, *losses.of_torch(with_graphs, safe)]
+    return list(losses.of_torch(with_graphs, safe))

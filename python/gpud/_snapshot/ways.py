@@ -39,7 +39,16 @@ from gpud._pickling.way import Optional, Way, kept
 from gpud._remote.protocols import SPECIAL_METHODS
 from gpud._remote.proxy import Lease, Proxy, make_proxy
 from gpud._runtime.caller import Caller
-from gpud._snapshot import concurrency, definitions, files, namespace, notebook, paths, regions
+from gpud._snapshot import (
+    concurrency,
+    definitions,
+    event_writers,
+    files,
+    namespace,
+    notebook,
+    paths,
+    regions,
+)
 from gpud._snapshot.changes import Changes
 from gpud._snapshot.mappings import Mappings
 from gpud._snapshot.regions import Regions, Span
@@ -238,6 +247,8 @@ class Ways:
             ):
                 return way
         if (find := standard.finder(cls, concurrency.WAYS)) and (way := find(obj)) is not None:
+            return way
+        if cls.__module__ == event_writers.MODULE and (way := event_writers.way(obj)) is not None:
             return way
         if cls.__module__ == compiled.HOME and (way := compiled.of_context(obj)) is not None:
             return way

@@ -5,6 +5,7 @@ import signal
 import sqlite3
 
 import kernels
+import parked_notebooks
 import pytest
 from administration import configure
 from support import cli, eventually
@@ -98,6 +99,21 @@ def test_autoreload_sees_an_edit_that_was_made_while_parked(kernel, tmp_path):
     file.write_text(source.format(22))
     os.utime(file, (file.stat().st_atime, file.stat().st_mtime + 5))
     assert kernel("net.answer(), Net().answer()").endswith("(22, 22)")
+
+
+def test_a_warning_is_not_repeated_until_the_filters_change(kernel):
+    assert "is old" in kernel("import warnings\ndef old(): warnings.warn('it is old')\nold()")
+    kernel.park()
+    assert kernel("old()") == ""
+    kernel("with warnings.catch_warnings(): pass")
+    kernel.park()
+    assert "is old" in kernel("old()")
+
+
+def test_a_notebook_shows_what_it_does_on_a_plain_kernel(tmp_path):
+    """`make test-notebooks` has the others."""
+    path = parked_notebooks.TUTORIALS / "torch_autograd.py"
+    assert parked_notebooks.check(path, tmp_path) == (3, 1)
 
 
 def test_figures_still_appear_once(kernel):

@@ -3,8 +3,10 @@
 import matplotlib.pyplot as plt
 import torch
 from sklearn.datasets import load_digits
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, random_split
+from torch.utils.tensorboard import SummaryWriter
 from tqdm.auto import tqdm
 
 
@@ -55,7 +57,7 @@ class Net(nn.Module):
 model = Net().to(device)
 loss_fn = nn.CrossEntropyLoss()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-history = []
+history, writer = [], SummaryWriter("runs/digits")
 for X, y in (bar := tqdm(train_loader)):
     X, y = X.to(device), y.to(device)
     pred = model(X)
@@ -64,6 +66,7 @@ for X, y in (bar := tqdm(train_loader)):
     optimizer.step()
     optimizer.zero_grad()
     history.append(loss.item())
+    writer.add_scalar("loss", loss, len(history))
     bar.set_description(f"loss {loss:.3f}")
 model
 
@@ -76,7 +79,9 @@ for epoch in tqdm(range(2)):
         optimizer.step()
         optimizer.zero_grad()
         history.append(loss.item())
+    writer.add_scalar("loss", loss, len(history))
     print(f"epoch {epoch}: loss {loss.item():>7f}")
+writer.close()
 plt.plot(history)
 torch.save(model.state_dict(), "model.pth")
 
@@ -87,4 +92,5 @@ model.eval()
 with torch.no_grad():
     correct = sum((model(X.to(device)).argmax(1).cpu() == y).sum() for X, y in test_loader)
 print(f"Accuracy: {100 * correct / len(test_data):>0.1f}%")
+print([(e.step, e.value) for e in EventAccumulator("runs/digits").Reload().Scalars("loss")][-4:])
 figure

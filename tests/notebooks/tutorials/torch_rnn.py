@@ -58,8 +58,8 @@ for name in np.random.permutation(names):
     optimizer.step()
 output[0]
 
-# %%
-rnn(encode("Ada"))
+# %% tags=["raises-exception"]
+rnn(torch.ones(3, 1))
 
 
 # %%
