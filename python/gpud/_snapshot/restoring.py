@@ -76,5 +76,6 @@ def adopt(reader: Reader, loaded: Any) -> list[Caller]:
     for deferred in contents["deferred"]:
         context.defer(*deferred)
     cleanup.adopt_exit_hooks(contents.get("exit_hooks", ()))
-    warned.apply(contents.get("warned", {}))
+    for given in contents.get("warned", ()):
+        warned.apply(given)
     return [caller for caller, _ in contents["callers"]]

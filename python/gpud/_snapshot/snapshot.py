@@ -16,6 +16,7 @@ from gpud._adapters import Recipe
 from gpud._links import namespace as namespaces
 from gpud._mirror import randomness
 from gpud._pickling.state import state
+from gpud._pickling.way import Optional
 from gpud._runtime import cleanup
 from gpud._runtime.caller import Caller
 from gpud._snapshot import (
@@ -55,6 +56,7 @@ def take(
             refusals.if_any([*background.threads(), *background.processes()])
         _finish_work(check)
     cleanup.flush_files()
+    given = warned.read()
     generators = randomness.generators()
     states = {name: each.get() for name, each in generators.items()}
     marks = {name: each.mark() for name, each in generators.items()}
@@ -62,8 +64,10 @@ def take(
     collects = gc.isenabled()
     gc.disable()
     try:
-        return _write(_gather(callers, lossless) | {"random": states}, lossless, trial, check)
+        contents = _gather(callers, lossless) | {"random": states, "warned": Optional(given)}
+        return _write(contents, lossless, trial, check)
     finally:
+        warned.apply(given)
         if collects:
             gc.enable()
         # A `__getstate__` of the user's may have drawn numbers.
@@ -112,7 +116,6 @@ def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
         # Without its end, a compressed file cannot be read. So these count even if not reached.
         "unfinished": [f for f in cleanup.open_files() if type(f).__module__ in _COMPRESSORS],
         "signals": _signal_handlers(),
-        "warned": warned.read(),
         "standard_settings": settings.read(),
         "settings": {a.module: found for a in _adapters.active() if (found := a.settings())},
     }

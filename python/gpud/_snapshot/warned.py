@@ -10,7 +10,6 @@ import warnings
 from typing import Any
 
 from gpud._pickling import anatomy
-from gpud._pickling.way import Optional
 
 _REGISTRY = "__warningregistry__"
 
@@ -20,14 +19,14 @@ def read() -> dict[str, Any]:
     for name, module in list(sys.modules.items()):
         registry = (anatomy.dictionary(module) or {}).get(_REGISTRY)
         if type(registry) is dict and registry.get("version") == version:
-            found[name] = Optional(dict(registry))
+            found[name] = dict(registry)
     return found
 
 
 def apply(saved: dict[str, Any]) -> None:
-    for name, kept in saved.items():
-        if kept and (own := anatomy.dictionary(sys.modules.get(name))) is not None:
-            own[_REGISTRY] = kept[0] | {"version": _version()}
+    for name, registry in saved.items():
+        if (own := anatomy.dictionary(sys.modules.get(name))) is not None:
+            own[_REGISTRY] = registry | {"version": _version()}
 
 
 def _version() -> object:

@@ -42,6 +42,7 @@ from gpud._runtime.caller import Caller
 from gpud._snapshot import (
     concurrency,
     definitions,
+    ended,
     event_writers,
     files,
     namespace,
@@ -222,7 +223,7 @@ class Ways:
         if issubclass(cls, Proxy) and isinstance((state := obj._gpud_state).peer, Caller):
             special = tuple(name for name in SPECIAL_METHODS if name in vars(cls))
             return Way((_proxy, (state.peer, state.key, state.type_name, special)))
-        if (way := sentinels.way(obj)) is not None:
+        if (way := sentinels.way(obj) or ended.way(obj)) is not None:
             return way
         if cls is bytearray and obj:
             address = memory.address(memoryview(obj))

@@ -101,8 +101,9 @@ def test_autoreload_sees_an_edit_that_was_made_while_parked(kernel, tmp_path):
     assert kernel("net.answer(), Net().answer()").endswith("(22, 22)")
 
 
-def test_a_warning_is_not_repeated_until_the_filters_change(kernel):
-    assert "is old" in kernel("import warnings\ndef old(): warnings.warn('it is old')\nold()")
+def test_a_warning_is_not_repeated_until_the_filters_change(kernel, tmp_path):
+    (tmp_path / "lib.py").write_text("import warnings\ndef old(): warnings.warn('it is old')")
+    assert "is old" in kernel("from lib import *\nold()")
     kernel.park()
     assert kernel("old()") == ""
     kernel("with warnings.catch_warnings(): pass")
@@ -195,6 +196,30 @@ def test_what_cannot_be_saved_keeps_the_process_until_it_is_forced(kernel, cell,
     receipt = kernel("%gpud park --force")
     assert "verified" in receipt and "Dropped: thing" in receipt
     assert kernel("kept, use.__name__, 'thing' in dir()") == "(1, 'use', False)"
+
+
+LEFT_OVER = """
+import multiprocessing, sqlite3, tarfile
+with multiprocessing.Pool(1) as pool:
+    pool.map(abs, [1])
+for kind in ("gz", "bz2", "xz"):
+    with tarfile.open(kind, f"w:{kind}") as globals()[kind]:
+        pass
+db = sqlite3.connect("db")
+cursor = db.cursor()
+db.close()
+"""
+
+
+def test_what_has_been_closed_does_not_keep_the_process(kernel):
+    uses = ["pool.map(abs, [1])", "gz.add('db')", "xz.fileobj.write(b'')", "cursor.execute('')"]
+    kernel(LEFT_OVER)
+    errors = [kernel.run(each).error for each in uses]
+    kernel.park()
+    assert [kernel.run(each).error for each in uses] == errors
+    kernel("pool.terminate(); pool.join(); bz2.close(); db.close()")
+    kernel("pool = multiprocessing.Pool(1)")
+    assert "keeps its process" in kernel("%gpud park")
 
 
 def test_a_result_that_cannot_be_saved_does_not_keep_the_process(kernel):
