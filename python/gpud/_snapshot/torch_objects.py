@@ -65,9 +65,9 @@ def reduce(obj: Any, ways: Ways) -> Any:
         if vars(obj).get("_iterator") is not None:
             return _loader, (cls,), vars(obj) | {"_iterator": None}, None, None, _set_attributes
     if cls is loader_iterators.Iterator:
-        state = loader_iterators.state_of(obj)
-        _keep_on_host(state.get("_task_info"), ways)
-        return object.__new__, (cls,), state, None, None, _set_attributes
+        own = loader_iterators.state_of(obj)
+        _keep_on_host(own.get("_task_info"), ways)
+        return object.__new__, (cls,), own, None, None, _set_attributes
     return NotImplemented
 
 
