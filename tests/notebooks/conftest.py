@@ -12,7 +12,8 @@ from simulator import TorchGpus
 def simulated_machine():
     """The environment of a process that has simulated GPUs, and a daemon that sees them."""
     with short_folder() as folder:
-        gpus = TorchGpus(folder / "gpus")
+        # A notebook on the gpud kernel sees one GPU, and Lightning prints those that it sees.
+        gpus = TorchGpus(folder / "gpus", count=1)
         daemon = Daemon(folder / "s", env=gpus.env)
         yield gpus.env | {"GPUD_SOCKET": str(daemon.socket)}
         daemon.stop()
