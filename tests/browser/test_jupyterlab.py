@@ -34,7 +34,10 @@ x.shape, losses""",
     """\
 import ipywidgets
 clicks, button = [], ipywidgets.Button(description="Count")
-button.on_click(lambda _: (clicks.append(1), setattr(button, "description", f"{len(clicks)} so far")))
+@button.on_click
+def count(_):
+    clicks.append(1)
+    button.description = f"{len(clicks)} so far"
 button""",
     "%gpud park",
     "import time; print('waiting', flush=True); time.sleep(500)",

@@ -37,7 +37,7 @@ def test_a_destroy_frees_the_context_and_the_next_cell_holds_no_gpu(start_kernel
     kernel(TRAIN)
     assert kernel.run("train(model) / 0").error.startswith("TypeError")
     assert used_mib() > idle + 192
-    assert "model" in kernel("gpud.memory()")
+    assert " model.weight" in kernel("gpud.memory()")
     assert "freed" in kernel("gpud.destroy(model);")
     assert used_mib() == idle
     assert kernel("scores") == "[0.5]"

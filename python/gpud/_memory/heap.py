@@ -19,6 +19,7 @@ from typing import Any
 
 from gpud._memory import inspection, storages
 from gpud._memory.storages import Torch, loaded
+from gpud._runtime import wishes
 from gpud._system import origins
 from gpud._system.origins import PACKAGE
 
@@ -129,7 +130,8 @@ class Heap:
     def _add_module(self, namespace: dict[str, Any], name: str) -> None:
         """A variable of the user's makes a better name than `_` or `Out`, so it goes first."""
         number = self.numbers[id(namespace)] = self._add(namespace, PLAIN, -1)
-        self.root_names[number] = name + NAMESPACE
+        is_notebook = name == "__main__" and wishes.current is not None
+        self.root_names[number] = NAMESPACE if is_notebook else name + NAMESPACE
         self._link(number, inspection.visible(namespace).values())
         self._drain()
         self._link(number, gc.get_referents(namespace))

@@ -13,6 +13,7 @@ from typing import Any
 from gpud._memory import inspection
 from gpud._memory.heap import CLASS, FUNCTION, NAMESPACE, NODE, Heap
 from gpud._memory.storages import loaded
+from gpud._system import origins
 
 MOST_PATHS = 16
 _LONGEST = 240
@@ -37,7 +38,7 @@ def _join(path: str, label: str) -> str:
             label = NAMESPACE
         else:
             label = f"[{match[1]}]" if match[1].isdigit() else f".{match[1]}"
-    path += label
+    path = (path + label).removeprefix(".")
     if len(path) > _LONGEST:
         return f"{path[: _LONGEST // 2]} ... {path[5 - _LONGEST // 2 :]}"
     return path
@@ -141,7 +142,9 @@ def _references(value: Any, kind: int) -> Iterator[tuple[str | tuple[object], ob
         yield from ((NAMESPACE, each) for each in gc.get_referents(value) if type(each) is dict)
         return
     if issubclass(cls, dict):
-        for key, each in list(dict.items(value)):
+        # Of the notebook's names for one object, the user's own come first.
+        ordered = inspection.visible(value) | value if value is origins.main() else value
+        for key, each in list(dict.items(ordered)):
             yield (key,), each
             yield ".<key>", key
     elif issubclass(cls, set | frozenset):

@@ -25,6 +25,7 @@ _OF_THE_PROCESS = (
     "torch.cuda.", "torch.accelerator.", "torch.distributed.distributed_c10d.", "torch._dynamo.",
     "torch._inductor.", "torch._ops.", "torch._library.", "torch.library.", "torch.jit._state.",
     "torch.utils._device.", "triton.", "jax._src.", "jaxlib.",
+    "executing.", "stack_data.", "asttokens.", "pure_eval.", "jedi.", "parso.", "debugpy.",
 )
 # fmt: on
 

@@ -229,6 +229,15 @@ def test_a_result_that_cannot_be_saved_does_not_keep_the_process(kernel):
     assert kernel("Out") == "{2: 2}"
 
 
+def test_what_tracebacks_and_completions_have_cached_is_not_saved(kernel):
+    kernel.park()
+    blank = kernel.learner["parking"]["snapshot_bytes"]
+    assert kernel.run("import argparse; argparse.ArgumentParser().add_argument()").error
+    assert kernel.ask("complete_request", code="argparse.Arg", cursor_pos=12)["matches"]
+    kernel.park()
+    assert kernel.learner["parking"]["snapshot_bytes"] < blank + 500_000
+
+
 def test_a_crash_is_explained_and_the_last_snapshot_is_offered(kernel):
     assert "nothing to recover" in kernel("%gpud recover")
     kernel("import ctypes\nx = 'saved'\n%gpud park")
