@@ -86,6 +86,10 @@ class Reader:
         #: The object of each step that has been loaded.
         self.objects: list[Any] = []
 
+    @property
+    def descriptors(self) -> list[Fd]:
+        return [self._fd, *self._files]
+
     def peek(self, piece: int) -> memoryview:
         """A piece where it lies. Only a trial may keep this, since it keeps the whole snapshot."""
         data = self._whole[self._offsets[piece] :][: self.sizes[piece]]

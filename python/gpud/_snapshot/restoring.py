@@ -17,7 +17,16 @@ from gpud._pickling import anatomy
 from gpud._pickling.state import state
 from gpud._runtime import cleanup, context, sparing
 from gpud._runtime.caller import Caller
-from gpud._snapshot import environment, notebook, pickler, placement, sets, settings, warned
+from gpud._snapshot import (
+    bare_descriptors,
+    environment,
+    notebook,
+    pickler,
+    placement,
+    sets,
+    settings,
+    warned,
+)
 from gpud._snapshot.archive import Reader
 from gpud._system import origins, overhead
 from gpud._system.errors import DaemonError
@@ -32,6 +41,7 @@ def restore(reader: Reader) -> list[Caller]:
             f"and {sys.executable} is now {sys.version.split()[0]}",
             "it is still parked; put that Python back, and use the learner again",
         )
+    bare_descriptors.reserve(index.get("descriptors", []), reader.descriptors)
     # Format 1 does not have the files that imports have opened, so those must open them.
     spared = sparing.existing_files(index["surroundings"]["modules"])
     with spared if reader.format > 1 else contextlib.nullcontext():

@@ -15,7 +15,16 @@ from gpud._pickling import anatomy, diagnosis, weak
 from gpud._pickling.state import state
 from gpud._pickling.way import Optional
 from gpud._runtime import cleanup
-from gpud._snapshot import archive, namespace, paths, pickler, placement, regions, sets
+from gpud._snapshot import (
+    archive,
+    bare_descriptors,
+    namespace,
+    paths,
+    pickler,
+    placement,
+    regions,
+    sets,
+)
 from gpud._snapshot.archive import Piece
 from gpud._snapshot.changes import Change, Changes, apply
 from gpud._snapshot.graph import Graph, Node, Step
@@ -195,6 +204,7 @@ class Saver:
         has_code = any(type(each) is types.CodeType for each in objects)
         index |= {
             "surroundings": surroundings,
+            "descriptors": bare_descriptors.find(),
             "storages": places,
             "shared": {each.number for each in self._shared()},
             "host_bytes": overhead.charged_bytes,

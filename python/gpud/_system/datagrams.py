@@ -41,6 +41,10 @@ class Fd:
         number, self._number = self._number, -1
         return number
 
+    def replace(self, number: int) -> None:
+        self.close()
+        self._number = number
+
     def close(self, _close: object = os.close) -> None:
         if self._number >= 0:
             _close(self.detach())  # type: ignore[operator]  # `os` may be gone at shutdown

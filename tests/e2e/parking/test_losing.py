@@ -136,3 +136,25 @@ def test_an_epoch_in_a_loaders_processes_goes_on_as_if_unbroken_or_refuses():
 
     with pytest.raises(gpud.TransferError, match=r"batches\[\d\].*copies of the data set"):
         gpud.park(gpud.learner(Steps, OwnGenerator))
+
+
+def test_a_bare_descriptor_names_no_other_file_afterwards(no_torch, tmp_path):
+    def make():
+        numbers = [os.open(tmp_path / "bare", os.O_CREAT | os.O_WRONLY) for _ in range(8)]
+        return numbers, open_some()
+
+    def open_some():
+        return [open(tmp_path / f"{n}", "wb") for n in range(16)]  # noqa: SIM115
+
+    def write(own):
+        later = open_some()
+        for number in own[0]:
+            with pytest.raises(OSError, match="Bad file descriptor"):
+                os.write(number, b"x")
+        return [each.write(b"x") for each in own[1] + later], len(os.listdir("/proc/self/fd"))
+
+    learn, seen = gpud.learner(make), []
+    for _ in range(2):
+        gpud.park(learn)
+        seen.append(gpud.apply(learn, write))
+    assert seen[0] == seen[1]
