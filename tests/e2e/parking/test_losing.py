@@ -144,7 +144,7 @@ def test_a_bare_descriptor_names_no_other_file_afterwards(no_torch, tmp_path):
         return numbers, open_some()
 
     def open_some():
-        return [open(tmp_path / f"{n}", "wb") for n in range(16)]  # noqa: SIM115
+        return [open(tmp_path / f"{n}", "wb") for n in range(16)]
 
     def write(own):
         later = open_some()
