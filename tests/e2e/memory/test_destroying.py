@@ -78,7 +78,7 @@ def test_in_the_kernel_a_parking_is_asked_for():
     with gpud.learner(Box) as learn:
         assert gpud.apply(learn, cell, gpud.info(learn).id) == (
             ("kept 16.2 KiB on cpu, since `backbone` names it",),
-            "__main__.backbone",
+            "backbone",
         )
 
 
