@@ -91,6 +91,11 @@ def commands() -> list[Any]:
 
 
 def _started() -> list[Any]:
+    try:
+        # Without a child there is no need to search the heap. This reaps none.
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return []
     return [each for each in gc.get_objects() if issubclass(type(each), subprocess.Popen)]
 
 

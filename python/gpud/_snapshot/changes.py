@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from gpud._mirror import patches
 from gpud._mirror.patch_search import author
 from gpud._pickling import anatomy
+from gpud._runtime import cleanup
 from gpud._snapshot import compiled, modules, outline
 from gpud._snapshot.modules import (
     STATE,
@@ -56,6 +57,7 @@ class Changes:
         self, view: Modules, fresh: Outline, common: Common, check: Callable[[], None]
     ) -> None:
         self._view, self._fresh, self._labels = view, fresh, common.labels
+        self._imported = set(fresh[0][1] or ())
         comparison = outline.Comparison(view, fresh, common, check)
         self.found: list[Change] = []
         for pair, different in comparison.differences(view.root(fresh[0][1] or ())):
@@ -63,6 +65,13 @@ class Changes:
                 self.found += self._changes(pair, different)
         self.pairs = comparison.pairs
         self._rebound = {(id(target(each.owner)), each.name) for each in self.found}
+
+    @functools.cached_property
+    def every_module(self) -> dict[int, Any]:
+        """By the id of its variables."""
+        # The collector does not list what a fork server has frozen.
+        listed = [each for each in list(sys.modules.values()) if _is_module(type(each))]
+        return {id(anatomy.dictionary(e)): e for e in listed + cleanup.instances(_is_module)}
 
     @functools.cached_property
     def unlisted(self) -> dict[int, Any]:
@@ -73,7 +82,7 @@ class Changes:
         return {
             id(value): ((module,), (name,))
             for module, variables in self._view.namespaces.items()
-            if module in (self._fresh[0][1] or ())
+            if module in self._imported
             for name, value in list(variables.items())
             if issubclass(type(value), types.ModuleType)
             and (id(sys.modules[module]), name) not in self._rebound
@@ -140,6 +149,10 @@ class Changes:
                 return False
             owner = getattr(owner, "__dict__", {}).get(name)
         return True
+
+
+def _is_module(cls: type) -> bool:
+    return issubclass(cls, types.ModuleType)
 
 
 def _subject(key: Any) -> int:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextvars
 import functools
 import io
+import itertools
 import marshal
+import operator
 import os
 import pickle
 import sys
@@ -13,7 +15,7 @@ import types
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpud import _adapters
 from gpud._pickling import anatomy, caches, standard
@@ -50,6 +52,16 @@ def _is_standard(name: str) -> bool:
     return package in sys.stdlib_module_names and package not in _STANDARD_BUT_CARRIED
 
 
+class _Kind(NamedTuple):
+    """What a view has found out about a class."""
+
+    cls: type
+    name: str
+    base: Any
+    is_open: bool
+    is_of_the_process: bool
+
+
 class Modules(outline.View):
     """The view of the imported modules. Its root has one entry for each."""
 
@@ -65,6 +77,7 @@ class Modules(outline.View):
         self._closed = {id(value) for each in standard.values() for value in each.values()}
         self._closed |= {id(each) for each in (origins.main(), *self.namespaces.values())}
         self._pid, self._plain = os.getpid(), Plain()
+        self._kinds: dict[int, _Kind] = {}
 
     def root(self, names: Iterable[str] | None = None) -> dict[str, Any]:
         return {
@@ -75,6 +88,8 @@ class Modules(outline.View):
 
     def fixed(self, value: Any) -> tuple[Any, Sequence[Any]] | None:
         cls = type(value)
+        if cls is dict or cls is type or cls is types.CellType:
+            return None
         if cls is types.FunctionType:
             # Half of all objects are functions that have no state, and that their names lead to.
             has_state = value.__closure__ or value.__dict__ or "<" in value.__qualname__
@@ -101,12 +116,12 @@ class Modules(outline.View):
             return label_of_function(obj)
         if issubclass(cls, type):
             return "class", outline.name_of(obj)
-        name, base = outline.name_of(cls), anatomy.layout(cls).base
+        _, name, base, is_open, _ = self._kinds.get(id(cls)) or self._kind(cls)
+        if is_open:
+            return name
         if standard.is_file(obj):
             return name, standard.standard_stream(obj) or self._pid
         if self._is_closed(obj) or cls is types.CellType or cls is contextvars.ContextVar:
-            return name
-        if base is tuple or base in anatomy.OPEN_BASES:
             return name
         if base is frozenset:
             return name, len(obj), _digest(sorted(map(repr, map(_named, anatomy.members(obj)))))
@@ -123,11 +138,25 @@ class Modules(outline.View):
         return name, _digest(arguments)
 
     def hides_state(self, obj: Any, parent: Pair) -> bool:
-        return is_stateful(obj) and not self._is_closed(obj) and is_users(parent)
+        may_hide = self._has_users and is_stateful(obj)
+        return may_hide and not self._is_closed(obj) and is_users(parent)
+
+    @functools.cached_property
+    def _has_users(self) -> bool:
+        return any(map(origins.is_users, self.namespaces.values()))
+
+    def _kind(self, cls: type) -> _Kind:
+        base, module = anatomy.layout(cls).base, getattr(cls, "__module__", "")
+        is_open = base is tuple or base in anatomy.OPEN_BASES
+        found = _Kind(cls, outline.name_of(cls), base, is_open, is_of_the_process(module))
+        return self._kinds.setdefault(id(cls), found)
 
     def _is_closed(self, obj: Any) -> bool:
-        owner = obj if issubclass(type(obj), type) else type(obj)
-        return id(obj) in self._closed or is_of_the_process(getattr(owner, "__module__", ""))
+        if id(obj) in self._closed:
+            return True
+        if issubclass(cls := type(obj), type):
+            return is_of_the_process(getattr(obj, "__module__", ""))
+        return (self._kinds.get(id(cls)) or self._kind(cls)).is_of_the_process
 
     def entries(self, obj: Any) -> dict[Any, Any] | None:
         cls = type(obj)
@@ -149,10 +178,13 @@ class Modules(outline.View):
         return self._plain.classes_in(container) is not None
 
     def items(self, obj: Any) -> dict[Any, Any]:
-        base = anatomy.layout(type(obj)).base
+        if (base := anatomy.layout(type(obj)).base) is object:
+            return {}
         if type(obj) in anatomy.CONTAINERS and len(obj) > _MANY and self._is_plain(obj):
             content = sorted(map(repr, obj)) if base in (set, frozenset) else obj
             return {WHOLE: zlib.crc32(marshal.dumps(content, 2))}
+        if type(obj) is dict and all(map(operator.is_, map(type, obj), itertools.repeat(str))):
+            return obj.copy()
         if base not in (*anatomy.MAPPINGS, set):
             members = anatomy.members(obj) if base is not frozenset else []
             return {_SIZE: len(members), **dict(enumerate(members))} if members else {}

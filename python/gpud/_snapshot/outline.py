@@ -6,7 +6,6 @@ It finds what has changed in modules since their import.
 from __future__ import annotations
 
 import collections
-import contextlib
 import contextvars
 import functools
 import gc
@@ -102,18 +101,21 @@ class View:
                     found[ATTRIBUTE, name] = value
             return found
         if cls is types.CellType:
-            with contextlib.suppress(ValueError):
+            try:
                 return {(ATTRIBUTE, "cell_contents"): obj.cell_contents}
-            return {}
+            except ValueError:
+                return {}
         if cls is contextvars.ContextVar:
             value = obj.get(ABSENT)
             return {} if value is ABSENT else {(ATTRIBUTE, "value"): value}
+        if cls is dict or cls is list:
+            return self.items(obj)
         if not anatomy.is_transparent(cls):
             return None
         found = self.items(obj)
         if (dictionary := anatomy.dictionary(obj)) is not None:
             found[ATTRIBUTE, "__dict__"] = dictionary
-        for name, value in anatomy.slots(obj).items():
+        for name, value in anatomy.slots(obj).items() if anatomy.layout(cls).slots else ():
             found[ATTRIBUTE, name] = value
         return found
 
@@ -165,18 +167,25 @@ def in_order(pending: collections.deque[Pair]) -> Iterator[Pair]:
 
 def describe(view: View, root: dict[Any, Any], common: Common) -> Outline:
     numbers: dict[int, int] = {}
+    #: A function is a variable of each module that imports it. Its token is made, and sent, once.
+    functions: dict[int, Any] = {}
     objects = [(0, root), *((each.number, each.obj) for each in common.changed)]
 
     def token(value: Any, depth: int = 0) -> Any:
         if value is None or (type(value) is str and len(value) <= _LONGEST_TEXT):
             return value
-        if (pair := common.pairs.get(id(value))) is not None:
+        if (pair := common.pairs.get(key := id(value))) is not None:
             return [pair.number]
-        if (number := numbers.get(id(value))) is None:
+        if not depth and key in functions:
+            return functions[key]
+        if (number := numbers.get(key)) is None:
             if (fixed := view.fixed(value)) is not None:
                 parts = fixed[1] if depth < DEEPEST_PARTS else ()
-                return (fixed[0], *[token(part, depth + 1) for part in parts])
-            number = numbers[id(value)] = len(common.labels) + len(numbers)
+                made = (fixed[0], *[token(p, depth + 1) for p in parts]) if parts else fixed[:1]
+                if not depth and type(value) is types.FunctionType:
+                    functions[key] = made
+                return made
+            number = numbers[key] = len(common.labels) + len(numbers)
             objects.append((number, value))
         return [number]
 
@@ -203,6 +212,8 @@ class Comparison:
                 self._below[pair.parent.number][pair.number] = pair
                 pair = pair.parent
         self._taken: set[int] = set()
+        #: By the id of a function, the token that it has matched.
+        self._functions: dict[int, Any] = {}
         self._pending: collections.deque[Pair] = collections.deque()
 
     def differences(self, root: dict[Any, Any]) -> Iterator[tuple[Pair, dict[Any, Any]]]:
@@ -240,10 +251,17 @@ class Comparison:
             return True
         if type(token) is not tuple:
             return type(token) is type(value) and bool(token == value)
+        if self._functions.get(id(value)) is token:
+            return True
         if (fixed := self._view.fixed(value)) is None or fixed[0] != token[0]:
             return False
         parts = fixed[1] if len(steps) <= DEEPEST_PARTS else ()
+        if len(parts) != len(token) - 1:
+            return False
         # Every part is looked at, so that those after a difference are paired too.
-        return len(parts) == len(token) - 1 and all(
-            [self._matches(token[at + 1], p, parent, (*steps, at)) for at, p in enumerate(parts)]
-        )
+        is_same = True
+        for at, part in enumerate(parts):
+            is_same &= self._matches(token[at + 1], part, parent, (*steps, at))
+        if is_same and type(value) is types.FunctionType:
+            self._functions[id(value)] = token
+        return is_same

@@ -179,6 +179,8 @@ def _write_for(
         raise _MustImport(DaemonError(message, hint, "not picklable"))
     missing = {name for name in imported - fresh.modules if not name.startswith("gpud.")}
     changes = Changes(view, fresh.outline, common, check)
+    # It can have a million objects, which every search of the heap would go through.
+    fresh.outline.clear()
     own = [sys.modules[name] for name in surroundings["files"] if name in missing]
     contents = contents | {"modules": own, "exit_hooks": cleanup.exit_hooks(missing)}
     saver = Saver(contents, changes, missing, check)

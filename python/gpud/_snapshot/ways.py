@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import gc
 import importlib
 import inspect
 import mmap
@@ -68,11 +67,7 @@ class Ways:
         """`missing` names the modules that the next worker's imports will not bring back."""
         self._changes, self._missing = changes, missing
         self._shells = namespace.of_the_shell()
-        # The collector does not list what a fork server has frozen.
-        everything = (*sys.modules.values(), *gc.get_objects())
-        found = [each for each in everything if issubclass(type(each), types.ModuleType)]
-        #: Each module, by the id of its variables.
-        self._modules = {id(anatomy.dictionary(each)): each for each in found}
+        self._modules = changes.every_module
         self._names = {id(each): name for name, each in reversed(list(sys.modules.items()))}
         #: Stand-ins for the globals of functions that belong to no module, by id.
         self._homes: dict[int, Recipe] = {}
