@@ -8,21 +8,25 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import pickle
 import re
 import select
 import socket
 import warnings
+import weakref
 from collections.abc import Iterator
 
 from gpud import _adapters
-from gpud._mirror import randomness
+from gpud._mirror import randomness, sights
 from gpud._pickling import pickling
 from gpud._remote.objects import Objects
 from gpud._remote.operations import Operations
+from gpud._runtime import sparing, surroundings
+from gpud._system import origins
 
 
-def _steps() -> Iterator[None]:
+def _steps(is_spare: bool) -> Iterator[None]:
     """Runs the warm-up, and yields at each point where it may be stopped."""
     yield
     for adapter in _adapters.active():
@@ -39,6 +43,20 @@ def _steps() -> Iterator[None]:
     yield
     peer = Objects([])
     Operations([], peer).create(lambda: peer, (), {})
+    yield
+    # Most learners are of a class in one of the user's modules, whose import is repeated.
+    origins.is_library(os.devnull)
+    with sparing.files(compile("class Sample: pass", "", "exec")):
+        sights.Look([Objects, _steps], __name__)
+    # A fork server would note these as variables that it depends on.
+    if is_spare:
+        yield
+        with surroundings.unchanged():
+            os.environ.update(os.environ)
+        yield
+        # A worker disarms each of these.
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+            finalizer.peek()
 
 
 def warm_up(unless_called: socket.socket | None = None) -> None:
@@ -48,7 +66,7 @@ def warm_up(unless_called: socket.socket | None = None) -> None:
         calling.register(unless_called, select.POLLIN)
     # Warming up only saves time. What fails here fails again in a call, which reports it.
     with contextlib.suppress(Exception):
-        for _ in _steps():
+        for _ in _steps(unless_called is not None):
             if calling.poll(0):
                 return
 
