@@ -15,7 +15,7 @@ from gpud._client import endings, idle_output, notices, ordinals, session, widge
 from gpud._client.annotation import annotate
 from gpud._client.connection import Connection, HungUp
 from gpud._client.handle import Handles
-from gpud._client.parking import Parked, Parking
+from gpud._client.parking import Parked, Parking, names_of_devices
 from gpud._client.request import Request
 from gpud._links.client_side import Sharing
 from gpud._mirror.context import Context
@@ -130,7 +130,7 @@ class Learner(Handles):
                 return "parked"
         elif is_gone or self.has_ended:
             return "ended"
-        return "on " + ", ".join(device["name"] for device in self.facts["devices"])
+        return f"on {names_of_devices(self.facts)}"
 
     def root(self) -> Any:
         """The proxy of the learner's own object. A parked learner stays parked."""

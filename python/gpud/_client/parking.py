@@ -118,6 +118,11 @@ class Parking:
         self.seen = facts["parkings"]
         idle_output.watch(learner.connection)
         if self.seen != self.own:
-            devices = ", ".join(device["name"] for device in facts["devices"])
+            devices = names_of_devices(facts)
             why = facts["parking"]["message"]
             print(f"gpud: {learner.title} is back on {devices}; {why}", file=sys.stderr)
+
+
+def names_of_devices(facts: dict[str, Any]) -> str:
+    """A learner that claims its GPU on demand may have none."""
+    return ", ".join(device["name"] for device in facts["devices"]) or "no GPU yet"

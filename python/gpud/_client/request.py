@@ -69,10 +69,14 @@ class Request:
         side.overtaken = set()
         ahead = self._pack_ahead(outgoing := self._outgoing())
         arguments = _arguments(message)
-        plain = None if side.pulled[0] or changeable(arguments) else pack_plain(message)
+        objects = changeable(arguments)
+        plain = None if side.pulled[0] or objects else pack_plain(message)
         copied = None
         if message[0] == "create" and not is_factory(message[1]):
             copied, *arguments = arguments
+        elif objects:
+            for each in self._context.patches.aliases.passed.among(objects):
+                ahead.append(outgoing.join(each.value, each.paths, each.finding))
         pickle = functools.partial(self._pickle, lambda: _named(message[1:]))
         self.payload = plain or outgoing.call(message, arguments, copied, pickle)
         return ahead

@@ -138,6 +138,19 @@ class Outgoing:
         """Any other message before the call. The worker will keep the `held` parts of it."""
         return self._pack(value, pickle, captured=list(held))
 
+    def join(
+        self, root: object, parts: Container[int], finding: Callable[[list[Any]], object]
+    ) -> Payload:
+        """Links these parts of an object to copies that the worker has already."""
+        side = self._side
+        message = Sent(next(side.serials), False)
+        tail = TailFinder(side, message, self._references, self._lent, ())
+        ending = Recipe(arrivals.finish, ({}, [], False, tail.of_existing(root, parts, finding)))
+        payload = Pickler().pickle(ending).pack()
+        tail.register()
+        side.sent.append(message)
+        return payload
+
     def call(self, value: object, arguments: list[Any], copied: object, pickle: Pickle) -> Payload:
         """`copied` is the object that becomes the learner, which is the learner's own from then."""
         return self._pack(value, pickle, arguments=arguments, copied=copied)

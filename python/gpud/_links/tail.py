@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from gpud._links import generators, messages
@@ -85,6 +85,19 @@ class TailFinder:
         pulled = side.pulled if message.is_call else ([], False)
         fields: Any = message.serial, whole, Later(new_links), numbers, followed, reseeded, pulled
         return Tail(*fields)
+
+    def of_existing(
+        self, root: object, parts: Container[int], finding: Callable[[list[Any]], Any]
+    ) -> Tail:
+        """For objects that do not travel. `finding` gives what to pickle for a list of them."""
+        side, message = self._side, self._message
+        walk = Walk(side.links, parts)
+        walk.add([root])
+        walk.finish()
+        message.links, self._eager = list(walk.found.values()), len(walk.found)
+        new = NewLinks.of(message.links, side.next_number, 1, side.links)
+        new = NewLinks(new.numbers, finding(new.objects), new.roles)
+        return Tail(message.serial, [], new, [], [], [], ([], False))
 
     def _is_watched(self, difference: Difference) -> bool:
         return self._side.links.is_watched(difference.link)

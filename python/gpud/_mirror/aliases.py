@@ -11,11 +11,12 @@ from typing import Any
 
 from gpud._adapters import Recipe
 from gpud._links import absent, kinds
-from gpud._links.globals import Globals
+from gpud._links.client_side import ClientSide
 from gpud._links.kinds import Way
 from gpud._links.link import UNKNOWN, changeable, children
 from gpud._mirror import own_modules, packed_edits, stamps, variables
 from gpud._mirror.own_modules import OwnModule
+from gpud._mirror.passed import Passed
 from gpud._mirror.sights import Sight
 from gpud._mirror.variables import Edit
 from gpud._mirror.watch import base_of
@@ -29,8 +30,8 @@ _MOST_SEARCHED = 100_000
 class Aliases:
     """The globals that one worker takes from its own import of a module."""
 
-    def __init__(self, sent: Globals) -> None:
-        self._sent = sent
+    def __init__(self, side: ClientSide) -> None:
+        self._sent, self.passed = side.globals, Passed(side)
         self._homes: dict[str, tuple[OwnModule, str]] = {}
         #: By name: each model that takes its module's place in the worker, and whether it has.
         self._models: dict[str, tuple[weakref.ref[Any], bool]] = {}
@@ -51,7 +52,9 @@ class Aliases:
         return value
 
     def is_linked(self, own: OwnModule, edit: Edit) -> bool:
-        """Whether the edit is to a part of such a model, which is followed as any global is."""
+        """Whether the edit is to an argument, or to such a model, which links follow."""
+        if self.passed.is_linked(own, edit):
+            return True
         if not self._models:
             return False
         seen = [each.now for each in own_modules.known.values()]
@@ -66,6 +69,7 @@ class Aliases:
 
     def check(self) -> None:
         """Has a global sent as a copy once its module has let go of it, as at a reload."""
+        self.passed.check()
         for name, (own, variable) in list(self._homes.items()):
             if vars(own.module).get(variable) is not origins.main().get(name):
                 del self._homes[name]

@@ -69,7 +69,7 @@ class Context:
         """With `seeds`, the worker has a random stream of its own."""
         self.environment = Environment()
         self.side = ClientSide(sharing)
-        self.patches = Modules(Aliases(self.side.globals))
+        self.patches = Modules(Aliases(self.side))
         self.copies = ReadCopies()
         self.stream = randomness.Stream()
         self._imports = Imports()

@@ -53,6 +53,8 @@ class Mentions:
         self.names: set[str] = set()
         #: Those of them that the code may write to, and not just read.
         self.written: set[str] = set()
+        #: For each name, the file and the line of every function that uses it.
+        self.functions: dict[str, set[tuple[str, int]]] = {}
         #: For each attribute or key that is assigned, its owners' last names: `b` for `a.b.c = 1`.
         self.assigned: dict[str, set[str]] = {}
         #: Those of them that `__main__` assigns.
@@ -97,6 +99,8 @@ class Mentions:
             texts = [c for c in constants if type(c) is str and len(c) < _LONGEST_NAME]
             self.names.update(*(each.split(".") for each in (*code.co_names, *texts)))
             self.written.update(each.rpartition(".")[2] for each in texts)
+            for name in code.co_names if code.co_name != "<module>" else ():
+                self.functions.setdefault(name, set()).add((code.co_filename, code.co_firstlineno))
             operations = code.co_code[::2]
             stores = _STORE_ATTR in operations or _STORE_SUBSCR in operations
             # Taking code apart is slow, and a method nearly always assigns to its own object.

@@ -111,6 +111,50 @@ def test_generators_caches_temporary_files_and_what_came_before_gpud(tmp_path):
     compare(tmp_path, PROGRAM, before, library=LIBRARY, state=STATE, first=first)
 
 
+METRICS = """
+import dataclasses, numpy as np
+@dataclasses.dataclass
+class Config:
+    rate: float = 1.0
+    layers: list = dataclasses.field(default_factory=lambda: [{"size": 1}])
+CFG, HISTORY, TABLES = Config(), [], {"a": np.zeros(2)}
+def log(x): HISTORY.append({"x": x}); TABLES["a"] += 1; CFG.layers[0]["size"] += 1
+class Trainer:
+    def __init__(self, history, cfg): self.history, self.cfg = history, cfg
+    def fit(self):
+        self.history.append("before"), log(self.cfg.rate), self.history.append("after")
+        return repr((self.history, HISTORY, self.cfg, CFG))
+"""
+PASSED = """
+import importlib, metrics
+def use(table, box):
+    table[0] += 5
+    box["cfg"].rate *= 2
+    metrics.log(metrics.CFG.rate)
+    return table.tolist(), repr(box), box["cfg"] is metrics.CFG
+def show(): print(metrics.HISTORY, metrics.CFG, metrics.TABLES)
+def apply(f, *args): return gpud.apply(learn, lambda _, *args: f(*args), *args)
+def isolate(f, *args): return gpud.isolated(f)(*args)
+make = gpud.learner
+if learn is None:
+    make = apply = isolate = lambda f, *args: f(*args)
+metrics.log(0)
+for call in isolate, apply, apply:
+    print(call(use, metrics.TABLES["a"], {"cfg": metrics.CFG})), show()
+    metrics.log(1), park()
+history, cfg = metrics.HISTORY, metrics.CFG
+trainer = make(metrics.Trainer, history, cfg)
+for change in "pass", "history.pop(0)", "importlib.reload(metrics)", "cfg.rate = 7":
+    exec(change)
+    print(trainer.fit(), history, cfg), show()
+"""
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_a_modules_object_that_is_passed_is_one_object(tmp_path):
+    compare(tmp_path, PASSED, metrics=METRICS)
+
+
 RELOADED = """
 import importlib, pathlib, tool
 from tool import scale
@@ -189,6 +233,9 @@ print(alone(net.hooked), net.hooked())
 net.W.grad = None
 print(alone(net.backward), net.W.grad, alone(net.predict))
 print(alone(train), train(), alone(train), net.predict())
+def fit(passed): passed(net.X).sum().backward(), net.step()
+(fit if learn is None else gpud.isolated(fit))(net.model)
+print(net.predict())
 print(there(train), there(train))
 park()
 print(there(train), there(net.predict))
