@@ -40,9 +40,9 @@ class Drift(NamedTuple):
 class Baseline:
     """The objects that an outline of the libraries would show, each with its path and its parts."""
 
-    def __init__(self, view: Modules, names: list[str]) -> None:
+    def __init__(self, view: Modules) -> None:
         self._token = os.urandom(16)
-        self._pairs = [Pair(view.root(names), 0, None, ())]
+        self._pairs = [Pair(view.root(), 0, None, ())]
         self._labels: list[Any] = [None]
         self._by_id: dict[int, Pair] = {}
         #: For each object, the number of the first whose path leads through it, and how many do.
@@ -56,6 +56,8 @@ class Baseline:
         self._walk(view)
         for record in self._records.values():
             record.take()
+        #: The user's modules, such as a `sitecustomize`. They are always compared in full.
+        self._users = [p.number for p in self._children(0) if origins.is_users(p.obj.variables)]
 
     def _walk(self, view: Modules) -> None:
         pending = collections.deque(self._pairs)
@@ -146,6 +148,7 @@ class Baseline:
         loose = [
             n for n in (*changed, *self._opaque) if n and view.label(pairs[n].obj) != labels[n]
         ]
+        loose += self._users
         for number in filter(self._child_count.__getitem__, changed):
             entries = (view.entries(pairs[number].obj) if number else view.root()) or {}
             for child in self._children(number):
@@ -198,14 +201,13 @@ def _label_may_change(obj: Any) -> bool:
 _inherited: Baseline | None = None
 
 
-def make() -> None:
+def make(preloaded: list[str]) -> None:
     """In a fork server, once it has made its imports."""
     global _inherited
     view = Modules()
-    users = {name for name, each in view.namespaces.items() if origins.is_users(each)}
-    # A user's object that a library also holds would pass for the library's, and never be freed.
-    if users <= {"sitecustomize", "usercustomize"}:
-        _inherited = Baseline(view, [name for name in view.namespaces if name not in users])
+    # The user's own module may hold a data set, and listing that would gain nothing.
+    if not any(origins.is_users(view.namespaces.get(name, {})) for name in preloaded):
+        _inherited = Baseline(view)
 
 
 def drift(view: Modules) -> Drift:

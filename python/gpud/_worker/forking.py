@@ -58,7 +58,7 @@ def _preload(control: socket.socket, modules: list[str]) -> Inheritance:
             give_up(f"importing {module} failed: {error!r}")
         warmup.warm_up()
     if modules:
-        warmup.prepare_parking()
+        warmup.prepare_parking(modules)
     if hazard := fork_safety.fork_hazard():
         give_up(hazard)
     inheritance = Inheritance(dict(os.environ.items() - before.items()))

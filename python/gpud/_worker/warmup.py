@@ -71,7 +71,7 @@ def warm_up(unless_called: socket.socket | None = None) -> None:
                 return
 
 
-def prepare_parking() -> None:
+def prepare_parking(preloaded: list[str]) -> None:
     """In a fork server: does once what every parking of its workers would otherwise repeat."""
     with contextlib.suppress(Exception):
         for name in ("jobs", "trial_worker"):
@@ -79,4 +79,4 @@ def prepare_parking() -> None:
         from gpud._snapshot import baseline, paths
 
         paths.constants()
-        baseline.make()
+        baseline.make(preloaded)
