@@ -32,6 +32,7 @@ def main():
     if code := nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
         sys.exit(f"Failed to initialize NVML: error {code}")
     for gpu in filter(None, map(describe, range(count.value))):
+        gpu["count"] = str(count.value)
         if asked.id in (None, gpu["index"], gpu["uuid"]):
             print(*(gpu[field] for field in asked.query_gpu.split(",")), sep=", ")
 

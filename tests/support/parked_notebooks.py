@@ -91,6 +91,8 @@ def _run(book, kernel, folder, name="plain.ipynb", **hooks):
     env.pop("PYTEST_CURRENT_TEST", None)
     # The rounding of CPU kernels can depend on threads, and the order of a set on the seed.
     env |= {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
+    # The simulator cannot run the CUDA code that transformers would download.
+    env["USE_HUB_KERNELS"] = "NO"
     client = NotebookClient(book, kernel_name=kernel, timeout=_PATIENCE, **hooks)
     client.execute(cwd=str(folder), env=env)
     cells = [cell for cell in book.cells if cell.cell_type == "code"]
