@@ -22,8 +22,6 @@ _RECEIPT = re.compile("its snapshot holds|The notebook keeps its process")
 _NOISE = [
     (r"\x1b\[[0-9;?]*[a-zA-Z]", ""),
     (r"[^\n]*\r(?!\n)", ""),
-    # Native code notes that it has given this warning, so each worker gives it once.
-    (r"(?m)^.*This type of warning will be suppressed for the rest of this program.*\n.*\n", ""),
     (r"0x[0-9a-f]{6,}", "ADDRESS"),
     (r"/tmp/tmp\w+|ipykernel_\d+", "TEMPORARY"),
     (r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+", "DATE"),
@@ -31,6 +29,10 @@ _NOISE = [
     (r"\b\d+(:\d\d)+\b", "TIME"),
     (r"\s*[\d.]+ ?(it/s|s/it)\s*", " RATE"),
 ]
+#: Libraries say these once in a process, and so in each worker. Only the repeats are excused.
+_SAID_ONCE = re.compile(
+    r"(?m)^.*(will be suppressed for the rest of this program.*\n|that has Tensor Cores).*\n"
+)
 
 
 def read(path):
@@ -96,10 +98,17 @@ def _run(book, kernel, folder, name="plain.ipynb", **hooks):
     client = NotebookClient(book, kernel_name=kernel, timeout=_PATIENCE, **hooks)
     client.execute(cwd=str(folder), env=env)
     cells = [cell for cell in book.cells if cell.cell_type == "code"]
-    return [
-        [_without_noise(each.replace(str(folder), "FOLDER")) for each in _shown(cell, client)]
-        for cell in cells
-    ]
+    said = set()
+
+    def if_new(notice):
+        is_new = notice[1] not in said
+        said.add(notice[1])
+        return notice[0] if is_new else ""
+
+    def normal(text):
+        return _SAID_ONCE.sub(if_new, _without_noise(text.replace(str(folder), "FOLDER")))
+
+    return [list(map(normal, _shown(cell, client))) for cell in cells]
 
 
 def _shown(cell, client):

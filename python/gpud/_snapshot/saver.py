@@ -28,7 +28,7 @@ from gpud._snapshot import (
 from gpud._snapshot.archive import Piece
 from gpud._snapshot.changes import Change, Changes, apply
 from gpud._snapshot.graph import Graph, Node, Step
-from gpud._snapshot.outline import ABSENT
+from gpud._snapshot.outline import ABSENT, name_of
 from gpud._snapshot.plain import Plain
 from gpud._snapshot.regions import Span
 from gpud._snapshot.ways import Ways
@@ -148,7 +148,9 @@ class Saver:
         places = {id(each): at for at, each in enumerate(chain)}
         found = [each for each in self._named() if id(each[1]) in places]
         if not found:
-            return "a part of the learner"
+            classes = (e if issubclass(type(e), type) else type(e) for e in chain)
+            names = [name_of(each) for each in classes if each.__module__ != "builtins"]
+            return f"a part of the learner ({' > '.join(dict.fromkeys(names)) or 'plain data'})"
         path, obj = min(found, key=lambda each: places[id(each[1])])
         while True:
             deeper = []
