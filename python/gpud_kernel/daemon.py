@@ -32,10 +32,18 @@ def label() -> str:
     return "".join(filter(str.isprintable, name)).strip()[:100] or "notebook"
 
 
+def directory() -> str:
+    """The folder that Jupyter started this in, or the home folder if that has been deleted."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return os.path.expanduser("~")
+
+
 def interpreter() -> dict[str, object]:
     """The `Python` message of a request for a learner."""
     # Without the notebook's folder, which IPython adds, one fork server serves every notebook.
-    path = [each for each in sys.path if each != os.getcwd() or origins.is_library(each)]
+    path = [each for each in sys.path if each != directory() or origins.is_library(each)]
     libraries = os.environ.get("GPUD_PRELOAD", _LIBRARIES).replace(",", " ").split()
     installed = [each for each in libraries if importlib.util.find_spec(each.partition(".")[0])]
     return {

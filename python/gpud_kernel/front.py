@@ -189,8 +189,8 @@ class Front:
         is_reply = message.channel in ("shell", "control")
         request = self._sent.get(message.parent_id) if is_status or is_reply else None
         if request is None:
-            # The rest is that a worker is starting, or has taken this front's interrupt.
-            if not is_status and message.kind != "interrupt_reply":
+            # This front gives the rest itself, or it only says that a worker is starting.
+            if not is_status and message.kind not in ("interrupt_reply", "execute_reply"):
                 self._jupyter.forward(message.channel, message.frames)
         elif is_status and message.content["execution_state"] == "busy":
             if not request.is_announced:
@@ -202,16 +202,15 @@ class Front:
                 del self._sent[request.id]
         else:
             setattr(request, "reply" if is_reply else "idle", message)
-            # ipykernel sends no reply to a request that it cannot read.
-            if request.idle and (request.reply or "code" not in request.content):
+            if request.idle and request.reply:
                 del self._sent[request.id]
                 self._after_cell(request)
 
     def _after_cell(self, cell: Request) -> None:
-        notebook = self._notebook
-        content, metadata = (cell.reply.content, cell.reply.metadata) if cell.reply else ({}, {})
-        notebook.execution_count = content.get("execution_count", notebook.execution_count)
-        wishes = metadata.get("gpud") if notebook.link is not None else None
+        notebook, reply = self._notebook, cell.reply
+        assert reply is not None
+        notebook.execution_count = reply.content.get("execution_count", notebook.execution_count)
+        wishes = reply.metadata.get("gpud") if notebook.link is not None else None
         then = functools.partial(self._end_cell, cell)
         if wishes is None:
             then(None)
@@ -247,6 +246,14 @@ class Front:
             if request in self._waiting:
                 self._waiting.remove(request)
                 self._fail(request, failure)
+
+    def on_unanswered(self, id: str, failure: Failure) -> None:
+        if (request := self._sent.pop(id, None)) is None:
+            return
+        if request.is_cell:
+            self._cell = None
+            self._notebook.execution_count += request.has_begun and not request.is_quiet
+        self._fail(request, failure)
 
     def on_parked(self, last_cell: str | None) -> None:
         """Requests that the worker had not begun go to the next."""

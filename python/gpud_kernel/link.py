@@ -69,10 +69,13 @@ class Link:
             self.is_ready |= name == "iopub"
             self._on_message(Message(name, frames))
 
-    def close(self) -> None:
-        """Passes on the last output first."""
+    def hear_output(self) -> None:
+        """Takes all of ipykernel's messages that have arrived."""
         for name in self._sockets:
             self._hear(name, sys.maxsize)
+
+    def close(self) -> None:
+        self.hear_output()
         for sock in self._sockets.values():
             self._loop.forget(sock)
             sock.close()

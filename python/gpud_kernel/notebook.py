@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 from collections.abc import Callable
@@ -27,6 +26,7 @@ class Listener(Protocol):
     def on_change(self) -> None: ...
     def on_wait(self, line: str) -> None: ...
     def on_not_woken(self, failure: Failure) -> None: ...
+    def on_unanswered(self, id: str, failure: Failure) -> None: ...
     def on_parked(self, last_cell: str | None) -> None: ...
     def on_crash(self, failure: Failure) -> None: ...
     def on_exit(self) -> None: ...
@@ -56,7 +56,9 @@ class Notebook:
         #: The daemon's last description of the learner. None before it starts and after it ends.
         self._facts: dict[str, Any] | None = None
         self.link: Link | None = None
+        #: What the daemon has been asked, and whether an interrupt may withdraw that.
         self._question: Question | None = None
+        self._can_cancel = False
         #: The number of the last cell that has run.
         self.execution_count = 0
         #: The worker's reply to `kernel_info_request`, and its summary as of its last rest.
@@ -69,6 +71,8 @@ class Notebook:
         #: What the worker has said of a snapshot that the daemon has not confirmed yet.
         self._saved: dict[str, Any] = {}
         self._files: list[Fd] = []
+        #: The directory that the last worker was in, until the next has entered it.
+        self._directory: list[Fd] = []
         self._last: Snapshot | None = None
         #: The last snapshot of a learner that has ended, and whether the next is to start from it.
         self._offered: Snapshot | None = None
@@ -97,17 +101,17 @@ class Notebook:
                 self._is_waking = True
                 self.link.tell("wake")
         elif self._facts is not None:
-            self._clear_folder()
             self._ask(self._woken, "resume", id=self._facts["id"])
         else:
             self._create()
 
     def cancel(self) -> None:
         """Gives up waiting for room, or for a parking that this front has asked for."""
-        if self._question is not None and (self._asker is None or self.link is not None):
+        # Any other question is about what has happened already, and its answer is needed.
+        if self._question is not None and self._can_cancel:
             self._question.cancel()
             self._question = None
-            self._refusal = self._asker and {"message": "it was interrupted"}
+            self._refusal = self._asker and reports.INTERRUPTED_PARKING
             self._settle()
 
     def park(self, force: bool, then: Callable[[Report], None]) -> None:
@@ -140,15 +144,17 @@ class Notebook:
         def answered(*answer: Any) -> None:
             if self.link is not None:
                 self.link.hear_news()
-            self._question = None
-            then(*answer)
-            self._settle()
+            # If the worker has hung up, another question has taken its place.
+            if self._question is question:
+                self._question = None
+                then(*answer)
+                self._settle()
 
-        self._question = self._daemon.ask(answered, op, **fields)
-        self._question.on_wait = self.listener.on_wait
+        question = self._question = self._daemon.ask(answered, op, **fields)
+        question.on_wait = self.listener.on_wait
+        self._can_cancel = then in (self._created, self._woken, self._parked)
 
     def _create(self) -> None:
-        self._clear_folder()
         request_id = os.urandom(16).hex()
         ours = {"GPUD_KERNEL": request_id, "GPUD_KERNEL_FRONT": json.dumps(self._for_workers)}
         request = {
@@ -159,34 +165,31 @@ class Notebook:
             "on_demand": True,
             "request_id": request_id,
             "env": dict(os.environ) | ours,
-            "cwd": os.getcwd(),
+            "cwd": daemon.directory(),
             "python": daemon.interpreter(),
         }
         self._ask(self._created, "create", request=request)
-
-    def _clear_folder(self) -> None:
-        for name in os.listdir(self._folder):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(name, dir_fd=self._folder)
 
     def _created(self, facts: Any, fault: dict[str, Any] | None, fds: list[Fd]) -> None:
         if fault is not None:
             return self.listener.on_not_woken(reports.of_fault(fault))
         self._facts, self._daemon.session = facts, facts["session"]
-        self._link(fds)
         snapshot = self._offered if self._is_recovering else None
-        self._is_recovering = False
-        if self.link is not None:
-            for batch in channel.batches(snapshot.fds if snapshot else ()):
-                self.link.tell("files", batch)
-            self.link.tell("begin", execution_count=self.execution_count + 1)
+        self._is_recovering, self._directory = False, []
         if snapshot is not None:
             self._last, self._offered = snapshot, None
+        if (link := self._link(fds)) is not None:
+            for batch in channel.batches(snapshot.fds if snapshot else ()):
+                link.tell("files", batch)
+            link.tell("begin", execution_count=self.execution_count + 1)
+            link.tell("hello")
 
     def _woken(self, facts: Any, fault: dict[str, Any] | None, fds: list[Fd]) -> None:
         if fault is None:
             self._facts = facts
-            return self._link(fds)
+            if (link := self._link(fds)) is not None:
+                link.tell("hello", self._directory)
+            return
 
         def checked(facts: Any, gone: dict[str, Any] | None, _: list[Fd]) -> None:
             if reports.has_ended(facts, gone):
@@ -196,10 +199,12 @@ class Notebook:
         assert self._facts is not None
         self._ask(checked, "info", id=self._facts["id"])
 
-    def _link(self, fds: list[Fd]) -> None:
-        if not fds:
-            return self._find_out()
-        self.link = Link(self._loop, fds[0].into_socket(), self._hear, self.listener.on_message)
+    def _link(self, fds: list[Fd]) -> Link | None:
+        if fds:
+            self.link = Link(self._loop, fds[0].into_socket(), self._hear, self.listener.on_message)
+        else:
+            self._find_out()
+        return self.link
 
     def _unlink(self) -> None:
         link, self.link = self.link, None
@@ -218,23 +223,26 @@ class Notebook:
                 self._find_out()
                 self._unlink()
             case {"op": "ready"}:
-                self.info = news["info"]
+                self.info, self._directory = news["info"], []
                 self.link.connect(self._folder, news["pid"])
             case {"op": "saving"}:
                 self._is_saving, self._saved, self._files = True, {}, []
             case {"op": "files"}:
                 self._files += fds
             case {"op": "saved"}:
-                self._saved, self.summary = news, fds[0]
+                self._saved, (self.summary, *self._directory) = news, fds
             case {"op": "not saved"}:
                 self._is_saving, self._is_resting = False, bool(fds)
-                self._saved, self._files = {}, []
+                self._saved, self._files, self._directory = {}, [], []
                 self.summary = fds[0] if fds else self.summary
                 self.remarks += news["remarks"]
             case {"op": "awake"}:
                 self._is_waking, self._is_resting = False, news["failure"] is not None
                 if news["failure"] is not None:
                     self.listener.on_not_woken(reports.not_brought_back(news["failure"]))
+            case {"op": "unanswered"}:
+                self.link.hear_output()
+                self.listener.on_unanswered(news["id"], reports.cut_short(news["reason"]))
             case {"op": "exit"}:
                 self.listener.on_exit()
         self._settle()

@@ -45,6 +45,7 @@ ASLEEP = Failure(
     "NotebookParked", "the notebook is parked, and a poll does not wake it", "run any cell"
 )
 UNANSWERED = Failure("DaemonError", "the notebook was parked before this request was answered")
+INTERRUPTED_PARKING = {"message": "its parking was interrupted", "reason": "interrupted"}
 NOTHING_TO_RECOVER = Report(["There is nothing to recover: no crash has left a snapshot."])
 
 
@@ -59,12 +60,14 @@ def parked(parking: dict[str, Any]) -> Report:
 
 
 def not_parked(fault: dict[str, Any]) -> Report:
-    return Report(
-        [
-            f"The notebook keeps its process, and so any CUDA context: {fault['message']}.",
-            "`%gpud park --force` drops that, and frees everything.",
-        ]
-    )
+    lines = [f"The notebook keeps its process, and so any CUDA context: {fault['message']}."]
+    if fault.get("reason") not in ("interrupted", "host memory"):
+        lines.append("`%gpud park --force` drops that, and frees everything.")
+    return Report(lines)
+
+
+def cut_short(reason: str) -> Failure:
+    return Failure("KernelError", f"the kernel could not finish this request: {reason}")
 
 
 def not_brought_back(reason: str) -> Failure:

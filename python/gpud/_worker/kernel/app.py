@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import atexit
 import contextlib
 import contextvars
 import importlib
 import os
+import pathlib
 import sys
 import tempfile
 from collections.abc import Callable
@@ -31,26 +31,42 @@ _Kernel: Any = ipkernel.IPythonKernel
 _PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
 
 
+class Unanswered(Exception):
+    """ipykernel has only logged what cut a cell's request short, and has sent no reply."""
+
+
 class Kernel(_Kernel):  # type: ignore[misc]
-    #: Entered around each request on the shell channel.
-    handling: Callable[[dict[str, Any]], contextlib.AbstractContextManager[None]]
+    #: Entered around each request on the shell channel, given its header and its content.
+    handling: Callable[[dict[str, Any], dict[str, Any]], contextlib.AbstractContextManager[None]]
+    #: Raises if the notebook is in no state to handle one.
+    before_request: Callable[[], None]
     #: Says what the front must do before a cell counts as ended, given its error and its result.
     after_cell: Callable[[BaseException | None, object], dict[str, Any] | None]
     #: The context variables as the last cell left them. numpy's and decimal's settings are there.
     context: contextvars.Context | None = None
+    #: Why the present cell has no reply, until it has one.
+    _no_reply: BaseException | None = None
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.shell_handlers.update({k: self._watched(v) for k, v in self.shell_handlers.items()})
+    async def dispatch_shell(self, frames: Any, /, *arguments: Any, **options: Any) -> None:
+        """ipykernel ignores Ctrl-C out here, so none can leave `handling` half done."""
+        _, (_, header, _, _, content, *_) = self.session.feed_identities(frames, copy=False)
+        header, content = (self.session.unpack(each.bytes) for each in (header, content))
+        is_cell = header["msg_type"] == "execute_request"
+        with self.handling(header, content):
+            self.before_request()
+            if is_cell:
+                self._no_reply = ValueError("ipykernel cannot read this request")
+            await super().dispatch_shell(frames, *arguments, **options)
+            self.context = contextvars.copy_context()
+            if is_cell and self._no_reply is not None:
+                raise Unanswered from self._no_reply
 
-    def _watched(self, handler: Callable[..., Any]) -> Callable[..., Any]:
-        async def handle(stream: Any, ident: Any, request: dict[str, Any]) -> None:
-            with self.handling(request):
-                if asyncio.iscoroutine(result := handler(stream, ident, request)):
-                    await result
-                self.context = contextvars.copy_context()
-
-        return handle
+    async def execute_request(self, *arguments: Any) -> None:
+        try:
+            await super().execute_request(*arguments)
+        except BaseException as error:
+            self._no_reply = error
+            raise
 
     @property
     def kernel_info(self) -> dict[str, Any]:
@@ -63,6 +79,7 @@ class Kernel(_Kernel):  # type: ignore[misc]
         last = self.shell.last_execution_result
         if wishes := self.after_cell(last and last.error_in_exec, last and last.result):
             metadata["gpud"] = wishes
+        self._no_reply = None
         return super().finish_metadata(parent, metadata, reply)
 
     def do_history(self, *arguments: Any, **options: Any) -> Any:
@@ -101,9 +118,13 @@ class App(_App):  # type: ignore[misc]
 
 
 def start(front: dict[str, Any], is_trial: bool) -> Any:
-    """Makes the application. `front` is what `gpud_kernel/daemon.py` has put in the environment."""
+    """Makes the application. `front` is what the front has put in the environment."""
     # A socket's path has at most 107 bytes, and the folder's own may be longer.
     folder = f"/proc/self/fd/{os.open(front['folder'], os.O_PATH)}"
+    for name in os.listdir(folder):
+        if not os.path.exists(f"/proc/{name.partition('-')[0]}"):
+            # It is a socket of an earlier worker, which was killed.
+            pathlib.Path(folder, name).unlink(missing_ok=True)
     # The debugger knows cells by their files, which must not change with the worker.
     cells = os.path.join(tempfile.gettempdir(), f"ipykernel_{front['pid']}")
     vars(compiler)["get_tmp_directory"] = vars(debugger)["get_tmp_directory"] = lambda: cells

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +54,12 @@ class Parking:
             return self.tell("awake", failure=faults.explain(error))
         self.tell("awake", failure=None)
 
+    def before_request(self) -> None:
+        """A request can be on its way as a parking begins, and must find the tensors in place."""
+        if self._moved is not None:
+            self._bring_back()
+            self.tell("awake", failure=None)
+
     def _bring_back(self) -> None:
         if self._moved is not None:
             self._moved.bring_back()
@@ -87,7 +94,8 @@ class Parking:
             remarks.append(f"Dropped: {', '.join(lost)}.")
         for batch in channel.batches([memfd, *job.held]):
             self.tell("files", batch)
-        self.tell("saved", [summary.write(self.kernel)], last_cell=self.last_cell, remarks=remarks)
+        fds = [summary.write(self.kernel), Fd(os.open("/proc/self/cwd", os.O_PATH))]
+        self.tell("saved", fds, last_cell=self.last_cell, remarks=remarks)
         return None, memfd
 
     def _move_to_host(self) -> None:

@@ -11,19 +11,21 @@ import contextlib
 import contextvars
 import faulthandler
 import os
-import select
 import socket
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from gpud import _reclaim
-from gpud._runtime import wishes
+from gpud._pickling import failures
+from gpud._pickling.pickling import Pickler
+from gpud._runtime import notices, wishes
 from gpud._snapshot import notebook, restoring
 from gpud._snapshot.archive import Reader
-from gpud._system.datagrams import Fd
+from gpud._system.datagrams import DONTWAIT, Fd
+from gpud._system.errors import Error
 from gpud._system.receipt import Receipt
-from gpud._wire import channel, faults
+from gpud._wire import channel, faults, frames, greeting
 from gpud._wire.job import Job
 from gpud._worker.kernel import app
 from gpud._worker.kernel.parking import Parking, ParkJob
@@ -41,16 +43,13 @@ class KernelWorker(Worker):
         self._parking = Parking(self._tell)
 
     def serve(self) -> None:
-        while self._link is None:
+        # A new notebook waits for the front. One that is restored may have been woken by another.
+        while self._app is None:
             if not self._hear_daemon():
                 return
-        if self._app is None:
-            self._start_shell()
-            self._begin(*channel.receive(self._link))
         kernel = self._app.kernel
         kernel.start()
-        self._listen()
-        self._welcome()
+        asyncio.get_event_loop().add_reader(self._control, self._between_cells)
         # Ctrl-C can land just as a cell ends.
         while not kernel.shell.exit_now:
             with contextlib.suppress(KeyboardInterrupt):
@@ -66,6 +65,7 @@ class KernelWorker(Worker):
         self._app = app.start(self._front, is_trial)
         kernel = self._parking.kernel = self._app.kernel
         kernel.handling, kernel.after_cell = self._handling, self._after_cell
+        kernel.before_request = self._parking.before_request
         # Now, since IPython draws its banner's tip from `random`, whose state a restore sets.
         self._info = kernel.kernel_info
         roots = {"stdout": sys.stdout, "stderr": sys.stderr, "loop": loop}
@@ -73,10 +73,12 @@ class KernelWorker(Worker):
         wishes.current = wishes.Wishes()
         _reclaim.install()
 
-    def _begin(self, order: dict[str, Any] | None, fds: list[Fd]) -> None:
+    def _begin(self, front: socket.socket) -> None:
         """Starts a notebook afresh, or from the snapshot that the front has kept."""
-        while order is not None and order["op"] == "files" and self._link is not None:
-            order, more = channel.receive(self._link)
+        self._start_shell()
+        order, fds = channel.receive(front)
+        while order is not None and order["op"] == "files":
+            order, more = channel.receive(front)
             fds += more
         if order is None:
             os._exit(0)
@@ -87,23 +89,23 @@ class KernelWorker(Worker):
         self._app.shell.execution_count = order["execution_count"]
 
     def _connect(self, sock: socket.socket) -> None:
-        is_running = self._link is not None
+        if self._app is None:
+            self._begin(sock)
+        asyncio.get_event_loop().add_reader(sock, self._meet, sock)
+
+    def _meet(self, sock: socket.socket) -> None:
+        """The front begins with JSON. Anything else is from `gpud.attach`."""
+        loop = asyncio.get_event_loop()
+        if _first_byte(sock) != b"{":
+            if not _refuse(sock):
+                loop.remove_reader(sock)
+                sock.close()
+            return
         if self._link is not None:
-            asyncio.get_event_loop().remove_reader(self._link)
+            loop.remove_reader(self._link)
             self._link.close()
         self._link = sock
-        if is_running:
-            self._listen()
-            self._welcome()
-
-    def _welcome(self) -> None:
-        self._tell("ready", pid=os.getpid(), info=self._info)
-
-    def _listen(self) -> None:
-        assert self._link is not None
-        loop = asyncio.get_event_loop()
-        loop.add_reader(self._link, self._hear_front)
-        loop.add_reader(self._control, self._between_cells)
+        loop.add_reader(sock, self._hear_front)
 
     def _between_cells(self) -> None:
         loop = asyncio.get_event_loop()
@@ -116,9 +118,15 @@ class KernelWorker(Worker):
         if not self._is_wanted():
             return
         assert self._link is not None
-        order, _ = channel.receive(self._link)
+        order, fds = channel.receive(self._link)
         if order is None:
             asyncio.get_event_loop().remove_reader(self._link)
+        elif order["op"] == "hello":
+            # The snapshot has the folder's name, which may have changed meanwhile.
+            for folder in fds:
+                with contextlib.suppress(OSError):
+                    os.fchdir(folder.fileno())
+            self._tell("ready", pid=os.getpid(), info=self._info)
         elif order["op"] == "wake":
             self._parking.wake()
 
@@ -128,19 +136,23 @@ class KernelWorker(Worker):
                 channel.send(self._link, {"op": op, **fields}, fds)
 
     @contextlib.contextmanager
-    def _handling(self, request: dict[str, Any]) -> Iterator[None]:
+    def _handling(self, header: dict[str, Any], content: dict[str, Any]) -> Iterator[None]:
         """Only the user's own requests count as use, so a front end's polls let it become idle."""
-        kind, content = request["msg_type"], request["content"]
+        kind = header["msg_type"]
         is_cell = kind == "execute_request"
-        if is_cell:
-            self._parking.last_cell = request["msg_id"]
         is_quiet = content.get("silent") or not content.get("store_history", True)
         self._requests += 1
         self._mark_busy()
         if is_cell:
+            self._parking.last_cell = header["msg_id"]
             self._watch.before_call()
         try:
             yield
+        except BaseException as error:
+            # The front waits for the end of each request, and holds the next cell until then.
+            cause = error.__cause__ if isinstance(error, app.Unanswered) else error
+            assert cause is not None
+            self._tell("unanswered", id=header["msg_id"], reason=faults.explain(cause))
         finally:
             self._leave_if_forked(None)
             self._requests -= 1
@@ -171,13 +183,31 @@ class KernelWorker(Worker):
 
     def _is_wanted(self) -> bool:
         """Whether the front has asked the notebook to wake."""
-        if self._link is None:
-            return False
-        waiting = select.poll()
-        waiting.register(self._link, select.POLLIN)
-        return bool(waiting.poll(0))
+        return self._link is not None and _first_byte(self._link) is not None
 
     def _retire(self) -> NoReturn:
         if self._link is not None:
             self._link.shutdown(socket.SHUT_RDWR)
         super()._retire()
+
+
+def _first_byte(sock: socket.socket) -> bytes | None:
+    """That of the message that waits, if one does. It is empty after a hang-up."""
+    try:
+        return sock.recv(1, socket.MSG_PEEK | DONTWAIT)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""
+
+
+def _refuse(sock: socket.socket) -> bool:
+    """Answers a client that takes the notebook for an object. False once it has hung up."""
+    frame = frames.receive(sock)
+    if frame is not None and frame.kind == frames.SYNC:
+        notices.reply(sock, frames.SYNC, frame.number, greeting.ANSWER)
+    elif frame is not None and frame.kind == frames.CALL:
+        error = Error("this learner is a notebook, which takes no calls", "run a cell in it")
+        body = Pickler().pickle(failures.describe(error)).pack()
+        notices.reply(sock, frames.RAISED, frame.number, body)
+    return frame is not None
