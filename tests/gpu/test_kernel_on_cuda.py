@@ -1,11 +1,13 @@
 """The gpud kernel gives the whole GPU back, and the notebook goes on."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import gpud
 import pytest
 
 pytest.importorskip("ipykernel")
 import kernels
-from support import status
+from support import eventually, status
 
 #: Makes a model of 64 MiB, trains it for a step, and leaves references to it lying about.
 TRAIN = """
@@ -61,7 +63,7 @@ def test_the_receipt_names_what_is_kept_and_that_goes_on_exactly(start_kernel, u
     assert kernel("torch.rand(2, device='cuda').tolist()") == draw
 
 
-def test_what_cannot_be_saved_waits_on_the_host_and_comes_back(start_kernel, used_mib):
+def test_what_cannot_be_saved_waits_on_the_host_and_comes_back(start_kernel, used_mib, tmp_path):
     kernel = start_kernel()
     kernel(TRAIN)
     kernel("x = torch.ones(4096, device='cuda', requires_grad=True); loss = (x * x).sum()")
@@ -73,6 +75,16 @@ def test_what_cannot_be_saved_waits_on_the_host_and_comes_back(start_kernel, use
     assert used_mib() <= full - 192
     assert kernel("loss.backward(); x.grad[0].item(), strays[0].is_cuda") == "(2.0, True)"
     assert kernel.learner["pid"] == pid
+    # A parking that has waited for one cell begins just as the next is sent.
+    wait = "while not os.path.exists('go'): time.sleep(0.01)"
+    first = kernel.client.execute(f"import os, time; loss = x.sum(); print('in')\n{wait}")
+    behind = kernel.client.execute("loss.backward(); strays[0].is_cuda, strays[0].sum().is_cuda")
+    kernel.printed(first, "in")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(kernel.park)
+        eventually(lambda: kernel.learner["state"] == "parking")
+        (tmp_path / "go").touch()
+    assert kernel.outcome(behind).text.endswith("(True, True)")
     assert "its snapshot holds" in kernel("gpud.park()")
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from gpud._client import endings, idle_output, queueing
 from gpud._client.binary import find_binary
+from gpud._runtime import wishes
 from gpud._system import datagrams
 from gpud._system.datagrams import Fd
 from gpud._system.errors import (
@@ -74,6 +75,11 @@ class Session:
     def owns(self, learner: dict[str, Any]) -> bool:
         """Whether a learner ends with this session."""
         return learner["session"] == self._id and not learner["kept"]
+
+    def named_learners(self) -> list[str]:
+        """The names of those that end with it. No variable holds one that `%%gpud` has made."""
+        found = self.all_learners() if self._id is not None else []
+        return [e["name"] for e in found if e["name"] and e["end"] is None and self.owns(e)]
 
     @contextlib.contextmanager
     def exchange(
@@ -225,6 +231,7 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+wishes.named_learners = lambda: _current.named_learners()
 atexit.register(lambda: _current.close())
 # The hook that is registered last runs first, so register this one as the exit begins.
 with contextlib.suppress(RuntimeError):

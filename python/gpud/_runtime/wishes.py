@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -19,3 +20,5 @@ class Wishes:
 
 #: None outside the gpud kernel.
 current: Wishes | None = None
+#: Lists the named learners that would end with this process. gpud's client sets it.
+named_learners: Callable[[], list[str]] = list

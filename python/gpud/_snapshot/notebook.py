@@ -49,6 +49,7 @@ class Notebook:
         return {
             "shell": self.shell.changes(),
             "others": others,
+            "gone": list(self._first.keys() - main.keys()),
             "hidden": [name for name in others if hidden.get(name, self) is main[name]],
             "sources": {name: linecache.cache[name] for name in cells if name in linecache.cache},
         }
@@ -57,6 +58,8 @@ class Notebook:
         self.shell.apply(saved["shell"])
         others = {name: kept[0] for name, kept in saved["others"].items() if kept}
         origins.main().update(others)
+        for name in saved["gone"]:
+            origins.main().pop(name, None)
         self._ipython.user_ns_hidden.update({n: others[n] for n in saved["hidden"] if n in others})
         linecache.cache.update(saved["sources"])
 

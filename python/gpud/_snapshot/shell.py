@@ -52,7 +52,7 @@ class Shell:
                 if not has_state:
                     continue
                 self._first[path] = dict(obj) if isinstance(obj, dict) else list(obj)
-                pending += (((*path, key), each, True) for key, each in _entries(obj))
+                pending += (((*path, key), each, True) for key, each in _entries(path, obj))
             elif _is_from(obj, _PACKAGES) and (own := anatomy.dictionary(obj)) is not None:
                 if _is_from(obj, _WITH_STATE):
                     pending.append(((*path, "__dict__"), own, True))
@@ -78,7 +78,7 @@ class Shell:
                 new = {
                     key: Optional(each) if _RESULTS & {key, *path} else (each,)
                     for key, each in now.items()
-                    if key not in _LEFT_ALONE and first.get(key, first) is not each
+                    if not _is_left_alone(path, key) and first.get(key, first) is not each
                 }
                 if (gone := list(first.keys() - now.keys())) or new:
                     found.append((path, (new, gone)))
@@ -102,8 +102,14 @@ def _is_from(obj: Any, modules: tuple[str, ...]) -> bool:
     return f"{type(obj).__module__}.".startswith(modules) and not issubclass(type(obj), type)
 
 
-def _entries(container: Any) -> Iterator[tuple[Any, Any]]:
+def _is_left_alone(path: Path, key: object) -> bool:
+    """Only an attribute can be. A magic or an alias may have the same name, as `%tb` does."""
+    return path[-1] in ("__dict__", "_trait_values") and key in _LEFT_ALONE
+
+
+def _entries(path: Path, container: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(container, list):
         yield from enumerate(container)
     elif isinstance(container, dict):
-        yield from ((k, v) for k, v in container.items() if type(k) is str and k not in _LEFT_ALONE)
+        named = ((k, v) for k, v in container.items() if type(k) is str)
+        yield from ((k, v) for k, v in named if not _is_left_alone(path, k))

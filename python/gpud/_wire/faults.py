@@ -57,7 +57,14 @@ def messages(error: BaseException | None) -> list[str]:
     while error is not None and error not in chain:
         chain.append(error)
         error = error.__cause__ or error.__context__
-    return [str(each) for each in reversed(chain)]
+    return [_text(each) for each in reversed(chain)]
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return type(error).__name__
 
 
 def listing(names: Iterable[str], most: int = 8) -> str:

@@ -4,11 +4,12 @@ import os
 import signal
 import sqlite3
 
+import gpud
 import kernels
 import parked_notebooks
 import pytest
 from administration import configure
-from support import cli, eventually
+from support import cli, eventually, wait_for_exit
 
 #: Each is a cell that changes something, and one that shows it.
 STATE = [
@@ -49,6 +50,7 @@ STATE = [
     ("%%capture caught\nprint('quiet')", "caught.stdout"),
     ("%%writefile script.py\ndef ran(): return n\nn = 9", "%run script.py\nran()"),
     ("pass", "ran(), __session__ != ''"),
+    ("%xmode plain\n%time pass\nspare = 1\ndel __doc__", "%xdel spare\n%tb\n'__doc__' in dir()"),
     ("%whos", "%history -n 1-3"),
 ]
 
@@ -178,6 +180,49 @@ def test_it_goes_on_through_a_restart_of_the_daemon(serve, start_kernel):
         assert kernel("x") == "1"
 
 
+def test_an_interrupt_does_not_hide_a_crash(serve, start_kernel):
+    daemon = serve()
+    kernel = start_kernel()
+    worker = kernel.learner["pid"]
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        cell = kernel.client.execute("import os; os._exit(1)")
+        wait_for_exit(worker)
+        for _ in range(2):
+            kernel.ask("interrupt_request", "control")
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    assert kernel.outcome(cell).error.startswith("WorkerDied")
+    assert kernel("1") == "1"
+
+
+def test_it_goes_on_after_another_client_has_woken_it(kernel):
+    kernel("x = 1")
+    for _ in range(2):
+        kernel.park()
+        with pytest.raises(gpud.Error, match="is a notebook"):
+            gpud.attach(kernel.learner["id"]).anything()
+    assert kernel("x") == "1"
+    with pytest.raises(gpud.Error, match="is a notebook"):
+        gpud.attach(kernel.learner["id"]).anything()
+    assert kernel("x") == "1"
+
+
+def test_it_stays_in_a_folder_that_is_renamed_meanwhile(kernel, tmp_path):
+    kernel("%mkdir old\n%cd -q old")
+    kernel.park()
+    (tmp_path / "old").rename(tmp_path / "new")
+    kernel("open('here', 'w').close()")
+    assert (tmp_path / "new/here").exists()
+
+
+def test_a_variable_that_comes_too_late_for_a_preloaded_library_is_named(no_torch, start_kernel):
+    kernel = start_kernel(env={"GPUD_PRELOAD": "numpy"})
+    cell = "import os; os.environ['OMP_NUM_THREADS'] = '7'"
+    assert "numpy will not see OMP_NUM_THREADS" in kernel(cell)
+    assert kernel(cell) == ""
+
+
 UNSAVEABLE = {
     "import socket\nthing = [socket.socket()]": "thing[0]",
     "def count():\n    yield 1\n    yield 2\nthing = count(); next(thing);": "thing",
@@ -209,6 +254,13 @@ db = sqlite3.connect("db")
 cursor = db.cursor()
 db.close()
 """
+
+
+def test_a_learner_of_a_magic_keeps_the_process(kernel):
+    kernel("%%gpud inner\nx = 1")
+    assert "would lose the learner 'inner'" in kernel("%gpud park")
+    kernel("%gpud destroy inner")
+    assert "verified" in kernel("%gpud park")
 
 
 def test_what_has_been_closed_does_not_keep_the_process(kernel):

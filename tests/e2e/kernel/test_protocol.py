@@ -79,6 +79,19 @@ def test_an_interrupt_stops_the_cell_and_those_behind_it(kernel, wait):
     assert kernel("x") == "1"
 
 
+def test_a_cell_that_ipykernel_leaves_unanswered_fails_and_the_next_runs(kernel):
+    kernel("import sys\nown = sys.stdout")
+    assert "closed file" in kernel.run("with open('log', 'w') as sys.stdout: pass").error
+    assert kernel("sys.stdout = own; 1") == "1"
+    # As a second Ctrl-C does, when it lands after the cell's code.
+    late = "def flush():\n    del own.flush\n    raise KeyboardInterrupt\n"
+    hook = "get_ipython().payload_manager.clear_payload = lambda: setattr(own, 'flush', flush)"
+    assert "KeyboardInterrupt" in kernel.run(late + hook).error
+    kernel("del get_ipython().payload_manager.clear_payload; vars(own).pop('flush', None)")
+    assert kernel.ask("execute_request")["status"] == "error"
+    assert kernel.run("2").content["execution_count"] == 6
+
+
 def test_cells_that_wait_behind_a_parking_each_run_once(kernel, tmp_path):
     codes = [f"open('log', 'a').write('{n}')\n%gpud park" for n in range(3)]
     cells = [kernel.client.execute(code) for code in codes]

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 # These come with `gpud[kernel]`, and are not dependencies of gpud.
-kernelapp, ipkernel, compiler, debugger, history = (
+kernelapp, ipkernel, compiler, debugger, history, interactiveshell = (
     importlib.import_module(name)
     for name in (
         "ipykernel.kernelapp",
@@ -22,6 +22,7 @@ kernelapp, ipkernel, compiler, debugger, history = (
         "ipykernel.compiler",
         "ipykernel.debugger",
         "IPython.core.history",
+        "IPython.core.interactiveshell",
     )
 )
 _App: Any = kernelapp.IPKernelApp
@@ -148,5 +149,7 @@ def start(front: dict[str, Any], is_trial: bool) -> Any:
     atexit.unregister(app.close)
     # For `%connect_info`, and for libraries that find the notebook by it.
     app.connection_file, sys.argv[:] = front["connection_file"], front["argv"]
+    # `%xdel` takes it for granted that a cell has run in this process.
+    app.shell.last_execution_result = interactiveshell.ExecutionResult(None)
     app.shell.extension_manager.load_extension("gpud")
     return app

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpud import _adapters, _reclaim
+from gpud._runtime import wishes
 from gpud._snapshot import notebook, refusals
 from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError, without_hint
@@ -76,6 +77,7 @@ class Parking:
         notebook.current.dropped = []
         self.kernel.shell.history_manager.writeout_cache()
         running = [*activity.on_the_main_thread(self.kernel), *activity.elsewhere(self.kernel)]
+        running += (f"the learner {name!r}" for name in wishes.named_learners())
         try:
             refusals.if_any(() if may_lose else running)
             if self._moved is not None and self._refusal is not None and not may_lose:

@@ -29,6 +29,7 @@ from gpud._wire import channel, faults, frames, greeting
 from gpud._wire.job import Job
 from gpud._worker.kernel import app
 from gpud._worker.kernel.parking import Parking, ParkJob
+from gpud._worker.kernel.preloaded import Preloaded
 from gpud._worker.loop import Worker
 
 
@@ -41,6 +42,9 @@ class KernelWorker(Worker):
         #: How many requests are being handled. Widgets' messages can overlap a cell that awaits.
         self._requests = 0
         self._parking = Parking(self._tell)
+        self._preloaded = Preloaded()
+        # ipykernel takes over descriptor 2, and its reader would die with a crash's last words.
+        self._stderr = os.dup(2)
 
     def serve(self) -> None:
         # A new notebook waits for the front. One that is restored may have been woken by another.
@@ -59,8 +63,7 @@ class KernelWorker(Worker):
             pass
 
     def _start_shell(self, is_trial: bool = False) -> None:
-        # ipykernel takes over descriptor 2, and its reader would die with a crash's last words.
-        faulthandler.enable(os.dup(2))
+        faulthandler.enable(self._stderr)
         asyncio.set_event_loop(loop := asyncio.new_event_loop())
         self._app = app.start(self._front, is_trial)
         kernel = self._parking.kernel = self._app.kernel
@@ -83,7 +86,11 @@ class KernelWorker(Worker):
         if order is None:
             os._exit(0)
         if fds:
-            restoring.restore(Reader(fds[0], fds[1:], lambda: None))
+            try:
+                restoring.restore(Reader(fds[0], fds[1:], lambda: None))
+            except Exception as error:
+                os.write(self._stderr, f"cannot recover: {faults.explain(error)}\n".encode())
+                os._exit(1)
         else:
             self._app.begin()
         self._app.shell.execution_count = order["execution_count"]
@@ -146,6 +153,7 @@ class KernelWorker(Worker):
         if is_cell:
             self._parking.last_cell = header["msg_id"]
             self._watch.before_call()
+            self._preloaded.before_cell()
         try:
             yield
         except BaseException as error:
@@ -162,6 +170,7 @@ class KernelWorker(Worker):
 
     def _after_cell(self, error: BaseException | None, result: object) -> dict[str, Any] | None:
         self._watch.after_call()
+        self._preloaded.after_cell()
         wished, wishes.current = wishes.current, wishes.Wishes()
         assert wished is not None
         shown = result.kept if type(result) is Receipt else ()
