@@ -1,6 +1,7 @@
 """Checks of `gpud.destroy` on ordinary objects. Each takes a device, and runs in any process."""
 
 import copy
+import functools
 import gc
 import io
 import sys
@@ -76,6 +77,7 @@ def strays_keep_nothing(device):
     refused(lambda: model(x), lambda: model.parameters(), lambda: layers[0](x), lambda: row + 1)
     refused(row.tolist, lambda: row.shape, lambda: weights["0.bias"].sum(), optimizer.step)
     refused(loss.backward, lambda: torch.save(weights, io.BytesIO()), lambda: copy.copy(model))
+    refused(lambda: torch.tensor(row), lambda: x.new_tensor(optimizer.param_groups[0]["params"][0]))
     refused(lambda: torch.cat([x, row]), lambda: moments["state"][0]["exp_avg"].cpu())
     assert "destroyed" in repr(row) and repr(model) == "<destroyed Sequential>"
     assert loss.item() == value and x.sum() == x.numel()
@@ -100,7 +102,7 @@ def what_others_have_is_kept(device):
 
     model = trainers[1].model
     is_freed = watch(trainers[1].optimizer.state[model[2].weight]["exp_avg"])
-    assert "`model`" in gpud.destroy(trainers[1]).kept[0] and is_freed()
+    assert "gpud.destroy(model) frees it" in gpud.destroy(trainers[1]).kept[0] and is_freed()
     trainer = Trainer(model)
     assert gpud.destroy(trainer.optimizer).freed_bytes >= 2 * NBYTES
     model(x)
@@ -128,6 +130,49 @@ def data_and_results_are_kept(device):
     assert table.sum() == 512
 
 
+def what_a_model_was_made_from_is_kept(device):
+    given = {"table": torch.ones(8, 64, device=device), "mean": torch.ones(64, device=device)}
+    library = sys.modules["_library"] = types.ModuleType("_library")
+    library.mask = functools.cache(lambda: torch.ones(64, device=device))
+    model = nn.Embedding.from_pretrained(given["table"])
+    model.register_buffer("mean", given["mean"])
+    model.register_buffer("mask", library.mask())
+    model.head, library = net(device), None
+    # On `cpu` this copies nothing.
+    best = {name: each.cpu() for name, each in model.head[2].state_dict().items()}
+    assert gpud.destroy(model).freed_bytes >= 4 * 64 * 64
+    assert sum(each.sum() for each in (*given.values(), sys.modules.pop("_library").mask())) == 640
+    nn.Linear(64, 1).load_state_dict(best)
+
+
+def its_hooks_go_with_it(device):
+    class Probe(nn.Linear):
+        def note(self, *_):
+            self.weight.sum()
+
+        def attach(self, layer):
+            layer.register_forward_hook(self.note)
+            layer.register_forward_pre_hook(lambda *_: self.note())
+            layer.weight.register_hook(functools.partial(Probe.note, self))
+
+    backbone, probe, calls = nn.Linear(64, 64).to(device), Probe(1, 1, device=device), []
+    probe.attach(backbone)
+    backbone.register_forward_hook(lambda *_: calls.append(1))
+    gpud.destroy(probe)
+    backbone(torch.ones(64, device=device)).sum().backward()
+    assert calls == [1]
+
+
+def a_wrong_argument_harms_nothing(device):
+    models = [net(device), net(device)]
+    for wrong in (models, {"a": models[0]}, models[0].parameters(), models[0].forward):
+        with pytest.raises(gpud.InvalidRequest, match=r"for model in models: gpud\.destroy"):
+            gpud.destroy(wrong)
+    outputs = [each(torch.ones(64, device=device)) for each in models]
+    gpud.destroy(outputs)
+    refused(outputs[0].sum)
+
+
 def variables_of_a_notebook(device):
     main = vars(sys.modules["__main__"])
     main["trainer"] = Trainer(net(device))
@@ -150,10 +195,10 @@ def other_kinds_of_tensors(device):
     model.lazy = nn.LazyLinear(2, device=device)
     model.script = torch.jit.script(nn.BatchNorm1d(4).to(device))
     model.register_buffer("wrapper", TwoTensor(*(torch.ones(4, device=device) for _ in "ab")))
-    strays = [*model.buffers(), model.lazy.weight, model.script.weight]
+    strays = model.state_dict(keep_vars=True)
     scripts = [model.script]
     assert gpud.destroy(model).verified
-    refused(*(lambda each=each: each + 1 for each in strays), lambda: scripts[0](strays[0]))
+    refused(*(lambda each=each: each + 1 for each in strays.values()), lambda: scripts[0](1))
 
 
 def exported_memory_stays_valid(device):
@@ -191,6 +236,9 @@ CHECKS = (
     strays_keep_nothing,
     what_others_have_is_kept,
     data_and_results_are_kept,
+    what_a_model_was_made_from_is_kept,
+    its_hooks_go_with_it,
+    a_wrong_argument_harms_nothing,
     variables_of_a_notebook,
     other_kinds_of_tensors,
     exported_memory_stays_valid,
@@ -220,6 +268,9 @@ class Notebook:
         self.trainer.model.recurrent = nn.LSTM(4, 4, 2, dropout=0.5).to(device)
         self.loss = checkpoint(self.trainer.model[:3], x * 2, use_reentrant=False).sum()
         self.optimizer = torch.optim.SGD(self.trainer.model.parameters())
+        self.rows = TensorDataset(x)
+        self.rows.transform = nn.Sequential(net(device))
+        gpud.destroy(self.rows.transform[0])
         main = vars(sys.modules["__main__"])
         main["strays"] = [self.trainer.model.recurrent, self.trainer.model[2].weight.T]
         return gpud.destroy(self.trainer).freed_bytes, self.other.model(x).sum().item()

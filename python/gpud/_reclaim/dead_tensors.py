@@ -30,6 +30,11 @@ class DeadTensor(torch.Tensor):
         asked = getattr(getattr(func, "__self__", None), "__name__", "")
         if getattr(func, "__name__", "") == "__get__" and asked in (*_ANSWERS, "data"):
             return _ANSWERS.get(asked, args[0])
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Constructors, such as `torch.tensor`, come only here."""
         given = _torch.utils._pytree.tree_leaves((args, kwargs))
         dead = next((each for each in given if isinstance(each, cls)), cls)
         _refuse(f"this tensor {dead._gpud_fate}")
@@ -77,18 +82,21 @@ def kill(tensors: list[Any], fate: str, fixed: set[int]) -> None:
             BASE.grad.__set__(each, None)
     # A view holds its base.
     for each in sorted(tensors, key=lambda each: base_of(each) is None):
-        is_shared = (use_count(each) or 1) > 1
         # DLPack's consumer holds the very tensor. It never gets one that requires a gradient.
-        is_exported = is_shared and not BASE.requires_grad.__get__(each)
+        is_exported = (use_count(each) or 1) > 1 and not BASE.requires_grad.__get__(each)
         memory = storages_of(each) if is_exported or id(each) in fixed else []
-        _let_go(each, is_shared)
+        # Native code that holds the old tensor holds its stand-in from now on.
+        stand_in = _dead(fate)
+        vars(stand_in)["_gpud_memory"] = memory
+        _let_go(each, stand_in)
         if remains.set_class(each, DeadTensor):
-            each.__dict__ = {"_gpud_fate": fate, "_gpud_memory": memory}
+            each.__dict__ = dict(vars(stand_in))
 
 
-def _let_go(tensor: Any, is_shared: bool) -> None:
-    if not is_shared:
-        with contextlib.suppress(RuntimeError):
-            return _torch._C._swap_tensor_impl(tensor, _nothing())  # type: ignore[no-any-return]
+def _let_go(tensor: Any, stand_in: DeadTensor) -> None:
+    # First for native code, such as a graph, which goes on holding the old tensor.
     with contextlib.suppress(RuntimeError), torch.inference_mode(BASE.is_inference(tensor)):
         BASE.data.__set__(tensor, _nothing().to_sparse() if tensor.is_sparse else _nothing())
+    # An old torch refuses this if there is such code.
+    with contextlib.suppress(RuntimeError):
+        _torch._C._swap_tensor_impl(tensor, stand_in)

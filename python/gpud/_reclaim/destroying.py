@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from gpud._reclaim.freeing import Storage
 
 _STILL_HELD = "native code, a CUDA graph or another library's array may still use it"
+#: The storages that each of this cell's remarks is about.
+_remarked: dict[str, list[Storage]] = {}
 
 
 def destroy(obj: object) -> Receipt:
@@ -43,21 +45,40 @@ def destroy(obj: object) -> Receipt:
     overhead.trim()
     # The host's memory is of interest only if none is a GPU's.
     found = [each for each in found if each.device != "cpu"] or found
-    made = _receipt(found, time.monotonic() - began)
+    kept = _kept(found)
     if wishes.current is not None:
         wishes.current.park = True
-        wishes.current.remarks += [each for each in made.kept if each not in wishes.current.remarks]
-    return made
+        _remark(wishes.current.remarks, kept)
+    return _receipt(found, tuple(kept), time.monotonic() - began)
 
 
-def _receipt(found: list[Storage], seconds: float) -> Receipt:
-    freed, left = collections.Counter[str](), collections.Counter[str]()
-    kept = collections.Counter[tuple[str, str]]()
+def _kept(found: list[Storage]) -> dict[str, list[Storage]]:
+    """A sentence for each reason, largest first, with the storages that it is about."""
+    groups = collections.defaultdict(list)
     for each in found:
-        if each.reference.expired():  # type: ignore[no-untyped-call,unused-ignore]
+        if each.reason is not None and each.nbytes and not each.is_freed():
+            groups[each.device, each.reason].append(each)
+    sizes = collections.Counter({k: sum(s.nbytes for s in group) for k, group in groups.items()})
+    return {
+        f"kept {format_bytes(nbytes)} on {device}, since {reason}": groups[device, reason]
+        for (device, reason), nbytes in sizes.most_common()
+    }
+
+
+def _remark(remarks: list[str], kept: dict[str, list[Storage]]) -> None:
+    """They are shown when the cell ends, so those about what has been freed since are withdrawn."""
+    for sentence, storages in list(_remarked.items()):
+        if sentence not in remarks or any(each.is_freed() for each in storages):
+            del _remarked[sentence]
+    _remarked.update(kept)
+    remarks[:] = _remarked
+
+
+def _receipt(found: list[Storage], kept: tuple[str, ...], seconds: float) -> Receipt:
+    freed, left = collections.Counter[str](), collections.Counter[str]()
+    for each in found:
+        if each.is_freed():
             freed[each.device] += each.nbytes
-        elif each.reason is not None:
-            kept[each.device, each.reason] += each.nbytes
         elif each.is_doomed:
             left[each.device] += each.nbytes
 
@@ -76,11 +97,7 @@ def _receipt(found: list[Storage], seconds: float) -> Receipt:
         own_hint="parking the learner frees it"
         if grant.is_in_a_learner()
         else f"it stays until the process ends. To free it in a notebook, {GET_THE_KERNEL}",
-        kept=tuple(
-            f"kept {format_bytes(nbytes)} on {device}, since {reason}"
-            for (device, reason), nbytes in kept.most_common()
-            if nbytes
-        ),
+        kept=kept,
     )
 
 

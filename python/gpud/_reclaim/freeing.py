@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gpud._memory import heap, inspection
-from gpud._reclaim import dead_tensors, names, remains
+from gpud._reclaim import dead_tensors, hooks, names, remains
 from gpud._reclaim.census import Census, base_of, is_on_gpu, storages_of, walking
 from gpud._reclaim.ownership import Ownership
-from gpud._reclaim.walk import Walker, reach
+from gpud._reclaim.walk import Kind, Walker, reach
 from gpud._system import origins
 from gpud._system.errors import InvalidRequest
 
@@ -30,6 +30,9 @@ class Storage(NamedTuple):
     is_doomed: bool
     #: Why a storage of the object's stays.
     reason: str | None
+
+    def is_freed(self) -> bool:
+        return bool(self.reference.expired())  # type: ignore[no-untyped-call,unused-ignore]
 
 
 def free(obj: object) -> list[Storage] | None:
@@ -52,6 +55,7 @@ def _part_from_the_rest(
     owned = Ownership(obj, walker)
     if owned.is_empty():
         return None
+    _refuse_if_unclear(obj, owned, walker)
     objects, tensors, doomed = owned.decide()
     _refuse_if_running(objects)
     census = Census(walker)
@@ -82,6 +86,7 @@ def _part_from_the_rest(
     }
     dead_tensors.cut_graphs(census, tensors, _FATE)
     _clear_tracebacks(census, set(map(id, (*objects, *tensors))))
+    hooks.remove(census, walker, set(map(id, objects)))
     for each in objects:
         remains.empty(each)
     return list(storages.values()), tensors, fixed
@@ -95,10 +100,22 @@ def _views(doomed: set[int], census: Census, walker: Walker) -> list[Any]:
             (found if mine[0].resizable() else lent).append(tensor)
     if lent:
         # A numpy array lives on a tensor of its own, which is the one that no walk finds.
-        variables = [*(value for _, value in names.of_the_user()), *origins.main().values()]
+        variables = [*(each.value for each in names.of_the_user()), *origins.main().values()]
         seen = set(map(id, reach(variables, walker.holdings)))
         found += (each for each in lent if id(each) in seen or base_of(each) is not None)
     return found
+
+
+def _refuse_if_unclear(obj: object, owned: Ownership, walker: Walker) -> None:
+    """A function or a list of models has no memory of its own, and could mean too much."""
+    if inspection.module_of(type(obj)) not in ("builtins", "collections"):
+        return
+    if owned.has_models() or walker.kind(obj) is not Kind.CONTAINER:
+        raise InvalidRequest(
+            f"this {inspection.name_of(type(obj))} only refers to models or tensors, "
+            "so nothing was destroyed",
+            "pass the model itself, or several in turn: for model in models: gpud.destroy(model)",
+        )
 
 
 def _refuse_if_running(objects: list[Any]) -> None:

@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpud._memory import inspection, watch
 from gpud._system import origins
+
+CACHE = type(functools.cache(int))
+
+
+class Variable(NamedTuple):
+    #: As code would write it. Empty for what gpud holds on the user's behalf.
+    name: str
+    #: As a sentence would.
+    title: str
+    value: Any
+
+
+def _variables(namespace: dict[str, Any], prefix: str = "", place: str = "") -> Iterator[Variable]:
+    for name, value in inspection.visible(namespace).items():
+        yield Variable(f"{prefix}{name}", f"`{prefix}{name}`{place}", value)
 
 
 def frames(innermost: types.FrameType | None) -> Iterator[types.FrameType]:
@@ -30,8 +46,7 @@ def is_users(frame: types.FrameType) -> bool:
     return frame.f_globals is origins.main() or not origins.is_library(frame.f_code.co_filename)
 
 
-def of_the_user() -> Iterator[tuple[str, Any]]:
-    """Each variable, as a sentence would name it, and its value."""
+def of_the_user() -> Iterator[Variable]:
     scopes = {id(origins.main()): ("", origins.main())}
     for name, module in list(sys.modules.items()):
         if origins.is_users(namespace := inspection.attributes(module)):
@@ -39,26 +54,23 @@ def of_the_user() -> Iterator[tuple[str, Any]]:
     for stack in (frames(sys._getframe()), *(stack for _, stack in other_threads())):
         for frame in filter(is_users, stack):
             scopes.setdefault(id(frame.f_globals), ("", frame.f_globals))
-            for name, value in inspection.visible(inspection.variables(frame)).items():
-                yield f"`{name}` in {frame.f_code.co_name}()", value
+            yield from _variables(
+                inspection.variables(frame), place=f" in {frame.f_code.co_name}()"
+            )
     for prefix, namespace in scopes.values():
-        yield from (
-            (f"`{prefix}{name}`", value) for name, value in inspection.visible(namespace).items()
-        )
+        yield from _variables(namespace, prefix)
     if watch.current is not None:
         roots = watch.current.roots()
-        yield from (("the learner", each) for each in roots.learner)
-        yield from (("a proxy", each) for each in roots.lent)
+        yield from (Variable("", "the learner", each) for each in roots.learner)
+        yield from (Variable("", "a proxy", each) for each in roots.lent)
 
 
-def of_libraries(wanted: dict[int, Any]) -> Iterator[tuple[str, Any]]:
-    """The globals of any module whose values are among these, by id."""
+def of_libraries(wanted: dict[int, Any]) -> Iterator[Variable]:
+    """The globals of any module whose values are among these, by id, or are functools' caches."""
     for module_name, module in list(sys.modules.items()):
-        namespace = inspection.attributes(module)
-        found = {name: value for name, value in list(namespace.items()) if id(value) in wanted}
-        yield from (
-            (f"`{module_name}.{name}`", value) for name, value in inspection.visible(found).items()
-        )
+        members = list(inspection.attributes(module).items())
+        found = {k: each for k, each in members if id(each) in wanted or type(each) is CACHE}
+        yield from _variables(found, f"{module_name}.")
 
 
 def is_users_class(value: Any) -> bool:

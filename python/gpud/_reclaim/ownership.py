@@ -4,14 +4,16 @@ All that the object holds goes, except:
 
 - what a variable names directly, and what another object holds too;
 - data sets and loaders;
-- a tensor that a variable has in a container, unless it is a weight, a buffer, a gradient or an
-  optimiser's state. It may be a batch or a result.
+- a tensor that a variable has in a container, or a library in a cache. It may be a batch, a result
+  or what the model was made from. Weights, gradients and optimisers' state go even so, as do views
+  and the entries of a `state_dict()`.
 
 An optimiser holds its state, and not the weights.
 """
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -39,20 +41,38 @@ class Ownership:
         self.reasons: dict[int, str] = {}
         #: What variables have only in containers.
         self._listed: dict[int, Any] = {id(obj): obj}
+        #: What goes even from a container, by id.
+        self._learned = self._with_inner(self._weights_and_state())
+        buffers = [t for each in self._learning.values() for t in _registered(each, "_buffers")]
+        essential = (*self._learned.values(), *self._with_inner(buffers).values())
+        #: The storages that go with every view of them, unless they are kept.
+        self._essential = self._storages(each for each in essential if base_of(each) is None)
+
+    def has_models(self) -> bool:
+        return bool(self._learning)
 
     def is_empty(self) -> bool:
         return not self.tensors and self._walker.kind(self._obj) not in (*_MODULES, Kind.OPTIMIZER)
 
     def decide(self) -> tuple[list[Any], list[Any], set[int]]:
         """The objects and the tensors that go, and the storages that go with every view of them."""
-        essential = self._storages(each for each in self._essential() if base_of(each) is None)
         variables = list(names.of_the_user())
-        for name, value in (*variables, *names.of_libraries(self.held)):
-            is_alias = self._walker.kind(value) is Kind.TENSOR and base_of(value) is None
-            if id(value) in self.held or is_alias:
-                self._keep([value], f"{name} names it")
-        for name, value in variables:
-            self._follow(value, essential, f"{name} holds it too")
+        of_libraries = list(names.of_libraries(self.held))
+        # The first reason is the one that is told, and these say best what to do.
+        for each in variables:
+            if each.name and self._is_a_part(each.value):
+                self._keep(
+                    [each.value], f"{each.title} names it (gpud.destroy({each.name}) frees it)"
+                )
+        for each in (*variables, *of_libraries):
+            if id(each.value) in self.held or self._is_a_part(each.value):
+                self._keep([each.value], f"{each.title} holds it too")
+        for each in variables:
+            self._follow(each.value, f"{each.title} holds it too")
+        for each in of_libraries:
+            if type(each.value) is names.CACHE:
+                cached = self._tensors_in(self._walker.contents(each.value))
+                self._follow(cached, f"{each.title} holds it too")
         data = [each for each in self.held.values() if self._walker.kind(each) is Kind.DATA]
         self._keep(data, "it is data")
         del self._kept[id(self._obj)]
@@ -66,7 +86,7 @@ class Ownership:
             tensors.append(self._obj)
         elif id(self._obj) not in self._learning:
             objects.append(self._obj)
-        return objects, tensors, essential - self.reasons.keys()
+        return objects, tensors, self._essential - self.reasons.keys()
 
     def is_in_use(self, value: object) -> bool:
         """After `decide`: whether the user has it, other than through the object."""
@@ -79,21 +99,40 @@ class Ownership:
         values = [value for weight, value in entries if id(weight) in weights]
         return self._tensors_in(self._without_weights(self._walker.contents(values)))
 
-    def _follow(self, value: object, essential: set[int], reason: str) -> None:
+    def _is_a_part(self, value: Any) -> bool:
+        """A model, an optimiser, or a tensor that is not just a view."""
+        if self._walker.kind(value) is Kind.TENSOR:
+            return id(value) in self.held or base_of(value) is None
+        return id(value) in self._learning
+
+    def _follow(self, value: object, reason: str) -> None:
         """Passes through containers, and keeps what the other objects in them hold."""
         walker = self._walker
 
         def inside(each: Any) -> list[Any]:
-            return walker.holdings(each) if walker.kind(each) is Kind.CONTAINER else []
+            if walker.kind(each) is not Kind.CONTAINER:
+                return []
+            found = walker.holdings(each)
+            if _is_state_dict(each):
+                return [t for t in found if not self._is_essential(t)]
+            return found
 
         for each in reach([value], inside, self._listed):
             if (kind := walker.kind(each)) is Kind.TENSOR:
-                if essential.isdisjoint(self._storages([each])) and storages_of(each):
+                is_view = base_of(each) is not None and self._is_essential(each)
+                if not is_view and id(each) not in self._learned:
                     self._keep([each], reason)
             elif names.is_users_class(each):
                 self._keep(walker.holdings(each), reason)
             elif kind not in (Kind.CONTAINER, Kind.CLASS) and id(each) not in self._learning:
                 self._keep([each], reason)
+
+    def _is_essential(self, value: Any) -> bool:
+        """Whether it is a tensor on the memory of a weight, a buffer or a state, or on none."""
+        if self._walker.kind(value) is not Kind.TENSOR:
+            return False
+        storages = self._storages(self._with_inner([value]).values())
+        return not storages or not self._essential.isdisjoint(storages)
 
     def _keep(self, values: Iterable[Any], reason: str) -> None:
         for storage in self._storages(self._tensors_in(reach(values, self._parts, self._kept))):
@@ -124,25 +163,31 @@ class Ownership:
             ) or any(map(self._learns, _registered(value, "_modules")))
         return self._has_weights.get(id(value), kind in (Kind.SCRIPT, Kind.OPTIMIZER))
 
-    def _essential(self) -> list[Any]:
-        """The weights, buffers and optimisers' state, with their gradients and inner tensors."""
-        walker, found = self._walker, [self._obj]
+    def _weights_and_state(self) -> list[Any]:
+        found = [self._obj]
         for each in self._learning.values():
-            if walker.kind(each) is Kind.MODULE:
-                found += (*_registered(each, "_parameters"), *_registered(each, "_buffers"))
-            else:
-                found += self._parts(each)
+            is_module = self._walker.kind(each) is Kind.MODULE
+            found += _registered(each, "_parameters") if is_module else self._parts(each)
+        return found
+
+    def _with_inner(self, values: list[Any]) -> dict[int, Any]:
+        """The tensors among these, with their gradients and the tensors that they wrap, by id."""
+        walker = self._walker
 
         def inside(each: Any) -> Iterable[Any]:
             return walker.contents(each) if walker.kind(each) is Kind.TENSOR else ()
 
-        return self._tensors_in(reach(found, inside))
+        return {id(each): each for each in self._tensors_in(reach(values, inside))}
 
     def _tensors_in(self, values: Iterable[Any]) -> list[Any]:
         return [each for each in values if self._walker.kind(each) is Kind.TENSOR]
 
     def _storages(self, tensors: Iterable[Any]) -> set[int]:
         return {storage._cdata for each in tensors for storage in storages_of(each)}
+
+
+def _is_state_dict(value: object) -> bool:
+    return type(value) is collections.OrderedDict and "_metadata" in vars(value)
 
 
 def _registered(module: object, register: str) -> list[Any]:

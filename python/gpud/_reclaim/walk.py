@@ -45,6 +45,8 @@ _CONTAINERS = (
     collections.abc.MappingView,
     collections.abc.Iterator,
 )
+#: Most objects are of these classes, which are here by id, so they take a short cut.
+_PLAIN = set(map(id, (dict, list, tuple, set)))
 _DATA = {
     "torch.utils.data.dataset.Dataset",
     "torch.utils.data.dataloader.DataLoader",
@@ -89,8 +91,11 @@ class Walker:
 
     def parts(self, value: Any) -> list[Any]:
         """What the value refers to, without what cannot lead to a tensor."""
-        kind = self.kind(value)
-        if kind is Kind.END or id(value) in self._globals:
+        if id(value) in self._globals:
+            return []
+        if id(type(value)) in _PLAIN:
+            return list(filter(gc.is_tracked, gc.get_referents(value)))
+        if self.kind(value) is Kind.END:
             return []
         found = gc.get_referents(value)
         if type(value) is types.FunctionType:
@@ -110,7 +115,8 @@ class Walker:
 
     def holdings(self, value: object) -> list[Any]:
         """Its parts, without classes and autograd graphs."""
-        return [each for each in self.parts(value) if self.kind(each) not in _NOT_HELD]
+        found = self.parts(value)
+        return [v for v in found if id(type(v)) in _PLAIN or self.kind(v) not in _NOT_HELD]
 
     def contents(self, value: object) -> Iterator[Any]:
         """What it holds directly or in containers."""

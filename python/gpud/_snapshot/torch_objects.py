@@ -17,6 +17,7 @@ from gpud._adapters.torch.settings import state_bytes, state_tensor
 from gpud._pickling import scripts
 from gpud._snapshot import compiled, loader_iterators, loaders, placement, storages, streams
 from gpud._system import grant
+from gpud._system.errors import LearnerDestroyed
 
 if TYPE_CHECKING:
     from gpud._snapshot.ways import Ways
@@ -98,7 +99,10 @@ def _keep_on_host(value: object, ways: Ways) -> None:
 def _may_be_data(obj: Any) -> bool:
     if issubclass(type(obj), torch.nn.Module):
         # A module without parameters is taken for a transform, and any other for a model.
-        return next(torch.nn.Module.parameters(obj), None) is None
+        try:
+            return next(torch.nn.Module.parameters(obj), None) is None
+        except LearnerDestroyed:
+            return False
     return not issubclass(type(obj), _NOT_DATA)
 
 

@@ -71,13 +71,16 @@ def test_in_the_kernel_a_parking_is_asked_for():
         main._ = [main._.weight]
         receipts = [gpud.destroy(destroyed.net("cpu", main.backbone)) for _ in range(2)]
         assert wishes.current == wishes.Wishes(park=True, remarks=list(receipts[0].kept))
+        path = gpud.memory(libraries=False).holders[0].path
+        gpud.destroy(main.backbone)
+        assert not wishes.current.remarks
         wishes.current = wishes.Wishes()
         assert gpud.park(with_loss=True) is None and wishes.current == wishes.Wishes(True, True)
-        return receipts[1].kept, gpud.memory(libraries=False).holders[0].path
+        return receipts[1].kept, path
 
     with gpud.learner(Box) as learn:
         assert gpud.apply(learn, cell, gpud.info(learn).id) == (
-            ("kept 16.2 KiB on cpu, since `backbone` names it",),
+            ("kept 16.2 KiB on cpu, since `backbone` names it (gpud.destroy(backbone) frees it)",),
             "backbone",
         )
 
