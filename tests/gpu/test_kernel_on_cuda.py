@@ -61,6 +61,9 @@ def test_the_receipt_names_what_is_kept_and_that_goes_on_exactly(start_kernel, u
     assert used_mib() == idle
     assert kernel(probe) == before
     assert kernel("torch.rand(2, device='cuda').tolist()") == draw
+    kernel("torch.ones(1 << 22, device='cuda')")
+    holders = kernel("[each.path for each in gpud.memory().holders]")
+    assert "'_'" in holders and "exit" not in holders
 
 
 def test_what_cannot_be_saved_waits_on_the_host_and_comes_back(start_kernel, used_mib, tmp_path):

@@ -1,5 +1,6 @@
 """Checks of `gpud.destroy` on ordinary objects. Each takes a device, and runs in any process."""
 
+import abc
 import copy
 import functools
 import gc
@@ -7,6 +8,7 @@ import io
 import sys
 import threading
 import types
+import typing
 
 import gpud
 import pytest
@@ -26,7 +28,7 @@ def net(device, body=None):
     return nn.Sequential(body or nn.Linear(64, 64), nn.ReLU(True), nn.Linear(64, 1)).to(device)
 
 
-class Trainer:
+class Trainer(abc.ABC):  # noqa: B024
     def __init__(self, model, loader=None):
         self.model, self.loader = model, loader
         self.optimizer = torch.optim.Adam(model.parameters())
@@ -163,6 +165,22 @@ def its_hooks_go_with_it(device):
     assert calls == [1]
 
 
+def an_object_of_any_base_is_ended(device):
+    model, ended = net(device), []
+    for base in (abc.ABC, typing.Generic[typing.TypeVar("T")]):
+
+        class Pipeline(base):
+            def __del__(self):
+                ended.append(self.model)
+
+        pipe = Pipeline()
+        pipe.model = model
+        gpud.destroy(pipe)
+        assert repr(pipe) == "<destroyed Pipeline>" and not gpud.destroy(pipe).freed_bytes
+    del pipe
+    assert ended == [model, model]
+
+
 def a_wrong_argument_harms_nothing(device):
     models = [net(device), net(device)]
     for wrong in (models, {"a": models[0]}, models[0].parameters(), models[0].forward):
@@ -238,6 +256,7 @@ CHECKS = (
     data_and_results_are_kept,
     what_a_model_was_made_from_is_kept,
     its_hooks_go_with_it,
+    an_object_of_any_base_is_ended,
     a_wrong_argument_harms_nothing,
     variables_of_a_notebook,
     other_kinds_of_tensors,

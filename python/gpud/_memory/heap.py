@@ -58,6 +58,10 @@ class Roots:
     frames: list[types.FrameType]
 
 
+#: IPython's variables that lead to all of its history, by paths that nobody would write.
+_WAYS_TO_THE_SHELL = ("exit", "quit", "get_ipython")
+
+
 class TooSlow(Exception):
     pass
 
@@ -132,7 +136,8 @@ class Heap:
         number = self.numbers[id(namespace)] = self._add(namespace, PLAIN, -1)
         is_notebook = name == "__main__" and wishes.current is not None
         self.root_names[number] = NAMESPACE if is_notebook else name + NAMESPACE
-        self._link(number, inspection.visible(namespace).values())
+        own = inspection.visible(namespace).items()
+        self._link(number, (value for key, value in own if key not in _WAYS_TO_THE_SHELL))
         self._drain()
         self._link(number, gc.get_referents(namespace))
         self._drain()

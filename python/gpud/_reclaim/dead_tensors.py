@@ -33,7 +33,9 @@ class DeadTensor(torch.Tensor):
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override,unused-ignore]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Constructors, such as `torch.tensor`, come only here."""
         given = _torch.utils._pytree.tree_leaves((args, kwargs))
         dead = next((each for each in given if isinstance(each, cls)), cls)

@@ -28,7 +28,7 @@ _remarked: dict[str, list[Storage]] = {}
 def destroy(obj: object) -> Receipt:
     began = time.monotonic()
     found: list[Storage] | None = None
-    if type(obj) is DestroyedObject:
+    if issubclass(type(obj), DestroyedObject):
         found = []
     elif "torch" in sys.modules:
         from gpud._reclaim import freeing

@@ -87,8 +87,7 @@ def _part_from_the_rest(
     dead_tensors.cut_graphs(census, tensors, _FATE)
     _clear_tracebacks(census, set(map(id, (*objects, *tensors))))
     hooks.remove(census, walker, set(map(id, objects)))
-    for each in objects:
-        remains.empty(each)
+    remains.empty(objects)
     return list(storages.values()), tensors, fixed
 
 

@@ -56,23 +56,7 @@ class Ownership:
 
     def decide(self) -> tuple[list[Any], list[Any], set[int]]:
         """The objects and the tensors that go, and the storages that go with every view of them."""
-        variables = list(names.of_the_user())
-        of_libraries = list(names.of_libraries(self.held))
-        # The first reason is the one that is told, and these say best what to do.
-        for each in variables:
-            if each.name and self._is_a_part(each.value):
-                self._keep(
-                    [each.value], f"{each.title} names it (gpud.destroy({each.name}) frees it)"
-                )
-        for each in (*variables, *of_libraries):
-            if id(each.value) in self.held or self._is_a_part(each.value):
-                self._keep([each.value], f"{each.title} holds it too")
-        for each in variables:
-            self._follow(each.value, f"{each.title} holds it too")
-        for each in of_libraries:
-            if type(each.value) is names.CACHE:
-                cached = self._tensors_in(self._walker.contents(each.value))
-                self._follow(cached, f"{each.title} holds it too")
+        self._keep_what_variables_have()
         data = [each for each in self.held.values() if self._walker.kind(each) is Kind.DATA]
         self._keep(data, "it is data")
         del self._kept[id(self._obj)]
@@ -98,6 +82,22 @@ class Ownership:
         entries = list(dict.items(state)) if isinstance(state, dict) else []
         values = [value for weight, value in entries if id(weight) in weights]
         return self._tensors_in(self._without_weights(self._walker.contents(values)))
+
+    def _keep_what_variables_have(self) -> None:
+        """A storage's first reason is the one that is told, so the most useful come first."""
+        variables, of_libraries = list(names.of_the_user()), list(names.of_libraries(self.held))
+        for name, title, value in variables:
+            if name and self._is_a_part(value):
+                self._keep([value], f"{title} names it (gpud.destroy({name}) frees it)")
+        for _, title, value in (*variables, *of_libraries):
+            if id(value) in self.held or self._is_a_part(value):
+                self._keep([value], f"{title} holds it too")
+        for _, title, value in variables:
+            self._follow(value, f"{title} holds it too")
+        for _, title, value in of_libraries:
+            if type(value) is names.CACHE:
+                cached = self._tensors_in(self._walker.contents(value))
+                self._follow(cached, f"{title} holds it too")
 
     def _is_a_part(self, value: Any) -> bool:
         """A model, an optimiser, or a tensor that is not just a view."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn, TypeVar
 
 from gpud._memory import inspection
 from gpud._reclaim import methods
 from gpud._system import errors
 
 _CLASS = vars(object)["__class__"]
+_T = TypeVar("_T")
 
 
 class LearnerDestroyed(errors.LearnerDestroyed, AttributeError):
@@ -38,6 +40,15 @@ class DestroyedObject:
         return _remains, (self._gpud_name,)
 
 
+# Python changes an object's class only to one that begins with the same base.
+class _DestroyedAbstract(abc.ABC, DestroyedObject):
+    pass
+
+
+class _DestroyedGeneric(Generic[_T], DestroyedObject):
+    pass
+
+
 def _remains(name: str) -> DestroyedObject:
     made = DestroyedObject()
     made._gpud_name = name
@@ -51,8 +62,24 @@ def set_class(obj: object, cls: type) -> bool:
     return type(obj) is cls
 
 
-def empty(obj: object) -> None:
-    name = inspection.name_of(type(obj))
-    if set_class(obj, DestroyedObject):
+def empty(objects: list[Any]) -> None:
+    """Ends each as the collector would, by its `__del__`, and then takes all that it has."""
+    changes = [(each, cls) for each in objects if (cls := _class_for(each))]
+    for each, _ in changes:
+        # Python too ignores the errors of a `__del__`.
+        with contextlib.suppress(Exception):
+            type(each).__del__(each)
+    for each, cls in changes:
+        name = inspection.name_of(type(each))
+        set_class(each, cls)
         # A new dict, since objects may share one.
-        obj.__dict__ = {"_gpud_name": name}
+        each.__dict__ = {"_gpud_name": name}
+
+
+def _class_for(obj: object) -> type | None:
+    own = type(obj)
+    for cls in (DestroyedObject, _DestroyedAbstract, _DestroyedGeneric):
+        if set_class(obj, cls):
+            set_class(obj, own)
+            return cls
+    return None
