@@ -20,6 +20,7 @@ from gpud._mirror import environment
 from gpud._mirror.context import Context
 from gpud._pickling import diagnosis
 from gpud._pickling.pickling import Pickler
+from gpud._pickling.stored_globals import Storer
 from gpud._reclaim import methods
 from gpud._remote.protocols import is_factory, not_a_factory
 from gpud._remote.proxy import LearnerProxy, Proxy
@@ -279,8 +280,8 @@ def share(value: object) -> Handle[Any]:
         assert isinstance(memfd, Fd)
         return handle.store(memfd, value._gpud_state.type_name)
     hint = "share only the data, and create that part inside the worker"
-    pickler = diagnosis.pickle_or_explain(value, Pickler, lambda: [("value", value)], hint)
-    return handle.store(pickler.parts.write_memfd(), label_of(value), pickler.handles)
+    pickler = diagnosis.pickle_or_explain(value, Storer, lambda: [("value", value)], hint)
+    return handle.store(pickler.parts.write_memfd(), label_of(value), pickler)
 
 
 def info(learner: Proxy) -> LearnerInfo:

@@ -50,6 +50,8 @@ class Connection:
         self.has_links = False
         #: Takes the frames that are neither output nor replies. It must not keep the learner alive.
         self.on_frame: Callable[[Frame], None] = lambda frame: None
+        #: Called now and then during a long call. It must not keep the learner alive either.
+        self.on_wait: Callable[[], object] = tuple
         #: Housekeeping to run between calls. It returns whether it should run again.
         self.idle_task: Callable[[], bool] | None = None
         self._number = 0
@@ -108,7 +110,7 @@ class Connection:
             try:
                 self.in_call = True
                 self._send_call(number, preludes, body)
-                return self._await(number, (frames.RESULT, frames.RAISED))
+                return self._await(number, (frames.RESULT, frames.RAISED), self.on_wait)
             except KeyboardInterrupt:
                 if (reply := self._interrupt(number, on_second_interrupt)) is not None:
                     return reply
@@ -181,17 +183,23 @@ class Connection:
         if not self.is_open:
             raise HungUp
 
-    def _await(self, number: int, kinds: tuple[int, ...]) -> Frame:
+    def _await(
+        self, number: int, kinds: tuple[int, ...], waiting: Callable[[], object] = tuple
+    ) -> Frame:
         while True:
-            if self.has_links and datagrams.peek(self.sock) in _OF_LINKS:
+            if self.has_links and datagrams.peek(self.sock, waiting) in _OF_LINKS:
                 with signals.interrupts_deferred():
                     self.drain(1)
                 continue
-            if (frame := frames.receive(self.sock)) is None:
+            if (frame := frames.receive(self.sock, True, waiting)) is None:
                 raise HungUp
             if frame.number == number and frame.kind in kinds:
                 return frame
             self._deal_with(frame)
+            waiting()
+
+    def ask_about_loops(self) -> None:
+        self._send_interrupt(frames.WHICH_LOOPS)
 
     def _send_interrupt(self, number: int) -> None:
         with contextlib.suppress(OSError):

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from gpud._adapters import Recipe
 from gpud._client import session
-from gpud._pickling import classes, pickling
+from gpud._pickling import classes, pickling, stored_globals
 from gpud._system.datagrams import Fd
 from gpud._system.errors import HandleReleased, TransferError
 from gpud._system.units import format_bytes
@@ -46,16 +46,18 @@ class Handle(Generic[T]):
         self._needs: Sequence[object] = ()
         #: The classes of this process that the value holds copies of.
         self._classes: Sequence[type] = ()
+        #: Outlines of the functions of this process's `__main__` that it holds copies of.
+        self._functions: Sequence[Any] = ()
 
     def get(self) -> T:
         """The value, in this process. Arrays are mapped, and writes to them stay private."""
         self._check()
-        value: T = pickling.load_handle(self.id, Handles())
+        value: T = stored_globals.load_here(self.id, Handles())
         return value
 
     def release(self) -> None:
         """Frees the memory, once no worker has it mapped. Releasing twice is harmless."""
-        self._released, self._needs, self._classes = True, (), ()
+        self._released, self._needs, self._classes, self._functions = True, (), (), ()
         try:
             session.current().ask("release", id=self.id)
         except session.NotFound:
@@ -84,7 +86,9 @@ class Handle(Generic[T]):
     def _gpud_reduce_(self, pickler: pickling.Pickler) -> tuple[Any, ...]:
         self._check()
         pickler.handles.append(self)
-        reduced = pickling.handle_value, (self.id,)
+        reduced: tuple[Any, ...] = pickling.handle_value, (self.id,)
+        if self._functions and pickler.define is not None:
+            reduced = stored_globals.reduce(self.id, self._functions)
         if self._classes and pickler.define is not None:
             # The stored copies have the globals of their time, so the present classes go first.
             return pickling.with_classes, (self._classes, Recipe(*reduced))
@@ -95,13 +99,16 @@ class Handle(Generic[T]):
             raise HandleReleased(f"handle {self.id} has been released", "share the value again")
 
 
-def store(memfd: Fd, label: str, needs: Sequence[object] = ()) -> Handle[Any]:
-    """Stores a memfd with the daemon. `needs` are the handles inside the value, kept alive."""
+def store(memfd: Fd, label: str, pickler: pickling.Pickler | None = None) -> Handle[Any]:
+    """Stores a memfd with the daemon. The handles that its `pickler` has met are kept alive."""
     owner = session.current()
+    needs: Sequence[Any] = pickler.handles if pickler else ()
     try:
         with owner.exchange("store", memfd, label=label) as (stored, _):
             handle: Handle[Any] = Handle(stored["id"], stored["nbytes"])
             handle._needs, handle._classes = needs, classes.named_in(payload.unpack(memfd, 1)[0])
+            inner = [function for each in needs for function in each._functions]
+            handle._functions = inner + (stored_globals.outlines(pickler) if pickler else [])
             weakref.finalize(handle, owner.notify, "release", handle.id).atexit = False
     finally:
         memfd.close()

@@ -14,6 +14,7 @@ from typing import Any
 from gpud._client import endings, idle_output, notices, ordinals, session, widgets
 from gpud._client.annotation import annotate
 from gpud._client.connection import Connection, HungUp
+from gpud._client.flags import Flags
 from gpud._client.handle import Handles
 from gpud._client.parking import Parked, Parking, names_of_devices
 from gpud._client.request import Request
@@ -54,6 +55,8 @@ class Learner(Handles):
         #: Why such a call's changes are not all here. The next call raises it.
         self._owed: Error | None = None
         self._request: Request | None = None
+        #: Made once a call has to be waited for.
+        self._flags: Flags | None = None
         #: For each `with` block that it is in, whether that block ends it.
         self._blocks: list[bool] = []
         self._resolving = threading.RLock()
@@ -73,6 +76,7 @@ class Learner(Handles):
             if not fds:
                 self.connection.close()
             self.connection.on_frame = functools.partial(_on_frame, weakref.ref(self))
+            self.connection.on_wait = functools.partial(_on_wait, weakref.ref(self))
             self._is_owned = op == "create" and not facts.get("kept")
             drop = functools.partial(_drop, self._session, self.connection, self.id)
             self._finalizer = weakref.finalize(
@@ -317,7 +321,7 @@ class Learner(Handles):
         except HungUp:
             return None
         finally:
-            self._request = None
+            self._request = self._flags = None
             while self.connection.unclaimed:
                 with contextlib.suppress(Exception):
                     pickling.load(self.connection.unclaimed.pop().body, self, find=lambda _: None)
@@ -479,6 +483,15 @@ def _on_frame(reference: Callable[[], Learner | None], frame: Frame) -> None:
             learner._returned += value
         elif topic == "display":
             widgets.connect(learner, *value)
+        elif topic == "loops" and learner._flags is not None:
+            learner._flags.refuse(value)
+
+
+def _on_wait(reference: Callable[[], Learner | None]) -> None:
+    if (learner := reference()) is not None and learner._request is not None:
+        learner._flags = learner._flags or Flags(learner._context)
+        if learner._flags.have_been_set():
+            learner.connection.ask_about_loops()
 
 
 def _tidy(reference: weakref.ref[Learner]) -> bool:

@@ -87,6 +87,14 @@ def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
     return zip(flat[::2], flat[1::2], strict=True)
 
 
+def without_nones(change: Change) -> Change:
+    attributes = {name: each for name, each in change.attributes.items() if each is not None}
+    if change.how != ASSIGN:
+        return change._replace(attributes=attributes)
+    items = _flat({key: each for key, each in _pairs(change.items) if each is not None})
+    return change._replace(attributes=attributes, how=ASSIGN if items else None, items=items)
+
+
 def clash(one: Change, other: Change, link: Link) -> bool:
     """Whether two changes to an object would each undo something of the other's."""
     contents = [each for each in (one, other) if each.content is not None]

@@ -83,8 +83,9 @@ class ClientSide:
         #: For the next call: the globals to send whole, and those to bring back.
         self.pushed: list[str] = []
         self.pulled: tuple[list[str], bool] = [], False
-        #: During a call: the links to whose objects another worker's changes have been written.
-        self.overtaken: set[int] | None = None
+        #: During a call: the links to whose objects another worker's changes have been written,
+        #: and the names of such globals, and of such modules with a dot.
+        self.overtaken: set[int | str] | None = None
         #: What the worker has sent since the last `settle`.
         self.inbox: list[Frame] = []
         self._write_back: Payload | None = None
@@ -256,6 +257,7 @@ class ClientSide:
             if other is not self and other.overtaken is not None:
                 twins = filter(None, (other.links.by_id.get(id(link.obj)) for link in changed))
                 other.overtaken.update(each.number for each in twins)
+                other.overtaken.update(back.globals)
         if clashes:
             return changed_twice(clashes[0])
         return _not_back(failures[0]) if failures else None
@@ -278,6 +280,14 @@ class ClientSide:
                 clashes.append(_name(link))
                 return nothing
         return change
+
+
+def overtake(modules: set[str]) -> None:
+    """Tells the calls under way that one of them has changed these modules."""
+    with turn:
+        for side in _sides:
+            if side.overtaken is not None:
+                side.overtaken.update(f"{name}." for name in modules)
 
 
 def changed_twice(name: str) -> Conflict:

@@ -13,7 +13,7 @@ from typing import Any
 
 from gpud._links import changes, kinds, namespace
 from gpud._links.changes import Change
-from gpud._links.link import MISSING, MODEL, changeable, children
+from gpud._links.link import MISSING, MODEL, TRAINED, changeable, children
 from gpud._links.messages import PUSHED
 from gpud._links.namespace import Namespace
 from gpud._links.table import Difference, Links
@@ -150,6 +150,9 @@ class Owners:
         for change in incoming:
             link = self._links.by_number.get(change.number)
             own = link and self._links.compare(link)
+            if own and own.link.role & TRAINED:
+                # None owes nothing to the stale value that it replaces.
+                change = changes.without_nones(change)
             if own and changes.clash(change, own.change, own.link):
                 # As after `model.load_state_dict(learn.state_dict())`.
                 is_same = change.content is not None and self._links.has_content(

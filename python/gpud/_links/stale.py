@@ -14,6 +14,8 @@ class Gradients:
 
     def __init__(self) -> None:
         self._holds: dict[Link, Any] = {}
+        #: Those of modules' variables, by module and path. `_mirror.trained` keeps them.
+        self.in_modules: dict[tuple[str, Any], Any] = {}
 
     def hold(self, links: Iterable[Link]) -> None:
         for link in links:
@@ -25,7 +27,7 @@ class Gradients:
             self._holds.pop(link, None)
 
     def release_all(self) -> None:
-        self._holds = {}
+        self._holds, self.in_modules = {}, {}
 
     def cleared(self) -> dict[int, str]:
         """By the number of its weight, how each gradient has been cleared here."""

@@ -295,13 +295,18 @@ class Links:
                         unbundle(holder)
         return found
 
-    def lag(self, difference: Difference) -> tuple[int, list[Any], bool, bool]:
+    def lag(self, difference: Difference) -> tuple[int, list[Any], bool | list[str], bool]:
         """A link's number, and which parts differ: attributes by name, the items, the content."""
-        number, attributes, how, _, content = difference.change
-        return number, list(attributes), how is not None, content is not None
+        number, attributes, how, items, content = difference.change
+        keys = items[::2] if how == changes.ASSIGN and type(difference.items) is dict else []
+        named = keys if all(type(each) is str for each in keys) else []
+        return number, list(attributes), named or how is not None, content is not None
 
-    def set_lag(self, link: Link, names: list[Any], items: bool, content: bool) -> None:
+    def set_lag(self, link: Link, names: list[Any], items: bool | list[str], content: bool) -> None:
         """After a restore: has those parts differ again."""
         link.attributes = link.attributes | dict.fromkeys(names, UNKNOWN)
-        link.items = UNKNOWN if items else link.items
+        if isinstance(items, list):
+            link.items = link.items | dict.fromkeys(items, UNKNOWN)
+        elif items:
+            link.items = UNKNOWN
         link.content = MISSING if content else link.content

@@ -1,20 +1,22 @@
 """Tells, in a worker, when a client's model has been trained, and so has become the learner's.
 
 Until then, what a call does to a global model goes back as for any other object: its mode, its
-device, its gradients. From then on only its switches do, such as `training`, since the weights
-would have to be copied after every step.
+device, its gradients. From then on only its plain attributes do, such as `training`, since the
+weights would have to be copied after every step.
 """
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from gpud._links import kinds
-from gpud._links.changes import Change
+from gpud._links.changes import ASSIGN, Change
 from gpud._links.kinds import CONTAINERS, Way
-from gpud._links.link import GLOBAL, MODEL, TRAINED, Link
+from gpud._links.link import GLOBAL, MISSING, MODEL, TRAINED, Link
 from gpud._links.table import Difference, Links
+from gpud._pickling.anatomy import ATOMS
 
 #: Looking for training that the user has not been told of takes at most this share of the time.
 _SHARE_OF_TIME = 0.02
@@ -43,7 +45,7 @@ class Models:
             link.original = link.kind.array.alias(link.obj) if link.role & GLOBAL else None
         elif link.kind.array is not None:
             self._await_gradient(link)
-        is_wanted = type(link.obj) not in CONTAINERS or not link.role & TRAINED
+        is_wanted = type(link.obj) not in CONTAINERS or not link.role & TRAINED or _has_none(link)
         if link.role & GLOBAL and link.kind.way is Way.OPEN and is_wanted:
             self._links.watch([link])
 
@@ -123,7 +125,7 @@ class Models:
             link.role |= TRAINED
             link.original = None
             self.outlines.pop(link.number, None)
-            if type(link.obj) in CONTAINERS or link.kind.base is not None:
+            if link.kind.base is not None and not _has_none(link):
                 self._links.unwatch(link)
 
     def is_argument_newly_trained(self) -> bool:
@@ -153,10 +155,33 @@ def _is_training(difference: Difference) -> bool:
     return difference.change.content is not None and kinds.is_model(difference.link.obj)
 
 
+def _is_plain(link: Link, name: object, value: object) -> bool:
+    return type(value) in ATOMS or type(link.attributes.get(name, MISSING)) in ATOMS
+
+
 def _switches(difference: Difference) -> Difference | None:
     link = difference.link
-    found = {k: v for k, v in difference.change.attributes.items() if type(v) is bool}
-    if not found:
+    # A reset here, as to None or 0, shows only if the client's copy has left that value too.
+    found = {
+        name: value
+        for name, value in difference.change.attributes.items()
+        if type(value) is bool
+        or (link.kind.array is None and value is not MISSING and _is_plain(link, name, value))
+    }
+    filled = _filled(link, difference.items) if difference.change.how is not None else {}
+    if not (found or filled):
         return None
-    change = Change(link.number, found, None, [], None)
-    return Difference(link, change, link.attributes | found, link.items, link.content)
+    flat = [each for pair in filled.items() for each in pair]
+    change = Change(link.number, found, ASSIGN if filled else None, flat, None)
+    items = link.items | filled if filled else link.items
+    return Difference(link, change, link.attributes | found, items, link.content)
+
+
+def _has_none(link: Link) -> bool:
+    """Whether it is a dict with an empty place, such as a buffer that is filled later."""
+    return type(link.items) is dict and any(each is None for each in link.items.values())
+
+
+def _filled(link: Link, items: Any) -> dict[Any, Any]:
+    empty = [key for key, each in link.items.items() if each is None] if _has_none(link) else []
+    return {key: items[key] for key in empty if items.get(key) is not None}

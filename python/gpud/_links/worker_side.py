@@ -291,10 +291,11 @@ class WorkerSide:
     def adopt(self, described: dict[str, Any]) -> None:
         owners = self.owners
         with messages.without_collections():
-            self._adopt(NewLinks(*described["links"]).adopt(self.links))
-        for number, *parts in described["lags"]:
-            if link := self.links.by_number.get(number):
-                self.links.set_lag(link, *parts)
+            new = NewLinks(*described["links"]).adopt(self.links)
+            # Also first, or a part that the client has never had would pass for a hidden one.
+            self._set_lags(described["lags"])
+            self._adopt(new)
+        self._set_lags(described["lags"])
         self._next_number = described["next"]
         owners.followed = set(described["followed"]) & self.namespace.clients.keys()
         owners.own, owners.contested = set(described["own"]), set(described["contested"])
@@ -303,6 +304,11 @@ class WorkerSide:
         owners.may_refuse = bool(owners.contested or self.namespace.disputed)
         for cls in [cls for cls, home in state.homes.items() if home == self.home]:
             self.members.note(cls)
+
+    def _set_lags(self, lags: list[Any]) -> None:
+        for number, *parts in lags:
+            if link := self.links.by_number.get(number):
+                self.links.set_lag(link, *parts)
 
     def kept(self) -> tuple[list[int], list[str]]:
         """For a client that reconnects after a restore: the links and the globals that are left."""

@@ -31,7 +31,7 @@ class Aliases:
     """The globals that one worker takes from its own import of a module."""
 
     def __init__(self, side: ClientSide) -> None:
-        self._sent, self.passed = side.globals, Passed(side)
+        self._sent, self.passed, self.gradients = side.globals, Passed(side), side.gradients
         self._homes: dict[str, tuple[OwnModule, str]] = {}
         #: By name: each model that takes its module's place in the worker, and whether it has.
         self._models: dict[str, tuple[weakref.ref[Any], bool]] = {}

@@ -47,6 +47,8 @@ class LibraryState:
         self.watch = Watch()
         #: By module and path.
         self.found: dict[tuple[str, Path], Edit] = {}
+        #: Those of them that the code surely sets, so that a call's change comes back.
+        self.settings: set[tuple[str, Path]] = set()
         #: The modules whose import has registered something in a library.
         self.registrars: set[str] = set()
         #: The classes that have been registered with an abstract base.
@@ -91,10 +93,10 @@ class LibraryState:
                 table, key = (owner, step[0]) if type(step) is tuple else (attributes(owner), step)
                 if issubclass(type(table), dict):
                     self.watch.add_entries(table, [key])
-                self._add(module, Edit(path, "set", value))
+                self._add(module, Edit(path, "set", value), is_setting=True)
             elif type(value) is dict and len(value) <= MOST_PARTS and variables.is_plain(value):
                 self.watch.add(value)
-                self._add(module, Edit(path, "fill", value.copy()))
+                self._add(module, Edit(path, "fill", value.copy()), is_setting=True)
 
     def _visit(self, owner: Any, alias: str) -> None:
         members, place = attributes(owner), _place(owner)
@@ -129,7 +131,7 @@ class LibraryState:
         """Its other objects, such as streams and handlers, are each process's own."""
         is_function = type(value) is types.FunctionType and author(value) is None
         if variables.is_atom(value) or (is_function and "<" not in value.__qualname__):
-            self._add(module, Edit(path, "set", value))
+            self._add(module, Edit(path, "set", value), is_setting=True)
 
     def _subclasses(self, base: type) -> None:
         for cls in filter(None, (each() for each in abc._get_dump(base)[0])):  # type: ignore[attr-defined]
@@ -151,16 +153,17 @@ class LibraryState:
         # What the code only reads may depend on the process, as on its variables or its GPUs.
         is_written = path[-1] in self._mentions.written
         if (is_written and variables.is_atom(value)) or (is_assigned and author(value) is None):
-            self._add(module, Edit(path, "set", value))
+            self._add(module, Edit(path, "set", value), is_setting=is_assigned)
         elif is_written and is_small and variables.is_plain(value):
             self.watch.add(value)
-            self._add(module, Edit(path, "fill", value.copy()))
+            is_setting = any(path[-1] in each for each in self._mentions.assigned.values())
+            self._add(module, Edit(path, "fill", value.copy()), is_setting)
         elif not issubclass(type(value), type | types.ModuleType | types.FunctionType):
             self._search_tables(module, list(_tables(value, path)))
             for name, each in list(attributes(value).items()):
                 if path[-1] in self._mentions.assigned.get(name, ()) and variables.is_atom(each):
                     self.watch.add_entries(attributes(value), [name])
-                    self._add(module, Edit((*path, name), "set", each))
+                    self._add(module, Edit((*path, name), "set", each), is_setting=True)
 
     def _search(self, owner: Any, module: str, path: Path) -> None:
         if id(owner) not in self._searched:
@@ -190,8 +193,10 @@ class LibraryState:
                         self.watch.add_entries(table, [key])
                         self._add(module, Edit((*path, (key,)), "set", dict.get(table, key)))
 
-    def _add(self, module: str, edit: Edit) -> None:
+    def _add(self, module: str, edit: Edit, is_setting: bool = False) -> None:
         self.found[module, edit.path] = edit
+        if is_setting and not is_per_process(edit.path[-1], edit.value):
+            self.settings.add((module, edit.path))
 
 
 def _tables(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:

@@ -7,7 +7,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpud._mirror import own_modules, packed_edits, returned, sights, stamps, variables
+from gpud._links.client_side import overtake
+from gpud._mirror import own_modules, packed_edits, returned, sights, stamps, trained, variables
 from gpud._mirror.aliases import Aliases
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.packed_edits import Packed
@@ -34,6 +35,7 @@ class Modules:
         #: By module: the run of its code that the worker has, and the last sight of its variables.
         self._own: dict[str, tuple[int, Sight]] = {}
         self._libraries: dict[tuple[str, Path], Edit] = {}
+        self._settings: set[tuple[str, Path]] = set()
         self._patches: dict[tuple[int, str, int], Patch] = {}
         #: What the latest call carries, and what goes with the next because that one failed.
         self._latest: list[Patch] = []
@@ -43,6 +45,8 @@ class Modules:
     def news(self, cell: object) -> list[Patch]:
         """The changes that involve the notebook's definitions. `changes` then has the others."""
         self._latest, self._again = self._again, []
+        if self.aliases.gradients.in_modules:
+            self._clear_gradients()
         with survey.lock:
             try:
                 survey.refresh(cell, is_thorough=not self._count)
@@ -66,10 +70,33 @@ class Modules:
         """Makes the changes that the last call has made. Returns what could not be done."""
         failure = None
         while self.inbox:
+            overtake({name for name, _ in self.inbox[0].edits})
             with survey.lock:
+                self._take_settings(self.inbox[0].libraries)
                 taken = self.inbox.pop(0), self._own, self.aliases, self.is_beside, title
                 failure = returned.take(*taken) or failure
+        if self.aliases.gradients.in_modules:
+            trained.hold(self.aliases.gradients)
         return failure
+
+    def _clear_gradients(self) -> None:
+        packed: dict[str, list[tuple[str, Packed]]] = {}
+        for module, edit in trained.take_cleared(self.aliases.gradients):
+            packed.setdefault(module, []).extend(self._pack(module, [edit]))
+        if packed:
+            self._changes.append(({}, packed, sys.implementation.cache_tag))
+
+    def assigned_since_the_call(self) -> list[tuple[OwnModule, Edit, object]]:
+        """The assignments that the worker has yet to be sent, each with the old value."""
+        found = []
+        with survey.lock:
+            for name, (number, told) in self._own.items():
+                if (own := own_modules.known.get(name)) and own.number == number:
+                    own.look()
+                    for edit in sights.edits(own.now, told):
+                        if edit.how == "set" and (was := told.at(edit.path)):
+                            found.append((own, edit, was.obj))
+        return found
 
     def _compare(self) -> None:
         code, packed = {}, {}
@@ -117,7 +144,17 @@ class Modules:
                 found.append(
                     (module, Edit(path, "delete") if is_gone else Edit(path, "set", value))
                 )
+        found += [(name, Edit(path, "follow")) for name, path in survey.settings - self._settings]
+        self._settings |= survey.settings
         return found
+
+    def _take_settings(self, edits: Iterable[tuple[str, Edit]]) -> None:
+        """As with other settings, those of a call that runs beside others stay in its worker."""
+        for module, edit in edits if not self.is_beside else ():
+            if module in sys.modules:
+                variables.apply(sys.modules[module], edit)
+                # The next call compares, also if the old value has been put back by then.
+                self._libraries, self._count = self._libraries | {(module, edit.path): edit}, -1
 
     def _pack(
         self,

@@ -28,7 +28,11 @@ def place_of(module: str, edit: Edit) -> str:
     name = variables.name_of(module, edit.path)
     if edit.how in ("add", "mark"):
         return f"{name}[{edit.value if edit.how == 'add' else sorted(edit.value)!r}]"
-    return name + {"fill": "[:]", "write": "[...]", "reseed": " seed"}.get(edit.how, "")
+    if edit.how == "follow":
+        return f"{name} followed"
+    return name + {"fill": "[:]", "write": "[...]", "reseed": " seed", "clear": ".grad"}.get(
+        edit.how, ""
+    )
 
 
 def make_pickler(places: dict[int, tuple[str, Path]]) -> Pickler:

@@ -6,7 +6,7 @@ import contextlib
 from typing import NamedTuple
 
 from gpud._links.client_side import changed_twice
-from gpud._mirror import own_modules, packed_edits, sights, variables
+from gpud._mirror import own_modules, packed_edits, sights, trained, variables
 from gpud._mirror.aliases import Aliases
 from gpud._mirror.packed_edits import Packed, Unsent
 from gpud._mirror.sights import Sight
@@ -21,6 +21,8 @@ class Returned(NamedTuple):
     edits: list[tuple[str, Packed]]
     #: Where the models are that have become the learner's own.
     models: list[tuple[str, Path]]
+    #: The changes to libraries' variables, each with its module.
+    libraries: list[tuple[str, Edit]]
 
 
 def take(
@@ -74,6 +76,8 @@ def take(
     for module, path in returned.models:
         if module in known and not is_ours(module, Edit(path, "write")):
             continue
+        if module in known:
+            trained.note(aliases.gradients, known[module], path)
         name = variables.name_of(module, path)
         warn(
             f"{title} has changed the model {name}, which is its own from now on, and yours stays "

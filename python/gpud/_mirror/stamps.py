@@ -196,3 +196,8 @@ def set_fields(obj: Any, fields: dict[str, Any]) -> None:
     if (array := kinds.of(type(obj)).array) is not None:
         for name, value in fields.items():
             array.set_field(obj, name, value)
+
+
+def clear_gradient(obj: Any, how: str) -> None:
+    if (array := kinds.of(type(obj)).array) is not None:
+        array.clear_gradient(obj, how)

@@ -25,6 +25,8 @@ class _Survey:
         self.mentions = mentions.Mentions()
         self.patches: dict[tuple[int, str, int], Patch] = {}
         self.libraries: dict[tuple[str, Path], Edit] = {}
+        #: Those of them whose changes in a call come back.
+        self.settings: set[tuple[str, Path]] = set()
         self.imports: list[str] = []
         #: Goes up with each look.
         self.count = 0
@@ -79,7 +81,7 @@ class _Survey:
         STANDARD.notice(self.mentions.names)
         state = LibraryState(self.mentions)
         self.libraries, self._registrars = state.found, state.registrars
-        self._virtual = state.virtual
+        self._virtual, self.settings = state.virtual, state.settings
         self._of_libraries, self._main = state.watch, _definitions_in_main()
         for table in self._finder.tables():
             self._of_libraries.add(table, is_large=True)

@@ -35,9 +35,10 @@ class Edit(NamedTuple):
     #: "extend" adds many to any container. "write" replaces the content of an array or the like,
     #: "mark" sets a tensor's fields, and "reseed" gives a generator a stream of its own.
     #: "compare" has a worker that imports the module ask how the caller's object differs.
+    #: "clear" removes or zeroes a weight's gradient. "follow" asks for a call's changes to a place.
     how: (
         Literal["set", "fill", "add", "configure", "reset", "delete"]
-        | Literal["extend", "write", "mark", "reseed", "compare"]
+        | Literal["extend", "write", "mark", "reseed", "compare", "clear", "follow"]
     )
     value: Any = None
 
@@ -135,6 +136,8 @@ def apply(module: types.ModuleType, edit: Edit) -> None:
             apply(module, edit._replace(how="set"))
     elif edit.how == "mark":
         stamps.set_fields(now, edit.value)
+    elif edit.how == "clear":
+        stamps.clear_gradient(now, edit.value)
     elif edit.how == "reseed":
         stamps.reseed(now, edit.value)
     elif owner is ABSENT or (now is ABSENT if edit.how == "delete" else is_same(now, edit.value)):

@@ -18,8 +18,9 @@ from types import FrameType
 from typing import Any
 
 from gpud._pickling import definitions
+from gpud._runtime import loops
 from gpud._system.datagrams import Fd
-from gpud._wire.frames import CALL_NUMBER
+from gpud._wire.frames import CALL_NUMBER, WHICH_LOOPS
 
 #: How long an interrupted `os.system` waits for its shell, as `subprocess.run` does.
 _SECONDS_TO_STOP = 0.25
@@ -34,13 +35,16 @@ class InterruptPipe:
         self.wanted = -1
         #: The count of rings when it was last read. One may have come before it could raise SIGIO.
         self.rings_seen = -1
+        #: Whether the client has asked which names the call's loops use.
+        self.is_asked = False
         fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)
 
     def wants(self, number: int) -> bool:
         with contextlib.suppress(BlockingIOError):
             if rung := os.read(self._pipe.fileno(), 512 * CALL_NUMBER.size):
-                (self.wanted,) = CALL_NUMBER.unpack(rung[-CALL_NUMBER.size :])
+                numbers = [each for (each,) in CALL_NUMBER.iter_unpack(rung)]
+                self.wanted, self.is_asked = max(self.wanted, *numbers), WHICH_LOOPS in numbers
         return self.wanted >= number
 
 
@@ -72,6 +76,9 @@ class Interrupts:
             _interrupt_children()
             # As SIGINT, so that a handler of the user's or a framework's sees it.
             signal.raise_signal(signal.SIGINT)
+        elif self.call is not None and self.call[0].is_asked:
+            self.call[0].is_asked = False
+            loops.tell(frame)
 
     def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
         if self.call is not None:

@@ -18,7 +18,7 @@ from gpud._mirror.packed_edits import Packed
 from gpud._mirror.sights import Sight
 from gpud._mirror.variables import Edit, Path
 from gpud._mirror.watch import Watch
-from gpud._runtime import notices
+from gpud._runtime import library_changes, notices
 from gpud._system import sources
 
 #: The modules that the caller has too.
@@ -27,7 +27,7 @@ sharing = Sharing.LASTING
 
 _followed: dict[str, OwnModule] = {}
 _watch = Watch()
-_found = returned.Returned([], [])
+_found = returned.Returned([], [], [])
 _told_of: set[str] = set()
 _lock = threading.RLock()
 #: How many `of_the_caller` blocks are under way.
@@ -57,6 +57,7 @@ def of_the_caller() -> Iterator[None]:
 
 
 def start_afresh() -> None:
+    library_changes.take()
     for name in _followed.keys() - names:
         del _followed[name]
     for name in list(names) if sharing is not Sharing.NONE else ():
@@ -88,12 +89,14 @@ def report() -> None:
     global _found
     with _lock:
         _collect()
-        if _found.edits or _found.models:
-            found, _found = _found, returned.Returned([], [])
+        if any(_found):
+            found, _found = _found, returned.Returned([], [], [])
             notices.send("modules", found)
 
 
 def _collect() -> None:
+    if library_changes.followed and not _depth and sharing is not Sharing.NONE:
+        _found.libraries.extend(library_changes.take())
     if _depth or not _watch.has_changed():
         return
     #: Several variables may hold one object, which must be changed once.

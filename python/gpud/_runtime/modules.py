@@ -21,7 +21,15 @@ from gpud._adapters.standard import STANDARD
 from gpud._mirror import aliases, packed_edits, variables
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.variables import ABSENT, Edit
-from gpud._runtime import asking, first_values, module_changes, reloading, sparing, surroundings
+from gpud._runtime import (
+    asking,
+    first_values,
+    library_changes,
+    module_changes,
+    reloading,
+    sparing,
+    surroundings,
+)
 from gpud._system import import_hooks, sources
 from gpud._system.errors import TransferError
 from gpud._system.sources import Source
@@ -86,10 +94,13 @@ def _bring_up_to_date(name: str, is_rerun: bool) -> None:
 
 def save() -> dict[str, Any]:
     """For a snapshot, in built-in types."""
+    waiting = {name: dict(each) for name, each in _waiting.items() if each}
+    for name, edit in library_changes.to_restore():
+        waiting.setdefault(name, {})[packed_edits.place_of(name, edit)] = packed_edits.pack(edit)
     return {
         "given": {name: (tuple(source), start) for name, (source, start) in _given.items()},
         "imported": {name: tuple(each) for name, each in sources.imported.items()},
-        "waiting": {name: each for name, each in _waiting.items() if each},
+        "waiting": waiting,
         "standard": sorted(STANDARD.in_use),
     }
 
@@ -235,7 +246,11 @@ def _make_edits(names: list[str]) -> None:
         earlier = _made.pop((name, place), None)
         if name in _given and edit.how in ("set", "fill"):
             _made[name, place] = edit, earlier[1] if earlier else _undoing(module, edit)
-        variables.apply(module, edit)
+        if edit.how != "follow":
+            variables.apply(module, edit)
+    for name, _, edit in loaded:
+        if edit.how == "follow":
+            library_changes.follow(name, edit.path)
 
 
 def _undoing(module: types.ModuleType, edit: Edit) -> Edit:

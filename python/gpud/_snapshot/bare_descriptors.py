@@ -31,7 +31,7 @@ def find() -> list[int]:
         with contextlib.suppress(OSError):
             facts = os.fstat(number)
             is_file = stat.S_ISREG(facts.st_mode) and b"%d" % facts.st_ino not in mapped
-            if is_file or stat.S_ISLNK(facts.st_mode):
+            if is_file or stat.S_IFMT(facts.st_mode) in (stat.S_IFLNK, stat.S_IFIFO, stat.S_IFDIR):
                 found.append(number)
     return found
 

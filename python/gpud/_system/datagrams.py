@@ -10,7 +10,7 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpud._system.errors import TransferError
 
@@ -87,17 +87,20 @@ def send(sock: socket.socket, data: bytes, fds: Sequence[Fd] = (), flags: int = 
         sock.send(data, flags | _NOSIGNAL)
 
 
-def peek(sock: socket.socket) -> int | None:
+def peek(sock: socket.socket, waiting: Callable[[], object] = tuple) -> int | None:
     """Waits for a datagram, and gives its first byte. None once the other end has closed."""
     while True:
         try:
             return next(iter(sock.recv(1, socket.MSG_PEEK)), None)
         except (ConnectionResetError, BlockingIOError):
-            continue
+            pass
+        waiting()
 
 
-def receive(sock: socket.socket, flags: int = 0) -> tuple[bytes, list[Fd]]:
-    """One datagram, which is empty once the other end has closed."""
+def receive(
+    sock: socket.socket, flags: int = 0, waiting: Callable[[], object] = tuple
+) -> tuple[bytes, list[Fd]]:
+    """One datagram, which is empty once the other end has closed. Each wake calls `waiting`."""
     while True:
         try:
             data, control, truncated, _ = sock.recvmsg(_CAPACITY, _FD_SPACE, flags | _CLOEXEC)
@@ -107,6 +110,7 @@ def receive(sock: socket.socket, flags: int = 0) -> tuple[bytes, list[Fd]]:
         except BlockingIOError:
             if flags & DONTWAIT:
                 raise
+            waiting()
             continue
         fds = [Fd(n) for *_, rights in control for n in array.array("i", rights)] if control else []
         if truncated & _CTRUNC:

@@ -212,3 +212,9 @@ def _read(file: str) -> bytes | None:
         return Path(file).read_bytes()
     except OSError:
         return None
+
+
+def words(code: types.CodeType) -> set[str]:
+    """Its names of attributes, globals and enclosing variables, and texts that could be keys."""
+    texts = (each for each in code.co_consts if type(each) is str and len(each) < 100)
+    return {*code.co_names, *code.co_freevars, *texts}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpud._system import datagrams
 from gpud._system.datagrams import Fd
@@ -39,6 +39,8 @@ _SPILLED = 128
 
 _HEADER = struct.Struct("<BBQ")
 CALL_NUMBER = struct.Struct("<Q")
+#: In place of a call's number: asks which names the running call's loops use.
+WHICH_LOOPS = 0
 
 
 class Frame:
@@ -71,9 +73,11 @@ def send(
     datagrams.send(sock, header + body, fds, 0 if wait else datagrams.DONTWAIT)
 
 
-def receive(sock: socket.socket, wait: bool = True) -> Frame | None:
+def receive(
+    sock: socket.socket, wait: bool = True, waiting: Callable[[], object] = tuple
+) -> Frame | None:
     """One frame, or None once the other end has closed."""
-    data, fds = datagrams.receive(sock, 0 if wait else datagrams.DONTWAIT)
+    data, fds = datagrams.receive(sock, 0 if wait else datagrams.DONTWAIT, waiting)
     if not data:
         return None
     if data[0] <= STDERR or len(data) < _HEADER.size:

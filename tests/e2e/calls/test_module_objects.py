@@ -201,6 +201,13 @@ for n in 1, 2:
     print(there(look), alone(look), there(service.ask), alone(service.ask))
 there(change)
 print(look(), service.ask())
+def assign():
+    http.client._MAXHEADERS += 1
+    library.use(library.look()[0] + "er"), library.set_limit("rows", http.client._MAXHEADERS)
+for call in there, alone, lambda f: (park(), there(f)):
+    call(assign), print(look())
+    http.client._MAXHEADERS -= 1
+    print(there(look))
 """
 
 
@@ -218,6 +225,8 @@ optimizer, X = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5), torch.one
 W, CALLS = torch.ones(2, requires_grad=True), []
 other = torch.nn.Identity()
 other.register_forward_hook(lambda *_: CALLS.append(1))
+head = torch.nn.Linear(2, 1)
+def accumulate(): head(X).sum().backward(); return head.bias.grad.item()
 def hooked(): return other(0), len(CALLS)
 def backward(): (W * W).sum().backward(); return W.grad.tolist()
 def predict(): return model(X).tolist(), [each.requires_grad for each in model.parameters()]
@@ -239,10 +248,13 @@ print(net.predict())
 print(there(train), there(train))
 park()
 print(there(train), there(net.predict))
+for reset in "bias", "zero_grad()", "bias", "zero_grad(False)", *["zero_grad(), park()"] * 2:
+    exec(f"net.head.{reset}")
+    print(there(net.accumulate))
 """
 
 
 def test_gradients_and_a_model_that_is_imported_by_name(tmp_path):
     before = "import torch\ntorch.nn.Identity().register_forward_hook(print)\n"
     before += "import net\nnet.model.eval(), net.model[0].bias.requires_grad_(False)"
-    compare(tmp_path, TRAINING, before, warnings=1, net=NET)
+    compare(tmp_path, TRAINING, before, warnings=2, net=NET)

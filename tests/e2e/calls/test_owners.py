@@ -77,18 +77,24 @@ def test_a_reset_of_a_trained_models_stale_copy_arrives_or_is_refused():
         warnings.simplefilter("ignore")
         def step(_=None):
             (loss := model(torch.ones(2)).pow(2).sum()).backward(), optimizer.step()
-            return loss.item()
+            model.hidden = loss.detach() + (0 if model.hidden is None else model.hidden)
+            model.steps += 1
+            model.cell = torch.ones(1) + (0 if model.cell is None else model.cell)
+            return model.hidden.item(), model.steps, model.cell.item()
         def decay(_): optimizer.param_groups[0]["lr"] /= 2
         def program(run, park):
             global model, optimizer
             torch.manual_seed(0)
             model, seen = torch.nn.Linear(2, 1), []
+            model.hidden, model.steps = None, 0
+            model.register_buffer("cell", None)
             optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.5, foreach=True)
             for reset in (
                 *["pass", "optimizer.zero_grad()", "pass", "model.zero_grad()"],
                 *["optimizer.zero_grad(False)", "model.zero_grad(False)"],
                 *["model.bias.grad.data.zero_()", "model.cpu(), model.zero_grad()"],
                 *["model.weight.grad = None", "model.zero_grad(), park()", "model.zero_grad()"],
+                *["model.hidden = None", "model.cell = None", "model.steps = 0"] * 3,
             ):
                 exec(reset)
                 seen.append(run(step))
@@ -262,3 +268,60 @@ def test_cells_own_what_they_assign(no_torch):
     """
     shown = [line[2:] for line in script(source).splitlines() if line.startswith("= ")]
     assert shown == ["100 [1, 2, 3]", "Conflict True", "5", "[1, 2, 3]", "8"]
+
+
+def test_a_function_in_a_handle_has_the_present_globals(no_torch):
+    source = """
+        RATE, SEEN, GONE = 1, [], 5
+        def scaler(by):
+            def scale(x): return SEEN.append(x) or x * by * RATE
+            return scale
+        inner = gpud.share([scaler(10), lambda: GONE])
+        outer, learn = gpud.share({"inner": inner}), gpud.learner(list)
+        del GONE
+        RATE = 2
+        learn.append(inner)
+        assert gpud.isolated(lambda got: got["inner"][0](1))(outer) == 20
+        RATE = 3
+        gpud.park(learn)
+        assert gpud.apply(learn, lambda kept: (kept[0][0](2), kept[0][1]())) == (60, 5)
+        assert inner.get()[0](3) == 90 and SEEN == [1, 2, 3], SEEN
+    """
+    script(source)
+
+
+def test_a_loop_on_another_threads_flag_is_refused_and_other_threads_are_not(no_torch, tmp_path):
+    (tmp_path / "control.py").write_text("STOP = False")
+    source = f"""
+        import sys, threading, time
+        sys.path.append({str(tmp_path)!r})
+        import control
+        class State:
+            def __init__(self): self.stop, self.is_loading, self.log = False, False, []
+            def has_ended(self): return self.stop
+        def on_argument(_, begun, state):
+            begun.set()
+            while not state.has_ended(): time.sleep(0.01)
+        def on_global(begun, state):
+            begun.set()
+            while not DONE: print(end=" ", flush=True), time.sleep(0.01)
+        def on_module(_, begun, state):
+            control.STOP, begun.set()
+            while not control.STOP: pass
+        def harmless(_, begun, state):
+            begun.set()
+            for _ in range(20): state.log, time.sleep(0.1)
+        def meanwhile(change, call):
+            begun, state = threading.Event(), State()
+            def later(): begun.wait(), exec(change, globals(), dict(state=state))
+            threading.Thread(target=later).start()
+            return refused(lambda: call(begun, state))
+        def there(f): return lambda *args: gpud.apply(learn, f, *args)
+        learn, DONE = gpud.learner(dict), False
+        said = meanwhile("state.stop = True", there(on_argument))
+        assert "`stop` of a State" in said and "threading.Event" in said, said
+        assert "`DONE`" in meanwhile("global DONE; DONE = True", gpud.isolated(on_global))
+        assert "`STOP` of control" in meanwhile("control.STOP = True", there(on_module))
+        assert not meanwhile("state.log.append(1); state.is_loading = True", there(harmless))
+    """
+    script(REFUSED + source)

@@ -141,7 +141,7 @@ def test_an_epoch_in_a_loaders_processes_goes_on_as_if_unbroken_or_refuses():
 def test_a_bare_descriptor_names_no_other_file_afterwards(no_torch, tmp_path):
     def make():
         numbers = [os.open(tmp_path / "bare", os.O_CREAT | os.O_WRONLY) for _ in range(8)]
-        return numbers, open_some()
+        return [*numbers, *os.pipe(), os.open(tmp_path, os.O_RDONLY)], open_some()
 
     def open_some():
         return [open(tmp_path / f"{n}", "wb") for n in range(16)]
