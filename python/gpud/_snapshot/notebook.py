@@ -5,10 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import linecache
-import sys
-import traceback
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from gpud._pickling.way import Optional
@@ -62,18 +60,6 @@ class Notebook:
             origins.main().pop(name, None)
         self._ipython.user_ns_hidden.update({n: others[n] for n in saved["hidden"] if n in others})
         linecache.cache.update(saved["sources"])
-
-    def strays(self) -> Iterator[Any]:
-        """What the last error's frames and the cells' results hold. It need not be kept."""
-        main = origins.main()
-        yield from (main[name] for name in self.left_out() if name in main)
-        yield from self._ipython.history_manager.output_hist.values()
-        errors = [getattr(sys, "last_value", None)]
-        for error in errors:
-            if isinstance(error, BaseException):
-                errors += {error.__cause__, error.__context__}.difference(errors)
-                for frame, _ in traceback.walk_tb(error.__traceback__):
-                    yield from frame.f_locals.values() if frame.f_locals is not main else ()
 
     def drop(self, graph: Graph, variables: dict[str, Any]) -> bool:
         """Takes variables that cannot be saved out of `variables`, if that is allowed and helps."""

@@ -225,17 +225,16 @@ def _import_may_help(own: Node) -> bool:
 def _lost_tensors(saver: Saver, spare: Saver, contents: dict[str, Any]) -> list[str]:
     from gpud._snapshot import losses
 
+    with_graphs = [each for each in saver.ways.tensors_with_graphs if id(each) in saver.reached]
+    if notebook.current is not None:
+        # All that a cell could name is saved, so any other tensor is a stray, as in a traceback.
+        # A result that only `Out` holds need not keep its graph.
+        unspent = losses.with_unspent_graphs(with_graphs)
+        names = notebook.holders(saver.graph, unspent, contents["variables"])
+        return [f"the autograd graph of `{name}`" for name in names]
     # A lossless snapshot leaves out of `__main__` only what a client has too.
     for value in namespace.variables().values():
         if id(value) not in saver.reached:
             spare.graph.explore((value,))
-    with_graphs = [each for each in saver.ways.tensors_with_graphs if id(each) in saver.reached]
-    if notebook.current is not None:
-        spare.graph.explore(list(notebook.current.strays()))
-        # A result that only `Out` holds need not keep its graph.
-        unspent = losses.with_unspent_graphs(with_graphs)
-        if names := notebook.holders(saver.graph, unspent, contents["variables"]):
-            return [f"the autograd graph of `{name}`" for name in names]
-        with_graphs = []
     safe = saver.storages().keys() | spare.ways.storages.keys()
     return list(losses.of_torch(with_graphs, safe))
