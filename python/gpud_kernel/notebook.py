@@ -77,6 +77,8 @@ class Notebook:
         #: The last snapshot of a learner that has ended, and whether the next is to start from it.
         self._offered: Snapshot | None = None
         self._is_recovering = False
+        #: Why the worker that is loading that snapshot has no GPU yet.
+        self._wait: str | None = None
         #: While this front parks the notebook: who gets the report, and the daemon's refusal.
         self._asker: Callable[[Report], None] | None = None
         self._refusal: dict[str, Any] | None = None
@@ -100,6 +102,8 @@ class Notebook:
             if self._is_resting or self._is_saving:
                 self._is_waking = True
                 self.link.tell("wake")
+            elif self._wait is not None:
+                self.listener.on_wait(self._wait)
         elif self._facts is not None:
             self._ask(self._woken, "resume", id=self._facts["id"])
         else:
@@ -207,7 +211,7 @@ class Notebook:
         return self.link
 
     def _unlink(self) -> None:
-        link, self.link = self.link, None
+        link, self.link, self._wait = self.link, None, None
         self._is_saving = self._is_resting = self._is_waking = False
         if link is not None:
             link.close()
@@ -223,8 +227,10 @@ class Notebook:
                 self._find_out()
                 self._unlink()
             case {"op": "ready"}:
-                self.info, self._directory = news["info"], []
+                self.info, self._directory, self._wait = news["info"], [], None
                 self.link.connect(self._folder, news["pid"])
+            case {"op": "waiting"}:
+                self._wait = news["line"]
             case {"op": "saving"}:
                 self._is_saving, self._saved, self._files = True, {}, []
             case {"op": "files"}:

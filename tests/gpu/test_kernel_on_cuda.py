@@ -120,3 +120,9 @@ def test_waiting_for_a_gpu_shows_in_the_cell_and_can_be_interrupted(start_kernel
         cell = kernel.client.execute("x.sum().item()")
         kernel.printed(cell, "neighbour")
     assert kernel.outcome(cell).text.endswith("2.0")
+    assert kernel.run("import os; os._exit(1)").error.startswith("WorkerDied")
+    kernel("%gpud recover")
+    with gpud.learner(dict, memory="60%", name="neighbour"):
+        cell = kernel.client.execute("x.sum().item()")
+        kernel.printed(cell, "neighbour")
+    assert kernel.outcome(cell).text.endswith("2.0")

@@ -6,6 +6,7 @@ import select
 import socket
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from gpud._system.datagrams import Fd
@@ -16,6 +17,14 @@ _QUIET_SECONDS = 10
 _TICK_MS = 100
 
 
+def to_stderr(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+#: A kernel that is being recovered replaces it, since it has no cell to print in.
+show: Callable[[str], None] = to_stderr
+
+
 def receive_answer(sock: socket.socket) -> tuple[Any, list[Fd]]:
     """Waits for the answer. Shows the first report on the queue at once, and later ones seldom."""
     shown = latest = None
@@ -24,7 +33,7 @@ def receive_answer(sock: socket.socket) -> tuple[Any, list[Fd]]:
         while latest != shown:
             if time.monotonic() >= due:
                 shown, due = latest, time.monotonic() + _QUIET_SECONDS
-                print(f"gpud: {str(latest).removeprefix('gpud: ')}", file=sys.stderr, flush=True)
+                show(f"gpud: {str(latest).removeprefix('gpud: ')}")
             elif _is_readable(sock):
                 break
         answer, fds = channel.receive(sock)

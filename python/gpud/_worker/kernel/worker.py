@@ -25,7 +25,7 @@ from gpud._snapshot.archive import Reader
 from gpud._system.datagrams import DONTWAIT, Fd
 from gpud._system.errors import Error
 from gpud._system.receipt import Receipt
-from gpud._wire import channel, faults, frames, greeting
+from gpud._wire import channel, faults, frames, greeting, waiting
 from gpud._wire.job import Job
 from gpud._worker.kernel import app
 from gpud._worker.kernel.parking import Parking, ParkJob
@@ -86,14 +86,19 @@ class KernelWorker(Worker):
         if order is None:
             os._exit(0)
         if fds:
-            try:
-                restoring.restore(Reader(fds[0], fds[1:], lambda: None))
-            except Exception as error:
-                os.write(self._stderr, f"cannot recover: {faults.explain(error)}\n".encode())
-                os._exit(1)
+            self._recover(fds, front)
         else:
             self._app.begin()
         self._app.shell.execution_count = order["execution_count"]
+
+    def _recover(self, fds: list[Fd], front: socket.socket) -> None:
+        waiting.show = lambda line: channel.send(front, {"op": "waiting", "line": line})
+        try:
+            restoring.restore(Reader(fds[0], fds[1:], lambda: None))
+        except Exception as error:
+            os.write(self._stderr, f"cannot recover: {faults.explain(error)}\n".encode())
+            os._exit(1)
+        waiting.show = waiting.to_stderr
 
     def _connect(self, sock: socket.socket) -> None:
         if self._app is None:
