@@ -244,11 +244,6 @@ pub enum FromWorker {
         /// The first error.
         reason: String,
     },
-    /// The learner's later workers should come from a fork server that has imported these modules.
-    Preload {
-        /// Their names. Only the first 256 of up to 256 bytes count.
-        modules: Vec<String>,
-    },
 }
 
 /// A request on a descriptor channel. The answer is a `Result` with a `Fault`.

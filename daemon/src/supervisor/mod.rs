@@ -30,7 +30,7 @@ use crate::store::holder::Link;
 use crate::store::records::{DRAIN_KEY, Record};
 use crate::workers::snapshot::Snapshot;
 use crate::workers::worker::Worker;
-use crate::workers::{Context, Kind, Program};
+use crate::workers::{Context, Program};
 
 pub use parking::Loss;
 pub use sessions::InUse;
@@ -285,17 +285,6 @@ impl Supervisor {
     /// A variable of the environment in which a learner was asked for.
     pub fn variable(&self, id: &str, name: &str) -> Option<String> {
         self.slots.get(id)?.program.as_ref()?.env.get(name).cloned()
-    }
-
-    /// Changes what a fork server imports for a learner's later workers.
-    fn set_preload(&mut self, id: &str, modules: Vec<String>) {
-        let program = self.slots.get_mut(id).and_then(|slot| slot.program.as_mut());
-        if let Some(Program { kind: Kind::Python(python), .. }) = program
-            && python.preload != modules
-        {
-            python.preload = modules;
-            self.worker(id).into_iter().for_each(|worker| self.record_worker(id, worker));
-        }
     }
 
     /// Changes where a parked learner comes back.

@@ -16,10 +16,6 @@ use crate::workers::start::{self, StartRequest};
 use crate::workers::worker::Worker;
 use crate::workers::{Context, MOST_TEXT, MOST_WORKER_BYTES, death, reclaim};
 
-/// Bounds on what a worker may ask to have preloaded, which is recorded with its learner.
-const MOST_PRELOADS: usize = 256;
-const MOST_MODULE_BYTES: usize = 256;
-
 pub struct WorkerTask {
     pub context: Arc<Context>,
     pub supervisor: SupervisorHandle,
@@ -80,7 +76,7 @@ impl WorkerTask {
         let end = tokio::select! {
             biased;
             () = self.halt.notified() => None,
-            end = self.listen(&worker) => Some(end),
+            end = device_fault(&worker) => Some(end),
             end = death::wait(&self.context, &worker) => Some(end),
         };
         if let Some(end) = end {
@@ -110,28 +106,15 @@ impl WorkerTask {
             self.supervisor.send(Event::Recovered { id: self.id.clone() });
         }
     }
+}
 
-    /// Hears the worker until it says that its CUDA context is beyond use, which it may never do.
-    async fn listen(&self, worker: &Worker) -> pb::End {
-        loop {
-            match worker.tree.to_worker.recv_within(MOST_WORKER_BYTES).await {
-                Ok(Some((FromWorker::Ruined { reason }, _))) => {
-                    let message = format!("its CUDA context was ruined by an error: {reason}");
-                    return pb::End::new(Cause::DeviceFault, message);
-                }
-                Ok(Some((FromWorker::Preload { mut modules }, _))) => {
-                    modules.retain(|name| name.len() <= MOST_MODULE_BYTES);
-                    modules.truncate(MOST_PRELOADS);
-                    let id = self.id.clone();
-                    // Waiting for it keeps a flood of these out of the supervisor's queue.
-                    let set = self.supervisor.ask(move |supervisor| {
-                        supervisor.set_preload(&id, modules);
-                        Ok(())
-                    });
-                    let _ = set.await;
-                }
-                _ => std::future::pending().await,
-            }
-        }
+/// Waits for the worker to say that its CUDA context is beyond use, which it may never do.
+async fn device_fault(worker: &Worker) -> pb::End {
+    match worker.tree.to_worker.recv_within(MOST_WORKER_BYTES).await {
+        Ok(Some((FromWorker::Ruined { reason }, _))) => pb::End::new(
+            Cause::DeviceFault,
+            format!("its CUDA context was ruined by an error: {reason}"),
+        ),
+        _ => std::future::pending().await,
     }
 }

@@ -178,9 +178,6 @@ async fn begin(
                 Err(StartError::Failed(pb::End { exit_code: exit_code.map(Into::into), ..end }))
             }
             Ok(Some((FromWorker::Ruined { reason }, _))) => Err(failed(reason)),
-            Ok(Some((FromWorker::Preload { .. }, _))) => {
-                Err(failed("its worker spoke before it was ready".into()))
-            }
             // A command's exec closes the channel.
             Ok(None) if worker.activity.is_none() => Ok(()),
             Ok(None) | Err(_) => {

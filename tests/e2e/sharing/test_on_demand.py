@@ -105,25 +105,3 @@ def test_other_libraries_and_children_claim_or_are_seen(daemon, tmp_path, monkey
     silent.run(take_gpu, GIB)
     eventually(lambda: reserved() == [12, 4])
     assert silent.destroy().freed_bytes == GIB
-
-
-def test_a_worker_chooses_what_its_successors_preload(serve):
-    def ask_for(modules):
-        import gc
-
-        from gpud._wire import channel
-        from gpud._worker.loop import Worker
-
-        (worker,) = (each for each in gc.get_objects() if type(each) is Worker)
-        channel.send(worker._control, {"op": "preload", "modules": modules})
-
-    def has_wave():
-        return "wave" in sys.modules
-
-    serve()
-    learn = gpud.learner(Box)
-    learn.run(ask_for, ["wave", "x" * 300])
-    assert not learn.run(has_wave)
-    gpud.park(learn)
-    assert learn.run(has_wave)
-    assert gpud.info(learn).cold_reason is None
