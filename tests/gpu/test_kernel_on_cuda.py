@@ -6,7 +6,7 @@ import gpud
 import pytest
 
 pytest.importorskip("ipykernel")
-import kernels
+import front_end
 from support import eventually, status
 
 #: Makes a model of 64 MiB, trains it for a step, and leaves references to it lying about.
@@ -30,7 +30,7 @@ model
 
 @pytest.fixture
 def start_kernel(tmp_path):
-    with kernels.starter(tmp_path) as start:
+    with front_end.starter(tmp_path) as start:
         yield start
 
 

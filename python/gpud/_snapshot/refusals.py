@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from gpud._snapshot import background
+from gpud._snapshot import background, notebook
 from gpud._system.errors import DaemonError
 
 _MOST_LISTED = 4
@@ -37,8 +37,11 @@ def after_saving(request: dict[str, Any]) -> None:
 def if_any(losses: Iterable[str]) -> None:
     if lost := list(dict.fromkeys(losses)):
         more = f", and {len(lost) - _MOST_LISTED} more" if len(lost) > _MOST_LISTED else ""
+        what, call = "learner", "call `gpud.park(learner, with_loss=True)`"
+        if notebook.current is not None:
+            what, call = "notebook", "write `%gpud park --force`"
         raise DaemonError(
             f"parking would lose {', '.join(lost[:_MOST_LISTED])}{more}",
-            "the learner is as it was; to park it anyway, call "
-            "`gpud.park(learner, with_loss=True)` or run `gpud park NAME --with-loss`",
+            f"the {what} is as it was; to park it anyway, {call} "
+            "or run `gpud park NAME --with-loss`",
         )

@@ -1,11 +1,11 @@
-import kernels
+import front_end
 import pytest
 
 
 @pytest.fixture
 def start_kernel(tmp_path):
     """List a test's `serve` or `gpus` before it, so that the kernels end before their daemon."""
-    with kernels.starter(tmp_path) as start:
+    with front_end.starter(tmp_path) as start:
         yield start
 
 

@@ -4,8 +4,8 @@ import os
 import signal
 import sqlite3
 
+import front_end
 import gpud
-import kernels
 import parked_notebooks
 import pytest
 from administration import configure
@@ -59,7 +59,7 @@ def test_the_shell_and_the_variables_are_those_of_a_plain_kernel(no_torch, tmp_p
     shown = {}
     for name in ("python3", "gpud"):
         (folder := tmp_path / name).mkdir()
-        with kernels.starter(folder) as start:
+        with front_end.starter(folder) as start:
             kernel = start(name=name)
             for change, _ in STATE[:-1]:
                 kernel(change)
