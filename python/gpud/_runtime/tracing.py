@@ -30,6 +30,8 @@ class Tracing:
         self._pid: int | None = None
         #: By their addresses, the files that have been mapped privately, in place of shared.
         self.mapped: dict[int, str] = {}
+        #: An import may go on in a thread, after the one that started it has ended.
+        self._is_over = False
         #: False where the system forbids tracing, or a debugger is attached.
         self.is_on = False
         try:
@@ -83,6 +85,8 @@ class Tracing:
 
     def stopped(self) -> list[tuple[str, str]]:
         """What the tracer has stopped since this was last asked: how, and the path."""
+        if self._is_over:
+            return []
         report = os.pread(self._report, os.fstat(self._report).st_size - self._read, self._read)
         self._read += len(report)
         found = [(each[0], each[1:]) for each in os.fsdecode(report).split("\0")[:-1]]
@@ -92,14 +96,17 @@ class Tracing:
 
     def end(self) -> None:
         self._follow(True)
+        # A child that could not start a tracer of its own must not end its parent's.
+        if self.is_on:
+            _say(tracer.END)
         self.is_on = False
-        _say(tracer.END)
         if self._pid is not None:
             # The user's code may have reaped it.
             with contextlib.suppress(ChildProcessError, ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
                 os.waitpid(self._pid, 0)
         self.stopped()
+        self._is_over = True
         os.close(self._news)
         os.close(self._report)
 

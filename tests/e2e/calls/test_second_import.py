@@ -192,3 +192,35 @@ def test_what_native_code_and_programs_write_is_spared_or_refused(no_torch, tmp_
     modules = {name: NATIVE + last for name, (last, _) in WRITERS.items()}
     refused = [f"{name} True" for name, (_, is_refused) in WRITERS.items() if is_refused]
     assert run(tmp_path, source, **modules) == [*refused, "7 import"]
+
+
+def test_an_import_in_a_child_or_a_thread_leaves_the_tracing_sound(no_torch, tmp_path):
+    forking = """
+        import io, multiprocessing
+        child = multiprocessing.get_context("fork").Process(target=__import__, args=["lazy"])
+        child.start(), child.join()
+        io.FileIO("results", "w").close()
+    """
+    preloading = """
+        import threading
+        begun, go = threading.Event(), threading.Event()
+        thread = threading.Thread(target=__import__, args=["slow"])
+        thread.start(), begun.wait()
+    """
+    source = """
+        [__import__(name) for name in ("forking", "lazy", "preloading")]
+        def finish(_=None):
+            import preloading
+            preloading.go.set(), preloading.thread.join()
+            print("slow" in sys.modules)
+        finish()
+        open("results", "w").write("kept")
+        gpud.apply(learn := gpud.learner(dict), finish)
+        try:
+            gpud.apply(learn, lambda _: __import__("forking"))
+        except gpud.TransferError:
+            print(open("results").read())
+    """
+    slow = "import sys\nfirst = sys.modules['preloading']\nfirst.begun.set(), first.go.wait()"
+    modules = {"forking": forking, "lazy": "int()", "preloading": preloading, "slow": slow}
+    assert run(tmp_path, source, **modules) == ["True", "True", "kept"]
