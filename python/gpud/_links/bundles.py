@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import gc
 import itertools
 import operator
 import struct
@@ -53,7 +52,7 @@ class Bundle:
             map(object.__getattribute__, map(_object_of, self._instances), _DICT)
         )
         holders = zip(itertools.chain(objects, dicts), _END, strict=False)
-        parts = gc.get_referents(*itertools.chain.from_iterable(holders))
+        parts = anatomy.referents(*itertools.chain.from_iterable(holders))
         # The collector is not told of keys that are strings.
         parts += itertools.chain(*map(dict.keys, [*dicts, *map(_object_of, self._mappings)]))
         # Addresses are enough, since the links keep the earlier parts from being freed.

@@ -95,7 +95,7 @@ def items_of(link: Link) -> Any:
 def children(obj: Any, kind: Kind) -> Iterable[Any]:
     """What an object holds that could change too."""
     if type(obj) in CONTAINERS or kind.way is Way.FRAME:
-        return gc.get_referents(obj)
+        return anatomy.referents(obj)
     if kind.way is Way.OPEN:
         hidden = kind.adapter.hidden_parts(obj) if kind.adapter else ()
         return [*anatomy.attributes(obj).values(), *anatomy.members(obj), *hidden]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import gc
 import itertools
 import marshal
 import operator
@@ -23,6 +22,7 @@ from gpud._links.link import changeable, children
 from gpud._mirror import cached, stamps, variables
 from gpud._mirror.variables import ABSENT, ATOMS, MOST_PARTS, Edit, Path
 from gpud._mirror.watch import Watch, base_of
+from gpud._pickling import anatomy
 from gpud._system import origins
 
 _RECORDS = ("argparse", "configparser", "types")
@@ -325,7 +325,7 @@ class Whole:
             seen.update(fresh)
             plain = [each for each in fresh.values() if type(each) in _PLAIN]
             self.inside.add_many(plain)
-            level = gc.get_referents(*plain)
+            level = anatomy.referents(*plain)
             for each in (each for each in fresh.values() if type(each) not in _PLAIN):
                 if issubclass(type(each), tuple):
                     level += tuple.__iter__(each)
@@ -339,7 +339,7 @@ class Whole:
                     level += _watch_attributes(each, self.inside).values()
                     if base_of(each):
                         self.inside.add(each)
-                        level += gc.get_referents(items_of(each))
+                        level += anatomy.referents(items_of(each))
         self.inside.others += itertools.starmap(_SmallArrays, small.items())
 
     def has_changed(self) -> bool:

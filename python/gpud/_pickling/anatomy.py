@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import itertools
+import sys
 import threading
 import types
 from collections.abc import Iterable
@@ -124,6 +126,16 @@ def members(obj: Any) -> list[Any]:
     if base in MAPPINGS:
         return list(itertools.chain.from_iterable(base.items(obj)))
     return list(base.__iter__(obj)) if base in CONTAINERS or base in SEQUENCES else []
+
+
+def referents(*objects: Any) -> list[Any]:
+    """As `gc.get_referents`, which from Python 3.13 shows nothing in an instance's `__dict__`."""
+    found = gc.get_referents(*objects)
+    if sys.version_info >= (3, 13):
+        for each in objects:
+            if type(each) is dict and each and not gc.get_referents(each):
+                found += each.values()
+    return found
 
 
 def set_members(obj: Any, new: list[Any]) -> None:

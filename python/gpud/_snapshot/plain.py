@@ -5,7 +5,6 @@ Data sets are often millions of these, so each level is checked by loops that ru
 
 from __future__ import annotations
 
-import gc
 import itertools
 import operator
 from collections.abc import Callable, Collection, Container, Iterator
@@ -34,7 +33,7 @@ class Plain:
         """The classes of the records in a built-in container. None if it is not plain."""
         self._note_sets([container])
         if len(container) < _MANY:
-            inner = gc.get_referents(container)
+            inner = anatomy.referents(container)
             return set() if set(map(type, inner)) <= anatomy.ATOMS and _is_portable(inner) else None
         classes: set[type] = set()
         level: Collection[Any] = [container]
@@ -84,7 +83,7 @@ def _is_portable(values: list[Any]) -> bool:
 
 def _inside(level: Collection[Any]) -> list[Any]:
     built_in = [each for each in level if type(each) in anatomy.CONTAINERS]
-    inner = gc.get_referents(*built_in)
+    inner = anatomy.referents(*built_in)
     if len(built_in) < len(level):
         for each in level:
             if type(each) not in anatomy.CONTAINERS:

@@ -14,7 +14,7 @@ import torch
 
 from gpud._adapters.torch import mixing, settings, tensors
 from gpud._adapters.torch.settings import state_bytes, state_tensor
-from gpud._pickling import scripts
+from gpud._pickling import anatomy, scripts
 from gpud._snapshot import compiled, loader_iterators, loaders, placement, storages, streams
 from gpud._system import grant
 from gpud._system.errors import LearnerDestroyed
@@ -93,7 +93,7 @@ def _keep_on_host(value: object, ways: Ways) -> None:
         elif gc.is_tracked(each) and id(each) not in ways.searched:
             ways.searched[id(each)] = each
             if _may_be_data(each):
-                pending += gc.get_referents(each)
+                pending += anatomy.referents(each)
 
 
 def _may_be_data(obj: Any) -> bool:
