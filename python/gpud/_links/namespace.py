@@ -20,7 +20,7 @@ from gpud._pickling.state import state
 from gpud._system import origins
 from gpud._wire import greeting
 
-_WORD = re.compile(r"\w+")
+_WORD, _MARKED = re.compile(r"\w+"), re.compile(r"@(\w+)")
 _NAMING = ("LOAD_NAME", "STORE_NAME", "LOAD_GLOBAL", "STORE_GLOBAL")
 #: The built-ins by which code can use a global whose name it computes.
 LOOKUPS = frozenset({"globals", "eval", "exec"})
@@ -39,6 +39,9 @@ def names_in(code: types.CodeType) -> Iterator[str]:
 def names_used(code: types.CodeType) -> Iterable[str]:
     """The globals that this code, or the code inside it, reads or assigns."""
     names: Iterable[str] = _extract_code_globals(code)  # type: ignore[no-untyped-call]
+    if "query" in code.co_names or "eval" in code.co_names:
+        # pandas finds `@rate` in its caller's frame.
+        names = [*names, *(name for text in _texts(code) for name in _MARKED.findall(text))]
     if "globals" not in names and "eval" not in names:
         return names
     # As in `globals().get("rate")`.

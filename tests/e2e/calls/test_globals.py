@@ -60,11 +60,15 @@ def test_a_global_whose_name_is_computed_is_fetched_and_then_followed(no_torch):
         def build(_, size): return globals()[f"{size}_net"]()
         def search(_, start): return {n: v for n, v in globals().items() if n.startswith(start)}
         def put(_, name, value): globals()[name] = value
+        class Table:
+            def query(self, text): return sys._getframe(1).f_globals[text.partition("@")[2]]
+        def select(_): return Table().query("as in pandas, rows > @LEAST")
+        LEAST = 5
         def time(_, text): return timeit.timeit(text, globals=globals(), number=1) > 0
         def program(call):
             global WIDTH, rate, log, count, total, size_a, size_b, timed
             WIDTH, rate, log, count, total, size_a, size_b, timed = 3, 1, [], 0, 0, 1, 2, []
-            seen = [call(look, "rate"), call(look, "nothing"), call(build, "small")]
+            seen = [call(look, "rate"), call(look, "nothing"), call(build, "small"), call(select)]
             rate = 2
             call(ask, " log.append([rate for _ in text[:1]])"), call(run, "count += 1")
             call(put, "total", 9), call(time, "timed.append(1)")
