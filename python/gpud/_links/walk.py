@@ -10,6 +10,7 @@ from gpud._links import kinds
 from gpud._links.kinds import CONTAINERS, Way
 from gpud._links.link import DATA, INERT, LIBRARYS, MODEL, Link, changeable, children
 from gpud._links.table import Links
+from gpud._pickling.functions import copied_globals
 
 
 class Walk:
@@ -84,6 +85,8 @@ class Walk:
                     elif kind.is_librarys:
                         role |= LIBRARYS
                 parts = changeable(children(obj, kind))
+                if kind.way is Way.FUNCTION:
+                    parts += changeable(filter(self._was_pickled, copied_globals(obj)))
                 if self._was_pickled(obj) and (kind.way is not Way.FUNCTION or _has_state(obj)):
                     found[key] = Link(obj, kind, role)
                 else:

@@ -10,8 +10,8 @@ from typing import Any
 
 from gpud._pickling import caches
 
-#: A call's arguments, and its keywords with their values.
-Key = tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]
+#: A call's arguments, its keywords with their values, and the types, since `1 == 1.0 == True`.
+Key = tuple[tuple[Any, ...], tuple[tuple[str, Any], ...], tuple[str, ...]]
 #: A cache of more results is a table of what would be computed alike anyway.
 MOST_RESULTS = 32
 _lock = threading.Lock()
@@ -24,7 +24,12 @@ def is_followed(obj: Any) -> bool:
 
 def results(function: Any) -> dict[Key, Any]:
     found = caches.parts_of(function)[2]
-    return {(tuple(given), tuple(named.items())): result for given, named, result in found}
+    return {_key(given, named): result for given, named, result in found}
+
+
+def _key(given: list[Any], named: dict[str, Any]) -> Key:
+    kinds = (type(each).__qualname__ for each in (*given, *named.values()))
+    return tuple(given), tuple(named.items()), tuple(kinds)
 
 
 def put(function: Any, key: Key, *result: Any) -> None:
@@ -35,7 +40,7 @@ def put(function: Any, key: Key, *result: Any) -> None:
         entries.update((key, each) for each in result)
         function.cache_clear()
         with _answering(function.__wrapped__) as answers:
-            for (given, named), each in entries.items():
+            for (given, named, _), each in entries.items():
                 answers[:] = [each]
                 function(*given, **dict(named))
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import importlib
 import sys
 import types
 from typing import TYPE_CHECKING, Any
+
+from cloudpickle import cloudpickle
 
 from gpud._adapters import Recipe, same
 from gpud._pickling import classes, compiled, instances
@@ -15,6 +18,8 @@ from gpud._system import origins
 if TYPE_CHECKING:
     from gpud._pickling.pickling import Pickler
 
+_cloudpickle: Any = cloudpickle
+
 
 def reduce(function: types.FunctionType, pickler: Pickler) -> Any:
     if function.__globals__.get("__name__") == compiled.HOME:
@@ -22,9 +27,9 @@ def reduce(function: types.FunctionType, pickler: Pickler) -> Any:
             return instances.as_reduced(compiled.of_function(function))
     reduced = pickler._dynamic_function_reduce(function)  # type: ignore[no-untyped-call]
     make, (code, home, name, defaults, _), (attributes, slots), *rest = reduced
-    if library := _library_of(function):
-        # A copy of the library's globals would not be the ones that the rest of it uses.
-        home, slots["__globals__"] = Recipe(_variables, (library,)), {}
+    if module := _module_of(function):
+        # A copy of the module's globals would not be the ones that the rest of it uses.
+        home, slots["__globals__"] = Recipe(_variables, (module,)), {}
     elif (
         type(home) is dict
         and "__spec__" in function.__globals__
@@ -39,14 +44,45 @@ def reduce(function: types.FunctionType, pickler: Pickler) -> Any:
     return make, (code, home, name, defaults, cells), (attributes, slots), *rest
 
 
-def _library_of(function: types.FunctionType) -> str | None:
-    """The installed module whose variables are the function's globals."""
+def copied_globals(function: types.FunctionType) -> list[Any]:
+    """The values that a function of the user's takes along, if its module is not imported."""
     variables = function.__globals__
-    name, file = variables.get("__name__"), variables.get("__file__")
-    if name == "__main__" or not isinstance(file, str) or not origins.is_library(file):
+    is_own = variables is not origins.main() and origins.is_users(variables)
+    return list(_used(function).values()) if is_own and not _module_of(function) else []
+
+
+def _used(function: types.FunctionType) -> dict[str, Any]:
+    """By name. A global that does not exist yet is None."""
+    names, variables = _cloudpickle._extract_code_globals(function.__code__), function.__globals__
+    return {n: variables.get(n) for n in names if n in variables or not hasattr(builtins, n)}
+
+
+def _module_of(function: types.FunctionType) -> str | None:
+    """The module that the receiver is to import, since its variables are the function's globals."""
+    variables = function.__globals__
+    name, file = str(variables.get("__name__")), variables.get("__file__")
+    if name == "__main__" or not isinstance(file, str) or not _is_listed(variables):
         return None
-    is_own = _is_listed(variables) and classes.is_importable(sys.modules[str(name)])
-    return name if is_own else None
+    if not classes.is_importable(sys.modules[name]):
+        return None
+    if origins.is_library(file):
+        return name
+    is_needed = not all(_is_imported(*each) for each in _used(function).items())
+    return name if is_needed and not _is_program(variables) else None
+
+
+def _is_imported(name: str, value: Any) -> bool:
+    """Whether it is a module, or a library's definition under its own name."""
+    if issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType):
+        home = getattr(sys.modules.get(str(value.__module__)), "__dict__", {})
+        return home.get(name) is value and home is not origins.main() and not origins.is_users(home)
+    return issubclass(type(value), types.ModuleType)
+
+
+def _is_program(variables: dict[str, Any]) -> bool:
+    """Whether importing it would make learners or handles again, and repeat their work."""
+    is_running = getattr(variables.get("__spec__"), "_initializing", False)
+    return is_running or any(hasattr(type(e), "_gpud_reduce_") for e in list(variables.values()))
 
 
 def _is_listed(variables: dict[str, Any]) -> bool:

@@ -35,17 +35,16 @@ def variables() -> dict[str, Any]:
     }
 
 
-def wanted(needed: Iterable[str], lossless: bool) -> dict[str, Any]:
+def wanted(needed: Iterable[str]) -> dict[str, Any]:
     """The variables to take even if no code that the learner reaches uses them."""
     main = variables()
     if notebook.current is not None:
         return main
     names = state.assigned | state.given | set(needed)
-    if lossless:
-        # Add the variables that the worker has made, which no client could send again.
-        homes = [each for each in state.namespaces.values() if each.variables is origins.main()]
-        sent = {n for each in homes for n, v in each.clients.items() if main.get(n) is v}
-        names |= {n for n, v in main.items() if not issubclass(type(v), _DEFINITIONS)} - sent
+    # Add the variables that the worker has made, which no client could send again.
+    homes = [each for each in state.namespaces.values() if each.variables is origins.main()]
+    sent = {n for each in homes for n, v in each.clients.items() if main.get(n) is v}
+    names |= {n for n, v in main.items() if not issubclass(type(v), _DEFINITIONS)} - sent
     return {name: value for name, value in main.items() if name in names}
 
 

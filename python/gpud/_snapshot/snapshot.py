@@ -64,7 +64,7 @@ def take(
     collects = gc.isenabled()
     gc.disable()
     try:
-        contents = _gather(callers, lossless) | {"random": states, "warned": Optional(given)}
+        contents = _gather(callers) | {"random": states, "warned": Optional(given)}
         return _write(contents, lossless, trial, check)
     finally:
         warned.apply(given)
@@ -99,13 +99,13 @@ def _finish_work(check: Check) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _gather(callers: Sequence[Caller], lossless: bool) -> dict[str, Any]:
+def _gather(callers: Sequence[Caller]) -> dict[str, Any]:
     # The clients of a worker of the first release have no links.
     sides = {id(each): each.side for each in callers if hasattr(each, "side") and each.side.home}
     needed = {key: side.owners.needed() for key, side in sides.items()}
     links = {key: side.describe(needed[key]) for key, side in sides.items()}
     in_main = (needed[k] for k, s in sides.items() if s.namespace.variables is origins.main())
-    variables = namespace.wanted(itertools.chain(*in_main), lossless)
+    variables = namespace.wanted(itertools.chain(*in_main))
     return {
         **state.save(),
         "callers": [(each, _described(each) | {"links": links.get(id(each))}) for each in callers],
@@ -232,7 +232,7 @@ def _lost_tensors(saver: Saver, spare: Saver, contents: dict[str, Any]) -> list[
         unspent = losses.with_unspent_graphs(with_graphs)
         names = notebook.holders(saver.graph, unspent, contents["variables"])
         return [f"the autograd graph of `{name}`" for name in names]
-    # A lossless snapshot leaves out of `__main__` only what a client has too.
+    # A snapshot leaves out of `__main__` only what a client has too.
     for value in namespace.variables().values():
         if id(value) not in saver.reached:
             spare.graph.explore((value,))

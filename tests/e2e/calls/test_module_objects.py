@@ -258,3 +258,63 @@ def test_gradients_and_a_model_that_is_imported_by_name(tmp_path):
     before = "import torch\ntorch.nn.Identity().register_forward_hook(print)\n"
     before += "import net\nnet.model.eval(), net.model[0].bias.requires_grad_(False)"
     compare(tmp_path, TRAINING, before, warnings=2, net=NET)
+
+
+HOOKS = """
+import functools
+SEEN, STEP, SCALE = [], 0, 1
+append = lambda x: SEEN.append(x)
+def counter():
+    def count(x):
+        global STEP
+        STEP += x * SCALE
+        return seen()
+    return count
+def seen(): return len(SEEN), STEP
+@functools.lru_cache(typed=True)
+def kind(x): return type(x).__name__
+"""
+#: It makes a learner, so a worker must not import it.
+EXPERIMENT = """
+import gpud
+print("imported")
+learn, LOSSES = gpud.learner(dict), []
+def fit(): gpud.apply(learn, lambda _: LOSSES.append(len(LOSSES)))
+fit()
+"""
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_a_modules_lambdas_and_inner_functions_use_its_variables(tmp_path):
+    program = """
+import experiment, hooks
+experiment.fit()
+assert experiment.LOSSES == [0, 1]
+for hook in hooks.append, hooks.counter():
+    for hooks.SCALE in 1, 10:
+        print(there(lambda: hook(1)), alone(lambda: hook(2)), hooks.seen())
+    park()
+print(there(lambda: [hooks.kind(each) for each in (1, 1.0, True)]), hooks.kind(1), hooks.kind(1.0))
+"""
+    compare(tmp_path, program, hooks=HOOKS, experiment=EXPERIMENT)
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_an_instances_own_dict_is_followed_and_parked(tmp_path):
+    """From Python 3.13, the collector sees nothing in such a dict."""
+    program = """
+class Node:
+    def __init__(self, parent=None): self.parent, self.rate, self.log = parent, 1, []
+owner = Node()
+options = vars(owner)
+def grow(): options["log"].append(options["rate"])
+def build():
+    global tree
+    tree = Node()
+    tree.log.append(Node(tree))
+there(grow), there(build), there(lambda: options["rate"])
+owner.rate = 2
+there(grow), park(), there(grow)
+print(owner.log, there(lambda: tree.log[0].parent is tree))
+"""
+    compare(tmp_path, program)
