@@ -54,6 +54,10 @@ class _Generator:
     def draw(self) -> int:
         return int(np.random.randint(1 << 31))
 
+    def place(self) -> object:
+        words = self._views[3]
+        return None if words is None else words[twister.STATE_BYTES :].tobytes()
+
     def divert(self) -> Callable[[], None]:
         self.mark()
         _, fields, bits, words = self._views

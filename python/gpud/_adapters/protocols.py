@@ -76,6 +76,9 @@ class Generator(Protocol):
 
     def draw(self) -> int: ...
 
+    def place(self) -> object:
+        """Its place in its block of numbers. A draw changes that, and `divert` does not."""
+
     def divert(self) -> Callable[[], None]:
         """Switches to numbers that are unrelated to the next ones. Returns what switches back."""
 

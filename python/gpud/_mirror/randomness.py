@@ -37,6 +37,9 @@ class _Python:
     def draw(self) -> int:
         return random.getrandbits(32)
 
+    def place(self) -> object:
+        return self._fields[:4].tobytes()
+
     def divert(self) -> Callable[[], None]:
         # The words follow their index, which is a C int.
         undo_words = twister.divert(self._fields[4 : 4 + twister.STATE_BYTES])
@@ -95,10 +98,12 @@ class Stream:
         """
         seeds = {}
         for name, generator in generators().items():
-            if generator.mark() == self.marks.get(name):
+            place = generator.place()
+            if is_diverted := generator.mark() == self.marks.get(name):
                 undo = generator.divert()
                 self._diverted[name] = generator.mark(), undo
-            else:
+            # A thread may also have drawn between the check and the diversion.
+            if not is_diverted or generator.place() != place:
                 seeds[name] = int.from_bytes(os.urandom(7), "little")
                 self._diverted[name] = None, lambda: None
         return seeds

@@ -205,6 +205,9 @@ class Generator:
     def draw(self) -> int:
         return int(torch.randint(1 << 62, (), device="cpu"))
 
+    def place(self) -> object:
+        return None if self._engine is None else self._engine[:_WORDS_AT].tobytes()
+
     def divert(self) -> Callable[[], None]:
         if (engine := self._engine) is not None:
             words = engine[_WORDS_AT : _WORDS_AT + twister.STATE_BYTES]
