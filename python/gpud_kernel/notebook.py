@@ -163,9 +163,8 @@ class Notebook:
         ours = {"GPUD_KERNEL": request_id, "GPUD_KERNEL_FRONT": json.dumps(self._for_workers)}
         request = {
             **self._terms,
-            "name": daemon.label(),
-            "shares_name": True,
-            "label": "kernel",
+            # Not as its name, which every user can see.
+            "label": daemon.label(),
             "on_demand": True,
             "request_id": request_id,
             "env": dict(os.environ) | ours,

@@ -92,11 +92,11 @@ class Kernel:
 
     @property
     def learner(self):
-        return next(each for each in status()["learners"] if each["name"] == self.notebook)
+        return next(each for each in status()["learners"] if each["label"] == self.notebook)
 
     def park(self):
         """As an admin would, with no cell."""
-        cli("park", self.notebook)
+        cli("park", self.learner["id"])
         assert self.learner["state"] == "parked"
 
 

@@ -68,10 +68,13 @@ def parked_after_every_cell(path, folder):
     """What the cells show, and the refusals by the cell's number."""
     name, refusals, parkings = f"{os.urandom(4).hex()}.ipynb", {}, []
 
+    def describe():
+        return next(each for each in status()["learners"] if each["label"] == name)
+
     def park(cell, **_):
-        command = [GPUD, "park", name]
+        command = [GPUD, "park", describe()["id"]]
         done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE)
-        learner = next(each for each in status()["learners"] if each["name"] == name)
+        learner = describe()
         if done.returncode:
             refusals[cell.execution_count] = done.stderr
         else:

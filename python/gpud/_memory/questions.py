@@ -80,7 +80,7 @@ def report(
             notes.append("this torch does not show what graphs have saved; that is in the rest")
         return MemoryReport(
             learner=facts["name"] or facts["id"],
-            device=",".join(device["name"] for device in facts["devices"]),
+            device=",".join(device["name"] for device in facts["devices"]) or "cpu",
             tensors=[found.describe(block) for block in found.blocks[:top]],
             tensor_count=len(found.blocks),
             holders=found.holders(here, _HOLDERS * 2),

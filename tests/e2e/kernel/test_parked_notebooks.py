@@ -311,7 +311,7 @@ def test_an_end_between_cells_stops_the_next_cell_and_says_why(kernel, tmp_path,
         os.kill(kernel.learner["pid"], signal.SIGKILL)
     else:
         kernel.park() if "parked" in how else None
-        cli("destroy", kernel.notebook, "--reason", "maintenance")
+        cli("destroy", kernel.learner["id"], "--reason", "maintenance")
     error = kernel.run("open('ran', 'w')").error
     assert ("SIGKILL" if how == "killed" else "maintenance") in error
     assert not (tmp_path / "ran").exists()

@@ -178,6 +178,10 @@ def test_papermill_runs_a_notebook_with_parameters(no_torch, tmp_path):
     assert done.cells[-1].outputs[0].text == "7\n"
 
 
+def test_the_notebooks_name_is_only_in_labels_which_are_private(kernel):
+    assert kernel.notebook not in str(kernel.learner | {"label": None})
+
+
 def test_it_encrypts_when_jupyter_asks(no_torch, start_kernel):
     kernel = start_kernel(transport_encryption="required")
     assert kernel.client.curve_publickey
@@ -216,7 +220,7 @@ def test_the_worker_ends_with_the_front(kernel, how):
     worker, front = kernel.learner["pid"], psutil.Process(kernel.manager.provisioner.pid)
     kernel.run("exit()") if how == "exit" else getattr(front, how)()
     wait_for_exit(front.pid, worker)
-    eventually(lambda: kernel.notebook not in [each["name"] for each in status()["learners"]])
+    eventually(lambda: kernel.notebook not in [each["label"] for each in status()["learners"]])
 
 
 def test_a_kernel_that_cannot_start_says_why_in_the_cell(no_torch, start_kernel):
