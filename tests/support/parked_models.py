@@ -195,9 +195,10 @@ class Everyday:
 class Flagged:
     """Tensors and settings that differ from the usual ones only by a flag."""
 
-    def __init__(self):
+    def __init__(self, sharing):
         import torch._dynamo
 
+        torch.multiprocessing.set_sharing_strategy(sharing)
         self.complex = torch.tensor([1 + 2j])
         self.conjugate, self.negative = self.complex.conj(), self.complex.conj().imag
         with torch.inference_mode():

@@ -69,7 +69,8 @@ class Mappings:
         at = bisect.bisect_right(self._stretches, address, key=lambda each: each.start) - 1
         if at < 0 or not nbytes or address + nbytes > (stretch := self._stretches[at]).end:
             return None
-        if stretch.is_shared and stretch.is_deleted and not is_mmap:
+        is_passing = stretch.is_deleted or stretch.name.startswith(b"/dev/shm/torch_")
+        if stretch.is_shared and is_passing and not is_mmap:
             # A loader's processes send each batch in such a file, and none of them is left.
             return None
         if stretch not in self._files:

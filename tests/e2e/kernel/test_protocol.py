@@ -68,7 +68,7 @@ def test_input_debug_await_and_native_output_work_in_a_second_worker(kernel):
     assert "42" in kernel.outcome(cell).text
 
 
-@pytest.mark.parametrize("wait", ["time.sleep(500)", "await asyncio.sleep(500)"])
+@pytest.mark.parametrize("wait", ["while True: time.sleep(0.05)", "await asyncio.sleep(500)"])
 def test_an_interrupt_stops_the_cell_and_those_behind_it(kernel, wait):
     cell = kernel.client.execute(f"import asyncio, time\nx = 1\nprint('in', flush=True)\n{wait}")
     behind = kernel.client.execute("x = 2")

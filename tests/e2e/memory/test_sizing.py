@@ -170,6 +170,11 @@ def private_peak(size):
 
 def test_the_batch_size_has_trained_within_the_budget_after_at_most_4_probes(tmp_path):
     def step(model, batch, optimizer):
+        # Here, or each probe would import this module, which would count towards the budget.
+        import os
+
+        import torch
+
         model(batch).sum().backward()
         optimizer.step()
         if type(batch) is torch.Tensor:

@@ -94,10 +94,11 @@ def test_torchs_objects_go_on_as_they_would_have(name):
     assert found == expected
 
 
-def test_torchs_flags_and_settings_come_back():
+@pytest.mark.parametrize("sharing", ["file_system", "file_descriptor"])
+def test_torchs_flags_and_settings_come_back(sharing):
     import parked_models
 
-    with gpud.learner(parked_models.Flagged) as learn:
+    with gpud.learner(parked_models.Flagged, sharing) as learn:
         for count in (1, 2, 3):
             assert learn.step() == (
                 (1 - (2 + count) * 1j, -2 - count, True),

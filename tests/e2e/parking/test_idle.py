@@ -1,5 +1,6 @@
 """The daemon parks idle learners."""
 
+import contextlib
 import os
 import socket
 import threading
@@ -91,7 +92,8 @@ def test_the_memory_that_a_snapshot_takes_is_not_held_against_a_limit(
     parking = background(gpud.park, learn)
     with open(fifo, "w"):
         witness = gpud.learner(Box, name="witness", memory="150M")
-        witness.run(take_host, 200 << 20)
+        with contextlib.suppress(gpud.MemoryLimitExceeded):
+            witness.run(take_host, 200 << 20)
         events.learner("ended", name="witness")
     assert parking.result().outcome == "verified" and learn.took == 200 << 20
 

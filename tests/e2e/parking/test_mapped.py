@@ -1,5 +1,6 @@
 """Memory that is mapped from a file stays mapped, and gpud's own work takes none of a limit."""
 
+import contextlib
 import os
 
 import gpud
@@ -44,7 +45,8 @@ def test_mapped_weights_cost_only_their_changed_pages_and_outlive_their_file(
 
 
 def test_what_a_restore_could_inflate_stays_within_its_limit(no_torch, watch):
-    def make():
+    # With its names bound, the worker does not import this module, and so torch.
+    def make(Box=Box, MIB=MIB):
         import numpy
 
         replay = numpy.zeros(400 * MIB, numpy.uint8)
@@ -56,7 +58,8 @@ def test_what_a_restore_could_inflate_stays_within_its_limit(no_torch, watch):
     assert gpud.park(learn).snapshot_bytes < 40 * MIB
     assert gpud.apply(learn, lambda own: own.replay.nonzero()[0].tolist()) == [5, 200 * MIB]
     witness = gpud.learner(Box, name="witness", memory="40MiB")
-    witness.run(take_host, 80 * MIB)
+    with contextlib.suppress(gpud.MemoryLimitExceeded):
+        witness.run(take_host, 80 * MIB)
     events.learner("ended", name="witness")
     assert learn.echo(1) == 1
 
@@ -85,13 +88,14 @@ def test_held_files_outlast_the_daemon(serve, tmp_path):
 
 def test_a_report_or_a_refused_park_does_not_count_against_a_limit(watch):
     events = watch()
-    learn = gpud.learner(lambda: Box(started=(n for n in range(2))), memory="40MiB")
+    learn = gpud.learner(lambda Box=Box: Box(started=(n for n in range(2))), memory="40MiB")
     gpud.apply(learn, lambda own: next(own.started))
     gpud.memory(learn)
     with pytest.raises(gpud.TransferError):
         gpud.park(learn)
     witness = gpud.learner(Box, name="witness", memory="40MiB")
-    witness.run(take_host, 80 * MIB)
+    with contextlib.suppress(gpud.MemoryLimitExceeded):
+        witness.run(take_host, 80 * MIB)
     events.learner("ended", name="witness")
     assert learn.echo(1) == 1
     with pytest.raises(gpud.MemoryLimitExceeded):

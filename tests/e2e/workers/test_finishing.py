@@ -308,6 +308,8 @@ def test_torchs_named_shared_memory_goes_with_a_destroyed_worker(monkeypatch):
         torch.multiprocessing.set_sharing_strategy("file_system")
         return Box(tensor=torch.ones(8).share_memory_())
 
+    # What the call sets comes back, and must not reach other tests.
+    monkeypatch.setattr("torch.multiprocessing._sharing_strategy", "file_descriptor")
     monkeypatch.setenv("GPUD_PRELOAD", "torch")
     learn = gpud.learner(share)
     pattern = f"torch_{gpud.info(learn).pid}_*"
