@@ -80,7 +80,7 @@ def test_what_cannot_be_saved_waits_on_the_host_and_comes_back(start_kernel, use
     assert kernel.learner["pid"] == pid
     # A parking that has waited for one cell begins just as the next is sent.
     wait = "while not os.path.exists('go'): time.sleep(0.01)"
-    first = kernel.client.execute(f"import os, time; loss = x.sum(); print('in')\n{wait}")
+    first = kernel.client.execute(f"import os, time; loss = (x * x).sum(); print('in')\n{wait}")
     behind = kernel.client.execute("loss.backward(); strays[0].is_cuda, strays[0].sum().is_cuda")
     kernel.printed(first, "in")
     with ThreadPoolExecutor() as pool:
