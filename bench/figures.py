@@ -28,7 +28,11 @@ def faster_than_ray(times: float) -> Target:
 
 def within(times: float, or_seconds: float = 0) -> Target:
     text = f"at most {times:g}x" + (f", or {or_seconds * 1000:g} ms more" if or_seconds else "")
-    return Target(text, lambda m: m["gpud"] <= max(m["base"] * times, m["base"] + or_seconds))
+
+    def holds(m: Medians) -> bool:
+        return m["gpud"] <= m["base"] * times or 0 <= m["gpud"] - m["base"] <= or_seconds
+
+    return Target(text, holds)
 
 
 def at_least(times: float) -> Target:
