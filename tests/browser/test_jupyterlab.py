@@ -93,7 +93,6 @@ def test_train_destroy_park_click_and_interrupt(lab, page, pytestconfig):
     page.goto(lab)
     expect(page.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
     expect(page.locator(".jp-Toolbar-kernelName")).to_have_text("Python (gpud)")
-    page.locator(".jp-SideBar .lm-mod-current").click()
     expect(run(0)).to_have_text(re.compile(r"^\d{3}\s"))
     expect(run(1)).to_contain_text(re.compile(r"freed \d{3}.* on cuda:0 .* verified"))
     after = run(2)
