@@ -10,6 +10,8 @@ import functools
 import time
 from typing import Any
 
+from gpud._wire.kernel import is_quiet
+
 from gpud_kernel import answers, reports
 from gpud_kernel.jupyter import Jupyter, Message
 from gpud_kernel.loop import Loop
@@ -29,9 +31,7 @@ class Request:
         self.id: str = message.header["msg_id"]
         self.is_cell = self.kind == "execute_request"
         self.is_comm = self.kind.startswith("comm_") and not self.kind.endswith("_request")
-        is_kept = self.content.get("store_history", True) and not self.content.get("silent")
-        #: Whether it is code that the front end runs for itself.
-        self.is_quiet = self.is_cell and not is_kept
+        self.is_quiet = self.is_cell and is_quiet(self.content)
         #: Whether Jupyter has been told that the kernel is busy with it, and whether it has begun.
         self.is_announced = self.has_begun = False
         #: The worker's last two messages. A cell's are held back until it has really ended.
@@ -76,12 +76,16 @@ class Front:
         is_running = self._notebook.is_awake or (self._cell is not None and self._cell.has_begun)
         if is_running and self._notebook.link and not (self._cell and self._cell.reply):
             return self._notebook.link.send("control", self._jupyter.make("interrupt_request", {}))
-        first = next((each for each in self._waiting if each.is_announced), None)
+        first = self._waking_cell()
         if first is not None:
             self._waiting.remove(first)
             self._fail(first, reports.INTERRUPTED)
         if first is not None or self._cell is not None:
             self._notebook.cancel()
+
+    def _waking_cell(self) -> Request | None:
+        """The cell that Jupyter shows as running, although it still waits for a worker."""
+        return next((each for each in self._waiting if each.is_announced), None)
 
     def _shut_down(self, request: Request) -> None:
         content = {"status": "ok", "restart": bool(request.content.get("restart"))}
@@ -161,7 +165,6 @@ class Front:
     def _answer_asleep(self, request: Request) -> None:
         notebook = self._notebook
         if request.is_cell:
-            self._announce(request)
             count = {"execution_count": notebook.execution_count}
             self._answer(request, {"status": "error", **reports.ASLEEP.content, **count})
         elif request.kind == "kernel_info_request":
@@ -236,7 +239,7 @@ class Front:
                 self._answer(request, {"status": "aborted"})
 
     def on_wait(self, line: str) -> None:
-        first = next((each for each in self._waiting if each.is_announced), None)
+        first = self._waking_cell()
         if first is not None and time.monotonic() >= self._next_wait_report:
             self._next_wait_report = time.monotonic() + _QUIET_SECONDS
             self._say(first, line.removeprefix("gpud: "))

@@ -13,14 +13,10 @@ from typing import Any
 
 import zmq
 from gpud._system.datagrams import Fd
-from gpud._wire import channel
+from gpud._wire import channel, kernel
 
 from gpud_kernel.jupyter import Message, waiting
 from gpud_kernel.loop import Loop
-
-#: The number in each socket's name, as in `gpud/_worker/kernel/app.py`. The last is the last to
-#: connect, so its welcome means that the others have.
-_PORTS = {"stdin": 3, "control": 4, "shell": 1, "iopub": 2}
 
 
 class Link:
@@ -42,7 +38,7 @@ class Link:
     def connect(self, folder: int, pid: int) -> None:
         # ipykernel sends its requests for input to whoever sent the cell.
         identity = os.urandom(8).hex().encode()
-        for name, port in _PORTS.items():
+        for name, port in kernel.PORTS.items():
             sock = self._loop.context.socket(zmq.SUB if name == "iopub" else zmq.DEALER)
             sock.linger, sock.identity, sock.rcvhwm, sock.sndhwm = 0, identity, 0, 0
             if name == "iopub":

@@ -197,7 +197,10 @@ def _write_for(
             saver = Saver(contents, changes, missing, check)
             continue
         if lossless and "torch" in sys.modules:
-            refusals.if_any(_lost_tensors(saver, Saver({}, changes, missing, check), contents))
+            if notebook.current is None:
+                refusals.if_any(_lost_tensors(saver, Saver({}, changes, missing, check)))
+            else:
+                refusals.if_any(_lost_graphs(saver, contents["variables"]))
         try:
             memfd, steps = saver.write(root, surroundings)
         except StepFailed as failure:
@@ -222,19 +225,27 @@ def _import_may_help(own: Node) -> bool:
     return own.is_lost and (any(map(modules.is_librarys, holders)) or not modules.is_stateful(part))
 
 
-def _lost_tensors(saver: Saver, spare: Saver, contents: dict[str, Any]) -> list[str]:
+def _with_graphs(saver: Saver) -> list[Any]:
+    return [each for each in saver.ways.tensors_with_graphs if id(each) in saver.reached]
+
+
+def _lost_graphs(saver: Saver, variables: dict[str, Any]) -> list[str]:
+    """For a notebook. All that a cell could name is saved, so any other tensor is a stray."""
     from gpud._snapshot import losses
 
-    with_graphs = [each for each in saver.ways.tensors_with_graphs if id(each) in saver.reached]
-    if notebook.current is not None:
-        # All that a cell could name is saved, so any other tensor is a stray, as in a traceback.
-        # A result that only `Out` holds need not keep its graph.
-        unspent = losses.with_unspent_graphs(with_graphs)
-        names = notebook.holders(saver.graph, unspent, contents["variables"])
-        return [f"the autograd graph of `{name}`" for name in names]
+    # A result that only `Out` holds need not keep its graph.
+    names = notebook.holders(
+        saver.graph, losses.with_unspent_graphs(_with_graphs(saver)), variables
+    )
+    return [f"the autograd graph of `{name}`" for name in names]
+
+
+def _lost_tensors(saver: Saver, spare: Saver) -> list[str]:
+    from gpud._snapshot import losses
+
     # A snapshot leaves out of `__main__` only what a client has too.
     for value in namespace.variables().values():
         if id(value) not in saver.reached:
             spare.graph.explore((value,))
     safe = saver.storages().keys() | spare.ways.storages.keys()
-    return list(losses.of_torch(with_graphs, safe))
+    return list(losses.of_torch(_with_graphs(saver), safe))

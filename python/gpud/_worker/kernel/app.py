@@ -13,6 +13,8 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+from gpud._wire.kernel import PORTS
+
 # These come with `gpud[kernel]`, and are not dependencies of gpud.
 kernelapp, ipkernel, compiler, debugger, history, interactiveshell = (
     importlib.import_module(name)
@@ -28,8 +30,8 @@ kernelapp, ipkernel, compiler, debugger, history, interactiveshell = (
 _App: Any = kernelapp.IPKernelApp
 _Kernel: Any = ipkernel.IPythonKernel
 
-#: The number in each socket's name. `gpud_kernel/link.py` connects to them.
-_PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
+#: ipykernel also has a heartbeat, which the front answers itself.
+_PORTS = PORTS | {"hb": 5}
 
 
 class Unanswered(Exception):

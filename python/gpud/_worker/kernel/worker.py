@@ -27,6 +27,7 @@ from gpud._system.errors import Error
 from gpud._system.receipt import Receipt
 from gpud._wire import channel, faults, frames, greeting, waiting
 from gpud._wire.job import Job
+from gpud._wire.kernel import is_quiet
 from gpud._worker.kernel import app
 from gpud._worker.kernel.parking import Parking, ParkJob
 from gpud._worker.kernel.preloaded import Preloaded
@@ -152,7 +153,6 @@ class KernelWorker(Worker):
         """Only the user's own requests count as use, so a front end's polls let it become idle."""
         kind = header["msg_type"]
         is_cell = kind == "execute_request"
-        is_quiet = content.get("silent") or not content.get("store_history", True)
         self._requests += 1
         self._mark_busy()
         if is_cell:
@@ -170,7 +170,7 @@ class KernelWorker(Worker):
             self._leave_if_forked(None)
             self._requests -= 1
             if not self._requests:
-                self._mark_idle(was_used=kind == "comm_msg" or (is_cell and not is_quiet))
+                self._mark_idle(was_used=kind == "comm_msg" or (is_cell and not is_quiet(content)))
                 asyncio.get_event_loop().add_reader(self._control, self._between_cells)
 
     def _after_cell(self, error: BaseException | None, result: object) -> dict[str, Any] | None:
