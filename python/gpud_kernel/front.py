@@ -186,13 +186,14 @@ class Front:
 
     def on_message(self, message: Message) -> None:
         """Passes on what the worker's ipykernel has sent."""
-        if message.kind == "iopub_welcome":
-            return self.on_change()
         is_status = message.kind == "status"
+        # Either may be a new worker's first message, after which requests can be sent.
+        if message.kind == "iopub_welcome" or (is_status and message.parent_id is None):
+            return self.on_change()
         is_reply = message.channel in ("shell", "control")
         request = self._sent.get(message.parent_id) if is_status or is_reply else None
         if request is None:
-            # This front gives the rest itself, or it only says that a worker is starting.
+            # This front gives the rest itself.
             if not is_status and message.kind not in ("interrupt_reply", "execute_reply"):
                 self._jupyter.forward(message.channel, message.frames)
         elif is_status and message.content["execution_state"] == "busy":
