@@ -10,7 +10,7 @@ RELEASE := b13b1907b533bbd1e823daf0a9fd93470da8ae83
 RELEASED := $(abspath $(or $(CARGO_TARGET_DIR),target))/released/$(RELEASE)
 e2e = $(wildcard $(patsubst %,tests/e2e/*/test_%.py,$(1)))
 
-.PHONY: lab demo check test released test-browser test-newest-torch test-oldest-torch test-pretrained test-notebooks test-cluster fuzz bench peers soak lint wheel install develop clean
+.PHONY: lab demo check test test-slow released test-browser test-newest-torch test-oldest-torch test-pretrained test-notebooks test-cluster fuzz bench peers soak lint wheel install develop clean
 
 # Opens JupyterLab on a notebook that uses the gpud kernel. `SIMULATE=1` simulates GPUs.
 lab: $(VENV)/.lab install
@@ -27,8 +27,11 @@ check: lint
 
 test: $(VENV)/.dev $(VENV)/.colab install released
 	cargo test --locked --workspace
-	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses 2 --dist loadfile --ignore tests/browser --ignore tests/gpu --ignore tests/notebooks --ignore tests/pretrained
+	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses 2 --dist loadfile -m "not slow" --ignore tests/browser --ignore tests/gpu --ignore tests/notebooks --ignore tests/pretrained
 	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses auto tests/gpu
+
+test-slow: $(VENV)/.dev $(VENV)/.colab install released
+	$(BIN)/pytest --timeout 600 --numprocesses 2 --dist loadfile -m slow tests/e2e tests/compat $(ARGS)
 
 # A source archive has no history to build it from. The upgrade tests then skip, except in CI.
 released: $(if $(shell git rev-parse --quiet --verify '$(RELEASE)^{commit}' 2>/dev/null),$(RELEASED)/gpud)
