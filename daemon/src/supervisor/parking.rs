@@ -131,6 +131,7 @@ impl Supervisor {
             "lossless": loss == Loss::Nothing,
             "may_lose_background": loss >= Loss::Background,
             "may_lose_seeds": loss == Loss::Anything,
+            "standalone": slot.view.borrow().kept,
         });
         let (saving, context) = (Saving::begin(&worker, request), self.context.clone());
         self.attempts += 1;

@@ -1,24 +1,22 @@
-"""Writes and reads a snapshot's memfd: a header, an index in built-in types, and the pieces."""
+"""Writes and reads a snapshot: a header, an index in built-in types, and the pieces."""
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import pickle
-import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gpud._system import memfds, memory
+from gpud._snapshot import checksums, header, reopening, whole_files
+from gpud._system import filling, memfds, memory
 from gpud._system.datagrams import Fd
-from gpud._system.errors import DaemonError
 from gpud._system.memfds import Bytes
 
-FORMAT = 2
 #: Device memory passes through the host in slices, and a cancellation is noticed between them.
 SLICE_BYTES = 32 << 20
 
-_MAGIC = b"gpudpark"
-_HEADER = struct.Struct("<8sQQ")
 #: Pieces are aligned as torch's tensors are, so that a trial can use them where they lie.
 _ALIGNMENT = 64
 
@@ -38,41 +36,75 @@ class Location(NamedTuple):
     is_alone: bool
 
 
-def write(index: dict[str, Any], pieces: Sequence[Piece], check: Callable[[], None]) -> Fd:
-    """The sealed memfd. `check` may raise between slices."""
+class Form(NamedTuple):
+    """How much a snapshot must hold, and where it goes."""
+
+    #: Whether it must outlast the descriptors of its files. It then has checksums too.
+    stands_alone: bool = False
+    #: The file of a checkpoint, which must also outlast this machine. Otherwise it is a memfd.
+    file: Fd | None = None
+
+
+def write(
+    facts: dict[str, Any],
+    index: dict[str, Any],
+    pieces: Sequence[Piece],
+    form: Form,
+    check: Callable[[], None],
+) -> Fd:
+    """The sealed memfd, or a duplicate of the form's file. `check` may raise between slices."""
+    text = json.dumps(facts).encode()
     head = pickle.dumps((index, [piece.nbytes for piece in pieces]), 5)
-    head += bytes(-(_HEADER.size + len(head)) % _ALIGNMENT)
-    total = _HEADER.size + len(head) + sum(piece.nbytes for piece in pieces)
+    head += bytes(-(header.size(text) + len(head)) % _ALIGNMENT)
+    end = header.size(text) + len(head) + sum(p.nbytes + -p.nbytes % _ALIGNMENT for p in pieces)
+    blocks = checksums.blocks(0, end if form.stands_alone else 0)
+    sums: list[checksums.Sums] = []
 
     def slices() -> Iterator[Bytes]:
-        yield _HEADER.pack(_MAGIC, FORMAT, len(head)) + head
+        yield header.pack(text, len(head), end, len(blocks)) + head
         for piece in pieces:
             for part in (memoryview(each) for each in piece.content):
                 yield from (part[at : at + SLICE_BYTES] for at in range(0, len(part), SLICE_BYTES))
-            if piece is not pieces[-1] and (gap := -piece.nbytes % _ALIGNMENT):
-                yield bytes(gap)
+            yield bytes(-piece.nbytes % _ALIGNMENT)
+        yield b"".join(checksums.SUM.pack(sums[0].of(number)) for number in blocks)
 
-    return memfds.write(slices(), total, "gpud-snapshot", check)
+    def copy(fd: Fd, data: memoryview, at: int) -> None:
+        filling.write_at(fd, data, at)
+        if blocks and at < end:
+            sums[:] = sums or [checksums.Sums(fd, end)]
+            size = checksums.BLOCK_BYTES
+            sums[0].begin(range(at // size, (at + len(data)) // size))
+
+    try:
+        if form.file is None:
+            return memfds.write(slices(), end, "gpud-snapshot", check, copy)
+        return whole_files.fill(form.file, slices(), check, copy)
+    finally:
+        for each in sums:
+            each.close()
 
 
 class Reader:
     def __init__(
-        self, memfd: Fd, files: Sequence[Fd], check: Callable[[], None], is_trial: bool = False
+        self,
+        fd: Fd,
+        files: Sequence[Fd],
+        check: Callable[[], None],
+        is_trial: bool = False,
+        name: str = "the snapshot",
     ) -> None:
-        self._fd, self._files, self.check = memfd, files, check
+        """Without `files`, those that the snapshot needs are found by its index."""
+        self._fd, self._files, self.check, self.name = fd, dict(enumerate(files)), check, name
         #: A trial must change nothing outside its own process, and should take little memory.
         self.is_trial = is_trial
-        header = os.pread(memfd.fileno(), _HEADER.size, 0).ljust(_HEADER.size, b"\0")
-        magic, self.format, length = _HEADER.unpack(header)
-        if magic != _MAGIC or not 1 <= self.format <= FORMAT:
-            found = f"has format {self.format}" if magic == _MAGIC else "is not one of gpud's"
-            raise DaemonError(
-                f"the snapshot {found}, and this release reads formats 1 to {FORMAT}",
-                "install the release of gpud that parked the learner, and use it again",
-            )
-        self._whole = memory.map_file(memfd.fileno(), os.fstat(memfd.fileno()).st_size)
-        self.index, self.sizes = pickle.loads(self._whole[_HEADER.size : _HEADER.size + length])
-        self._offsets = [_HEADER.size + length]
+        self._header = found = header.read(fd.fileno(), name)
+        self.format, start = found.format, found.index_at + found.index_bytes
+        with contextlib.closing(checksums.Sums(fd, found.end)) as sums:
+            self._verify(sums, 0, start)
+        self.facts = header.facts(fd.fileno(), found)
+        self._whole = memory.map_file(fd.fileno(), found.end)
+        self.index, self.sizes = pickle.loads(self._whole[found.index_at : start])
+        self._offsets = [start]
         for size in self.sizes:
             gap = -size % _ALIGNMENT if self.format > 1 else 0
             self._offsets.append(self._offsets[-1] + size + gap)
@@ -85,10 +117,38 @@ class Reader:
         self.shared: dict[int, memoryview] = {}
         #: The object of each step that has been loaded.
         self.objects: list[Any] = []
+        #: Logs that have grown since. They go on at their ends, so that nothing is overwritten.
+        self.grown: list[int] = []
 
     @property
     def descriptors(self) -> list[Fd]:
-        return [self._fd, *self._files]
+        return [self._fd, *self._files.values()]
+
+    @contextlib.contextmanager
+    def verifying(self) -> Iterator[None]:
+        """Verifies the pickle first, and the rest meanwhile. Damage outranks any other error."""
+        end = self._header.end
+        with contextlib.closing(checksums.Sums(self._fd, end)) as sums:
+            self._verify(sums, self._offsets[self.index["first_buffer"]], end)
+            sums.begin(range(self._header.sums))
+            try:
+                yield
+            except Exception:
+                self._verify(sums, 0, end)
+                raise
+            self._verify(sums, 0, end)
+
+    def _verify(self, sums: checksums.Sums, start: int, end: int) -> None:
+        if self.is_trial or not self._header.sums:
+            return
+        size = checksums.SUM.size
+        stored = os.pread(self._fd.fileno(), self._header.sums * size, self._header.end)
+        sums.begin(blocks := checksums.blocks(start, end))
+        for number in blocks:
+            self.check()
+            if checksums.SUM.pack(sums.of(number)) != stored[number * size : (number + 1) * size]:
+                at = number * checksums.BLOCK_BYTES
+                raise header.damaged(self.name, f"the block at byte {at} fails its checksum")
 
     def peek(self, piece: int) -> memoryview:
         """A piece where it lies. Only a trial may keep this, since it keeps the whole snapshot."""
@@ -115,7 +175,19 @@ class Reader:
 
     def open(self, number: int, flags: int) -> Fd:
         """Opens one of the files that the snapshot holds."""
+        if number not in self._files:
+            if "files" not in self.index:
+                raise OSError("an older release made the snapshot, which does not name its files")
+            was = self.index["files"][number]
+            self._files[number] = reopening.find(was, was["inside"] and self._parts(*was["inside"]))
         return Fd(os.open(f"/proc/self/fd/{self._files[number].fileno()}", flags))
+
+    def _parts(self, piece: int, ranges: list[tuple[int, int]]) -> Iterator[tuple[int, memoryview]]:
+        data = self.peek(piece)
+        memory.require(len(data))
+        for low, high in ranges:
+            yield low, data[: high - low]
+            data = data[high - low :]
 
 
 #: The snapshot that is being loaded, from which its tensors read their bytes.

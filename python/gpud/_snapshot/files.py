@@ -1,7 +1,7 @@
 """Saves open files, and holds them while the learner is parked.
 
 The daemon keeps a descriptor of each, so a file that is renamed, replaced or deleted meanwhile is
-still the one that comes back.
+still the one that comes back. `reopening` finds them once those descriptors have gone.
 """
 
 from __future__ import annotations
@@ -9,11 +9,13 @@ from __future__ import annotations
 import fcntl
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from gpud._pickling import layers
-from gpud._snapshot import archive
+from gpud._snapshot import archive, reopening
+from gpud._snapshot.archive import SLICE_BYTES, Form, Piece
 from gpud._system.datagrams import Fd
 
 #: `daemon/src/workers/snapshot.rs` has the same figure.
@@ -25,8 +27,12 @@ _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_SYNC | os.O_NONBLOCK
 class Held:
     """The files that one snapshot holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, form: Form) -> None:
+        self.form = form
         self.fds: list[Fd] = []
+        #: For each file, the ranges of bytes that the learner needs, and the ways it is open.
+        self._needed: dict[int, list[tuple[int, int]]] = {}
+        self._access: dict[int, set[int]] = {}
         self._numbers: dict[tuple[int, int], int] = {}
 
     def hold(self, path: str) -> int:
@@ -39,6 +45,55 @@ class Held:
             self.fds.append(fd)
         return self._numbers[identity]
 
+    def use(self, number: int, access: int, ranges: list[tuple[int, int]] | None = None) -> None:
+        """Notes how a file is open, and which of its bytes are needed if not all are."""
+        self._access.setdefault(number, set()).add(access)
+        if ranges is None or access != os.O_RDONLY:
+            ranges = [(0, os.fstat(self.fds[number].fileno()).st_size)]
+        self._needed.setdefault(number, []).extend(ranges)
+
+    def describe(self, pieces: list[Piece]) -> dict[int, reopening.Described]:
+        """The index's entry for each file in use. Those that go inside are added to `pieces`."""
+        described = {}
+        for number, access in self._access.items():
+            described[number] = file = reopening.describe(self.fds[number])
+            file |= {"is_written": access != {os.O_RDONLY}, "is_log": access == {os.O_WRONLY}}
+            file["inside"] = None
+            if self._goes_inside(file):
+                ranges = _merged(self._needed[number], file["size"])
+                file["inside"] = len(pieces), ranges
+                nbytes = sum(high - low for low, high in ranges)
+                pieces.append(Piece(nbytes, _contents(self.fds[number], ranges)))
+        return described
+
+    def _goes_inside(self, file: reopening.Described) -> bool:
+        if not self.form.stands_alone or file["sum"] is None:
+            return False
+        # The learner goes on after a checkpoint, and will change what it both reads and writes.
+        is_state = file["is_written"] and not file["is_log"]
+        is_wanted = is_state or file["size"] <= reopening.SMALL_BYTES
+        return file["path"] is None or (self.form.file is not None and is_wanted)
+
+
+def _merged(ranges: list[tuple[int, int]], size: int) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1]:
+            low, high = merged[-1][0], max(high, merged.pop()[1])
+        if low < min(high, size):
+            merged.append((low, min(high, size)))
+    return merged
+
+
+def _contents(fd: Fd, ranges: list[tuple[int, int]]) -> Iterator[bytes]:
+    with open(f"/proc/self/fd/{fd.fileno()}", "rb", buffering=0) as file:
+        for low, high in ranges:
+            for at in range(low, high, SLICE_BYTES):
+                count = min(SLICE_BYTES, high - at)
+                if len(data := os.pread(file.fileno(), count, at)) < count:
+                    raise OSError(f"{os.readlink(file.name)} was cut short while it was saved")
+                yield data
+
 
 def raw(file: Any, held: Held) -> tuple[Any, ...]:
     fd = file.fileno()
@@ -50,9 +105,14 @@ def raw(file: Any, held: Held) -> tuple[Any, ...]:
     if b"\nlock:" in Path(f"/proc/self/fdinfo/{fd}").read_bytes():
         raise TypeError(f"the lock on {file.name} would be released")
     flags = fcntl.fcntl(fd, fcntl.F_GETFL) & _KEPT_FLAGS
-    number = held.hold(f"/proc/self/fd/{fd}")
+    held.use(number := held.hold(f"/proc/self/fd/{fd}"), flags & os.O_ACCMODE)
     return _reopen, (type(file), number, flags, file.mode, layers.place_in(file))
 
 
 def _reopen(cls: Any, number: int, flags: int, mode: str, place: int | None) -> Any:
-    return layers.layer(cls, archive.current().open(number, flags).detach(), (mode,), place)
+    source = archive.current()
+    fd = source.open(number, flags).detach()
+    was = source.index.get("files", {}).get(number)
+    if was and was["is_log"] and place == was["size"] < os.fstat(fd).st_size:
+        source.grown.append(fd)
+    return layers.layer(cls, fd, (mode,), place)

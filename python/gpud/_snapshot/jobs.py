@@ -9,10 +9,10 @@ from functools import partial
 from gpud._runtime import streams
 from gpud._runtime.caller import Caller
 from gpud._snapshot import refusals, restoring, snapshot
-from gpud._snapshot.archive import Reader
+from gpud._snapshot.archive import Form, Reader
 from gpud._snapshot.trial import Trial
 from gpud._system.datagrams import Fd
-from gpud._system.errors import DaemonError, HostMemoryError, without_hint
+from gpud._system.errors import DaemonError, HostMemoryError, InvalidRequest, without_hint
 from gpud._system.out_of_memory import is_out_of_memory
 from gpud._wire import faults
 from gpud._wire.job import Job
@@ -43,7 +43,8 @@ def park(
         refusals.before_saving(job.request)
         with job.files.pop("trial").fd.into_socket() as link:
             lossless = bool(job.request.get("lossless"))
-            memfd, files = snapshot.take(present, lossless, Trial(link, check), check)
+            form = Form(bool(job.request.get("standalone")))
+            memfd, files = snapshot.take(present, lossless, form, Trial(link, check), check)
         refusals.after_saving(job.request)
         streams.settle()
         check()
@@ -73,7 +74,7 @@ def _fault(task: str, outcome: str, error: BaseException) -> faults.Fault:
     if isinstance(error, HostMemoryError):
         message = f"cannot {task}: {without_hint(error)}"
         error = DaemonError(message, f"{outcome}; free some host memory", "host memory")
-    elif not isinstance(error, DaemonError):
+    elif not isinstance(error, DaemonError | InvalidRequest):
         is_short = is_out_of_memory(error)
         error = DaemonError(
             f"cannot {task}: {faults.explain(error)}",

@@ -73,6 +73,10 @@ class Mappings:
         if stretch.is_shared and is_passing and not is_mmap:
             # A loader's processes send each batch in such a file, and none of them is left.
             return None
+        is_checkpoint = self._held.form.file is not None
+        if is_checkpoint and stretch.is_writable and not (stretch.is_shared or is_mmap):
+            # Such as weights or a handle: the learner's own data, which only began as a file's.
+            return None
         if stretch not in self._files:
             self._files[stretch] = self._hold(stretch)
         if self._files[stretch] is None and stretch.is_deleted and not stretch.is_shared:
@@ -129,8 +133,19 @@ class Mappings:
         pages = changed_pages(stretch, address, address + len(obj))
         changed = [(at - address, obj[at - address : end - address]) for at, end in pages]
         offset = stretch.offset + address - stretch.start
+        use(self._held, number, stretch, address, address + len(obj), pages)
         layout = offset, len(obj), mmap.ACCESS_READ if is_read_only else access
         return Way((_mmap, (number, *layout, changed, obj.tell())))
+
+
+def use(
+    held: Held, number: int, stretch: Stretch, start: int, end: int, changed: list[tuple[int, int]]
+) -> None:
+    """Notes that the file must supply what lies between these addresses and has not changed."""
+    edges = [start, *(edge for pages in changed for edge in pages), end]
+    edges = [stretch.offset + each - stretch.start for each in edges]
+    access = os.O_RDWR if stretch.is_shared else os.O_RDONLY
+    held.use(number, access, list(zip(edges[::2], edges[1::2], strict=True)))
 
 
 def _paths(stretch: Stretch) -> Iterator[str]:

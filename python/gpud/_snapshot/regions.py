@@ -10,6 +10,7 @@ from typing import Any
 from gpud._adapters import Recipe
 from gpud._snapshot import archive, mappings
 from gpud._snapshot.archive import Piece
+from gpud._snapshot.files import Held
 from gpud._snapshot.mappings import Mappings, Stretch
 from gpud._system import memory
 from gpud._system.memfds import Bytes
@@ -47,7 +48,7 @@ class Regions:
         return span
 
 
-def lay_out(spans: Iterable[Span]) -> tuple[dict[str, Any], list[Piece]]:
+def lay_out(spans: Iterable[Span], held: Held) -> tuple[dict[str, Any], list[Piece]]:
     """The entries of the archive's index that say where these spans are, and its pieces."""
     located: dict[int, tuple[int, int, int, bool]] = {}
     mapped: dict[int, tuple[Any, ...]] = {}
@@ -58,6 +59,7 @@ def lay_out(spans: Iterable[Span]) -> tuple[dict[str, Any], list[Piece]]:
         if first.file:
             stretch, number = first.file
             start, ranges = stretch.start, mappings.changed_pages(stretch, start, end)
+            mappings.use(held, number, stretch, first.address, end, ranges)
             changed = [(low - start, high - start) for low, high in ranges]
             mapped[len(pieces)] = number, stretch.offset, end - start, stretch.is_shared, changed
         elif not first.content and (written := _mostly_zeros(start, end)) is not None:

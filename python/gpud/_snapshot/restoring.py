@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
+import os
 import signal
 import sys
 from typing import Any
@@ -44,9 +45,13 @@ def restore(reader: Reader) -> list[Caller]:
     bare_descriptors.reserve(index.get("descriptors", []), reader.descriptors)
     # Format 1 does not have the files that imports have opened, so those must open them.
     spared = sparing.existing_files(index["surroundings"]["modules"])
-    with spared if reader.format > 1 else contextlib.nullcontext():
-        environment.enter(index["surroundings"])
-    callers = adopt(reader, pickler.load(reader))
+    with reader.verifying():
+        with spared if reader.format > 1 else contextlib.nullcontext():
+            environment.enter(index["surroundings"])
+        loaded = pickler.load(reader)
+    for fd in reader.grown:
+        os.lseek(fd, 0, os.SEEK_END)
+    callers = adopt(reader, loaded)
     overhead.was_charged = index.get("host_bytes")
     return callers
 

@@ -25,7 +25,7 @@ from gpud._snapshot import (
     regions,
     sets,
 )
-from gpud._snapshot.archive import Piece
+from gpud._snapshot.archive import Form, Piece
 from gpud._snapshot.changes import Change, Changes, apply
 from gpud._snapshot.graph import Graph, Node, Step
 from gpud._snapshot.outline import ABSENT, name_of
@@ -55,9 +55,10 @@ class Saver:
         changes: Changes,
         missing: Container[str],
         check: Callable[[], None],
+        form: Form,
     ) -> None:
         self._contents, self._changes, self._check = contents, changes, check
-        self.ways = Ways(changes, missing)
+        self.ways = Ways(changes, missing, form)
         self._plain = Plain(self.ways.found_again, self.ways.is_record)
         self.graph = Graph(self.ways.of, self.ways.found_again, self._plain, check, _is_fatal)
         self._recipes = [(each, _recipe(each)) for each in changes.found]
@@ -202,7 +203,9 @@ class Saver:
 
             places = storages.places(stored, self.ways.on_host)
         objects = [node.obj for node in nodes.values()]
-        index, pieces = regions.lay_out(each for each in objects if type(each) is Span)
+        held = self.ways.held
+        index, pieces = regions.lay_out((each for each in objects if type(each) is Span), held)
+        index["files"] = held.describe(pieces)
         has_code = any(type(each) is types.CodeType for each in objects)
         index |= {
             "surroundings": surroundings,
@@ -216,7 +219,7 @@ class Saver:
         }
         pieces += [Piece(len(buffer), [buffer]) for buffer in parts.buffers]
         pieces.append(Piece(sum(map(len, parts.stream)), parts.stream))
-        return Written(archive.write(index, pieces, self._check), steps)
+        return Written(archive.write({}, index, pieces, held.form, self._check), steps)
 
 
 def _recipe(change: Change) -> Recipe:

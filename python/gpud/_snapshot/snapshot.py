@@ -30,6 +30,7 @@ from gpud._snapshot import (
     settings,
     warned,
 )
+from gpud._snapshot.archive import Form
 from gpud._snapshot.changes import Changes
 from gpud._snapshot.graph import Node
 from gpud._snapshot.pickler import StepFailed
@@ -47,7 +48,7 @@ _PATIENCE_SECONDS, _POLL_SECONDS = 60, 0.02
 
 
 def take(
-    callers: Sequence[Caller], lossless: bool, trial: Trial, check: Check
+    callers: Sequence[Caller], lossless: bool, form: Form, trial: Trial, check: Check
 ) -> tuple[Fd, list[Fd]]:
     """The snapshot and the files that it holds. The learner is as it was, whatever happens."""
     # A kernel has looked for work under way, and waits for none.
@@ -65,7 +66,7 @@ def take(
     gc.disable()
     try:
         contents = _gather(callers) | {"random": states, "warned": Optional(given)}
-        return _write(contents, lossless, trial, check)
+        return _write(contents, lossless, form, trial, check)
     finally:
         warned.apply(given)
         if collects:
@@ -140,18 +141,18 @@ def _described(caller: Caller) -> dict[str, Any]:
 
 
 def _write(
-    contents: dict[str, Any], lossless: bool, trial: Trial, check: Check
+    contents: dict[str, Any], lossless: bool, form: Form, trial: Trial, check: Check
 ) -> tuple[Fd, list[Fd]]:
     """The user's own modules are saved whole if they can be, so that their code runs only once."""
     everything, imported = environment.read(), set(sys.modules)
     surroundings = environment.without_the_users(everything)
     try:
-        return _write_for(surroundings, imported, contents, lossless, trial, check)
+        return _write_for(surroundings, imported, contents, lossless, form, trial, check)
     except _MustImport as problem:
         if surroundings["modules"] == everything["modules"]:
             raise problem.error from None
     try:
-        return _write_for(everything, imported, contents, lossless, trial, check)
+        return _write_for(everything, imported, contents, lossless, form, trial, check)
     except _MustImport as problem:
         raise problem.error from None
 
@@ -168,6 +169,7 @@ def _write_for(
     imported: set[str],
     contents: dict[str, Any],
     lossless: bool,
+    form: Form,
     trial: Trial,
     check: Check,
 ) -> tuple[Fd, list[Fd]]:
@@ -183,7 +185,7 @@ def _write_for(
     fresh.outline.clear()
     own = [sys.modules[name] for name in surroundings["files"] if name in missing]
     contents = contents | {"modules": own, "exit_hooks": cleanup.exit_hooks(missing)}
-    saver = Saver(contents, changes, missing, check)
+    saver = Saver(contents, changes, missing, check, form)
     failed: collections.Counter[int] = collections.Counter()
     # Each round takes away a way of saving some object, so this ends.
     while True:
@@ -194,11 +196,11 @@ def _write_for(
                 raise _MustImport(error) from None
             if not (notebook.current and notebook.current.drop(saver.graph, contents["variables"])):
                 raise
-            saver = Saver(contents, changes, missing, check)
+            saver = Saver(contents, changes, missing, check, form)
             continue
         if lossless and "torch" in sys.modules:
             if notebook.current is None:
-                refusals.if_any(_lost_tensors(saver, Saver({}, changes, missing, check)))
+                refusals.if_any(_lost_tensors(saver, Saver({}, changes, missing, check, form)))
             else:
                 refusals.if_any(_lost_graphs(saver, contents["variables"]))
         try:

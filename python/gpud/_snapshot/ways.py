@@ -49,6 +49,7 @@ from gpud._snapshot import (
     paths,
     regions,
 )
+from gpud._snapshot.archive import Form
 from gpud._snapshot.changes import Changes
 from gpud._snapshot.mappings import Mappings
 from gpud._snapshot.regions import Regions, Span
@@ -63,7 +64,7 @@ class Ways:
     #: The module and name of each of an older gpud's own definitions, by id. See `_parking`.
     old_definitions: ClassVar[dict[int, tuple[str, str]]] = {}
 
-    def __init__(self, changes: Changes, missing: Container[str]) -> None:
+    def __init__(self, changes: Changes, missing: Container[str], form: Form) -> None:
         """`missing` names the modules that the next worker's imports will not bring back."""
         self._changes, self._missing = changes, missing
         self._shells = namespace.of_the_shell()
@@ -75,7 +76,7 @@ class Ways:
         #: The ids of objects that a restore finds, and does not make.
         self.found_again = set(changes.pairs)
         self.found_again.update(self._modules, self._of_shell)
-        self.held = files.Held()
+        self.held = files.Held(form)
         self._mappings = Mappings(self.held)
         self.regions = Regions(self._mappings)
         #: How a call would pickle what has no real state to see.
