@@ -1,8 +1,10 @@
 """Learners that the last release parked come back in this one's daemon and workers."""
 
 import json
+import struct
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import gpud
@@ -21,8 +23,9 @@ def shared_daemon():
     """A daemon that has adopted a parked learner for each golden snapshot, under its name."""
     names = [path.stem.removeprefix("snapshot-") for path in stored.GOLDEN.glob("snapshot-*")]
     snapshots = {name: stored.read_snapshot(name) for name in names}
-    first = snapshots["parked-1"] = (stored.GOLDEN / "parked-1.bin").read_bytes()
-    snapshots["parked-9"] = first[:8] + b"\x09" + first[9:]
+    snapshots["parked-1"] = (stored.GOLDEN / "parked-1.bin").read_bytes()
+    later = b"gpudpark\x09".ljust(48, b"\0")
+    snapshots["parked-9"] = later + struct.pack("<I", zlib.crc32(later))
     with tempfile.TemporaryDirectory(prefix="gpud-") as folder, pytest.MonkeyPatch.context() as env:
         env.setenv("GPUD_SOCKET", f"{folder}/s")
         # Parking reads every imported module, so the stand-ins have no torch.
@@ -52,7 +55,7 @@ def test_format_1_is_restored_and_a_later_format_is_refused():
 
     assert gpud.apply(gpud.attach("parked-1"), inspect) == ([[0.5], [1.5]], [[1], [1]], [[1], [1]])
     later = gpud.attach("parked-9")
-    with pytest.raises(gpud.Error, match="has format 9, and this release reads formats 1 to 2"):
+    with pytest.raises(gpud.Error, match="has format 9, and this release reads formats 1 to 3"):
         gpud.apply(later, inspect)
     assert gpud.info(later).state == "parked"
 

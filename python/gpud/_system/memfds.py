@@ -23,7 +23,7 @@ _ADD_SEALS = 1033
 _EVERY_SEAL = 0b1111
 
 
-def _create(name: str) -> Fd:
+def create(name: str) -> Fd:
     flags = _CLOEXEC | _ALLOW_SEALING
     if hasattr(os, "memfd_create"):
         return Fd(os.memfd_create(name, flags))
@@ -44,7 +44,7 @@ def write(
     `nbytes` is their total, if that is known. `check` may raise between parts.
     """
     memory.require(nbytes or 0)
-    memfd, at = _create(name), 0
+    memfd, at = create(name), 0
     try:
         for part in parts:
             check()
