@@ -1,5 +1,6 @@
 //! The gRPC calls. `proto/gpud/v1/gpud.proto` describes each in full.
 
+use gpud_proto::training::Request;
 use gpud_proto::{Fault, v1 as pb};
 use gpud_wire::paths;
 
@@ -10,6 +11,17 @@ fn learner(id_or_name: &str) -> pb::LearnerRequest {
 }
 
 impl Client {
+    /// Refuses a request of which an older daemon would ignore a part.
+    pub(crate) fn check_understood(&self, request: &impl Request) -> Result<(), Fault> {
+        match request.needs_recipes() && !self.daemon().knows_recipes {
+            true => Err(Fault::precondition(
+                "the running daemon is of an older release, which would ignore a part of this request",
+                "restart it with SIGTERM, which keeps its learners, or ask its admin to",
+            )),
+            false => Ok(()),
+        }
+    }
+
     /// Devices, learners, handles and sessions.
     pub async fn status(&self) -> Result<pb::Status, Fault> {
         Ok(self.grpc.clone().get_status(pb::GetStatusRequest {}).await?.into_inner())

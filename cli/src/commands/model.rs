@@ -141,6 +141,7 @@ pub async fn train(scratch: &Scratch, options: Train) -> Result<ExitCode, Fault>
         shuffle: !options.no_shuffle,
         drop_last: options.drop_last,
         validation,
+        recipe: Default::default(),
     };
     let mut training = learner.train(plan).await?;
     let mut display = Display::new(examples.inputs.json);

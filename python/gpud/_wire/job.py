@@ -43,7 +43,8 @@ class File:
 
 class Job:
     def __init__(self, order: dict[str, Any], fds: list[Fd]) -> None:
-        self.kind: str = order["kind"]
+        # The daemon marks a job that a worker of the first release must refuse.
+        self.kind: str = order["kind"].removesuffix(" with recipes")
         self.request: dict[str, Any] = order["request"]
         self.files = {
             id: File(label or id, fd)

@@ -1,5 +1,8 @@
 //! Serves the calls on a learner's model. Requests are checked here, and files in the worker.
 
+use std::path::Path;
+
+use gpud_proto::training::{Content, Request};
 use gpud_proto::units::format_bytes;
 use gpud_proto::v1::{self as pb, OptimizerKind};
 use gpud_proto::{Fault, Reason};
@@ -19,6 +22,8 @@ use crate::workers::jobs::{Report, parse};
 /// How many reports wait for a slow reader. Once half are in use, only the ends of epochs are
 /// added.
 const BACKLOG: usize = 8192;
+/// Each is a process, so a slip such as 4000 must not reach the machine.
+const MOST_LOADING_WORKERS: u32 = 256;
 
 /// Checks a request for a model, and fills in the interpreter and environment that it leaves out.
 pub fn complete(request: &mut pb::CreateLearnerRequest, policy: &Policy) -> Result<(), Fault> {
@@ -31,6 +36,9 @@ pub fn complete(request: &mut pb::CreateLearnerRequest, policy: &Policy) -> Resu
     }
     if pb::Precision::try_from(model.precision).is_err() {
         return Err(Fault::invalid("the precision is unknown", "use FP32, BF16 or FP16"));
+    }
+    if model.partial_weights && model.weights.is_none() {
+        return Err(Fault::invalid("there are no weights to load a part of", "give `weights`"));
     }
     model.optimizer.as_ref().map(check_optimizer).transpose()?;
     let python = request.python.get_or_insert_default();
@@ -78,6 +86,16 @@ fn data_handles(data: Option<&pb::Data>) -> Result<Vec<String>, Fault> {
     let hint = "upload an .npz, .npy or safetensors file, and give its id as the data's `handle`";
     let data = data.filter(|data| !data.handle.is_empty());
     let data = data.ok_or_else(|| Fault::invalid("the request names no data", hint))?;
+    if let Some(function) = &data.function {
+        if data.targets_handle.is_some() {
+            let hint = "return each example with its target";
+            return Err(Fault::invalid("data from a function takes no file of targets", hint));
+        }
+        if let Some(workers) = function.workers.filter(|&count| count > MOST_LOADING_WORKERS) {
+            let hint = format!("give at most {MOST_LOADING_WORKERS}");
+            return Err(Fault::invalid(format!("there cannot be {workers} workers"), hint));
+        }
+    }
     Ok([data.handle.clone()].into_iter().chain(data.targets_handle.clone()).collect())
 }
 
@@ -91,7 +109,59 @@ fn check_count(name: &str, count: Option<impl Into<u64>>) -> Result<(), Fault> {
     }
 }
 
+fn check_recipe(recipe: &pb::Recipe, has_validation: bool) -> Result<(), Fault> {
+    let refuse = |message: &str, hint: &str| Err(Fault::invalid(message, hint));
+    if pb::Schedule::try_from(recipe.schedule).is_err() {
+        return refuse("the schedule is unknown", "use CONSTANT, COSINE, LINEAR or ONE_CYCLE");
+    }
+    check_count("the warm-up", recipe.warmup_steps.filter(|&steps| steps > 0))?;
+    check_count("the schedule's length", recipe.schedule_steps)?;
+    check_count("the number of batches in a step", recipe.accumulate)?;
+    check_count("the number of steps between checkpoints", recipe.checkpoint_steps)?;
+    if let Some(clip) = recipe.clip.filter(|clip| !(clip.is_finite() && *clip > 0.0)) {
+        return refuse(&format!("clip cannot be {clip}"), "give a finite number above 0");
+    }
+    if !has_validation && (recipe.best.is_some() || !recipe.metrics.is_empty()) {
+        return refuse("metrics and the best weights need validation data", "give some");
+    }
+    if recipe.checkpoint.is_none() && recipe.checkpoint_steps.is_some() {
+        return refuse("there is no file for the checkpoints", "give its path as `checkpoint`");
+    }
+    if recipe.best.is_none() && recipe.best_by.is_some() {
+        return refuse("there is no file for the best weights", "give its path as `best`");
+    }
+    // Only the names are looked at. The worker opens the files, as their owner.
+    for (path, content) in
+        [(&recipe.checkpoint, Content::Checkpoint), (&recipe.best, Content::Weights)]
+    {
+        let Some(path) = path.as_deref().map(Path::new) else { continue };
+        if !path.is_absolute() {
+            return refuse(&format!("the path {path:?} is not absolute"), "begin it with /");
+        }
+        content.format_of(path)?;
+    }
+    Ok(())
+}
+
+/// The label of a new handle, with the suffix of its format.
+fn file_name(stem: &str, format: pb::Format, usual: pb::Format) -> String {
+    format!("{stem}.{}", if format == pb::Format::Unspecified { usual } else { format })
+}
+
 impl Service {
+    /// A worker of the first release would ignore the newer fields, but refuses a kind of job that
+    /// it does not know.
+    pub(super) async fn prepare_typed(
+        &self,
+        kind: &str,
+        request: &(impl Request + serde::Serialize),
+        ids: Vec<String>,
+        caller: &Caller,
+    ) -> Result<PreparedJob, Fault> {
+        let mark = if request.needs_recipes() { " with recipes" } else { "" };
+        self.prepare_job(&format!("{kind}{mark}"), request, ids, caller).await
+    }
+
     pub(super) async fn train_model(
         &self,
         request: pb::TrainRequest,
@@ -103,11 +173,14 @@ impl Service {
         check_count("the number of steps", request.steps)?;
         check_count("the number of epochs", request.epochs)?;
         check_count("the batch size", request.batch_size)?;
+        if let Some(recipe) = &request.recipe {
+            check_recipe(recipe, request.validation.is_some())?;
+        }
         let mut ids = data_handles(request.data.as_ref())?;
         if request.validation.is_some() {
             ids.extend(data_handles(request.validation.as_ref())?);
         }
-        let prepared = self.prepare_job("train", &request, ids, caller).await?;
+        let prepared = self.prepare_typed("train", &request, ids, caller).await?;
         let job = self.start(request.learner, prepared, caller).await?;
         let (reader, reports) = mpsc::channel(BACKLOG);
         tokio::spawn(async move {
@@ -129,7 +202,7 @@ impl Service {
     ) -> Result<pb::Metrics, Fault> {
         check_count("the batch size", request.batch_size)?;
         let prepared = self
-            .prepare_job("evaluate", &request, data_handles(request.data.as_ref())?, caller)
+            .prepare_typed("evaluate", &request, data_handles(request.data.as_ref())?, caller)
             .await?;
         parse(self.start(request.learner, prepared, caller).await?.finish().await?.0)
     }
@@ -140,10 +213,12 @@ impl Service {
         caller: &Caller,
     ) -> Result<pb::Handle, Fault> {
         check_count("the batch size", request.batch_size)?;
+        let label =
+            file_name("predictions", Content::Predictions.check(request.format)?, pb::Format::Npy);
         let prepared = self
-            .prepare_job("predict", &request, data_handles(request.data.as_ref())?, caller)
+            .prepare_typed("predict", &request, data_handles(request.data.as_ref())?, caller)
             .await?;
-        self.produce(request.learner, prepared, request.session, "predictions.npy", caller).await
+        self.produce(request.learner, prepared, request.session, &label, caller).await
     }
 
     pub(super) async fn export_model(
@@ -151,10 +226,12 @@ impl Service {
         request: pb::ExportRequest,
         caller: &Caller,
     ) -> Result<pb::Handle, Fault> {
+        let format = Content::of_export(request.optimizer_state).check(request.format)?;
+        let label = file_name("weights", format, pb::Format::Safetensors);
         let export = async |learner: &str| {
-            let prepared = self.prepare_job("export", &request, Vec::new(), caller).await?;
+            let prepared = self.prepare_typed("export", &request, Vec::new(), caller).await?;
             let session = request.session.clone();
-            self.produce(learner.into(), prepared, session, "weights.safetensors", caller).await
+            self.produce(learner.into(), prepared, session, &label, caller).await
         };
         match export(&request.learner).await {
             Err(fault) if fault.reason() == Reason::NotAdmitted => {
