@@ -10,6 +10,9 @@ const ENUM_FIELDS: &[(&str, &str)] = &[
     ("Event.kind", "event_kind"),
     ("Optimizer.kind", "optimizer_kind"),
     ("Model.precision", "precision"),
+    ("Recipe.schedule", "schedule"),
+    ("PredictRequest.format", "format"),
+    ("ExportRequest.format", "format"),
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {

@@ -40,6 +40,12 @@ impl Handle {
         pb::Data { handle: self.id().into(), ..Default::default() }
     }
 
+    /// The examples that this function in it returns, in a Dataset, a DataLoader or a list.
+    pub fn data_from(&self, entry: &str) -> pb::Data {
+        let function = pb::DataFunction { entry: entry.into(), ..Default::default() };
+        pb::Data { function: Some(function), ..self.data() }
+    }
+
     /// The model that this function in it returns, with the default loss and optimiser.
     pub fn model(&self, entry: &str) -> pb::Model {
         pb::Model { source: self.id().into(), entry: entry.into(), ..Default::default() }

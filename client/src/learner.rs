@@ -16,6 +16,7 @@ pub struct Learner {
     /// Where its predictions and exports go, if not into its own session.
     results: Option<String>,
     batch_size: Option<u32>,
+    format: pb::Format,
 }
 
 /// How long to train.
@@ -40,12 +41,21 @@ pub struct Plan {
     pub drop_last: bool,
     /// Data that is evaluated after each epoch, and after the last step.
     pub validation: Option<pb::Data>,
+    /// The schedule, clipping, accumulation, metrics and checkpoints.
+    pub recipe: pb::Recipe,
 }
 
 impl Plan {
-    /// Shuffled, and with no validation.
+    /// Shuffled, at a constant learning rate, and with no validation.
     pub fn new(data: pb::Data, length: Length) -> Self {
-        Self { data, length, shuffle: true, drop_last: false, validation: None }
+        Self {
+            data,
+            length,
+            shuffle: true,
+            drop_last: false,
+            validation: None,
+            recipe: pb::Recipe::default(),
+        }
     }
 }
 
@@ -104,7 +114,13 @@ impl Client {
 
 impl Learner {
     pub(crate) fn new(client: &Client, info: pb::Learner) -> Self {
-        Self { client: client.clone(), info, results: None, batch_size: None }
+        Self {
+            client: client.clone(),
+            info,
+            results: None,
+            batch_size: None,
+            format: pb::Format::Unspecified,
+        }
     }
 
     /// Its id.
@@ -120,6 +136,11 @@ impl Learner {
     /// The same learner, with this many examples in a batch instead of 32.
     pub fn with_batch_size(self, batch_size: u32) -> Self {
         Self { batch_size: Some(batch_size), ..self }
+    }
+
+    /// The same learner, whose predictions and exports have this format.
+    pub fn with_format(self, format: pb::Format) -> Self {
+        Self { format, ..self }
     }
 
     /// The same learner, whose predictions and exports go into this session instead of its own.
@@ -142,26 +163,41 @@ impl Learner {
             shuffle: Some(plan.shuffle),
             drop_last: plan.drop_last,
             validation: plan.validation,
+            recipe: Some(plan.recipe),
         };
+        self.client.check_understood(&request)?;
         Ok(Training(self.client.grpc.clone().train(request).await?.into_inner()))
     }
 
     /// The loss and accuracy on some data.
     pub async fn evaluate(&self, data: pb::Data) -> Result<pb::Metrics> {
+        self.evaluate_with(data, Vec::new()).await
+    }
+
+    /// The same, and the values of these functions in the model's source.
+    pub async fn evaluate_with(&self, data: pb::Data, metrics: Vec<String>) -> Result<pb::Metrics> {
         let (learner, batch_size) = (self.id().into(), self.batch_size);
-        let request = pb::EvaluateRequest { learner, data: Some(data), batch_size };
+        let request = pb::EvaluateRequest { learner, data: Some(data), batch_size, metrics };
+        self.client.check_understood(&request)?;
         Ok(self.client.grpc.clone().evaluate(request).await?.into_inner())
     }
 
-    /// The model's outputs, as an `.npy` file.
+    /// The model's outputs, by default as an `.npy` file.
     pub async fn predict(&self, data: pb::Data) -> Result<Handle> {
         let (learner, batch_size, session) =
             (self.id().into(), self.batch_size, self.results.clone());
-        let request = pb::PredictRequest { learner, data: Some(data), batch_size, session };
+        let request = pb::PredictRequest {
+            learner,
+            data: Some(data),
+            batch_size,
+            session,
+            format: self.format.into(),
+        };
+        self.client.check_understood(&request)?;
         Ok(Handle::new(&self.client, self.client.grpc.clone().predict(request).await?.into_inner()))
     }
 
-    /// The weights, as a safetensors file.
+    /// The weights, by default as a safetensors file.
     pub async fn export(&self) -> Result<Handle> {
         self.export_with(false).await
     }
@@ -183,7 +219,9 @@ impl Learner {
 
     async fn export_with(&self, optimizer_state: bool) -> Result<Handle> {
         let (learner, session) = (self.id().into(), self.results.clone());
-        let request = pb::ExportRequest { learner, optimizer_state, session };
+        let request =
+            pb::ExportRequest { learner, optimizer_state, session, format: self.format.into() };
+        self.client.check_understood(&request)?;
         Ok(Handle::new(&self.client, self.client.grpc.clone().export(request).await?.into_inner()))
     }
 

@@ -37,7 +37,7 @@ mod target;
 
 pub use connect::Client;
 pub use error::{Error, Result};
-pub use gpud_proto::{CPU, Code, Fault, PROTOCOL, Reason, VERSION, units, v1};
+pub use gpud_proto::{CPU, Code, Fault, PROTOCOL, Reason, VERSION, training, units, v1};
 pub use handle::Handle;
 pub use learner::{Learner, Length, Plan, Training};
 pub use session::Session;

@@ -92,6 +92,7 @@ impl Session {
     /// Starts any learner. An empty `env` or `cwd` in the request stands for this process's.
     /// Dropping the future destroys the learner.
     pub async fn create_with(&self, mut request: pb::CreateLearnerRequest) -> Result<Learner> {
+        self.client.check_understood(&request.model)?;
         request.session = self.id.clone();
         if request.env.is_empty() {
             request.env = gpud_wire::own_environment();

@@ -1,6 +1,7 @@
 //! The `gpud.v1` schema, and the error type that travels with it.
 
 mod fault;
+pub mod training;
 pub mod units;
 mod words;
 

@@ -34,4 +34,6 @@ words!(outcome, Outcome, "OUTCOME_");
 words!(event_kind, EventKind, "EVENT_KIND_");
 words!(optimizer_kind, OptimizerKind, "OPTIMIZER_KIND_");
 words!(precision, Precision, "PRECISION_");
+words!(schedule, Schedule, "SCHEDULE_");
+words!(format, Format, "FORMAT_");
 words!(reason, Reason, "REASON_");

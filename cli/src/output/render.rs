@@ -26,7 +26,8 @@ pub fn fail(fault: &Fault) -> ExitCode {
     let message: Vec<_> = fault.message.lines().map(plain).collect();
     let _ = writeln!(io::stderr(), "error: {}", message.join("\n  "));
     if !fault.hint.is_empty() {
-        let _ = writeln!(io::stderr(), "hint: {}", plain(&fault.hint));
+        let hint: Vec<_> = fault.hint.lines().map(plain).collect();
+        let _ = writeln!(io::stderr(), "hint: {}", hint.join("\n  "));
     }
     ExitCode::FAILURE
 }

@@ -70,7 +70,7 @@ public! {
     Assignment { id, name, limit_bytes }
     Daemon {
         version, protocol, pid, socket, cgroup, no_cgroup_reason, system, drain_reason,
-        parks_losslessly
+        parks_losslessly, knows_recipes
     }
     Device {
         id, name, model, total_bytes, used_bytes, free_bytes, unreclaimed_bytes, unmanaged, error,

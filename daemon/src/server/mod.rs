@@ -167,6 +167,7 @@ impl Server {
             version: VERSION.into(),
             protocol: PROTOCOL,
             parks_losslessly: true,
+            knows_recipes: true,
             pid: std::process::id(),
             socket: options.socket.to_string_lossy().into(),
             cgroup: cgroups.ok().map(|root| root.0.to_string_lossy().into()),

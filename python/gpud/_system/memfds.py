@@ -5,11 +5,12 @@ conda's Pythons are built against an old C library, so their `os` and `fcntl` la
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import fcntl
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from gpud._system import filling, memory
@@ -44,22 +45,31 @@ def write(
     `nbytes` is their total, if that is known. `check` may raise between parts.
     """
     memory.require(nbytes or 0)
-    memfd, at = create(name), 0
-    try:
+    at = 0
+    with writing(name, nbytes) as memfd:
         for part in parts:
             check()
             if nbytes is None:
                 memory.require(len(part))
             copy(memfd, memoryview(part), at)
             at += len(part)
+    return memfd
+
+
+@contextlib.contextmanager
+def writing(name: str = "gpud", nbytes: int | None = None) -> Iterator[Fd]:
+    """A new memfd, which is sealed after the block, or closed if that raises."""
+    memfd = create(name)
+    try:
+        yield memfd
         fcntl.fcntl(memfd, _ADD_SEALS, _EVERY_SEAL)
     except BaseException as error:
+        written = os.fstat(memfd.fileno()).st_size
         # A traceback that the user keeps must not keep what was written so far.
         memfd.close()
         if isinstance(error, OSError) and error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EFBIG):
-            raise memory.shortage(nbytes or at, str(error.strerror)) from None
+            raise memory.shortage(nbytes or written, str(error.strerror)) from None
         raise
-    return memfd
 
 
 def write_with_threads(parts: Sequence[Bytes], nbytes: int) -> Fd:

@@ -83,7 +83,7 @@ impl Service {
         program.umask = caller.peer.umask;
         let build = match &request.model {
             Some(model) => {
-                Some(self.prepare_job("build", model, model::handles(model), &caller).await?)
+                Some(self.prepare_typed("build", model, model::handles(model), &caller).await?)
             }
             None => None,
         };
@@ -173,12 +173,15 @@ impl Service {
         if let Some(build) = build.filter(|_| learner.pid.is_some()) {
             let built =
                 async { self.start(learner.id.clone(), build, &caller).await?.finish().await };
-            if let Err(fault) = built.await {
-                let end = pb::End::new(Cause::FailedToStart, "its model could not be built");
-                self.supervisor.send(Event::End { id: learner.id, end });
-                // A corrected request then finds the name and the memory free.
-                super::ended(view).await?;
-                return Err(fault);
+            match built.await.and_then(|(result, _)| crate::workers::jobs::parse(result)) {
+                Ok(unmatched) => learner.unmatched = unmatched,
+                Err(fault) => {
+                    let end = pb::End::new(Cause::FailedToStart, "its model could not be built");
+                    self.supervisor.send(Event::End { id: learner.id, end });
+                    // A corrected request then finds the name and the memory free.
+                    super::ended(view).await?;
+                    return Err(fault);
+                }
             }
         }
         let end = pb::End::new(Cause::Destroyed, "it could not be recorded for the next daemon");
