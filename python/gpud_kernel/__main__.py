@@ -14,6 +14,7 @@ def main() -> None:
     parser.add_argument("-f", "--f", dest="connection_file", required=True)
     parser.add_argument("--memory")
     parser.add_argument("--device")
+    parser.add_argument("--recover")
     options, for_ipykernel = parser.parse_known_args()
     if importlib.util.find_spec("ipykernel") is None:
         sys.exit(_MISSING)
@@ -23,7 +24,8 @@ def main() -> None:
     sys.modules["gpud"] = importlib.util.module_from_spec(package)
     from gpud_kernel import program
 
-    program.run(options.connection_file, options.memory, options.device, for_ipykernel)
+    terms = {name: getattr(options, name) for name in ("memory", "device", "recover")}
+    program.run(options.connection_file, terms, for_ipykernel)
 
 
 if __name__ == "__main__":

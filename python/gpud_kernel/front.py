@@ -215,15 +215,34 @@ class Front:
         assert reply is not None
         notebook.execution_count = reply.content.get("execution_count", notebook.execution_count)
         wishes = reply.metadata.get("gpud") if notebook.link is not None else None
-        then = functools.partial(self._end_cell, cell)
         if wishes is None:
-            then(None)
+            self._end_cell(cell, None)
+        elif wishes["save"]:
+            notebook.save(wishes["checkpoint"], functools.partial(self._after_saving, cell, wishes))
+        else:
+            self._after_saving(cell, wishes, None)
+
+    def _after_saving(
+        self, cell: Request, wishes: dict[str, Any], outcome: Report | Failure | None
+    ) -> None:
+        notebook, then = self._notebook, functools.partial(self._end_cell, cell)
+        goes_on = wishes["restore"] or wishes["recover"] or wishes["park"]
+        if isinstance(outcome, Failure) or not goes_on:
+            return then(outcome)
+        if outcome is not None:
+            self._jupyter.publish(cell.message, "display_data", outcome.content)
+        if wishes["restore"]:
+            notebook.restore(wishes["restore"], then)
         elif wishes["recover"]:
             notebook.recover(then)
         else:
             notebook.park(wishes["force"], then)
 
-    def _end_cell(self, cell: Request, report: Report | None) -> None:
+    def _end_cell(self, cell: Request, report: Report | Failure | None) -> None:
+        if isinstance(report, Failure):
+            self._cell = None
+            self._fail(cell, report)
+            return self.on_change()
         if report is not None:
             self._jupyter.publish(cell.message, "display_data", report.content)
         for message in filter(None, (cell.reply, cell.idle)):

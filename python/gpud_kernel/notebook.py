@@ -21,6 +21,10 @@ from gpud_kernel.reports import Failure, Report
 _KEPT_SHARE = 1 / 20
 
 
+#: Is given what to show at the end of a cell, or why the cell has failed after all.
+Then = Callable[[Report | Failure | None], None]
+
+
 class Listener(Protocol):
     def on_message(self, message: Message) -> None: ...
     def on_change(self) -> None: ...
@@ -47,12 +51,11 @@ class Notebook:
         daemon: Daemon,
         folder: str,
         for_workers: dict[str, Any],
-        memory: str | None,
-        device: str | None,
+        terms: dict[str, str | None],
     ) -> None:
         self._loop, self._daemon, self._for_workers = loop, daemon, for_workers
         self._folder = os.open(folder, os.O_RDONLY)
-        self._terms = {"memory": memory, "device": device}
+        self._terms = terms
         #: The daemon's last description of the learner. None before it starts and after it ends.
         self._facts: dict[str, Any] | None = None
         self.link: Link | None = None
@@ -82,6 +85,14 @@ class Notebook:
         #: While this front parks the notebook: who gets the report, and the daemon's refusal.
         self._asker: Callable[[Report], None] | None = None
         self._refusal: dict[str, Any] | None = None
+        #: Who waits for the snapshots that a cell ends with, or for a checkpoint to be restored.
+        self._saver: Then | None = None
+        self._restorer: Then | None = None
+        self._wants_a_file, self._restoring = False, ""
+        #: How many crashes the user has been told of, and the last cell in the newest snapshot.
+        self._crashes = self._saved_cell = 0
+        #: Whether the next worker is back at a snapshot, and so behind in its count of cells.
+        self._has_gone_back = False
 
     @property
     def is_awake(self) -> bool:
@@ -107,7 +118,7 @@ class Notebook:
         elif self._facts is not None:
             self._ask(self._woken, "resume", id=self._facts["id"])
         else:
-            self._create()
+            self._create(self._created)
 
     def cancel(self) -> None:
         """Gives up waiting for room, or for a parking that this front has asked for."""
@@ -115,6 +126,9 @@ class Notebook:
         if self._question is not None and self._can_cancel:
             self._question.cancel()
             self._question = None
+            if self._restorer is not None:
+                self._asker = None
+                self._restored(None, reports.INTERRUPTED_RESTORE, [])
             self._refusal = self._asker and reports.INTERRUPTED_PARKING
             self._settle()
 
@@ -122,6 +136,31 @@ class Notebook:
         assert self._facts is not None
         self._asker = then
         self._ask(self._parked, "park", id=self._facts["id"], with_loss=force)
+
+    def save(self, checkpoint: dict[str, Any] | None, then: Then) -> None:
+        """Has the worker write that checkpoint, and take a snapshot for recovery if one is due."""
+        assert self.link is not None
+        self._saver, self._wants_a_file = then, checkpoint is not None
+        self.link.tell("save", checkpoint=checkpoint)
+
+    def restore(self, restore: dict[str, Any], then: Then) -> None:
+        """Replaces the learner by a checkpoint's. Until that has loaded, it is only parked."""
+        self._restorer, self._restoring = then, restore["path"]
+        self.park(False, lambda _: self._create(self._restored, restore=restore))
+
+    def _restored(self, facts: Any, fault: dict[str, Any] | None, fds: list[Fd]) -> None:
+        then, self._restorer = self._restorer, None
+        assert then is not None
+        if fault is not None:
+            return then(reports.not_restored(fault))
+        if self._facts is not None:
+            self._daemon.ask(lambda *_: None, "destroy", id=self._facts["id"])
+        self._unlink()
+        self._adopt(facts)
+        self._last = self._offered = self.summary = None
+        if (link := self._link(fds)) is not None:
+            link.tell("hello")
+        then(reports.restored(self._restoring))
 
     def recover(self, then: Callable[[Report], None]) -> None:
         """Replaces the learner by one that starts from the snapshot that a crash has left."""
@@ -156,13 +195,14 @@ class Notebook:
 
         question = self._question = self._daemon.ask(answered, op, **fields)
         question.on_wait = self.listener.on_wait
-        self._can_cancel = then in (self._created, self._woken, self._parked)
+        self._can_cancel = then in (self._created, self._woken, self._parked, self._restored)
 
-    def _create(self) -> None:
+    def _create(self, then: daemon.Then, **fields: object) -> None:
         request_id = os.urandom(16).hex()
         ours = {"GPUD_KERNEL": request_id, "GPUD_KERNEL_FRONT": json.dumps(self._for_workers)}
         request = {
             **self._terms,
+            **fields,
             # Not as its name, which every user can see.
             "label": daemon.label(),
             "on_demand": True,
@@ -171,14 +211,18 @@ class Notebook:
             "cwd": daemon.directory(),
             "python": daemon.interpreter(),
         }
-        self._ask(self._created, "create", request=request)
+        self._ask(then, "create", request=request)
+
+    def _adopt(self, facts: dict[str, Any]) -> None:
+        self._facts, self._daemon.session, self._directory = facts, facts["session"], []
+        self._crashes, self._saved_cell, self._has_gone_back = 0, self.execution_count, False
 
     def _created(self, facts: Any, fault: dict[str, Any] | None, fds: list[Fd]) -> None:
         if fault is not None:
             return self.listener.on_not_woken(reports.of_fault(fault))
-        self._facts, self._daemon.session = facts, facts["session"]
+        self._adopt(facts)
         snapshot = self._offered if self._is_recovering else None
-        self._is_recovering, self._directory = False, []
+        self._is_recovering = False
         if snapshot is not None:
             self._last, self._offered = snapshot, None
         if (link := self._link(fds)) is not None:
@@ -191,12 +235,17 @@ class Notebook:
         if fault is None:
             self._facts = facts
             if (link := self._link(fds)) is not None:
-                link.tell("hello", self._directory)
+                count = self.execution_count + 1 if self._has_gone_back else None
+                link.tell("hello", self._directory, execution_count=count)
+            self._notice_crash()
             return
 
         def checked(facts: Any, gone: dict[str, Any] | None, _: list[Fd]) -> None:
             if reports.has_ended(facts, gone):
                 return self._ended(facts, gone)
+            self._facts = facts or self._facts
+            if self._notice_crash():
+                return
             self.listener.on_not_woken(reports.of_fault(fault))
 
         assert self._facts is not None
@@ -227,6 +276,7 @@ class Notebook:
                 self._unlink()
             case {"op": "ready"}:
                 self.info, self._directory, self._wait = news["info"], [], None
+                self._has_gone_back = False
                 self.link.connect(self._folder, news["pid"])
             case {"op": "waiting"}:
                 self._wait = news["line"]
@@ -241,6 +291,8 @@ class Notebook:
                 self._saved, self._files, self._directory = {}, [], []
                 self.summary = fds[0] if fds else self.summary
                 self.remarks += news["remarks"]
+            case {"op": "copied"}:
+                self._copied(news)
             case {"op": "awake"}:
                 self._is_waking, self._is_resting = False, news["failure"] is not None
                 if news["failure"] is not None:
@@ -251,6 +303,28 @@ class Notebook:
             case {"op": "exit"}:
                 self.listener.on_exit()
         self._settle()
+
+    def _copied(self, news: dict[str, Any]) -> None:
+        then, self._saver = self._saver, None
+        if news["is_saved"]:
+            self._saved_cell = self.execution_count
+        if then is not None and news["failure"]:
+            self.remarks += news["lines"]
+            then(Failure(*news["failure"]))
+        elif then is not None:
+            then(Report(news["lines"]) if news["lines"] else None)
+
+    def _notice_crash(self) -> bool:
+        """Reports it if the notebook has gone back to its snapshot."""
+        recovery = self._facts and self._facts.get("recovery")
+        if not (self._facts and recovery) or recovery["crashes"] <= self._crashes:
+            return False
+        self._crashes, self._has_gone_back = recovery["crashes"], True
+        self._saved, self._files, self._directory, self.summary = {}, [], [], None
+        self._asker = self._refusal = self._saver = self._restorer = None
+        self._ask(lambda *_: None, "acknowledge", id=self._facts["id"])
+        self.listener.on_crash(reports.of_crash(recovery["crash"], self._saved_cell))
+        return True
 
     def _parked(self, facts: Any, fault: dict[str, Any] | None, _: list[Fd]) -> None:
         self._refusal = fault
@@ -267,22 +341,30 @@ class Notebook:
         if reports.has_ended(facts, fault):
             return self._ended(facts, fault)
         assert self._facts is not None
+        self._facts = facts or self._facts
+        if self._notice_crash():
+            return None
         if fault is None and facts["state"] == "parking":
             # The receipt is still to come. A parking of what is being parked only waits for it.
             return self._ask(self._gone, "park", id=facts["id"])
-        self._facts = facts or self._facts
+        self._saved_cell = self.execution_count
         saved, self._saved, files, self._files = self._saved, {}, self._files, []
         self.remarks += saved.get("remarks", ())
-        if files:
+        if files and not self._terms["recover"]:
             host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
             is_small = os.fstat(files[0].fileno()).st_size <= host * _KEPT_SHARE
             self._last = Snapshot(files, self.execution_count) if is_small else None
         self.listener.on_parked(saved.get("last_cell"))
         self._tell_asker(reports.not_parked(fault) if fault else None)
+        if self._saver is not None:
+            # A parking's snapshot serves for recovery too.
+            failure = reports.PARKED_MEANWHILE if self._wants_a_file else None
+            self._copied({"is_saved": True, "lines": [], "failure": failure})
 
     def _ended(self, facts: Any, fault: dict[str, Any] | None) -> None:
         self._offered, self._last = self._last or self._offered, None
         self._facts, self.summary, self._asker, self._refusal = None, None, None, None
+        self._saver = self._restorer = None
         offer = self._offered and self._offered.execution_count
         self.listener.on_crash(reports.of_end(facts, fault, offer))
 

@@ -21,7 +21,7 @@ from gpud_kernel.notebook import Notebook
 _PARENT_SECONDS = 1
 
 
-def run(connection_file: str, memory: str | None, device: str | None, more: list[str]) -> None:
+def run(connection_file: str, terms: dict[str, str | None], more: list[str]) -> None:
     with open(connection_file, "rb") as file:
         connection = json.load(file)
     loop = Loop()
@@ -38,7 +38,7 @@ def run(connection_file: str, memory: str | None, device: str | None, more: list
             "arguments": more,
         }
         daemon = Daemon(loop)
-        front = Front(loop, jupyter, Notebook(loop, daemon, folder, for_workers, memory, device))
+        front = Front(loop, jupyter, Notebook(loop, daemon, folder, for_workers, terms))
         loop.on_signal(signal.SIGINT, front.interrupt)
         loop.on_signal(signal.SIGTERM, loop.stop)
         if parent := int(os.environ.get("JPY_PARENT_PID") or 0):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import html
 from typing import Any, NamedTuple
 
-from gpud._system import receipt_text
+from gpud._system import crashes, receipt_text
 
 _NOT_FOUND = 5
+_ERRORS = {"died": "WorkerDied", "memory limit": "MemoryLimitExceeded"}
 
 
 class Failure(NamedTuple):
@@ -45,12 +46,23 @@ ASLEEP = Failure(
     "NotebookParked", "the notebook is parked, and a poll does not wake it", "run any cell"
 )
 UNANSWERED = Failure("DaemonError", "the notebook was parked before this request was answered")
+PARKED_MEANWHILE = Failure("DaemonError", "the notebook was parked first", "run the cell again")
+INTERRUPTED_RESTORE = {"message": "the restore was interrupted"}
 INTERRUPTED_PARKING = {"message": "its parking was interrupted", "reason": "interrupted"}
 NOTHING_TO_RECOVER = Report(["There is nothing to recover: no crash has left a snapshot."])
 
 
 def recovered(count: int) -> Report:
     return Report([f"The next cell has the variables as they were after cell [{count}]."])
+
+
+def restored(path: str) -> Report:
+    return Report([f"The next cell has the variables of {path}."])
+
+
+def not_restored(fault: dict[str, Any]) -> Failure:
+    failure = of_fault({"hint": ""} | fault)
+    return failure._replace(message=f"{failure.message}\nthe notebook keeps its variables")
 
 
 def parked(parking: dict[str, Any]) -> Report:
@@ -90,10 +102,17 @@ def of_end(facts: Any, fault: dict[str, Any] | None, offer: int | None) -> Failu
     """`offer` is the cell after which the snapshot on offer was taken."""
     end = facts["end"] if fault is None else {"message": fault["message"]}
     message = f"the notebook's worker has ended, with its variables: {end['message']}"
-    if tail := end.get("stderr_tail", "").strip():
-        message += "\nthe last of its standard error:\n  " + tail.replace("\n", "\n  ")
+    message += crashes.last_words(end)
     hint = "the next cell starts afresh"
     if offer is not None:
         hint += f"; `%gpud recover` brings back the variables as they were after cell [{offer}]"
-    names = {"died": "WorkerDied", "memory limit": "MemoryLimitExceeded"}
-    return Failure(names.get(end.get("cause", ""), "LearnerDestroyed"), message, hint)
+    return Failure(_ERRORS.get(end.get("cause", ""), "LearnerDestroyed"), message, hint)
+
+
+def of_crash(crash: dict[str, Any], cell: int) -> Failure:
+    """For a notebook that is back at its snapshot, which was taken after that cell."""
+    end = crash["end"]
+    back = f"it is back at {crashes.snapshot_of(crash)}"
+    message = f"the notebook's worker crashed: {end['message']}\n{back}{crashes.last_words(end)}"
+    hint = f"no cell has been run again; the next has the variables as they were after [{cell}]"
+    return Failure(_ERRORS.get(end["cause"], "WorkerDied"), message, hint)

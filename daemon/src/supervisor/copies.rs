@@ -4,6 +4,7 @@ use gpud_proto::{Fault, v1 as pb};
 
 use super::{LearnerSlot, Supervisor};
 use crate::ledger::Event;
+use crate::workers::snapshot::RECOVER;
 
 impl Supervisor {
     pub fn copy(&mut self, original: pb::Learner, session: String) -> Result<pb::Learner, Fault> {
@@ -16,9 +17,17 @@ impl Supervisor {
         };
         let (id, uid, created) = (crate::base::new_id('l'), original.uid, crate::base::now());
         let kept = self.ledger.session(&session).is_some_and(|session| session.kept);
-        let learner =
-            pb::Learner { id: id.clone(), name: None, session, kept, created, ..original };
+        let learner = pb::Learner {
+            id: id.clone(),
+            name: None,
+            session,
+            kept,
+            created,
+            recovery: None,
+            ..original
+        };
         let mut copy = LearnerSlot::new(learner.clone(), slot.program.clone());
+        copy.program.iter_mut().for_each(|program| drop(program.env.remove(RECOVER)));
         copy.snapshot = slot.snapshot.clone();
         let original = slot.view.borrow().id.clone();
         self.slots.insert(id.clone(), copy);

@@ -4,7 +4,6 @@
 //! reads in the activity page whether the parking is committed. The daemon commits only once the
 //! holder has the snapshot. So whenever the daemon dies, exactly one of the two is the learner.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use gpud_proto::{Code, Fault, v1 as pb};
@@ -140,7 +139,7 @@ impl Supervisor {
             let saved = async {
                 let mut saving = saving?;
                 let snapshot = tokio::select! {
-                    snapshot = saving.finish(&context, trial) => snapshot?,
+                    snapshot = saving.finish(&context, trial) => snapshot?.0,
                     fault = overdue(&worker), if idle.is_some() => return Err(fault),
                 };
                 let theirs = id.clone();
@@ -163,7 +162,7 @@ impl Supervisor {
     }
 
     /// A worker like the one that will restore this learner, but with no device.
-    fn trial(&self, id: &str) -> Option<StartRequest> {
+    pub(super) fn trial(&self, id: &str) -> Option<StartRequest> {
         let slot = self.slots.get(id)?;
         let mut program = slot.program.clone()?;
         environment::grant(&mut program.env, &[], &self.context.monitor.latest());
@@ -188,8 +187,7 @@ impl Supervisor {
         snapshot: Snapshot,
     ) -> oneshot::Receiver<()> {
         if self.is_current(id, number) {
-            self.slots.entry(id.into()).and_modify(|slot| slot.snapshot = Some(Arc::new(snapshot)));
-            self.record_snapshot(id);
+            self.hold_snapshot(id, snapshot, None);
         }
         self.holder.flush()
     }
@@ -211,7 +209,6 @@ impl Supervisor {
         if !self.is_current(&id, number) {
             return;
         }
-        self.drop_snapshot(&id);
         let Some(slot) = self.slots.get_mut(&id) else { return };
         // It gets a whole idle time before the next attempt.
         slot.worker.iter().for_each(|worker| worker.reset_idle_time());
@@ -221,7 +218,8 @@ impl Supervisor {
             (_, fault) => fault.filter(|fault| fault.code() != Code::Aborted),
         };
         let reason = reason.map(|fault| gpud_proto::clip(&fault.message, 1000));
-        self.report(Event::NotSaved { id, reason });
+        self.report(Event::NotSaved { id: id.clone(), reason });
+        self.outgrow_snapshot(&id);
     }
 
     pub(super) fn record_snapshot(&self, id: &str) {

@@ -11,6 +11,8 @@ use serde_json::json;
 use super::jobs::{JobChannel, Report, bad_reply};
 use super::worker::Worker;
 
+/// Tells a worker how many seconds old its snapshot for recovery may get.
+pub const RECOVER: &str = "GPUD_RECOVER";
 /// How many files a snapshot may hold. `python/gpud/_snapshot/files.py` has the same figure.
 const MOST_FILES: usize = 240;
 /// A message takes 16 descriptors, and a long one needs one of them for itself.
@@ -45,7 +47,8 @@ pub(super) fn job(kind: &str, request: serde_json::Value, file: &str) -> ToWorke
     ToWorker::Job { kind: kind.into(), request, handles: vec![(file.into(), file.into())] }
 }
 
-pub(super) async fn receive(job: &JobChannel) -> Result<Snapshot, Fault> {
+/// The snapshot, and what the worker says of it.
+pub(super) async fn receive(job: &JobChannel) -> Result<(Snapshot, serde_json::Value), Fault> {
     let mut files = Vec::new();
     loop {
         match job.next().await? {
@@ -55,8 +58,8 @@ pub(super) async fn receive(job: &JobChannel) -> Result<Snapshot, Fault> {
             {
                 files.push(Arc::new(batch))
             }
-            Some(Report::Done(_, Some(memfd))) => {
-                return Ok(Snapshot { memfd: Arc::new(memfd), files });
+            Some(Report::Done(result, Some(memfd))) => {
+                return Ok((Snapshot { memfd: Arc::new(memfd), files }, result));
             }
             Some(_) => return Err(bad_reply("it sent no snapshot")),
             None => return Err(hung_up().await),

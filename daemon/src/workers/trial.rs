@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use gpud_proto::Fault;
-use gpud_wire::Channel;
+use gpud_wire::{AsyncChannel, Channel};
 use serde_json::json;
 
 use super::Context;
@@ -29,12 +29,18 @@ impl Saving {
         Ok(Self { job, link: Some(theirs) })
     }
 
+    /// For a worker that has asked by itself, on this channel. It must be sent the returned socket.
+    pub fn on(channel: AsyncChannel) -> io::Result<(Self, Channel)> {
+        let (ours, theirs) = Channel::pair()?;
+        Ok((Self { job: JobChannel::new(channel), link: Some(theirs) }, ours))
+    }
+
     /// Waits for the snapshot, which the worker sends once it has loaded in the trial worker.
     pub async fn finish(
         &mut self,
         context: &Arc<Context>,
         trial: StartRequest,
-    ) -> Result<Snapshot, Fault> {
+    ) -> Result<(Snapshot, serde_json::Value), Fault> {
         let mut disposable = Disposable { context: context.clone(), worker: None };
         let link = self.link.take();
         let run_trial = async {

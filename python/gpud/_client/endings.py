@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
+import time
 from typing import Any
 
+from gpud._system import crashes
 from gpud._system.errors import (
     Error,
     LearnerDestroyed,
@@ -45,17 +47,35 @@ def explain(title: str, facts: dict[str, Any]) -> Error:
         return NotAdmitted(message, "gpud.status() shows who holds the memory")
     if end["cause"] not in ("died", "device fault", "memory limit"):
         return LearnerDestroyed(message, "create a new one with gpud.learner")
-    if tail := end["stderr_tail"].strip():
-        message += "\nthe last of its standard error:\n" + "\n".join(
-            f"  {line}" for line in tail.splitlines()
-        )
-    error = WorkerDied(message, "this session is unharmed; create a new one with gpud.learner")
+    hint = "this session is unharmed; create a new one with gpud.learner"
     if end["cause"] == "memory limit":
-        error = MemoryLimitExceeded(message, "create it again with a larger memory=, or use less")
+        hint = "create it again with a larger memory=, or use less"
+    error = _died(message, hint, end)
+    error.receipt = own_receipt(facts["receipt"])
+    return error
+
+
+def explain_crash(title: str, crash: dict[str, Any]) -> WorkerDied:
+    """For a learner that is back at its snapshot."""
+    end, age = crash["end"], max(0.0, time.time() - crash["snapshot_time"])
+    error = _died(
+        f"{title} crashed: {end['message']}\nit is back at {crashes.snapshot_of(crash)}",
+        "nothing has been retried; the next call goes on from that snapshot",
+        end,
+    )
+    error.snapshot_age = age
+    return error
+
+
+def _died(message: str, hint: str, end: dict[str, Any]) -> WorkerDied:
+    message += crashes.last_words(end)
+    error = WorkerDied(message, hint)
+    if end["cause"] == "memory limit":
+        error = MemoryLimitExceeded(message, hint)
         error.used_bytes, error.limit_bytes = end["used_bytes"], end["limit_bytes"]
     error.cause, error.stderr = end["message"], end["stderr_tail"]
     error.exit_code, error.signal = end["exit_code"], end["signal"]
-    error.out_of_memory, error.receipt = end["out_of_memory"], own_receipt(facts["receipt"])
+    error.out_of_memory = end["out_of_memory"]
     return error
 
 

@@ -32,6 +32,7 @@ class Options:
         memory: Size = None,
         exclusive: bool = False,
         queue_timeout: Duration = None,
+        recover: Duration = None,
     ) -> None:
         if seed is not None and not (_is_count(seed) and 0 <= seed < 1 << 63):
             raise InvalidRequest(f"seed={seed!r} is not a seed", "give a whole number, 0 or more")
@@ -40,7 +41,7 @@ class Options:
         admission = {
             "memory": _size(memory),
             "exclusive": exclusive,
-            "queue_timeout": _duration(queue_timeout),
+            "queue_timeout": _duration(queue_timeout, "queue_timeout"),
         }
         self.given: dict[str, Any] = {"name": name, "device": device, "gpus": gpus, "seed": seed}
         self.given |= admission
@@ -54,6 +55,7 @@ class Options:
             "name": name,
             "device": device_text(device),
             "gpus": int(gpus),
+            "recover": _duration(recover, "recover"),
             **admission,
         }
 
@@ -76,14 +78,14 @@ def _size(memory: Any) -> str | None:
     raise InvalidRequest(f"memory={memory!r} is not a size", hint)
 
 
-def _duration(timeout: Any) -> str | None:
+def _duration(timeout: Any, option: str) -> str | None:
     if isinstance(timeout, str | None):
         return timeout
     seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
     if _is_amount(seconds):
         return f"{float(seconds):.3f}s"
     hint = 'give a number of seconds, a timedelta, or a string such as "30m"'
-    raise InvalidRequest(f"queue_timeout={timeout!r} is not a duration", hint)
+    raise InvalidRequest(f"{option}={timeout!r} is not a duration", hint)
 
 
 def device_text(device: object) -> str | None:

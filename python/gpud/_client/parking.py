@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpud._client import idle_output, session
 from gpud._client.connection import HungUp, OtherRelease
-from gpud._system.errors import DaemonError, Error, without_hint
+from gpud._system.errors import DaemonError, Error, WorkerDied, without_hint
 from gpud._system.receipt import Receipt, own_receipt
 from gpud._wire import greeting
 
@@ -40,6 +40,7 @@ class Parking:
         # A call first sends pending edits and proxy releases, which the snapshot must include.
         with contextlib.suppress(Parked):
             learner.load(learner.call_unloaded("root", wake=False))
+        learner.recovery.check(learner)
         before, self.own = self.own, learner.facts["parkings"] + 1
         try:
             learner.ask("park", device=device, with_loss=with_loss)
@@ -65,6 +66,8 @@ class Parking:
                 learner.ask("wait", parkings=self.seen)
             if learner.has_ended:
                 raise learner.why_ended()
+            if wanted:
+                learner.recovery.check(learner)
             if not wanted and not learner.connection.is_open:
                 raise Parked
             if is_fresh := not learner.connection.is_open:
@@ -78,6 +81,14 @@ class Parking:
             # If someone parked the learner again meanwhile, the attempt does not count as failed.
             failures = failures + 1 if learner.facts["parkings"] == parkings else 0
         raise DaemonError(f"{learner.title} came back, but cannot be reached", "try again")
+
+    def await_crash(self, learner: Learner, cause: BaseException) -> None:
+        """Raises once a worker whose CUDA context this error has ruined has been given up."""
+        learner.ask("wait", parkings=self.seen)
+        try:
+            learner.recovery.check(learner)
+        except WorkerDied as crash:
+            raise crash from cause
 
     def _upgrade(self, learner: Learner, is_fresh: bool) -> None:
         """Parks a learner whose worker runs another release, so it resumes on the installed one."""
@@ -110,6 +121,8 @@ class Parking:
         except DaemonError:
             learner.check_alive()
             raise
+        # Another client may have brought it back from a crash that this one has yet to hear of.
+        learner.recovery.check(learner)
         if not fds:
             return
         # The leases are held until they have been counted, or a release could overtake the count.
@@ -117,7 +130,7 @@ class Parking:
         learner.connection.reconnect(fds[0].into_socket(), leases)
         self.seen = facts["parkings"]
         idle_output.watch(learner.connection)
-        if self.seen != self.own:
+        if self.seen != self.own and not learner.recovery.is_ahead:
             devices = names_of_devices(facts)
             why = facts["parking"]["message"]
             print(f"gpud: {learner.title} is back on {devices}; {why}", file=sys.stderr)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 import importlib
+import os
 import shlex
 import types
 from typing import Any, NoReturn
@@ -19,6 +20,9 @@ from gpud._system.errors import Error, NoSuchLearner
 _made: dict[str, Proxy] = {}
 #: The options that each of those was made with.
 _options: dict[str, dict[str, Any]] = {}
+
+
+_FILE_OPTIONS = {"checkpoint": "--force", "restore": "--any-libraries"}
 
 
 def _usage(message: str) -> Exception:
@@ -62,6 +66,9 @@ def _line(words: list[str]) -> object:
     if words in (["park"], ["park", "--force"], ["recover"]):
         _wish(words)
         return None
+    if words[0] in _FILE_OPTIONS:
+        _wish_for_file(*words)
+        return None
     if len(words) != 2 or words[0] not in ("park", "destroy"):
         raise _usage(
             "write %gpud status, %gpud park NAME, %gpud destroy NAME, or %%gpud NAME above a cell"
@@ -75,18 +82,40 @@ def _line(words: list[str]) -> object:
     return api.destroy(learner)
 
 
-def _wish(words: list[str]) -> None:
-    """Asks for something to be done with the whole notebook, when this cell ends."""
+def _wishes(command: str, for_a_learner: str) -> wishes.Wishes:
+    """What is to be done with the whole notebook, when this cell ends."""
     if wishes.current is None:
         raise _usage(
-            f'%gpud {" ".join(words)} needs the kernel "Python (gpud)", which '
-            "`gpud kernel install` adds; for a learner, write %gpud park NAME"
+            f'%gpud {command} needs the kernel "Python (gpud)", which '
+            f"`gpud kernel install` adds; for a learner, write {for_a_learner}"
         )
+    return wishes.current
+
+
+def _wish(words: list[str]) -> None:
+    wished = _wishes(" ".join(words), "%gpud park NAME")
     if words == ["recover"]:
-        wishes.current.recover = True
+        wished.recover = True
     else:
-        wishes.current.park = True
-        wishes.current.force |= "--force" in words
+        wished.park = True
+        wished.force |= "--force" in words
+
+
+def _wish_for_file(command: str, *words: str) -> None:
+    from gpud._snapshot import checkpoint_files
+
+    wished, option = _wishes(command, f"gpud.{command}(...)"), _FILE_OPTIONS[command]
+    files = [word for word in words if word != option]
+    if len(files) != 1 or files[0].startswith("--"):
+        raise _usage(f"write %gpud {command} FILE [{option}]")
+    if getattr(wished, command) is not None:
+        raise _usage(f"%gpud {command} acts when its cell ends, so a cell can have only one")
+    path = checkpoint_files.full_path(os.path.expanduser(files[0]))
+    if command == "checkpoint":
+        wished.checkpoint = {"path": path, "with_loss": option in words}
+    else:
+        checkpoint_files.facts_of(path, "notebook")
+        wished.restore = {"path": path, "any_libraries": option in words}
 
 
 def _find(name: str) -> Proxy | None:

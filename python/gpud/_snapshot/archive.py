@@ -43,6 +43,11 @@ class Form(NamedTuple):
     stands_alone: bool = False
     #: The file of a checkpoint, which must also outlast this machine. Otherwise it is a memfd.
     file: Fd | None = None
+    #: What a checkpoint says of itself.
+    facts: dict[str, Any] | None = None
+    #: Whether a snapshot of a learner that goes on may leave out what it cannot hold.
+    may_lose: bool = False
+    is_for_recovery: bool = False
 
 
 def write(
@@ -95,13 +100,14 @@ class Reader:
     ) -> None:
         """Without `files`, those that the snapshot needs are found by its index."""
         self._fd, self._files, self.check, self.name = fd, dict(enumerate(files)), check, name
+        self._given = set(self._files)
         #: A trial must change nothing outside its own process, and should take little memory.
         self.is_trial = is_trial
         self._header = found = header.read(fd.fileno(), name)
         self.format, start = found.format, found.index_at + found.index_bytes
         with contextlib.closing(checksums.Sums(fd, found.end)) as sums:
             self._verify(sums, 0, start)
-        self.facts = header.facts(fd.fileno(), found)
+        self.facts = {} if is_trial else header.facts(fd, found, name)
         self._whole = memory.map_file(fd.fileno(), found.end)
         self.index, self.sizes = pickle.loads(self._whole[found.index_at : start])
         self._offsets = [start]
@@ -139,16 +145,8 @@ class Reader:
             self._verify(sums, 0, end)
 
     def _verify(self, sums: checksums.Sums, start: int, end: int) -> None:
-        if self.is_trial or not self._header.sums:
-            return
-        size = checksums.SUM.size
-        stored = os.pread(self._fd.fileno(), self._header.sums * size, self._header.end)
-        sums.begin(blocks := checksums.blocks(start, end))
-        for number in blocks:
-            self.check()
-            if checksums.SUM.pack(sums.of(number)) != stored[number * size : (number + 1) * size]:
-                at = number * checksums.BLOCK_BYTES
-                raise header.damaged(self.name, f"the block at byte {at} fails its checksum")
+        if not self.is_trial:
+            header.verify(self._fd, self._header, self.name, sums, checksums.blocks(start, end))
 
     def peek(self, piece: int) -> memoryview:
         """A piece where it lies. Only a trial may keep this, since it keeps the whole snapshot."""
@@ -175,10 +173,14 @@ class Reader:
 
     def open(self, number: int, flags: int) -> Fd:
         """Opens one of the files that the snapshot holds."""
+        was = self.index.get("files", {}).get(number)
+        if number in self._given and was and not reopening.is_same(self._files[number], was):
+            # A daemon that died as it replaced a snapshot has left the other one's files.
+            del self._files[number]
+        self._given.discard(number)
         if number not in self._files:
-            if "files" not in self.index:
+            if was is None:
                 raise OSError("an older release made the snapshot, which does not name its files")
-            was = self.index["files"][number]
             self._files[number] = reopening.find(was, was["inside"] and self._parts(*was["inside"]))
         return Fd(os.open(f"/proc/self/fd/{self._files[number].fileno()}", flags))
 

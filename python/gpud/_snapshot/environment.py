@@ -39,6 +39,7 @@ def read() -> dict[str, Any]:
                 "cpus": os.sched_getaffinity(0),
             },
         },
+        "own_path": [e for e in sys.path if type(e) is str and not origins.is_library(e)],
         "modules": sorted(imported, key=lambda name: name != _FIRST),
         "files": {
             name: each["__file__"] for name, each in imported.items() if origins.is_users(each)

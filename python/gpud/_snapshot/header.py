@@ -5,6 +5,7 @@ A snapshot is the header, its facts in JSON, the index, the pieces, and perhaps 
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import stat
@@ -13,6 +14,7 @@ import zlib
 from typing import Any, NamedTuple
 
 from gpud._snapshot import checksums
+from gpud._system.datagrams import Fd
 from gpud._system.errors import InvalidRequest
 from gpud._system.units import format_bytes
 
@@ -76,12 +78,25 @@ def read(fd: int, name: str) -> Header:
     return Header(format, _BYTES + facts_bytes, index_bytes, end, sums)
 
 
-def facts(fd: int, header: Header) -> dict[str, Any]:
-    """Verify their block first."""
+def facts(fd: Fd, header: Header, name: str) -> dict[str, Any]:
     if header.format < 3:
         return {}
-    found: dict[str, Any] = json.loads(os.pread(fd, header.index_at - _BYTES, _BYTES))
+    with contextlib.closing(checksums.Sums(fd, header.end)) as sums:
+        verify(fd, header, name, sums, checksums.blocks(0, header.index_at))
+    found: dict[str, Any] = json.loads(os.pread(fd.fileno(), header.index_at - _BYTES, _BYTES))
     return found
+
+
+def verify(fd: Fd, header: Header, name: str, sums: checksums.Sums, blocks: range) -> None:
+    if not header.sums:
+        return
+    size = checksums.SUM.size
+    sums.begin(blocks)
+    for number in blocks:
+        stored = os.pread(fd.fileno(), size, header.end + number * size)
+        if checksums.SUM.pack(sums.of(number)) != stored:
+            at = number * checksums.BLOCK_BYTES
+            raise damaged(name, f"the block at byte {at} fails its checksum")
 
 
 def damaged(name: str, how: str) -> InvalidRequest:

@@ -12,7 +12,13 @@ from gpud._snapshot import refusals, restoring, snapshot
 from gpud._snapshot.archive import Form, Reader
 from gpud._snapshot.trial import Trial
 from gpud._system.datagrams import Fd
-from gpud._system.errors import DaemonError, HostMemoryError, InvalidRequest, without_hint
+from gpud._system.errors import (
+    DaemonError,
+    HostMemoryError,
+    InvalidRequest,
+    TransferError,
+    without_hint,
+)
 from gpud._system.out_of_memory import is_out_of_memory
 from gpud._wire import faults
 from gpud._wire.job import Job
@@ -51,7 +57,7 @@ def park(
         job.send_files(files)
         return None, memfd
 
-    if is_taken := job.run(work, partial(_fault, "make the snapshot", "the learner is as it was")):
+    if is_taken := job.run(work, fault_of_saving):
         job.wait()
     return is_taken
 
@@ -70,11 +76,19 @@ def restore(job: Job) -> list[Caller]:
     return [caller for caller in callers if caller.may_return()]
 
 
+def fault_of_saving(error: BaseException) -> faults.Fault:
+    return _fault("make the snapshot", "the learner is as it was", error)
+
+
+def fault_of_loading(error: BaseException) -> faults.Fault:
+    return _fault("restore the checkpoint", "the file is as it was", error)
+
+
 def _fault(task: str, outcome: str, error: BaseException) -> faults.Fault:
     if isinstance(error, HostMemoryError):
         message = f"cannot {task}: {without_hint(error)}"
         error = DaemonError(message, f"{outcome}; free some host memory", "host memory")
-    elif not isinstance(error, DaemonError | InvalidRequest):
+    elif not isinstance(error, DaemonError | InvalidRequest | TransferError):
         is_short = is_out_of_memory(error)
         error = DaemonError(
             f"cannot {task}: {faults.explain(error)}",

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import linecache
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpud._pickling.way import Optional
@@ -20,13 +20,20 @@ _NEVER_SAVED = ("__builtins__", "__builtin__")
 
 
 class Notebook:
-    def __init__(self, ipython: Any, roots: dict[str, Any]) -> None:
-        self._ipython = ipython
+    def __init__(
+        self, ipython: Any, roots: dict[str, Any], losses: Callable[[], list[str]]
+    ) -> None:
+        """`losses` lists what any snapshot would lack now, such as threads."""
+        self._ipython, self.losses = ipython, losses
         self.shell = Shell({"shell": ipython, **roots})
         self._first = dict(origins.main())
         #: Whether the present parking may leave out variables, and those that it has left out.
         self.may_drop = False
         self.dropped: list[str] = []
+
+    def write_history(self) -> None:
+        """Otherwise the next worker would write the same lines again."""
+        self._ipython.history_manager.writeout_cache()
 
     def left_out(self) -> set[str]:
         """The names that are not saved as the notebook's variables."""

@@ -30,12 +30,18 @@ def describe(fd: Fd) -> Described:
     is_device = stat.S_ISCHR(status.st_mode)
     return {
         "path": _lasting_path(fd, status),
+        "identity": (status.st_dev, status.st_ino),
         "is_device": is_device,
         "size": status.st_size,
         "time": status.st_mtime_ns,
         "mode": stat.S_IMODE(status.st_mode),
         "sum": None if is_device else _checksum(fd, status.st_size),
     }
+
+
+def is_same(fd: Fd, was: Described) -> bool:
+    status = os.fstat(fd.fileno())
+    return bool((status.st_dev, status.st_ino) == was["identity"])
 
 
 def _lasting_path(fd: Fd, status: os.stat_result) -> str | None:

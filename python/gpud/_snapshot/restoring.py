@@ -8,6 +8,7 @@ import importlib.util
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from gpud import _adapters
@@ -16,6 +17,7 @@ from gpud._mirror import randomness
 from gpud._mirror.patches import Patch
 from gpud._pickling import anatomy
 from gpud._pickling.state import state
+from gpud._remote import lasting_keys
 from gpud._runtime import cleanup, context, sparing
 from gpud._runtime.caller import Caller
 from gpud._snapshot import (
@@ -33,7 +35,7 @@ from gpud._system import origins, overhead
 from gpud._system.errors import DaemonError
 
 
-def restore(reader: Reader) -> list[Caller]:
+def restore(reader: Reader, after_imports: Callable[[], None] = lambda: None) -> list[Caller]:
     """Fills a new worker. Returns the earlier one's clients, none of which is connected."""
     index = reader.index
     if index["bytecode"] not in (None, importlib.util.MAGIC_NUMBER):
@@ -48,6 +50,7 @@ def restore(reader: Reader) -> list[Caller]:
     with reader.verifying():
         with spared if reader.format > 1 else contextlib.nullcontext():
             environment.enter(index["surroundings"])
+        after_imports()
         loaded = pickler.load(reader)
     for fd in reader.grown:
         os.lseek(fd, 0, os.SEEK_END)
@@ -87,7 +90,10 @@ def adopt(reader: Reader, loaded: Any) -> list[Caller]:
         randomness.generators()[module].set(saved)
     namespaces.adopt_all(contents.get("namespaces", ()))
     for caller, described in contents["callers"]:
+        spare = described.get("optional_objects", {})
+        described["objects"] |= {key: kept[0] for key, kept in spare.items() if kept}
         caller.adopt(described)
+    lasting_keys.adopt({key: kept[0] for key, kept in contents.get("keys", {}).items() if kept})
     for deferred in contents["deferred"]:
         context.defer(*deferred)
     cleanup.adopt_exit_hooks(contents.get("exit_hooks", ()))

@@ -18,6 +18,7 @@ from gpud._runtime import cleanup
 from gpud._snapshot import (
     archive,
     bare_descriptors,
+    libraries,
     namespace,
     paths,
     pickler,
@@ -219,7 +220,8 @@ class Saver:
         }
         pieces += [Piece(len(buffer), [buffer]) for buffer in parts.buffers]
         pieces.append(Piece(sum(map(len, parts.stream)), parts.stream))
-        return Written(archive.write({}, index, pieces, held.form, self._check), steps)
+        facts = held.form.facts and held.form.facts | libraries.describe(objects)
+        return Written(archive.write(facts or {}, index, pieces, held.form, self._check), steps)
 
 
 def _recipe(change: Change) -> Recipe:

@@ -17,6 +17,7 @@ from gpud._links import namespace as namespaces
 from gpud._mirror import randomness
 from gpud._pickling.state import state
 from gpud._pickling.way import Optional
+from gpud._remote import lasting_keys, objects
 from gpud._runtime import cleanup
 from gpud._runtime.caller import Caller
 from gpud._snapshot import (
@@ -45,6 +46,8 @@ Check = Callable[[], None]
 _ALIKE = 3
 _COMPRESSORS = ("gzip", "bz2", "lzma")
 _PATIENCE_SECONDS, _POLL_SECONDS = 60, 0.02
+#: A snapshot for recovery holds up a call that has ended.
+_BRIEF_SECONDS = 0.5
 
 
 def take(
@@ -55,7 +58,7 @@ def take(
     if notebook.current is None:
         if lossless:
             refusals.if_any([*background.threads(), *background.processes()])
-        _finish_work(check)
+        _finish_work(check, form)
     cleanup.flush_files()
     given = warned.read()
     generators = randomness.generators()
@@ -65,7 +68,7 @@ def take(
     collects = gc.isenabled()
     gc.disable()
     try:
-        contents = _gather(callers) | {"random": states, "warned": Optional(given)}
+        contents = _gather(callers, form) | {"random": states, "warned": Optional(given)}
         return _write(contents, lossless, form, trial, check)
     finally:
         warned.apply(given)
@@ -77,8 +80,9 @@ def take(
                 generator.set(states[name])
 
 
-def _finish_work(check: Check) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _finish_work(check: Check, form: Form) -> None:
+    patience = _BRIEF_SECONDS if form.is_for_recovery else _PATIENCE_SECONDS
+    deadline = time.monotonic() + patience
 
     commands = background.commands()
 
@@ -89,6 +93,9 @@ def _finish_work(check: Check) -> None:
         check()
         unfinished = itertools.chain(cleanup.unfinished_work(), running())
         if time.monotonic() > deadline and (work := next(unfinished, None)):
+            if form.is_for_recovery or form.file is not None:
+                hint = "the learner is as it was; let that finish first"
+                raise DaemonError(f"{work} is still running, and may be changing the learner", hint)
             raise DaemonError(
                 f"{work} is still running after {_PATIENCE_SECONDS} s, and parking would end it",
                 "the learner is as it was; park it once that has finished",
@@ -100,7 +107,7 @@ def _finish_work(check: Check) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _gather(callers: Sequence[Caller]) -> dict[str, Any]:
+def _gather(callers: Sequence[Caller], form: Form) -> dict[str, Any]:
     # The clients of a worker of the first release have no links.
     sides = {id(each): each.side for each in callers if hasattr(each, "side") and each.side.home}
     needed = {key: side.owners.needed() for key, side in sides.items()}
@@ -109,7 +116,8 @@ def _gather(callers: Sequence[Caller]) -> dict[str, Any]:
     variables = namespace.wanted(itertools.chain(*in_main))
     return {
         **state.save(),
-        "callers": [(each, _described(each) | {"links": links.get(id(each))}) for each in callers],
+        "callers": [(e, _described(e, form) | {"links": links.get(id(e))}) for e in callers],
+        "keys": _keys_of_parts(form),
         "variables": variables,
         "notebook": notebook.current and notebook.current.save(variables),
         "namespaces": namespaces.describe_all(),
@@ -133,11 +141,23 @@ def _signal_handlers() -> dict[int, Any]:
     }
 
 
-def _described(caller: Caller) -> dict[str, Any]:
+def _keys_of_parts(form: Form) -> dict[int, Optional]:
+    if not lasting_keys.are_wanted or form.file is not None:
+        return {}
+    found = lasting_keys.of_parts(state.root, objects.is_data)
+    return {key: Optional(each) for key, each in found.items()}
+
+
+def _described(caller: Caller, form: Form) -> dict[str, Any]:
     described = caller.describe()
     # A client knows each object by its first `id`, which must not follow the object as others do.
-    objects = {Recipe(int, (str(key),)): each for key, each in described["objects"].items()}
-    return described | {"objects": objects}
+    held = {Recipe(int, (str(key),)): each for key, each in described["objects"].items()}
+    if form.is_for_recovery:
+        # An iterator that a loop in the client is going through must not cost the whole snapshot.
+        optional = {key: Optional(each) for key, each in held.items()}
+        return described | {"objects": {}, "optional_objects": optional}
+    # No proxy will lead into a learner that is made of a checkpoint.
+    return described | {"objects": held if form.file is None else {}}
 
 
 def _write(

@@ -217,6 +217,8 @@ class Ways:
         if cls is Caller:
             return Way((_caller, ()))
         if issubclass(cls, Proxy) and isinstance((state := obj._gpud_state).peer, Caller):
+            if (form := self.held.form).file is not None and not form.may_lose:
+                raise TypeError("it has stayed in its client, and only `with_loss` leaves it out")
             special = tuple(name for name in SPECIAL_METHODS if name in vars(cls))
             return Way((_proxy, (state.peer, state.key, state.type_name, special)))
         if (way := sentinels.way(obj) or ended.way(obj)) is not None:

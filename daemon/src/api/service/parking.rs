@@ -5,7 +5,7 @@ use gpud_proto::v1::{self as pb, State};
 use tokio::sync::watch;
 
 use super::reports::WaitReports;
-use super::{DRIVER_PATIENCE, Service, until};
+use super::{DRIVER_PATIENCE, Service, recovery, until};
 use crate::access::{Caller, Right};
 use crate::devices::choice::VISIBLE;
 use crate::supervisor::Loss;
@@ -89,6 +89,11 @@ impl Service {
                 return Err(fault);
             }
             let after = until(view.clone(), |learner| learner.state() != State::Parking).await?;
+            if recovery::crashes(&after) > recovery::crashes(&learner) && after.end.is_none() {
+                let message = after.parking.map(|parking| parking.message).unwrap_or_default();
+                let message = format!("the learner crashed before it was saved: {message}");
+                return Err(Fault::precondition(message, "it is parked at that snapshot"));
+            }
             // Its owner may have called it again already.
             if after.parkings > learner.parkings && after.end.is_none() {
                 return Ok(after);
@@ -107,6 +112,7 @@ impl Service {
             if matches!(learner.state(), State::Ready | State::Busy) || learner.end.is_some() {
                 return Ok(learner);
             }
+            recovery::check_reported(&self.supervisor, &learner)?;
             let id = learner.id.clone();
             let terms = self.supervisor.ask(move |s| Ok(s.ledger.terms(&id).cloned())).await?;
             if terms.is_some_and(|terms| !terms.want.is_cpu()) {

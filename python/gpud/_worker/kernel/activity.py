@@ -8,11 +8,16 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from gpud._runtime import cleanup
+from gpud._runtime import cleanup, wishes
 from gpud._snapshot import background
 from gpud._system import origins
 
 _OF_THE_KERNEL = ("ipykernel.", "tornado.", "zmq.", "asyncio.", "gpud.", "IPython.")
+
+
+def every(kernel: Any) -> list[str]:
+    learners = (f"the learner {name!r}" for name in wishes.named_learners())
+    return [*on_the_main_thread(kernel), *elsewhere(kernel), *learners]
 
 
 def on_the_main_thread(kernel: Any) -> Iterator[str]:

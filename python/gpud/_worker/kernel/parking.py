@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpud import _adapters, _reclaim
-from gpud._runtime import wishes
 from gpud._snapshot import notebook, refusals
 from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError, without_hint
@@ -75,9 +74,8 @@ class Parking:
         job.request["lossless"] = not may_lose
         notebook.current.may_drop = bool(job.request.get("may_lose_seeds"))
         notebook.current.dropped = []
-        self.kernel.shell.history_manager.writeout_cache()
-        running = [*activity.on_the_main_thread(self.kernel), *activity.elsewhere(self.kernel)]
-        running += (f"the learner {name!r}" for name in wishes.named_learners())
+        notebook.current.write_history()
+        running = activity.every(self.kernel)
         try:
             refusals.if_any(() if may_lose else running)
             if self._moved is not None and self._refusal is not None and not may_lose:

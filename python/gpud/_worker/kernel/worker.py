@@ -16,11 +16,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from gpud import _reclaim
+from gpud import _adapters, _reclaim
 from gpud._pickling import failures
 from gpud._pickling.pickling import Pickler
-from gpud._runtime import notices, wishes
-from gpud._snapshot import notebook, restoring
+from gpud._runtime import notices, recovery, wishes
+from gpud._snapshot import notebook, refusals, restoring
 from gpud._snapshot.archive import Reader
 from gpud._system.datagrams import DONTWAIT, Fd
 from gpud._system.errors import Error
@@ -28,10 +28,12 @@ from gpud._system.receipt import Receipt
 from gpud._wire import channel, faults, frames, greeting, waiting
 from gpud._wire.job import Job
 from gpud._wire.kernel import is_quiet
-from gpud._worker.kernel import app
+from gpud._worker.kernel import activity, app, saving
 from gpud._worker.kernel.parking import Parking, ParkJob
 from gpud._worker.kernel.preloaded import Preloaded
 from gpud._worker.loop import Worker
+
+_POLL_SECONDS = 0.01
 
 
 class KernelWorker(Worker):
@@ -73,9 +75,12 @@ class KernelWorker(Worker):
         # Now, since IPython draws its banner's tip from `random`, whose state a restore sets.
         self._info = kernel.kernel_info
         roots = {"stdout": sys.stdout, "stderr": sys.stderr, "loop": loop}
-        notebook.current = notebook.Notebook(kernel.shell, roots)
+        notebook.current = notebook.Notebook(kernel.shell, roots, self._losses)
         wishes.current = wishes.Wishes()
         _reclaim.install()
+
+    def _losses(self) -> list[str]:
+        return [*activity.every(self._app.kernel), *refusals.of_random_state()]
 
     def _begin(self, front: socket.socket) -> None:
         """Starts a notebook afresh, or from the snapshot that the front has kept."""
@@ -139,9 +144,24 @@ class KernelWorker(Worker):
             for folder in fds:
                 with contextlib.suppress(OSError):
                     os.fchdir(folder.fileno())
+            if count := order.get("execution_count"):
+                self._app.shell.execution_count = count
             self._tell("ready", pid=os.getpid(), info=self._info)
+        elif order["op"] == "save":
+            self._save(order["checkpoint"])
         elif order["op"] == "wake":
             self._parking.wake()
+
+    def _save(self, checkpoint: dict[str, Any] | None) -> None:
+        """The front holds the end of a cell meanwhile."""
+        if self._requests:
+            asyncio.get_event_loop().call_later(_POLL_SECONDS, self._save, checkpoint)
+            return
+        self._mark_busy()
+        context = self._app.kernel.context or contextvars.copy_context()
+        answer = context.run(saving.after_cell, self._protection, checkpoint)
+        self._mark_idle()
+        self._tell("copied", **answer)
 
     def _tell(self, op: str, fds: Sequence[Fd] = (), **fields: object) -> None:
         with contextlib.suppress(BrokenPipeError, ConnectionError):
@@ -157,6 +177,8 @@ class KernelWorker(Worker):
         self._mark_busy()
         if is_cell:
             self._parking.last_cell = header["msg_id"]
+            if recovery.schedule is not None:
+                recovery.schedule.is_behind |= not is_quiet(content)
             self._watch.before_call()
             self._preloaded.before_cell()
         try:
@@ -180,16 +202,29 @@ class KernelWorker(Worker):
         assert wished is not None
         shown = result.kept if type(result) is Receipt else ()
         self._parking.remarks += [each for each in wished.remarks if each not in shown]
-        is_ruined = self._parking.notice_ruin(faults.messages(error))
+        messages, schedule = faults.messages(error), recovery.schedule
+        # With a snapshot to go back to, a ruined context is a crash, which saving finds.
+        is_ruined = schedule is None and self._parking.notice_ruin(messages)
+        saves = schedule is not None and (schedule.is_due or bool(_adapters.ruin(messages)))
         self._parking.is_wished = is_ruined or wished.park
-        if self._parking.is_wished or wished.recover:
-            return {"recover": wished.recover, "force": wished.force or is_ruined}
-        return None
+        steps = {
+            "save": saves or wished.checkpoint is not None,
+            "park": self._parking.is_wished,
+            "recover": wished.recover,
+            "restore": wished.restore,
+        }
+        options = {"force": wished.force or is_ruined, "checkpoint": wished.checkpoint}
+        return steps | options if any(steps.values()) else None
 
     def _run_job(self, order: dict[str, Any], fds: list[Fd]) -> None:
-        if self._app is None and order["kind"] in ("trial", "restore"):
+        if self._app is None and order["kind"] in ("trial", "restore", "load"):
             self._start_shell(is_trial=order["kind"] == "trial")
+        if order["kind"] == "checkpoint":
+            self._parking.before_request()
         super()._run_job(order, fds)
+        if order["kind"] == "load":
+            # The checkpoint's session is another database's, or has gone on since.
+            self._app.shell.history_manager.new_session()
 
     def _open_job(self, order: dict[str, Any], fds: list[Fd]) -> Job:
         is_park = order["kind"] == "park"

@@ -1,0 +1,43 @@
+"""Decides when a learner that was made with `recover` needs a new snapshot."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+
+#: Training between two snapshots lasts at least this many times as long as the last one took.
+_LEAST_WORK = 4
+
+
+class Schedule:
+    def __init__(self, every: float, take: Callable[[bool], None]) -> None:
+        """`take` makes a snapshot. It raises only if it is told that this is the first."""
+        self._every, self._take = every, take
+        # A restored worker does not know how old its snapshot is.
+        self._last, self._cost = -math.inf, 0.0
+        #: Whether the learner may have changed since the last snapshot.
+        self.is_behind = False
+
+    @property
+    def is_due(self) -> bool:
+        return self.is_behind and time.monotonic() - self._last >= self._every
+
+    def catch_up(self, is_first: bool = False) -> None:
+        """Call it at the end of a call."""
+        if is_first or self.is_due:
+            began = time.monotonic()
+            self._take(is_first)
+            self._last = time.monotonic()
+            self._cost, self.is_behind = self._last - began, False
+
+    def after_step(self, settle: Callable[[], None]) -> None:
+        """`settle` leaves the learner as it would be if its call ended here."""
+        self.is_behind = True
+        if self.is_due and time.monotonic() - self._last >= _LEAST_WORK * self._cost:
+            settle()
+            self.catch_up()
+
+
+#: None unless the learner was made with `recover`.
+schedule: Schedule | None = None

@@ -1,0 +1,158 @@
+"""A learner that was made with `recover` is back at its last snapshot after a crash, and says so."""
+
+import os
+import signal
+import socket
+import threading
+
+import gpud
+import pytest
+from support import cli, eventually, script, wait_for_exit
+from workloads import MIB, Box, crash, take_host
+
+pytestmark = pytest.mark.usefixtures("no_torch")
+
+
+def kill(learn):
+    os.kill(pid := gpud.info(learn).pid, signal.SIGKILL)
+    wait_for_exit(pid)
+
+
+def test_every_call_is_kept_and_every_crash_is_reported_once(tmp_path):
+    def count_and_crash(own):
+        own.count += 100
+        with open(tmp_path / "runs", "a") as runs:
+            runs.write("x")
+        crash("segfault")
+
+    learn = gpud.learner(Box, kwargs={"count": 0}, recover=0)
+    learn.count = 1
+    with pytest.raises(gpud.WorkerDied, match=r"SIGSEGV\n.*snapshot, which is \d+s old") as died:
+        gpud.apply(learn, count_and_crash)
+    assert 0 <= died.value.snapshot_age < 60 and died.value.signal == signal.SIGSEGV
+    assert (learn.count, (tmp_path / "runs").read_text()) == (1, "x")
+
+    learn.count = 2
+    kill(learn)
+    with pytest.raises(gpud.WorkerDied, match="SIGKILL"):
+        learn.count = 3
+    assert learn.count == 2
+    # A parking's snapshot serves too.
+    gpud.park(learn)
+    with pytest.raises(gpud.WorkerDied, match="exited with code 0"):
+        learn.run(crash, "exit")
+    assert (learn.count, gpud.info(learn).recovery.crashes) == (2, 3)
+    assert learn.destroy().outcome == "verified"
+    with pytest.raises(gpud.LearnerDestroyed):
+        learn.echo(1)
+
+
+def test_proxies_find_their_objects_or_say_that_they_are_newer_than_the_snapshot():
+    learn = gpud.learner(lambda: Box(part=Box(n=1), parts=[Box(n=2)]), recover="1h")
+    taken = gpud.info(learn).recovery.snapshot_time
+    part, (item,), newer = learn.part, learn.parts, learn.run(Box)
+    part.n = 10
+    assert gpud.info(learn).recovery.snapshot_time == taken
+    for _ in range(2):
+        with pytest.raises(gpud.WorkerDied):
+            learn.run(crash, "kill")
+        others = learn.run(lambda: [Box() for _ in range(50)])
+        assert (part.n, item.n, learn.part is part, len(others)) == (1, 2, True, 50)
+        with pytest.raises(gpud.Error, match="not in the snapshot"):
+            newer.echo(1)
+
+
+def test_what_the_client_shares_is_as_the_client_has_it(tmp_path):
+    (tmp_path / "settings.py").write_text("rate = 1\nfatal = False\nseen = []")
+    source = """
+        import os, random, settings
+        from workloads import crash
+
+        history, config, scale = [], {"a": 1, "gone": 0}, 1
+
+        class Trainer:
+            bonus = 0
+
+            def __init__(self):
+                self.history, self.steps = history, 0
+
+            def step(self):
+                self.steps += 1
+                self.history.append(self.steps)
+                settings.seen.append(self.steps)
+                if settings.fatal:
+                    crash("kill")
+                shared = config, scale, late, settings.rate, len(settings.seen), self.bonus
+                return self.steps, *shared, os.environ.get("NAME"), os.getcwd(), random.random()
+
+        learn = gpud.learner(Trainer, recover="1h")
+        late = "late"
+        learn.step()
+        config["a"], scale, settings.rate, Trainer.bonus = 2, 5, 7, 9
+        del config["gone"]
+        os.environ["NAME"] = "value"
+        os.chdir("/")
+        learn.step()
+        settings.fatal = True
+        try:
+            learn.step()
+        except gpud.WorkerDied:
+            settings.fatal = False
+        random.seed(3)
+        found = learn.step()
+        expected = 1, {"a": 2}, 5, "late", 7, 3, 9, "value", "/", random.Random(3).random()
+        assert found == expected, found
+        assert history == settings.seen == [1, 2, 1], (history, settings.seen)
+        assert gpud.apply(learn, lambda own: list(own.history)) == history
+    """
+    script(source, cwd=tmp_path)
+
+
+def test_a_learner_that_cannot_be_saved_says_so():
+    with pytest.raises(gpud.TransferError, match=r"learner\.server cannot be(.|\n)*leave out `rec"):
+        gpud.learner(lambda: Box(server=socket.socket(socket.AF_UNIX)), recover="5m")
+    for bad in ("soon", -1, True):
+        with pytest.raises(gpud.InvalidRequest, match="not a duration"):
+            gpud.learner(Box, recover=bad)
+    learn = gpud.learner(Box, kwargs={"n": 1}, recover=0)
+    # A loop that is under way in the client is no obstacle.
+    assert next(numbers := learn.run(lambda: (n for n in range(3)))) == 0
+    with pytest.warns(gpud.Warning, match="without the running thread 'idler'"):
+        learn.run(lambda: threading.Thread(target=signal.pause, name="idler", daemon=True).start())
+    with pytest.warns(gpud.Warning, match=r"keeps its older snapshot.*learner\.server"):
+        gpud.apply(learn, lambda own: vars(own).update(server=socket.socket(socket.AF_UNIX), n=2))
+    assert "learner.server" in repr(gpud.status()) and "learner.server" in cli("status").stdout
+    with pytest.raises(gpud.WorkerDied, match="old and lacks the running thread 'idler'"):
+        learn.run(crash, "kill")
+    assert learn.n == 1
+    with pytest.raises(gpud.Error, match="not in the snapshot"):
+        next(numbers)
+
+
+def test_the_snapshot_outlives_the_daemon_and_the_next_client_hears_of_the_crash(serve):
+    daemon = serve()
+    script("gpud.learner(list, name='kept', keep=True, recover=0, memory='200MiB').append(1)")
+    daemon.process.kill()
+    daemon.process.wait()
+    daemon.start()
+    learn = gpud.attach("kept")
+    learn.append(2)
+    pid = gpud.info(learn).pid
+    daemon.process.terminate()
+    daemon.process.wait()
+    os.kill(pid, signal.SIGKILL)
+    daemon.start()
+    eventually(lambda: gpud.info(learn).state == "parked")
+    source = """
+        try:
+            gpud.attach("kept").append(3)
+        except gpud.WorkerDied:
+            print("told")
+    """
+    assert script(source) == "told\n"
+    assert script("print(gpud.fetch(gpud.attach('kept')))") == "[1, 2]\n"
+    with pytest.raises(gpud.WorkerDied):
+        len(learn)
+    with pytest.raises(gpud.MemoryLimitExceeded, match="back at its last snapshot"):
+        gpud.apply(learn, lambda own: (take_host(300 * MIB), signal.pause()))
+    assert gpud.fetch(learn) == [1, 2]
