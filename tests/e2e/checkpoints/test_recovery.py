@@ -1,4 +1,4 @@
-"""A learner that was made with `recover` is back at its last snapshot after a crash, and says so."""
+"""A learner with `recover` is back at its last snapshot after a crash, and says so."""
 
 import os
 import signal
@@ -116,7 +116,8 @@ def test_a_learner_that_cannot_be_saved_says_so():
             gpud.learner(Box, recover=bad)
     learn = gpud.learner(Box, kwargs={"n": 1}, recover=0)
     # A loop that is under way in the client is no obstacle.
-    assert next(numbers := learn.run(lambda: (n for n in range(3)))) == 0
+    numbers = learn.run(lambda: (n for n in range(3)))
+    assert next(numbers) == 0
     with pytest.warns(gpud.Warning, match="without the running thread 'idler'"):
         learn.run(lambda: threading.Thread(target=signal.pause, name="idler", daemon=True).start())
     with pytest.warns(gpud.Warning, match=r"keeps its older snapshot.*learner\.server"):
