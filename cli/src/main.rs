@@ -16,8 +16,8 @@ use gpud_client::{Fault, Target, v1};
 use gpud_worker::privileges::assume;
 
 use crate::commands::{
-    batch_size, config, create, daemon, doctor, handles, install, kernel, learners, model, run,
-    serve, top, usage,
+    batch_size, checkpoints, config, create, daemon, doctor, handles, install, kernel, learners,
+    model, run, serve, top, usage,
 };
 use crate::context::files::Scratch;
 use crate::context::process::{block_on, ignore_scheduler_warnings, own_path, until_signalled};
@@ -88,6 +88,10 @@ enum Command {
     Predict(model::Predict),
     /// Save a learner's weights
     Export(model::Export),
+    /// Write a whole learner to a file; it goes on
+    Checkpoint(checkpoints::Checkpoint),
+    /// Make a learner of a checkpoint; it stays until it is destroyed
+    Restore(checkpoints::Restore),
     /// Run any command, and reclaim all that it started when it exits
     Run(run::Options),
     /// Register the gpud kernel with Jupyter, or remove it
@@ -277,6 +281,8 @@ fn run(Arguments { socket, command }: Arguments) -> Result<ExitCode, Fault> {
                 model::export(s, options).await
             }))
         }
+        Command::Checkpoint(options) => block_on(checkpoints::checkpoint(&target()?, options)),
+        Command::Restore(options) => block_on(checkpoints::restore(&target()?, options)),
         Command::Memory { learner, top, json } => {
             block_on(learners::memory(&target()?, &learner, top, json))
         }

@@ -52,6 +52,11 @@ impl Client {
         &self,
         request: pb::CreateLearnerRequest,
     ) -> Result<pb::Learner, Fault> {
+        let is_new = request.restore.is_some() || request.recover.is_some();
+        if is_new && !self.daemon().recovers {
+            let message = "the daemon is of an older release, with no checkpoints or recovery";
+            return Err(Fault::precondition(message, "restart it, which keeps every learner"));
+        }
         self.admitted(self.grpc.clone().start_learner(request).await?.into_inner()).await
     }
 

@@ -33,6 +33,9 @@ pub enum Error {
     /// The learner ended during the call.
     #[error(transparent)]
     Ended(Fault),
+    /// Its worker crashed, and the learner is back at its snapshot. The next call goes on from there.
+    #[error(transparent)]
+    Crashed(Fault),
     /// The daemon cannot be reached. After connecting again, its learners may still be there.
     #[error(transparent)]
     Unavailable(Fault),
@@ -68,6 +71,7 @@ impl From<Fault> for Error {
                 // Also with no reason, where a smaller batch is the remedy that is cheapest to try.
                 _ => Self::OutOfMemory(fault),
             },
+            Code::Aborted if fault.reason() == Reason::Crashed => Self::Crashed(fault),
             Code::Aborted => Self::Ended(fault),
             Code::Unavailable | Code::DeadlineExceeded => Self::Unavailable(fault),
             _ => Self::Other(fault),
@@ -92,6 +96,7 @@ impl From<Error> for Fault {
             | Error::NotAdmitted(fault)
             | Error::OverLimit(fault)
             | Error::Ended(fault)
+            | Error::Crashed(fault)
             | Error::Unavailable(fault)
             | Error::Other(fault) => fault,
             Error::Io { .. } => {

@@ -11,7 +11,7 @@ use crate::{Client, Error, Handle, Result, Session};
 /// A model with its optimiser, in a worker. It stays until it is destroyed or its session ends.
 #[derive(Clone, Debug)]
 pub struct Learner {
-    client: Client,
+    pub(crate) client: Client,
     info: pb::Learner,
     /// Where its predictions and exports go, if not into its own session.
     results: Option<String>,

@@ -26,6 +26,7 @@
 #![warn(missing_docs)]
 
 mod calls;
+mod checkpoints;
 mod connect;
 mod descriptors;
 mod error;
@@ -35,6 +36,7 @@ mod queue;
 mod session;
 mod target;
 
+pub use checkpoints::full_path;
 pub use connect::Client;
 pub use error::{Error, Result};
 pub use gpud_proto::{CPU, Code, Fault, PROTOCOL, Reason, VERSION, training, units, v1};

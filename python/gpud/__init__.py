@@ -34,6 +34,7 @@ from gpud._client.status import (
     HandleInfo,
     LearnerInfo,
     Parking,
+    Recovery,
     Status,
     UnmanagedProcess,
     Wait,
@@ -64,8 +65,10 @@ _reclaim.install()
 #: Imported on first use, which keeps `import gpud` short.
 _LATE = dict.fromkeys(("MemoryReport", "memory", "predict"), "gpud._client.memory")
 _LATE |= dict.fromkeys(("Estimate", "estimate", "max_batch_size"), "gpud._sizing.api")
+_LATE |= dict.fromkeys(("checkpoint", "restore"), "gpud._client.checkpoints")
 
 if TYPE_CHECKING:
+    from gpud._client.checkpoints import checkpoint, restore
     from gpud._client.memory import MemoryReport, memory, predict
     from gpud._sizing.api import Estimate, estimate, max_batch_size
 else:
@@ -103,6 +106,7 @@ __all__ = [
     "PermissionDenied",
     "Proxy",
     "Receipt",
+    "Recovery",
     "RemoteError",
     "Status",
     "TransferError",
@@ -112,6 +116,7 @@ __all__ = [
     "__version__",
     "apply",
     "attach",
+    "checkpoint",
     "destroy",
     "destroy_all",
     "estimate",
@@ -128,6 +133,7 @@ __all__ = [
     "pull",
     "push",
     "ref",
+    "restore",
     "share",
     "status",
 ]

@@ -273,6 +273,12 @@ pub enum DescriptorRequest {
         /// The learner's id.
         learner: String,
     },
+    /// A Python worker is about to take a snapshot, and go on. The answer carries its socket to a
+    /// trial worker. It then sends [`FromJob`] as for a parking. This is the channel's last request.
+    Snapshot {
+        /// Whether the daemon is to hold it, and answer again once it does.
+        is_for_recovery: bool,
+    },
     /// A process of an `on_demand` learner is about to use CUDA. Lines of `{"Waiting": text}` may
     /// come first, and the answer is the variables of its grant. Shutting the channel for writing
     /// withdraws the claim. This is the channel's last request.

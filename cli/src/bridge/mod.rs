@@ -126,6 +126,7 @@ impl Bridge {
             request,
             Request::Create { .. }
                 | Request::Attach { .. }
+                | Request::Checkpoint { .. }
                 | Request::Wait { .. }
                 | Request::Finish { .. }
                 | Request::Park { .. }

@@ -50,6 +50,12 @@ pub enum Request {
     Destroy {
         id: String,
     },
+    Checkpoint {
+        request: pb::CheckpointRequest,
+    },
+    Acknowledge {
+        id: String,
+    },
     Confirm {
         id: String,
     },
@@ -168,6 +174,12 @@ impl Bridge {
             }
             Request::Destroy { id } => {
                 Ok(value(self.client(false).await?.destroy_learner(&id).await?))
+            }
+            Request::Checkpoint { request } => {
+                Ok(value(self.client(false).await?.checkpoint_learner(request).await?))
+            }
+            Request::Acknowledge { id } => {
+                Ok(value(self.client(false).await?.acknowledge_crash(&id).await?))
             }
             Request::Confirm { id } => match self.client(false).await?.confirm_learner(&id).await {
                 // An older system daemon has replaced the namesake already.

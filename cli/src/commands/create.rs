@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use gpud_client::{Error, Fault, v1 as pb};
+use gpud_client::{Client, Error, Fault, Session, v1 as pb};
 
 use crate::context::files::Scratch;
 use crate::context::python::{interpreter, split_model};
@@ -62,6 +62,9 @@ pub struct Options {
     device: Option<String>,
     #[command(flatten)]
     admission: crate::context::admission::Flags,
+    /// Come back from a crash at a snapshot that is renewed this often, such as 5m or 0
+    #[arg(long, value_name = "DURATION")]
+    recover: Option<String>,
     /// Replace the learner that has this name, once the new one is built
     #[arg(long)]
     replace: bool,
@@ -113,10 +116,21 @@ pub async fn run(scratch: &Scratch, options: Options) -> Result<ExitCode, Fault>
         python: Some(pb::Python { executable: python, ..Default::default() }),
         model: Some(model),
         keep: true,
+        recover: options.recover,
         replace: options.replace,
         ..options.admission.request()
     };
-    let learner = scratch.session.create_with(request).await.map_err(|error| match error {
+    keep(&scratch.client, &scratch.session, request, options.json).await
+}
+
+/// Makes a kept learner, and says where it is.
+pub async fn keep(
+    client: &Client,
+    session: &Session,
+    request: pb::CreateLearnerRequest,
+    json: bool,
+) -> Result<ExitCode, Fault> {
+    let learner = session.create_with(request).await.map_err(|error| match error {
         Error::AlreadyExists(mut fault) => {
             fault.hint = "pass --replace to replace it, or choose another name".into();
             fault
@@ -125,7 +139,7 @@ pub async fn run(scratch: &Scratch, options: Options) -> Result<ExitCode, Fault>
     })?;
     let learner = learner.info();
     for id in &learner.replacing {
-        let end = scratch.client.learner(id).await.ok().and_then(|old| old.end);
+        let end = client.learner(id).await.ok().and_then(|old| old.end);
         let note = match end.and_then(|end| end.unfinished) {
             Some(why) => format!("has ended: {why}"),
             None => format!("is still finishing its work; `gpud destroy {id}` ends it now"),
@@ -133,7 +147,7 @@ pub async fn run(scratch: &Scratch, options: Options) -> Result<ExitCode, Fault>
         let _ = writeln!(io::stderr(), "gpud: the replaced learner {id} {note}");
     }
     let devices: Vec<_> = learner.devices.iter().map(|device| device.name.as_str()).collect();
-    say(match options.json {
+    say(match json {
         true => render::json(learner),
         false => format!("{}: ready on {}", render::title(learner), devices.join(", ")),
     });

@@ -56,6 +56,9 @@ pub struct InstallOptions {
     /// cpu, cuda, cuda:N or a GPU's UUID [default: the GPU with the most room, or cpu]
     #[arg(long)]
     device: Option<String>,
+    /// Come back from a crash at a snapshot that is renewed this often, such as 5m or 0
+    #[arg(long, value_name = "DURATION")]
+    recover: Option<String>,
     /// The interpreter that runs notebooks [default: the one that gpud is installed for]
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
@@ -70,8 +73,9 @@ pub fn run(action: Action) -> Result<ExitCode, Fault> {
 }
 
 fn install(options: InstallOptions) -> Result<(), Fault> {
-    let InstallOptions { place, display_name, memory, device, python } = options;
+    let InstallOptions { place, display_name, memory, device, recover, python } = options;
     gpud_daemon::check_options(memory.as_deref(), device.as_deref())?;
+    recover.as_deref().map(gpud_client::units::parse_duration).transpose()?;
     let folder = place.folder()?;
     is_ours(&folder, "choose another name with --name")?;
     let python = interpreter(python.as_deref())?;
@@ -80,7 +84,7 @@ fn install(options: InstallOptions) -> Result<(), Fault> {
     let mut spec: Value =
         serde_json::from_str(SPEC).map_err(|e| Fault::system("read a spec", e))?;
     spec["argv"][0] = json!(python);
-    for (flag, value) in [("--memory", memory), ("--device", device)] {
+    for (flag, value) in [("--memory", memory), ("--device", device), ("--recover", recover)] {
         if let Some((argv, value)) = spec["argv"].as_array_mut().zip(value) {
             argv.extend([json!(flag), json!(value)]);
         }

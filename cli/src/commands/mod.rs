@@ -1,6 +1,7 @@
 //! The commands. None imports another; what two of them need is in `context`.
 
 pub mod batch_size;
+pub mod checkpoints;
 pub mod config;
 pub mod create;
 pub mod daemon;

@@ -157,6 +157,12 @@ pub fn unmanaged_rows(status: &pb::Status) -> Vec<[String; 5]> {
     devices.flat_map(|device| device.unmanaged.iter().map(move |each| row(device, each))).collect()
 }
 
+/// Says so if a learner's snapshot for recovery could not be renewed.
+pub fn unprotected(learner: &pb::Learner) -> Option<String> {
+    let problem = learner.recovery.as_ref()?.problem.as_ref()?;
+    Some(format!("no new snapshot for recovery: {}: {problem}", title(learner)))
+}
+
 /// Reservations, the queue, and learners that are parked or could not be.
 pub fn notes(status: &pb::Status) -> Vec<String> {
     let reserved = status.devices.iter().filter(|device| device.reserved_bytes > 0);
@@ -173,6 +179,7 @@ pub fn notes(status: &pb::Status) -> Vec<String> {
         let held = bytes(Some(parking.snapshot_bytes));
         Some(format!("parked: {} in {held} of host memory; {}", title(learner), parking.message))
     });
+    let parked = parked.chain(status.learners.iter().filter_map(unprotected));
     let spared = status.learners.iter().filter_map(|learner| {
         Some(format!(
             "idle, but not parked: {}: {}",

@@ -69,7 +69,7 @@ macro_rules! whole {
 public! {
     Assignment { id, name, limit_bytes }
     Daemon {
-        version, protocol, pid, socket, cgroup, no_cgroup_reason, system, drain_reason,
+        recovers, version, protocol, pid, socket, cgroup, no_cgroup_reason, system, drain_reason,
         parks_losslessly, knows_recipes
     }
     Device {
@@ -93,14 +93,16 @@ public! {
 
 whole!(bool, f64, i32, u32, u64, String);
 // These answer calls that only the owner can make.
-whole!(pb::Chunk, pb::MemoryReport, pb::Metrics, pb::Output, pb::Progress);
+whole!(pb::Checkpoint, pb::Chunk, pb::MemoryReport, pb::Metrics, pb::Output, pb::Progress);
 
 impl Visible for pb::Learner {
     fn seen_by(mut self, viewer: Viewer) -> Self {
         if viewer.may_read(self.uid) {
             // Its output is for its owner alone, as in `ReadLogs`.
             if !viewer.is(self.uid) {
-                self.end.iter_mut().for_each(|end| end.stderr_tail.clear());
+                let crash = self.recovery.iter_mut().flat_map(|recovery| &mut recovery.crash);
+                let ends = self.end.iter_mut().chain(crash.flat_map(|crash| &mut crash.end));
+                ends.for_each(|end| end.stderr_tail.clear());
             }
             return self;
         }

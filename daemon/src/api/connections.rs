@@ -21,7 +21,7 @@ use tonic::transport::server::Connected;
 use crate::access::Peer;
 use crate::access::limits::{self, ConnectionLimits, Limiter};
 use crate::access::reserve::Reserve;
-use crate::api::descriptors;
+use crate::api::descriptors::{self, Last};
 use crate::api::metering;
 use crate::api::service::Service;
 
@@ -135,7 +135,8 @@ async fn route(
             .await??
         {
             // It may wait for as long as its learner's terms allow.
-            Some(claim) => super::claims::serve(claim, &service).await,
+            Some(Last::Claim(claim)) => super::claims::serve(claim, &service).await,
+            Some(Last::Snapshot(request)) => super::snapshots::serve(request, &service).await,
             None => Ok(()),
         };
     }

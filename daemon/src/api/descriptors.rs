@@ -14,6 +14,7 @@ use tokio::net::UnixStream;
 use crate::access::{Caller, Right};
 use crate::api::claims::Claim;
 use crate::api::service::{Service, store_handle};
+use crate::api::snapshots;
 use crate::base::{UntrustedFds, is_immutable};
 
 use crate::supervisor::SupervisorHandle;
@@ -22,12 +23,18 @@ use crate::supervisor::SupervisorHandle;
 /// each handle in each call, and it costs the daemon little.
 const FURTHER_REQUEST: f64 = 0.05;
 
-/// Answers one request after another, until the channel closes or brings a claim.
+/// A request that keeps its channel to itself.
+pub enum Last {
+    Claim(Claim),
+    Snapshot(snapshots::Request),
+}
+
+/// Answers one request after another, until the channel closes or brings its last.
 pub async fn serve(
     mut stream: UnixStream,
     caller: Result<Caller, Fault>,
     service: Service,
-) -> io::Result<Option<Claim>> {
+) -> io::Result<Option<Last>> {
     stream.read_u8().await?;
     // The daemon makes the channel, so that it never waits on a descriptor of the client's choosing.
     let (channel, theirs) = AsyncChannel::pair()?;
@@ -52,7 +59,11 @@ pub async fn serve(
         let answer = match (request, caller) {
             (_, Err(fault)) => Err(fault),
             (DescriptorRequest::Claim { learner, is_fixed }, Ok(caller)) => {
-                return Ok(Some(Claim { channel, learner, is_fixed, caller }));
+                return Ok(Some(Last::Claim(Claim { channel, learner, is_fixed, caller })));
+            }
+            (DescriptorRequest::Snapshot { is_for_recovery }, Ok(caller)) => {
+                let request = snapshots::Request { channel, is_for_recovery, caller };
+                return Ok(Some(Last::Snapshot(request)));
             }
             (request, Ok(caller)) => answer(request, fds, caller, &service.supervisor).await,
         };
@@ -98,7 +109,9 @@ async fn answer(
                 .await?;
             Ok((Some(handle), Some(memfd)))
         }
-        DescriptorRequest::Claim { .. } => Err(Fault::invalid("a claim has its own channel", "")),
+        DescriptorRequest::Claim { .. } | DescriptorRequest::Snapshot { .. } => {
+            Err(Fault::invalid("this request has its own channel", ""))
+        }
         DescriptorRequest::Connect { learner } => {
             let gone = Fault::precondition(
                 format!("learner {learner} is not running"),

@@ -6,3 +6,4 @@ mod descriptors;
 mod metering;
 pub mod metrics;
 pub mod service;
+mod snapshots;

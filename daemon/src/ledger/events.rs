@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gpud_proto::{Fault, v1 as pb};
 
-use super::{Terms, Want};
+use super::{Protection, Terms, Want};
 use crate::config::policy::Policy;
 
 /// The devices and the learners on them, at one moment.
@@ -117,6 +117,11 @@ pub enum Event {
     NotSaved {
         id: String,
         reason: Option<String>,
+    },
+    /// Only for a learner that was made with `recover`.
+    Protect {
+        id: String,
+        news: Protection,
     },
     Resume(String),
     /// The last caller that wanted this learner resumed has given up.

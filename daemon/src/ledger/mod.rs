@@ -12,6 +12,7 @@ mod excess;
 mod idle;
 mod learner;
 mod queue;
+mod recovery;
 mod replacement;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,7 @@ pub use endings::gives_way;
 pub use events::{Effect, Event, Measurement, Space};
 pub use learner::{Builder, Terms, Want};
 use learner::{Demand, Learner, State};
+pub use recovery::Protection;
 
 use crate::config::policy::Policy;
 
@@ -106,7 +108,7 @@ impl Ledger {
                 self.split_unattributed();
                 self.time_excesses();
                 self.forget_quotas_that_are_met();
-                self.offenders().into_iter().for_each(|(id, end)| self.end(&id, end));
+                self.offenders().into_iter().for_each(|(id, end)| self.lose_worker(&id, end));
             }
             Event::Demand { id, is_fixed } => self.demand(&id, is_fixed),
             Event::DropDemand(id) => self.drop_demand(&id),
@@ -132,6 +134,7 @@ impl Ledger {
             }
             Event::Saved { id, bytes } => self.saved(&id, bytes),
             Event::NotSaved { id, reason } => self.not_saved(&id, reason),
+            Event::Protect { id, news } => self.protect(&id, news),
             Event::Resume(id) => self.resume(&id)?,
             Event::Withdraw(id) => self.withdraw(&id),
             Event::Failed { id, end } => self.fail(&id, end),
@@ -181,6 +184,11 @@ impl Ledger {
 
     pub fn terms(&self, id: &str) -> Option<&Terms> {
         self.live.get(id).map(|learner| &learner.terms)
+    }
+
+    /// Whether a snapshot, and no worker, is what the learner is now.
+    pub fn has_snapshot(&self, id: &str) -> bool {
+        self.live.get(id).is_some_and(|learner| learner.has_snapshot)
     }
 
     /// Refuses a move to where the learner could never be admitted.

@@ -41,7 +41,10 @@ impl Ledger {
         has_snapshot: bool,
     ) -> Result<(), Fault> {
         let finishing = info.finishing.clone();
-        let learner = Learner { has_snapshot, ..self.arrive(info, terms)? };
+        let mut learner = Learner { has_snapshot, ..self.arrive(info, terms)? };
+        if !has_worker {
+            learner.note_lost_worker();
+        }
         let id = learner.info.id.clone();
         self.live.insert(id.clone(), learner);
         match (has_worker, has_snapshot) {
@@ -170,7 +173,7 @@ impl Ledger {
                 // A worker that has outlived the daemon that told it to finish exits when it has.
                 let finishing = self.live[id].finishing.clone();
                 let finished = finishing.filter(|_| end.exit_code == Some(0));
-                self.end(id, finished.map_or(end, |finished| finished.end))
+                self.lose_worker(id, finished.map_or(end, |finished| finished.end))
             }
             _ => {}
         }

@@ -167,6 +167,7 @@ impl Server {
             version: VERSION.into(),
             protocol: PROTOCOL,
             parks_losslessly: true,
+            recovers: true,
             knows_recipes: true,
             pid: std::process::id(),
             socket: options.socket.to_string_lossy().into(),

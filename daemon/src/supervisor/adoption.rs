@@ -111,6 +111,14 @@ impl Supervisor {
                 }
                 (learner, plan, Some(Arc::new(worker)), Some(snapshot))
             }
+            (Some((running, plan, worker)), Some((saved, _, snapshot)))
+                if saved.recovery.is_some() =>
+            {
+                // Its snapshot is for recovery, and that record has the later news of it.
+                let pb::Learner { recovery, parking, parkings, .. } = saved;
+                let learner = pb::Learner { recovery, parking, parkings, ..running };
+                (learner, plan, Some(Arc::new(worker)), Some(snapshot))
+            }
             (Some((learner, plan, worker)), stale) => {
                 self.holder.forget(&snapshot_key(id));
                 crate::base::close_in_background(stale);
@@ -122,7 +130,8 @@ impl Supervisor {
             }
         };
         self.open_if_kept(&learner.session, learner.uid)?;
-        let (has_worker, has_snapshot) = (worker.is_some(), snapshot.is_some());
+        let is_serving = worker.as_ref().is_some_and(|worker| !worker.is_parking_committed());
+        let (has_worker, has_snapshot) = (worker.is_some(), snapshot.is_some() && !is_serving);
         let mut slot = LearnerSlot::new(learner.clone(), plan.program);
         slot.snapshot = snapshot.map(Arc::new);
         slot.finalisers = plan.finalisers;

@@ -129,7 +129,7 @@ impl Supervisor {
         // If it is not ready, the start was cancelled, and its snapshot must stay on record.
         if self.slots.get(&id).is_some_and(|slot| slot.view.borrow().state() == State::Ready) {
             self.record_worker(&id, worker);
-            self.drop_snapshot(&id);
+            self.outgrow_snapshot(&id);
         }
     }
 

@@ -10,6 +10,7 @@ mod effects;
 mod finishing;
 mod observe;
 mod parking;
+mod recovery;
 mod sessions;
 mod worker_task;
 
@@ -33,6 +34,7 @@ use crate::workers::worker::Worker;
 use crate::workers::{Context, Program};
 
 pub use parking::Loss;
+pub use recovery::Asker;
 pub use sessions::InUse;
 
 /// How far a reader of events may fall behind.

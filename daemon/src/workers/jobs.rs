@@ -43,6 +43,14 @@ impl Worker {
 }
 
 impl JobChannel {
+    pub fn new(channel: AsyncChannel) -> Self {
+        Self(channel)
+    }
+
+    pub fn channel(&self) -> &AsyncChannel {
+        &self.0
+    }
+
     /// None if the worker has hung up.
     pub async fn next(&self) -> Result<Option<Report>, Fault> {
         Ok(match self.0.recv_within(super::MOST_WORKER_BYTES).await.map_err(bad_reply)? {

@@ -51,6 +51,7 @@ def learner(
     memory: Size = None,
     exclusive: bool = False,
     queue_timeout: Duration = None,
+    recover: Duration = None,
 ) -> LearnerProxy:
     """Puts `model` into a new worker process, and returns a proxy for it.
 
@@ -69,8 +70,11 @@ def learner(
     `memory` is reserved on each device, CUDA context included, and is also the learner's limit.
     `exclusive` asks for GPUs with no one else on them. A learner that does not fit yet waits its
     turn, for at most `queue_timeout`.
+
+    With `recover`, a call ends with a snapshot if the last is older than that. After a crash the
+    call raises `WorkerDied`, and the learner is back at that snapshot.
     """
-    options = Options(name, device, gpus, seed, memory, exclusive, queue_timeout)
+    options = Options(name, device, gpus, seed, memory, exclusive, queue_timeout, recover)
     if (args or kwargs) and not is_factory(model) and not isinstance(model, Handle):
         raise not_a_factory(model)
     if keep and name is None:

@@ -17,6 +17,7 @@ from gpud._client.connection import Connection, HungUp
 from gpud._client.flags import Flags
 from gpud._client.handle import Handles
 from gpud._client.parking import Parked, Parking, names_of_devices
+from gpud._client.recovery import Recovery
 from gpud._client.request import Request
 from gpud._links.client_side import Sharing
 from gpud._mirror.context import Context
@@ -69,6 +70,7 @@ class Learner(Handles):
             self.facts: dict[str, Any] = facts
             self.id: str = facts["id"]
             self._parking = Parking(facts, is_connected=bool(fds))
+            self.recovery = Recovery(facts, context)
             # No socket means parked or dead. A closed one makes the next call find out which.
             self.connection = Connection(
                 fds[0].into_socket() if fds else datagrams.pair()[0], op == "create"
@@ -159,7 +161,8 @@ class Learner(Handles):
                 return self.load(self.call_unloaded(operation, *arguments))
             finally:
                 # Only now, since the result may refer to them.
-                while self._returned:
+                # A snapshot for recovery may still refer to them, until there is a newer one.
+                while self._returned and (self.recovery.is_saved or not self.recovery.is_on):
                     self._operations.objects.release(self._returned.pop(), 1)
 
     def _check_process(self) -> None:
@@ -263,6 +266,7 @@ class Learner(Handles):
         with self.connection.lock:
             reply, side = None, self._context.side
             self._is_behind, self.connection.has_links = True, side.may_hear
+            self.recovery.before_call()
             try:
                 reply = self._await_reply(request, wake)
             finally:
@@ -274,6 +278,7 @@ class Learner(Handles):
                     self._owe(failure)
             self._is_behind = False
             self._context.delivered()
+            self.recovery.after_call(self.title)
             if side.sharing is Sharing.LASTING and (side.links.by_id or side.globals):
                 self._tidy_when_idle()
         if reply.kind == frames.RESULT:
@@ -282,6 +287,8 @@ class Learner(Handles):
                 raise failure
             return reply.body
         if reply.flags & frames.FATAL:
+            if self.recovery.is_on and self.is_built:
+                self._parking.await_crash(self, self._revived(reply.body, fatal=False))
             self._settle("wait")
         raise self._raised(reply, failure)
 
@@ -388,6 +395,7 @@ class Learner(Handles):
             self.describe()
         if self.has_ended:
             raise self.why_ended() from None
+        self.recovery.check(self)
 
     def _answer(self, frame: Frame) -> None:
         """Runs the worker's call to one of this process's objects."""
@@ -481,6 +489,10 @@ def _on_frame(reference: Callable[[], Learner | None], frame: Frame) -> None:
         notices.take(topic, value, learner._context)
         if topic == "released":
             learner._returned += value
+        elif topic == "snapshot":
+            learner.recovery.hear(*value)
+        elif topic == "kept" and learner.recovery.meet(value):
+            learner._returned.clear()
         elif topic == "display":
             widgets.connect(learner, *value)
         elif topic == "loops" and learner._flags is not None:

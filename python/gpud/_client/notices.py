@@ -23,8 +23,6 @@ def take(topic: str, value: Any, context: Context) -> None:
         context.take_settings(value)
     elif topic == "modules":
         context.patches.inbox.append(value)
-    elif topic == "kept":
-        context.side.keep_only(*value)
 
 
 def _log(logger: str, fields: dict[str, Any]) -> None:

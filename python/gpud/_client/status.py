@@ -37,6 +37,22 @@ class Parking:
 
 
 @dataclass(frozen=True)
+class Recovery:
+    """How a learner that was made with `recover` is protected."""
+
+    every_seconds: float
+    #: When its snapshot was taken, in seconds since the Unix epoch.
+    snapshot_time: float | None
+    snapshot_bytes: int
+    #: What that snapshot could not hold, such as a running thread.
+    lacks: str | None
+    #: Why the last attempt at a newer one failed.
+    problem: str | None
+    #: How often it has gone back to a snapshot.
+    crashes: int
+
+
+@dataclass(frozen=True)
 class LearnerInfo:
     id: str
     name: str | None
@@ -69,6 +85,7 @@ class LearnerInfo:
     not_parked_reason: str | None
     #: Why it is ending, while it finishes its work first.
     finishing: str | None = None
+    recovery: Recovery | None = None
 
 
 @dataclass(frozen=True)
@@ -165,6 +182,8 @@ class Status:
                 yield f"{title} takes {amount} of host memory: {each.parking.message}"
             if each.finishing:
                 yield f"{each.id} is finishing its work, and then ends: {each.finishing}"
+            if each.recovery and each.recovery.problem:
+                yield f"warning: {title} has no new snapshot for recovery: {each.recovery.problem}"
             if each.not_parked_reason:
                 yield f"warning: {title} is idle, but was not parked: {each.not_parked_reason}"
         if self.drain_reason is not None:
@@ -219,6 +238,7 @@ def parse_learner(message: dict[str, Any]) -> LearnerInfo:
         limit_bytes=min(limits, default=None),
         wait=message["wait"] and from_json(Wait, message["wait"]),
         parking=parking,
+        recovery=message.get("recovery") and from_json(Recovery, message["recovery"]),
         devices=[device["name"] for device in message["devices"]],
         finishing=message["finishing"] and message["finishing"]["message"],
         cause=message["end"] and message["end"]["message"],

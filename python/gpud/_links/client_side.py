@@ -14,9 +14,10 @@ from typing import Any
 from gpud._adapters.protocols import Receiver, loading
 from gpud._links import changes, messages, stale
 from gpud._links.changes import Change
+from gpud._links.exchanged import Exchanged
 from gpud._links.garbage import Collector
 from gpud._links.globals import Globals
-from gpud._links.link import INERT, LIBRARYS, MODEL, Link
+from gpud._links.link import INERT, LIBRARYS, MODEL, UNKNOWN, Link
 from gpud._links.members import Members
 from gpud._links.messages import Report, WriteBack
 from gpud._links.table import Difference, Links
@@ -89,6 +90,8 @@ class ClientSide:
         #: What the worker has sent since the last `settle`.
         self.inbox: list[Frame] = []
         self._write_back: Payload | None = None
+        #: If the learner recovers: what has been sent since its snapshot, and what has come back.
+        self.exchanged: tuple[Exchanged, Exchanged] | None = None
         others = weakref.WeakMethod(self._other_tables)
         self._collector = Collector(self.links, lambda: others()())  # type: ignore[misc]
         self.find = messages.resolver(self.links)
@@ -145,6 +148,19 @@ class ClientSide:
         """Forgets what a restored worker lacks, so that it is sent again when it is needed."""
         self._collector.drop(self.links.by_number.keys() - set(numbers) - self._unanswered())
         self.globals.keep_only(set(names))
+
+    def rewind(self, numbers: list[int], names: list[str], own: list[int | str]) -> None:
+        """For a worker that is back at a snapshot, in which the learner had changed `own`."""
+        assert self.exchanged is not None
+        (sent, back), its_own = self.exchanged, set(own)
+        again = (sent.globals | (back.globals - its_own)) & self.globals.agreed.keys()
+        self.dropped = [number for number in numbers if number not in self.links.by_number]
+        self.told = 0
+        self.keep_only(numbers, names)
+        self.globals.agreed.update(dict.fromkeys(again, UNKNOWN))
+        with self._collector.noting(list(self._links_of({*sent.links, *back.links}))):
+            sent.send_again(self.links)
+            back.send_again(self.links, but=its_own)
 
     def _unanswered(self) -> set[int]:
         return {link.number for each in self.sent for link in each.links}
@@ -222,6 +238,8 @@ class ClientSide:
         self.links.watch(e for e in sent.watched if e.obj is not None and e.number not in dropped)
         self._collector.suspect(sent.links)
         self.globals.note(sent.globals)
+        if self.exchanged is not None:
+            self.exchanged[0].note((each.change for each in sent.differences), sent.globals)
         self.gradients.release(self._links_of(sent.cleared))
         list(map(self.members.note, sent.classes))
 
@@ -237,6 +255,8 @@ class ClientSide:
         ]
         incoming += self.links.completed(back.pulled)
         changed = [by_number[each.number] for each in incoming]
+        if self.exchanged is not None:
+            self.exchanged[1].note(incoming, back.globals)
         outer, loading.receiver = loading.receiver, receiver
         try:
             with self._collector.noting(changed):

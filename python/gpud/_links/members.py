@@ -56,6 +56,15 @@ class Members:
         """Undoes `take_changes` for a change that did not arrive."""
         self._classes[cls].ids[name] = 0
 
+    def mark(self) -> list[tuple[weakref.ref[type], dict[str, int], _Noted]]:
+        return [(weakref.ref(cls), dict(each.ids), each) for cls, each in self._classes.items()]
+
+    def rewind(self, mark: list[tuple[weakref.ref[type], dict[str, int], _Noted]]) -> None:
+        """Makes all that has been assigned since `mark` count as a change again."""
+        for reference, ids, noted in mark:
+            if (cls := reference()) is not None:
+                noted.ids, self._classes[cls] = dict(ids), noted
+
     def assign(self, cls: type, name: str, value: object) -> None:
         """Makes the other side's change, which must not be sent back."""
         if value is not MISSING:

@@ -54,6 +54,7 @@ class WorkerSide:
         self._next_number = -1
         #: Why a change of the client's could not be made.
         self._failure: str | None = None
+        self._lagging: set[int] = set()
 
     @property
     def namespace(self) -> Namespace:
@@ -296,6 +297,7 @@ class WorkerSide:
             self._set_lags(described["lags"])
             self._adopt(new)
         self._set_lags(described["lags"])
+        self._lagging = {number for number, *_ in described["lags"]}
         self._next_number = described["next"]
         owners.followed = set(described["followed"]) & self.namespace.clients.keys()
         owners.own, owners.contested = set(described["own"]), set(described["contested"])
@@ -309,6 +311,12 @@ class WorkerSide:
         for number, *parts in lags:
             if link := self.links.by_number.get(number):
                 self.links.set_lag(link, *parts)
+
+    def own(self) -> list[int | str]:
+        """The globals and the links of models that were the learner's own when it was restored."""
+        parts = self.owners.models.parts.values()
+        models = [e.number for e in parts if e.role & TRAINED or e.number in self._lagging]
+        return [*models, *self.owners.own]
 
     def kept(self) -> tuple[list[int], list[str]]:
         """For a client that reconnects after a restore: the links and the globals that are left."""

@@ -10,6 +10,7 @@ import warnings
 from typing import Any
 
 from gpud._links.client_side import ClientSide, Sharing
+from gpud._links.exchanged import Exchanged
 from gpud._links.outgoing import PROCESS
 from gpud._mirror import notebook, randomness, settings
 from gpud._mirror.aliases import Aliases
@@ -74,7 +75,7 @@ class Context:
         self.stream = randomness.Stream()
         self._imports = Imports()
         self._seeds, self._is_private = seeds, seeds is not None
-        self._follows = False
+        self._follows: bool | None = False
         #: Whether a call is under way that draws from the caller's generators.
         self._has_lent_generators = False
         self._settings: dict[str, dict[str, Any]] = {}
@@ -145,6 +146,21 @@ class Context:
 
     def delivered(self) -> None:
         self._unsent = []
+
+    def mark(self) -> Any:
+        """Notes what the worker has been told, when its learner has just got a snapshot."""
+        self.side.exchanged = Exchanged(), Exchanged()
+        return self.patches.mark(), self.side.members.mark()
+
+    def rewind(self, mark: Any) -> None:
+        """For a worker that is back at that snapshot: the next call sends what it has forgotten."""
+        self.patches.rewind(mark[0])
+        self.side.members.rewind(mark[1])
+        self.environment.forget()
+        self.stream.marks.clear()
+        self._imports, self._settings = Imports(), {}
+        self._follows = self._filters = self._cell = None
+        self._unsent = [{"home": PROCESS, "sharing": self.side.sharing.name}]
 
     def _changed_settings(self, title: str) -> dict[str, bytes]:
         found, read = {}, {}

@@ -125,6 +125,10 @@ class Environment:
         self._env = dict(os.environ._data)  # type: ignore[attr-defined]
         self._logging, self._is_new = _logging_state(), False
 
+    def forget(self) -> None:
+        """Makes the next call send all of it, as to a worker that another client has started."""
+        self._logging, self._is_new = None, True
+
     def take(self, changes: dict[str, Any]) -> None:
         """Makes here the changes that a call has made in the worker."""
         for name, value in changes.get("env", {}).items():

@@ -62,6 +62,15 @@ class Modules:
         """Makes the next call send the latest patches again, since they did not arrive."""
         self._again = self._latest
 
+    def mark(self) -> tuple[Any, ...]:
+        return dict(self._own), self._libraries, set(self._settings), self._patches
+
+    def rewind(self, mark: tuple[Any, ...]) -> None:
+        """Takes it that the worker has been told nothing since `mark`."""
+        own, self._libraries, settings, self._patches = mark
+        self._own, self._settings, self._count = dict(own), set(settings), -1
+        self._latest, self._again, self._changes = [], [], []
+
     def changes(self) -> list[tuple[Any, ...]]:
         changes, self._changes = self._changes, []
         return changes

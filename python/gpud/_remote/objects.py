@@ -21,9 +21,10 @@ from typing import Any
 
 from gpud import _adapters
 from gpud._pickling import pickling
-from gpud._remote import classes
+from gpud._remote import classes, lasting_keys
 from gpud._remote.protocols import ROOT, SPECIAL_METHODS
 from gpud._remote.views import Views
+from gpud._system.errors import Error
 
 #: pickle writes these types without calling `reducer_override`.
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
@@ -38,7 +39,7 @@ _MAPPINGS = (dict, collections.UserDict)
 _ID_BITS = 48
 
 
-def _is_data(cls: type) -> bool:
+def is_data(cls: type) -> bool:
     if issubclass(cls, _DATA) or hasattr(cls, "_gpud_reduce_"):
         return True
     adapter = _adapters.for_type(cls)
@@ -68,7 +69,11 @@ class Objects:
     def get(self, key: int) -> Any:
         if key == ROOT:
             return self._root[0]
-        return self._held[self._ids.get(key, key - self._offset)][0]
+        try:
+            return self._held[self._ids.get(key, key - self._offset)][0]
+        except KeyError:
+            message = "this proxy's object is not in the snapshot that its learner has gone back to"
+            raise Error(message, "get it from the learner again") from None
 
     def by_key(self) -> dict[int, object]:
         return {self._key(each): each for each, _ in self._held.values()}
@@ -83,6 +88,9 @@ class Objects:
 
     def recount(self, leases: dict[int, int]) -> None:
         """Takes the caller's counts of references, since a parked learner gets no releases."""
+        for key in leases.keys() - self._ids.keys():
+            if (part := lasting_keys.find(key)) is not None:
+                self._ids[key], self._held[id(part)] = id(part), (part, 1)
         kept = {key: each for key in leases if (each := self._ids.get(key)) is not None}
         before, self._held = self._held, {}
         for key, each in kept.items():
@@ -132,7 +140,7 @@ class Objects:
                 found[id(value)] = value
             elif is_callers is not None and is_callers(value):
                 continue
-            elif _is_data(cls):
+            elif is_data(cls):
                 if data is not None and not issubclass(cls, _DATA) and _adapters.for_type(cls):
                     data.append(value)
             elif issubclass(cls, _MAPPINGS):
@@ -162,6 +170,9 @@ class Objects:
         )
 
     def _key(self, value: object) -> int:
+        if lasting_keys.are_wanted and not (id(value) in self._held and id(value) in self._keys):
+            self._keys[id(value)] = key = lasting_keys.key_for(value)
+            self._ids[key] = id(value)
         return self._keys.get(id(value), id(value) + self._offset)
 
     def is_root(self, value: object) -> bool:

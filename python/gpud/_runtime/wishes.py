@@ -14,6 +14,9 @@ class Wishes:
     force: bool = False
     #: Whether to go back to the snapshot that a crash has left.
     recover: bool = False
+    #: The `CheckpointRequest` for a file to write, and the `Restore` of one to go on from.
+    checkpoint: dict[str, object] | None = None
+    restore: dict[str, object] | None = None
     #: Sentences to show with the receipt, such as what a destroy has kept and why.
     remarks: list[str] = field(default_factory=list)
 

@@ -71,6 +71,8 @@ class WorkerDied(Error):
     #: The last of what the worker wrote to standard error.
     stderr: str = ""
     receipt: Receipt | None = None
+    #: With `recover`: the age in seconds of the snapshot that the learner is back at. Else None.
+    snapshot_age: float | None = None
 
 
 class MemoryLimitExceeded(WorkerDied):

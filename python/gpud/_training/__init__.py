@@ -13,6 +13,7 @@ from typing import Any
 
 from gpud import _adapters
 from gpud._memory import watch
+from gpud._runtime import recovery
 from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError
 from gpud._wire import faults
@@ -27,7 +28,10 @@ def run_job(root: list[object], order: dict[str, Any], fds: list[Fd]) -> str | N
         _require("torch", "numpy")
         from gpud._training import calls
 
-        return calls.perform(root, job)
+        result = calls.perform(root, job)
+        if recovery.schedule is not None:
+            recovery.schedule.catch_up(is_first=job.kind == "build")
+        return result
 
     def recover(error: BaseException) -> faults.Fault:
         # A worker of the first release imports this module late, and cannot import that one.

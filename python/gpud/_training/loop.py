@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gpud._runtime import recovery
 from gpud._system.errors import DaemonError, InvalidRequest
 from gpud._training.buffers import Backup
 from gpud._training.feed import Examples
@@ -36,6 +37,9 @@ def _train(
 
     def steps_after(seen: int) -> int:
         return (len(data) - seen - smallest) // batch_size + 1
+
+    def note_data() -> None:
+        place.data = place.data or (data.digest() if place.seen else None)
 
     if not steps_after(0):
         message = f"there are {len(data)} examples, fewer than one whole batch of {batch_size}"
@@ -77,6 +81,8 @@ def _train(
             progress["validation"] = validation.evaluate(batch_size, job.check)
             validating += time.perf_counter() - began - seconds
         job.report(progress)
+        if recovery.schedule is not None:
+            recovery.schedule.after_step(note_data)
 
 
 def _draw_order(learner: Learner) -> tuple[torch.Tensor, torch.Tensor]:

@@ -41,7 +41,7 @@ from gpud._wire.frames import Frame
 from gpud._wire.greeting import Greeting
 from gpud._wire.job import Job
 from gpud._wire.payload import Payload
-from gpud._worker import cap, finishing
+from gpud._worker import cap, finishing, protection
 
 #: Bytes of the activity page, which the daemon shares: what the worker is doing, whether the daemon
 #: has made a park final, and whether torch's allocator is capped.
@@ -68,6 +68,7 @@ class Worker:
         overhead.page = memoryview(self._activity)
         self._mark_idle()
         self._watch = Watch(state.root, self._callers)
+        self._protection = protection.Protection(self._callers, self._watch, self._give_up)
         #: The present call's operation, once that has been loaded.
         self._operation: str | None = None
         #: Whether its owner has dropped its last proxy.
@@ -137,7 +138,12 @@ class Worker:
             from gpud._snapshot import trial_worker
 
             trial_worker.serve(Job(order, fds))
+        if order["kind"] in protection.JOBS:
+            self._mark_busy()
+            self._protection.run_job(Job(order, fds))
+            return self._mark_idle()
         if order["kind"] in ("park", "restore"):
+            self._protection.check_device()
             self._watch.catch_up()
             self._run_parking_job(order, fds)
             # Memory that a restore or a refused park used must not count toward the next call.
@@ -147,6 +153,9 @@ class Worker:
         self._watch.before_call()
         try:
             ruin = _training.run_job(state.root, order, fds)
+            if not ruin:
+                # Training that has failed or been cancelled has taken steps too.
+                self._protection.after_job()
         finally:
             self._watch.after_call()
             self._mark_idle()
@@ -261,7 +270,7 @@ class Worker:
         client.interrupt_pipe = InterruptPipe(frame.fds[0])
         if hello.leases is not None:
             client.operations.objects.recount(hello.leases)
-            body = Pickler().pickle(("kept", client.side.kept())).pack()
+            body = Pickler().pickle(("kept", (*client.side.kept(), client.side.own()))).pack()
             notices.reply(client.sock, frames.NOTICE, 0, body)
 
     def _answer(self, client: Caller, frame: Frame) -> None:
@@ -270,6 +279,7 @@ class Worker:
             notices.listener = client.sock
             streams.redirect(client.sock)
         kind, flags, ruin = frames.RESULT, 0, None
+        brings_changes = bool(client.changes)
         asking.caller = client
         self._watch.before_call()
         try:
@@ -292,6 +302,10 @@ class Worker:
         if kind == frames.RAISED:
             ruin = _recover(failure)
             flags = frames.FATAL if ruin else 0
+        if state.root and not ruin:
+            has_acted = brings_changes or self._operation not in READS
+            if refusal := self._protection.after_call(has_acted, self._operation == "create"):
+                kind, body = frames.RAISED, Pickler().pickle(failures.describe(refusal)).pack()
         self._mark_idle()
         notices.reply(client.sock, kind, frame.number, body, flags)
         if ruin:

@@ -215,6 +215,23 @@ impl Gpud for Service {
         reply(viewer, WaitReports::stream(resume))
     }
 
+    async fn checkpoint_learner(
+        &self,
+        request: Request<pb::CheckpointRequest>,
+    ) -> Reply<pb::Checkpoint> {
+        let (caller, request) = with_caller(request)?;
+        reply(caller.viewer(), self.checkpoint(request, &caller).await?)
+    }
+
+    async fn acknowledge_crash(&self, request: Request<pb::LearnerRequest>) -> Reply<pb::Learner> {
+        let (caller, request) = with_caller(request)?;
+        let view = self.follow(request.learner, &caller, Right::Use).await?;
+        let id = view.borrow().id.clone();
+        self.supervisor.tell(move |supervisor| supervisor.acknowledge(&id));
+        self.supervisor.until_recorded(|_| {}).await?;
+        reply(caller.viewer(), view.borrow().clone())
+    }
+
     async fn report_memory(&self, request: Request<pb::MemoryRequest>) -> Reply<pb::MemoryReport> {
         let (caller, request) = with_caller(request)?;
         reply(caller.viewer(), self.memory(request, &caller).await?)

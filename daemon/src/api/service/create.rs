@@ -9,7 +9,7 @@ use gpud_proto::{Code, Fault, Reason};
 use gpud_wire::messages::CANNOT_RUN;
 
 use super::reports::WaitReports;
-use super::{Service, model};
+use super::{Service, model, recovery};
 use crate::access::Caller;
 use crate::base::label;
 use crate::devices::choice::{Choice, VISIBLE, check_within_job};
@@ -81,11 +81,13 @@ impl Service {
         let mut program = program(&request)?;
         program.user = policy.system.then(|| caller.peer.credentials.clone());
         program.umask = caller.peer.umask;
+        let recovery = recovery::configure(request.recover.as_deref(), &mut program)?;
+        let load = self.prepare_load(&request, &caller).await?;
         let build = match &request.model {
             Some(model) => {
                 Some(self.prepare_typed("build", model, model::handles(model), &caller).await?)
             }
-            None => None,
+            None => load,
         };
         let visible = request.env.get(VISIBLE).map(String::as_str);
         let request_id = request.request_id.as_deref().map(check_request_id).transpose()?;
@@ -130,6 +132,7 @@ impl Service {
             session,
             uid,
             created: crate::base::now(),
+            recovery,
             ..Default::default()
         };
 

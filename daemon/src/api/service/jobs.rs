@@ -13,7 +13,7 @@ use tokio::sync::watch;
 
 use super::handles::DropInBackground;
 use super::reports::WaitReports;
-use super::{Service, until};
+use super::{Service, recovery, until};
 use crate::access::{Caller, Right};
 use crate::supervisor::{InUse, SupervisorHandle};
 use crate::workers::jobs::{JobChannel, Report, bad_reply};
@@ -28,6 +28,8 @@ pub struct PreparedJob {
 pub struct Job {
     channel: JobChannel,
     view: watch::Receiver<pb::Learner>,
+    /// How often the learner had crashed when the job was sent.
+    crashes: u32,
     supervisor: SupervisorHandle,
     _in_use: Vec<InUse>,
 }
@@ -84,11 +86,14 @@ impl Service {
                     return Err(Fault::precondition(message, "create a learner from a model"));
                 }
                 let handles: Vec<_> = prepared.1.get().iter().map(AsFd::as_fd).collect();
-                worker.send_job(&prepared.0, &handles).map(Some)
+                worker
+                    .send_job(&prepared.0, &handles)
+                    .map(|job| Some((job, recovery::crashes(&learner))))
             });
-            if let Some(channel) = sent.await? {
+            if let Some((channel, crashes)) = sent.await? {
                 return Ok(Job {
                     channel,
+                    crashes,
                     view,
                     supervisor: self.supervisor.clone(),
                     _in_use: in_use,
@@ -100,6 +105,24 @@ impl Service {
 
 impl Job {
     pub async fn next(&self) -> Result<Report, Fault> {
+        let crash = || recovery::next_crash(&self.supervisor, self.view.clone(), self.crashes);
+        let report = tokio::select! {
+            biased;
+            report = self.next_while_alive() => report,
+            fault = crash() => return Err(fault),
+        };
+        let recovers = self.view.borrow().recovery.iter().any(|r| r.snapshot_time.is_some());
+        match report {
+            // Its CUDA context is ruined, and the crash follows.
+            Err(fault) if fault.code() == Code::Aborted && recovers => tokio::select! {
+                fault = crash() => Err(fault),
+                fault = why_ended(self.view.clone(), Code::Aborted) => Err(fault),
+            },
+            report => report,
+        }
+    }
+
+    async fn next_while_alive(&self) -> Result<Report, Fault> {
         let report = tokio::select! {
             biased;
             report = self.channel.next() => report,

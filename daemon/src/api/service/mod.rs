@@ -1,6 +1,7 @@
 //! The gRPC service `gpud.v1.Gpud`. It hands each call to the supervisor, and waits for the result.
 
 mod calls;
+mod checkpoints;
 mod copies;
 mod create;
 mod handles;
@@ -8,6 +9,7 @@ mod jobs;
 mod logs;
 mod model;
 mod parking;
+mod recovery;
 mod reports;
 mod sessions;
 

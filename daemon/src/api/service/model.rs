@@ -28,7 +28,7 @@ const MOST_LOADING_WORKERS: u32 = 256;
 /// Checks a request for a model, and fills in the interpreter and environment that it leaves out.
 pub fn complete(request: &mut pb::CreateLearnerRequest, policy: &Policy) -> Result<(), Fault> {
     let Some(model) = request.model.as_ref().filter(|_| request.command.is_empty()) else {
-        return Ok(());
+        return if request.restore.is_some() { complete_python(request, policy) } else { Ok(()) };
     };
     if model.source.is_empty() {
         let hint = "upload the model's Python source, and give that handle's id as `source`";
@@ -41,6 +41,12 @@ pub fn complete(request: &mut pb::CreateLearnerRequest, policy: &Policy) -> Resu
         return Err(Fault::invalid("there are no weights to load a part of", "give `weights`"));
     }
     model.optimizer.as_ref().map(check_optimizer).transpose()?;
+    complete_python(request, policy)
+}
+
+fn complete_python(request: &mut pb::CreateLearnerRequest, policy: &Policy) -> Result<(), Fault> {
+    // The Python package says which modules it wants ahead, even if that is none.
+    let has_chosen = request.python.iter().any(|python| !python.library_path.is_empty());
     let python = request.python.get_or_insert_default();
     if python.executable.is_empty() {
         let found = paths::default_python(&std::env::current_exe().unwrap_or_default());
@@ -49,7 +55,7 @@ pub fn complete(request: &mut pb::CreateLearnerRequest, policy: &Policy) -> Resu
             found.ok_or_else(|| Fault::precondition("the daemon finds no python3", hint))?;
         python.executable = found.to_string_lossy().into();
     }
-    if python.preload.is_empty() {
+    if python.preload.is_empty() && !(has_chosen && request.restore.is_some()) {
         python.preload = vec!["numpy".into(), "torch".into()];
     }
     if request.env.is_empty() && !policy.system {
