@@ -1,19 +1,29 @@
-//! Switches a child of the system daemon from root to its user, for good.
+//! Gives a child of the daemon its caller's limits, and switches it from root to its user for good.
 //!
 //! Nothing that the user has named is read, entered or run before this has succeeded.
 
+use std::os::fd::AsFd;
 use std::{fs, io};
 
-use gpud_wire::{Credentials, RUN_AS};
+use gpud_wire::{Channel, Credentials, RUN_AS, RunAs};
 use nix::libc;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid, setuid};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
-/// Becomes the user that the daemon has named, if it has named one. Call it before opening anything.
+/// Takes on the limits and the user that the daemon has named. Call it before opening anything.
 pub fn assume() -> io::Result<()> {
     let Some(given) = std::env::var_os(RUN_AS) else { return Ok(()) };
-    let Credentials { uid, gid, groups } = serde_json::from_slice(given.as_encoded_bytes())?;
+    let RunAs { user, allowance } = serde_json::from_slice(given.as_encoded_bytes())?;
+    // The daemon first moves this process into its user's slice.
+    let placed = Channel::from(io::stdin().as_fd().try_clone_to_owned()?).recv::<()>()?;
+    placed.ok_or(io::ErrorKind::BrokenPipe)?;
+    // Before the switch, since only root can raise a hard limit to the caller's.
+    allowance.iter().try_for_each(|allowance| allowance.apply())?;
+    user.map_or(Ok(()), switch_to)
+}
+
+fn switch_to(Credentials { uid, gid, groups }: Credentials) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
 
     // Whatever started the daemon may have left it descriptors, and a driver opens its own.

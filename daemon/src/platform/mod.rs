@@ -1,5 +1,6 @@
-//! The host: sockets, file ownership, user names, systemd and the job scheduler.
+//! The host: sockets, cgroups, file ownership, user names, systemd and the job scheduler.
 
+pub(crate) mod control_groups;
 pub(crate) mod listener;
 pub(crate) mod scheduler;
 pub mod systemd;

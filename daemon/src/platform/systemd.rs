@@ -12,6 +12,9 @@ use gpud_proto::Fault;
 use rustix::net::{SocketType, sockopt};
 use sd_notify::NotifyState;
 
+/// Where systemd's programs are. Root must not run one that it found in a user's virtualenv.
+pub const TOOLS_PATH: &str = "/usr/bin:/bin:/run/current-system/sw/bin";
+
 /// The listening socket of a socket unit, with its path. Call it once, before opening any file.
 #[allow(unsafe_code)]
 pub fn passed_socket() -> Result<Option<(UnixListener, PathBuf)>, Fault> {

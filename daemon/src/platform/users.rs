@@ -23,6 +23,11 @@ pub fn name_or_number(uid: u32) -> String {
     name(uid).unwrap_or_else(|| uid.to_string())
 }
 
+/// Whether logind keeps this user's systemd running while they are logged out.
+pub fn lingers(name: &str) -> bool {
+    std::path::Path::new("/var/lib/systemd/linger").join(name).exists()
+}
+
 /// A user's name, or "user N" if it cannot be found in time. It never blocks the thread.
 pub(crate) async fn cached_name(uid: u32) -> String {
     static NAMES: Cache = Cache(Mutex::new(BTreeMap::new()));

@@ -11,7 +11,10 @@ use std::time::Duration;
 use rustix::fs::Access;
 use siphasher::sip::SipHasher13;
 
-/// The directory that holds one daemon's cgroups.
+use crate::platform::control_groups;
+
+/// A directory that holds workers' cgroups: the daemon's own, or a user's scope.
+#[derive(Clone)]
 pub struct Cgroups(pub PathBuf);
 
 /// Once it is dropped, its directory goes with its last process.
@@ -20,7 +23,7 @@ pub struct Cgroup(pub PathBuf);
 impl Cgroups {
     /// Makes the directory below the daemon's own cgroup, or says why it cannot.
     pub fn create(socket: &Path) -> Result<Self, String> {
-        let own = own_cgroup().ok_or("cgroup v2 is not mounted")?;
+        let own = control_groups::v2_of(std::process::id()).ok_or("cgroup v2 is not mounted")?;
         let refuse = |error: std::io::Error| format!("{} is not writable: {error}", own.display());
         // Moving a process takes write access to the cgroup that holds both its old and new ones.
         rustix::fs::access(own.join("cgroup.procs"), Access::WRITE_OK)
@@ -116,7 +119,7 @@ fn remove(path: &Path) {
 ///
 /// The name must be the same in every release. The hash is the one that Rust 1.95's
 /// `DefaultHasher` gives a `Path`, written out because Rust is free to change it.
-fn directory_name(socket: &Path) -> String {
+pub fn directory_name(socket: &Path) -> String {
     let (mut hasher, mut lengths) = (SipHasher13::new(), 0_u64);
     for part in socket.components().filter(|part| *part != Component::RootDir) {
         let bytes = part.as_os_str().as_encoded_bytes();
@@ -132,15 +135,6 @@ fn subdirectories(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     entries
         .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
         .map(|entry| entry.path())
-}
-
-fn own_cgroup() -> Option<PathBuf> {
-    let me = procfs::process::Process::myself().ok()?;
-    let path = me.cgroups().ok()?.into_iter().find(|cgroup| cgroup.hierarchy == 0)?.pathname;
-    let mut mounts = me.mountinfo().ok()?.into_iter().filter(|mount| mount.fs_type == "cgroup2");
-    mounts.find_map(|mount| {
-        Some(mount.mount_point.join(Path::new(&path).strip_prefix(&mount.root).ok()?))
-    })
 }
 
 #[cfg(test)]

@@ -15,11 +15,11 @@ use futures_util::future::select_all;
 use futures_util::stream::FuturesUnordered;
 use gpud_proto::v1 as pb;
 use gpud_wire::messages::{Env, FromWorker, ToWorker};
-use gpud_wire::{AsyncChannel, Credentials};
+use gpud_wire::{AsyncChannel, RunAs};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-use super::children::KnownChild;
+use super::spawning::Spawned;
 use super::tree::{PendingTree, Tree, TreeMaker};
 
 /// Importing torch from a cold network file system can take minutes.
@@ -51,7 +51,7 @@ pub type TreeRequest = oneshot::Sender<Tree>;
 
 pub struct ForkServer {
     pub tree_maker: Arc<TreeMaker>,
-    pub user: Option<Credentials>,
+    pub run_as: RunAs,
     pub python: pb::Python,
     pub env: Env,
     pub condition: watch::Sender<Condition>,
@@ -61,10 +61,15 @@ pub struct ForkServer {
 
 impl ForkServer {
     pub async fn run(mut self) {
-        let spawned = AsyncChannel::pair().and_then(|(ours, theirs)| {
-            Ok((ours, self.tree_maker.children.spawn("launch", self.user.as_ref(), theirs, None)?))
-        });
-        let Ok((channel, server)) = spawned else { return };
+        let Ok((channel, theirs)) = AsyncChannel::pair() else { return };
+        let spawned = self.tree_maker.spawn("launch", &self.run_as, &channel, theirs, None).await;
+        let server = match spawned {
+            Ok(server) => server,
+            Err(error) => {
+                self.condition.send_replace(Condition::Unusable(error.to_string()));
+                return;
+            }
+        };
         let argv = super::python_argv(&self.python, "fork_server");
         let env = super::environment::of_interpreter(&self.env);
         let imports = import(&channel, argv, env, self.python.preload.clone());
@@ -73,11 +78,11 @@ impl ForkServer {
             None = self.requests.recv() => Err("it was retired".into()),
         };
         // A system daemon's log gets no text of a user's.
-        let is_own = self.user.is_none();
+        let is_own = self.run_as.user.is_none();
         let failed = match imported {
             Ok(imports) => {
                 let preload = is_own.then(|| self.python.preload.join(","));
-                tracing::info!(pid = server.process.pid(), preload, "fork server ready");
+                tracing::info!(pid = server.child.process.pid(), preload, "fork server ready");
                 self.condition.send_replace(Condition::Ready(Arc::new(imports)));
                 self.serve(&channel, &server).await;
                 false
@@ -91,15 +96,15 @@ impl ForkServer {
                 true
             }
         };
-        server.process.kill();
-        let _ = timeout(Duration::from_secs(10), server.process.exited()).await;
+        server.child.process.kill();
+        let _ = timeout(Duration::from_secs(10), server.child.process.exited()).await;
         drop((channel, server));
         if failed {
             let _ = timeout(FAILURE_MEMORY, self.requests.recv()).await;
         }
     }
 
-    async fn serve(&mut self, channel: &AsyncChannel, server: &KnownChild) {
+    async fn serve(&mut self, channel: &AsyncChannel, server: &Spawned) {
         let (mut coming, mut spares) = (FuturesUnordered::new(), VecDeque::<Tree>::new());
         loop {
             while coming.len() + spares.len() < SPARES {
@@ -112,7 +117,7 @@ impl ForkServer {
                 Some(forked) = coming.next() => (Some(forked), None),
                 request = self.requests.recv(), if !spares.is_empty() => (None, request),
                 () = sleep(IDLE_EXIT) => break,
-                () = server.process.exited() => break,
+                () = server.child.process.exited() => break,
                 () = any_ending, if !spares.is_empty() => break,
             };
             match (forked, request) {
@@ -165,11 +170,11 @@ async fn import(
 async fn fork(
     tree_maker: &TreeMaker,
     channel: &AsyncChannel,
-    server: &KnownChild,
+    server: &Spawned,
 ) -> io::Result<Tree> {
     let (pending, [keepers, workers]) = PendingTree::new()?;
     let executable = File::open("/proc/self/exe")?;
     channel.send(&ToWorker::Fork, &[keepers.as_fd(), workers.as_fd(), executable.as_fd()]).await?;
     drop((keepers, workers));
-    tree_maker.greet(pending, server.process.pid()).await
+    tree_maker.greet(pending, server.child.process.pid(), server.cgroups.as_ref()).await
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use gpud_proto::v1 as pb;
-use gpud_wire::Credentials;
+use gpud_wire::RunAs;
 use gpud_wire::messages::Env;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
@@ -51,7 +51,7 @@ const FIXED_AT_START: &[&str] = &[
 ];
 
 struct Entry {
-    user: Option<Credentials>,
+    run_as: RunAs,
     python: pb::Python,
     env: Env,
     condition: watch::Receiver<Condition>,
@@ -69,7 +69,7 @@ pub struct Pool {
 }
 
 impl Entry {
-    fn suits(&self, user: Option<&Credentials>, python: &pb::Python, env: &Env) -> bool {
+    fn suits(&self, run_as: &RunAs, python: &pb::Python, env: &Env) -> bool {
         let condition = self.condition.borrow();
         let imports = match &*condition {
             Condition::Ready(imports) => Some(imports),
@@ -90,7 +90,7 @@ impl Entry {
                 .is_some_and(|value| env.get(name) == Some(value))
         };
         let mut names = env.keys().chain(self.env.keys()).filter(matters);
-        self.user.as_ref() == user
+        self.run_as == *run_as
             && self.python == *python
             && names.all(|name| env.get(name) == self.env.get(name) || is_exported(name))
     }
@@ -104,7 +104,7 @@ impl Pool {
     /// A tree whose worker waits for `Start`, or the reason to start cold.
     pub async fn take(
         &self,
-        user: Option<&Credentials>,
+        run_as: &RunAs,
         python: &pb::Python,
         env: &Env,
     ) -> Result<(Tree, Origin), String> {
@@ -112,7 +112,7 @@ impl Pool {
         let python = pb::Python { path: Vec::new(), ..python.clone() };
         // A server may turn out to read a variable that differs, or die; then another is tried.
         for _ in 0..6 {
-            let (mut condition, requests) = self.find(user, &python, env);
+            let (mut condition, requests) = self.find(run_as, &python, env);
             let origin = Origin(requests.downgrade());
             let now = condition.borrow().clone();
             match now {
@@ -149,20 +149,21 @@ impl Pool {
 
     fn find(
         &self,
-        user: Option<&Credentials>,
+        run_as: &RunAs,
         python: &pb::Python,
         env: &Env,
     ) -> (watch::Receiver<Condition>, mpsc::UnboundedSender<TreeRequest>) {
         let mut entries = lock(&self.entries);
         entries.retain(|entry| !entry.requests.is_closed());
-        let entry = match entries.iter().rposition(|entry| entry.suits(user, python, env)) {
+        let entry = match entries.iter().rposition(|entry| entry.suits(run_as, python, env)) {
             Some(at) => entries.remove(at),
-            None => self.start(user, python.clone(), env.clone()),
+            None => self.start(run_as, python.clone(), env.clone()),
         };
         let found = (entry.condition.clone(), entry.requests.clone());
         // A server that is still importing is never ended, since a request is waiting for it.
         let settled = |entry: &Entry| *entry.condition.borrow() != Condition::Importing;
-        let is_own = |entry: &Entry| entry.user.as_ref().map(|u| u.uid) == user.map(|u| u.uid);
+        let uid = |run_as: &RunAs| run_as.user.as_ref().map(|user| user.uid);
+        let is_own = |entry: &Entry| uid(&entry.run_as) == uid(run_as);
         while let Some(oldest) = entries.iter().position(|entry| settled(entry) && is_own(entry))
             && entries.iter().filter(|entry| is_own(entry)).count() >= MOST_OF_A_USER
         {
@@ -177,13 +178,13 @@ impl Pool {
         found
     }
 
-    fn start(&self, user: Option<&Credentials>, python: pb::Python, env: Env) -> Entry {
+    fn start(&self, run_as: &RunAs, python: pb::Python, env: Env) -> Entry {
         let (announce, condition) = watch::channel(Condition::Importing);
         let (requests, inbox) = mpsc::unbounded_channel();
         let tree_maker = self.tree_maker.clone();
         let server = ForkServer {
             tree_maker,
-            user: user.cloned(),
+            run_as: run_as.clone(),
             python: python.clone(),
             env: env.clone(),
             condition: announce,
@@ -192,6 +193,6 @@ impl Pool {
         let mut tasks = lock(&self.tasks);
         while tasks.try_join_next().is_some() {}
         tasks.spawn(server.run());
-        Entry { user: user.cloned(), python, env, condition, requests }
+        Entry { run_as: run_as.clone(), python, env, condition, requests }
     }
 }

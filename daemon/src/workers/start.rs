@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use gpud_proto::v1::{self as pb, Cause};
 use gpud_wire::messages::{CommandFacts, FromWorker, ToKeeper, ToWorker};
 use gpud_wire::mps::Mps;
-use gpud_wire::{Channel, Identity};
+use gpud_wire::{Channel, Identity, RunAs};
 
 use super::snapshot::Snapshot;
 use super::tree::Tree;
 use super::worker::{Worker, activity_page};
 use super::{Context, Kind, MOST_WORKER_BYTES, Program, death, environment, python_argv};
-use crate::base::{lock, pipe_identity};
+use crate::base::pipe_identity;
 use crate::devices::host;
 use crate::devices::meter::Meter;
 
@@ -60,9 +60,11 @@ pub async fn start(
     request: &StartRequest,
     slot: &mut Option<Arc<Worker>>,
 ) -> Result<Option<String>, pb::End> {
-    let (mut cold_reason, user) = (None, request.program.user.as_ref());
+    let Program { user, allowance, .. } = &request.program;
+    let run_as = &RunAs { user: user.clone(), allowance: allowance.clone() };
+    let mut cold_reason = None;
     if let Kind::Python(python) = &request.program.kind {
-        match context.pool.take(user, python, &request.program.env).await {
+        match context.pool.take(run_as, python, &request.program.env).await {
             Err(reason) => cold_reason = Some(reason),
             Ok((tree, origin)) => {
                 cold_reason = match begin(context, request, tree, false, slot).await {
@@ -86,7 +88,7 @@ pub async fn start(
         }
     }
     let cold =
-        async { begin(context, request, context.tree_maker.cold(user).await?, true, slot).await };
+        async { begin(context, request, context.tree_maker.cold(run_as).await?, true, slot).await };
     match cold.await {
         Ok(()) => Ok(cold_reason),
         Err(StartError::Failed(end)) => Err(end),
@@ -101,7 +103,7 @@ async fn begin(
     cold: bool,
     slot: &mut Option<Arc<Worker>>,
 ) -> Result<(), StartError> {
-    let Program { kind, env, cwd, user, umask, streams } = request.program.clone();
+    let Program { kind, env, cwd, user, umask, streams, .. } = request.program.clone();
     let survey = context.monitor.latest();
     let meter = |gpu| Meter::new(tree.worker.pid(), survey.reading(gpu).ok());
     let meters = request.gpus.iter().map(|gpu| (gpu.clone(), meter(gpu)));
@@ -116,7 +118,7 @@ async fn begin(
         has_lent_streams: streams.is_some(),
         tree,
     }));
-    lock(&context.oom).sample();
+    death::watch_memory(context, worker);
     let tree = &worker.tree;
 
     let ((stdout_reader, stdout), (stderr_reader, stderr)) = (io::pipe()?, io::pipe()?);

@@ -7,14 +7,13 @@ use std::time::Duration;
 use std::{env, fs};
 
 use gpud_client::{Client, Fault, Target};
+use gpud_daemon::platform::systemd::TOOLS_PATH;
+use gpud_daemon::platform::users;
 use gpud_wire::{Process, paths};
 use rustix::process::Signal;
 
 use super::layout::{SERVICE, SOCKET};
 use crate::output::render::{self, say};
-
-/// Root must not run a `systemctl` that it found in a user's virtualenv.
-const PATH: &str = "/usr/bin:/bin:/run/current-system/sw/bin";
 
 pub struct Service {
     is_user: bool,
@@ -91,7 +90,9 @@ impl Service {
         })?;
         say(format!("gpud {} is serving on {}", client.daemon().version, self.socket.display()));
         if self.is_user {
-            say("it ends at your last logout, unless you run `loginctl enable-linger`");
+            if !users::lingers(&users::name_or_number(paths::own_uid())) {
+                say("it ends at your last logout, unless you run `loginctl enable-linger`");
+            }
             if Path::new(paths::SYSTEM_SOCKET).exists() {
                 say("clients prefer this machine's system daemon, unless GPUD_SOCKET is set");
             }
@@ -178,7 +179,7 @@ impl Service {
 
     fn output(&self, words: &[&str]) -> Result<String, Fault> {
         let mut command = Command::new("systemctl");
-        command.env("PATH", PATH).args(self.is_user.then_some("--user")).args(words);
+        command.env("PATH", TOOLS_PATH).args(self.is_user.then_some("--user")).args(words);
         let why = match command.stdin(Stdio::null()).output() {
             Ok(output) if output.status.success() => {
                 return Ok(String::from_utf8_lossy(&output.stdout).into());

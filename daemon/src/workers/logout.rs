@@ -1,0 +1,134 @@
+//! Keeps a user's daemon alive past a logout, or says what that takes.
+//!
+//! | Where the daemon runs | What logind does |
+//! |---|---|
+//! | In a login's scope, as one that starts on demand over SSH | Nothing, unless `KillUserProcesses` is on. Then it ends with that login, even if the user has others or lingers |
+//! | Under the user's systemd, as the user service or from a desktop's terminal | It ends at the last logout, unless the user lingers |
+
+use std::time::Duration;
+
+use gpud_wire::paths;
+
+use super::children::Children;
+use super::tools::Tool;
+use crate::platform::{control_groups, users};
+
+/// A client waits for the daemon meanwhile.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Which logout ends this daemon and its workers.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Logout {
+    #[default]
+    None,
+    /// The user's last, unless the user lingers.
+    Last,
+    /// That of the login which started it.
+    Own,
+}
+
+impl Logout {
+    /// Finds that out. A daemon that `may_move` leaves a login that would end it, for the user's
+    /// systemd, since it serves the user's other logins too. Call it before starting any process.
+    pub async fn settle(children: &Children, may_move: bool) -> Self {
+        let units = control_groups::own_units();
+        if has_manager(&units) {
+            return Self::Last;
+        }
+        let is_login = units.iter().any(|it| it.starts_with("session-") && it.ends_with(".scope"));
+        let kills = tokio::time::timeout(PATIENCE, logind_kills(children));
+        if !is_login || kills.await != Ok(true) {
+            return Self::None;
+        }
+        match may_move && tokio::time::timeout(PATIENCE, leave_login(children)).await == Ok(true) {
+            true => Self::Last,
+            false => Self::Own,
+        }
+    }
+
+    /// What the creator of a kept learner must be told, if anything.
+    pub fn warning(self, user: &str) -> Option<String> {
+        const LINGER: &str = "`loginctl enable-linger` turns on lingering, which lets your programs \
+             run while you are logged out";
+        match self {
+            Self::None => None,
+            Self::Last if users::lingers(user) => None,
+            Self::Last => Some(format!(
+                "this kept learner will stop at your last logout, when systemd ends your daemon; {LINGER}"
+            )),
+            Self::Own => Some(format!(
+                "this kept learner will stop with the login that started your daemon; {LINGER}, \
+                 and then `gpud install --user` gives later learners a daemon that needs no login"
+            )),
+        }
+    }
+}
+
+fn has_manager(units: &[String]) -> bool {
+    units.contains(&format!("user@{}.service", paths::own_uid()))
+}
+
+/// Whether logind kills this user's processes when their login ends.
+async fn logind_kills(children: &Children) -> bool {
+    let question = [
+        "get-property",
+        "org.freedesktop.login1",
+        "/org/freedesktop/login1",
+        "org.freedesktop.login1.Manager",
+        "KillUserProcesses",
+        "KillOnlyUsers",
+        "KillExcludeUsers",
+    ];
+    let Ok(answer) = Tool::ask(children, "busctl", &question).await else { return false };
+    kills(&answer, &users::cached_name(paths::own_uid()).await)
+}
+
+/// Applies logind's rule to an answer such as `b true`, `as 0` and `as 1 "root"`, a line each.
+fn kills(answer: &str, user: &str) -> bool {
+    let [switch, only, excluded] = answer.lines().collect::<Vec<_>>()[..] else { return false };
+    let has_user = |list: &str| list.split(' ').any(|word| word == format!("\"{user}\""));
+    let is_empty = |list: &str| list == "as 0";
+    let is_excluded = if is_empty(excluded) { user == "root" } else { has_user(excluded) };
+    !is_excluded && if is_empty(only) { switch == "b true" } else { has_user(only) }
+}
+
+/// Has the user's systemd take this process into a scope, and returns whether it did.
+async fn leave_login(children: &Children) -> bool {
+    let (uid, pid) = (paths::own_uid(), std::process::id());
+    let request = format!(
+        "--address=unix:path=/run/user/{uid}/bus call org.freedesktop.systemd1 \
+         /org/freedesktop/systemd1 org.freedesktop.systemd1.Manager StartTransientUnit \
+         ssa(sv)a(sa(sv)) gpud-supervisor-{pid}.scope fail 4 PIDs au 1 {pid} Delegate b true \
+         TasksMax t {} CollectMode s inactive-or-failed 0",
+        u64::MAX
+    );
+    let answer = Tool::ask(children, "busctl", &request.split(' ').collect::<Vec<_>>()).await;
+    // The answer is the path of a job, which then moves the process.
+    if !answer.is_ok_and(|answer| answer.starts_with("o \"")) {
+        return false;
+    }
+    while !has_manager(&control_groups::own_units()) {
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn loginds_lists_outrank_its_switch() {
+        for (answer, killed) in [
+            ("b false\nas 0\nas 0\n", &[][..]),
+            ("b true\nas 0\nas 0\n", &["al", "alice"]),
+            ("b true\nas 0\nas 1 \"alice\"\n", &["root", "al"]),
+            ("b false\nas 2 \"bob\" \"alice\"\nas 0\n", &["alice"]),
+            ("b true\nas 2 \"al\" \"alice\"\nas 1 \"alice\"\n", &["al"]),
+            ("Failed to connect to bus: No such file or directory\n", &[]),
+        ] {
+            let users = ["root", "al", "alice"].into_iter();
+            assert_eq!(users.filter(|user| kills(answer, user)).collect::<Vec<_>>(), killed);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+"""Workers have their caller's `nice` and `ulimit`s. Slices need a real systemd: see tests/vm."""
+
+import json
+import os
+import resource
+
+import pytest
+import users
+from administration import needs_root
+from support import GPUD, cli, finish, start_script
+from users import User
+
+LOOK = """
+import json, os, resource, gpud
+from resource import RLIMIT_NOFILE, RLIMIT_STACK
+
+def look(_=None):
+    return [os.nice(0), *resource.getrlimit(RLIMIT_NOFILE), resource.getrlimit(RLIMIT_STACK)[0]]
+"""
+CHANGES_ITS_OWN = """
+gpud.status()
+os.nice(3)
+resource.setrlimit(RLIMIT_NOFILE, (300, 500))
+resource.setrlimit(RLIMIT_STACK, (4 << 20, 4 << 20))
+learn = gpud.learner(dict, name="net", keep=True)
+assert gpud.info(learn).cold_reason is None
+assert gpud.apply(learn, look) == look(), "as a child that it started now"
+gpud.park(learn)
+print(json.dumps(look()))
+"""
+
+
+@pytest.fixture(params=["own", pytest.param("system", marks=needs_root)])
+def run(request, serve, folder, monkeypatch):
+    """Runs Python source as a user of each kind of daemon."""
+    if request.param == "own":
+        serve()
+        return lambda source: finish(start_script(LOOK + source))
+    folder.chmod(0o755)
+    (site := folder / "site").mkdir()
+    user = User(61001, [], site, users.install(site), folder)
+    monkeypatch.setenv("CUDA_SIM", "")
+    monkeypatch.setattr("support.GPUD", str(user.binary))
+    serve("--system")
+    return lambda source: finish(user.script(LOOK + source))
+
+
+def test_a_learner_keeps_its_creators_through_parking_and_others_keep_theirs(run):
+    modest = json.loads(run(CHANGES_ITS_OWN))
+    assert modest == [min(19, os.nice(0) + 3), 300, 500, 4 << 20]
+    seen = "[gpud.apply(gpud.attach('net'), look), gpud.isolated(look)(), look()]"
+    resumed, fresh, own = json.loads(run(f"print(json.dumps({seen}))"))
+    assert resumed == modest
+    assert fresh == own != modest
+
+
+def test_a_command_has_those_of_gpud_run_and_not_of_its_parent(serve):
+    serve()
+
+    def give_up_some():
+        os.nice(2)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 400))
+
+    show = "nice; ulimit -Sn; ulimit -Hn"
+    seen = cli("run", "--", "sh", "-c", show, preexec_fn=give_up_some).stdout.split()
+    assert seen == [str(min(19, os.nice(0) + 2)), "200", "400"]
+
+
+def test_a_client_gains_nothing_by_tying_its_session_to_a_freer_process(serve, folder, monkeypatch):
+    """The bridge's session is its parent's, which here has given up nothing."""
+    serve()
+    bridge = folder / "modest"
+    bridge.write_text(f'#!/bin/sh\nulimit -n 200\nexec nice -n 2 {GPUD} "$@"\n')
+    bridge.chmod(0o700)
+    monkeypatch.setenv("GPUD_BINARY", str(bridge))
+    seen = finish(start_script(LOOK + "print(gpud.isolated(look)()[:3])"))
+    assert json.loads(seen) == [min(19, os.nice(0) + 2), 200, 200]
