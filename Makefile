@@ -10,7 +10,7 @@ RELEASE := b13b1907b533bbd1e823daf0a9fd93470da8ae83
 RELEASED := $(abspath $(or $(CARGO_TARGET_DIR),target))/released/$(RELEASE)
 e2e = $(wildcard $(patsubst %,tests/e2e/*/test_%.py,$(1)))
 
-.PHONY: lab demo check test test-slow released test-browser test-newest-torch test-oldest-torch test-pretrained test-notebooks test-cluster fuzz bench peers soak lint wheel install develop clean
+.PHONY: lab demo check test test-slow released test-browser test-newest-torch test-oldest-torch test-pretrained test-notebooks test-cluster test-vm fuzz bench peers soak lint wheel install develop clean
 
 # Opens JupyterLab on a notebook that uses the gpud kernel. `SIMULATE=1` simulates GPUs.
 lab: $(VENV)/.lab install
@@ -27,7 +27,7 @@ check: lint
 
 test: $(VENV)/.dev $(VENV)/.colab install released
 	cargo test --locked --workspace
-	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses 2 --dist loadfile -m "not slow" --ignore tests/browser --ignore tests/gpu --ignore tests/notebooks --ignore tests/pretrained
+	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses 2 --dist loadfile -m "not slow" --ignore tests/browser --ignore tests/gpu --ignore tests/notebooks --ignore tests/pretrained --ignore tests/vm
 	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses auto tests/gpu
 
 test-slow: $(VENV)/.dev $(VENV)/.colab install released
@@ -77,6 +77,10 @@ test-notebooks: $(VENV)/.dev install
 # As root. Slurm's part needs slurmctld, slurmd and slurm-client.
 test-cluster: $(VENV)/.dev $(VENV)/.bench install
 	GPUD_TEST_CLUSTER=1 $(BIN)/pytest --timeout 600 tests/cluster $(ARGS)
+
+# As root, with qemu-system-x86 and debootstrap. The guest's Debian is cached in ~/.cache/gpud-vm.
+test-vm: $(VENV)/.dev install released
+	$(BIN)/pytest --timeout 1800 tests/vm $(ARGS)
 
 # Needs `cargo install cargo-fuzz`. ARGS is the seconds for each parser.
 fuzz:

@@ -105,7 +105,8 @@ def check_nothing_is_left(site, at_start):
     settles("processes", strays, [])
     # The first count may include a connection that was closing, so only gains count.
     settles("descriptors gained", lambda: dict(descriptors(site) - at_start), {})
-    if root := site.status()["daemon"]["cgroup"]:
+    # Under systemd, a system daemon's workers are in scopes, which systemd removes.
+    if (root := site.status()["daemon"]["cgroup"]) and not root.endswith("user.slice"):
         settles("cgroups", lambda: [each for each in Path(root).iterdir() if each.is_dir()], [])
     site.cli("stop", "--force")
     settles("processes after the stop", site.processes, [])

@@ -1,9 +1,21 @@
-//! The identity under which a system daemon runs a user's processes.
+//! The identity and the limits under which a daemon runs a user's processes.
 
 use serde::{Deserialize, Serialize};
 
-/// The variable in which the daemon gives a new child its [`Credentials`], as JSON.
+use crate::Allowance;
+
+/// The variable in which the daemon gives a new child its [`RunAs`], as JSON. The child then waits
+/// for one message on its standard input.
 pub const RUN_AS: &str = "GPUD_RUN_AS";
+
+/// What a child of the daemon takes on. Where one is missing, it keeps the daemon's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunAs {
+    /// Its user.
+    pub user: Option<Credentials>,
+    /// Its niceness and resource limits.
+    pub allowance: Option<Allowance>,
+}
 
 /// A user, with the groups that the calling process had.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

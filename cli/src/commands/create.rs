@@ -138,6 +138,9 @@ pub async fn keep(
         other => other.into(),
     })?;
     let learner = learner.info();
+    if let Some(warning) = &learner.logout_warning {
+        let _ = writeln!(io::stderr(), "gpud: {warning}");
+    }
     for id in &learner.replacing {
         let end = client.learner(id).await.ok().and_then(|old| old.end);
         let note = match end.and_then(|end| end.unfinished) {

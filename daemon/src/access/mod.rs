@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use gpud_proto::{Code, Fault};
-use gpud_wire::{Credentials, mounts, paths};
+use gpud_wire::{Allowance, Credentials, mounts, paths};
 use nix::libc;
 use nix::unistd::{Gid, Group};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -31,6 +31,7 @@ pub struct Peer {
     /// Its user's name, or the number.
     pub name: String,
     pub umask: Option<u32>,
+    allowance: Option<Allowance>,
     pub limits: ConnectionLimits,
     /// How its view of the machine differs from the daemon's, if it does.
     foreign: Option<&'static str>,
@@ -72,6 +73,7 @@ impl Peer {
         let status =
             pid.and_then(|pid| procfs::process::Process::new(pid as i32).ok()?.status().ok());
         let namespace_difference = pid.and_then(namespace_difference);
+        let allowance = pid.and_then(Allowance::of);
         // Checked last. If the peer has exited, what was read above may be of another process that
         // now has its pid.
         let has_gone = match &pidfd {
@@ -85,7 +87,15 @@ impl Peer {
             None => Some("a process that the daemon cannot see"),
         };
         let umask = status.and_then(|status| status.umask);
-        Ok(Self { credentials, pid, name, umask, limits, foreign })
+        Ok(Self { credentials, pid, name, umask, allowance, limits, foreign })
+    }
+
+    /// The `nice` and `ulimit`s of a child that `process` would start now, or else the peer. They
+    /// never give more than the peer had, so naming another process gains nothing.
+    pub fn allowance_like(&self, process: Option<u32>) -> Option<Allowance> {
+        let ceiling = self.allowance.as_ref()?;
+        let now = process.or(self.pid).and_then(Allowance::of);
+        Some(now.map_or_else(|| ceiling.clone(), |now| now.within(ceiling)))
     }
 
     fn is_in(&self, group: u32) -> bool {

@@ -27,8 +27,10 @@ use crate::store::records::Record;
 use crate::supervisor::{Load, Supervisor, SupervisorHandle};
 use crate::telemetry::usage::{self, History};
 use crate::workers::Context;
-use crate::workers::cgroup::Cgroups;
+use crate::workers::cgroup::{self, Cgroups};
 use crate::workers::children::Children;
+use crate::workers::logout::Logout;
+use crate::workers::slices::Slices;
 use crate::workers::tree::TreeMaker;
 
 const ON_DEMAND_IDLE_EXIT: Duration = Duration::from_secs(60 * 60);
@@ -91,6 +93,10 @@ impl Server {
             [interrupt.map_err(failed)?, terminate.map_err(failed)?, hangup.map_err(failed)?];
 
         let children = Children::become_subreaper().map_err(failed)?;
+        let logout = match config.policy.system || options.job.is_some() {
+            true => Logout::None,
+            false => Logout::settle(&children, options.on_demand).await,
+        };
         let (link, old_records, mirror) =
             Link::open(&options.socket, children.clone()).await.map_err(|error| {
                 Fault::system("reach the holder, which keeps learners between daemons", error)
@@ -105,16 +111,20 @@ impl Server {
             )
         })?;
 
+        let wants_cgroups = flags.cgroups.or(file.cgroups).unwrap_or(true);
+        let slices = (config.policy.system && wants_cgroups)
+            .then(|| Slices::find(cgroup::directory_name(&options.socket)))
+            .flatten();
         let cgroups = if let Some(job) = &options.job {
             // A cgroup of ours inside the job's would survive a SIGKILL of the job, and the
             // scheduler could then not remove its own.
             Err(format!("workers stay in the cgroup of {job}"))
-        } else if flags.cgroups.or(file.cgroups).unwrap_or(true) {
+        } else if wants_cgroups {
             Cgroups::create(&options.socket)
         } else {
             Err("they are turned off".into())
         };
-        let tree_maker = Arc::new(TreeMaker { children, cgroups });
+        let tree_maker = Arc::new(TreeMaker { children, cgroups, slices, logout });
         let reclaim_timeout = flags.reclaim_timeout.or(file.reclaim_timeout);
         let context = Context::new(
             options.socket.to_string_lossy().into(),
@@ -171,7 +181,7 @@ impl Server {
             knows_recipes: true,
             pid: std::process::id(),
             socket: options.socket.to_string_lossy().into(),
-            cgroup: cgroups.ok().map(|root| root.0.to_string_lossy().into()),
+            cgroup: context.tree_maker.cgroup().ok(),
             no_cgroup_reason: cgroups.err().cloned(),
             system: context.policy().system,
             drain_reason: None,

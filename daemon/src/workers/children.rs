@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use gpud_wire::{Credentials, Process, RUN_AS};
+use gpud_wire::{Process, RUN_AS, RunAs};
 use rustix::process::{WaitOptions, wait};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -46,14 +46,14 @@ impl Children {
     pub fn spawn(
         &self,
         role: &str,
-        user: Option<&Credentials>,
+        run_as: Option<&RunAs>,
         stdin: OwnedFd,
         stdout: Option<OwnedFd>,
     ) -> io::Result<KnownChild> {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("gpud").arg(role).env_clear().current_dir("/").stdin(stdin);
-        if let Some(user) = user {
-            command.env(RUN_AS, serde_json::to_string(user)?);
+        if let Some(run_as) = run_as {
+            command.env(RUN_AS, serde_json::to_string(run_as)?);
         }
         command.stdout(stdout.map_or_else(Stdio::null, Stdio::from)).stderr(Stdio::null());
         Ok(self.claim(Process::open(command.spawn()?.id())?))

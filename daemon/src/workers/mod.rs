@@ -6,11 +6,15 @@ pub mod death;
 pub mod environment;
 mod fork_server;
 pub mod jobs;
+pub mod logout;
 pub mod oom;
 pub mod pool;
 pub mod reclaim;
+pub mod slices;
 pub mod snapshot;
+mod spawning;
 pub mod start;
+pub mod tools;
 pub mod tree;
 pub mod trial;
 pub mod worker;
@@ -19,8 +23,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use gpud_proto::v1 as pb;
-use gpud_wire::Credentials;
 use gpud_wire::messages::Env;
+use gpud_wire::{Allowance, Credentials};
 use serde::{Deserialize, Serialize};
 
 use crate::config::policy::Policy;
@@ -78,6 +82,9 @@ pub struct Program {
     /// Whom it runs as, if not the daemon's own user.
     pub user: Option<Credentials>,
     pub umask: Option<u32>,
+    /// Its creator's `nice` and `ulimit`s.
+    #[serde(default)]
+    pub allowance: Option<Allowance>,
     /// A client's standard output, error and input, for a command.
     #[serde(skip)]
     pub streams: Option<Arc<crate::base::UntrustedFds>>,

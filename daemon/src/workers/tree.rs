@@ -6,11 +6,13 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use gpud_wire::messages::{FromKeeper, ToKeeper, Why};
-use gpud_wire::{AsyncChannel, Credentials, Process};
+use gpud_wire::{AsyncChannel, Process, RunAs};
 use rustix::process::Signal;
 
 use super::cgroup::{Cgroup, Cgroups};
 use super::children::{self, Children, KnownChild};
+use super::logout::Logout;
+use super::slices::Slices;
 use crate::base::lock;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
@@ -19,6 +21,10 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct TreeMaker {
     pub children: Children,
     pub cgroups: Result<Cgroups, String>,
+    /// For a system daemon under systemd. Trees then run there, and not in `cgroups`.
+    pub slices: Option<Slices>,
+    /// Which logout ends the trees.
+    pub logout: Logout,
 }
 
 /// The channels of a tree that does not exist yet.
@@ -56,20 +62,28 @@ impl PendingTree {
 
 impl TreeMaker {
     /// A tree whose worker is `gpud launch`.
-    pub async fn cold(&self, user: Option<&Credentials>) -> io::Result<Tree> {
+    pub async fn cold(&self, run_as: &RunAs) -> io::Result<Tree> {
         let (pending, [keepers, workers]) = PendingTree::new()?;
-        let _claim = self.children.spawn("keeper", user, keepers, Some(workers))?;
-        self.greet(pending, std::process::id()).await
+        let keeper =
+            self.spawn("keeper", run_as, &pending.to_keeper, keepers, Some(workers)).await?;
+        self.greet(pending, std::process::id(), keeper.cgroups.as_ref()).await
     }
 
     /// Waits for a new keeper, a child of `parent`, and puts its worker into a cgroup.
     ///
     /// The keeper stays outside, so that it survives `cgroup.kill` to reap and to report.
-    pub async fn greet(&self, pending: PendingTree, parent: u32) -> io::Result<Tree> {
+    pub async fn greet(
+        &self,
+        pending: PendingTree,
+        parent: u32,
+        cgroups: Option<&Cgroups>,
+    ) -> io::Result<Tree> {
         let PendingTree { to_keeper, to_worker } = pending;
         let hello = tokio::time::timeout(HELLO_TIMEOUT, to_keeper.recv_short()).await??;
         let Some((FromKeeper::Hello { keeper, worker }, _)) = hello else {
-            return Err(io::Error::other("the keeper did not start"));
+            return Err(io::Error::other(
+                "the keeper did not start; you may have reached your limit on processes",
+            ));
         };
         let (keeper, worker) = (Process::open(keeper)?, Process::open(worker)?);
         // The pids came from outside the daemon, which signals only what descends from it.
@@ -79,9 +93,9 @@ impl TreeMaker {
             return Err(io::Error::other("the keeper named processes that are not its own"));
         }
         let keeper = self.children.claim(keeper);
-        let cgroup = match &self.cgroups {
-            Ok(cgroups) => cgroups.enclose(worker.pid()).await,
-            Err(_) => None,
+        let cgroup = match cgroups {
+            Some(cgroups) => cgroups.enclose(worker.pid()).await,
+            None => None,
         };
         Ok(Tree { keeper, worker, cgroup, to_keeper, to_worker, reports: Mutex::default() })
     }

@@ -120,6 +120,8 @@ class Launch:
             )
             if self._ticket.is_withdrawn:
                 learner.destroy()
+            if warning := learner.facts.get("logout_warning"):
+                warn(warning)
             return learner.load(learner.exchange(self._request))
         finally:
             self._context.release_generators(self._follows)

@@ -142,6 +142,7 @@ impl Service {
         {
             return Ok(made);
         }
+        let peer = caller.peer.clone();
         let mut cleanup = DestroyOnDrop(&self.supervisor, Some(id));
         let (view, _in_use) = (self.supervisor)
             .ask(move |supervisor| {
@@ -149,6 +150,10 @@ impl Service {
                     supervisor.open_if_kept(session, uid)?;
                     supervisor.ledger.check_session(session, uid)?;
                 }
+                // Python's peer is its bridge, which does not follow the program's later changes.
+                let client = supervisor.ledger.session(&learner.session);
+                let client = client.filter(|session| session.uid == uid && session.pid != 0);
+                program.allowance = peer.allowance_like(client.map(|session| session.pid));
                 if keep {
                     learner.session = supervisor.kept_session(uid)?.id;
                 }
@@ -195,6 +200,8 @@ impl Service {
         if is_ours_to_confirm && learner.pid.is_some() {
             learner.replacing = self.confirm(learner.id.clone()).await?;
         }
+        let logout = self.context.tree_maker.logout;
+        learner.logout_warning = logout.warning(&caller.peer.name).filter(|_| learner.kept);
         match &learner.end {
             // A short command can start and finish before we look.
             Some(end) if learner.pid.is_none() => Err(never_started(end)),
@@ -352,6 +359,7 @@ fn program(request: &pb::CreateLearnerRequest) -> Result<Program, Fault> {
         cwd: cwd.into(),
         user: None,
         umask: None,
+        allowance: None,
         streams: None,
     })
 }
