@@ -7,6 +7,7 @@ use std::process::{Command, ExitCode};
 
 use gpud_client::{Fault, units};
 
+use crate::context::data::{self, Argument};
 use crate::context::python::{interpreter, split_model};
 
 const DTYPES: [&str; 8] =
@@ -30,15 +31,34 @@ pub struct Options {
     /// Python source, and the function in it that returns an nn.Module [default entry: build]
     #[arg(long, value_name = "FILE[:ENTRY]")]
     model: String,
+    /// An argument for that function. It can be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = data::argument)]
+    arg: Vec<Argument>,
     /// One example's shape, without the batch: 3,256,256. Repeat it for each input
     #[arg(long, group = "example", value_name = "N,N,..", value_parser = shape)]
     shape: Vec<Shape>,
     /// The type of every input, or of each in turn; int64 for token ids [default: the model's]
-    #[arg(long, conflicts_with = "sample", ignore_case = true, value_parser = DTYPES)]
+    #[arg(long, conflicts_with_all = ["sample", "data"], ignore_case = true, value_parser = DTYPES)]
     dtype: Vec<String>,
     /// Instead of --shape, a function in the source that returns one example
     #[arg(long, group = "example", value_name = "FUNCTION")]
     sample: Option<String>,
+    /// Instead of --shape, the data as for `gpud train`
+    #[arg(long, group = "example", value_name = "FILE[:ENTRY]")]
+    #[serde(skip)]
+    data: Option<PathBuf>,
+    /// An argument for the data's function. It can be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = data::argument, requires = "data")]
+    data_arg: Vec<Argument>,
+    /// Processes that load the data's first batches
+    #[arg(long, value_name = "N", requires = "data", value_parser = clap::value_parser!(u32).range(..=256))]
+    workers: Option<u32>,
+    /// The data's inputs, as for `gpud train`
+    #[arg(long, value_name = "ARRAY|KEYS|N", requires = "data")]
+    inputs: Option<String>,
+    /// The data's targets, as for `gpud train`
+    #[arg(long, value_name = "ARRAY|KEY", requires = "data")]
+    targets: Option<String>,
     /// The budget, context included: 8GiB or 50% [default: what is free]
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
@@ -95,7 +115,10 @@ pub fn run(socket: Option<PathBuf>, options: Options) -> Result<ExitCode, Fault>
         return Err(Fault::invalid(message, "give one --dtype for all inputs, or one for each"));
     }
     let (file, entry) = split_model(&options.model);
-    let request = serde_json::json!({ "file": file, "entry": entry, "options": options });
+    let data = options.data.as_deref().map(data::split).transpose()?;
+    let data = data.map(|(file, entry)| (file.to_string_lossy().into_owned(), entry));
+    let request =
+        serde_json::json!({ "file": file, "entry": entry, "data": data, "options": options });
     let mut command = Command::new(&python);
     command.args(["-c", PROGRAM, &request.to_string()]);
     command.envs(socket.map(|socket| ("GPUD_SOCKET", socket)));

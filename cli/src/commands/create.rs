@@ -1,11 +1,12 @@
 //! `gpud create`: makes a kept learner from a model's source file.
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use gpud_client::{Client, Error, Fault, Session, v1 as pb};
 
+use crate::context::admission::note;
+use crate::context::data::{self, Argument};
 use crate::context::files::Scratch;
 use crate::context::python::{interpreter, split_model};
 use crate::output::render::{self, say};
@@ -18,10 +19,17 @@ pub struct Options {
     /// Python source, and the function in it that returns an nn.Module [default entry: build]
     #[arg(long, value_name = "FILE|ID[:ENTRY]")]
     model: String,
-    /// A safetensors file; one that has optimiser state resumes exactly
+    /// An argument for that function. It can be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = data::argument)]
+    arg: Vec<Argument>,
+    /// A safetensors, .pt or .npz file; one that has optimiser state resumes exactly
     #[arg(long, value_name = "FILE|ID")]
     weights: Option<PathBuf>,
-    /// cross-entropy, mse, bce, or a function in the source [default: cross-entropy]
+    /// Load only the weights whose names and shapes match, and name the rest
+    #[arg(long, requires = "weights")]
+    partial_weights: bool,
+    /// cross-entropy, mse, bce, or a function in the source [default: the model's own loss, else
+    /// cross-entropy]
     #[arg(long)]
     loss: Option<String>,
     /// The optimiser [default: adam]
@@ -88,9 +96,6 @@ pub async fn run(scratch: &Scratch, options: Options) -> Result<ExitCode, Fault>
     let precision = pb::Precision::from_str_name(&named("PRECISION", options.precision));
     let Options { lr, weight_decay, momentum, beta1, beta2, eps, .. } = options;
     let (kind, nesterov) = (kind.unwrap_or_default().into(), options.nesterov.then_some(true));
-    // As `python model.py` would, so that the source can import its neighbours.
-    let directory =
-        std::fs::canonicalize(file).ok().and_then(|file| Some(file.parent()?.to_str()?.to_owned()));
     let model = pb::Model {
         weights,
         loss: options.loss,
@@ -106,7 +111,9 @@ pub async fn run(scratch: &Scratch, options: Options) -> Result<ExitCode, Fault>
         }),
         precision: precision.unwrap_or_default().into(),
         seed: options.seed,
-        import_path: directory.into_iter().collect(),
+        import_path: data::import_path(file),
+        args: data::arguments(&options.arg),
+        partial_weights: options.partial_weights,
         ..source.model(entry)
     };
     let request = pb::CreateLearnerRequest {
@@ -139,20 +146,33 @@ pub async fn keep(
     })?;
     let learner = learner.info();
     if let Some(warning) = &learner.logout_warning {
-        let _ = writeln!(io::stderr(), "gpud: {warning}");
+        note(warning.clone());
     }
     for id in &learner.replacing {
         let end = client.learner(id).await.ok().and_then(|old| old.end);
-        let note = match end.and_then(|end| end.unfinished) {
+        let how = match end.and_then(|end| end.unfinished) {
             Some(why) => format!("has ended: {why}"),
             None => format!("is still finishing its work; `gpud destroy {id}` ends it now"),
         };
-        let _ = writeln!(io::stderr(), "gpud: the replaced learner {id} {note}");
+        note(format!("the replaced learner {id} {how}"));
     }
+    learner.unmatched.iter().for_each(name_unmatched);
     let devices: Vec<_> = learner.devices.iter().map(|device| device.name.as_str()).collect();
     say(match json {
         true => render::json(learner),
         false => format!("{}: ready on {}", render::title(learner), devices.join(", ")),
     });
     Ok(ExitCode::SUCCESS)
+}
+
+fn name_unmatched(unmatched: &pb::Unmatched) {
+    for (names, what) in [
+        (&unmatched.missing, "not loaded, since the file lacks them"),
+        (&unmatched.mismatched, "not loaded, since their shapes differ"),
+        (&unmatched.unused, "not used, since the model lacks them"),
+    ] {
+        if !names.is_empty() {
+            note(format!("{what}: {}", names.join(", ")));
+        }
+    }
 }

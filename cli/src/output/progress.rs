@@ -5,9 +5,11 @@ use std::io::{self, Write};
 use gpud_client::v1 as pb;
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::output::render::plain;
+
 pub struct Display {
     json: bool,
-    /// It draws only on a terminal, and only once the number of steps is known.
+    /// It draws only on a terminal, and only once the first step is reported.
     bar: Option<ProgressBar>,
 }
 
@@ -21,10 +23,14 @@ impl Display {
             return writeln!(io::stdout(), "{}", serde_json::to_string(progress)?);
         }
         let bar = self.bar.get_or_insert_with(|| {
-            let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}, {eta} left");
+            let style = ProgressStyle::with_template(match progress.steps_total {
+                0 => "{spinner} step {pos}, {msg}",
+                _ => "{wide_bar} {pos}/{len} {msg}, {eta} left",
+            });
             ProgressBar::new(progress.steps_total).with_style(style.expect("the template is valid"))
         });
         let (epoch, speed) = (progress.epoch, progress.examples_per_second);
+        bar.set_length(progress.steps_total);
         bar.set_position(progress.steps_done);
         bar.set_message(format!(
             "epoch {epoch}, loss {}, {speed:.0} examples/s",
@@ -58,12 +64,15 @@ fn losses(progress: &pb::Progress) -> String {
     let validation =
         progress.validation.iter().map(|valid| format!("; validation {}", metrics(valid)));
     let loss = number(progress.epoch_loss.unwrap_or(progress.loss));
-    format!("loss {loss}{}", validation.collect::<String>())
+    let best = if progress.wrote_best { ", the best so far" } else { "" };
+    format!("loss {loss}{}{best}", validation.collect::<String>())
 }
 
 pub fn metrics(metrics: &pb::Metrics) -> String {
     let accuracy = metrics.accuracy.map(|share| format!(", accuracy {:.2}%", share * 100.0));
-    format!("loss {}{}", number(metrics.loss), accuracy.unwrap_or_default())
+    let own =
+        metrics.metrics.iter().map(|(name, value)| format!(", {} {}", plain(name), number(*value)));
+    format!("loss {}{}", number(metrics.loss), accuracy.into_iter().chain(own).collect::<String>())
 }
 
 fn number(loss: f64) -> String {

@@ -14,7 +14,7 @@ from typing import Any
 
 from gpud._client import session
 from gpud._sizing import questions
-from gpud._sizing.plan import Blank, Plan
+from gpud._sizing.plan import Blank, NamedData, Plan
 from gpud._sizing.search import Probe
 from gpud._system.errors import Error, InvalidRequest
 from gpud._system.units import format_bytes
@@ -41,20 +41,28 @@ def main(text: str) -> None:
         signal.signal(signal.SIGPIPE, signal.SIG_IGN)
 
 
-def _plan(file: str, entry: str, options: dict[str, Any]) -> Plan:
+def _plan(file: str, entry: str, data: list[Any] | None, options: dict[str, Any]) -> Plan:
     if not os.path.isfile(file):
         raise InvalidRequest(f"there is no file {file}", "give --model as FILE.py:FUNCTION")
     shapes, dtypes = options["shape"], [each.lower() for each in options["dtype"]] or [None]
     blanks = [Blank(tuple(shape), dtypes[at % len(dtypes)]) for at, shape in enumerate(shapes)]
+    sample = options["sample"] or (blanks[0] if len(blanks) == 1 else tuple(blanks))
+    if data:
+        if not os.path.isfile(data[0]):
+            hint = "give --data as a file of arrays, or as FILE.py:FUNCTION"
+            raise InvalidRequest(f"there is no file {data[0]}", hint)
+        names = options["inputs"] or "", options["targets"] or ""
+        sample = NamedData(data[0], data[1], dict(options["data_arg"]), options["workers"], *names)
     return Plan(
         factory=entry,
-        sample=options["sample"] or (blanks[0] if len(blanks) == 1 else tuple(blanks)),
+        sample=sample,
         train=not options["inference"],
         loss=options["loss"],
         optimizer=options["optimizer"],
         step=options["step"],
         precision=(options["precision"] or "fp32").lower(),
         source=file,
+        args=dict(options["arg"]),
     )
 
 

@@ -23,6 +23,19 @@ class Blank:
 
 
 @dataclass(frozen=True)
+class NamedData:
+    """Stands for an example of what `--data` names, which only a worker reads."""
+
+    file: str
+    #: The function in it, or None for a file of arrays.
+    entry: str | None
+    args: dict[str, str]
+    workers: int | None
+    inputs: str
+    targets: str
+
+
+@dataclass(frozen=True)
 class Plan:
     factory: object
     sample: object
@@ -34,6 +47,10 @@ class Plan:
     precision: str = "fp32"
     #: A Python file. With one, a string above may name one of its functions.
     source: str | None = None
+    #: The arguments of that file's factory, as text.
+    args: dict[str, str] | None = None
+    #: The names of the inputs and targets, if the sample is split as typed training splits a batch.
+    names: tuple[str, str] | None = None
 
     def checked(self) -> Plan:
         """Refuses what is plainly wrong before any worker starts."""

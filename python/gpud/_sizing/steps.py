@@ -12,8 +12,9 @@ from torch import nn
 from gpud._sizing.batches import Example
 from gpud._sizing.plan import Plan, spelled
 from gpud._system.errors import InvalidRequest
-from gpud._training import modes
+from gpud._training import modes, results
 from gpud._training.arguments import signature_of
+from gpud._training.batches import Runner, Splitter
 from gpud._training.choices import OPTIMIZERS
 from gpud._training.inference import autocast
 from gpud._training.nests import tensors_in
@@ -60,6 +61,10 @@ class Stepper:
         floats = (each.dtype for each in model.parameters() if each.is_floating_point())
         self._floats = next(floats, torch.get_default_dtype())
         self._optimizer: Any = self._make_optimizer() if self._plan.train else None
+        self._runner = None
+        if names := self._plan.names:
+            splitter = Splitter(model, *names, self._plan.train and self._loss is None)
+            self._runner = Runner(model, self._device, splitter, "the data", copies=False)
 
     def weights(self) -> list[torch.Tensor]:
         every = [*self.model.parameters(), *self.model.buffers()]
@@ -73,12 +78,15 @@ class Stepper:
                 arguments = self.model, batch if targets is None else (batch, targets)
                 step(*arguments, *([self._optimizer] if _takes(step, *arguments, None) else []))
                 return
-            if targets is None and self._ends_with_targets(batch):
+            if targets is None and not self._runner and self._ends_with_targets(batch):
                 batch, targets = batch[:-1], batch[-1]
             if self._optimizer is not None:
                 self._optimizer.zero_grad()
             with autocast(self._device, self._plan.precision):
-                outputs = self._forward(batch)
+                if self._runner:
+                    outputs, targets = self._run_as_typed(self._runner, batch)
+                else:
+                    outputs = self._forward(batch)
                 loss = self._score(outputs, targets) if self._plan.train else None
             if loss is not None:
                 loss.backward()
@@ -109,6 +117,18 @@ class Stepper:
                 'in a dict, as in {"x": x, "mask": mask}',
             )
         return not is_whole
+
+    def _run_as_typed(self, runner: Runner, batch: Any) -> tuple[Any, Any]:
+        call, outputs = runner.run(batch, needs_targets=self._plan.train)
+        if self._loss is None and (own := results.own_loss(outputs)) is not None:
+            return {"loss": own, "outputs": outputs}, None
+        if callable(self._plan.loss):
+            return outputs, call.targets
+        outputs, targets = results.logits(outputs), call.targets
+        if self._loss is None or not isinstance(outputs, torch.Tensor):
+            return outputs, targets
+        # A named loss takes the same memory whatever the targets' values are.
+        return outputs, self._stand_in_targets(outputs)
 
     def _forward(self, batch: Any) -> Any:
         if isinstance(batch, tuple | list) and _takes(self.model, *batch):

@@ -1,7 +1,7 @@
 """Trains and runs models in a worker, for the gRPC API's typed calls and for `gpud.predict`.
 
-Requests are the JSON form of the messages in `gpud.proto`. Files are parsed only here, and never
-with pickle. This module imports neither torch nor numpy, so that it can report that one is missing.
+Requests are the JSON form of the messages in `gpud.proto`. Files are parsed only here, and no code
+in one runs. This module imports neither torch nor numpy, so that it can report a missing one.
 """
 
 from __future__ import annotations

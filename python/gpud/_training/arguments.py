@@ -43,7 +43,7 @@ def _from_script(argument: Any) -> Parameter:
     return Parameter(argument.name, Parameter.POSITIONAL_OR_KEYWORD, default=default)
 
 
-def _may_be_data(parameter: Parameter) -> bool:
+def may_be_data(parameter: Parameter) -> bool:
     """Whether an optional parameter could be meant for a tensor, and is not a switch."""
     return not isinstance(parameter.default, bool | str)
 
@@ -85,7 +85,7 @@ class Chooser:
         for part, parameter in zip(batch[count:], following, strict=False):
             if parameter.name in _LABELS:
                 labels[parameter.name] = part
-            elif _may_be_data(parameter) or not is_array(part):
+            elif may_be_data(parameter) or not is_array(part):
                 raise InvalidRequest(
                     f"a batch has {len(batch)} parts, and one of them could be a target or "
                     f"the model's `{parameter.name}`",
@@ -102,7 +102,7 @@ class Chooser:
         """A part that is left over could be meant for a parameter that only a keyword reaches."""
         filled = {p.name for p in self._positional[:count]}
         for each in self._optional:
-            if each.name not in (*filled, *_LABELS) and _may_be_data(each):
+            if each.name not in (*filled, *_LABELS) and may_be_data(each):
                 key = "mask" if each.kind in _MANY else each.name
                 first = next(iter(self._named), "x")
                 raise InvalidRequest(
@@ -127,7 +127,7 @@ class Chooser:
         labels = {k: taken.pop(k) for k in _LABELS if k in taken and k not in self._required}
         spare = [k for k in batch if k not in taken and k not in _LABELS]
         spare = [key for key in spare if not is_text(batch[key])]
-        unfilled = [k for k, p in self._named.items() if k not in batch and _may_be_data(p)]
+        unfilled = [k for k, p in self._named.items() if k not in batch and may_be_data(p)]
         if spare and (unfilled := [name for name in unfilled if name not in _LABELS]):
             raise InvalidRequest(
                 f"the model does not take the batch's {listing(spare)}, "

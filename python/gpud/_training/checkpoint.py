@@ -1,4 +1,4 @@
-"""Saves and loads a learner as safetensors: its state_dict and, under "gpud.", its training state.
+"""Saves and loads a learner: its state_dict and, under "gpud.", its training state.
 
 Files outlive a release, so a change to what is stored needs a new format, with this one still read.
 """
@@ -6,24 +6,29 @@ Files outlive a release, so a change to what is stored needs a new format, with 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import IO, Any
 
 import torch
 
 from gpud._system.errors import InvalidRequest
-from gpud._training import formats, randomness, safetensors
+from gpud._training import formats, randomness, safetensors, writing
 from gpud._training.learner import Learner, Place
+from gpud._training.schedules import Schedule
 from gpud._wire.faults import listing
 from gpud._wire.job import File
 
 _FORMAT = 1
 _OWN = "gpud."
 _OTHER_MODEL = "use the source and entry point that these weights came from"
+_OR_A_PART = ", or load the parts that match, as with --partial-weights"
+#: The learner's attributes that are stored as they are. A file of the first release has none.
+_PLAIN = ("origin", "bookmark", "best")
+#: What torch.compile and DataParallel put before every name.
+_WRAPPERS = ("module.", "_orig_mod.")
 
 
-def export(learner: Learner, with_optimizer: bool) -> Iterator[bytes | memoryview]:
+def export(learner: Learner, with_optimizer: bool, kind: str, file: IO[bytes]) -> None:
     tensors, metadata = dict(learner.model.state_dict()), {"format": "pt"}
     if with_optimizer:
         own = {f"random.{name}": each for name, each in randomness.save(learner.device).items()}
@@ -40,16 +45,21 @@ def export(learner: Learner, with_optimizer: bool) -> Iterator[bytes | memoryvie
             "data": place.pop("data"),
             "place": place,
             "scaler": learner.scaler and learner.scaler.state_dict(),
+            "entry": learner.entry,
+            "prefers_own_loss": learner.prefers_own_loss,
+            "schedule": learner.schedule and asdict(learner.schedule),
         }
-        metadata["gpud"] = json.dumps(facts)
-    return safetensors.write(tensors, metadata)
+        metadata["gpud"] = json.dumps(facts | {name: getattr(learner, name) for name in _PLAIN})
+    writing.write_named(file, tensors, kind, metadata)
 
 
 class Checkpoint:
-    def __init__(self, file: File) -> None:
-        self.name = file.name
+    def __init__(self, file: File, is_partial: bool) -> None:
+        self.name, self._is_partial = file.name, is_partial
         self._tensors, self._metadata = formats.read_weights(file)
-        self._facts: dict[str, Any] = json.loads(self._metadata.get("gpud", "{}"))
+        self._facts: dict[str, Any] = (
+            {} if is_partial else json.loads(self._metadata.get("gpud", "{}"))
+        )
         if self._facts and self._facts.get("format") != _FORMAT:
             raise InvalidRequest(
                 f"the optimiser state in {self.name} has format {self._facts.get('format')}, "
@@ -58,11 +68,25 @@ class Checkpoint:
             )
         #: The exported learner's settings. Empty if the file has only weights.
         self.settings: dict[str, Any] = self._facts.get("settings", {})
+        self.prefers_own_loss: bool = self._facts.get("prefers_own_loss", not self._facts)
 
-    def load_into(self, learner: Learner) -> None:
-        self._load_weights(learner.model)
-        if not self._facts:
-            return
+    def args_of(self, entry: str) -> dict[str, str]:
+        """The arguments that the exported learner's model had, if this entry built it."""
+        saved, args = self._facts.get("entry") or (None, {})
+        return dict(args) if saved == entry else {}
+
+    def load_into(self, learner: Learner) -> dict[str, list[str]] | None:
+        """For a partial load, returns the JSON form of `Unmatched`."""
+        unmatched = self._load_weights(learner.model)
+        if self._facts:
+            self._load_training(learner)
+        return unmatched if self._is_partial else None
+
+    def _load_training(self, learner: Learner) -> None:
+        for name in _PLAIN:
+            setattr(learner, name, self._facts.get(name))
+        if schedule := self._facts.get("schedule"):
+            learner.schedule = Schedule(**schedule)
         learner.place = Place(**self._facts["place"], data=self._facts.get("data"))
         learner.shuffler = self._tensors[f"{_OWN}shuffler"].clone()
         if learner.optimizer:
@@ -80,26 +104,39 @@ class Checkpoint:
         prefix = _OWN + prefix
         return {k.removeprefix(prefix): v for k, v in self._tensors.items() if k.startswith(prefix)}
 
-    def _load_weights(self, model: torch.nn.Module) -> None:
-        weights = {k: v for k, v in self._tensors.items() if not k.startswith(_OWN)}
+    def _load_weights(self, model: torch.nn.Module) -> dict[str, list[str]]:
         wanted = model.state_dict(keep_vars=True)
+        weights = {k: v for k, v in self._tensors.items() if not k.startswith(_OWN)}
+        for prefix in _WRAPPERS * 2:
+            if not weights.keys() & wanted and all(name.startswith(prefix) for name in weights):
+                weights = {name.removeprefix(prefix): each for name, each in weights.items()}
         # The safetensors library stores tied weights under only one of their names.
         present = {id(wanted[name]): tensor for name, tensor in weights.items() if name in wanted}
         weights = {k: present[id(v)] for k, v in wanted.items() if id(v) in present} | weights
-        problems = []
-        if missing := [name for name in wanted if name not in weights]:
-            problems.append(f"it lacks {listing(missing, 4)}")
-        if extra := [name for name in weights if name not in wanted]:
-            problems.append(f"the model has no {listing(extra, 4)}")
-        for name in wanted if not problems else ():
-            ours, theirs = wanted[name], tuple(weights[name].shape)
-            if weights[name].dtype is safetensors.PACKED and ours.dtype is not safetensors.PACKED:
-                problems = [f'"{name}" has the type F4, which cannot be converted to {ours.dtype}']
-                break
-            if not torch.nn.parameter.is_lazy(ours) and ours.shape != theirs:
-                problems = [f'"{name}" has the shape {theirs}, not {tuple(ours.shape)}']
-                break
-        if problems:
+        missing = [name for name in wanted if name not in weights]
+        unused = [name for name in weights if name not in wanted]
+        misfits = {
+            k: why for k in wanted if k in weights and (why := _misfit(weights[k], wanted[k]))
+        }
+        fitting = {k: v for k, v in weights.items() if k in wanted and k not in misfits}
+        problems = [f"it lacks {listing(missing, 4)}"] if missing else []
+        problems += [f"the model has no {listing(unused, 4)}"] if unused else []
+        problems = problems or [f'"{name}" has {why}' for name, why in misfits.items()][:1]
+        if problems and not (self._is_partial and fitting):
             message = f"{self.name} does not fit the model: {', and '.join(problems)}"
-            raise InvalidRequest(message, _OTHER_MODEL)
-        model.load_state_dict(weights)
+            is_hopeless = self._is_partial or not fitting
+            raise InvalidRequest(message, _OTHER_MODEL + ("" if is_hopeless else _OR_A_PART))
+        model.load_state_dict(fitting, strict=not self._is_partial)
+        return {"missing": missing, "mismatched": list(misfits), "unused": unused}
+
+
+def _misfit(theirs: object, ours: object) -> str | None:
+    if not isinstance(ours, torch.Tensor):  # a module's extra state
+        return None
+    if not isinstance(theirs, torch.Tensor):
+        return f"the type {type(theirs).__name__}"
+    if theirs.dtype is safetensors.PACKED and ours.dtype is not safetensors.PACKED:
+        return f"the type F4, which cannot be converted to {ours.dtype}"
+    if not torch.nn.parameter.is_lazy(ours) and ours.shape != theirs.shape:
+        return f"the shape {tuple(theirs.shape)}, not {tuple(ours.shape)}"
+    return None

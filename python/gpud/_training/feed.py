@@ -1,24 +1,26 @@
-"""Checks data against a learner, and feeds it in batches of the types that model and loss take."""
+"""Checks arrays against a learner, and feeds them in batches of the types that it takes."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from gpud._system.errors import DaemonError, InvalidRequest
-from gpud._training import conversion, modes, randomness, trials
+from gpud._system.errors import InvalidRequest
+from gpud._training import conversion, modes, trials
 from gpud._training.data import Column
 from gpud._training.learner import Learner
 from gpud._training.losses import Setting
+from gpud._training.scoring import Scored, Scorer
 from gpud._wire import faults
 
 
 class Inputs:
-    def __init__(self, learner: Learner, column: Column) -> None:
+    def __init__(
+        self, learner: Learner, column: Column, forward: Callable[[torch.Tensor], Any]
+    ) -> None:
         """Tries the model on two examples, in a way that changes nothing."""
         self.column, self._device = column, learner.device
         rows = torch.arange(min(2, len(column)))
@@ -28,7 +30,7 @@ class Inputs:
                 return trials.attempt(
                     learner.model,
                     learner.device,
-                    lambda: learner.forward(column.take(rows, dtype).to(learner.device)),
+                    lambda: forward(column.take(rows, dtype).to(learner.device)),
                 )
 
         errors = []
@@ -65,15 +67,45 @@ class Inputs:
 
 
 class Examples:
-    def __init__(self, learner: Learner, inputs: Column, targets: Column) -> None:
-        self._learner, self._inputs = learner, Inputs(learner, inputs)
+    """Arrays of inputs and targets. A batch is the numbers of its rows."""
+
+    def __init__(self, learner: Learner, inputs: Column, targets: Column, batch_size: int) -> None:
+        self._learner, self.title, self.batch_size = learner, targets.title, batch_size
+        #: Set if the model returns its own loss.
+        self._scorer: Scorer | None = None
+        try:
+            self._inputs = Inputs(learner, inputs, learner.forward)
+        except InvalidRequest:
+            if self._try_own_loss(inputs, targets):
+                return
+            raise
+        sample = self._inputs.sample
+        if not isinstance(sample, torch.Tensor) and self._try_own_loss(inputs, targets):
+            return
 
         def attempt(work: Callable[[], Any]) -> Any:
             with learner.autocast():
                 return trials.attempt(learner.model, learner.device, work)
 
-        setting = Setting(self._inputs.sample, learner.float_type, learner.device, attempt)
+        setting = Setting(learner.loss.select(sample), learner.float_type, learner.device, attempt)
         self._targets, self._dtype = learner.loss.prepare(setting, targets)
+
+    def _try_own_loss(self, inputs: Column, targets: Column) -> bool:
+        learner = self._learner
+        if not learner.prefers_own_loss:
+            return False
+        dtype = learner.float_type if targets.dtype.is_floating_point else torch.int64
+        scorer, first = Scorer(learner, inputs.title), torch.arange(min(2, len(targets)))
+        try:
+            tried = Inputs(
+                learner, inputs, lambda x: scorer.score((x, targets.take(first, dtype))).loss
+            )
+        except InvalidRequest:
+            return False
+        if scorer.is_own:
+            targets.check_conversion(dtype)
+            self._inputs, self._targets, self._dtype, self._scorer = tried, targets, dtype, scorer
+        return bool(scorer.is_own)
 
     def __len__(self) -> int:
         return len(self._targets)
@@ -82,45 +114,24 @@ class Examples:
         """The same for the same examples, whichever handle they came in."""
         return (self._inputs.column.digest() + self._targets.digest()).hex()
 
-    def take(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        targets = self._targets.take(rows, self._dtype).to(self._learner.device)
-        return self._inputs.take(rows), targets
+    def in_order(self, check: Callable[[], None]) -> Iterator[torch.Tensor]:
+        return self._inputs.in_order(self.batch_size, check)
 
-    def evaluate(self, batch_size: int, check: Callable[[], None]) -> dict[str, Any]:
-        """The JSON form of `Metrics`."""
-        learner, total, weights, right, answers = self._learner, 0.0, 0, 0, 0
-        with randomness.preserved(learner.device), modes.evaluating(learner.model):
-            for rows in self._inputs.in_order(batch_size, check):
-                inputs, targets = self.take(rows)
-                if not (weight := learner.loss.weight(targets)):
-                    continue
-                outputs, loss = learner.score(inputs, targets)
-                total += self.finite(loss, rows, "in evaluation") * weight
-                weights += weight
-                if (hits := learner.loss.hits(outputs, targets)) is not None:
-                    right, answers = right + int(hits.sum()), answers + hits.numel()
-        if not weights:
-            raise InvalidRequest(
-                f"every label of {self._targets.title} is ignored", "give some labels"
-            )
-        accuracy = right / answers if answers else None
-        return {"loss": total / weights, "accuracy": accuracy, "examples": len(self)}
+    def score(self, batch: torch.Tensor) -> Scored:
+        learner = self._learner
+        targets = self._targets.take(batch, self._dtype).to(learner.device)
+        if self._scorer:
+            return self._scorer.score((self._inputs.take(batch), targets))
+        outputs, loss = learner.score(self._inputs.take(batch), targets)
+        return Scored(loss, len(batch), outputs, targets, learner.loss)
 
-    def finite(self, loss: torch.Tensor, rows: torch.Tensor, when: str) -> float:
-        """The loss as a number. If it is not finite, this raises and names the likely cause."""
-        if math.isfinite(value := loss.item()):
-            return value
-        message = f"the loss is not finite ({value}) {when}"
+    def bad_value(self, batch: torch.Tensor) -> str | None:
         for column in (self._inputs.column, self._targets):
-            for row in rows.tolist():
+            for row in batch.tolist():
                 values = np.ravel(column.array[row])
                 if len(bad := values[~np.isfinite(values)]):
-                    message += f": {column.title} has {bad[0]} in row {row}"
-                    raise InvalidRequest(
-                        message, "drop or fill in such values; the learner is intact"
-                    )
-        hint = "training has probably diverged: use a lower learning rate, or scale the inputs"
-        raise DaemonError(message, hint)
+                    return f"{column.title} has {bad[0]} in row {row}"
+        return None
 
 
 def _input_types(floats: torch.dtype, saved: torch.dtype) -> list[torch.dtype]:

@@ -1,11 +1,13 @@
-"""Reads arrays and weights from handles. A format is told by content, and pickle is never used."""
+"""Reads arrays and weights from handles. A format is told by content, and no code in it runs."""
 
 from __future__ import annotations
 
 import contextlib
 import io
 import math
+import re
 import tokenize
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -18,13 +20,16 @@ from numpy.lib import format as npy
 
 from gpud._system import memory
 from gpud._system.errors import InvalidRequest
-from gpud._training import safetensors
+from gpud._system.out_of_memory import is_out_of_memory
+from gpud._training import conversion, safetensors
 from gpud._wire.faults import listing
 from gpud._wire.job import File
 
 Array: TypeAlias = npt.NDArray[Any]
 
 _SAVE_DATA = "save the data with numpy.savez(file, x=inputs, y=targets)"
+_LOAD_DATA = f"{_SAVE_DATA}, or name a function that loads it, as with --data data.py:load"
+_SAVE_WEIGHTS = "save the weights with torch.save(model.state_dict(), file)"
 _DAMAGE = (
     ValueError,
     EOFError,
@@ -61,7 +66,7 @@ def read_array(file: File, name: str, is_only_array: bool = True) -> Array:
         if bytes(data[:2]) == b"PK":
             return _from_npz(file, name)
         if bytes(data[:6]) != b"\x93NUMPY":
-            raise _other_format(file, data, "an .npz, .npy or safetensors file", _SAVE_DATA)
+            raise _other_format(file, data, "an .npz, .npy or safetensors file", _LOAD_DATA)
         if not is_only_array:
             raise InvalidRequest(
                 f"{file.name} is an .npy file, which holds the inputs and has no room for targets",
@@ -73,20 +78,56 @@ def read_array(file: File, name: str, is_only_array: bool = True) -> Array:
         return flat.reshape(shape, order="F" if is_fortran else "C")
 
 
-def read_weights(file: File) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+def read_weights(file: File) -> tuple[dict[str, Any], dict[str, str]]:
+    """A state_dict, and the file's metadata."""
     data = file.map()
-    if not safetensors.recognises(data):
-        hint = "save the weights with safetensors.torch.save_file(model.state_dict(), file)"
-        raise _other_format(file, data, "a safetensors file", hint)
     with _reading(file):
-        return safetensors.read(data)
+        if safetensors.recognises(data):
+            return safetensors.read(data)
+        is_zip = bytes(data[:2]) == b"PK"
+        if is_zip:
+            with file.open() as stream, zipfile.ZipFile(stream) as archive:
+                members = archive.namelist()
+            if all(member.endswith(".npy") for member in members):
+                arrays = {each[:-4]: _from_npz(file, each[:-4]) for each in members}
+                return {name: conversion.from_array(each) for name, each in arrays.items()}, {}
+    if is_zip or bytes(data[:1]) == b"\x80":
+        return _from_torch(file, is_zip)
+    raise _other_format(file, data, "a safetensors, .pt or .npz file", _SAVE_WEIGHTS)
+
+
+def _from_torch(file: File, is_zip: bool) -> tuple[dict[str, Any], dict[str, str]]:
+    path = f"/proc/self/fd/{file.fd.fileno()}"
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found = torch.load(path, "cpu", weights_only=True, mmap=is_zip)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        # torch's own message advises turning `weights_only` off.
+        needed = re.search(r"(?:GLOBAL|Unsupported class) (\S+)", str(error))
+        why = f"holds {needed[1]}, and gpud loads only tensors" if needed else "cannot be loaded"
+        raise InvalidRequest(f"{file.name} {why}", _SAVE_WEIGHTS) from None
+    # Training scripts often save the state_dict beside other things.
+    for key in ("state_dict", "model_state_dict", "model"):
+        if isinstance(found, dict) and isinstance(found.get(key), dict):
+            found = found[key]
+    if not isinstance(found, dict) or not all(isinstance(name, str) for name in found):
+        message = f"{file.name} holds {type(found).__name__}, not a state_dict"
+        raise InvalidRequest(message, _SAVE_WEIGHTS)
+    facts = found.pop("gpud.facts", None)
+    return found, {"gpud": facts} if facts else {}
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Floats that numpy lacks become float32, which holds them exactly."""
+    is_exotic = tensor.is_floating_point() and tensor.element_size() < 4
+    return tensor.cpu().float() if is_exotic and tensor.dtype != torch.float16 else tensor
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
-    """Floats that numpy lacks become float32, which holds them exactly."""
-    tensor = tensor.detach().cpu()
-    is_exotic = tensor.is_floating_point() and tensor.element_size() < 4
-    return (tensor.float() if is_exotic and tensor.dtype != torch.float16 else tensor).numpy()
+    return widened(tensor.detach().cpu()).numpy()
 
 
 def write_npy(tensor: torch.Tensor) -> list[bytes | memoryview]:

@@ -18,6 +18,8 @@ from gpud._training.modes import evaluating
 from gpud._training.nests import Place, like, parts_of, walk
 
 BATCH_SIZE = 32
+#: Outputs of unknown number are kept in pieces that grow to this, which `free` really gives back.
+_PIECE_BYTES = 64 << 20
 _PREDICTIONS = "in eval mode, return just the predictions: a tensor, or a tuple or dict of tensors"
 _NO_CACHE = "turn the cache off, as in gpud.predict(learn, dict(batch, use_cache=False))"
 
@@ -39,27 +41,42 @@ def predict(
     Each batch is on the model's device, and comes with its length. `examples` is their sum, if
     that is known. If `is_marked`, each output remembers the GPU that it came from.
     """
-    joined: dict[Place, _Joined] = {}
-    form = _form_of(None)
+    joiner = Joiner(examples)
     with evaluating(model):
         for batch, length in batches:
-            outputs = forward(batch)
-            found = dict(outputs_in(outputs))
-            if not found:
-                raise InvalidRequest("the model returned no tensor", _PREDICTIONS)
-            if not joined:
-                joined = {place: _Joined(place, examples) for place in found}
-                form = _form_of(outputs)
-            if found.keys() != joined.keys():
-                message = "the model returned different outputs for different batches"
-                raise InvalidRequest(message, "return the same tuple or dict for every batch")
-            for place in found:
-                joined[place].add(found[place], length)
-            # Free these now, or the next batch would need memory beside them.
-            del batch, outputs, found
-    if not joined:
+            joiner.add(forward(batch), length)
+            # Free it now, or the next batch would need memory beside it.
+            del batch
+    if (whole := joiner.whole(is_marked)) is None:
         raise InvalidRequest("the data holds no examples", "pass at least one")
-    return form({place: joined.pop(place).whole(is_marked) for place in list(joined)})
+    return whole
+
+
+class Joiner:
+    """Joins the tensors of batches on the CPU, and keeps the form in which they come."""
+
+    def __init__(self, examples: int | None) -> None:
+        self._examples = examples
+        self._joined: dict[Place, _Joined] = {}
+        self._form = _form_of(None)
+
+    def add(self, outputs: object, length: int) -> None:
+        found = dict(outputs_in(outputs))
+        if not found:
+            raise InvalidRequest("the model returned no tensor", _PREDICTIONS)
+        if not self._joined:
+            self._joined = {place: _Joined(place, self._examples) for place in found}
+            self._form = _form_of(outputs)
+        if found.keys() != self._joined.keys():
+            message = "the model returned different outputs for different batches"
+            raise InvalidRequest(message, "return the same tuple or dict for every batch")
+        for place in found:
+            self._joined[place].add(found[place], length)
+
+    def whole(self, is_marked: bool) -> Any:
+        """None if nothing was added."""
+        joined = self._joined
+        return self._form({place: joined.pop(place).whole(is_marked) for place in list(joined)})
 
 
 class _Joined:
@@ -85,20 +102,26 @@ class _Joined:
                 message + _where(self._place), "return the same type for every batch"
             )
         self._gpu = str(outputs.device) if outputs.is_cuda else None
-        if not self._pieces or self._at == len(self._pieces[-1]):
-            rows, self._at = self._examples or length, 0
-            memory.require(rows * outputs[0].numel() * outputs.element_size())
+        if not self._pieces or self._at + length > len(self._pieces[-1]):
+            self._pieces[-1:] = [each[: self._at] for each in self._pieces[-1:]]
+            row_bytes = outputs[0].numel() * outputs.element_size()
+            so_far = min(sum(map(len, self._pieces)), _PIECE_BYTES // max(row_bytes, 1))
+            rows, self._at = self._examples or max(length, so_far), 0
+            memory.require(rows * row_bytes)
             shape = (rows, *outputs.shape[1:])
             self._pieces.append(torch.empty(shape, dtype=outputs.dtype, device="cpu"))
         self._pieces[-1][self._at : self._at + length] = outputs
         self._at += length
 
     def whole(self, is_marked: bool) -> torch.Tensor:
-        if len(self._pieces) == 1:
-            whole = self._pieces[0][: self._at]
-        else:
-            memory.require(sum(piece.nbytes for piece in self._pieces))
-            whole = torch.cat(self._pieces)
+        pieces, self._pieces = self._pieces, []
+        whole = pieces[-1] = pieces[-1][: self._at]
+        if len(pieces) > 1:
+            # New memory counts only once it is written, and each piece is freed as that happens.
+            whole = whole.new_empty((end := sum(map(len, pieces)), *whole.shape[1:]))
+            while pieces:
+                start = end - len(pieces[-1])
+                whole[start:end], end = pieces.pop(), start
         marks.mark(whole, self._gpu if is_marked else None)
         return whole
 

@@ -14,6 +14,7 @@ from gpud._system import grant
 from gpud._system.errors import DaemonError, InvalidRequest
 from gpud._training import inference, losses, modes, randomness
 from gpud._training.choices import OPTIMIZERS
+from gpud._training.schedules import Schedule
 from gpud._training.source import Source
 
 _ADAM_SETTINGS = {"lr", "weight_decay", "beta1", "beta2", "eps"}
@@ -44,10 +45,31 @@ class Place:
     #: The digest of the data that the present epoch is part of the way through, if it is known.
     data: str | None = None
 
+    def end_epoch(self) -> None:
+        self.epochs += 1
+        self.seen, self.loss_sum, self.data = 0, 0.0, None
+
 
 class Learner:
-    def __init__(self, source: Source, entry: str, settings: Settings, seed: int | None) -> None:
+    # Snapshots of the first release lack these attributes, so the class has their defaults.
+    #: The source's name and text, and the entry and arguments that built the model.
+    source: tuple[str, str] | None = None
+    entry: tuple[str, dict[str, str]] | None = None
+    #: Whether no loss was named, so that one which the model returns is used.
+    prefers_own_loss = False
+    #: The states of the global generators from which every function that makes data starts.
+    origin: list[Any] | None = None
+    #: Its place in such data. `resuming` writes and reads it.
+    bookmark: dict[str, Any] | None = None
+    schedule: Schedule | None = None
+    #: The best score in validation so far. `saving` writes and reads it.
+    best: dict[str, Any] | None = None
+
+    def __init__(
+        self, source: Source, entry: str, args: dict[str, str], settings: Settings, seed: int | None
+    ) -> None:
         self.settings, self.place = settings, Place()
+        self.source, self.entry = (source.name, source.text), (entry, args)
         self.device = _device()
         self.loss = losses.named(settings.loss, source)
         if seed is not None:
@@ -58,7 +80,7 @@ class Learner:
             .manual_seed(secrets.randbits(63) if seed is None else seed)
             .get_state()
         )
-        self.model = source.build(entry).to(self.device)
+        self.model = source.build(entry, args).to(self.device)
         modes.start_training(self.model)
         self.optimizer = _optimizer(self.model, **settings.optimizer)
         self.scaler = None
@@ -83,7 +105,7 @@ class Learner:
 
     def score(self, inputs: torch.Tensor, targets: torch.Tensor) -> tuple[Any, torch.Tensor]:
         """The outputs and the loss."""
-        outputs = self.forward(inputs)
+        outputs = self.loss.select(self.forward(inputs))
         with self.autocast():
             return outputs, self.loss(outputs, targets)
 

@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpud._system.errors import InvalidRequest
-from gpud._training import conversion, trials
+from gpud._training import conversion, results, trials
 from gpud._training.data import Column
 from gpud._training.nests import tensors_in
 from gpud._training.source import Source
@@ -49,6 +49,12 @@ class Setting:
 
 
 class Loss:
+    is_built_in = True
+
+    def select(self, outputs: Any) -> Any:
+        """The part of the model's outputs that this loss takes."""
+        return results.logits(outputs) if self.is_built_in else outputs
+
     def prepare(self, setting: Setting, targets: Column) -> tuple[Column, torch.dtype]:
         """Checks targets against a sample of outputs. Also says which type to give them."""
         raise NotImplementedError
@@ -56,9 +62,9 @@ class Loss:
     def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
-    def weight(self, targets: torch.Tensor) -> int:
+    def weight(self, targets: Any, examples: int) -> int:
         """What a batch's loss counts for in a mean."""
-        return len(targets)
+        return examples
 
     def hits(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor | None:
         """For each answer, whether it is right, if this loss has such a thing."""
@@ -119,15 +125,31 @@ class _CrossEntropy(Loss):
     def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(outputs, targets)
 
-    def weight(self, targets: torch.Tensor) -> int:
-        return len(targets) if targets.is_floating_point() else int((targets != _IGNORED).sum())
+    def weight(self, targets: Any, examples: int) -> int:
+        return examples if targets.is_floating_point() else int((targets != _IGNORED).sum())
 
     def hits(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
         labels = targets.argmax(1) if targets.is_floating_point() else targets
         return torch.eq(outputs.argmax(1), labels)[labels != _IGNORED]
 
 
+class Own(Loss):
+    """Stands for the loss that a model has returned itself."""
+
+    def hits(self, outputs: Any, targets: Any) -> torch.Tensor | None:
+        logits = self.select(outputs)
+        if not (isinstance(logits, torch.Tensor) and isinstance(targets, torch.Tensor)):
+            return None
+        # Only one label for each example is clear. A language model shifts its labels, for one.
+        is_labels = targets.dtype == torch.int64 and targets.shape == logits.shape[:1]
+        if not (is_labels and logits.ndim == 2 and logits.shape[1] > 1):
+            return None
+        return _CrossEntropy().hits(logits, targets.to(logits.device))
+
+
 class _Function(Loss):
+    is_built_in = False
+
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._name, self._function = name, function
 

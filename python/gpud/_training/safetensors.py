@@ -97,11 +97,7 @@ def write(
 ) -> Iterator[bytes | memoryview]:
     """The file in parts, so that only one tensor at a time is copied from its device."""
     for name, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor) or tensor.dtype not in _NAMES or tensor.is_sparse:
-            raise InvalidRequest(
-                f'"{name}" is not a dense tensor of a type that safetensors can hold',
-                "keep it out of the model's state_dict",
-            )
+        check_dense(name, tensor)
     # The widest first, which keeps every tensor aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
     header: dict[str, object] = {"__metadata__": metadata}
@@ -117,6 +113,14 @@ def write(
     yield len(text).to_bytes(8, "little") + text
     for _, tensor in ordered:
         yield raw_bytes(tensor)
+
+
+def check_dense(name: str, tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor) or tensor.dtype not in _NAMES or tensor.is_sparse:
+        raise InvalidRequest(
+            f'"{name}" is not a dense tensor of a type that this format can hold',
+            "write a .pt file, or keep it out of the model's state_dict",
+        )
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:

@@ -19,8 +19,8 @@ use crate::access::{Caller, Right};
 use crate::config::policy::Policy;
 use crate::workers::jobs::{Report, parse};
 
-/// How many reports wait for a slow reader. Once half are in use, only the ends of epochs are
-/// added.
+/// How many reports wait for a slow reader. Once half are in use, only the ends of epochs and
+/// checkpoints are added.
 const BACKLOG: usize = 8192;
 /// Each is a process, so a slip such as 4000 must not reach the machine.
 const MOST_LOADING_WORKERS: u32 = 256;
@@ -298,7 +298,10 @@ async fn relay(
         for progress in parse::<Vec<pb::Progress>>(steps)? {
             if progress.steps_done == progress.steps_total {
                 last = Some(progress);
-            } else if progress.epoch_loss.is_some() || reader.capacity() > BACKLOG / 2 {
+            } else if progress.epoch_loss.is_some()
+                || progress.wrote_checkpoint
+                || reader.capacity() > BACKLOG / 2
+            {
                 let _ = reader.try_send(Ok(progress));
             }
         }
