@@ -83,7 +83,7 @@ enum Command {
     /// Train a learner, from where it last stopped
     Train(model::Train),
     /// Show a learner's loss and accuracy on some data
-    Evaluate(model::Examples),
+    Evaluate(model::Evaluate),
     /// Save a learner's outputs for some inputs
     Predict(model::Predict),
     /// Save a learner's weights

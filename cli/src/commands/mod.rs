@@ -11,6 +11,7 @@ pub mod install;
 pub mod kernel;
 pub mod learners;
 pub mod model;
+pub mod recipe;
 pub mod run;
 pub mod serve;
 pub mod top;

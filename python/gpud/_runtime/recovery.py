@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 #: Training between two snapshots lasts at least this many times as long as the last one took.
 _LEAST_WORK = 4
@@ -31,12 +32,12 @@ class Schedule:
             self._last = time.monotonic()
             self._cost, self.is_behind = self._last - began, False
 
-    def after_step(self, settle: Callable[[], None]) -> None:
-        """`settle` leaves the learner as it would be if its call ended here."""
+    def after_step(self, paused: Callable[[], AbstractContextManager[object]]) -> None:
+        """Inside `paused`, the learner is as it would be if its call ended here."""
         self.is_behind = True
         if self.is_due and time.monotonic() - self._last >= _LEAST_WORK * self._cost:
-            settle()
-            self.catch_up()
+            with paused():
+                self.catch_up()
 
 
 #: None unless the learner was made with `recover`.
