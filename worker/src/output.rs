@@ -51,11 +51,12 @@ impl Output {
         self.sink = sink;
     }
 
-    pub fn watch(&mut self, socket: OwnedFd, follow: bool) {
+    /// The recent output, with what is still in the pipes unless a slow reader holds that up.
+    pub fn history(&mut self) -> &mut History {
         if self.is_settled() {
             self.read_pipes();
         }
-        self.history.watch(socket, follow);
+        &mut self.history
     }
 
     /// What to wait for before the next [`Self::step`].
@@ -83,7 +84,7 @@ impl Output {
             && let Some(ticket) = self.flush.take()
         {
             self.dirty = false;
-            self.tell(&FromKeeperToWorker::Flushed { ticket });
+            self.tell(&FromKeeperToWorker::Flushed { ticket, written: self.history.end() });
         }
     }
 
@@ -131,6 +132,21 @@ impl Output {
                 self.flush = Some(ticket);
                 return true;
             }
+            Ok(Some((FromWorkerToKeeper::Discard, _))) if self.sink.is_none() => {
+                (self.backlog, self.backlog_bytes) = Default::default();
+            }
+            Ok(Some((FromWorkerToKeeper::Discard, _))) => {}
+            Ok(Some((FromWorkerToKeeper::Note { text }, _))) => {
+                self.history().push(stream::STDERR, text.as_bytes())
+            }
+            Ok(Some((FromWorkerToKeeper::Save { from }, mut fds))) => {
+                let _ = fds.pop().map(|file| self.history().save(from, &mut file.into()));
+            }
+            Ok(Some((FromWorkerToKeeper::Recall, mut fds))) => {
+                let _ = fds.pop().map(|file| self.history().recall(file.into()));
+            }
+            // A message from a later release, which this keeper predates.
+            Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {}
             Ok(None) | Err(_) => self.worker = None,
         }
         false
@@ -167,7 +183,7 @@ impl Output {
                 self.stderr_tail.extend(&datagram[1..]);
                 self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(KEPT_BYTES));
             }
-            self.history.push(&datagram);
+            self.history.push(kind, &datagram[1..]);
             self.backlog_bytes += datagram.len();
             self.backlog.push_back(datagram);
         }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::ExitCode;
@@ -23,6 +23,7 @@ use tokio::sync::Notify;
 
 use crate::context::admission;
 use crate::context::process::die_of;
+use crate::context::work::{self, report_end};
 use crate::output::render;
 
 /// A terminal sends these to a whole process group.
@@ -55,18 +56,65 @@ pub struct Options {
     gpus: Option<u32>,
     #[command(flatten)]
     admission: admission::Flags,
+    /// Return once it has started, and let it go on; `gpud wait` follows it
+    #[arg(long)]
+    detach: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
 }
 
 pub async fn run(target: &Target, options: Options) -> Result<ExitCode, Fault> {
-    let Options { name, device, gpus, admission, command } = options;
+    let Options { name, device, gpus, admission, detach, command } = options;
     if paths::find_program(Path::new(&command[0])).is_none() {
         let message = format!("there is no program {:?}", command[0]);
         render::fail(&Fault::invalid(message, "check its name and PATH"));
         return Ok(NOT_FOUND.into());
     }
+    let request = pb::CreateLearnerRequest {
+        name,
+        label: command.join(" "),
+        device,
+        gpus,
+        command,
+        lent_streams: !detach,
+        keep: detach,
+        env: guarded_environment().map_err(|error| Fault::system("prepare the command", error))?,
+        ..admission.request()
+    };
+    let ran =
+        if detach { run_detached(target, request).await } else { run_here(target, request).await };
+    match ran {
+        Err(mut fault) if fault.reason() == Reason::CannotRun => {
+            fault.hint = "check that it is executable, and that its interpreter exists".into();
+            render::fail(&fault);
+            Ok(CANNOT_RUN.into())
+        }
+        ran => ran,
+    }
+}
+
+async fn run_detached(
+    target: &Target,
+    mut request: pb::CreateLearnerRequest,
+) -> Result<ExitCode, Fault> {
+    let client = admission::connect(target).await?;
+    client.check_detaches()?;
+    // A kept learner needs a name. This one is new, so that no earlier run's end is forgotten.
+    let program = Path::new(&request.command[0]).file_name().unwrap_or_default().to_string_lossy();
+    let default =
+        format!("{}-{}", program.chars().take(40).collect::<String>(), std::process::id());
+    request.name.get_or_insert(default);
+    match client.kept_session().await?.create_with(request).await.map_err(Fault::from) {
+        Ok(learner) => Ok(work::tell_of_detached(learner.info(), false)),
+        Err(fault) if fault.code() == Code::AlreadyExists => {
+            Err(Fault::new(fault.code(), fault.message, "give another --name, or destroy that one"))
+        }
+        Err(fault) => Err(fault),
+    }
+}
+
+async fn run_here(target: &Target, request: pb::CreateLearnerRequest) -> Result<ExitCode, Fault> {
     let queued = Arc::new(Notify::new());
     let theirs = queued.clone();
     let client = Client::connect(target).await?.on_wait(move |line| {
@@ -78,31 +126,13 @@ pub async fn run(target: &Target, options: Options) -> Result<ExitCode, Fault> {
     client.lend_streams(session.id(), [stdout.as_fd(), stderr.as_fd(), stdin.as_fd()]).await?;
     // Listen before the command starts, so that an early signal is passed on once it has.
     let mut signals = signals().map_err(|error| Fault::system("listen for signals", error))?;
-    let request = pb::CreateLearnerRequest {
-        name,
-        label: command.join(" "),
-        device,
-        gpus,
-        command,
-        lent_streams: true,
-        env: guarded_environment().map_err(|error| Fault::system("prepare the command", error))?,
-        ..admission.request()
-    };
     let is_final = |signal: &Signal| std::future::ready(FINAL.contains(signal));
     let mut early = signals.by_ref().filter(is_final);
-    let created = tokio::select! {
+    let learner = tokio::select! {
         biased;
-        created = session.create_with(request) => created,
+        created = session.create_with(request) => created?,
         // It may be in the queue for hours. Its session ends with this process.
         Some(signal) = async { queued.notified().await; early.next().await } => return Ok(die_of(signal as i32)),
-    };
-    let learner = match created.map_err(Fault::from) {
-        Err(mut fault) if fault.reason() == Reason::CannotRun => {
-            fault.hint = "check that it is executable, and that its interpreter exists".into();
-            render::fail(&fault);
-            return Ok(CANNOT_RUN.into());
-        }
-        created => created?,
     };
     let process = learner.info().pid.and_then(|pid| Process::open(pid).ok());
     let mut ended = std::pin::pin!(wait(target, client, learner.id()));
@@ -179,52 +209,6 @@ async fn wait(target: &Target, mut client: Client, id: &str) -> Result<pb::Learn
             Err(fault) if fault.code() == Code::Unavailable => {}
             ended => return ended,
         }
-        client = loop {
-            tokio::time::sleep(Process::POLL).await;
-            match Client::connect(target).await {
-                Ok(client) => break client,
-                Err(fault) if !target.has_orphans() => return Err(fault),
-                Err(_) => {}
-            }
-        };
-    }
-}
-
-fn report_end(learner: &pb::Learner) -> ExitCode {
-    let end = learner.end.clone().unwrap_or_default();
-    let status = end.exit_code.or(end.signal.map(|signal| 128 + signal));
-    let is_freed = learner.receipt.as_ref().is_some_and(|r| r.outcome() != pb::Outcome::NotFreed);
-    if status.is_none() || end.out_of_memory {
-        let _ = writeln!(io::stderr(), "gpud: the command ended: {}", render::plain(&end.message));
-    }
-    if let Some(unfinished) = &end.unfinished {
-        let _ = writeln!(io::stderr(), "gpud: {}", render::plain(unfinished));
-    }
-    if io::stderr().is_terminal() || !is_freed {
-        let _ = writeln!(io::stderr(), "gpud: {}", render::ended(learner));
-    }
-    if end.signal == Some(Signal::SIGINT as i32) {
-        return die_of(Signal::SIGINT as i32);
-    }
-    ExitCode::from(exit_status(status, end.cut_short))
-}
-
-/// A command whose output filter was killed in the middle of its work has not succeeded.
-fn exit_status(commands: Option<i32>, is_cut_short: bool) -> u8 {
-    match commands {
-        Some(0) if is_cut_short => 1,
-        status => status.unwrap_or(128 + Signal::SIGKILL as i32) as u8,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::exit_status;
-
-    #[test]
-    fn output_that_is_cut_short_turns_only_a_success_into_a_failure() {
-        let statuses = [Some(0), Some(3), None];
-        assert_eq!(statuses.map(|status| exit_status(status, false)), [0, 3, 137]);
-        assert_eq!(statuses.map(|status| exit_status(status, true)), [1, 3, 137]);
+        client = work::reconnect(target).await?;
     }
 }

@@ -15,20 +15,24 @@ import sys
 import termios
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, Protocol, TextIO
 
 from gpud._client.handle import Handles
 from gpud._system import datagrams, signals
 from gpud._system.datagrams import Fd
 from gpud._system.errors import Error, HandleReleased
-from gpud._wire import channel, frames, greeting, payload
+from gpud._wire import channel, frames, greeting, payload, submitting
 from gpud._wire.frames import Frame
 from gpud._wire.payload import Payload
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from gpud._remote.proxy import Lease
 
 _NO_BYTES = bytes(4)
+#: A Ctrl-C that lands in another thread does not end a wait in the kernel.
+_TICK_MS = 100
 _OF_LINKS = frames.WRITE_BACK, frames.REPORT
 
 
@@ -38,6 +42,24 @@ class HungUp(Exception):
 
 class OtherRelease(Exception):
     """The worker runs another release of gpud, and has been sent no call."""
+
+
+class Chain(Protocol):
+    """The submitted calls that have not ended: see `chain`."""
+
+    thread: threading.Thread
+
+    def futures(self) -> list[Future[Any]]: ...
+
+    def offer(self, future: Any, request: Any) -> bool: ...
+
+    def make_room(self) -> None: ...
+
+    def wait(self) -> None: ...
+
+    def take(self, frame: Frame) -> None: ...
+
+    def lose(self) -> None: ...
 
 
 class Connection:
@@ -54,6 +76,9 @@ class Connection:
         self.on_wait: Callable[[], object] = tuple
         #: Housekeeping to run between calls. It returns whether it should run again.
         self.idle_task: Callable[[], bool] | None = None
+        self.chain: Chain | None = None
+        #: The place in the learner's output up to which that of submitted calls has come here.
+        self.output_shown = 0
         self._number = 0
         self._released: list[tuple[int, int]] = []
         #: Replies to abandoned calls. The proxies in them must still be released.
@@ -88,7 +113,7 @@ class Connection:
         """Checks the worker's release. A restored worker also says which globals it has kept."""
         self._number += 1
         try:
-            self._send(frames.SYNC, self._number)
+            self.send(frames.SYNC, self._number)
             answer = self._await(self._number, (frames.SYNC,))
         except HungUp:
             self.close()
@@ -125,6 +150,42 @@ class Connection:
             finally:
                 self.in_call = False
 
+    def next_number(self) -> int:
+        self._number += 1
+        return self._number
+
+    def has_frames(self) -> bool:
+        return self._poll(select.POLLIN, 0)
+
+    def take_frame(self) -> None:
+        """Waits for a frame, and deals with it. The caller holds the lock."""
+        while not self._poll(select.POLLIN, _TICK_MS):
+            pass
+        if self.is_open and datagrams.peek(self.sock) == frames.CALLBACK:
+            return self.drain(1)
+        with signals.interrupts_deferred():
+            self.drain(1)
+
+    def wait_for_room(self) -> None:
+        """Returns once a frame can be sent at once."""
+        while not self._poll(select.POLLOUT, 0):
+            self._make_room()
+
+    def _poll(self, event: int, milliseconds: int) -> bool:
+        if not self.is_open:
+            return True
+        poll = select.poll()
+        poll.register(self.sock, event)
+        return bool(poll.poll(milliseconds))
+
+    def cancel(self, number: int) -> None:
+        """Stops or withdraws a submitted call. It takes no lock."""
+        self._send_interrupt(submitting.CANCEL + number)
+
+    def mark_as_seen(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            frames.send(self.sock, frames.SEEN, number, wait=False)
+
     def release(self, key: int, count: int) -> None:
         """Tells the worker of a dropped proxy. It never blocks, so a finalizer may call it."""
         try:
@@ -137,9 +198,10 @@ class Connection:
     def drain(self, most: int = 64) -> None:
         """Shows output that has arrived between calls. The caller holds the lock."""
         with contextlib.suppress(BlockingIOError):
-            for _ in range(most if self.is_open else 0):
-                if (frame := frames.receive(self.sock, wait=False)) is None:
-                    return self.close()
+            for _ in range(most):
+                if not self.is_open or (frame := frames.receive(self.sock, wait=False)) is None:
+                    self.close()
+                    return None if self.chain is None else self.chain.lose()
                 self._deal_with(frame)
 
     def hang_up(self) -> None:
@@ -152,22 +214,27 @@ class Connection:
         self.sock.close()
         self._bell.close()
 
-    def _send_call(self, number: int, preludes: list[Payload], body: Payload) -> None:
+    def send_releases(self) -> None:
         while self._released:
-            self._send(frames.RELEASE, 0, struct.pack("<QQ", *self._released.pop()))
+            self.send(frames.RELEASE, 0, struct.pack("<QQ", *self._released.pop()))
+
+    def _send_call(self, number: int, preludes: list[Payload], body: Payload) -> None:
+        self.send_releases()
         for prelude in preludes:
-            self._send(frames.CONTEXT, 0, prelude)
-        self._send(frames.CALL, number, body)
+            self.send(frames.CONTEXT, 0, prelude)
+        self.send(frames.CALL, number, body)
         if isinstance(body, Fd):
             body.close()
 
-    def _send(self, kind: int, number: int, body: Payload = b"") -> None:
+    def send(
+        self, kind: int, number: int, body: Payload = b"", flags: int = 0, fds: Sequence[Fd] = ()
+    ) -> None:
         if not self.is_open:
             raise HungUp
         try:
             while True:
                 try:
-                    return frames.send(self.sock, kind, number, body, wait=False)
+                    return frames.send(self.sock, kind, number, body, flags, fds, wait=False)
                 except BlockingIOError:
                     self._make_room()
         except (BrokenPipeError, ConnectionResetError):
@@ -213,7 +280,7 @@ class Connection:
                 # The worker is busy for someone else, and will skip this call when it comes to it.
                 return None
             # The interrupt may have lost the reply, so wait for a SYNC, which is answered after it.
-            self._send(frames.SYNC, number)
+            self.send(frames.SYNC, number)
             self._await(number, (frames.SYNC,))
         except HungUp:
             self.close()
@@ -235,7 +302,7 @@ class Connection:
     def _deal_with(self, frame: Frame) -> None:
         if frame.kind in self._decoders:
             stream = sys.stdout if frame.kind == frames.STDOUT else sys.stderr
-            _show(stream, self._decoders[frame.kind].decode(frame.data))
+            show(stream, self._decoders[frame.kind].decode(frame.data))
         elif frame.kind == frames.NEED_HANDLE:
             with frame.fds[0].into_socket() as asker, contextlib.suppress(BrokenPipeError):
                 try:
@@ -244,13 +311,22 @@ class Connection:
                     channel.send(asker, str(error))
                 except Error as error:
                     channel.send(asker, {"failure": str(error)})
-        elif frame.kind in (frames.NOTICE, frames.CALLBACK, *_OF_LINKS):
+        elif frame.kind == frames.CALLBACK:
+            # Also for a submitted call, which would wait for ever for a call from inside it.
+            was_in_call, self.in_call = self.in_call, self.in_call or self.chain is not None
+            try:
+                self.on_frame(frame)
+            finally:
+                self.in_call = was_in_call
+        elif frame.kind in (frames.NOTICE, *_OF_LINKS):
             self.on_frame(frame)
+        elif frame.kind in (frames.PROGRESS, frames.OUTCOME) and self.chain is not None:
+            self.chain.take(frame)
         elif frame.kind == frames.RESULT:
             self.unclaimed.append(frame)
 
 
-def _show(stream: TextIO | None, text: str) -> None:
+def show(stream: TextIO | None, text: str) -> None:
     if stream is None or not text:
         return
     try:

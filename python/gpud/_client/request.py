@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from gpud._client.handle import Handle
 from gpud._links import absent
 from gpud._links.client_side import Sharing, turn
 from gpud._links.link import changeable
@@ -91,6 +92,9 @@ class Request:
         with turn:
             payload = self._outgoing().asked_for(name, pickle)
         return payload or Pickler().pickle(None).pack(), self.loans[lent:]
+
+    def handle_ids(self) -> set[str]:
+        return {each.id for each in self._handles if isinstance(each, Handle)}
 
     def abandon(self) -> None:
         """Puts back the changes of a request that no worker has begun, for the next call."""

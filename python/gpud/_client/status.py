@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import html
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -53,6 +54,25 @@ class Recovery:
 
 
 @dataclass(frozen=True)
+class Work:
+    """A call, a job or a command that a learner is running."""
+
+    #: The method's or function's name, the kind of job, or the command.
+    title: str
+    seconds: float
+    #: Whether it goes on without its client.
+    submitted: bool
+    #: Its last step of training, or the last state of a tqdm or fastprogress bar.
+    progress: str | None
+    last_line: str | None
+
+    def __str__(self) -> str:
+        shown = self.progress or self.last_line
+        text = f"{self.title or 'a call'} for {datetime.timedelta(seconds=int(self.seconds))}"
+        return _printable(f"{text}: {shown}" if shown else text)
+
+
+@dataclass(frozen=True)
 class LearnerInfo:
     id: str
     name: str | None
@@ -86,6 +106,8 @@ class LearnerInfo:
     #: Why it is ending, while it finishes its work first.
     finishing: str | None = None
     recovery: Recovery | None = None
+    #: What it is running. None if it is idle, or another user's.
+    work: Work | None = None
 
 
 @dataclass(frozen=True)
@@ -175,6 +197,8 @@ class Status:
             yield "no learners"
         for each in self.learners:
             title = each.name or each.id
+            if each.work:
+                yield f"{_printable(title)} is running {each.work}"
             if each.wait:
                 yield f"{title} is number {each.wait.position} in the queue: {each.wait.reason}"
             if each.parking and each.state == "parked":
@@ -221,8 +245,12 @@ def _without_empty_columns(table: list[Sequence[str]]) -> list[Sequence[str]]:
     return list(zip(*columns, strict=True))
 
 
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
 def _align(rows: list[Sequence[str]]) -> str:
-    rows = [[cell if cell.isprintable() else repr(cell)[1:-1] for cell in row] for row in rows]
+    rows = [list(map(_printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -239,6 +267,7 @@ def parse_learner(message: dict[str, Any]) -> LearnerInfo:
         wait=message["wait"] and from_json(Wait, message["wait"]),
         parking=parking,
         recovery=message.get("recovery") and from_json(Recovery, message["recovery"]),
+        work=message["work"] and from_json(Work, message["work"]),
         devices=[device["name"] for device in message["devices"]],
         finishing=message["finishing"] and message["finishing"]["message"],
         cause=message["end"] and message["end"]["message"],

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from gpud._remote.operations import Operations
 from gpud._remote.proxy import Peer
+from gpud._wire.submitting import Submission
 
 
 class Client(Peer, Protocol):
@@ -16,6 +17,8 @@ class Client(Peer, Protocol):
 
 #: The client whose call is running.
 caller: Client | None = None
+#: Set if that call was submitted, so that the client is not waiting for it, and may have gone.
+submitted: Submission | None = None
 
 
 def ask(function: Callable[..., Any], *args: Any) -> Any:
@@ -25,8 +28,8 @@ def ask(function: Callable[..., Any], *args: Any) -> Any:
 
 def _forget() -> None:
     """A forked child has figures of its own, and no standard input."""
-    global caller
-    caller = None
+    global caller, submitted
+    caller = submitted = None
 
 
 os.register_at_fork(after_in_child=_forget)

@@ -26,6 +26,8 @@ from gpud._system.errors import DaemonError, Error, HandleReleased
 from gpud._wire import channel, frames, greeting
 from gpud._wire.payload import Payload
 
+_IF_GONE = "to go on without its client, a learner needs a copy of each such object"
+
 
 class Caller:
     title = "the client"
@@ -40,6 +42,9 @@ class Caller:
         self.interrupt_pipe: InterruptPipe | None = None
         #: Changes of context that arrived ahead of a call, and are applied when it begins.
         self.changes: list[Payload] = []
+        #: The parts of a submitted call that have arrived, and while it loads its handles, by id.
+        self.parts: list[frames.Frame] = []
+        self.handles: dict[str, Fd] = {}
         self.side = WorkerSide(self.operations.objects)
         self.operations.refer_back = messages.References(self.side.links).install
         self.operations.linked = self.side.links.by_id, self.side.number_in_result
@@ -49,7 +54,7 @@ class Caller:
         self._find_link = messages.resolver(self.side.links)
         #: Set while calls draw from the client's random generators.
         self.stream: randomness.Stream | None = None
-        self._pid = os.getpid()
+        self.pid = os.getpid()
 
     def may_return(self) -> bool:
         return self.token is not None and not greeting.has_exited(self.process)
@@ -92,6 +97,8 @@ class Caller:
         return make_proxy(self, Lease(key, self._release, 1), type_name, special)
 
     def open_handle(self, handle_id: str) -> Fd:
+        if handle_id in self.handles:
+            return Fd(os.dup(self.handles[handle_id].fileno()))
         if memfd := handles.fetch(handle_id):
             return memfd
         with self._ask(frames.NEED_HANDLE, handle_id.encode()) as answer:
@@ -113,7 +120,7 @@ class Caller:
         hint = "pass plain data to an object that is in the client"
         # The object draws from the generators where the call has left them, as local code would.
         is_the_call = threading.current_thread() is threading.main_thread()
-        stream = self.stream if is_the_call and os.getpid() == self._pid else None
+        stream = self.stream if is_the_call and os.getpid() == self.pid else None
         message = None if stream is None else stream.news(), operation, *arguments
         pickler = diagnosis.pickle_or_explain(
             message, make_pickler, lambda: [("arguments", arguments)], hint
@@ -124,7 +131,7 @@ class Caller:
                 stream.follow(pickling.load(reply.body, self))
                 reply = frames.receive(answer)
         if reply is None:
-            raise Error("the client did not answer a call to one of its objects")
+            raise Error("the client did not answer a call to one of its objects", _IF_GONE)
         result = self.load(reply.body)
         if reply.kind == frames.RAISED:
             raise failures.revive(result)
@@ -144,7 +151,7 @@ class Caller:
             frames.send(self.sock, kind, body=body, fds=[theirs])
         except OSError:
             ours.close()
-            raise Error("the client that owns this object has gone") from None
+            raise Error("the client that owns this object has gone", _IF_GONE) from None
         finally:
             theirs.close()
         return ours

@@ -15,15 +15,23 @@ import subprocess
 import sys
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from gpud._pickling import definitions
 from gpud._runtime import loops
 from gpud._system.datagrams import Fd
 from gpud._wire.frames import CALL_NUMBER, WHICH_LOOPS
+from gpud._wire.submitting import CANCEL
 
 #: How long an interrupted `os.system` waits for its shell, as `subprocess.run` does.
 _SECONDS_TO_STOP = 0.25
+
+
+class Interruptible(Protocol):
+    is_asked: bool
+
+    def wants(self, number: int) -> bool:
+        """Whether this call is to be interrupted."""
 
 
 class InterruptPipe:
@@ -37,21 +45,33 @@ class InterruptPipe:
         self.rings_seen = -1
         #: Whether the client has asked which names the call's loops use.
         self.is_asked = False
+        #: The submitted calls that it has cancelled.
+        self._cancelled: set[int] = set()
         fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)
 
     def wants(self, number: int) -> bool:
-        with contextlib.suppress(BlockingIOError):
-            if rung := os.read(self._pipe.fileno(), 512 * CALL_NUMBER.size):
-                numbers = [each for (each,) in CALL_NUMBER.iter_unpack(rung)]
-                self.wanted, self.is_asked = max(self.wanted, *numbers), WHICH_LOOPS in numbers
+        self._read()
         return self.wanted >= number
+
+    def has_cancelled(self, number: int) -> bool:
+        self._read()
+        self._cancelled = {each for each in self._cancelled if each >= number}
+        return number in self._cancelled
+
+    def _read(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if rung := os.read(self._pipe.fileno(), 1 << 16):
+                numbers = [each for (each,) in CALL_NUMBER.iter_unpack(rung)]
+                self._cancelled.update(each - CANCEL for each in numbers if each >= CANCEL)
+                self.wanted = max([self.wanted, *(each for each in numbers if each < CANCEL)])
+                self.is_asked = WHICH_LOOPS in numbers
 
 
 class Interrupts:
     def __init__(self) -> None:
         #: The call that may be interrupted now. Outside the user's code it is None.
-        self.call: tuple[InterruptPipe, int] | None = None
+        self.call: tuple[Interruptible, int] | None = None
         self.delivered = False
         self._rings = 0
         signal.signal(signal.SIGIO, self._on_ring)
@@ -67,6 +87,13 @@ class Interrupts:
             interrupt_pipe.wants(number)
         # Several of a client's calls may have been withdrawn while they waited.
         if interrupt_pipe.wanted >= number:
+            raise KeyboardInterrupt
+
+    def begin_submitted(self, call: Interruptible, number: int) -> None:
+        self.delivered = False
+        self.call = (call, number)
+        if call.wants(number):
+            self.delivered = True
             raise KeyboardInterrupt
 
     def _on_ring(self, number: int, frame: FrameType | None) -> None:

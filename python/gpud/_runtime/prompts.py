@@ -30,13 +30,22 @@ def _can_ask() -> bool:
     return asking.caller is not None and sys.stdin is sys.__stdin__
 
 
+def _ask(function: Callable[..., str], *arguments: Any) -> str:
+    if asking.submitted is not None:
+        raise EOFError(
+            "a submitted call has no standard input, since no one is waiting to answer it\n"
+            "hint: pass the answer as an argument, or make an ordinary call"
+        )
+    return str(asking.ask(function, *arguments))
+
+
 def ask_input(prompt: object = "", /) -> str:
-    return str(asking.ask(_input, str(prompt))) if _can_ask() else _own_input(prompt)
+    return _ask(_input, str(prompt)) if _can_ask() else _own_input(prompt)
 
 
 def ask_password(prompt: str = "Password: ", stream: Any = None, **options: Any) -> str:
     if _can_ask():
-        return str(asking.ask(_password, prompt, options))
+        return _ask(_password, prompt, options)
     return _own_getpass(prompt, stream, **options)
 
 
@@ -54,7 +63,7 @@ class _Input(io.RawIOBase):
 
     def readinto(self, buffer: Any, /) -> int:
         if not self._left and asking.caller is not None:
-            self._left = memoryview(asking.ask(_line).encode("utf-8", "surrogateescape"))
+            self._left = memoryview(_ask(_line).encode("utf-8", "surrogateescape"))
         taken, self._left = self._left[: len(buffer)], self._left[len(buffer) :]
         buffer[: len(taken)] = taken
         return len(taken)

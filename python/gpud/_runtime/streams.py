@@ -6,6 +6,7 @@ standard output first, and a write that could overtake another waits for the kee
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import fcntl
 import io
@@ -15,13 +16,17 @@ import socket
 import sys
 import termios
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from gpud._runtime import prompts
+from gpud._system import memfds
 from gpud._system.datagrams import Fd
 from gpud._wire import channel
 
 _EMPTY = bytes(4)
+#: So many fit in a message, however JSON escapes them.
+_NOTE_CHARACTERS = 4096
 
 
 class _Keeper:
@@ -32,6 +37,8 @@ class _Keeper:
         self._notices.register(sock, select.POLLIN)
         self._lock = threading.RLock()
         self._asked = self._done = 0
+        #: How much the learner had written at the last flush. An older keeper does not say.
+        self.written: int | None = None
 
     def is_behind(self) -> bool:
         # Check the pipes first, since the keeper sends its notice before it empties a pipe.
@@ -54,6 +61,15 @@ class _Keeper:
                 if waiting.poll(100):
                     answer, _ = channel.receive(self.sock)
                     self._done = ticket if answer is None else answer.get("ticket", self._done)
+                    self.written = (answer or {}).get("written", self.written)
+
+    def tell(self, op: str, fds: Sequence[Fd] = (), **fields: object) -> None:
+        """Sends what an older keeper would hang up on, unless this is one."""
+        if self.written is None:
+            self.flush()
+        if self.written is not None:
+            with contextlib.suppress(OSError):
+                channel.send(self.sock, {"op": op, **fields}, fds)
 
 
 _keeper: _Keeper | None = None
@@ -119,4 +135,42 @@ def redirect(client: socket.socket) -> None:
 def settle() -> None:
     """Returns once all that has been written is on its way to the client."""
     if _keeper is not None and _keeper.is_behind():
+        _keeper.flush()
+
+
+def written() -> int | None:
+    """How many bytes of output the learner has written."""
+    if _keeper is not None:
+        _keeper.flush()
+    return _keeper and _keeper.written
+
+
+def note(text: str) -> None:
+    """Adds to the output that is kept for a wait and for `gpud logs`. No client is sent it."""
+    for at in range(0, len(text), _NOTE_CHARACTERS):
+        if _keeper is not None:
+            _keeper.tell("note", text=text[at : at + _NOTE_CHARACTERS])
+
+
+def discard_untaken() -> None:
+    """Drops the output that the next client would get because the last one has gone."""
+    if _keeper is not None:
+        _keeper.flush()
+        _keeper.tell("discard")
+
+
+def save(start: int) -> bytes:
+    """The output that is kept from this place on, for `recall` in a later worker."""
+    if _keeper is None:
+        return b""
+    with open(memfds.create("gpud-output").detach(), "rb") as file:
+        _keeper.tell("save", [Fd(os.dup(file.fileno()))], **{"from": start})
+        _keeper.flush()
+        file.seek(0)
+        return file.read()
+
+
+def recall(saved: bytes) -> None:
+    if _keeper is not None:
+        _keeper.tell("recall", [memfds.write([saved])])
         _keeper.flush()

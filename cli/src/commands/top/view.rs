@@ -31,10 +31,17 @@ pub fn draw(frame: &mut Frame, screen: &Screen) {
         .chain(render::warnings(status))
         .chain(render::notes(status).into_iter().take(5))
         .collect();
-    let [devices, learners, unmanaged, notes, footer] = Layout::vertical([
+    let running = status.learners.iter().filter_map(|learner| {
+        let name = learner.name.clone().unwrap_or(learner.id.clone());
+        Some([name, render::work(learner.work.as_ref()?)])
+    });
+    let running: Vec<_> = running.collect();
+    let height = |rows: usize| Max(if rows == 0 { 0 } else { rows.min(8) as u16 + 3 });
+    let [devices, learners, work, unmanaged, notes, footer] = Layout::vertical([
         Length(status.devices.len() as u16 + 2),
         Fill(1),
-        Max(if unmanaged_rows.is_empty() { 0 } else { unmanaged_rows.len().min(8) as u16 + 3 }),
+        height(running.len()),
+        height(unmanaged_rows.len()),
         Length(warnings.len() as u16),
         Length(1),
     ])
@@ -42,6 +49,8 @@ pub fn draw(frame: &mut Frame, screen: &Screen) {
 
     draw_devices(frame, devices, screen);
     draw_learners(frame, learners, screen);
+    let title = format!(" Running: {} ", running.len());
+    frame.render_widget(table(title, ["NAME", "WORK"], running), work);
     let title = format!(" Processes that gpud did not start: {} ", unmanaged_rows.len());
     frame.render_widget(table(title, render::UNMANAGED_COLUMNS, unmanaged_rows), unmanaged);
     for (warning, area) in warnings.iter().zip(notes.rows()) {
@@ -92,7 +101,7 @@ fn draw_learners(frame: &mut Frame, area: Rect, screen: &Screen) {
         [
             name,
             state,
-            learner.idle_seconds.map_or("-".into(), idle),
+            learner.idle_seconds.map_or("-".into(), render::brief_time),
             device,
             memory,
             pid,
@@ -128,13 +137,4 @@ fn table<const N: usize>(
         .header(Row::new(header).style(Style::new().bold()))
         .column_spacing(2)
         .block(Block::bordered().title(title))
-}
-
-fn idle(seconds: f64) -> String {
-    match seconds as u64 {
-        seconds @ ..60 => format!("{seconds}s"),
-        seconds @ ..3600 => format!("{}m", seconds / 60),
-        seconds @ ..86400 => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
-        seconds => format!("{}d{:02}h", seconds / 86400, seconds / 3600 % 24),
-    }
 }

@@ -1,6 +1,7 @@
 //! Runs one job in a learner's worker, with the handles that the job names.
 //!
-//! Each job has a channel of its own, so dropping a [`Job`] cancels that job and no other.
+//! Each job has a channel of its own, so dropping a [`Job`] cancels that job and no other. A
+//! request with `detach` is submitted work, and goes on.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use super::reports::WaitReports;
 use super::{Service, recovery, until};
 use crate::access::{Caller, Right};
 use crate::supervisor::{InUse, SupervisorHandle};
+use crate::workers::board::monotonic_ns;
 use crate::workers::jobs::{JobChannel, Report, bad_reply};
 
 /// A job that has not been sent yet. Its handles stay readable even if they are released.
@@ -23,6 +25,8 @@ pub struct PreparedJob {
     message: ToWorker,
     memfds: DropInBackground<Vec<Arc<OwnedFd>>>,
     in_use: Vec<InUse>,
+    /// Whether it goes on when its channel closes.
+    is_detached: bool,
 }
 
 pub struct Job {
@@ -42,7 +46,11 @@ impl Service {
         ids: Vec<String>,
         caller: &Caller,
     ) -> Result<PreparedJob, Fault> {
-        let (kind, request, caller) = (kind.into(), serde_json::json!(request), caller.clone());
+        let (kind, mut request, caller) = (kind.into(), serde_json::json!(request), caller.clone());
+        let is_detached = request["detach"] == true;
+        if is_detached {
+            request["submitted"] = monotonic_ns().into();
+        }
         let prepared = self.supervisor.ask(move |supervisor| {
             let (mut handles, mut memfds, mut in_use) = (Vec::new(), Vec::new(), Vec::new());
             for id in ids {
@@ -52,7 +60,7 @@ impl Service {
                 memfds.push(memfd);
             }
             let message = ToWorker::Job { kind, request, handles };
-            Ok(PreparedJob { message, memfds: DropInBackground::new(memfds), in_use })
+            Ok(PreparedJob { message, memfds: DropInBackground::new(memfds), in_use, is_detached })
         });
         prepared.await
     }
@@ -64,7 +72,7 @@ impl Service {
         prepared: PreparedJob,
         caller: &Caller,
     ) -> Result<Job, Fault> {
-        let PreparedJob { message, memfds, mut in_use } = prepared;
+        let PreparedJob { message, memfds, mut in_use, is_detached } = prepared;
         let view = self.follow(learner, caller, Right::Use).await?;
         let session = view.borrow().session.clone();
         in_use.extend(self.hold(Some(session)).await?);
@@ -84,6 +92,9 @@ impl Service {
                 if worker.activity.is_none() {
                     let message = "this learner runs a command, so it has no model";
                     return Err(Fault::precondition(message, "create a learner from a model"));
+                }
+                if is_detached && worker.board().is_none() {
+                    return Err(of_an_older_release());
                 }
                 let handles: Vec<_> = prepared.1.get().iter().map(AsFd::as_fd).collect();
                 worker
@@ -168,8 +179,15 @@ impl Job {
     }
 }
 
+pub(super) fn of_an_older_release() -> Fault {
+    Fault::precondition(
+        "this learner's worker runs an older release of gpud, which takes no submitted work",
+        "`gpud park` it, and its next use brings it back with the installed release",
+    )
+}
+
 /// Waits for the learner to end, and says why it did.
-async fn why_ended(view: watch::Receiver<pb::Learner>, code: Code) -> Fault {
+pub(super) async fn why_ended(view: watch::Receiver<pb::Learner>, code: Code) -> Fault {
     let end = match super::ended(view).await {
         Ok(learner) => learner.end.unwrap_or_default(),
         Err(fault) => return fault,

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use gpud_proto::{Fault, v1 as pb};
 use gpud_wire::Channel;
 use gpud_wire::messages::{ToKeeper, stream};
+use gpud_wire::pieces::Piece;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
@@ -45,31 +46,59 @@ impl Service {
                 "to keep its output, redirect that: `gpud run -- COMMAND 2>&1 | tee FILE`",
             ));
         }
-        let socket = watch(&worker, request.follow).await;
+        let socket = Watcher::open(&worker, request.follow, None).await;
         let socket = socket.map_err(|error| Fault::system("reach the keeper", error))?;
         let outputs = futures_util::stream::unfold((socket, in_use), |state| async {
-            Some((Ok(next(&state.0).await?), state))
+            Some((Ok(state.0.next().await?), state))
         });
         Ok(Box::pin(outputs))
     }
 }
 
-async fn watch(worker: &Worker, follow: bool) -> io::Result<UnixStream> {
-    let (ours, keepers) = Channel::pair()?;
-    worker.tree.to_keeper.send(&ToKeeper::Watch { follow }, &[keepers.as_fd()]).await?;
-    let ours = std::os::unix::net::UnixStream::from(OwnedFd::from(ours));
-    ours.set_nonblocking(true)?;
-    UnixStream::from_std(ours)
-}
+/// Receives a copy of a worker's output from its keeper.
+pub(super) struct Watcher(UnixStream);
 
-async fn next(socket: &UnixStream) -> Option<pb::Output> {
-    let mut datagram = vec![0; DATAGRAM_BYTES];
-    let read = || Ok(rustix::io::read(socket, &mut datagram)?);
-    let length = socket.async_io(Interest::READABLE, read).await.ok()?;
-    let (kind, data) = datagram[..length].split_first()?;
-    Some(pb::Output {
-        data: data.into(),
-        stderr: kind & !stream::AFTER_GAP == stream::STDERR,
-        after_gap: kind & stream::AFTER_GAP != 0,
-    })
+impl Watcher {
+    /// With `from`, read it by [`Self::next_piece`].
+    pub async fn open(worker: &Worker, follow: bool, from: Option<u64>) -> io::Result<Self> {
+        let (ours, keepers) = Channel::pair()?;
+        worker.tree.to_keeper.send(&ToKeeper::Watch { follow, from }, &[keepers.as_fd()]).await?;
+        let ours = std::os::unix::net::UnixStream::from(OwnedFd::from(ours));
+        ours.set_nonblocking(true)?;
+        UnixStream::from_std(ours).map(Self)
+    }
+
+    /// Has the keeper send what there is by now, and then close.
+    pub fn stop_following(&self) {
+        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Write);
+    }
+
+    async fn next(&self) -> Option<pb::Output> {
+        let datagram = self.receive().await?;
+        let (kind, data) = datagram.split_first()?;
+        Some(pb::Output {
+            data: data.into(),
+            stderr: kind & !stream::AFTER_GAP == stream::STDERR,
+            after_gap: kind & stream::AFTER_GAP != 0,
+        })
+    }
+
+    /// An older keeper gives no places, and its output is taken to be at the `expected` one.
+    pub async fn next_piece(&self, expected: u64) -> Option<Piece> {
+        let datagram = self.receive().await?;
+        match datagram.split_first()? {
+            (kind, _) if kind & stream::PLACED != 0 => Piece::decode(&datagram).next(),
+            (kind, bytes) => {
+                Some(Piece { at: expected, stream: kind & !stream::AFTER_GAP, bytes: bytes.into() })
+            }
+        }
+    }
+
+    async fn receive(&self) -> Option<Vec<u8>> {
+        let mut datagram = vec![0; DATAGRAM_BYTES];
+        let read = || Ok(rustix::io::read(&self.0, &mut datagram)?);
+        let length = self.0.async_io(Interest::READABLE, read).await.ok()?;
+        datagram.truncate(length);
+        Some(datagram)
+    }
 }

@@ -1,0 +1,224 @@
+//! Serves `WaitWork` and `CancelWork`, for work that goes on without its client.
+//!
+//! The worker has the queue and the outcome, so both outlast the daemon, and a snapshot holds the
+//! outcome. A wait is a job, which the worker comes to once it has done what was submitted before.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpud_proto::v1::{self as pb, State};
+use gpud_proto::{Code, Fault};
+use gpud_wire::messages::stream;
+use gpud_wire::pieces::Piece;
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::jobs::{of_an_older_release, why_ended};
+use super::logs::Watcher;
+use super::reports::WaitReports;
+use super::{ReplyStream, Service, ended};
+use crate::access::{Caller, Right};
+use crate::workers::jobs::parse;
+use crate::workers::worker::Worker;
+
+const PROGRESS_PERIOD: Duration = Duration::from_millis(250);
+
+type View = watch::Receiver<pb::Learner>;
+
+/// Sends one waiter its updates.
+struct Waiter {
+    updates: mpsc::Sender<Result<pb::WorkUpdate, Status>>,
+    /// The place of the first output that it has not had.
+    next: u64,
+}
+
+impl Service {
+    pub(super) async fn wait_for_work(
+        &self,
+        request: pb::WaitWorkRequest,
+        caller: Caller,
+    ) -> Result<ReplyStream<pb::WorkUpdate>, Fault> {
+        let view = self.follow_kept_first(request.learner, &caller).await?;
+        let in_use = self.hold_for(&view, &caller).await?;
+        let (updates, stream) = mpsc::channel(4);
+        let mut waiter = Waiter { updates: updates.clone(), next: request.output_from };
+        let service = self.clone();
+        tokio::spawn(async move {
+            let _held = in_use;
+            let last = tokio::select! {
+                last = service.serve_waiter(&mut waiter, view, &caller) => last,
+                () = updates.closed() => return,
+            };
+            let last =
+                last.map(|result| pb::WorkUpdate { result: Some(result), ..Default::default() });
+            let _ = updates.send(last.map_err(Into::into)).await;
+        });
+        Ok(Box::pin(ReceiverStream::new(stream)))
+    }
+
+    pub(super) async fn cancel_submitted(
+        &self,
+        learner: String,
+        caller: &Caller,
+    ) -> Result<pb::Learner, Fault> {
+        let learner = self.follow_kept_first(learner, caller).await?.borrow().clone();
+        let Some(worker) = self.worker_of(&learner.id).await? else { return Ok(learner) };
+        if worker.activity.is_none() {
+            let message = "this learner runs a command, which cannot stop without ending";
+            return Err(Fault::precondition(message, "end it with `gpud destroy`"));
+        }
+        worker.board().ok_or_else(of_an_older_release)?;
+        let work = worker.work(&learner.label).await;
+        worker.cancel_work().map_err(|error| Fault::system("cancel the work", error))?;
+        Ok(pb::Learner { work, ..learner })
+    }
+
+    /// A name is that of the caller's kept learner, even one that has just ended, before any other.
+    async fn follow_kept_first(&self, wanted: String, caller: &Caller) -> Result<View, Fault> {
+        let caller = caller.clone();
+        let found = self.supervisor.ask(move |s| {
+            let is_it = |each: &pb::Learner| {
+                each.kept && each.uid == caller.uid && each.name.as_ref() == Some(&wanted)
+            };
+            match (s.ledger.learners().into_iter().rfind(is_it), s.remains_of(&wanted, caller.uid))
+            {
+                (Some(kept), _) => s.watch(&kept.id, &caller, Right::Use),
+                (None, Some(remains)) => Ok(watch::channel(remains.learner).1),
+                (None, None) => s.watch(&wanted, &caller, Right::Use),
+            }
+        });
+        found.await
+    }
+
+    async fn worker_of(&self, id: &str) -> Result<Option<Arc<Worker>>, Fault> {
+        let id = id.to_owned();
+        self.supervisor.ask(move |supervisor| Ok(supervisor.worker(&id))).await
+    }
+
+    async fn serve_waiter(
+        &self,
+        waiter: &mut Waiter,
+        view: View,
+        caller: &Caller,
+    ) -> Result<pb::WorkResult, Fault> {
+        let id = view.borrow().id.clone();
+        let mut is_command = false;
+        while view.borrow().end.is_none() {
+            let quiet = WaitReports::default();
+            tokio::select! {
+                biased;
+                () = waiter.tell_of_queue(view.clone()) => {}
+                awake = self.awake(&view, &quiet) => drop(awake?),
+            }
+            let Some(worker) = self.worker_of(&id).await? else { continue };
+            is_command = worker.activity.is_none();
+            if !is_command {
+                let board = worker.board().ok_or_else(of_an_older_release)?;
+                waiter.next = waiter.next.max(board.output_from());
+            }
+            let outcome = async {
+                if is_command {
+                    return ended(view.clone()).await.map(|_| None);
+                }
+                let job = self.prepare_job("wait", &serde_json::json!({}), vec![], caller).await?;
+                parse(self.start(id.clone(), job, caller).await?.finish().await?.0)
+            };
+            let label = view.borrow().label.clone();
+            match waiter.follow(&worker, &label, outcome).await {
+                Ok(Some(result)) => return Ok(result),
+                Err(fault) if view.borrow().end.is_none() => return Err(fault),
+                _ => {}
+            }
+        }
+        self.tell_of_end(waiter, view, is_command).await
+    }
+
+    /// A command's end is its result. Any other learner's is an error.
+    async fn tell_of_end(
+        &self,
+        waiter: &mut Waiter,
+        view: View,
+        mut is_command: bool,
+    ) -> Result<pb::WorkResult, Fault> {
+        let learner = ended(view.clone()).await?;
+        let (id, uid, title) = (learner.id.clone(), learner.uid, learner.label.clone());
+        let theirs = id.clone();
+        if let Some(remains) = self.supervisor.ask(move |s| Ok(s.remains_of(&theirs, uid))).await? {
+            (is_command, waiter.next) =
+                (remains.is_command(), waiter.next.max(remains.output_from));
+            for piece in remains.output() {
+                waiter.show(piece).await;
+            }
+        }
+        waiter.send(pb::WorkUpdate { learner: Some(learner.clone()), ..Default::default() }).await;
+        self.supervisor.tell(move |supervisor| supervisor.mark_as_told(&id));
+        match is_command {
+            true => Ok(pb::WorkResult { title, end: learner.end, ..Default::default() }),
+            false => Err(why_ended(view, Code::Aborted).await),
+        }
+    }
+}
+
+impl Waiter {
+    async fn send(&self, update: pb::WorkUpdate) {
+        let _ = self.updates.send(Ok(update)).await;
+    }
+
+    async fn show(&mut self, piece: Piece) {
+        let Piece { at, stream, bytes: data } = piece.since(self.next);
+        if !data.is_empty() {
+            let (stderr, after_gap) = (stream == stream::STDERR, at > self.next);
+            self.next = piece.end();
+            let output = Some(pb::Output { data, stderr, after_gap });
+            self.send(pb::WorkUpdate { output, output_end: self.next, ..Default::default() }).await;
+        }
+    }
+
+    /// Sends the learner now, and whenever it waits in the queue. It never returns.
+    async fn tell_of_queue(&self, mut view: View) {
+        let mut learner = Some(view.borrow_and_update().clone());
+        loop {
+            if learner.is_some() {
+                self.send(pb::WorkUpdate { learner, ..Default::default() }).await;
+            }
+            if view.changed().await.is_err() {
+                return std::future::pending().await;
+            }
+            learner = Some(view.borrow().clone()).filter(|now| now.state() == State::Queued);
+        }
+    }
+
+    /// Passes on the worker's output and progress until there is an outcome.
+    async fn follow<T>(
+        &mut self,
+        worker: &Worker,
+        label: &str,
+        outcome: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        let mut watcher = Watcher::open(worker, true, Some(self.next)).await.ok();
+        let (mut outcome, mut ticks) =
+            (std::pin::pin!(outcome), tokio::time::interval(PROGRESS_PERIOD));
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let outcome = loop {
+            let next = async { watcher.as_ref()?.next_piece(self.next).await };
+            tokio::select! {
+                outcome = &mut outcome => break outcome,
+                piece = next, if watcher.is_some() => match piece {
+                    Some(piece) => self.show(piece).await,
+                    None => watcher = None,
+                },
+                _ = ticks.tick() => if let work @ Some(_) = worker.work(label).await {
+                    self.send(pb::WorkUpdate { work, ..Default::default() }).await;
+                },
+            }
+        };
+        if let Some(watcher) = watcher {
+            watcher.stop_following();
+            while let Some(piece) = watcher.next_piece(self.next).await {
+                self.show(piece).await;
+            }
+        }
+        outcome
+    }
+}

@@ -1,0 +1,109 @@
+"""Keeps how submitted work has ended, until someone has waited for it and more is submitted.
+
+It is all in `state.outcomes`, in built-in types, so that a snapshot holds it. An outcome has the
+fields of the proto's `WorkResult`, and one of these:
+
+- "fault": how a typed job failed.
+- "failure": a Python call's pickled `Failure`.
+- "result": a Python call's pickled result, and by key the objects that stay here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from gpud._pickling.state import state
+from gpud._runtime import board, streams
+from gpud._system.errors import DaemonError
+from gpud._wire import faults
+from gpud._wire.job import Job
+
+Outcome = dict[str, Any]
+
+_MOST_FAILURES = 100
+_SHOWN = ("title", "cancelled", "error", "value", "training", "call")
+
+
+def begin(title: str) -> None:
+    kept = state.outcomes
+    if kept.get("is_collected", True):
+        kept.update(failures=[], is_collected=False, output_from=streams.written() or 0)
+    kept["last"] = None
+    board.name(title)
+    board.show_submitted(True)
+    _show()
+
+
+def end(outcome: Outcome) -> None:
+    kept = state.outcomes
+    kept["last"] = outcome
+    is_failure = not outcome["cancelled"] and ("fault" in outcome or "failure" in outcome)
+    if is_failure and len(kept["failures"]) < _MOST_FAILURES:
+        kept["failures"].append(outcome)
+    board.show_submitted(False)
+    streams.discard_untaken()
+
+
+def mark_as_seen(call: str) -> None:
+    """The submitter has looked at this call's future."""
+    if kept := state.outcomes:
+        kept["failures"] = [each for each in kept["failures"] if each.get("call") != call]
+        if not kept["failures"] and (kept["last"] or {}).get("call") == call:
+            kept["is_collected"] = True
+            _show()
+
+
+def answer_wait(job: Job) -> None:
+    """Runs the job "wait". The worker comes to it once it has done what was submitted before."""
+    kept = state.outcomes
+
+    def work() -> tuple[Outcome, None]:
+        if not (outcome := next(iter(_all()), None)):
+            raise DaemonError(
+                "nothing has been submitted to this learner",
+                "submit work with gpud.submit, or with `gpud train --detach`",
+            )
+        kept["is_collected"] = True
+        _show()
+        if "fault" in outcome and not outcome["cancelled"]:
+            raise _Failed(outcome["fault"])
+        return {name: outcome[name] for name in _SHOWN if name in outcome}, None
+
+    with contextlib.closing(job):
+        job.run(work, lambda e: e.args[0] if isinstance(e, _Failed) else faults.describe(e))
+
+
+class _Failed(Exception):
+    """Carries a typed job's fault."""
+
+
+def collect(_: object, call: str) -> tuple[bytes | None, Any] | None:
+    """A call's "failure" and "result", for Python's `gpud.wait`. None if it is no longer kept."""
+    found = next((each for each in _all() if each.get("call") == call), None)
+    return None if found is None else (found.get("failure"), found.get("result"))
+
+
+def _all() -> list[Outcome]:
+    """The first is the one that a wait gets."""
+    return list(filter(None, [*state.outcomes.get("failures", ()), state.outcomes.get("last")]))
+
+
+def save_output() -> None:
+    """Call it before a parking, since the keeper has the output and ends with this worker."""
+    if state.outcomes:
+        state.outcomes["output"] = streams.save(state.outcomes["output_from"])
+
+
+def resume() -> None:
+    """Call it after a restore."""
+    if kept := state.outcomes:
+        if output := kept.pop("output", None):
+            streams.recall(output)
+        else:
+            kept["output_from"] = 0
+        _show()
+
+
+def _show() -> None:
+    board.show_uncollected(not state.outcomes["is_collected"], state.outcomes["output_from"])

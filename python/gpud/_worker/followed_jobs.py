@@ -1,0 +1,48 @@
+"""Shows a typed job's progress in the status, and keeps the outcome of one that is detached."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpud._runtime import board, outcomes, streams
+from gpud._system.errors import DaemonError
+
+
+class Follower:
+    """Hears all that one job sends the daemon."""
+
+    def __init__(self, order: dict[str, Any]) -> None:
+        #: When it was submitted, if it is detached.
+        self._submitted: int | None = order["request"].get("submitted")
+        self.is_detached = self._submitted is not None
+        self._outcome: outcomes.Outcome = {"title": order["kind"], "cancelled": False}
+        if self.is_detached:
+            outcomes.begin(order["kind"])
+        board.name(order["kind"])
+
+    def check(self) -> None:
+        if self._submitted is not None and board.is_cancelled(self._submitted):
+            self._outcome["cancelled"] = True
+            raise DaemonError("the training was cancelled", "train again to go on from there")
+
+    def hear(self, message: dict[str, Any]) -> None:
+        if message["op"] == "progress":
+            self._outcome["training"] = last = message["steps"][-1]
+            board.show_step(last)
+            if self.is_detached and (lines := "".join(map(_line_of, message["steps"]))):
+                streams.note(lines)
+        elif self.is_detached and message["op"] in ("done", "failed"):
+            fault = {"fault": message["fault"]} if "fault" in message else {}
+            outcomes.end(self._outcome | fault)
+
+
+def _line_of(step: dict[str, Any]) -> str:
+    """The end of an epoch, for a later wait. That shows the last step as the result."""
+    if "epoch_loss" not in step or step["steps_done"] == step["steps_total"]:
+        return ""
+    line = f"epoch {step['epoch']}: loss {step['epoch_loss']:.4g}"
+    if validation := step.get("validation"):
+        line += f"; validation loss {validation['loss']:.4g}"
+        if validation.get("accuracy") is not None:
+            line += f", accuracy {validation['accuracy']:.2%}"
+    return f"{line}\n"
