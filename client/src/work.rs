@@ -70,8 +70,15 @@ impl Client {
 
 impl Learner {
     /// Queues training that goes on when this process exits, and when the daemon restarts.
+    ///
+    /// Unless the learner is busy, this waits for the first step, and so fails for bad data.
     pub async fn submit(&self, plan: crate::Plan) -> Result<()> {
-        self.clone().detached()?.train(plan).await.map(drop)
+        let is_busy = self.client.learner(self.id()).await?.work.is_some();
+        let mut training = self.clone().detached()?.train(plan).await?;
+        if !is_busy {
+            training.next().await.transpose()?;
+        }
+        Ok(())
     }
 
     /// Follows its submitted work to the end.

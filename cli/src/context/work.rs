@@ -12,14 +12,9 @@ use super::admission::{connect_if_needed, note};
 use super::process::die_of;
 use crate::output::render;
 
-/// Submits training. Unless it is queued, this waits for its first step, to report bad data now.
 pub async fn detach_training(learner: Learner, plan: Plan, json: bool) -> Result<ExitCode, Fault> {
-    let info = learner.info().clone();
-    let mut training = learner.detached()?.train(plan).await?;
-    if info.state() != pb::State::Busy {
-        training.try_next().await?;
-    }
-    Ok(tell_of_detached(&info, json))
+    learner.submit(plan).await?;
+    Ok(tell_of_detached(learner.info(), json))
 }
 
 pub fn tell_of_detached(learner: &pb::Learner, json: bool) -> ExitCode {

@@ -25,8 +25,9 @@ const BAR_DRAWN: usize = 272;
 const STEP_TAKEN: usize = 280;
 /// The daemon writes this one: work that was submitted before it is cancelled.
 const CANCELLED: usize = 288;
-/// Where the output of the work that no one has waited for begins.
+/// Where the output of the latest submitted work begins, and where it ends once it has.
 const OUTPUT_FROM: usize = 296;
+const OUTPUT_UNTIL: usize = 304;
 /// Texts, each of which ends at a zero byte.
 const TITLE: usize = 512;
 const BAR: usize = 1024;
@@ -55,6 +56,10 @@ impl Board {
 
     pub fn output_from(&self) -> u64 {
         self.number(OUTPUT_FROM)
+    }
+
+    pub fn output_until(&self) -> Option<u64> {
+        (self.0[IS_SUBMITTED] == 0).then(|| self.number(OUTPUT_UNTIL))
     }
 
     fn number(&self, at: usize) -> u64 {

@@ -223,7 +223,7 @@ class Chain:
         return context.patches.settle(learner.title) or failure
 
     def lose(self) -> None:
-        """The worker has hung up. It is parked only between chains, so a call that it had is lost."""
+        """The worker has hung up. A parking comes only between chains, so its calls are lost."""
         self._learner.context.side.take_back_assumed()
         # Each future gets a copy of the error, since raising one adds to its traceback.
         why = functools.cache(self._why_lost)
@@ -250,7 +250,7 @@ class Chain:
 
 
 def _complete(to_complete: queue.SimpleQueue[Any]) -> None:
-    """Each item has a future, and None to cancel it, a list of its result, or what makes its error."""
+    """With each future comes None to cancel it, a list of its result, or what makes its error."""
     while (item := to_complete.get()) is not None:
         future, outcome = item
         with contextlib.suppress(concurrent.futures.InvalidStateError):

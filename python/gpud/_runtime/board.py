@@ -12,7 +12,7 @@ from typing import Any
 #: Flags, as bytes of the page.
 _TAKES_WORK, _IS_SUBMITTED, _IS_UNCOLLECTED = 256, 257, 258
 #: Numbers, as words of the page. The daemon writes `_CANCELLED`.
-_BEGAN, _BAR_DRAWN, _STEP_TAKEN, _CANCELLED, _OUTPUT_FROM = range(33, 38)
+_BEGAN, _BAR_DRAWN, _STEP_TAKEN, _CANCELLED, _OUTPUT_FROM, _OUTPUT_UNTIL = range(33, 39)
 #: Texts: where each begins, and how long it may be.
 _TITLE, _BAR, _STEP = (512, 200), (1024, 400), (2048, 2000)
 
@@ -66,8 +66,9 @@ def show_submitted(is_running: bool) -> None:
     _page[_IS_SUBMITTED] = is_running
 
 
-def show_uncollected(is_uncollected: bool, output_from: int) -> None:
-    _page[_IS_UNCOLLECTED], _words[_OUTPUT_FROM] = is_uncollected, output_from
+def show_outcome(is_uncollected: bool, output_from: int, output_until: int) -> None:
+    _page[_IS_UNCOLLECTED] = is_uncollected
+    _words[_OUTPUT_FROM], _words[_OUTPUT_UNTIL] = output_from, output_until
 
 
 def is_cancelled(submitted: int) -> bool:

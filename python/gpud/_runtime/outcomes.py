@@ -29,18 +29,25 @@ def begin(title: str) -> None:
     kept = state.outcomes
     if kept.get("is_collected", True):
         kept.update(failures=[], is_collected=False, output_from=streams.written() or 0)
+    elif kept["last"]:
+        # A wait would have shown it as a part of the result.
+        streams.note(kept["last"].get("last_line", ""))
     kept["last"] = None
     board.name(title)
     board.show_submitted(True)
     _show()
 
 
-def end(outcome: Outcome) -> None:
+def end(outcome: Outcome, is_seen: bool = False) -> None:
     kept = state.outcomes
     kept["last"] = outcome
     is_failure = not outcome["cancelled"] and ("fault" in outcome or "failure" in outcome)
-    if is_failure and len(kept["failures"]) < _MOST_FAILURES:
+    if is_seen:
+        kept["is_collected"] = not kept["failures"]
+    elif is_failure and len(kept["failures"]) < _MOST_FAILURES:
         kept["failures"].append(outcome)
+    kept["output_until"] = streams.written() or 0
+    _show()
     board.show_submitted(False)
     streams.discard_untaken()
 
@@ -101,9 +108,10 @@ def resume() -> None:
         if output := kept.pop("output", None):
             streams.recall(output)
         else:
-            kept["output_from"] = 0
+            kept["output_from"] = kept["output_until"] = 0
         _show()
 
 
 def _show() -> None:
-    board.show_uncollected(not state.outcomes["is_collected"], state.outcomes["output_from"])
+    kept = state.outcomes
+    board.show_outcome(not kept["is_collected"], kept["output_from"], kept.get("output_until", 0))

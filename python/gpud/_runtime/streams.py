@@ -155,7 +155,6 @@ def note(text: str) -> None:
 def discard_untaken() -> None:
     """Drops the output that the next client would get because the last one has gone."""
     if _keeper is not None:
-        _keeper.flush()
         _keeper.tell("discard")
 
 

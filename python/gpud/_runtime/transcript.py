@@ -27,6 +27,7 @@ def note_notice(topic: str, value: Any) -> None:
             line = f"{fields['levelname']}:{fields['name']}:{fields['msg']}"
             note("\n".join(filter(None, [line, fields["exc_text"]])))
     elif topic == "display" and value[0] == "publish" and not value[1].get("update"):
+        text = str(value[1]["data"].get("text/plain", "<"))
         # One that has no text of its own has its default repr.
-        if not (text := str(value[1]["data"].get("text/plain", "<"))).startswith("<"):
+        if not text.startswith("<"):
             note(text)

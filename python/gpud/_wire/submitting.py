@@ -1,7 +1,7 @@
 """Defines how a client queues calls in a worker.
 
-The queue is the call socket itself, so a call that is in it runs even if the client exits. Each call
-is some PART frames and then a SUBMIT, all with its number. A run of calls with no pause is a chain.
+The queue is the call socket itself, so a call in it runs even if the client exits. Each call is
+some PART frames and then a SUBMIT, all with its number. A run of calls with no pause is a chain.
 The worker reports what a chain has changed in the client's objects only at its end, and until then
 the client pickles each call as if the ones before had been loaded.
 

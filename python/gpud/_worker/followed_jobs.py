@@ -25,24 +25,29 @@ class Follower:
             self._outcome["cancelled"] = True
             raise DaemonError("the training was cancelled", "train again to go on from there")
 
-    def hear(self, message: dict[str, Any]) -> None:
+    def hear(self, message: dict[str, Any], is_heard: bool) -> None:
+        """`is_heard` says whether whoever began the job is still listening."""
         if message["op"] == "progress":
             self._outcome["training"] = last = message["steps"][-1]
             board.show_step(last)
-            if self.is_detached and (lines := "".join(map(_line_of, message["steps"]))):
-                streams.note(lines)
+            for step in message["steps"] if self.is_detached else ():
+                if step["steps_done"] < step["steps_total"]:
+                    streams.note(_line_of(step))
+                else:
+                    self._outcome["last_line"] = _line_of(step)
         elif self.is_detached and message["op"] in ("done", "failed"):
             fault = {"fault": message["fault"]} if "fault" in message else {}
-            outcomes.end(self._outcome | fault)
+            is_refused = is_heard and "training" not in self._outcome
+            outcomes.end(self._outcome | fault, is_seen=is_refused)
 
 
 def _line_of(step: dict[str, Any]) -> str:
-    """The end of an epoch, for a later wait. That shows the last step as the result."""
-    if "epoch_loss" not in step or step["steps_done"] == step["steps_total"]:
+    """The end of an epoch, for a later wait."""
+    if "epoch_loss" not in step:
         return ""
-    line = f"epoch {step['epoch']}: loss {step['epoch_loss']:.4g}"
+    line = f"epoch {step['epoch']}: loss {step['epoch_loss']:#.5g}"
     if validation := step.get("validation"):
-        line += f"; validation loss {validation['loss']:.4g}"
+        line += f"; validation loss {validation['loss']:#.5g}"
         if validation.get("accuracy") is not None:
             line += f", accuracy {validation['accuracy']:.2%}"
     return f"{line}\n"

@@ -14,7 +14,7 @@ from gpud._pickling import failures, pickling
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
 from gpud._remote.operations import Operations
-from gpud._runtime import asking, board, figures, notices, outcomes, streams, surroundings
+from gpud._runtime import asking, board, figures, notices, outcomes, surroundings
 from gpud._runtime.caller import Caller
 from gpud._runtime.interrupts import Interrupts
 from gpud._system.errors import TransferError
@@ -158,7 +158,7 @@ class Call:
         """Call it before looking for the next call."""
         asking.submitted = None
         outcomes.end(self._outcome)
-        self._tell(submitting.ENDED, frames.CALL_NUMBER.pack(streams.written() or 0))
+        self._tell(submitting.ENDED, frames.CALL_NUMBER.pack(state.outcomes["output_until"]))
 
     def reply(self, is_last: bool, is_fatal: bool) -> None:
         flags = submitting.LAST * is_last | submitting.FATAL * is_fatal

@@ -175,6 +175,16 @@ impl Waiter {
         }
     }
 
+    /// Leaves out what ordinary calls have written since the submitted work ended.
+    async fn show_if_submitted(&mut self, mut piece: Piece, worker: &Worker) {
+        let end = piece.end();
+        if let Some(until) = worker.board().and_then(|board| board.output_until()) {
+            piece.bytes.truncate(until.saturating_sub(piece.at) as usize);
+        }
+        self.show(piece).await;
+        self.next = self.next.max(end);
+    }
+
     /// Sends the learner now, and whenever it waits in the queue. It never returns.
     async fn tell_of_queue(&self, mut view: View) {
         let mut learner = Some(view.borrow_and_update().clone());
@@ -205,7 +215,7 @@ impl Waiter {
             tokio::select! {
                 outcome = &mut outcome => break outcome,
                 piece = next, if watcher.is_some() => match piece {
-                    Some(piece) => self.show(piece).await,
+                    Some(piece) => self.show_if_submitted(piece, worker).await,
                     None => watcher = None,
                 },
                 _ = ticks.tick() => if let work @ Some(_) = worker.work(label).await {
@@ -216,7 +226,7 @@ impl Waiter {
         if let Some(watcher) = watcher {
             watcher.stop_following();
             while let Some(piece) = watcher.next_piece(self.next).await {
-                self.show(piece).await;
+                self.show_if_submitted(piece, worker).await;
             }
         }
         outcome

@@ -1,0 +1,179 @@
+"""Submitted calls and detached commands go on without their client, and wait for a later one."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import gpud
+import pytest
+from administration import configure
+from long_runs import Trainer, release
+from support import GPUD, PATIENCE, cli, eventually, finish, script, start_script, status
+
+KEPT = """
+    import logging
+    from long_runs import Trainer
+
+    logging.basicConfig()
+    learn = gpud.learner(Trainer, name="run", keep=True, replace=True)
+"""
+
+
+@pytest.fixture
+def kept(no_torch):
+    """Removes what a test leaves on the shared daemon."""
+    yield
+    cli("destroy", "run", check=False)
+
+
+def start_wait(name):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([GPUD, "wait", name], text=True, **pipes)
+
+
+def restart(daemon, sent=signal.SIGKILL):
+    daemon.process.send_signal(sent)
+    daemon.process.wait(PATIENCE)
+    daemon.start()
+
+
+@pytest.mark.parametrize("end", ["pass", "import os; os.kill(os.getpid(), 9)"])
+def test_a_kept_learners_calls_go_on_when_the_client_exits_or_is_killed(kept, fifo, end, capsys):
+    source = f"""{KEPT}
+    gpud.submit(learn.fit, "a", sys.argv[1])
+    gpud.submit(learn.fit, gpud.share("b"))
+    gpud.submit(learn.fit, "cancelled").cancel()
+    gpud.submit(learn.parts)
+    {end}
+    """
+    start_script(source, fifo).communicate(timeout=PATIENCE)
+    learn = gpud.attach("run")
+    interrupted = start_wait("run")
+    assert interrupted.stdout.readline() == "begin a\n"
+    interrupted.send_signal(signal.SIGINT)
+    interrupted.communicate()
+    waiter = start_script("print(gpud.wait('run')['log'])")
+    assert waiter.stdout.readline() == "begin a\n"
+    release(fifo)
+    assert finish(waiter) == "end a\nbegin b\nend b\n['a', 'b']\n"
+
+    result = gpud.wait(learn)
+    assert (result["log"], result["other"].save(), result["self"] is learn) == (["a", "b"], [], 1)
+    assert capsys.readouterr().out == "begin a\nend a\nbegin b\nend b\n"
+    assert cli("wait", "run").stdout.splitlines()[-1].startswith("{'log': ['a', 'b'], 'other': <")
+
+
+def test_a_call_that_needs_its_client_is_refused_or_fails_clearly(kept, fifo):
+    source = f"""{KEPT}
+    RATE = 3
+    try:
+        gpud.submit(learn.fit, (n for n in range(3)))
+        sys.exit("a generator was taken")
+    except gpud.TransferError as error:
+        assert "generator that stays in this process" in str(error)
+    learn.source = (n for n in range(3))
+
+    def try_all(own):
+        name, found = "".join(reversed("ETAR")), []
+        for need in (lambda: next(own.source), input, lambda: globals()[name]):
+            try:
+                need()
+            except Exception as error:
+                found.append(str(error))
+        return found, eval("len" + "('ab')")
+
+    gpud.submit(learn.fit, "a", sys.argv[1])
+    gpud.submit(try_all, learn)
+    """
+    script(source, fifo)
+    release(fifo)
+    (generator, prompt, computed), built_in = gpud.wait("run")
+    assert "has gone" in generator and "no standard input" in prompt
+    assert ('gpud.push(learn, "RATE")' in computed, built_in) == (True, 2)
+
+
+def test_output_is_bounded_and_an_unseen_error_is_not_hidden_by_a_later_call(kept, fifo, capsys):
+    source = f"""{KEPT}
+    gpud.submit(learn.fit, "a", sys.argv[1])
+    gpud.submit(lambda _: print("x" * (20 << 20)), learn)
+    gpud.submit(learn.fail)
+    gpud.submit(learn.fit, "b")
+    """
+    script(source, fifo)
+    release(fifo)
+    eventually(lambda: status()["learners"][0]["state"] == "ready")
+    with pytest.raises(KeyError, match="diverged"):
+        gpud.wait("run")
+    out, err = capsys.readouterr()
+    assert out.endswith("x\nbegin b\nend b\n") and 200 << 10 < len(out) < 300 << 10
+    assert err == "[gpud: some output is no longer kept]\nWARNING:trainer:about to fail\n"
+    told = cli("wait", "run", check=False)
+    assert told.returncode == 1 and "KeyError: 'diverged'" in told.stderr
+    # New work starts afresh.
+    assert gpud.submit(gpud.attach("run").save).result() == ["a", "b"]
+    assert cli("wait", "run").stdout == "['a', 'b']\n"
+
+
+def test_work_is_not_idle_and_its_result_outlasts_a_parking_and_the_daemon(serve, folder, fifo):
+    daemon = serve("--config", configure(folder, '[idle]\ntimeout = "500ms"'))
+    source = f"""{KEPT}
+    gpud.submit(learn.fit, "a", sys.argv[1])
+    gpud.submit(learn.fit, "b", sys.argv[1])
+    """
+    script(source, fifo)
+    waiter = start_wait("run")
+    assert waiter.stdout.readline() == "begin a\n"
+    restart(daemon)
+    eventually(lambda: status()["learners"][0]["work"]["seconds"] > 1.6)
+    release(fifo)
+    assert [waiter.stdout.readline() for _ in "ab"] == ["end a\n", "begin b\n"]
+    waiter.kill()
+    waiter.communicate()
+    assert status()["learners"][0]["parkings"] == 0
+    release(fifo)
+    eventually(lambda: status()["learners"][0]["state"] == "parked")
+    restart(daemon)
+    assert script("print(gpud.wait('run'))") == "begin a\nend a\nbegin b\nend b\nb\n"
+
+
+def test_a_later_waiter_hears_that_the_worker_died(serve, fifo, capsys):
+    daemon = serve("--idle-exit", "1s")
+    with gpud.share(None):
+        script(f"{KEPT}\n    gpud.submit(learn.crash, sys.argv[1])", fifo)
+    release(fifo)
+    eventually(lambda: not status()["learners"])
+    restart(daemon, signal.SIGTERM)
+    with pytest.raises(subprocess.TimeoutExpired):
+        daemon.process.wait(1.3)
+    other = gpud.learner(Trainer)
+    with pytest.raises(gpud.WorkerDied, match="SIGABRT"):
+        gpud.wait("run")
+    assert capsys.readouterr().out == "last words\n"
+    with pytest.raises(gpud.WorkerDied, match="SIGABRT"):
+        gpud.attach("run")
+    told = cli("wait", "run", check=False)
+    assert (told.returncode, told.stdout) == (1, "last words\n") and "SIGABRT" in told.stderr
+    assert other.save() == []
+
+
+def test_a_detached_command_is_followed_or_found_later_with_its_status(serve, fifo):
+    daemon = serve()
+    code = f"import sys; print('step 1', flush=True); open({str(fifo)!r}).read(); sys.exit('bad')"
+    assert cli("run", "--detach", "--name", "job", sys.executable, "-c", code).stdout == "job\n"
+    taken = cli("run", "--detach", "--name", "job", "true", check=False)
+    assert taken.returncode == 1 and "another --name" in taken.stderr
+    waiter = start_wait("job")
+    assert waiter.stdout.readline() == "step 1\n"
+    assert status()["learners"][0]["work"]["last_line"] == "step 1"
+    assert "gpud destroy" in cli("cancel", "job", check=False).stderr
+    restart(daemon)
+    release(fifo)
+    assert (waiter.communicate(timeout=PATIENCE), waiter.returncode) == (("", "bad\n"), 1)
+
+    name = cli("run", "--detach", "sh", "-c", "echo out; echo err >&2; exit 7").stdout.strip()
+    eventually(lambda: not status()["learners"])
+    restart(daemon)
+    told = cli("wait", name, check=False)
+    assert (told.returncode, told.stdout, told.stderr) == (7, "out\n", "err\n")
+    assert json.loads(cli("wait", name, "--json", check=False).stdout)["end"]["exit_code"] == 7
