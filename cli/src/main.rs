@@ -17,7 +17,7 @@ use gpud_worker::privileges::assume;
 
 use crate::commands::{
     batch_size, checkpoints, config, create, daemon, doctor, handles, install, kernel, learners,
-    model, run, serve, top, usage,
+    model, run, serve, top, usage, work,
 };
 use crate::context::files::Scratch;
 use crate::context::process::{block_on, ignore_scheduler_warnings, own_path, until_signalled};
@@ -94,6 +94,10 @@ enum Command {
     Restore(checkpoints::Restore),
     /// Run any command, and reclaim all that it started when it exits
     Run(run::Options),
+    /// Follow a learner's detached or submitted work to its end
+    Wait(work::Options),
+    /// Stop a learner's detached or submitted work, and keep the learner
+    Cancel(work::Options),
     /// Register the gpud kernel with Jupyter, or remove it
     #[command(subcommand)]
     Kernel(kernel::Action),
@@ -293,6 +297,8 @@ fn run(Arguments { socket, command }: Arguments) -> Result<ExitCode, Fault> {
         Command::Uninstall(options) => install::uninstall(options),
         Command::Kernel(action) => kernel::run(action),
         Command::Run(options) => block_on(run::run(&target()?, options)),
+        Command::Wait(options) => until_signalled(work::wait(&target()?, options)),
+        Command::Cancel(options) => block_on(work::cancel(&target()?, options)),
         Command::Logs { learner, follow } => block_on(learners::logs(&target()?, &learner, follow)),
         Command::Doctor { device, json } => block_on(doctor::run(&target()?, device, json)),
         Command::Stop { force, json } => block_on(daemon::stop(&target()?, force, json)),

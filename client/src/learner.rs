@@ -17,6 +17,7 @@ pub struct Learner {
     results: Option<String>,
     batch_size: Option<u32>,
     format: pb::Format,
+    pub(crate) is_detached: bool,
 }
 
 /// How long to train.
@@ -120,6 +121,7 @@ impl Learner {
             results: None,
             batch_size: None,
             format: pb::Format::Unspecified,
+            is_detached: false,
         }
     }
 
@@ -164,6 +166,7 @@ impl Learner {
             drop_last: plan.drop_last,
             validation: plan.validation,
             recipe: Some(plan.recipe),
+            detach: self.is_detached,
         };
         self.client.check_understood(&request)?;
         Ok(Training(self.client.grpc.clone().train(request).await?.into_inner()))

@@ -35,6 +35,7 @@ mod learner;
 mod queue;
 mod session;
 mod target;
+mod work;
 
 pub use checkpoints::full_path;
 pub use connect::Client;
@@ -44,3 +45,4 @@ pub use handle::Handle;
 pub use learner::{Learner, Length, Plan, Training};
 pub use session::Session;
 pub use target::Target;
+pub use work::Waiting;

@@ -38,6 +38,7 @@ from gpud._client.status import (
     Status,
     UnmanagedProcess,
     Wait,
+    Work,
 )
 from gpud._remote.proxy import Proxy
 from gpud._system.errors import (
@@ -64,12 +65,15 @@ _reclaim.install()
 
 #: Imported on first use, which keeps `import gpud` short.
 _LATE = dict.fromkeys(("MemoryReport", "memory", "predict"), "gpud._client.memory")
+_LATE |= dict.fromkeys(("Future", "cancel", "submit", "wait"), "gpud._client.submitting")
 _LATE |= dict.fromkeys(("Estimate", "estimate", "max_batch_size"), "gpud._sizing.api")
 _LATE |= dict.fromkeys(("checkpoint", "restore"), "gpud._client.checkpoints")
 
 if TYPE_CHECKING:
     from gpud._client.checkpoints import checkpoint, restore
+    from gpud._client.futures import Future
     from gpud._client.memory import MemoryReport, memory, predict
+    from gpud._client.submitting import cancel, submit, wait
     from gpud._sizing.api import Estimate, estimate, max_batch_size
 else:
 
@@ -90,6 +94,7 @@ __all__ = [
     "Error",
     "Estimate",
     "Executor",
+    "Future",
     "Handle",
     "HandleInfo",
     "HandleReleased",
@@ -112,10 +117,12 @@ __all__ = [
     "TransferError",
     "UnmanagedProcess",
     "Wait",
+    "Work",
     "WorkerDied",
     "__version__",
     "apply",
     "attach",
+    "cancel",
     "checkpoint",
     "destroy",
     "destroy_all",
@@ -136,6 +143,8 @@ __all__ = [
     "restore",
     "share",
     "status",
+    "submit",
+    "wait",
 ]
 
 

@@ -8,6 +8,7 @@ pub mod messages;
 pub mod mounts;
 pub mod mps;
 pub mod paths;
+pub mod pieces;
 mod process;
 pub mod scheduler;
 pub mod shared_memory;

@@ -45,9 +45,23 @@ pub enum ToKeeper {
     Watch {
         /// Whether to send later output too.
         follow: bool,
+        /// Where to begin. With this, each datagram is a [`crate::pieces::Piece`].
+        #[serde(default)]
+        from: Option<u64>,
     },
+    /// Send an optional [`LastLine`] to the socket in this message.
+    LastLine,
     /// Kill the tree.
     Kill,
+}
+
+/// The last line of a worker's output that shows anything.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LastLine {
+    /// The line.
+    pub text: String,
+    /// How long ago the worker last wrote.
+    pub age_seconds: f64,
 }
 
 /// What a keeper must know of a command.
@@ -68,7 +82,8 @@ pub enum FromKeeper {
         /// The worker's pid.
         worker: u32,
     },
-    /// The keeper is about to kill whatever is left.
+    /// The keeper is about to kill whatever is left. If the learner has no owner, a sealed memfd
+    /// has the [`crate::pieces`] of its recent output.
     Ending {
         /// Why.
         why: Why,
@@ -115,6 +130,20 @@ pub enum FromWorkerToKeeper {
         /// Repeated in the answer.
         ticket: u64,
     },
+    /// Drop the output that no client has taken. Whoever waits for the work will see it.
+    Discard,
+    /// Add this to the recent output, as if it were on standard error, but send it to no client.
+    Note {
+        /// The text.
+        text: String,
+    },
+    /// Write the [`crate::pieces`] of the recent output to the file in this message.
+    Save {
+        /// Where to begin.
+        from: u64,
+    },
+    /// The file in this message has what an earlier worker of the learner had saved.
+    Recall,
 }
 
 /// From a keeper to its Python worker.
@@ -127,6 +156,9 @@ pub enum FromKeeperToWorker {
     Flushed {
         /// From the request.
         ticket: u64,
+        /// How many bytes the learner has written. An older keeper, which knows only `Sink` and
+        /// `Flush`, leaves it out.
+        written: u64,
     },
 }
 
@@ -298,4 +330,6 @@ pub mod stream {
     pub const STDERR: u8 = 2;
     /// Added to either for a watcher that has missed output before this datagram.
     pub const AFTER_GAP: u8 = 0x80;
+    /// Added to either if the datagram is a [`crate::pieces::Piece`].
+    pub const PLACED: u8 = 0x40;
 }

@@ -69,7 +69,11 @@ pub fn run(worker: Option<u32>) -> io::Result<()> {
     let stderr_tail = keeper.output.stderr_tail();
     // Before `Ending` is sent, since the daemon then kills the tree too.
     keeper.mps.iter().for_each(crate::mps::terminate_clients);
-    keeper.tell(&FromKeeper::Ending { why, stderr_tail, unfinished, cut_short });
+    let output = keeper.owner.is_none().then(|| keeper.output.history().sealed().ok()).flatten();
+    let ending = FromKeeper::Ending { why, stderr_tail, unfinished, cut_short };
+    if let Some(daemon) = &keeper.daemon {
+        let _ = daemon.send(&ending, output.as_ref().map(AsFd::as_fd).as_slice());
+    }
     let reaped = sweep(worker, &keeper.signals);
     shared_memory::remove_named_after(&reaped);
     // Otherwise the daemon does this, since only it knows an end from a parking.
@@ -166,8 +170,12 @@ impl Keeper {
                     }
                 }
                 Ok(Some((ToKeeper::Listen, mut fds))) => self.output.set_sink(fds.pop()),
-                Ok(Some((ToKeeper::Watch { follow }, fds))) => {
-                    fds.into_iter().for_each(|socket| self.output.watch(socket, follow))
+                Ok(Some((ToKeeper::Watch { follow, from }, fds))) => {
+                    fds.into_iter().for_each(|each| self.output.history().watch(each, follow, from))
+                }
+                Ok(Some((ToKeeper::LastLine, mut fds))) => {
+                    let line = self.output.history().last_line();
+                    let _ = fds.pop().map(|asker| Channel::from(asker).send(&line, &[]));
                 }
                 Ok(Some((ToKeeper::Kill, _))) => return Some(Why::Ordered),
                 // A message from a later release, which this keeper predates.

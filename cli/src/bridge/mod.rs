@@ -5,6 +5,7 @@
 //! a request that Ctrl-C abandons leaves nothing half read: closing its channel cancels it.
 
 mod requests;
+mod work;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;

@@ -79,6 +79,11 @@ pub enum Request {
         text: String,
         total: u64,
     },
+    /// The answer is a socket, on which the updates come.
+    WaitWork(pb::WaitWorkRequest),
+    CancelWork {
+        id: String,
+    },
     Close,
 }
 
@@ -141,7 +146,15 @@ impl Bridge {
                 // An id also reaches a learner that ends with another process.
                 let id = match client.learner(&name).await {
                     Ok(learner) if learner.id == name && learner.end.is_none() => name,
-                    _ => client.kept_learner(&name).await?.id,
+                    _ => match client.kept_learner(&name).await {
+                        Ok(learner) => learner.id,
+                        Err(fault) => {
+                            return super::work::ended_unseen(&client, name)
+                                .await
+                                .ok_or(fault)
+                                .map(value);
+                        }
+                    },
                 };
                 let learner = until(&client, &id, has_begun).await?;
                 with_socket(&client, learner).await
@@ -205,6 +218,12 @@ impl Bridge {
                 Ok(value(self.client(false).await?.release_handle(&id).await?))
             }
             Request::Size { text, total } => Ok(value(text.parse::<units::Size>()?.of(total))),
+            Request::WaitWork(request) => {
+                Ok((Value::Null, Some(super::work::relay(&self.target.clone()?, request).await?)))
+            }
+            Request::CancelWork { id } => {
+                Ok(value(self.client(false).await?.cancel_work(&id).await?))
+            }
             Request::Close => {
                 let Some(session) = self.link.lock().await.session.clone() else {
                     return Ok(value(()));

@@ -16,3 +16,4 @@ pub mod run;
 pub mod serve;
 pub mod top;
 pub mod usage;
+pub mod work;

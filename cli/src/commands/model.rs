@@ -78,6 +78,9 @@ pub struct Train {
     /// A second file that has the targets of --valid
     #[arg(long, value_name = "FILE|ID", requires = "valid")]
     valid_targets_from: Option<PathBuf>,
+    /// Return once it has begun, and let it go on; `gpud wait` follows it
+    #[arg(long)]
+    detach: bool,
     #[command(flatten)]
     recipe: recipe::Flags,
 }
@@ -220,6 +223,9 @@ pub async fn train(scratch: &Scratch, options: Train) -> Result<ExitCode, Fault>
         validation,
         recipe,
     };
+    if options.detach {
+        return crate::context::work::detach_training(learner, plan, examples.inputs.json).await;
+    }
     let mut training = learner.train(plan).await?;
     let mut display = Display::new(examples.inputs.json);
     while let Some(progress) = training.try_next().await? {

@@ -6,3 +6,4 @@ pub mod destination;
 pub mod files;
 pub mod process;
 pub mod python;
+pub mod work;

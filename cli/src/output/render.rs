@@ -112,9 +112,31 @@ pub fn status(status: &pb::Status) -> String {
         let total = bytes(Some(status.handles.iter().map(|handle| handle.nbytes).sum()));
         parts.push(format!("handles: {}, holding {total} of host memory", status.handles.len()));
     }
-    parts.extend(Some(notes(status).join("\n")).filter(|notes| !notes.is_empty()));
+    let running = status.learners.iter().filter_map(|learner| {
+        let work = learner.work.as_ref()?;
+        Some(format!("running: {}: {}", title(learner), self::work(work)))
+    });
+    let notes: Vec<_> = running.chain(notes(status)).collect();
+    parts.extend(Some(notes.join("\n")).filter(|notes| !notes.is_empty()));
     parts.extend(warnings(status));
     parts.join("\n\n")
+}
+
+/// What is running, for how long, and its last progress.
+pub fn work(work: &pb::Work) -> String {
+    let title = if work.title.is_empty() { "a call" } else { &work.title };
+    let progress = work.progress.as_ref().or(work.last_line.as_ref());
+    let progress = progress.map_or(String::new(), |text| format!(": {text}"));
+    plain(&format!("{title} for {}{progress}", brief_time(work.seconds)))
+}
+
+pub fn brief_time(seconds: f64) -> String {
+    match seconds as u64 {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m", seconds / 60),
+        seconds @ ..86400 => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{}d{:02}h", seconds / 86400, seconds / 3600 % 24),
+    }
 }
 
 pub fn learner_row(status: &pb::Status, learner: &pb::Learner) -> [String; 8] {

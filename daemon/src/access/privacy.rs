@@ -70,7 +70,7 @@ public! {
     Assignment { id, name, limit_bytes }
     Daemon {
         recovers, version, protocol, pid, socket, cgroup, no_cgroup_reason, system, drain_reason,
-        parks_losslessly, knows_recipes
+        parks_losslessly, knows_recipes, detaches
     }
     Device {
         id, name, model, total_bytes, used_bytes, free_bytes, unreclaimed_bytes, unmanaged, error,
@@ -94,6 +94,7 @@ public! {
 whole!(bool, f64, i32, u32, u64, String);
 // These answer calls that only the owner can make.
 whole!(pb::Checkpoint, pb::Chunk, pb::MemoryReport, pb::Metrics, pb::Output, pb::Progress);
+whole!(pb::WorkUpdate);
 
 impl Visible for pb::Learner {
     fn seen_by(mut self, viewer: Viewer) -> Self {
@@ -103,6 +104,7 @@ impl Visible for pb::Learner {
                 let crash = self.recovery.iter_mut().flat_map(|recovery| &mut recovery.crash);
                 let ends = self.end.iter_mut().chain(crash.flat_map(|crash| &mut crash.end));
                 ends.for_each(|end| end.stderr_tail.clear());
+                self.work.iter_mut().for_each(|work| work.last_line = None);
             }
             return self;
         }

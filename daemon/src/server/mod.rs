@@ -179,6 +179,7 @@ impl Server {
             parks_losslessly: true,
             recovers: true,
             knows_recipes: true,
+            detaches: true,
             pid: std::process::id(),
             socket: options.socket.to_string_lossy().into(),
             cgroup: context.tree_maker.cgroup().ok(),

@@ -60,6 +60,11 @@ pub enum Record {
     Drain {
         reason: String,
     },
+    /// A learner that has ended unseen, with a memfd of its last output if there is one.
+    Remains {
+        learner: Box<pb::Learner>,
+        output_from: u64,
+    },
 }
 
 /// What it takes to admit and start a learner again.
@@ -86,6 +91,10 @@ pub fn snapshot_key(learner: &str) -> String {
     format!("{learner}/snapshot")
 }
 
+pub fn remains_key(learner: &str) -> String {
+    format!("{learner}/remains")
+}
+
 pub fn files_key(learner: &str, batch: usize) -> String {
     format!("{learner}/files/{batch}")
 }
@@ -109,6 +118,7 @@ impl Record {
             Self::Snapshot { learner, .. } => snapshot_key(&learner.id),
             Self::SnapshotFiles { learner, batch } => files_key(learner, *batch),
             Self::Drain { .. } => DRAIN_KEY.into(),
+            Self::Remains { learner, .. } => remains_key(&learner.id),
         }
     }
 

@@ -40,6 +40,10 @@ impl Supervisor {
                 Record::Handle { handle } => {
                     memfd().and_then(|memfd| self.store_handle(handle, Arc::new(memfd)))
                 }
+                Record::Remains { learner, output_from } => {
+                    self.adopt_remains(*learner, output_from, memfd().ok().map(Arc::new));
+                    Ok(())
+                }
                 Record::Drain { reason } => self.drain(Some(reason), None),
                 Record::Snapshot { learner, plan } => memfd().map(|memfd| {
                     let found = learners.entry(learner.id.clone()).or_default();

@@ -29,17 +29,24 @@ impl Supervisor {
         if matches!(event, Event::Create { .. }) || (makes_room && self.ledger.has_queue()) {
             self.measure();
         }
+        if matches!(event, Event::Stop) {
+            self.forget_remains(|_| true);
+        }
         for effect in self.ledger.apply(event)? {
             self.carry_out(effect);
         }
+        self.update_load();
+        Ok(())
+    }
+
+    pub(super) fn update_load(&self) {
         let is_active = self.slots.values().any(|slot| slot.view.borrow().state() != State::Parked);
-        let load = match (is_active, self.ledger.holds_nothing()) {
+        let load = match (is_active, self.holds_nothing()) {
             (_, true) => Load::Nothing,
             (false, false) => Load::Handles,
             (true, false) => Load::Learners,
         };
         self.load.send_if_modified(|old| std::mem::replace(old, load) != load);
-        Ok(())
     }
 
     pub(super) fn carry_out(&mut self, effect: Effect) {
@@ -193,6 +200,7 @@ impl Supervisor {
         slot.restoring.take_if(|_| state != State::Starting);
         match state {
             _ if has_claimed => self.note_claim(learner),
+            State::Ready | State::Busy => self.forget_namesakes(learner),
             State::Parked => {
                 slot.claimants.clear();
                 if let Some(worker) = slot.worker.take() {
@@ -204,6 +212,7 @@ impl Supervisor {
             // A daemon that dies now must not bring back what was destroyed.
             State::Draining => self.drop_snapshot(id),
             State::Ended => {
+                self.keep_remains(learner);
                 self.drop_snapshot(id);
                 self.slots.remove(id);
                 self.holder.forget(id);

@@ -11,6 +11,7 @@ mod finishing;
 mod observe;
 mod parking;
 mod recovery;
+mod remains;
 mod sessions;
 mod worker_task;
 
@@ -127,6 +128,7 @@ pub struct Supervisor {
     slots: BTreeMap<String, LearnerSlot>,
     session_watches: BTreeMap<String, sessions::SessionWatch>,
     memfds: BTreeMap<String, Arc<OwnedFd>>,
+    remains: Vec<remains::Remains>,
     events: broadcast::Sender<pb::Event>,
     load: watch::Sender<Load>,
     /// How many snapshots have been asked for.
@@ -181,6 +183,7 @@ impl Supervisor {
             slots: BTreeMap::new(),
             session_watches: BTreeMap::new(),
             memfds: BTreeMap::new(),
+            remains: Vec::new(),
             events: broadcast::Sender::new(EVENT_BACKLOG),
             load,
             attempts: 0,
@@ -200,7 +203,7 @@ impl Supervisor {
     /// so, no further action is run, since the holder would not record it. If not, further requests
     /// are refused.
     pub fn retire(&mut self) -> bool {
-        self.has_retired = !self.ledger.holds_nothing();
+        self.has_retired = !self.holds_nothing();
         if !self.has_retired {
             self.report(Event::Stop);
         }

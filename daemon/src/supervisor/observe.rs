@@ -176,13 +176,15 @@ impl Context {
     ) -> Vec<pb::Learner> {
         self.observe(&with_workers);
         let measured = with_workers.into_iter().map(|(learner, worker)| async move {
-            let used_bytes = match worker.filter(|_| learner.end.is_none()) {
+            let worker = worker.filter(|_| learner.end.is_none());
+            let work = async { worker.as_ref()?.work(&learner.label).await }.await;
+            let used_bytes = match worker {
                 Some(worker) if worker.gpus().is_empty() => worker.host_bytes(TICK).await,
                 Some(worker) if learner.devices.is_empty() && !worker.is_on_a_gpu() => Some(0),
                 Some(worker) => worker.gpu_bytes(since),
                 None => learner.used_bytes,
             };
-            pb::Learner { used_bytes, ..learner }
+            pb::Learner { used_bytes, work, ..learner }
         });
         join_all(measured).await
     }

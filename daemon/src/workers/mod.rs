@@ -1,5 +1,6 @@
 //! Starts, watches and kills the process trees that hold learners.
 
+pub mod board;
 pub mod cgroup;
 pub mod children;
 pub mod death;

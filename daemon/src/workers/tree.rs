@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use gpud_wire::messages::{FromKeeper, ToKeeper, Why};
@@ -13,7 +13,7 @@ use super::cgroup::{Cgroup, Cgroups};
 use super::children::{self, Children, KnownChild};
 use super::logout::Logout;
 use super::slices::Slices;
-use crate::base::lock;
+use crate::base::{UntrustedFds, is_immutable, lock};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -49,6 +49,7 @@ pub struct KeeperReports {
     unfinished: Option<String>,
     cut_short: bool,
     swept: Option<u32>,
+    output: Option<Arc<OwnedFd>>,
 }
 
 impl PendingTree {
@@ -124,12 +125,14 @@ impl Tree {
     }
 
     async fn hear_keeper(&self) -> bool {
-        let Ok(Some((report, _))) = self.to_keeper.recv_short().await else { return false };
+        let Ok(Some((report, fds))) = self.to_keeper.recv_short().await else { return false };
+        let mut fds = UntrustedFds(fds);
         match report {
             FromKeeper::Ending { why, stderr_tail, unfinished, cut_short } => {
                 let mut reports = lock(&self.reports);
                 (reports.ending, reports.unfinished) = (Some((why, stderr_tail)), unfinished);
                 reports.cut_short = cut_short;
+                reports.output = fds.0.pop_if(|fd| is_immutable(fd)).map(Arc::new);
             }
             FromKeeper::Swept { processes } => lock(&self.reports).swept = Some(processes),
             FromKeeper::Hello { .. } => {}
@@ -143,6 +146,11 @@ impl Tree {
             .unfinished
             .as_deref()
             .map(|text| gpud_proto::clip(text, super::MOST_TEXT))
+    }
+
+    /// The recent output, if the keeper has passed it on with the ending.
+    pub fn last_output(&self) -> Option<Arc<OwnedFd>> {
+        lock(&self.reports).output.clone()
     }
 
     /// Whether those filters were still at work.

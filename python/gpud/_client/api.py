@@ -109,6 +109,11 @@ def attach(name: str) -> LearnerProxy:
     return proxy
 
 
+def named(name: str) -> LearnerProxy | None:
+    """The proxy that this process has for a name."""
+    return _named.get(name)
+
+
 def ref(obj: T) -> T:
     """Marks an argument to stay in this process. The worker gets a proxy that calls back to it."""
     return cast(T, _Ref(obj))

@@ -34,6 +34,9 @@ from gpud._wire import frames
 from gpud._wire.frames import Frame
 from gpud._wire.payload import Payload
 
+#: How long an end waits for submitted calls before it says so.
+_QUIET_SECONDS = 3
+
 
 class Learner(Handles):
     #: Whether it ends when its last proxy is dropped.
@@ -109,11 +112,29 @@ class Learner(Handles):
         """Has an idle worker wait for its threads, as the first step of its end."""
         from gpud._worker.finishing import join_threads
 
+        self._finish_submitted()
         with contextlib.suppress(Error, HungUp):
             if self._is_owned and self.connection.is_ready and self.describe()["state"] == "ready":
                 # Not as a `Request`, which would also send the globals that have changed.
                 call = Pickler().pickle(("apply", ROOT, join_threads, (), {})).pack()
                 self.connection.call([], call, lambda: None)
+
+    def _finish_submitted(self) -> None:
+        """Waits for its submitted calls and their callbacks, which a normal end must not lose."""
+        while (chain := self.connection.chain) and chain.thread is not threading.current_thread():
+            chain.thread.join(_QUIET_SECONDS)
+            if chain.thread.is_alive():
+                hint = "Ctrl-C gives them up, and with keep=True they would go on by themselves"
+                print(f"gpud: waiting for the calls of {self.title}; {hint}", file=sys.stderr)
+                chain.thread.join()
+
+    @property
+    def outlives_this_process(self) -> bool:
+        return not self._is_owned
+
+    @property
+    def context(self) -> Context:
+        return self._context
 
     @property
     def title(self) -> str:
@@ -139,13 +160,25 @@ class Learner(Handles):
         return f"on {names_of_devices(self.facts)}"
 
     def root(self) -> Any:
-        """The proxy of the learner's own object. A parked learner stays parked."""
-        try:
-            return self.load(self.call_unloaded("root", wake=False))
-        except Parked:
-            self._is_unknown = True
-            proxy = self._proxies[ROOT] = make_parked_proxy(self, self.facts["label"])
-            return proxy
+        """The proxy of the learner's own object, with no waking and no wait for submitted work."""
+        is_at_work = not self.connection.is_ready and self.facts["state"] in ("busy", "parking")
+        if not (is_at_work and (self.describe()["work"] or {}).get("submitted")):
+            with contextlib.suppress(Parked):
+                return self.load(self.call_unloaded("root", wake=False))
+        self._is_unknown = True
+        proxy = self._proxies[ROOT] = make_parked_proxy(self, self.facts["label"])
+        return proxy
+
+    def wake(self, wanted: bool = True) -> None:
+        self._parking.wake(self, wanted)
+
+    def proxies(self) -> list[Proxy]:
+        with self._resolving:
+            return list(self._proxies.values())
+
+    def hold(self, loans: list[object]) -> None:
+        """Keeps objects here that the worker has been given proxies for."""
+        self._operations.objects.hold(loans)
 
     def park(self, device: str | None = None, with_loss: bool = False) -> Receipt:
         return self._parking.park(self, device, with_loss)
@@ -155,7 +188,7 @@ class Learner(Handles):
             return list(self._leases)
 
     def call(self, operation: str, *arguments: Any) -> Any:
-        self._check_process()
+        self.check_process()
         with self.connection.lock:
             try:
                 return self.load(self.call_unloaded(operation, *arguments))
@@ -165,7 +198,7 @@ class Learner(Handles):
                 while self._returned and (self.recovery.is_saved or not self.recovery.is_on):
                     self._operations.objects.release(self._returned.pop(), 1)
 
-    def _check_process(self) -> None:
+    def check_process(self) -> None:
         if self._session.pid != os.getpid():
             raise Error(
                 f"{self.title} belongs to process {self._session.pid}, of which this is a fork",
@@ -177,15 +210,15 @@ class Learner(Handles):
         with self.connection.lock:
             self._context.copies.follow(value, owner, (step,))
             if self._context.copies:
-                self._tidy_when_idle()
+                self.tidy_when_idle()
         return value
 
     def follow_views(self, found: list[Any]) -> None:
         with self.connection.lock:
             self._context.copies.follow_views(found)
-            self._tidy_when_idle()
+            self.tidy_when_idle()
 
-    def _tidy_when_idle(self) -> None:
+    def tidy_when_idle(self) -> None:
         """Copies and links hold the user's objects, and proxies that keep this learner alive."""
         if self.connection.idle_task is None:
             self.connection.idle_task = functools.partial(_tidy, weakref.ref(self))
@@ -219,10 +252,12 @@ class Learner(Handles):
 
     def call_unloaded(self, operation: str, *arguments: Any, wake: bool = True) -> Payload:
         """Returns a call's pickled reply. Without `wake`, a parked learner raises `Parked`."""
-        self._check_process()
+        self.check_process()
         with self.connection.lock:
             if self.connection.in_call:
                 raise Error(f"{self.title} cannot be called from inside a call to it")
+            if self.connection.chain is not None:
+                self.connection.chain.wait()
             if self.has_ended:
                 raise self.why_ended()
             if self._is_behind or self._context.side.sent:
@@ -251,10 +286,10 @@ class Learner(Handles):
         self._owed = self._context.patches.settle(self.title) or self._owed
         self._is_behind = False
 
-    def load(self, body: Payload) -> Any:
+    def load(self, body: Payload, receiver: Any = None) -> Any:
         side = self._context.side
         try:
-            return pickling.load(body, self, find=side.take_finder())
+            return pickling.load(body, receiver or self, find=side.take_finder())
         except (Error, MemoryError):
             raise
         except Exception as error:
@@ -275,12 +310,12 @@ class Learner(Handles):
                 failure = side.settle(self, self.title, reply is not None) if is_due else None
                 failure = self._context.patches.settle(self.title) or failure
                 if failure is not None and reply is None:
-                    self._owe(failure)
+                    self.owe(failure)
             self._is_behind = False
             self._context.delivered()
             self.recovery.after_call(self.title)
             if side.sharing is Sharing.LASTING and (side.links.by_id or side.globals):
-                self._tidy_when_idle()
+                self.tidy_when_idle()
         if reply.kind == frames.RESULT:
             if failure is not None:
                 failure.result = self.load(reply.body)  # type: ignore[attr-defined]
@@ -290,20 +325,20 @@ class Learner(Handles):
             if self.recovery.is_on and self.is_built:
                 self._parking.await_crash(self, self._revived(reply.body, fatal=False))
             self._settle("wait")
-        raise self._raised(reply, failure)
+        raise self.raised(reply, failure)
 
-    def _raised(self, reply: Frame, failure: Error | None) -> BaseException:
+    def raised(self, reply: Frame, failure: Error | None) -> BaseException:
         """Code that handles the call's own error would go on without the call's changes."""
-        error = self._revived(reply.body, is_fatal := bool(reply.flags & frames.FATAL))
+        error = self.revived(reply.body, is_fatal := bool(reply.flags & frames.FATAL))
         if failure is None or is_fatal:
             return error
         if not isinstance(error, Exception):
-            self._owe(failure)
+            self.owe(failure)
             return error
         failure.__cause__ = error
         return failure
 
-    def _owe(self, failure: Error) -> None:
+    def owe(self, failure: Error) -> None:
         """No error may take the place of Ctrl-C, and there may be no next call to raise it."""
         self._owed = failure
         print(f"gpud: {without_hint(failure)}", file=sys.stderr)
@@ -335,7 +370,8 @@ class Learner(Handles):
 
     def call_if_idle(self, function: Callable[[Any], Any], key: int) -> Any:
         """For repr and completion, which must neither wait for a busy worker nor fail."""
-        if self.connection.in_call or self.has_ended or not self.connection.is_ready:
+        connection = self.connection
+        if connection.in_call or connection.chain or self.has_ended or not connection.is_ready:
             return None
         try:
             return self.load(self.call_unloaded("apply", key, function, (), {}, wake=False))
@@ -365,6 +401,7 @@ class Learner(Handles):
         """Ends it as Python ends. Ctrl-C destroys it. If `is_brief`, it may still be finishing."""
         had_ended = self.has_ended
         try:
+            self._finish_submitted()
             self._settle("finish", is_brief=is_brief)
         except KeyboardInterrupt:
             self.destroy()
@@ -454,7 +491,7 @@ class Learner(Handles):
             outcome = f"so {self.title} was destroyed: {self.destroy()}"
         print(f"gpud: interrupted twice, {outcome}", file=sys.stderr)
 
-    def _revived(self, body: Payload, fatal: bool) -> BaseException:
+    def revived(self, body: Payload, fatal: bool) -> BaseException:
         error = failures.revive(pickling.load(body, self))
         annotate(error, self.facts)
         ordinals.add_hint(error, self.facts["devices"])

@@ -100,10 +100,8 @@ class Session:
             answer, fds = waiting.receive_answer(ours)
             if answer is None and ticket is not None and ticket.is_withdrawn:
                 raise LearnerDestroyed("the task was cancelled before its worker had started")
-            if answer is None:
-                raise DaemonError("gpud's helper process ended during a request", "try again")
-            if "Err" in answer:
-                raise _error(**answer["Err"])
+            if answer is None or "Err" in answer:
+                raise error_of(answer and answer["Err"])
             # A learner that has been looked up by its id may be of another session.
             if isinstance(answer["Ok"], dict) and (op in _MAKE or answer["Ok"].get("kept")):
                 self._id = answer["Ok"].get("session", self._id)
@@ -207,8 +205,14 @@ class Session:
             self._bridge[1].close()
 
 
-def _error(code: int, message: str, hint: str, reason: str | None = None) -> Error:
-    return _ERRORS.get(reason or code, DaemonError)(message, hint, reason)
+def error_of(fault: dict[str, Any] | None) -> Error:
+    """The error for the daemon's fault, or for the lack of any answer."""
+    if fault is None:
+        return DaemonError("gpud's helper process ended during a request", "try again")
+    reason = fault.get("reason")
+    return _ERRORS.get(reason or fault["code"], DaemonError)(
+        fault["message"], fault["hint"], reason
+    )
 
 
 def _label() -> str:

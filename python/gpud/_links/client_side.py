@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,6 +76,8 @@ class ClientSide:
         self.serials = itertools.count()
         #: The messages of the last call, until the worker has answered it.
         self.sent: list[Sent] = []
+        #: Those of submitted calls, which count as loaded until the worker reports on them all.
+        self._assumed: list[Sent] = []
         #: The links that this side has dropped, and how many of them the last call told of.
         self.dropped: list[int] = []
         self.told = 0
@@ -123,7 +125,7 @@ class ClientSide:
 
     def tidy(self) -> bool:
         """Lets go of what the user has. Returns whether anything is left to let go of later."""
-        if not self.sent:
+        if not (self.sent or self._assumed):
             self.globals.let_go()
             with messages.without_collections():
                 self.dropped += self._collector.collect(self._has_nothing_to_send)
@@ -138,8 +140,27 @@ class ClientSide:
             self.links.drop(link)
         self.sent = []
 
+    def assume_loaded(self) -> None:
+        """Lets the next call build on a submitted one that the worker has yet to come to."""
+        with turn, messages.without_collections():
+            for each in self.sent:
+                self._commit(each, set())
+        self._assumed += self.sent or [Sent(-1, is_call=True)]
+        del self.dropped[: self.told]
+        self.sent, self.told = [], 0
+
+    def take_back_assumed(self, loaded: Container[int] = ()) -> None:
+        """Has whatever the worker could not load after all sent afresh."""
+        assumed, self._assumed = self._assumed, []
+        for each in (each for each in assumed if each.serial not in loaded):
+            changed = [difference.link for difference in each.differences]
+            self._collector.drop(numbers := [link.number for link in (*each.links, *changed)])
+            self.dropped += numbers
+            # Any global may hold what has changed.
+            self.globals.send_again(list(self.globals.agreed if changed else each.globals))
+
     def close(self) -> None:
-        self.sent, self.inbox, self.globals = [], [], Globals()
+        self.sent, self.inbox, self.globals, self._assumed = [], [], Globals(), []
         self._returned = {}
         self.gradients.release_all()
         list(map(self.links.drop, list(self.links.by_number.values())))
@@ -197,6 +218,7 @@ class ClientSide:
     def _take(self, report: Report, payload: Payload | None, receiver: Receiver) -> Error | None:
         loaded = [each for each in self.sent if each.serial in report.loaded]
         self.sent = [each for each in self.sent if each.serial not in report.loaded]
+        self.take_back_assumed(set(report.loaded))
         dropped = set(report.dropped)
         if self.sharing is Sharing.LASTING:
             for each in loaded:

@@ -71,6 +71,11 @@ class Globals:
         self.agreed = {n: v for n, v in self.agreed.items() if n in names or v is MISSING}
         self._digests = {n: v for n, v in self._digests.items() if n in self.agreed}
 
+    def send_again(self, names: Sequence[str]) -> None:
+        self.agreed.update(
+            {n: UNKNOWN for n in names if self.agreed.get(n, MISSING) is not MISSING}
+        )
+
     def let_go(self) -> None:
         """A value that the user has deleted or replaced must not be kept alive from here."""
         main = origins.main()

@@ -33,6 +33,8 @@ class State:
         self.cells = 0
         self.assigned: set[str] = set()
         self.given: set[str] = set()
+        #: How submitted work has ended: see `_runtime.outcomes`.
+        self.outcomes: dict[str, Any] = {}
 
     def save(self) -> dict[str, Any]:
         """The state, under a snapshot's keys. `_snapshot` saves patches and loggers itself."""
@@ -40,6 +42,7 @@ class State:
             "root": list(self.root),
             "cells": (self.cells, self.assigned, self.given),
             "deferred": list(self.deferred.values()),
+            "outcomes": dict(self.outcomes),
         }
 
     def save_definitions(self, reached: dict[int, Any]) -> dict[str, Any]:
@@ -53,6 +56,7 @@ class State:
     def restore(self, saved: dict[str, Any], definitions: dict[str, Any]) -> None:
         self.root[:] = saved["root"]
         self.cells, self.assigned, self.given = saved["cells"]
+        self.outcomes = saved.get("outcomes", {})
         self.functions.update(definitions["tokens"])
         self.homes.update(definitions["homes"])
         for each in definitions.get("disarmed", ()):

@@ -112,6 +112,14 @@ class Operations:
         value = self.objects.get(key)
         return self._pickle(value, type(value).__name__, Pickler).parts.write_memfd()
 
+    def export(self, result: object) -> Payload:
+        """A submitted call's result, which has copies even of the caller's own objects."""
+        linked, self.linked = self.linked, ((), lambda _: None)
+        try:
+            return self._export(result)
+        finally:
+            self.linked = linked
+
     def _export(self, result: object, copy_records: bool = True) -> Payload:
         # Containers skip the fast path, since the caller may have a proxy for this one.
         if type(result) not in (tuple, list, dict) and (plain := pack_plain(result)):

@@ -104,6 +104,12 @@ def catch_up() -> None:
             _close(twin)
 
 
+def keep_apart() -> None:
+    """Call it in place of `catch_up` for a submitted call, whose figures stay here."""
+    global _has_pyplot
+    _has_pyplot = False
+
+
 def _borrow() -> None:
     global _has_pyplot
     _has_pyplot = False

@@ -13,7 +13,7 @@ from gpud._mirror.packed_edits import Packed
 from gpud._mirror.sights import Look, Sight
 from gpud._mirror.variables import ABSENT, Edit, Path
 from gpud._runtime import asking, drafts
-from gpud._system.errors import Error
+from gpud._system.errors import Error, TransferError
 
 relays.find_caller = lambda: None if asking.caller is None else asking.ask
 
@@ -84,6 +84,11 @@ def _ask(function: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
     try:
         return list(asking.ask(function, *arguments))
     except Error:  # the client has gone
-        return []
+        if asking.submitted is None:
+            return []
+        raise TransferError(
+            f"the call imports {arguments[0]}, and the client that has its values has gone",
+            "use that module in an ordinary call first, or in the learner's factory",
+        ) from None
     finally:
         caller.stream = stream

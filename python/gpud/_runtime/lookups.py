@@ -51,21 +51,32 @@ def _fetch(variables: dict[str, Any], name: object) -> None:
         client.side.owners.check([name])
     elif name.startswith("__"):
         return
+    elif asking.submitted is not None:
+        if name in asking.submitted.names:
+            raise TransferError(
+                f"the global `{name}` has a computed name, so it did not come with the call",
+                f'first write gpud.push(learn, "{name}"), or pass it as an argument',
+            )
     elif asking.caller is not None:
         with _fetching:
             client.call("global", name)
-    elif name in client.call("ask", _names):
+    elif name in _names_of(client):
         raise TransferError(
             f"the global `{name}` is first used in a child process, and its name is computed",
             f'read it in the call before that process starts, as with globals()["{name}"]',
         )
 
 
-def _names() -> list[str]:
+def _names_of(client: Any) -> list[str]:
+    submitted = asking.submitted
+    return client.call("ask", names_of_globals) if submitted is None else submitted.names
+
+
+def names_of_globals() -> list[str]:
     """In the client. A notebook's history is left out."""
     main = origins.main()
     hidden = main["get_ipython"]().user_ns_hidden if "get_ipython" in main else {}
-    own = (n for n, value in main.items() if n not in hidden or hidden[n] is not value)
+    own = (n for n, value in list(main.items()) if n not in hidden or hidden[n] is not value)
     return [name for name in own if not name.startswith("__")]
 
 
@@ -91,7 +102,7 @@ class _Globals(MutableMapping[str, Any], _Dict):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[str]:
         client = _client_of(self.variables)
-        theirs = client.call("ask", _names) if client else ()
+        theirs = _names_of(client) if client else ()
         return iter(dict.fromkeys([*theirs, *self.variables]))
 
     def __len__(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 
 from gpud._pickling.pickling import Pickler
-from gpud._runtime import streams
+from gpud._runtime import asking, streams, transcript
 from gpud._wire import frames
 from gpud._wire.payload import Payload
 
@@ -23,5 +23,10 @@ def reply(sock: socket.socket, kind: int, number: int, body: Payload = b"", flag
 
 
 def send(topic: str, value: object) -> None:
+    if asking.submitted is not None:
+        transcript.note_notice(topic, value)
+        # The client has gone on to other things, and must not find its directory changed.
+        if topic == "settings":
+            return
     if listener is not None:
         reply(listener, frames.NOTICE, 0, Pickler().pickle((topic, value)).pack())

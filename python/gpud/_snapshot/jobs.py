@@ -6,7 +6,7 @@ import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from gpud._runtime import streams
+from gpud._runtime import outcomes, streams
 from gpud._runtime.caller import Caller
 from gpud._snapshot import refusals, restoring, snapshot
 from gpud._snapshot.archive import Form, Reader
@@ -69,6 +69,7 @@ def restore(job: Job) -> list[Caller]:
 
     def work() -> tuple[None, None]:
         callers.extend(restoring.restore(Reader(job.files.pop("snapshot").fd, files, job.check)))
+        outcomes.resume()
         gc.collect()
         return None, None
 

@@ -30,6 +30,8 @@ NOTICE = 11  # a topic and a value: a log record, something to display, and so o
 CALLBACK = 12  # a call to an object of the client's, with a socket for the reply
 WRITE_BACK = 13  # what a call has changed in the client's objects
 REPORT = 14  # what has become of the client's links
+# For submitted calls: see `submitting`. The first three are from the client.
+PART, SUBMIT, SEEN, PROGRESS, OUTCOME = range(20, 25)
 
 #: The call was interrupted, and the user's code dealt with that.
 HANDLED_INTERRUPT = 1
@@ -87,4 +89,4 @@ def receive(
         return Frame(kind, flags, number, data[_HEADER.size :], fds)
     if not fds:
         raise datagrams.garbled("its memfd is missing")
-    return Frame(kind, flags, number, fds.pop(), fds)
+    return Frame(kind, flags ^ _SPILLED, number, fds.pop(), fds)

@@ -53,6 +53,8 @@ class Job:
         self._sock = fds[0].into_socket()
         self._hangup = select.poll()
         self._hangup.register(self._sock, select.POLLIN)
+        #: Hears a typed job's messages, and says when one that is detached has been cancelled.
+        self._follower = order.get("follower")
         self._unreported: list[dict[str, Any]] = []
         self._report_due = 0.0
 
@@ -84,7 +86,9 @@ class Job:
 
     def check(self) -> None:
         """Raises if the caller has gone. The daemon writes no more, so any event means that."""
-        if self._hangup.poll(0):
+        if self._follower is not None and self._follower.is_detached:
+            self._follower.check()
+        elif self._hangup.poll(0):
             raise Cancelled
 
     def wait(self) -> None:
@@ -115,6 +119,8 @@ class Job:
         self._unreported, self._report_due = [], time.monotonic() + _REPORT_SECONDS
 
     def _send(self, message: object, fds: Iterable[Fd] = ()) -> None:
+        if self._follower is not None:
+            self._follower.hear(message, is_heard=not self._hangup.poll(0))
         # A caller that has gone is noticed at the next step boundary.
         with contextlib.suppress(BrokenPipeError, ConnectionError):
             channel.send(self._sock, message, list(fds))

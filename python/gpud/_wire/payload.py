@@ -26,7 +26,7 @@ _KEPT_BYTES = 16 << 20
 #: In a call, a buffer this large is mapped twice, so that it can be compared with what arrived.
 _COMPARED_BYTES = 32 << 20
 
-_MAGIC = b"gpudpy1\n"
+MAGIC = b"gpudpy1\n"
 _HEADER = struct.Struct("<8sQQ")
 _PLACE = struct.Struct("<QQ")
 #: What torch's own allocator guarantees.
@@ -42,7 +42,7 @@ def pack(stream: Sequence[Bytes], buffers: Sequence[memoryview]) -> Payload:
 def write(stream: Sequence[Bytes], buffers: Sequence[memoryview]) -> Fd:
     stream_bytes = sum(map(len, stream))
     end = _HEADER.size + _PLACE.size * len(buffers) + stream_bytes
-    head = [_HEADER.pack(_MAGIC, stream_bytes, len(buffers))]
+    head = [_HEADER.pack(MAGIC, stream_bytes, len(buffers))]
     tail: list[Bytes] = []
     for buffer in buffers:
         gap = -end % _ALIGNMENT
@@ -57,7 +57,7 @@ def unpack(payload: Payload, mapped_from: int) -> tuple[Bytes, Iterator[Bytes] |
     if isinstance(payload, bytes):
         return payload, None
     nbytes = os.fstat(payload.fileno()).st_size
-    if nbytes < _HEADER.size or os.pread(payload.fileno(), len(_MAGIC), 0) != _MAGIC:
+    if nbytes < _HEADER.size or os.pread(payload.fileno(), len(MAGIC), 0) != MAGIC:
         raise TransferError("this handle does not hold a Python value", "make it with gpud.share")
     is_kept = grant.first_environment and not mapped_from and nbytes >= _KEPT_BYTES
     originals: list[memoryview] = []

@@ -22,11 +22,14 @@ from gpud._pickling.state import state
 from gpud._remote.protocols import READS, ROOT
 from gpud._runtime import (
     asking,
+    bars,
+    board,
     cleanup,
     context,
     figures,
     lookups,
     notices,
+    outcomes,
     pools,
     streams,
     surroundings,
@@ -36,12 +39,13 @@ from gpud._runtime.interrupts import InterruptPipe, Interrupts
 from gpud._system import datagrams, overhead
 from gpud._system.datagrams import Fd
 from gpud._system.out_of_memory import means_too_large
-from gpud._wire import channel, faults, frames, greeting
+from gpud._wire import channel, faults, frames, greeting, submitting
 from gpud._wire.frames import Frame
 from gpud._wire.greeting import Greeting
 from gpud._wire.job import Job
 from gpud._wire.payload import Payload
-from gpud._worker import cap, finishing, protection
+from gpud._worker import cap, finishing, protection, submitted
+from gpud._worker.followed_jobs import Follower
 
 #: Bytes of the activity page, which the daemon shares: what the worker is doing, whether the daemon
 #: has made a park final, and whether torch's allocator is capped.
@@ -52,7 +56,7 @@ _FINALISERS = 7
 _LAST_CALL = 1
 _IDLE, _CALLING, _PARKING, _FINISHING = 0, 1, 2, 3
 _HUNG_UP = -1
-_NOT_CALLS = (frames.HELLO, frames.RELEASE, frames.SYNC, _HUNG_UP)
+_NOT_CALLS = (frames.HELLO, frames.RELEASE, frames.SYNC, frames.PART, frames.SEEN, _HUNG_UP)
 
 
 class Worker:
@@ -66,6 +70,7 @@ class Worker:
         self._absent: dict[bytes | None, Caller] = {}
         self._times = memoryview(self._activity).cast("Q")
         overhead.page = memoryview(self._activity)
+        board.install(overhead.page)
         self._mark_idle()
         self._watch = Watch(state.root, self._callers)
         self._protection = protection.Protection(self._callers, self._watch, self._give_up)
@@ -77,6 +82,7 @@ class Worker:
         self._interrupts = Interrupts()
         pools.install()
         figures.install()
+        bars.install()
         lookups.install()
         cleanup.install(when_saved=lambda bits: self._activity.__setitem__(_FINALISERS, bits))
         cap.install(when_capped=lambda: self._activity.__setitem__(_CAPPED, 1))
@@ -97,6 +103,7 @@ class Worker:
                 break
 
     def _mark_busy(self) -> None:
+        board.begin()
         self._activity[_DOING] = _CALLING
 
     def _mark_idle(self, was_used: bool = True) -> None:
@@ -126,6 +133,9 @@ class Worker:
         """Runs a job from the daemon. Only workers that get a job import its code."""
         if order["kind"] == "finish":
             self._finish(Job(order, fds))
+        if order["kind"] == "wait":
+            self._hear_all_but_calls()
+            return outcomes.answer_wait(Job(order, fds))
         from gpud import _training
 
         if order["kind"] == "memory":
@@ -152,7 +162,7 @@ class Worker:
         self._mark_busy()
         self._watch.before_call()
         try:
-            ruin = _training.run_job(state.root, order, fds)
+            ruin = _training.run_job(state.root, order | {"follower": Follower(order)}, fds)
             if not ruin:
                 # Training that has failed or been cancelled has taken steps too.
                 self._protection.after_job()
@@ -173,9 +183,8 @@ class Worker:
                 return
             self._activity[_DOING] = _PARKING
             # An object whose proxy has been dropped must not be in the snapshot.
-            for fd in list(self._clients):
-                while (client := self._clients.get(fd)) and _next_frame(client) in _NOT_CALLS:
-                    self._hear(client)
+            self._hear_all_but_calls()
+            outcomes.save_output()
             idle_for = (time.monotonic_ns() - self._times[_LAST_CALL]) / 1e9
             with overhead.uncharged():
                 if job.request.get("idle_seconds") == 0:
@@ -187,6 +196,11 @@ class Worker:
                 # What a refused park has made is in cycles.
                 gc.collect()
         self._activity[_DOING] = _IDLE
+
+    def _hear_all_but_calls(self) -> None:
+        for fd in list(self._clients):
+            while (client := self._clients.get(fd)) and _next_frame(client) in _NOT_CALLS:
+                self._hear(client)
 
     def _finish(self, job: Job) -> NoReturn:
         """Finishes the learner's work, even if the daemon goes, and waits to be ended."""
@@ -212,7 +226,7 @@ class Worker:
 
     def _is_wanted(self) -> bool:
         waiting = map(_next_frame, self._clients.values())
-        return any(kind in (frames.CONTEXT, frames.CALL) for kind in waiting)
+        return any(kind in (frames.CONTEXT, frames.CALL, frames.SUBMIT) for kind in waiting)
 
     def _retire(self) -> NoReturn:
         """Hangs up on the clients after a park, and waits for the daemon to end this worker."""
@@ -260,6 +274,14 @@ class Worker:
                 self._is_dropped |= key == ROOT
         elif frame.kind == frames.CONTEXT:
             client.changes.append(frame.body)
+        elif frame.kind == frames.PART:
+            client.parts.append(frame)
+        elif frame.kind == frames.SUBMIT:
+            call = submitted.take(client, frame, None)
+            while call is not None:
+                call = self._answer_submitted(client, call)
+        elif frame.kind == frames.SEEN:
+            outcomes.mark_as_seen(submitting.call_id(client.token, frame.number))
 
     def _greet(self, client: Caller, frame: Frame) -> None:
         hello = Greeting(*pickling.load(frame.body, client))
@@ -273,15 +295,47 @@ class Worker:
             body = Pickler().pickle(("kept", (*client.side.kept(), client.side.own()))).pack()
             notices.reply(client.sock, frames.NOTICE, 0, body)
 
-    def _answer(self, client: Caller, frame: Frame) -> None:
+    def _begin_call(self, client: Caller) -> None:
         self._mark_busy()
         if client.sock is not notices.listener:
             notices.listener = client.sock
             streams.redirect(client.sock)
-        kind, flags, ruin = frames.RESULT, 0, None
-        brings_changes = bool(client.changes)
         asking.caller = client
         self._watch.before_call()
+
+    def _answer_submitted(self, client: Caller, call: submitted.Call) -> submitted.Call | None:
+        """Returns the call that is queued behind it, which goes before anything else."""
+        self._begin_call(client)
+        try:
+            try:
+                call.run(self._interrupts, _catch_up)
+            finally:
+                self._interrupts.call = None
+        except BaseException as error:
+            self._leave_if_forked(error)
+            self._watch.explain(error)
+            call.fail(error)
+        self._leave_if_forked(None)
+        self._watch.after_call()
+        _report_effects(client, has_raised=False)
+        if ruin := call.failure and _recover(call.failure):
+            call.reply(is_last=False, is_fatal=True)
+            self._give_up(ruin)
+        call.end()
+        while (kind := _next_frame(client)) in (frames.PART, frames.RELEASE, frames.SEEN):
+            self._hear(client)
+        frame = frames.receive(client.sock) if kind == frames.SUBMIT else None
+        if (following := frame and submitted.take(client, frame, call)) is None:
+            if not call.is_forsaken():
+                _report_links(client, "apply")
+            self._mark_idle()
+        call.reply(is_last=following is None, is_fatal=False)
+        return following
+
+    def _answer(self, client: Caller, frame: Frame) -> None:
+        self._begin_call(client)
+        kind, flags, ruin = frames.RESULT, 0, None
+        brings_changes = bool(client.changes)
         try:
             try:
                 body = self._run(client, frame)
@@ -320,6 +374,7 @@ class Worker:
         figures.catch_up()
         operation, *arguments = client.load(frame.body)
         self._operation = operation
+        board.name_call(operation, arguments)
         if operation not in READS:
             client.side.check()
         payload: Payload = getattr(client.operations, operation)(*arguments)
@@ -341,6 +396,9 @@ def _next_frame(client: Caller) -> int | None:
     """The kind of the frame that is waiting, if one is."""
     try:
         waiting = client.sock.recv(1, socket.MSG_PEEK | datagrams.DONTWAIT)
+    except ConnectionResetError:
+        # A client that exits with unread output causes one reset, before its own last frames.
+        return _next_frame(client)
     except OSError:
         return None
     return waiting[0] if waiting else _HUNG_UP

@@ -271,6 +271,22 @@ impl Gpud for Service {
         reply(caller.viewer(), holding(place, self.logs(request, &caller).await?))
     }
 
+    type WaitWorkStream = ReplyStream<pb::WorkUpdate>;
+
+    async fn wait_work(
+        &self,
+        request: Request<pb::WaitWorkRequest>,
+    ) -> Reply<Self::WaitWorkStream> {
+        let (caller, request) = with_caller(request)?;
+        let place = caller.peer.limits.process.stream()?;
+        reply(caller.viewer(), holding(place, self.wait_for_work(request, caller).await?))
+    }
+
+    async fn cancel_work(&self, request: Request<pb::LearnerRequest>) -> Reply<pb::Learner> {
+        let (caller, request) = with_caller(request)?;
+        reply(caller.viewer(), self.cancel_submitted(request.learner, &caller).await?)
+    }
+
     async fn upload_handle(
         &self,
         request: Request<Streaming<pb::UploadRequest>>,

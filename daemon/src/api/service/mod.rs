@@ -12,6 +12,7 @@ mod parking;
 mod recovery;
 mod reports;
 mod sessions;
+mod work;
 
 use std::pin::Pin;
 use std::sync::Arc;
