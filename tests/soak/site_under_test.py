@@ -39,6 +39,7 @@ class Site:
             "PATH": os.environ["PATH"],
             "PYTHONPATH": os.pathsep.join(map(str, path)),
             "GPUD_SOCKET": str(folder / "run/s"),
+            "XDG_STATE_HOME": str(folder / "run/state"),
             "GPUD_BINARY": str(self.binary),
             "GPUD_PRELOAD": "soak_client,workloads" + ",torch" * with_torch,
             "CUDA_SIM": str(self.gpus.folder),

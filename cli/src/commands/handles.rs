@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::ExitCode;
 
-use gpud_client::{Client, Fault, Target};
+use gpud_client::{Client, Fault, Target, v1 as pb};
 
 use crate::context::destination::Destination;
 use crate::context::files::{announce, upload};
@@ -22,13 +22,18 @@ pub async fn get(target: &Target, id: &str, output: &Path, json: bool) -> Result
 pub async fn remove(target: &Target, ids: &[String], json: bool) -> Result<ExitCode, Fault> {
     let client = Client::connect(target).await?;
     // All are found first, so that a mistyped id removes nothing.
-    let handles = ids.iter().map(|id| client.find_handle(id));
+    let finding = ids.iter().map(async |id| match client.find_handle(id).await {
+        Err(_) if is_lost(&client, id).await => Ok(Err(id)),
+        found => found.map(Ok),
+    });
     let mut removed = Vec::new();
-    for handle in futures_util::future::try_join_all(handles).await? {
-        removed.push(handle.info().clone());
-        handle.release().await?;
+    for handle in futures_util::future::try_join_all(finding).await? {
+        let lost = |id: &String| pb::Handle { id: id.clone(), ..Default::default() };
+        let handle = handle.map_or_else(lost, |handle| handle.info().clone());
+        client.release_handle(&handle.id).await?;
+        removed.push(handle);
     }
-    let line = |handle: &gpud_client::v1::Handle| {
+    let line = |handle: &pb::Handle| {
         say(format!("removed {} ({})", handle.id, render::bytes(Some(handle.nbytes))))
     };
     if json {
@@ -37,6 +42,12 @@ pub async fn remove(target: &Target, ids: &[String], json: bool) -> Result<ExitC
         removed.iter().for_each(line)
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Whether this handle is listed as one that did not come back from the disk.
+async fn is_lost(client: &Client, id: &str) -> bool {
+    let status = client.status().await.unwrap_or_default();
+    status.lost.iter().any(|lost| lost.is_handle && lost.id == id)
 }
 
 pub async fn list(target: &Target, json: bool) -> Result<ExitCode, Fault> {

@@ -11,13 +11,14 @@ use super::Config;
 use super::entry::{self, Entry, line_at};
 use crate::config::policy::Quota;
 
-const QUOTA_KEYS: &[&str] = &["device_memory", "learners", "handle_bytes"];
+const QUOTA_KEYS: &[&str] = &["device_memory", "learners", "handle_bytes", "disk_bytes"];
 /// Every key, for suggestions. A test checks that this agrees with the sample config and `set`.
-pub(super) const SECTIONS: [(&str, &[&str]); 7] = [
+pub(super) const SECTIONS: [(&str, &[&str]); 8] = [
     ("access", &["group", "admin_group", "allow_other_namespaces"]),
     ("idle", &["timeout", "timeout_when_wanted", "park_with_loss"]),
     ("admission", &["default_memory", "queue_timeout"]),
     ("quota", QUOTA_KEYS),
+    ("disk", &["enabled", "directory"]),
     ("metrics", &["listen"]),
     ("usage", &["enabled", "directory", "max_size"]),
     ("daemon", &["idle_exit", "reclaim_timeout", "cgroups"]),
@@ -64,7 +65,10 @@ pub fn parse_timeout(text: &str) -> Result<Option<Duration>, Fault> {
     (!text.trim().eq_ignore_ascii_case("never")).then(read).transpose()
 }
 
-fn set(Config { policy, daemon, metrics, usage }: &mut Config, entry: &Entry) -> Result<(), Fault> {
+fn set(
+    Config { policy, daemon, disk, metrics, usage }: &mut Config,
+    entry: &Entry,
+) -> Result<(), Fault> {
     let timeout = || parse_timeout(&entry.words("a duration")?);
     // Other tools read 0 as "off", and here it would do the opposite.
     let patience = || match timeout()? {
@@ -85,6 +89,8 @@ fn set(Config { policy, daemon, metrics, usage }: &mut Config, entry: &Entry) ->
         ["admission", "queue_timeout"] => policy.queue_timeout = timeout()?,
         ["quota", "users"] => section(entry)?,
         ["quota", key] => set_quota(&mut policy.quota, key, entry)?,
+        ["disk", "enabled"] => disk.enabled = entry.switch()?,
+        ["disk", "directory"] => disk.directory = Some(entry.directory()?),
         ["metrics", "listen"] => *metrics = entry.address()?,
         ["usage", "enabled"] => usage.enabled = entry.switch()?,
         ["usage", "directory"] => usage.directory = Some(entry.directory()?),
@@ -126,6 +132,7 @@ fn set_quota(quota: &mut Quota, key: &str, entry: &Entry) -> Result<(), Fault> {
         "device_memory" => quota.device_memory = entry.size()?,
         "learners" => quota.learners = entry.count()?,
         "handle_bytes" => quota.handle_bytes = entry.size()?,
+        "disk_bytes" => quota.disk_bytes = entry.size()?,
         _ => return Err(unknown(entry)),
     }
     Ok(())

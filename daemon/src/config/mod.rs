@@ -32,6 +32,7 @@ const MOST_BYTES: u64 = 1 << 20;
 pub struct Config {
     pub policy: Policy,
     pub daemon: Daemon,
+    pub disk: Disk,
     /// Where metrics are served, if anywhere.
     pub metrics: Option<SocketAddr>,
     pub usage: Usage,
@@ -47,6 +48,14 @@ pub struct Daemon {
     pub reclaim_timeout: Option<Duration>,
     /// Whether to put workers into cgroups where that is possible.
     pub cgroups: Option<bool>,
+}
+
+/// Where kept learners and handles are written. It is read only at the start.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Disk {
+    pub enabled: bool,
+    /// Each daemon makes a folder of its own in it.
+    pub directory: Option<PathBuf>,
 }
 
 /// How the usage history is kept.
@@ -74,6 +83,7 @@ impl Config {
         Self {
             policy: Policy::defaults(system),
             daemon: Daemon::default(),
+            disk: Disk { enabled: true, directory: None },
             metrics: None,
             usage: Usage { enabled: true, directory: None, max_bytes: 64 << 20 },
         }
@@ -132,7 +142,7 @@ impl Source {
     }
 }
 
-/// Reads a file, if only root can change it and the usage directory that it names.
+/// Reads a file, if only root can change it and the directories that it names.
 pub fn read_for_root(path: &Path, system: bool) -> Result<Config, Fault> {
     // Report a missing file as missing, and not as one in an unsafe directory.
     if path.symlink_metadata().is_err() {
@@ -143,6 +153,11 @@ pub fn read_for_root(path: &Path, system: bool) -> Result<Config, Fault> {
     }
     let config = read(path, system)?;
     config.usage.directory.iter().try_for_each(|path| trust::require(path, "its usage history"))?;
+    config
+        .disk
+        .directory
+        .iter()
+        .try_for_each(|path| trust::require(path, "the place of kept learners"))?;
     Ok(config)
 }
 

@@ -39,8 +39,10 @@ pub struct Quota {
     pub device_memory: Option<Size>,
     /// Parked and queued ones included.
     pub learners: Option<u32>,
-    /// Handles and the snapshots of parked learners. A share is of host memory.
+    /// Handles, and the snapshots that are in memory. A share is of host memory.
     pub handle_bytes: Option<Size>,
+    /// Snapshots and handles on the disk. A share is of the disk's size.
+    pub disk_bytes: Option<Size>,
 }
 
 impl Policy {

@@ -1,5 +1,6 @@
 //! Starts the daemon's parts, runs them, and shuts them down.
 
+mod leaving;
 mod reload;
 
 use std::path::PathBuf;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use gpud_proto::{Fault, PROTOCOL, VERSION, v1 as pb};
 use gpud_wire::scheduler::Job;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::Signal as Number;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Notify, mpsc, oneshot, watch};
@@ -22,6 +24,7 @@ use crate::config::{self, Config, Source};
 use crate::platform::listener::SocketClaim;
 use crate::platform::scheduler;
 use crate::platform::systemd::Manager;
+use crate::store::disk;
 use crate::store::holder::Link;
 use crate::store::records::Record;
 use crate::supervisor::{Load, Supervisor, SupervisorHandle};
@@ -63,7 +66,7 @@ pub struct Server {
     supervisor: SupervisorHandle,
     load: watch::Receiver<Load>,
     holder: (Link, JoinHandle<()>),
-    signals: [Signal; 3],
+    signals: [Signal; 4],
 }
 
 impl Server {
@@ -87,10 +90,13 @@ impl Server {
             Some(passed) => SocketClaim::inherit(&options.socket, passed)?,
             None => SocketClaim::take(&options.socket, !options.on_demand, config.policy.system)?,
         };
-        let [interrupt, terminate, hangup] =
-            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
-        let signals =
-            [interrupt.map_err(failed)?, terminate.map_err(failed)?, hangup.map_err(failed)?];
+        let listen = |number: Number| signal(SignalKind::from_raw(number as i32)).map_err(failed);
+        let signals = [
+            listen(Number::SIGINT)?,
+            listen(Number::SIGTERM)?,
+            listen(Number::SIGPWR)?,
+            listen(Number::SIGHUP)?,
+        ];
 
         let children = Children::become_subreaper().map_err(failed)?;
         let logout = match config.policy.system || options.job.is_some() {
@@ -134,10 +140,12 @@ impl Server {
         );
         let context = Arc::new(context.map_err(failed)?);
         let (supervisor, load) = Supervisor::start(context.clone(), link.clone());
-        supervisor.tell(|supervisor| supervisor.adopt(records));
+        let place = disk::locate(&options.socket, &config);
+        supervisor.tell(|supervisor| supervisor.adopt(records, place));
         // Wait for the adoption. Before it the daemon looks empty, and a SIGTERM would make it
         // discard the old records.
         supervisor.ask(|_| Ok(())).await?;
+        supervisor.until_open().await;
         link.restore_socket();
         let config = watch::Sender::new(config);
         Ok(Self {
@@ -157,7 +165,8 @@ impl Server {
     /// Serves until it is stopped, idle or signalled.
     ///
     /// SIGTERM and SIGINT leave learners and handles for the next daemon, except in a job, where
-    /// they are how the scheduler cancels. The other ways out destroy them.
+    /// they are how the scheduler cancels. So does SIGPWR, which says that the machine is shutting
+    /// down. The other ways out destroy them.
     pub async fn run(self) {
         let Self {
             options,
@@ -171,7 +180,7 @@ impl Server {
             holder: (link, mirror),
             signals,
         } = self;
-        let [mut interrupt, mut terminate, hangup] = signals;
+        let [mut interrupt, mut terminate, mut power, hangup] = signals;
         let cgroups = context.tree_maker.cgroups.as_ref();
         let daemon = pb::Daemon {
             version: VERSION.into(),
@@ -186,6 +195,10 @@ impl Server {
             no_cgroup_reason: cgroups.err().cloned(),
             system: context.policy().system,
             drain_reason: None,
+            disk_directory: supervisor
+                .ask(|s| Ok(s.keeping.path().map(|path| path.to_string_lossy().into())))
+                .await
+                .unwrap_or_default(),
         };
         tracing::info!(socket = daemon.socket, pid = daemon.pid, version = VERSION, "serving");
 
@@ -220,14 +233,19 @@ impl Server {
         manager.ready("serving");
 
         let signalled = async {
-            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+            tokio::select! {
+                _ = interrupt.recv() => false,
+                _ = terminate.recv() => false,
+                _ = power.recv() => true,
+            }
         };
         let hand_over = tokio::select! {
             () = stopped.notified() => false,
             () = idle(load.clone(), idle_exit) => false,
             () = scheduler::ended() => false,
             never = serve_beacon(&mut claim, arrivals, &link) => match never {},
-            () = signalled => {
+            is_shutdown = signalled => {
+                leaving::save(&supervisor, &context.tree_maker.children, manager, is_shutdown).await;
                 !in_job && supervisor.ask(|s| Ok(s.retire())).await.unwrap_or(true)
             }
         };
@@ -241,6 +259,7 @@ impl Server {
         });
         if !hand_over {
             let _ = service::stop(&supervisor).await;
+            supervisor.close_folder().await;
         }
         drop(close);
         link.close(hand_over);

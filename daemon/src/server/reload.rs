@@ -14,7 +14,7 @@ pub(crate) async fn on_hangup(
     supervisor: SupervisorHandle,
     manager: Manager,
 ) {
-    let at_start = current.borrow().daemon;
+    let at_start = (current.borrow().daemon, current.borrow().disk.clone());
     while hangup.recv().await.is_some() {
         // Looking up a user can wait for a directory server.
         let loading = tokio::task::spawn_blocking(move || (source.load(), source));
@@ -22,8 +22,10 @@ pub(crate) async fn on_hangup(
         source = returned;
         match loaded {
             Ok(config) => {
-                if config.daemon != at_start {
-                    tracing::warn!("changes under [daemon] take effect at the next start");
+                if (config.daemon, config.disk.clone()) != at_start {
+                    tracing::warn!(
+                        "changes under [daemon] and [disk] take effect at the next start"
+                    );
                 }
                 config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
                 let policy = config.policy.clone();

@@ -65,6 +65,14 @@ pub enum Record {
         learner: Box<pb::Learner>,
         output_from: u64,
     },
+    /// The folder on the disk, while anything that is live has files in it.
+    Folder {
+        path: PathBuf,
+    },
+    /// A learner or handle that has ended, and may still have files there.
+    Removal {
+        id: String,
+    },
 }
 
 /// What it takes to admit and start a learner again.
@@ -86,6 +94,11 @@ pub struct Finalisers {
 }
 
 pub const DRAIN_KEY: &str = "drain";
+pub const FOLDER_KEY: &str = "folder";
+
+pub fn removal_key(id: &str) -> String {
+    format!("{id}/removal")
+}
 
 pub fn snapshot_key(learner: &str) -> String {
     format!("{learner}/snapshot")
@@ -119,6 +132,8 @@ impl Record {
             Self::SnapshotFiles { learner, batch } => files_key(learner, *batch),
             Self::Drain { .. } => DRAIN_KEY.into(),
             Self::Remains { learner, .. } => remains_key(&learner.id),
+            Self::Folder { .. } => FOLDER_KEY.into(),
+            Self::Removal { id } => removal_key(id),
         }
     }
 

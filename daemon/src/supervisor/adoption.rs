@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use gpud_proto::{Fault, v1 as pb};
@@ -24,8 +25,12 @@ struct LearnerRecords {
 
 impl Supervisor {
     /// Runs before the ledger gets its policy, so that a lowered quota cannot reject what exists
-    /// already.
-    pub fn adopt(&mut self, mut records: Vec<(Record, Vec<OwnedFd>)>) {
+    /// already. `place` is the folder on the disk, or why there is none.
+    pub fn adopt(
+        &mut self,
+        mut records: Vec<(Record, Vec<OwnedFd>)>,
+        mut place: Result<PathBuf, String>,
+    ) {
         // Sessions first, since the other records refer to them.
         records.sort_by_key(|(record, _)| !matches!(record, Record::Session { .. }));
         let mut learners = BTreeMap::<String, LearnerRecords>::new();
@@ -45,6 +50,15 @@ impl Supervisor {
                     Ok(())
                 }
                 Record::Drain { reason } => self.drain(Some(reason), None),
+                Record::Folder { path } => {
+                    place = place.and(Ok(path));
+                    self.keeping.resume_folder();
+                    Ok(())
+                }
+                Record::Removal { id } => {
+                    self.keeping.resume_removal(id);
+                    Ok(())
+                }
                 Record::Snapshot { learner, plan } => memfd().map(|memfd| {
                     let found = learners.entry(learner.id.clone()).or_default();
                     found.parked = Some((*learner, *plan, memfd));
@@ -77,6 +91,7 @@ impl Supervisor {
             }
         }
         self.report(Event::Configure(self.context.policy()));
+        self.open_folder(place);
     }
 
     fn log_or_forget(&self, key: &str, adopted: Result<(), Fault>) {

@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 use tonic::{Status, Streaming};
 
 use super::{ReplyStream, Service};
-use crate::access::{Caller, Right};
+use crate::access::Caller;
 use crate::base::is_immutable;
 use crate::devices::host;
 use crate::ledger::Event;
@@ -77,7 +77,20 @@ impl Service {
             file.try_clone()
         });
         let sealed = sealed.await.map_err(io::Error::from).flatten().map_err(failed)?;
-        store_handle(&self.supervisor, Some(sealed.into()), session, label, uid).await
+        let handle =
+            store_handle(&self.supervisor, Some(sealed.into()), session, label, uid).await?;
+        self.refuse_without_room(handle).await
+    }
+
+    /// Gives a kept upload up if the disk has no room for it. Its sender still has the bytes.
+    async fn refuse_without_room(&self, handle: pb::Handle) -> Result<pb::Handle, Fault> {
+        let handle = pb::Handle { disk: self.supervisor.first_verdict(&handle.id).await, ..handle };
+        let Some(pb::Disk { is_full: true, error: Some(why), .. }) = &handle.disk else {
+            return Ok(handle);
+        };
+        self.supervisor.send(Event::ReleaseHandle(handle.id.clone()));
+        let hint = "make room on the disk, with `gpud rm` or `gpud destroy` for example";
+        Err(Fault::exhausted(Reason::StorageFull, format!("cannot keep the upload: {why}"), hint))
     }
 
     pub(super) async fn download(
@@ -85,8 +98,7 @@ impl Service {
         id: String,
         caller: Caller,
     ) -> Result<ReplyStream<pb::Chunk>, Fault> {
-        let (handle, memfd) =
-            self.supervisor.ask(move |s| s.open_handle(&id, &caller, Right::Use)).await?;
+        let (handle, memfd) = self.supervisor.use_handle(id, caller).await?;
         let held = (DropInBackground::new(memfd), self.hold(Some(handle.session)).await?);
         let chunks = futures_util::stream::try_unfold((0, held), move |(at, held)| async move {
             if at == handle.nbytes {
@@ -131,7 +143,7 @@ pub async fn store_handle(
     let memfd = Arc::new(memfd.filter(is_immutable).ok_or_else(unsealed)?);
     let stat = rustix::fs::fstat(&memfd).map_err(|error| Fault::system("read a handle", error))?;
     let (id, label) = (crate::base::new_id('h'), crate::base::label(label));
-    let handle = pb::Handle { id, session, nbytes: stat.st_size as u64, label, uid };
+    let handle = pb::Handle { id, session, nbytes: stat.st_size as u64, label, uid, disk: None };
     let stored = supervisor.ask(move |supervisor| {
         let stored = supervisor.store_handle(handle.clone(), memfd.clone());
         crate::base::close_in_background(memfd);

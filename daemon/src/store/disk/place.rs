@@ -1,0 +1,68 @@
+//! Chooses a daemon's folder. It follows from the machine's name and the socket's path, which a
+//! reboot does not change, and which no two daemons have in common.
+
+use std::hash::Hasher;
+use std::path::{Path, PathBuf};
+
+use gpud_wire::paths;
+use siphasher::sip::SipHasher13;
+
+use super::folder::is_record;
+use crate::config::{self, Config};
+
+/// Where the system daemon's folder is.
+pub const SYSTEM_DIRECTORY: &str = "/var/lib/gpud-supervisor/kept";
+
+/// Where the folders of a user's daemons are.
+pub fn user_directory() -> Option<PathBuf> {
+    Some(config::xdg("XDG_STATE_HOME", ".local/state")?.join("gpud-supervisor/kept"))
+}
+
+/// The folder of the daemon on this socket, or why it has none.
+pub fn locate(socket: &Path, config: &Config) -> Result<PathBuf, String> {
+    if paths::is_abstract(socket) {
+        return Err("a job's daemon ends with the job, and writes no file".into());
+    }
+    if !config.disk.enabled {
+        return Err("the config turns that off".into());
+    }
+    if paths::is_of_other_mounts(socket) {
+        return Err("this container's socket gets a new name at each start; set GPUD_SOCKET".into());
+    }
+    let parent = match &config.disk.directory {
+        Some(directory) => directory.clone(),
+        // A machine has one, whatever the machine is called.
+        None if socket == Path::new(paths::SYSTEM_SOCKET) => return Ok(SYSTEM_DIRECTORY.into()),
+        None if config.policy.system && std::env::var_os("XDG_STATE_HOME").is_none() => {
+            SYSTEM_DIRECTORY.into()
+        }
+        None => user_directory().ok_or("there is no home directory; set XDG_STATE_HOME")?,
+    };
+    let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    Ok(parent.join(plain(&machine)).join(name_of(socket)))
+}
+
+/// Whether a daemon that starts on this socket would find anything on the disk.
+pub fn has_kept(socket: &Path) -> bool {
+    let system = socket == Path::new(paths::SYSTEM_SOCKET);
+    let config = config::Source::new(None, system).load().unwrap_or(Config::defaults(system));
+    let mut files =
+        locate(socket, &config).into_iter().flat_map(std::fs::read_dir).flatten().flatten();
+    files.any(|file| is_record(&file.path()))
+}
+
+/// It must be the same in every release.
+fn name_of(socket: &Path) -> String {
+    let directory = socket.parent().and_then(|directory| directory.canonicalize().ok());
+    let real = directory.zip(socket.file_name()).map(|(directory, name)| directory.join(name));
+    let socket = real.as_deref().unwrap_or(socket);
+    let mut hasher = SipHasher13::new();
+    hasher.write(socket.as_os_str().as_encoded_bytes());
+    format!("{}-{:08x}", plain(&socket.to_string_lossy()), hasher.finish() as u32)
+}
+
+/// A file's name that people can recognise the text by.
+fn plain(text: &str) -> String {
+    let simple = text.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
+    simple.trim_matches(['-', '.']).chars().take(120).collect()
+}

@@ -1,0 +1,106 @@
+//! What comes before a use of bytes that are on the disk.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpud_proto::units::format_bytes;
+use gpud_proto::{Code, Fault, Reason, v1 as pb};
+use tokio::time::timeout;
+
+use crate::access::{Caller, Right};
+use crate::base::{close_in_background, is_immutable};
+use crate::devices::host;
+use crate::ledger::Event;
+use crate::store::disk::Writer;
+use crate::supervisor::{Supervisor, SupervisorHandle};
+
+/// How long a learner waits for the disk to note that it is about to run again.
+const TO_MARK: Duration = Duration::from_secs(30);
+
+impl Supervisor {
+    /// Refuses the first use of a learner that has lost work, so that no one overlooks that.
+    pub fn tell_of_setback(&mut self, id: &str) -> Result<(), Fault> {
+        let Some(slot) = self.slots.get(id) else { return Ok(()) };
+        let pb::Learner { name, setback: Some(setback), .. } = slot.view.borrow().clone() else {
+            return Ok(());
+        };
+        slot.view.send_modify(|view| view.setback = None);
+        self.report(Event::ToldOfSetback(id.into()));
+        self.record_snapshot(id);
+        self.keep(id);
+        let title = name.map_or(id.into(), |name| format!("{name:?}"));
+        let hint =
+            "this is said only once; use it again to go on from that snapshot, or destroy it";
+        Err(Fault::precondition(format!("learner {title}: {setback}"), hint)
+            .because(Reason::SetBack))
+    }
+}
+
+impl SupervisorHandle {
+    /// Waits until a worker may load this snapshot: it is undamaged, and the disk no longer passes
+    /// it off as the learner's present state.
+    pub async fn clear_for_restore(&self, id: &str, bytes: &Arc<OwnedFd>) -> Result<(), Fault> {
+        let id = id.to_owned();
+        let asked = self.ask(move |supervisor| {
+            let behind = supervisor.keeping.writers.get(&id).map(Writer::behind);
+            Ok((supervisor.keeping.folder.clone(), behind))
+        });
+        let (folder, behind) = asked.await?;
+        if let Some(folder) = folder {
+            folder.check(bytes).await.map_err(unreadable)?;
+        }
+        if let Some(behind) = behind {
+            timeout(TO_MARK, behind).await.map_err(|_| {
+                Fault::precondition("the disk that it is saved on cannot be written to", "")
+            })?;
+        }
+        Ok(())
+    }
+
+    /// A handle for its owner to read. One that is only on the disk comes into host memory first.
+    pub async fn use_handle(
+        &self,
+        id: String,
+        caller: Caller,
+    ) -> Result<(pb::Handle, Arc<OwnedFd>), Fault> {
+        let opened = self.ask(move |supervisor| {
+            let (handle, bytes) = supervisor.open_handle(&id, &caller, Right::Use)?;
+            Ok((handle, bytes, supervisor.keeping.folder.clone()))
+        });
+        let (handle, file, folder) = opened.await?;
+        // Workers count on seals, and a snapshot must not refer to a file that a release removes.
+        let Some(folder) = folder.filter(|_| !is_immutable(&file)) else {
+            return Ok((handle, file));
+        };
+        if host::memory().is_some_and(|memory| memory.free < handle.nbytes) {
+            let size = format_bytes(handle.nbytes);
+            let message =
+                format!("there is no room in host memory for handle {} ({size})", handle.id);
+            return Err(Fault::exhausted(Reason::HostMemory, message, "it is still on the disk"));
+        }
+        let memfd = Arc::new(folder.load(&file).await.map_err(unreadable)?);
+        let id = handle.id.clone();
+        let memfd = self.ask(move |supervisor| {
+            // Another use may have been quicker, or it may have been released.
+            let Some(held) = supervisor.memfds.get_mut(&id) else { return Ok(memfd) };
+            if Arc::ptr_eq(held, &file) {
+                *held = memfd.clone();
+            }
+            let held = held.clone();
+            supervisor.keep(&id);
+            close_in_background((memfd, file));
+            Ok(held)
+        });
+        Ok((handle, memfd.await?))
+    }
+}
+
+fn unreadable(error: io::Error) -> Fault {
+    let hint = "the file is left as it is; put a good copy in its place, and restart the daemon";
+    match error.kind() {
+        ErrorKind::InvalidData => Fault::new(Code::DataLoss, error.to_string(), hint),
+        _ => Fault::system("read it from the disk", error),
+    }
+}

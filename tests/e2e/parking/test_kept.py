@@ -1,0 +1,362 @@
+"""Kept learners and handles are on the disk, and come back when every process has been killed."""
+
+import json
+import os
+import shutil
+import signal
+import stat
+import threading
+import time
+from pathlib import Path
+
+import gpud
+import psutil
+import pytest
+from administration import NOBODY, configure, needs_root, reload
+from disks import filled, frozen, kept_folder, kill_everything, reboot, small_disk
+from support import PATIENCE, ROOT, Daemon, cli, eventually, script, status, wait_for_exit
+
+MIB = 1 << 20
+
+
+def keep(name, *items):
+    return gpud.learner(list, items, name=name, keep=True, device="cpu")
+
+
+def learner(name):
+    (found,) = [each for each in status()["learners"] if each["name"] == name]
+    return found
+
+
+def park(name):
+    """Returns once the disk has it."""
+    cli("park", name)
+    eventually(lambda: learner(name)["disk"]["saved"])
+
+
+def put(folder, data):
+    (folder / "upload").write_bytes(data)
+    handle = cli("put", folder / "upload").stdout.strip()
+    eventually(lambda: all(each["disk"]["saved"] for each in status()["handles"]))
+    return handle
+
+
+def get(folder, handle):
+    cli("get", handle, "-o", folder / "download")
+    return (folder / "download").read_bytes()
+
+
+def first_item(name):
+    """As a new process sees it."""
+    return script(f"print(gpud.attach({name!r})[0])").strip()
+
+
+def names():
+    return sorted(each["name"] for each in status()["learners"])
+
+
+def losses():
+    return {each["name"] or each["id"]: each["cause"] for each in status()["lost"]}
+
+
+def has_record(name):
+    return any(kept_folder().glob(f"{learner(name)['id']}.[cb][ue]*"))
+
+
+def memfd_bytes(daemon):
+    """What the daemon and its holder have in memfds."""
+    sizes = {}
+    for process in [psutil.Process(daemon.pid), *daemon.holders()]:
+        for link in Path(f"/proc/{process.pid}/fd").iterdir():
+            try:
+                if os.readlink(link).startswith("/memfd:"):
+                    sizes[link.stat().st_ino] = link.stat().st_size
+            except FileNotFoundError:
+                continue
+    return sum(sizes.values())
+
+
+def test_what_was_saved_comes_back_and_what_was_not_is_listed(serve, folder, monkeypatch):
+    monkeypatch.setenv("TOKEN", "secret")
+    daemon = serve()
+    keep("parked", "a week", bytes(8 * MIB))
+    keep("destroyed", 1)
+    keep("running", 2)
+    resumed = keep("resumed", "Monday")
+    for name in ("parked", "destroyed", "resumed"):
+        park(name)
+    resumed[0] = "Friday"
+    handle, released = put(folder, b"data"), put(folder, b"other")
+    cli("rm", released)
+    cli("destroy", "destroyed")
+    unkept = gpud.learner(list, name="unkept")
+    gpud.park(unkept)
+
+    assert "parked: parked" in (shown := cli("status").stdout) and " of disk; " in shown
+    eventually(lambda: memfd_bytes(daemon) < 4 * MIB)
+    assert not learner("resumed")["disk"]["saved"] and learner("unkept")["disk"] is None
+    files = [kept_folder(), *kept_folder().iterdir()]
+    assert [each for each in files if stat.S_IMODE(each.stat().st_mode) & 0o077] == []
+    before = learner("parked")
+
+    # Twice, since neither a loss nor a setback may be forgotten before it is seen.
+    reboot(daemon)
+    reboot(daemon)
+    assert names() == ["parked", "resumed"] and learner("parked")["id"] == before["id"]
+    assert [each["id"] for each in status()["handles"]] == [handle]
+    assert get(folder, handle) == b"data"
+    assert first_item("parked") == "a week"
+
+    assert "it was running when" in losses()["running"] and len(losses()) == 1
+    assert "ended: running" in cli("status").stdout and "running has ended" in repr(gpud.status())
+    with pytest.raises(gpud.NoSuchLearner, match="has ended: it was running when"):
+        gpud.attach("running")
+    cli("destroy", "running")
+
+    with pytest.raises(gpud.DaemonError, match="has lost all since then: it was running") as told:
+        gpud.attach("resumed")[0]
+    assert told.value.reason == "set back"
+    assert first_item("resumed") == "Monday"
+
+    park("parked")
+    park("resumed")
+    reboot(daemon)
+    assert losses() == {} and first_item("resumed") == "Monday"
+    place = kept_folder()
+    daemon.stop()
+    assert not place.exists()
+
+
+def test_a_shutdown_parks_the_idle_and_a_restart_does_not(serve, fifo, background):
+    def start_thread(_):
+        threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
+
+    def hang(_):
+        fifo.write_text("begun")
+        time.sleep(1000)
+
+    daemon = serve()
+    keep("idle", "kept")
+    gpud.apply(keep("threaded", "kept too"), start_thread)
+    background(gpud.apply, keep("busy"), hang)
+    fifo.read_text()
+    workers = psutil.Process(daemon.pid).children(recursive=True)
+    daemon.process.terminate()
+    daemon.process.wait()
+    daemon.start()
+    assert [each["state"] for each in status()["learners"]] == ["ready", "ready", "busy"]
+
+    workers += daemon.descendants()
+    daemon.process.send_signal(signal.SIGPWR)
+    assert daemon.process.wait(PATIENCE) == 0
+    for process in filter(psutil.Process.is_running, workers):
+        process.kill()
+    wait_for_exit(*(each.pid for each in workers))
+    daemon.start()
+    assert "with loss allowed" in learner("threaded")["parking"]["message"]
+    assert (first_item("idle"), first_item("threaded")) == ("kept", "kept too")
+    assert losses() == {
+        "busy": "it could not be parked when the machine shut down: it was in a call"
+    }
+    keep("busy")
+    assert losses() == {}
+
+
+def test_a_daemon_on_demand_finds_its_own_after_its_socket_is_wiped(on_demand, folder, monkeypatch):
+    keep("net", "mine")
+    park("net")
+    other = Daemon(folder / "other")
+    assert json.loads(cli("status", "--json", "--socket", other.socket).stdout)["learners"] == []
+    other.stop()
+
+    daemon = psutil.Process(status()["daemon"]["pid"])
+    for process in (victims := [daemon, *daemon.children(recursive=True)]):
+        process.kill()
+    wait_for_exit(*(each.pid for each in victims))
+    shutil.rmtree(on_demand.parent)
+    assert "would destroy kept learners" in cli("stop", check=False).stderr
+    assert first_item("net") == "mine"
+
+    # The next daemon goes on with this folder, whatever its own environment says.
+    place, pid = kept_folder(), status()["daemon"]["pid"]
+    os.kill(pid, signal.SIGTERM)
+    wait_for_exit(pid)
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "elsewhere"))
+    assert kept_folder() == place
+    cli("stop", "--force")
+    assert not place.exists() and cli("stop").stdout == "no daemon is running\n"
+
+
+def test_a_damaged_or_newer_file_is_reported_and_never_deleted(serve, folder):
+    daemon = serve()
+    keep("net", bytes(MIB))
+    park("net")
+    flipped, cut, garbled, newer, whole = (put(folder, b"%d" % n * 100) for n in range(5))
+    place, net = kept_folder(), learner("net")["id"]
+    kill_everything(daemon)
+    edits = {
+        f"{net}.a": lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+        f"{flipped}.a": lambda data: b"x" + data[1:],
+        f"{cut}.a": lambda data: data[:50],
+        f"{garbled}.current": lambda data: data.replace(b"upload", b"uplaod"),
+        f"{newer}.current": lambda data: data.replace(b"gpud-kept 1", b"gpud-kept 2"),
+    }
+    for name, edit in edits.items():
+        (place / name).chmod(0o600)
+        (place / name).write_bytes(edit((place / name).read_bytes()))
+    leftovers = [place / f"{whole}.b", place / "h-0000000000.a", place / f"{whole}.draft"]
+    for path in [*leftovers, place / "notes.a"]:
+        path.touch()
+
+    daemon.start()
+    shown = cli("status").stdout
+    assert f"{cut}.a: it has 50 bytes of 100" in shown
+    assert f"{garbled}.current: it is damaged" in shown
+    assert f"{newer}.current: its format is 2, and this release reads 1" in shown
+    assert "checksum is wrong" in cli("get", flipped, "-o", "-", check=False).stderr
+    with pytest.raises(gpud.DaemonError, match=f"{net}.a is damaged"):
+        gpud.attach("net")[0]
+    assert learner("net")["state"] == "parked" and get(folder, whole) == b"4" * 100
+    assert not any(map(Path.exists, leftovers))
+    daemon.stop()
+    assert {each.stem for each in place.iterdir()} == {cut, garbled, newer, "lock", "notes"}
+    assert len(list(place.glob("h-*"))) == 6
+
+
+def test_every_released_format_comes_back(serve, folder):
+    daemon = serve()
+    place = kept_folder()
+    kill_everything(daemon)
+    shutil.copytree(ROOT / "daemon/tests/kept/1", place)
+    for path in place.iterdir():
+        path.chmod(0o400)
+    daemon.start()
+    now = status()
+    assert now["disk_warnings"] == []
+    assert [(each["name"], each["state"]) for each in now["learners"]] == [("net", "parked")]
+    assert [(each["label"], each["nbytes"]) for each in now["handles"]] == [("data.npz", 7)]
+    assert losses() == {"running": "it was running when the machine went down"}
+
+
+def test_a_quota_of_disk_is_a_clear_error_and_frees_that_of_memory(serve, folder):
+    rules = '[quota]\nhandle_bytes = "7M"\ndisk_bytes = "{}"'
+    daemon = serve("--config", configure(folder, rules.format("6M")))
+    first, second = keep("first", bytes(4 * MIB)), keep("second", bytes(4 * MIB))
+    # Its old file does not count against its new one.
+    for _ in range(2):
+        len(first)
+        park("first")
+    gpud.share(bytes(5 * MIB)).release()
+
+    (folder / "big").write_bytes(bytes(3 * MIB))
+    assert "cannot keep the upload: it needs" in cli("put", folder / "big", check=False).stderr
+    with pytest.raises(gpud.DaemonError, match=r"a reboot would lose it: .* quota of 6") as error:
+        gpud.park(second)
+    assert error.value.reason == "storage full" and status()["handles"] == []
+    assert "not on disk yet" in (shown := cli("status").stdout) and "a reboot would lose" in shown
+    with pytest.raises(gpud.Error, match="your quota is"):
+        gpud.share(bytes(5 * MIB))
+
+    configure(folder, rules.format("unlimited"))
+    reload(daemon)
+    eventually(lambda: learner("second")["disk"]["saved"])
+    assert len(second[0]) == 4 * MIB
+
+
+@pytest.fixture
+def disk(folder, monkeypatch):
+    with small_disk(folder / "disk", 16) as disk:
+        monkeypatch.setenv("XDG_STATE_HOME", str(disk))
+        yield disk
+
+
+def test_a_full_disk_loses_nothing_and_passes_off_no_older_state(disk, serve):
+    daemon = serve()
+    net = keep("net", "old")
+    keep("waits", "in memory")
+    park("net")
+    with filled(disk):
+        assert "a reboot would lose it" in cli("park", "waits", check=False).stderr
+    eventually(lambda: learner("waits")["disk"]["saved"])
+    with filled(disk):
+        net[0] = "new"
+        assert "a reboot would lose it" in cli("park", "net", check=False).stderr
+        assert net[0] == "new"
+        reboot(daemon)
+        assert "has lost all since then" in learner("net")["setback"]
+        with pytest.raises(gpud.DaemonError, match="has lost all since then"):
+            gpud.attach("net")[0]
+        assert (first_item("net"), first_item("waits")) == ("old", "in memory")
+
+
+def test_a_hung_disk_holds_up_no_destroy_and_nothing_destroyed_comes_back(disk, serve):
+    daemon = serve()
+    keep("destroyed")
+    keep("slow", "written late")
+    park("destroyed")
+    place = kept_folder()
+    with frozen(disk):
+        assert "not on disk yet" in cli("park", "slow").stdout
+        cli("destroy", "destroyed")
+        assert names() == ["slow"] and any(place.glob("*.current"))
+        # Its threads cannot end before the disk answers, but they do nothing more.
+        daemon.process.kill()
+    daemon.process.wait()
+    daemon.start()
+    assert names() == ["slow"]
+    eventually(lambda: learner("slow")["disk"]["saved"])
+    eventually(lambda: {each.stem for each in place.iterdir()} == {"lock", learner("slow")["id"]})
+
+
+def test_a_large_snapshot_that_is_not_kept_leaves_memory_and_no_file(serve):
+    daemon = serve()
+    large = gpud.learner(lambda: [os.urandom(40 * MIB)], name="large")
+    checksum = gpud.apply(large, lambda items: sum(items[0][::4096]))
+    gpud.park(large)
+    assert memfd_bytes(daemon) > 40 * MIB
+    eventually(lambda: memfd_bytes(daemon) < MIB)
+    assert gpud.info(large).disk.offloaded and not gpud.info(large).disk.saved
+    assert [each.name for each in kept_folder().iterdir()] == ["lock"]
+    daemon.process.kill()
+    daemon.process.wait()
+    daemon.start()
+    assert gpud.apply(large, lambda items: sum(items[0][::4096])) == checksum
+    assert gpud.info(large).disk is None
+
+
+def test_a_worker_that_outlives_the_daemon_and_the_holder_is_listed_and_can_be_ended(serve):
+    daemon = serve("--no-cgroup")
+    net = keep("net", "alive")
+    worker = gpud.info(net).pid
+    eventually(lambda: has_record("net"))
+    (holder,) = daemon.holders()
+    daemon.process.send_signal(signal.SIGSTOP)
+    holder.kill()
+    daemon.process.kill()
+    daemon.process.wait()
+    wait_for_exit(holder.pid)
+    daemon.start()
+    assert "its worker ran on" in losses()["net"] and net[0] == "alive"
+    cli("destroy", "net")
+    wait_for_exit(worker)
+
+
+@needs_root
+def test_root_trusts_no_folder_or_record_that_a_user_can_write(serve, folder, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
+    daemon = serve()
+    mine, theirs = put(folder, b"root's"), put(folder, b"planted")
+    place = kept_folder()
+    kill_everything(daemon)
+    os.chown(place / f"{theirs}.current", NOBODY, NOBODY)
+    os.chown(folder / "state", NOBODY, NOBODY)
+    daemon.start()
+    assert status()["handles"] == [] and "root does not trust it" in cli("status").stdout
+    cli("put", folder / "upload")
+    assert "a reboot would lose" in cli("status").stdout
+
+    # It needs no restart.
+    os.chown(folder / "state", 0, 0)
+    eventually(lambda: [each["disk"]["saved"] for each in status()["handles"]] == [True, True])
+    assert get(folder, mine) == b"root's"
+    assert "only the daemon's user can write" in cli("status").stdout
