@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use gpud_proto::units::{Size, format_bytes};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use super::folder::{self, Folder};
 use super::format::Content;
 use super::{Cancel, on_thread};
-use crate::base::{lock, now};
+use crate::base::now;
 
 const PIECE_BYTES: u64 = 1 << 20;
 /// Written pages are host memory until they are synced, and a sync cannot be cancelled.
@@ -28,57 +28,6 @@ const LOCAL_DISKS: [u32; 7] =
 pub struct Owner {
     pub uid: u32,
     pub quota: Option<Size>,
-}
-
-/// The files of bytes that are open, which are all that there are.
-#[derive(Default)]
-pub(super) struct Files {
-    known: Mutex<Vec<Known>>,
-    /// One copy at a time, so that the room that it has found is still there.
-    copying: tokio::sync::Mutex<()>,
-    /// The same for what is not kept, which must never delay what is.
-    offloading: tokio::sync::Mutex<()>,
-}
-
-struct Known {
-    file: Weak<OwnedFd>,
-    id: String,
-    uid: u32,
-    length: u64,
-    /// What an earlier daemon said of it, until that has been checked.
-    unchecked: Option<Content>,
-}
-
-impl Files {
-    pub fn add_unchecked(&self, file: File, id: &str, uid: u32, content: Content) -> Arc<OwnedFd> {
-        let file = Arc::new(file.into());
-        self.add(&file, id, uid, content.length, Some(content));
-        file
-    }
-
-    fn add(
-        &self,
-        file: &Arc<OwnedFd>,
-        id: &str,
-        uid: u32,
-        length: u64,
-        unchecked: Option<Content>,
-    ) {
-        let mut known = lock(&self.known);
-        known.retain(|each| each.file.strong_count() > 0);
-        known.push(Known { file: Arc::downgrade(file), id: id.into(), uid, length, unchecked });
-    }
-
-    fn with<T>(&self, file: &Arc<OwnedFd>, read: impl FnOnce(&mut Known) -> T) -> Option<T> {
-        lock(&self.known).iter_mut().find(|each| each.file.as_ptr() == Arc::as_ptr(file)).map(read)
-    }
-
-    /// Without the file that this thing's new one will replace.
-    fn held_beside(&self, id: &str, uid: u32) -> u64 {
-        let counts =
-            |each: &&Known| each.uid == uid && each.id != id && each.file.strong_count() > 0;
-        lock(&self.known).iter().filter(counts).map(|each| each.length).sum()
-    }
 }
 
 impl Folder {

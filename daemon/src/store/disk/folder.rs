@@ -20,7 +20,7 @@ use gpud_wire::paths;
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use tokio::sync::{Semaphore, watch};
 
-use super::bytes::Files;
+use super::files::Files;
 use super::format::{Content, Entry};
 use super::on_thread;
 use crate::base::lock;

@@ -3,6 +3,7 @@
 //! A disk can hang for ever, so it is touched only on threads that nothing waits for at an exit.
 
 mod bytes;
+mod files;
 mod folder;
 mod format;
 mod place;
