@@ -127,6 +127,17 @@ def test_what_was_saved_comes_back_and_what_was_not_is_listed(serve, folder, mon
     assert not place.exists()
 
 
+def test_a_learner_that_recovers_comes_back_at_its_last_snapshot(serve):
+    daemon = serve()
+    net = gpud.learner(list, name="net", keep=True, recover=0)
+    net.append("recovered")
+    eventually(lambda: (info := gpud.info(net)).disk.time == info.recovery.snapshot_time)
+    reboot(daemon)
+    with pytest.raises(gpud.WorkerDied, match="it was running when"):
+        net[0]
+    assert gpud.park(net) and net[0] == "recovered"
+
+
 def test_a_shutdown_parks_the_idle_and_a_restart_does_not(serve, fifo, background):
     def start_thread(_):
         threading.Thread(target=time.sleep, args=[1000], daemon=True).start()

@@ -53,7 +53,7 @@ pub struct Content {
     pub side: bool,
     pub length: u64,
     pub crc32: u32,
-    /// When the daemon got these bytes, in seconds since the Unix epoch.
+    /// When the snapshot was taken or the handle stored, in seconds since the Unix epoch.
     pub time: f64,
 }
 

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use bytes::Owner;
 pub use folder::{Contents, Folder, Found};
-pub use format::{Entry, Subject, boot_id};
+pub use format::{Content, Entry, Subject, boot_id};
 pub use place::{SYSTEM_DIRECTORY, has_kept, locate, user_directory};
 pub use writer::{Wanted, Writer};
 

@@ -6,10 +6,10 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Cancel;
 use super::bytes::Owner;
@@ -19,6 +19,8 @@ use crate::base::close_in_background;
 
 /// The least time between attempts. After a slow failure it is ten times what that took.
 const RETRY: Duration = Duration::from_secs(2);
+/// A learner that makes a snapshot after every call must not keep the disk busy all the time.
+const REST: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Wanted {
@@ -27,6 +29,8 @@ pub struct Wanted {
     pub owner: Owner,
     /// Its newest bytes. With none, the last that were written stay.
     pub bytes: Option<Arc<OwnedFd>>,
+    /// When they were made, if that was not just now.
+    pub time: Option<f64>,
     /// Whether those are the thing as it is now.
     pub is_current: bool,
     /// True for a handle.
@@ -77,6 +81,14 @@ struct Work {
     /// The record, if it is known to be there, and whether it is current.
     written: Option<(String, bool)>,
     trouble: Option<String>,
+    /// When the next snapshot of a running learner may be copied.
+    rested: Instant,
+}
+
+enum Next {
+    Step,
+    Rest,
+    Nothing,
 }
 
 impl Stored {
@@ -129,6 +141,7 @@ impl Writer {
             copied: stored,
             written: None,
             trouble: None,
+            rested: Instant::now(),
         };
         let ((wishes, wished), (removal, ordered)) =
             (watch::channel((1, wanted)), oneshot::channel());
@@ -220,8 +233,12 @@ impl Work {
             let outcome = self.step(&wanted, progress).await;
             close_in_background(wanted);
             let error = match outcome {
-                Ok(false) => continue,
-                Ok(true) => None,
+                Ok(Next::Step) => continue,
+                Ok(Next::Rest) => {
+                    let _ = timeout_at(self.rested, wishes.changed()).await;
+                    continue;
+                }
+                Ok(Next::Nothing) => None,
                 Err(error) => Some(Arc::new(error)),
             };
             if progress.cancel.check().is_err() {
@@ -242,8 +259,8 @@ impl Work {
         close_in_background(wishes);
     }
 
-    /// Does the next thing that is needed, and returns whether the disk already had all.
-    async fn step(&mut self, wanted: &Wanted, progress: &Progress) -> io::Result<bool> {
+    /// Does the next thing that is needed.
+    async fn step(&mut self, wanted: &Wanted, progress: &Progress) -> io::Result<Next> {
         let is_copied = |bytes| self.copied.as_ref().is_some_and(|copied| copied.holds(bytes));
         let uncopied = wanted.bytes.as_ref().filter(|bytes| !is_copied(bytes));
         let is_current = wanted.is_current && wanted.bytes.is_some() && uncopied.is_none();
@@ -252,7 +269,7 @@ impl Work {
             self.folder.mark_behind(&self.id).await?;
             self.standing.send_modify(|now| now.may_be_current = false);
             self.written.iter_mut().for_each(|(_, is_current)| *is_current = false);
-            return Ok(false);
+            return Ok(Next::Step);
         }
         // Before any copy, since that replaces the file which the record does not name.
         let (subject, content) = (&wanted.subject, self.copied.as_ref().map(|it| it.content));
@@ -260,17 +277,23 @@ impl Work {
         let record =
             (Entry { subject, boot: boot_id().into(), content, trouble }.encode(), is_current);
         if self.written.as_ref() != Some(&record) {
-            return self.put(record, content).await.map(|()| false);
+            return self.put(record, content).await.map(|()| Next::Step);
         }
         let Some(source) = uncopied else {
             self.trouble = None;
-            return Ok(true);
+            return Ok(Next::Nothing);
         };
+        if !wanted.is_current && Instant::now() < self.rested {
+            return Ok(Next::Rest);
+        }
         let (side, cancel) = (content.is_some_and(|it| !it.side), progress.cancel.clone());
+        let began = Instant::now();
         progress.is_copying.send_replace(true);
         let copied = self.folder.copy(&self.id, wanted.owner, source, side, cancel).await;
         progress.is_copying.send_replace(false);
-        let (content, file) = copied?;
+        let (mut content, file) = copied?;
+        content.time = wanted.time.unwrap_or(content.time);
+        self.rested = Instant::now() + REST.max(began.elapsed() * 2);
         let stored = Stored {
             content,
             file,
@@ -278,7 +301,7 @@ impl Work {
             never_changes: wanted.never_changes,
         };
         close_in_background(self.copied.replace(stored));
-        Ok(false)
+        Ok(Next::Step)
     }
 
     async fn put(&mut self, record: (String, bool), content: Option<Content>) -> io::Result<()> {
@@ -299,6 +322,7 @@ impl Work {
             now.is_current = is_current;
         });
         close_in_background(stored);
+        (self.on_change)();
         Ok(())
     }
 }

@@ -166,13 +166,25 @@ impl Supervisor {
             };
             (subject, bytes, is_current)
         };
-        Some(self.wish(&subject, bytes, is_current))
+        let time = self.slots.get(id).and_then(|slot| {
+            let pb::Learner { recovery, parking, .. } = &*slot.view.borrow();
+            let of_recovery = recovery.as_ref().and_then(|recovery| recovery.snapshot_time);
+            of_recovery.or(parking.as_ref().map(|parking| parking.time))
+        });
+        Some(Wanted { time, ..self.wish(&subject, bytes, is_current) })
     }
 
     fn wish(&self, subject: &Subject, bytes: Option<Arc<OwnedFd>>, is_current: bool) -> Wanted {
         let owner = self.owner_on_disk(subject.uid());
         let never_changes = matches!(subject, Subject::Handle { .. });
-        Wanted { subject: serde_json::json!(subject), owner, bytes, is_current, never_changes }
+        Wanted {
+            subject: serde_json::json!(subject),
+            owner,
+            bytes,
+            time: None,
+            is_current,
+            never_changes,
+        }
     }
 
     fn owner_on_disk(&self, uid: u32) -> Owner {
@@ -341,7 +353,12 @@ impl SupervisorHandle {
 
 /// Without what changes while a learner runs, so that its record is seldom written.
 fn at_rest(learner: pb::Learner, is_parked: bool) -> pb::Learner {
+    let recovery = learner.recovery.clone().map(|recovery| match is_parked {
+        true => recovery,
+        false => pb::Recovery { snapshot_time: None, snapshot_bytes: 0, problem: None, ..recovery },
+    });
     pb::Learner {
+        recovery,
         state: if is_parked { State::Parked } else { State::Ready }.into(),
         pid: None,
         devices: Vec::new(),

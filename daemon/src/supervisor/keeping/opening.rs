@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use super::lost::{self, Listing};
 use crate::base::now;
 use crate::ledger::Event;
-use crate::store::disk::{Contents, Folder, Found, Subject};
+use crate::store::disk::{Content, Contents, Folder, Found, Subject};
 use crate::store::records::Plan;
 use crate::supervisor::{LearnerSlot, Supervisor, SupervisorHandle};
 use crate::workers::snapshot::Snapshot;
@@ -149,18 +149,8 @@ impl Supervisor {
             (Subject::Learner { learner, plan, .. }, Some((content, file))) => {
                 let mut learner = pb::Learner::clone(learner);
                 if !found.is_current {
-                    let (why, when) = (lost::explain(&found.entry), lost::moment(content.time));
-                    learner.setback = Some(format!(
-                        "it is back at its snapshot of {when}, and has lost all since then: {why}"
-                    ));
-                    let message = format!("it came back from its snapshot of {when}");
-                    let (time, receipt) = (content.time, Some(lost::nothing_freed()));
-                    learner.parking =
-                        Some(pb::Parking { time, message, receipt, ..Default::default() });
-                    // A client that has outlived the worker waits for this count to rise.
-                    learner.parkings += 1;
+                    set_back(&mut learner, content, lost::explain(&found.entry));
                 }
-                learner.parking.get_or_insert_default().snapshot_bytes = content.length;
                 self.adopt_snapshot(learner, plan, file)?;
             }
             _ => self.list_as_lost(&found.entry, now()),
@@ -175,7 +165,6 @@ impl Supervisor {
         plan: &Plan,
         file: Arc<OwnedFd>,
     ) -> Result<(), Fault> {
-        let learner = pb::Learner { state: State::Parked.into(), ..learner };
         self.open_if_kept(&learner.session, learner.uid)?;
         let (id, mut slot) =
             (learner.id.clone(), LearnerSlot::new(learner.clone(), plan.program.clone()));
@@ -235,6 +224,25 @@ async fn open(path: PathBuf, needed: Arc<Notify>, supervisor: SupervisorHandle) 
             }
         }
     }
+}
+
+/// Notes that a learner is at an earlier snapshot than its last state, for its next use to be told.
+fn set_back(learner: &mut pb::Learner, content: Content, why: String) {
+    let Content { time, length: snapshot_bytes, .. } = content;
+    if let Some(recovery) = &mut learner.recovery {
+        // The ledger makes a crash of this, which the learner's clients are ready for.
+        (recovery.snapshot_time, recovery.snapshot_bytes) = (Some(time), snapshot_bytes);
+        (learner.state, learner.setback) = (State::Ready.into(), Some(why));
+        return;
+    }
+    let when = lost::moment(time);
+    let receipt = Some(lost::nothing_freed());
+    let message = format!("it came back from its snapshot of {when}");
+    learner.setback =
+        Some(format!("it is back at its snapshot of {when}, and has lost all since then: {why}"));
+    learner.parking = Some(pb::Parking { time, message, snapshot_bytes, receipt, by_uid: None });
+    // A client that has outlived the worker waits for this count to rise.
+    learner.parkings += 1;
 }
 
 /// No file system is asked, since it may hang.
