@@ -87,7 +87,7 @@ def private_daemon() -> Iterator[Path]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Not under TMPDIR, which can be too deep for Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="gpud-", dir="/tmp") as folder:
-        os.environ["GPUD_SOCKET"] = f"{folder}/s"
+        os.environ.update(GPUD_SOCKET=f"{folder}/s", XDG_STATE_HOME=f"{folder}/state")
         try:
             yield Path(folder)
         finally:

@@ -88,6 +88,11 @@ impl Client {
         if let Some(found) = kept.iter().find(|each| each.name() == name) {
             return Ok(found.clone());
         }
+        let lost = self.learner(name).await.ok().and_then(|learner| learner.end);
+        if let Some(end) = lost.filter(|end| end.cause() == pb::Cause::NotSaved) {
+            let message = format!("the kept learner {name:?} has ended: {}", end.message);
+            return Err(Fault::not_found(message, "create it again"));
+        }
         let names: Vec<_> = kept.iter().map(|each| format!("{:?}", each.name())).collect();
         let hint = match names.is_empty() {
             true => "there are no kept learners".into(),

@@ -11,7 +11,7 @@
 //! | `devices` | Measures GPUs and host memory |
 //! | `access` | Who is calling, and how much they may do |
 //! | `workers` | Starts, watches and kills process trees |
-//! | `store` | What outlives the daemon |
+//! | `store` | What outlives the daemon, and the machine |
 //! | `supervisor` | Owns the ledger, and carries out its decisions |
 //! | `telemetry` | Metrics and the usage history |
 //! | `api` | Answers requests |
@@ -35,6 +35,7 @@ mod workers;
 
 pub use api::service::check_options;
 pub use server::{Options, Server};
+pub use store::disk::{SYSTEM_DIRECTORY as SYSTEM_KEPT, has_kept, user_directory as user_kept};
 pub use store::holder::run as run_holder;
 pub use store::records::rewrite_record;
 pub use telemetry::usage::{SYSTEM_DIRECTORY as SYSTEM_HISTORY, user_directory as user_history};

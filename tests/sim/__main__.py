@@ -31,7 +31,7 @@ def main():
         for setting in asked.set:
             gpus.set(*setting.split("=", 1))
         # A daemon that is running already does not see the simulator.
-        env = os.environ | gpus.env | {"GPUD_SOCKET": f"{folder}/s"}
+        env = os.environ | gpus.env | {"GPUD_SOCKET": f"{folder}/s", "XDG_STATE_HOME": folder}
         env.pop("CUDA_VISIBLE_DEVICES", None)
         print("The GPUs of this run are simulated.", file=sys.stderr, flush=True)
         try:

@@ -1,7 +1,5 @@
 """The system service from the last release to its removal."""
 
-
-
 OLD, NEW = "/opt/old/bin/gpud", "/opt/new/bin/gpud"
 
 

@@ -80,6 +80,14 @@ pub fn user_socket_here() -> io::Result<PathBuf> {
     }))
 }
 
+/// Whether this is the socket that [`user_socket_here`] has made up for a container.
+pub fn is_of_other_mounts(socket: &Path) -> bool {
+    let is = |path: &Path, prefix: &str| {
+        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+    };
+    is(socket, OTHER) && socket.parent().is_some_and(|directory| is(directory, IN_RUNTIME))
+}
+
 /// Whether a daemon runs on this socket, or has left something for the next one.
 pub fn has_holder(socket: &Path) -> bool {
     // The holder's socket is of another type, so this does not disturb it.

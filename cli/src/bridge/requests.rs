@@ -181,6 +181,8 @@ impl Bridge {
             Request::Wait { id, parkings } => {
                 let is_over = |each: &pb::Learner| {
                     each.receipt.is_some()
+                        // The count is behind if it has come back from an older file.
+                        || (parkings.is_some() && each.state() == pb::State::Parked)
                         || (each.end.is_none() && parkings.is_some_and(|n| each.parkings > n))
                 };
                 Ok(value(until(&self.client(false).await?, &id, is_over).await?))

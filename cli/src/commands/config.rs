@@ -69,7 +69,7 @@ fn check(file: Option<PathBuf>, system: bool, quiet: bool) -> Result<(), Fault> 
     Ok(())
 }
 
-fn settings(Config { policy, daemon, metrics, usage }: &Config) -> Vec<(String, String)> {
+fn settings(Config { policy, daemon, disk, metrics, usage }: &Config) -> Vec<(String, String)> {
     let timeout = |time: Option<Duration>| or(time.map(units::format_duration), "never");
     let group = |gid: u32| {
         Group::from_gid(gid.into()).ok().flatten().map_or(gid.to_string(), |group| group.name)
@@ -83,6 +83,8 @@ fn settings(Config { policy, daemon, metrics, usage }: &Config) -> Vec<(String, 
         ("idle.park_with_loss", policy.park_with_loss.to_string()),
         ("admission.default_memory", or(policy.default_memory, "unlimited")),
         ("admission.queue_timeout", timeout(policy.queue_timeout)),
+        ("disk.enabled", disk.enabled.to_string()),
+        ("disk.directory", or(disk.directory.as_deref().map(Path::display), "(default)")),
         ("metrics.listen", or(*metrics, "off")),
         ("usage.enabled", usage.enabled.to_string()),
         ("usage.directory", or(usage.directory.as_deref().map(Path::display), "(default)")),
@@ -99,11 +101,12 @@ fn settings(Config { policy, daemon, metrics, usage }: &Config) -> Vec<(String, 
     rows
 }
 
-fn quota(section: &str, quota: &Quota) -> [(String, String); 3] {
+fn quota(section: &str, quota: &Quota) -> [(String, String); 4] {
     [
         (format!("{section}.device_memory"), or(quota.device_memory, "unlimited")),
         (format!("{section}.learners"), or(quota.learners, "unlimited")),
         (format!("{section}.handle_bytes"), or(quota.handle_bytes, "unlimited")),
+        (format!("{section}.disk_bytes"), or(quota.disk_bytes, "unlimited")),
     ]
 }
 

@@ -9,6 +9,7 @@ use gpud_client::{Client, Fault, Target, v1 as pb};
 use gpud_wire::paths;
 
 use crate::context::admission::connect_if_needed;
+use crate::output::disk;
 use crate::output::render::{self, exit_code, say};
 
 pub async fn destroy(
@@ -52,6 +53,7 @@ pub async fn park(
     let learner = client.find_learner(&request.learner).await?.id().into();
     let parked = client.park_learner(pb::ParkRequest { learner, ..request }).await?;
     say(if json { render::json(&parked) } else { render::parked(&parked) });
+    disk::no_room("it", parked.disk.as_ref()).map_or(Ok(()), Err)?;
     let receipt = parked.parking.and_then(|parking| parking.receipt).unwrap_or_default();
     Ok(ExitCode::from(u8::from(receipt.outcome() == pb::Outcome::NotFreed)))
 }

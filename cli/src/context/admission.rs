@@ -36,10 +36,13 @@ pub async fn connect(target: &Target) -> Result<Client, Fault> {
     Ok(Client::connect(target).await?.on_wait(note))
 }
 
-/// Connects to a running daemon. It starts one only if a dead daemon has left something to adopt.
+/// Connects to a running daemon. It starts one only if an earlier daemon has left something, with
+/// the holder or on the disk.
 pub async fn connect_if_needed(target: &Target) -> Result<Option<Client>, Fault> {
     match Client::connect_if_running(target).await? {
-        None if target.has_orphans() => Client::connect(target).await.map(Some),
+        None if target.has_orphans() || gpud_daemon::has_kept(target.socket()) => {
+            Client::connect(target).await.map(Some)
+        }
         client => Ok(client),
     }
 }

@@ -7,6 +7,8 @@ use std::process::ExitCode;
 use gpud_client::{Fault, units, v1 as pb};
 pub use gpud_daemon::platform::users::name_or_number as user;
 
+use super::disk;
+
 pub fn say(text: impl Display) {
     check_written(writeln!(io::stdout(), "{text}"));
 }
@@ -109,7 +111,9 @@ pub fn status(status: &pb::Status) -> String {
         parts.push(table(UNMANAGED_COLUMNS, unmanaged_rows));
     }
     if !status.handles.is_empty() {
-        let total = bytes(Some(status.handles.iter().map(|handle| handle.nbytes).sum()));
+        let in_memory =
+            status.handles.iter().filter(|it| !it.disk.iter().any(|disk| disk.offloaded));
+        let total = bytes(Some(in_memory.map(|handle| handle.nbytes).sum()));
         parts.push(format!("handles: {}, holding {total} of host memory", status.handles.len()));
     }
     let running = status.learners.iter().filter_map(|learner| {
@@ -199,7 +203,9 @@ pub fn notes(status: &pb::Status) -> Vec<String> {
     let parked = status.learners.iter().filter_map(|learner| {
         let parking = learner.parking.as_ref().filter(|_| learner.state() == pb::State::Parked)?;
         let held = bytes(Some(parking.snapshot_bytes));
-        Some(format!("parked: {} in {held} of host memory; {}", title(learner), parking.message))
+        let place = disk::place(learner.disk.as_ref(), learner.kept);
+        let why = learner.setback.as_ref().unwrap_or(&parking.message);
+        Some(format!("parked: {} in {held} {place}; {why}", title(learner)))
     });
     let parked = parked.chain(status.learners.iter().filter_map(unprotected));
     let spared = status.learners.iter().filter_map(|learner| {
@@ -214,13 +220,14 @@ pub fn notes(status: &pb::Status) -> Vec<String> {
         Some(format!("finishing: {}: {why}; `gpud destroy {id}` ends it now", title(learner)))
     });
     let notes = reserved.chain(waits).chain(parked).chain(spared).chain(finishing);
-    notes.map(|line| plain(&line)).collect()
+    notes.chain(disk::losses(status, user)).map(|line| plain(&line)).collect()
 }
 
 pub fn warnings(status: &pb::Status) -> Vec<String> {
     let mut warnings: Vec<_> = status.driver_error.iter().cloned().collect();
     let drained = status.daemon.iter().flat_map(|daemon| &daemon.drain_reason);
     warnings.extend(drained.map(|reason| format!("admission is stopped: {}", plain(reason))));
+    warnings.extend(disk::warnings(status).iter().map(|warning| plain(warning)));
     for device in &status.devices {
         let error = device.error.iter().filter(|_| status.driver_error.is_none());
         warnings.extend(error.map(|error| format!("{} cannot be used: {error}", device.name)));
@@ -236,13 +243,16 @@ pub fn warnings(status: &pb::Status) -> Vec<String> {
 pub fn handles(status: &pb::Status) -> String {
     let row = |handle: &pb::Handle| {
         let (id, label) = (handle.id.clone(), handle.label.clone());
-        [id, label, bytes(Some(handle.nbytes)), user(handle.uid), client(status, &handle.session)]
+        let (session, on_disk) =
+            (client(status, &handle.session), disk::cell(handle.disk.as_ref()));
+        [id, label, bytes(Some(handle.nbytes)), user(handle.uid), session, on_disk.into()]
     };
     match status.handles.is_empty() {
         true => "no handles".into(),
-        false => {
-            table(["HANDLE", "LABEL", "SIZE", "USER", "SESSION"], status.handles.iter().map(row))
-        }
+        false => table(
+            ["HANDLE", "LABEL", "SIZE", "USER", "SESSION", "ON DISK"],
+            status.handles.iter().map(row),
+        ),
     }
 }
 
@@ -279,9 +289,10 @@ pub fn parked(learner: &pb::Learner) -> String {
     let freed =
         parking.receipt.as_ref().map_or(String::new(), |freed| format!("; {}", receipt(freed)));
     format!(
-        "{}: parked in {} of host memory{freed}",
+        "{}: parked in {} {}{freed}",
         title(learner),
-        bytes(Some(parking.snapshot_bytes))
+        bytes(Some(parking.snapshot_bytes)),
+        disk::place(learner.disk.as_ref(), learner.kept)
     )
 }
 

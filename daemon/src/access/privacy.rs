@@ -70,22 +70,27 @@ public! {
     Assignment { id, name, limit_bytes }
     Daemon {
         recovers, version, protocol, pid, socket, cgroup, no_cgroup_reason, system, drain_reason,
-        parks_losslessly, knows_recipes, detaches
+        parks_losslessly, knows_recipes, detaches, disk_directory
     }
     Device {
         id, name, model, total_bytes, used_bytes, free_bytes, unreclaimed_bytes, unmanaged, error,
         reserved_bytes, whole_bytes
     }
     DeviceReceipt { device, id, outcome, reason, freed_bytes, residual_bytes, processes, seconds }
+    Disk { saved, time, offloaded, is_full }
     EndedLearners { learners }
-    Handle of uid { id, session, nbytes, uid }
+    Handle of uid { id, session, nbytes, uid, disk }
     ListDevicesResponse { devices }
     ListHandlesResponse { handles }
     ListLearnersResponse { learners }
+    Lost of uid { id, name, uid, time, is_handle }
     Receipt { outcome, reason, freed_bytes, residual_bytes, processes, seconds, devices }
     ReleaseHandleResponse { released }
     Session of uid { id, pid, uid, lease_seconds, kept }
-    Status { daemon, driver_version, driver_error, devices, learners, handles, sessions }
+    Status {
+        daemon, driver_version, driver_error, devices, learners, handles, sessions, lost,
+        disk_warnings
+    }
     Usage { since, until, users }
     UserUsage { uid, name, gpu_gib_hours, idle_gpu_gib_hours, cpu_gib_hours }
     Wait { position, reason }
@@ -113,7 +118,7 @@ impl Visible for pb::Learner {
             not_parked_reason: self.not_parked_reason.map(|_| WITHHELD.into()),
             ..only!(self, viewer:
                 id, name, session, uid, state, pid, devices, used_bytes, created, end, receipt, kept,
-                idle_seconds, exclusive, wait, parkings, parking, finishing, offered
+                idle_seconds, exclusive, wait, parkings, parking, finishing, offered, disk
             )
         }
     }

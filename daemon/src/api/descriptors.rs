@@ -104,9 +104,7 @@ async fn answer(
             lent.await
         }
         DescriptorRequest::OpenHandle { handle } => {
-            let (handle, memfd) = supervisor
-                .ask(move |supervisor| supervisor.open_handle(&handle, &caller, Right::Use))
-                .await?;
+            let (handle, memfd) = supervisor.use_handle(handle, caller).await?;
             Ok((Some(handle), Some(memfd)))
         }
         DescriptorRequest::Claim { .. } | DescriptorRequest::Snapshot { .. } => {

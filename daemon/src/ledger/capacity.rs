@@ -307,7 +307,8 @@ impl Ledger {
         }
         let Some(quota) = self.policy.quota_of(uid).handle_bytes else { return Ok(()) };
         let quota = quota.of(self.capacity(CPU).unwrap_or(0));
-        let parked = self.of_user(uid).filter(|learner| learner.has_snapshot);
+        let in_memory = |learner: &&Learner| !learner.info.disk.iter().any(|disk| disk.offloaded);
+        let parked = self.of_user(uid).filter(|learner| learner.has_snapshot).filter(in_memory);
         let snapshots = parked.filter_map(|each| Some(each.info.parking.as_ref()?.snapshot_bytes));
         let held = own().map(|handle| handle.nbytes).chain(snapshots).fold(0, u64::saturating_add);
         if held.saturating_add(nbytes) <= quota {

@@ -61,7 +61,16 @@ pub enum Event {
     /// This detached session's lease has run out.
     Expire(String),
     StoreHandle(pb::Handle),
+    /// A handle that has come back from the disk.
+    AdoptHandle(pb::Handle),
     ReleaseHandle(String),
+    /// What the disk has of a learner or a handle. It has no effects.
+    OnDisk {
+        id: String,
+        disk: Option<pb::Disk>,
+    },
+    /// This learner's owner has been told that it has lost work.
+    ToldOfSetback(String),
     Create {
         learner: pb::Learner,
         terms: Terms,

@@ -6,6 +6,7 @@
 mod capacity;
 mod claims;
 mod demands;
+mod disk;
 mod endings;
 mod events;
 mod excess;
@@ -70,7 +71,10 @@ impl Ledger {
         // These are frequent, and cannot let a queued learner in.
         let leaves_queue_alone = matches!(
             event,
-            Event::Activity { .. } | Event::StoreHandle(_) | Event::ReleaseHandle(_)
+            Event::Activity { .. }
+                | Event::StoreHandle(_)
+                | Event::ReleaseHandle(_)
+                | Event::OnDisk { .. }
         );
         match event {
             Event::Configure(policy) => {
@@ -90,8 +94,12 @@ impl Ledger {
             Event::StoreHandle(handle) => {
                 self.check_session(&handle.session, handle.uid)?;
                 self.check_handle(handle.uid, handle.nbytes)?;
-                self.handles.insert(handle.id.clone(), handle.clone());
-                self.announce(EventKind::HandleStored, |event| event.handle = Some(handle));
+                self.adopt_handle(handle)?;
+            }
+            Event::AdoptHandle(handle) => self.adopt_handle(handle)?,
+            Event::OnDisk { id, disk } => self.on_disk(&id, disk),
+            Event::ToldOfSetback(id) => {
+                self.live.entry(id).and_modify(|learner| learner.info.setback = None);
             }
             Event::ReleaseHandle(id) => self.release(&id),
             Event::Create { learner, terms } => self.create(learner, terms)?,

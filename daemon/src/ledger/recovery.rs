@@ -68,8 +68,17 @@ impl Learner {
     pub(super) fn note_lost_worker(&mut self) {
         let was_running = matches!(self.info.state(), pb::State::Ready | pb::State::Busy);
         if was_running || self.info.parking.is_none() {
-            let message = "its worker was lost with the daemon or the machine";
+            let known = self.info.setback.take_if(|_| self.info.recovery.is_some());
+            let message =
+                known.unwrap_or("its worker was lost with the daemon or the machine".into());
             self.go_back(pb::End::new(Cause::Died, message), 0.0);
+            // There is no worker to reclaim, which would give its parking a receipt.
+            let nothing =
+                pb::Receipt { outcome: pb::Outcome::Verified.into(), ..Default::default() };
+            self.info
+                .parking
+                .iter_mut()
+                .for_each(|it| _ = it.receipt.get_or_insert(nothing.clone()));
         }
     }
 }

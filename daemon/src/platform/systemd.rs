@@ -65,6 +65,11 @@ impl Manager {
         self.tell(&[NotifyState::Stopping, NotifyState::Status(status)]);
     }
 
+    /// Keeps systemd from killing a daemon that is stopping, for this long from now.
+    pub fn needs_more_time(self, time: Duration) {
+        self.tell(&[NotifyState::ExtendTimeoutUsec(time.as_micros() as u32)]);
+    }
+
     /// How long systemd waits for a sign of life before it restarts the daemon, if it does.
     pub fn watchdog_limit(self) -> Option<Duration> {
         sd_notify::watchdog_enabled().filter(|limit| self.is_ours && !limit.is_zero())

@@ -8,6 +8,7 @@ use crate::workers::snapshot::RECOVER;
 
 impl Supervisor {
     pub fn copy(&mut self, original: pb::Learner, session: String) -> Result<pb::Learner, Fault> {
+        self.tell_of_setback(&original.id)?;
         let slot = self.slots.get(&original.id).filter(|_| original.state() == pb::State::Parked);
         let Some(slot) = slot.filter(|slot| slot.snapshot.is_some()) else {
             return Err(Fault::precondition(
@@ -24,6 +25,7 @@ impl Supervisor {
             kept,
             created,
             recovery: None,
+            disk: None,
             ..original
         };
         let mut copy = LearnerSlot::new(learner.clone(), slot.program.clone());

@@ -71,6 +71,7 @@ impl Supervisor {
             }
             Effect::Update(learner) => {
                 self.slots.get(&learner.id).map(|slot| slot.view.send_replace(*learner.clone()));
+                self.keep(&learner.id);
             }
             Effect::Announce(event) => self.announce(*event),
         }
@@ -137,6 +138,7 @@ impl Supervisor {
         if self.slots.get(&id).is_some_and(|slot| slot.view.borrow().state() == State::Ready) {
             self.record_worker(&id, worker);
             self.outgrow_snapshot(&id);
+            self.keep(&id);
         }
     }
 
@@ -175,6 +177,7 @@ impl Supervisor {
                 self.holder.forget(&session.id);
             }
             (EventKind::HandleReleased, .., Some(handle)) => {
+                self.keep_released(handle);
                 crate::base::close_in_background(self.memfds.remove(&handle.id));
                 self.holder.forget(&handle.id);
             }
@@ -213,12 +216,14 @@ impl Supervisor {
             State::Draining => self.drop_snapshot(id),
             State::Ended => {
                 self.keep_remains(learner);
+                self.keep_ended(learner);
                 self.drop_snapshot(id);
                 self.slots.remove(id);
                 self.holder.forget(id);
             }
             _ => {}
         }
+        self.keep(id);
     }
 }
 

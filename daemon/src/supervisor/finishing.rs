@@ -55,6 +55,7 @@ impl Supervisor {
             // A worker exits when its job is closed, and could then not be measured.
             std::future::pending().await
         }));
+        self.keep(&id);
         // So that the next daemon goes on with this.
         self.worker(&id).into_iter().for_each(|worker| self.record_worker(&id, worker));
     }

@@ -8,6 +8,7 @@ mod copies;
 mod demands;
 mod effects;
 mod finishing;
+mod keeping;
 mod observe;
 mod parking;
 mod recovery;
@@ -34,9 +35,10 @@ use crate::workers::snapshot::Snapshot;
 use crate::workers::worker::Worker;
 use crate::workers::{Context, Program};
 
+pub use keeping::is_going_down;
 pub use parking::Loss;
 pub use recovery::Asker;
-pub use sessions::InUse;
+pub use sessions::{InUse, is_kept_session};
 
 /// How far a reader of events may fall behind.
 const EVENT_BACKLOG: usize = 1024;
@@ -129,6 +131,7 @@ pub struct Supervisor {
     session_watches: BTreeMap<String, sessions::SessionWatch>,
     memfds: BTreeMap<String, Arc<OwnedFd>>,
     remains: Vec<remains::Remains>,
+    pub keeping: keeping::Keeping,
     events: broadcast::Sender<pb::Event>,
     load: watch::Sender<Load>,
     /// How many snapshots have been asked for.
@@ -184,6 +187,7 @@ impl Supervisor {
             session_watches: BTreeMap::new(),
             memfds: BTreeMap::new(),
             remains: Vec::new(),
+            keeping: Default::default(),
             events: broadcast::Sender::new(EVENT_BACKLOG),
             load,
             attempts: 0,
@@ -214,6 +218,7 @@ impl Supervisor {
     pub fn reconfigure(&mut self, policy: Policy) {
         *crate::base::lock(&self.context.policy) = Arc::new(policy);
         self.report(Event::Configure(self.context.policy()));
+        self.keep_all();
         self.announce(pb::Event { kind: EventKind::Reconfigured.into(), ..Default::default() });
     }
 
@@ -221,9 +226,17 @@ impl Supervisor {
         self.open_if_kept(&handle.session, handle.uid)?;
         self.measure_for_quota(handle.uid);
         self.apply(Event::StoreHandle(handle.clone()))?;
-        self.memfds.insert(handle.id.clone(), memfd.clone());
-        self.record(&handle.id.clone(), &handle.session.clone(), &Record::Handle { handle }, memfd);
+        self.memfds.insert(handle.id.clone(), memfd);
+        self.record_handle(&handle.id);
+        self.keep(&handle.id);
         Ok(())
+    }
+
+    fn record_handle(&self, id: &str) {
+        if let Some((handle, memfd)) = self.ledger.handle(id).zip(self.memfds.get(id)) {
+            let record = Record::Handle { handle: handle.clone() };
+            self.record(id, &handle.session, &record, memfd.clone());
+        }
     }
 
     pub fn open_handle(
@@ -236,7 +249,8 @@ impl Supervisor {
         let hint =
             "it was released, or its session ended; upload the file or share the value again";
         let missing = || Fault::not_found(format!("there is no handle {}", label(id.into())), hint);
-        let (handle, memfd) = found.ok_or_else(missing)?;
+        let (handle, memfd) =
+            found.ok_or_else(|| self.lost_handle(id, caller.uid).unwrap_or_else(missing))?;
         caller.check(right, handle.uid, &format!("handle {id}"))?;
         if handle.uid == caller.uid {
             drop(self.use_session(&handle.session));
@@ -268,6 +282,7 @@ impl Supervisor {
         self.worker(id).into_iter().for_each(|worker| self.record_worker(id, worker));
         self.record_snapshot(id);
         effects.into_iter().for_each(|effect| self.carry_out(effect));
+        self.keep(id);
         Ok(views)
     }
 
@@ -278,7 +293,8 @@ impl Supervisor {
         caller: &Caller,
         right: Right,
     ) -> Result<watch::Receiver<pb::Learner>, Fault> {
-        let learner = self.ledger.find(wanted, caller.uid)?;
+        let found = self.ledger.find(wanted, caller.uid);
+        let learner = found.or_else(|fault| self.lost_learner(wanted, caller.uid).ok_or(fault))?;
         caller.check(right, learner.uid, &format!("learner {}", learner.id))?;
         if learner.uid == caller.uid {
             drop(self.use_session(&learner.session));
@@ -296,6 +312,7 @@ impl Supervisor {
     pub fn redirect(&mut self, id: &str, want: Want) -> Result<(), Fault> {
         self.apply(Event::Redirect { id: id.into(), want })?;
         self.record_snapshot(id);
+        self.keep(id);
         Ok(())
     }
 

@@ -38,6 +38,10 @@ fn kept_id(uid: u32) -> String {
     format!("s-kept-{uid}")
 }
 
+pub fn is_kept_session(id: &str) -> bool {
+    id.starts_with("s-kept-")
+}
+
 impl Supervisor {
     /// Opens a session that ends with `process` or, with none, when its lease runs out.
     pub fn open_session(

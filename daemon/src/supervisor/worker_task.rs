@@ -56,6 +56,10 @@ impl WorkerTask {
         request: &StartRequest,
         slot: &mut Option<Arc<Worker>>,
     ) -> Result<Option<String>, pb::End> {
+        if let Some(snapshot) = &request.snapshot {
+            let cleared = self.supervisor.clear_for_restore(&self.id, &snapshot.memfd).await;
+            cleared.map_err(|fault| pb::End::new(Cause::FailedToStart, fault.message))?;
+        }
         let cold_reason = start::start(&self.context, request, slot).await?;
         if let Some((worker, snapshot)) = slot.as_ref().zip(request.snapshot.as_ref()) {
             let (id, theirs) = (self.id.clone(), worker.clone());

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast, overload
 
 from gpud import _adapters
-from gpud._client import copies, handle, keywords, session
+from gpud._client import copies, disk, handle, keywords, session
 from gpud._client.handle import Handle
 from gpud._client.launch import Launch
 from gpud._client.learner import Learner
@@ -247,7 +247,10 @@ def park(learner: object = NOTEBOOK, *, with_loss: bool = False) -> Receipt | No
     if learner is NOTEBOOK:
         methods.ask_for_parking("gpud.park()", bool(with_loss))
         return None
-    return target_of(learner, "park")[0].park(with_loss=with_loss)
+    own = target_of(learner, "park")[0]
+    receipt = own.park(with_loss=with_loss)
+    disk.check_room(own.title, own.facts)
+    return receipt
 
 
 def move(learner: Proxy, device: object) -> Receipt:

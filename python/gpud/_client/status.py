@@ -5,9 +5,10 @@ from __future__ import annotations
 import datetime
 import html
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from gpud._client.disk import Disk, Lost, parse_disk
 from gpud._system.receipt import Receipt, from_json, parse_receipt
 from gpud._system.units import format_bytes
 
@@ -31,7 +32,7 @@ class Parking:
     #: Who asked for it. None if the daemon did it because the learner was idle.
     by_uid: int | None
     message: str
-    #: The host memory that the snapshot takes.
+    #: The size of the snapshot, which is in host memory unless `disk.offloaded`.
     snapshot_bytes: int
     #: What the end of its worker freed, once that is known.
     receipt: Receipt | None
@@ -108,6 +109,10 @@ class LearnerInfo:
     recovery: Recovery | None = None
     #: What it is running. None if it is idle, or another user's.
     work: Work | None = None
+    #: Set if it is kept, or if its snapshot has been moved to the disk.
+    disk: Disk | None = None
+    #: What it has lost by coming back from an older snapshot, until a use has been told of that.
+    setback: str | None = None
 
 
 @dataclass(frozen=True)
@@ -143,6 +148,8 @@ class HandleInfo:
     id: str
     nbytes: int
     label: str
+    #: Set if it is kept.
+    disk: Disk | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -155,6 +162,10 @@ class Status:
     driver_error: str | None
     #: Why the daemon admits no learners, if it does not.
     drain_reason: str | None
+    #: The kept learners and handles that did not come back from the disk.
+    lost: list[Lost] = field(default_factory=list)
+    #: Why the daemon's directory on the disk, or a file in it, cannot be used.
+    disk_warnings: list[str] = field(default_factory=list)
 
     def _tables(self) -> list[list[Sequence[str]]]:
         devices = [
@@ -203,13 +214,19 @@ class Status:
                 yield f"{title} is number {each.wait.position} in the queue: {each.wait.reason}"
             if each.parking and each.state == "parked":
                 amount = format_bytes(each.parking.snapshot_bytes)
-                yield f"{title} takes {amount} of host memory: {each.parking.message}"
+                place = "disk" if each.disk and each.disk.offloaded else "host memory"
+                yield f"{title} takes {amount} of {place}: {each.setback or each.parking.message}"
+            if each.disk and each.disk.error:
+                yield f"warning: a reboot would lose {title}: {each.disk.error}"
             if each.finishing:
                 yield f"{each.id} is finishing its work, and then ends: {each.finishing}"
             if each.recovery and each.recovery.problem:
                 yield f"warning: {title} has no new snapshot for recovery: {each.recovery.problem}"
             if each.not_parked_reason:
                 yield f"warning: {title} is idle, but was not parked: {each.not_parked_reason}"
+        for lost in self.lost:
+            yield f"{lost.name or lost.id} has ended: {lost.cause or 'it was not saved'}"
+        yield from (f"warning: {warning}" for warning in self.disk_warnings)
         if self.drain_reason is not None:
             yield f"warning: no learners are being admitted: {self.drain_reason}"
         if self.driver_error:
@@ -268,6 +285,7 @@ def parse_learner(message: dict[str, Any]) -> LearnerInfo:
         parking=parking,
         recovery=message.get("recovery") and from_json(Recovery, message["recovery"]),
         work=message["work"] and from_json(Work, message["work"]),
+        disk=parse_disk(message),
         devices=[device["name"] for device in message["devices"]],
         finishing=message["finishing"] and message["finishing"]["message"],
         cause=message["end"] and message["end"]["message"],
@@ -293,5 +311,6 @@ def parse_status(message: dict[str, Any]) -> Status:
         drain_reason=(message["daemon"] or {}).get("drain_reason"),
         devices=devices,
         learners=[parse_learner(each) for each in message["learners"]],
-        handles=[from_json(HandleInfo, each) for each in message["handles"]],
+        handles=[from_json(HandleInfo, each, disk=parse_disk(each)) for each in message["handles"]],
+        lost=[from_json(Lost, each) for each in message["lost"]],
     )

@@ -13,6 +13,7 @@ use super::{DRIVER_PATIENCE, Reply, ReplyStream, Service, ended, holding, reply,
 use crate::access::Right;
 use crate::base::label;
 use crate::ledger::Event;
+use crate::supervisor::is_kept_session;
 
 /// The oldest protocol revision that this daemon serves.
 const OLDEST_PROTOCOL: u32 = 1;
@@ -68,6 +69,7 @@ impl Gpud for Service {
         let viewer = caller.viewer();
         let id = request.session;
         let close = request.finish.then(|| Event::EndSession(id.clone()));
+        let is_kept = is_kept_session(&id);
         let views = self.supervisor.ask(move |supervisor| {
             if let Some(session) = supervisor.ledger.session(&id) {
                 caller.check(Right::Manage, session.uid, &format!("session {id}"))?;
@@ -79,6 +81,9 @@ impl Gpud for Service {
         });
         let learners = try_join_all(views.await?.into_iter().map(ended)).await?;
         close.into_iter().for_each(|close| self.supervisor.send(close));
+        if is_kept {
+            self.supervisor.until_removed(None).await;
+        }
         reply(viewer, pb::EndedLearners { learners })
     }
 
@@ -183,13 +188,18 @@ impl Gpud for Service {
                 caller.describe_action("destroyed", owner, request.reason),
             );
             let end = pb::End { by_uid: Some(uid), ..end };
+            supervisor.dismiss(&id);
             supervisor.report(match request.finish {
                 true => Event::Finish { id, end },
                 false => Event::End { id, end },
             });
             Ok(view)
         });
-        reply(viewer, ended(view.await?).await?)
+        let learner = ended(view.await?).await?;
+        if learner.kept || is_kept_session(&learner.session) {
+            self.supervisor.until_removed(Some(&learner.id)).await;
+        }
+        reply(viewer, learner)
     }
 
     async fn park_learner(&self, request: Request<pb::ParkRequest>) -> Reply<pb::Learner> {
@@ -339,15 +349,20 @@ impl Gpud for Service {
     ) -> Reply<pb::ReleaseHandleResponse> {
         let (caller, request) = with_caller(request)?;
         let viewer = caller.viewer();
+        let id = request.handle.clone();
         let released = self.supervisor.ask(move |supervisor| {
             match supervisor.open_handle(&request.handle, &caller, Right::Manage).map(drop) {
-                Err(fault) if fault.code() == Code::NotFound => Ok(false),
+                Err(fault) if fault.code() == Code::NotFound => {
+                    supervisor.dismiss_handle(&request.handle, &caller)
+                }
                 found => found
                     .and_then(|()| supervisor.apply(Event::ReleaseHandle(request.handle)))
                     .map(|()| true),
             }
         });
-        reply(viewer, pb::ReleaseHandleResponse { released: released.await? })
+        let released = released.await?;
+        self.supervisor.until_removed(Some(&id)).await;
+        reply(viewer, pb::ReleaseHandleResponse { released })
     }
 
     type WatchEventsStream = ReplyStream<pb::Event>;
@@ -405,6 +420,7 @@ impl Gpud for Service {
             }
             // Here, so that the daemon exits even if this caller hangs up.
             stopped.notify_one();
+            supervisor.dismiss_all(request.force);
             Ok(supervisor.end_many(Event::Stop, |_| true))
         });
         let learners = try_join_all(views.await?.into_iter().map(ended)).await?;

@@ -51,6 +51,9 @@ impl Service {
         if is_detached {
             request["submitted"] = monotonic_ns().into();
         }
+        for id in &ids {
+            self.supervisor.use_handle(id.clone(), caller.clone()).await?;
+        }
         let prepared = self.supervisor.ask(move |supervisor| {
             let (mut handles, mut memfds, mut in_use) = (Vec::new(), Vec::new(), Vec::new());
             for id in ids {

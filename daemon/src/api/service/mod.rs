@@ -128,12 +128,14 @@ impl Service {
             known.gpus.iter_mut().for_each(|gpu| gpu.reading = Err(fault.message.clone()));
             Arc::new(known)
         });
-        let (with_workers, handles, sessions) = (self.supervisor)
+        let (with_workers, handles, sessions, lost, disk_warnings) = (self.supervisor)
             .ask(|s| {
                 Ok((
                     s.learners_with_workers(),
                     s.ledger.handles().cloned().collect(),
                     s.ledger.sessions().cloned().collect(),
+                    s.lost(),
+                    s.keeping.warnings(),
                 ))
             })
             .await?;
@@ -145,6 +147,8 @@ impl Service {
             learners: self.context.measure(with_workers, asked).await,
             handles,
             sessions,
+            lost,
+            disk_warnings,
         })
     }
 

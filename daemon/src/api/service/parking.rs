@@ -44,9 +44,10 @@ impl Service {
         let deed = if with_loss { "parked with loss allowed" } else { "parked" };
         let message = caller.describe_action(deed, uid, reason);
         let parking = pb::Parking { by_uid: Some(caller.uid), message, ..Default::default() };
-        let parked = self.until_parked(&view, parking, loss).await?;
-        if let Some(want) = want {
-            self.supervisor.ask(move |s| s.redirect(&id, want)).await?;
+        let mut parked = self.until_parked(&view, parking, loss).await?;
+        match want {
+            Some(want) => self.supervisor.ask(move |s| s.redirect(&id, want)).await?,
+            None => parked.disk = self.supervisor.first_verdict(&id).await,
         }
         Ok(parked)
     }
@@ -120,7 +121,9 @@ impl Service {
                 let _ = self.context.monitor.read(None, DRIVER_PATIENCE).await;
             }
             let id = learner.id.clone();
-            let _waking = self.supervisor.ask(move |supervisor| supervisor.wake(&id)).await?;
+            let wake =
+                self.supervisor.ask(move |s| s.tell_of_setback(&id).and_then(|()| s.wake(&id)));
+            let _waking = wake.await?;
             let is_on_its_way =
                 |now: &pb::Learner| matches!(now.state(), State::Queued | State::Starting);
             reports.until(view.clone(), |now| !is_on_its_way(now)).await?;
