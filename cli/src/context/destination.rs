@@ -7,6 +7,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use gpud_client::training::Content;
+use gpud_client::v1::Format;
 use gpud_client::{Error, Fault, Handle};
 use rustix::fs::{Access, OFlags};
 use rustix::io::{Errno, FdFlags};
@@ -121,6 +123,23 @@ impl Destination {
             Self::Stream(_) | Self::Descriptor(..) | Self::Stdout => {}
         }
         Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Refuses to copy predictions or weights that gpud has made to a name of another format.
+pub fn check_copy(handle: &Handle, path: &Path) -> Result<(), Fault> {
+    let label = &handle.info().label;
+    let format_of = |path: &Path| Content::Predictions.format_of(path).ok();
+    let is_result = label.starts_with("predictions.") || label.starts_with("weights.");
+    match (format_of(Path::new(label)).filter(|_| is_result), format_of(path)) {
+        (None | Some(Format::Unspecified), _) | (_, Some(Format::Unspecified)) => Ok(()),
+        // Without a format, several outputs make an .npz under the same label.
+        (Some(Format::Npy), Some(Format::Npz)) => Ok(()),
+        (held, named) if held == named => Ok(()),
+        (Some(held), _) => Err(Fault::invalid(
+            format!("{} holds {label}, and {} names another format", handle.id(), path.display()),
+            format!("name the file .{held}; `gpud predict` and `gpud export` write other formats"),
+        )),
     }
 }
 

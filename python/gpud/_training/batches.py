@@ -206,7 +206,7 @@ def _moves(value: Any) -> bool:
 
 def count(call: Call) -> int:
     """How many examples there are."""
-    value = (
+    value: Any = (
         call.targets
         if is_array(call.targets)
         else next(iter([*call.args, *call.keywords.values()]), None)

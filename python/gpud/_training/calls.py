@@ -99,7 +99,9 @@ def _train(learner: Learner, job: Job) -> None:
         if job.request["validation"]:
             held_out = stack.enter_context(_examples(learner, job, "validate"))
             validation = Evaluation(learner, held_out, recipe.metrics, job.check)
-            if isinstance(held_out, Loaded):
+            # A lazy layer would draw its weights before its time.
+            is_lazy = any(map(torch.nn.parameter.is_lazy, learner.model.parameters()))
+            if isinstance(held_out, Loaded) and not is_lazy:
                 # Its faults must show before an epoch is spent. Arrays have been checked whole.
                 validation.try_one_batch()
         order: Order

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -113,6 +114,9 @@ class Examples:
     def digest(self) -> str:
         """The same for the same examples, whichever handle they came in."""
         return (self._inputs.column.digest() + self._targets.digest()).hex()
+
+    def set_aside(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def in_order(self, check: Callable[[], None]) -> Iterator[torch.Tensor]:
         return self._inputs.in_order(self.batch_size, check)

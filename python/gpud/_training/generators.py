@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import random
 from collections.abc import Sequence
@@ -21,7 +22,8 @@ _MOST_OBJECTS = 50_000
 
 def held_by(*roots: object) -> list[Any]:
     """The generators that these objects hold, in an order that is the same in every process."""
-    found, seen, waiting = [], set(), list(roots)
+    seen: set[int] = set()
+    found, waiting = [], list(roots)
     for each in waiting:
         if id(each) in seen or len(seen) > _MOST_OBJECTS:
             continue
@@ -39,6 +41,8 @@ def _parts(value: Any) -> Sequence[object]:
         return [value.bit_generator]
     if cls is FunctionType:
         return [value.__closure__, value.__defaults__]
+    if cls is functools.partial:
+        return [value.func, value.args, value.keywords]
     if issubclass(cls, type | ModuleType | torch.Tensor | set | frozenset):
         return []
     if cls in (list, tuple, dict) and len(value) > _MOST_PARTS:

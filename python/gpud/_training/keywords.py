@@ -72,6 +72,8 @@ def _types(parameter: inspect.Parameter) -> set[str]:
 
 
 def _literal(text: str) -> Any:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")

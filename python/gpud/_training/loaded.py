@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from gpud._training import batches, generators, loading, results
@@ -60,6 +61,9 @@ class Loaded:
                 where = "".join(f"[{key!r}]" for key in place)
                 return f"batch{where} of {self.title} has {leaf[~leaf.isfinite()][0].item()}"
         return None
+
+    def set_aside(self) -> AbstractContextManager[object]:
+        return self.loader.set_aside()
 
     def digest(self) -> str:
         return self.loader.call

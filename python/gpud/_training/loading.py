@@ -58,8 +58,11 @@ class Loader:
 
     def __exit__(self, *exception: object) -> None:
         self._end_processes()
-        os.fchdir(self._cwd)
+        self._step_out()
         os.close(self._cwd)
+
+    def _step_out(self) -> None:
+        os.fchdir(self._cwd)
         folders = tuple(os.path.join(each, "") for each in self._function["import_path"])
         # The next call must see what the user has corrected, also in the files beside the source.
         for name in set(sys.modules) - self._before:
@@ -70,6 +73,21 @@ class Loader:
         for folder in self._function["import_path"]:
             with contextlib.suppress(ValueError):
                 sys.path.remove(folder)
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Inside this block the process is as after the call, so no snapshot has the data."""
+        modules, path, cwd = dict(sys.modules), list(sys.path), os.getcwd()
+        self._step_out()
+        # The thread that pins batches goes on unpickling them, and may need their classes.
+        if self._loader.pin_memory and self._loader.num_workers:
+            sys.modules.update(modules)
+        try:
+            yield
+        finally:
+            sys.modules.update(modules)
+            sys.path[:] = path
+            os.chdir(cwd)
 
     def make(self) -> None:
         """Runs the source and the function anew."""
@@ -88,7 +106,7 @@ class Loader:
             self._loader = self._in_order(self._loader)
         loader = self._loader
         # No other way of starting a process could import the source.
-        if loader.num_workers and loader.multiprocessing_context is None:
+        if loader.num_workers:
             loader.multiprocessing_context = "fork"
         self.generators = [*generators.GLOBAL, *generators.held_by(loader, source.globals)]
         self.is_iterable = isinstance(loader.dataset, IterableDataset)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpud._runtime import recovery
@@ -26,6 +27,12 @@ def train(
     order: Order,
     validation: Evaluation | None,
 ) -> None:
+    @contextlib.contextmanager
+    def as_if_ended() -> Iterator[None]:
+        held_out = validation.data.set_aside() if validation else contextlib.nullcontext()
+        with order.paused(), held_out, data.set_aside():
+            yield
+
     stepper, saver = Stepper(learner, data, recipe), Saver(learner, recipe, validation)
     length, place = _Length(learner, job.request, recipe, order), learner.place
     began, aside, examples = time.perf_counter(), 0.0, 0
@@ -59,7 +66,7 @@ def train(
         aside += time.perf_counter() - began - seconds
         job.report(progress)
         if recovery.schedule is not None:
-            recovery.schedule.after_step(order.paused)
+            recovery.schedule.after_step(as_if_ended)
         if is_last:
             return
 

@@ -4,7 +4,8 @@ No iterator outlives a call, since none could be parked or put in a file. The le
 bookmark instead: the states of the generators when the epoch began and when training stopped, how
 many batches lie between, and a digest of the batch that was next. A later call begins the epoch
 again from the first states, passes over those batches, takes on the second states, and goes on
-only if the same batch is next.
+only if the same batch is next. A batch on which training failed may have been mended since, so then
+an earlier one is the witness.
 """
 
 from __future__ import annotations
@@ -44,6 +45,10 @@ class LoaderOrder:
         #: The states and the first batch's digest with which it began its first epoch.
         self._first: dict[str, Any] | None = None
         self._start = self._now = self._states()
+        #: How many batches the present step has had.
+        self._in_hand = 0
+        #: `_taken`, `_now` and `_next` as they were a step ago in this epoch.
+        self._earlier: tuple[int, list[Any], Any] | None = None
 
     def _states(self) -> list[Any]:
         return generators.states(self._loader.generators)
@@ -55,7 +60,9 @@ class LoaderOrder:
         """False for other data. Raises if it is the same data, and cannot go on exactly."""
         loader, shared = self._loader, len(generators.GLOBAL)
         present = generators.states(generators.GLOBAL)
-        is_alike = mark["shape"] == loader.shape and (mark["next"] or mark["call"] == loader.call)
+        is_alike = mark["shape"] == loader.shape and (
+            mark["witness"] or mark["call"] == loader.call
+        )
         if is_alike and self._reaches(mark):
             return True
         is_same = mark["code"] == loader.code
@@ -82,14 +89,24 @@ class LoaderOrder:
             next(self._loader.batches(), None)
         self._start = mark["start"]
         self._restore(self._start)
-        self._batches = self._loader.batches(skip=self._taken)
-        for _ in itertools.islice(self._batches, self._taken):
-            self._check()
-        self._restore(mark["now"])
+        witness = mark["witness"] or {"taken": 0, "states": mark["now"], "digest": None}
+        self._batches = self._loader.batches(skip=witness["taken"])
+        self._pass_over(witness["taken"])
+        self._restore(witness["states"])
         self._load_next()
         if isinstance(self._next, Exception):
             raise self._next
-        return self._next is not _END and mark["next"] in (None, batches.digest(self._next))
+        if self._next is _END or witness["digest"] not in (None, batches.digest(self._next)):
+            return False
+        if witness["taken"] < self._taken:
+            self._pass_over(self._taken - witness["taken"] - 1)
+            self._restore(mark["now"])
+            self._load_next()
+        return self._next is not _END
+
+    def _pass_over(self, count: int) -> None:
+        for _ in itertools.islice(self._batches or (), count):
+            self._check()
 
     def _repeats(self, first: dict[str, Any] | None) -> bool:
         """Whether the data, made anew, begins as it first did."""
@@ -113,11 +130,11 @@ class LoaderOrder:
         self._start = self._now
         if self._next is _END:
             self._next = self._loader.no_examples()
-        if not self._is_used:
-            self._first = {"start": generators.plain(self._start), "next": self._digest()}
-
-    def _digest(self) -> str | None:
-        return None if isinstance(self._next, Exception) else batches.digest(self._next)
+        if not (self._is_used or isinstance(self._next, Exception)):
+            self._first = {
+                "start": generators.plain(self._start),
+                "next": batches.digest(self._next),
+            }
 
     def take(self, count: int) -> Iterator[Any]:
         if self._batches is None:
@@ -130,12 +147,13 @@ class LoaderOrder:
             yield batch
 
     def advance(self) -> bool:
-        self._taken += self._in_hand
+        self._earlier = self._taken, self._now, self._next
+        self._taken, self._in_hand = self._taken + self._in_hand, 0
         self._load_next()
         return self._next is _END
 
     def end_epoch(self) -> None:
-        self._batches, self._taken, self._is_used = None, 0, True
+        self._batches, self._earlier, self._taken, self._is_used = None, None, 0, True
         self._learner.place.end_epoch()
 
     @contextlib.contextmanager
@@ -162,5 +180,12 @@ class LoaderOrder:
             "start": generators.plain(self._start),
             "taken": self._taken,
             "now": generators.plain(self._now),
-            "next": self._digest(),
+            "witness": self._witness(),
         }
+
+    def _witness(self) -> dict[str, Any] | None:
+        has_failed = self._in_hand or isinstance(self._next, Exception)
+        if not (place := self._earlier if has_failed else (self._taken, self._now, self._next)):
+            return None
+        taken, states, batch = place
+        return {"taken": taken, "states": generators.plain(states), "digest": batches.digest(batch)}

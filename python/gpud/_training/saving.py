@@ -53,12 +53,11 @@ class Saver:
         path, best = self._recipe.best, self._learner.best
         if not path or (value := (validation | validation["metrics"]).get(self._figure)) is None:
             return False
-        score = self._sign * value
-        is_rival = best is not None and best["contest"] == self._contest and os.path.exists(path)
-        if best and is_rival and score <= best["score"]:
+        score, contest = self._sign * value, [*self._contest, validation["examples"]]
+        if best and best["contest"] == contest and score <= best["score"] and os.path.exists(path):
             return False
         self._write(path, with_optimizer=False)
-        self._learner.best = {"contest": self._contest, "score": score}
+        self._learner.best = {"contest": contest, "score": score}
         return True
 
     def is_due(self, ends_epoch: bool, is_last: bool) -> bool:

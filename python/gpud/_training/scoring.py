@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -41,6 +42,9 @@ class Data(Protocol):
 
     def digest(self) -> str:
         """The same for the same data in another call."""
+
+    def set_aside(self) -> AbstractContextManager[object]:
+        """Keeps the data out of a snapshot that is taken inside this block."""
 
 
 def finite(data: Data, batch: Any, loss: torch.Tensor, when: str) -> float:

@@ -97,7 +97,7 @@ def _write_csv(file: Sink, named: Mapping[str, torch.Tensor]) -> None:
         header += [name] if is_one else ["_".join(map(str, (name, *at))) for at in places]
     header = [name if _PLAIN_TEXT.fullmatch(name) else f"'{name}" for name in header]
     # A spreadsheet may also split at a semicolon or a tab, unless that is within quotes.
-    quoting = csv.QUOTE_ALL if any(name[0] == "'" for name in header) else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_ALL if any(name[0] == "'" for name in header) else csv.QUOTE_MINIMAL
     csv.writer(text := io.StringIO(), quoting=quoting, lineterminator="\n").writerow(header)
     # Excel takes a file for UTF-8 only if it has the mark.
     file.write(text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig"))

@@ -1,0 +1,21 @@
+"""The examples of typed training, with real pretrained models from Hugging Face."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+import real_examples
+
+NEEDED = ("timm", "transformers", "pandas", "sklearn")
+
+
+@pytest.mark.skipif(not all(map(importlib.util.find_spec, NEEDED)), reason=f"needs {NEEDED}")
+def test_the_examples_give_the_weights_of_plain_loops_on_cuda(tmp_path, is_simulated):
+    for name in ("images", "text"):
+        assert "ready on cuda:0" in real_examples.run_commands(name, tmp_path)
+    # A real GPU's kernels are not all deterministic, and Adam magnifies their rounding.
+    tolerance = "0" if is_simulated else "0.02"
+    command = [sys.executable, real_examples.__file__, tmp_path, "cuda", tolerance]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stdout + done.stderr
