@@ -18,6 +18,7 @@ ROWS = {
     "call": "calls.empty_call",
     "following": "following.kept_values",
     "training": "calls.training",
+    "typed": "typed.training",
     "share": "transfers.share",
     "argument": "transfers.plain_tensor",
     "destroy": "transfers.destroy",

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use gpud_client::{Client, Fault, Target, v1 as pb};
 
-use crate::context::destination::Destination;
+use crate::context::destination::{Destination, check_copy};
 use crate::context::files::{announce, upload};
 use crate::output::render::{self, say};
 
@@ -16,7 +16,9 @@ pub async fn put(target: &Target, file: &Path, json: bool) -> Result<ExitCode, F
 
 pub async fn get(target: &Target, id: &str, output: &Path, json: bool) -> Result<ExitCode, Fault> {
     let destination = Destination::at(output, json)?;
-    destination.deliver(&Client::connect(target).await?.find_handle(id).await?, json).await
+    let handle = Client::connect(target).await?.find_handle(id).await?;
+    check_copy(&handle, output)?;
+    destination.deliver(&handle, json).await
 }
 
 pub async fn remove(target: &Target, ids: &[String], json: bool) -> Result<ExitCode, Fault> {
