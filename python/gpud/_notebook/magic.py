@@ -34,7 +34,7 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise _usage(
             f"{message}; write %%gpud NAME [-i VARIABLE] [-o VARIABLE] [--device DEVICE] "
-            "[--memory SIZE] [--exclusive] [--queue-timeout DURATION]"
+            "[--memory SIZE] [--exclusive] [--queue-timeout DURATION] [--recover DURATION]"
         )
 
 
@@ -142,7 +142,7 @@ def _cell(shell: Any, words: list[str], cell: str) -> None:
     parser.add_argument("name")
     parser.add_argument("-i", action="append", default=[])
     parser.add_argument("-o", action="append", default=[])
-    for flag in ("--device", "--memory", "--queue-timeout"):
+    for flag in ("--device", "--memory", "--queue-timeout", "--recover"):
         parser.add_argument(flag, default=argparse.SUPPRESS)
     parser.add_argument("--exclusive", action="store_true", default=argparse.SUPPRESS)
     options, main = parser.parse_args(words), origins.main()

@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 from gpud._snapshot import checksums, header, reopening, whole_files
@@ -19,6 +20,8 @@ SLICE_BYTES = 32 << 20
 
 #: Pieces are aligned as torch's tensors are, so that a trial can use them where they lie.
 _ALIGNMENT = 64
+#: What one thread reads at a time.
+_SHARE_BYTES = 4 << 20
 
 
 class Piece(NamedTuple):
@@ -100,6 +103,7 @@ class Reader:
     ) -> None:
         """Without `files`, those that the snapshot needs are found by its index."""
         self._fd, self._files, self.check, self.name = fd, dict(enumerate(files)), check, name
+        self._readers: Executor | None = None
         self._given = set(self._files)
         #: A trial must change nothing outside its own process, and should take little memory.
         self.is_trial = is_trial
@@ -131,10 +135,11 @@ class Reader:
         return [self._fd, *self._files.values()]
 
     @contextlib.contextmanager
-    def verifying(self) -> Iterator[None]:
+    def loading(self) -> Iterator[None]:
         """Verifies the pickle first, and the rest meanwhile. Damage outranks any other error."""
         end = self._header.end
-        with contextlib.closing(checksums.Sums(self._fd, end)) as sums:
+        with contextlib.closing(checksums.Sums(self._fd, end)) as sums, checksums.threads() as pool:
+            self._readers = pool
             self._verify(sums, self._offsets[self.index["first_buffer"]], end)
             sums.begin(range(self._header.sums))
             try:
@@ -142,6 +147,8 @@ class Reader:
             except Exception:
                 self._verify(sums, 0, end)
                 raise
+            finally:
+                self._readers = None
             self._verify(sums, 0, end)
 
     def _verify(self, sums: checksums.Sums, start: int, end: int) -> None:
@@ -157,9 +164,20 @@ class Reader:
 
     def read_into(self, target: memoryview, piece: int, start: int = 0) -> None:
         at = self._offsets[piece] + start
-        while target:
+        for low in range(0, len(target), SLICE_BYTES):
             self.check()
-            if not (count := os.preadv(self._fd.fileno(), [target[:SLICE_BYTES]], at)):
+            part = target[low : low + SLICE_BYTES]
+            # Most of the cost is in allocating the target's pages, which threads can share.
+            if self._readers is not None and len(part) > _SHARE_BYTES:
+                starts = range(0, len(part), _SHARE_BYTES)
+                shares = (part[each : each + _SHARE_BYTES] for each in starts)
+                list(self._readers.map(self._fill, shares, (at + low + each for each in starts)))
+            else:
+                self._fill(part, at + low)
+
+    def _fill(self, target: memoryview, at: int) -> None:
+        while target:
+            if not (count := os.preadv(self._fd.fileno(), [target], at)):
                 raise EOFError("the snapshot is cut short")
             target, at = target[count:], at + count
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
+import threading
 import zlib
 from concurrent.futures import Future
 from concurrent.futures.thread import ThreadPoolExecutor
@@ -15,6 +16,7 @@ BLOCK_BYTES = 4 << 20
 SUM = struct.Struct("<I")
 
 _MOST_THREADS = 6
+_BUFFER_BYTES = 1 << 20
 
 
 def blocks(start: int, end: int) -> range:
@@ -22,12 +24,17 @@ def blocks(start: int, end: int) -> range:
     return range(start // BLOCK_BYTES, -(-end // BLOCK_BYTES))
 
 
+def threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS), "gpud")
+
+
 class Sums:
     """Those of the first `length` bytes of a file."""
 
     def __init__(self, fd: Fd, length: int) -> None:
         self._fd, self._length = fd, length
-        self._pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS), "gpud")
+        self._pool = threads()
+        self._own = threading.local()
         self._begun: dict[int, Future[int]] = {}
 
     def begin(self, numbers: range) -> None:
@@ -44,4 +51,10 @@ class Sums:
 
     def _compute(self, number: int) -> int:
         at = number * BLOCK_BYTES
-        return zlib.crc32(os.pread(self._fd.fileno(), min(BLOCK_BYTES, self._length - at), at))
+        end, total = min(at + BLOCK_BYTES, self._length), 0
+        # A new buffer for each block would cost more in page faults than the sum does.
+        if (buffer := getattr(self._own, "buffer", None)) is None:
+            buffer = self._own.buffer = memoryview(bytearray(_BUFFER_BYTES))
+        while at < end and (count := os.preadv(self._fd.fileno(), [buffer[: end - at]], at)):
+            at, total = at + count, zlib.crc32(buffer[:count], total)
+        return total

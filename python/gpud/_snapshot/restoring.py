@@ -47,7 +47,7 @@ def restore(reader: Reader, after_imports: Callable[[], None] = lambda: None) ->
     bare_descriptors.reserve(index.get("descriptors", []), reader.descriptors)
     # Format 1 does not have the files that imports have opened, so those must open them.
     spared = sparing.existing_files(index["surroundings"]["modules"])
-    with reader.verifying():
+    with reader.loading():
         with spared if reader.format > 1 else contextlib.nullcontext():
             environment.enter(index["surroundings"])
         after_imports()

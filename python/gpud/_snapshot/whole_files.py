@@ -17,6 +17,8 @@ from gpud._system.memfds import Bytes
 from gpud._system.memory import libc
 
 _SYNC_FILE_RANGE_WRITE = 2
+#: A Python that was built against an old C library lacks the name.
+_O_TMPFILE = getattr(os, "O_TMPFILE", 0o20000000 | os.O_DIRECTORY)
 
 
 def fill(
@@ -63,7 +65,7 @@ class Draft(contextlib.AbstractContextManager["Draft"]):
         folder = self._folder.fileno()
         try:
             # With no name, even a kill leaves nothing behind.
-            return Fd(os.open(".", os.O_TMPFILE | os.O_RDWR, mode, dir_fd=folder))
+            return Fd(os.open(".", _O_TMPFILE | os.O_RDWR, mode, dir_fd=folder))
         except OSError as error:
             if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL):
                 raise

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import gpud
 import pytest
+from gpud._snapshot import whole_files
 from support import cli, script, status, wait_for_exit
 from workloads import MIB, Box
 
@@ -209,6 +210,21 @@ def test_an_older_file_survives_a_refusal_a_full_disk_and_a_kill():
         gpud.checkpoint(learn, file, with_loss=True)
     wait_for_exit(pid)
     assert is_intact() and gpud.restore(file).value == 1
+
+
+def test_where_files_need_a_name_a_killed_writers_draft_is_removed_later(monkeypatch):
+    # As on NFS, and as a kernel without the flag takes it.
+    monkeypatch.setattr(whole_files, "_O_TMPFILE", os.O_DIRECTORY)
+    with whole_files.Draft("run") as abandoned:
+        (name,) = os.listdir()
+        with whole_files.Draft("run") as second:
+            os.write(second.fd.fileno(), b"whole")
+            assert second.commit() == 5 and sorted(os.listdir()) == [name, "run"]
+        # A kill lets go of the lock, and leaves the file.
+        abandoned.fd.close()
+        with whole_files.Draft("run"):
+            assert name not in os.listdir()
+    assert os.listdir() == ["run"] and Path("run").read_bytes() == b"whole"
 
 
 def test_a_file_that_the_learner_reads_and_writes_is_never_overwritten():
