@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use gpud_client::{Fault, Target, full_path, v1 as pb};
+use gpud_client::{Client, Fault, Learner, Target, full_path, v1 as pb};
 
 use super::create;
 use crate::context::admission::{self, awake, connect};
@@ -53,6 +53,15 @@ pub struct Restore {
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+/// For the end of a command that has changed a learner.
+pub async fn warn_if_unprotected(client: &Client, learner: &Learner) {
+    if learner.info().recovery.is_some()
+        && let Ok(now) = client.learner(learner.id()).await
+    {
+        render::unprotected(&now).into_iter().for_each(admission::note);
+    }
 }
 
 pub async fn checkpoint(target: &Target, options: Checkpoint) -> Result<ExitCode, Fault> {

@@ -37,7 +37,7 @@ class Exchanged:
             parts.items |= change.how is not None
             parts.content |= change.content is not None
 
-    def send_again(self, links: Links, but: Container[int] = ()) -> None:
+    def send_again(self, links: Links, but: Container[object] = ()) -> None:
         """Has those parts differ from what the worker is known to have."""
         for number, parts in self.links.items():
             if (link := links.by_number.get(number)) is not None and number not in but:
