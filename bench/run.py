@@ -22,6 +22,7 @@ ROWS = {
     "share": "transfers.share",
     "argument": "transfers.plain_tensor",
     "destroy": "transfers.destroy",
+    "checkpoint": "checkpoints.checkpoint",
     "kernel": "in_kernel.kernel",
     "learners": "growth.learners",
     "handles": "growth.handles",

@@ -74,7 +74,7 @@ def share(rig: Rig) -> Iterator[Line]:
         yield Line("Pass that handle again", samples, [faster_than_ray(3)], "one call on a pipe")
 
 
-def _peak_growth(action: Callable[[], object]) -> int:
+def peak_growth(action: Callable[[], object]) -> int:
     """The most that the machine's anonymous and shared memory grew by, in any process."""
 
     def in_use() -> int:
@@ -116,7 +116,7 @@ def plain_tensor(rig: Rig) -> Iterator[Line]:
             samples = rig.compare(7, lambda c, ways=ways: timed(ways[c])[0], "gpud base")
             yield Line(f"{rig.size} tensor as a plain {role}", samples, [within(1.3)], _WRITE)
             rig.rest(1)
-            copies = {"gpud": [round(_peak_growth(action) / rig.nbytes, 1)]}
+            copies = {"gpud": [round(peak_growth(action) / rig.nbytes, 1)]}
             yield Line(f"Extra memory for that {role}", copies, [at_most(1, "1")], unit="copies")
 
 

@@ -232,6 +232,7 @@ pub async fn train(scratch: &Scratch, options: Train) -> Result<ExitCode, Fault>
         let shown = display.show(&progress);
         if progress.steps_done == progress.steps_total {
             render::check_written(shown);
+            super::checkpoints::warn_if_unprotected(&scratch.client, &learner).await;
             return Ok(ExitCode::SUCCESS);
         }
         if let Err(error) = shown {

@@ -323,7 +323,7 @@ class Learner(Handles):
             return reply.body
         if reply.flags & frames.FATAL:
             if self.recovery.is_on and self.is_built:
-                self._parking.await_crash(self, self._revived(reply.body, fatal=False))
+                self._parking.await_crash(self, self.revived(reply.body, fatal=False))
             self._settle("wait")
         raise self.raised(reply, failure)
 

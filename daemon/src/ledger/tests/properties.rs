@@ -6,13 +6,14 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::config::policy::Quota;
+use crate::ledger::Protection;
 
 const GPUS: [&str; 3] = ["a", "b", "c"];
 
 type Numbers = (u8, usize, u8);
 
 fn history() -> impl Strategy<Value = Vec<Numbers>> {
-    prop::collection::vec((0..76_u8, any::<usize>(), any::<u8>()), 0..200)
+    prop::collection::vec((0..82_u8, any::<usize>(), any::<u8>()), 0..200)
 }
 
 /// Ids that are made are unique. Ids that are used are mostly live, in any state.
@@ -31,7 +32,12 @@ fn event(world: &mut World, step: usize, (kind, a, b): Numbers) -> Event {
             (terms.exclusive, terms.shares_name) = (b % 11 == 0, b > 200);
             terms.on_demand = a % 5 < 2;
             terms.patience = (b % 13 == 0).then_some(Duration::ZERO);
-            create(&step.to_string(), uid, [None, Some("x"), None, Some("y")][a % 4], terms)
+            let name = [None, Some("x"), None, Some("y")][a % 4];
+            let mut event = create(&step.to_string(), uid, name, terms);
+            if let Event::Create { learner, .. } = &mut event {
+                learner.recovery = (b % 2 == 0).then(Default::default);
+            }
+            event
         }
         15..=22 => started(&id),
         23 => Event::Confirm(id),
@@ -47,7 +53,10 @@ fn event(world: &mut World, step: usize, (kind, a, b): Numbers) -> Event {
         49 => Event::NotSaved { id, reason: None },
         50..=53 => Event::Resume(id),
         54 => Event::Withdraw(id),
-        55 => Event::Failed { id, end: pb::End::new(Cause::Died, "") },
+        74..=77 => {
+            Event::Protect { id, news: Protection::Saved { time: 0.0, bytes: 1, lacks: None } }
+        }
+        55 | 78..=79 => Event::Failed { id, end: pb::End::new(Cause::Died, "") },
         56 => Event::Late(id),
         57 => Event::Drain { reason: (b < 80).then(String::new), by_uid: None },
         58 => Event::StoreHandle(pb::Handle {
