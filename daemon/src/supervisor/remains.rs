@@ -1,7 +1,8 @@
 //! Keeps the end and the last output of a kept learner that ended while no one was waiting for it.
 //!
 //! Until its owner has been told, the holder has a record of it, and the daemon does not exit for
-//! being idle.
+//! being idle. A learner that has gone back to a snapshot has remains too, until it gets new work:
+//! what the snapshot says of its last work is out of date.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -14,6 +15,7 @@ use gpud_wire::pieces::Piece;
 use super::Supervisor;
 use crate::store::holder::HasFds;
 use crate::store::records::{Record, remains_key};
+use crate::workers::worker::Worker;
 
 /// How many are kept for one user, and how much of each one's output is read.
 const MOST_KEPT: usize = 32;
@@ -46,6 +48,7 @@ impl Remains {
 impl Supervisor {
     /// Call it when a learner has ended, while it still has its slot.
     pub(super) fn keep_remains(&mut self, learner: &pb::Learner) {
+        self.forget_remains(|each| each.id == learner.id);
         if !learner.kept {
             return;
         }
@@ -56,12 +59,28 @@ impl Supervisor {
             Cause::Destroyed => end.by_uid.is_some_and(|by| by != learner.uid),
             _ => false,
         };
+        if is_news {
+            self.keep_if_at_work(learner, &worker);
+        }
+    }
+
+    /// Call it when a learner has been parked, with the worker that it had.
+    pub(super) fn note_lost_work(&mut self, learner: &pb::Learner, worker: &Worker) {
+        if worker.board().is_some_and(|board| board.has_begun_work()) {
+            self.forget_remains(|each| each.id == learner.id);
+        }
+        if !worker.is_parking_committed() && self.remains_of(&learner.id, learner.uid).is_none() {
+            self.keep_if_at_work(learner, worker);
+        }
+    }
+
+    fn keep_if_at_work(&mut self, learner: &pb::Learner, worker: &Worker) {
         let board = worker.board();
         let has_work = match &board {
             Some(board) => board.is_uncollected(),
             None => worker.activity.is_none() && !worker.has_lent_streams,
         };
-        if is_news && has_work {
+        if has_work {
             let work = board.as_ref().map(|board| board.work());
             let learner = pb::Learner { work, ..learner.clone() };
             let output_from = board.map_or(0, |board| board.output_from());
@@ -90,7 +109,9 @@ impl Supervisor {
     /// Call it when a learner is ready. A name stands for the latest learner that had it.
     pub(super) fn forget_namesakes(&mut self, new: &pb::Learner) {
         if new.kept {
-            self.forget_remains(|old| (old.uid, &old.name) == (new.uid, &new.name));
+            self.forget_remains(|old| {
+                old.end.is_some() && (old.uid, &old.name) == (new.uid, &new.name)
+            });
         }
     }
 
@@ -116,6 +137,7 @@ impl Supervisor {
     }
 
     pub(super) fn holds_nothing(&self) -> bool {
-        self.ledger.holds_nothing() && self.remains.iter().all(|each| each.is_told)
+        self.ledger.holds_nothing()
+            && self.remains.iter().all(|each| each.is_told || each.learner.end.is_none())
     }
 }

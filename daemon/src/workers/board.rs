@@ -19,6 +19,7 @@ use super::worker::Worker;
 const TAKES_WORK: usize = 256;
 const IS_SUBMITTED: usize = 257;
 const IS_UNCOLLECTED: usize = 258;
+const HAS_BEGUN_WORK: usize = 259;
 /// Times, in nanoseconds of the monotonic clock.
 const BEGAN: usize = 264;
 const BAR_DRAWN: usize = 272;
@@ -54,6 +55,11 @@ impl Board {
         self.0[IS_UNCOLLECTED] == 1
     }
 
+    /// Whether this worker has begun any submitted work, as opposed to an earlier one of its learner.
+    pub fn has_begun_work(&self) -> bool {
+        self.0[HAS_BEGUN_WORK] == 1
+    }
+
     pub fn output_from(&self) -> u64 {
         self.number(OUTPUT_FROM)
     }
@@ -76,7 +82,8 @@ impl Board {
         let training = recent(STEP_TAKEN, STEP).and_then(|json| serde_json::from_str(&json).ok());
         let step = training.as_ref().map(|step: &pb::Progress| {
             let pb::Progress { steps_done, steps_total, epoch, loss, .. } = step;
-            format!("step {steps_done}/{steps_total}, epoch {epoch}, loss {loss:.4}")
+            let total = if *steps_total == 0 { String::new() } else { format!("/{steps_total}") };
+            format!("step {steps_done}{total}, epoch {epoch}, loss {loss:.4}")
         });
         pb::Work {
             title: clip(&self.text(TITLE), MOST_SHOWN_BYTES),

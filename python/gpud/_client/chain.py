@@ -6,22 +6,24 @@ import concurrent.futures
 import contextlib
 import copy
 import functools
+import math
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from gpud._client.connection import HungUp
+from gpud._client.endings import QUIET_SECONDS, tell_of_waiting
 from gpud._client.futures import Future
-from gpud._client.parking import Parked
 from gpud._client.request import Request
 from gpud._pickling.pickling import Pickler
 from gpud._runtime.lookups import names_of_globals
 from gpud._system import signals
 from gpud._system.datagrams import Fd
-from gpud._system.errors import Error, TransferError, WorkerDied
+from gpud._system.errors import Error, TransferError
 from gpud._wire import frames, payload, submitting
 from gpud._wire.frames import Frame
 from gpud._wire.payload import Payload
@@ -36,6 +38,7 @@ _MOST_SPENT = 32
 _INLINE_BYTES = 1024
 #: More frames than the socket holds. A call that prints without pause always has another.
 _SOCKET_FRAMES = 1024
+_TICK_MS = 100
 
 
 @dataclass
@@ -45,6 +48,8 @@ class _Call:
     request: Request | None
     has_links: bool
     has_ended: bool = False
+    #: The pickled error that has ruined the CUDA context of a learner that will recover.
+    ruin: Payload | None = None
 
 
 def submit(learner: Learner, title: str, *message: Any) -> Future[Any]:
@@ -104,12 +109,15 @@ class Chain:
         call = _Call(future, request, any(each.links for each in side.sent))
         try:
             self._send_parts(number, request)
-            connection.wait_for_room()
-            if submission.is_chained and connection.chain is not self:
-                return False
-            with signals.interrupts_deferred():
-                connection.send(frames.SUBMIT, number, _small(_pack(tuple(submission))))
-                self._add(call)
+            body = _small(_pack(tuple(submission)))
+            while True:
+                if submission.is_chained and connection.chain is not self:
+                    return False
+                with signals.interrupts_deferred():
+                    if connection.try_send(frames.SUBMIT, number, body):
+                        self._add(call)
+                        break
+                connection.make_room()
             for _ in range(_SOCKET_FRAMES):
                 if not (self._is_behind_another(number) and connection.has_frames()):
                     break
@@ -140,6 +148,7 @@ class Chain:
     def _add(self, call: _Call) -> None:
         if self._connection.chain is None:
             self._connection.chain = self
+            self._connection.widen()
             self.thread.start()
         self._calls[call.future.number] = call
 
@@ -165,12 +174,19 @@ class Chain:
 
     def wait(self) -> None:
         """Returns when the chain has ended. Ctrl-C ends only the wait."""
+        due = time.monotonic() + QUIET_SECONDS
         while self._calls:
-            self._connection.take_frame()
+            if time.monotonic() > due:
+                due, first = math.inf, next(iter(self._calls.values()))
+                tell_of_waiting(self._learner.title, first.future.title)
+            if self._connection.has_frames(_TICK_MS):
+                self._connection.take_frame()
 
     def take(self, frame: Frame) -> None:
         call = self._calls[frame.number]
-        if frame.kind == frames.OUTCOME:
+        if frame.flags & submitting.FATAL and self._learner.recovery.is_on:
+            call.ruin = frame.body
+        elif frame.kind == frames.OUTCOME:
             self._finish(call, frame)
         elif frame.flags == submitting.BEGUN:
             call.future.has_begun = True
@@ -193,7 +209,8 @@ class Chain:
         del self._calls[frame.number]
         self._spent += call.has_links
         is_last, has_raised = frame.flags & submitting.LAST, frame.flags & submitting.RAISED
-        future.is_news = bool(is_last or has_raised)
+        if is_last or has_raised:
+            future.on_seen = functools.partial(self._connection.mark_as_seen, frame.number)
         failure = _error_of(self._settle) if is_last else None
         if frame.flags & submitting.CANCELLED or future.cancelled():
             self._to_complete.put((future, None))
@@ -224,29 +241,38 @@ class Chain:
 
     def lose(self) -> None:
         """The worker has hung up. A parking comes only between chains, so its calls are lost."""
-        self._learner.context.side.take_back_assumed()
-        # Each future gets a copy of the error, since raising one adds to its traceback.
-        why = functools.cache(self._why_lost)
+        learner = self._learner
+        learner.context.side.forget_assumed()
+        why = functools.cache(functools.partial(learner.why_lost, learner.parkings_seen))
         for call in list(self._calls.values()):
             self._withdraw(call)
             if call.request is None:
-                self._to_complete.put((call.future, lambda: copy.copy(why())))
+                self._to_complete.put((call.future, functools.partial(self._lost, call, why)))
         self._end_if_empty()
 
-    def _why_lost(self) -> Error:
-        try:
-            with self._connection.lock:
-                self._learner.wake(wanted=False)
-        except Parked:
-            pass
-        except Error as error:
-            return error
-        return WorkerDied(f"the worker of {self._learner.title} ended before the call did")
+    def _lost(self, call: _Call, why: Callable[[], Error]) -> Error:
+        learner = self._learner
+        # Each future gets a copy, since raising an error adds to its traceback.
+        error = copy.copy(why())
+        if call.ruin is not None:
+            error.__cause__ = learner.revived(call.ruin, fatal=False)
+        if not learner.has_ended:
+            call.future.on_seen = functools.partial(
+                _hear_of_crash, weakref.ref(learner), learner.facts["parkings"]
+            )
+        return error
 
     def _end_if_empty(self) -> None:
         if not self._calls and self._connection.chain is self:
             self._connection.chain = None
             self._to_complete.put(None)
+
+
+def _hear_of_crash(reference: Callable[[], Learner | None], parkings: int) -> None:
+    """Once the user has seen a crash in a future, the next call need not raise it."""
+    if (learner := reference()) is not None and learner.facts["parkings"] == parkings:
+        with contextlib.suppress(Error):
+            learner.recovery.check(learner)
 
 
 def _complete(to_complete: queue.SimpleQueue[Any]) -> None:

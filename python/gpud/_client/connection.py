@@ -33,6 +33,9 @@ if TYPE_CHECKING:
 _NO_BYTES = bytes(4)
 #: A Ctrl-C that lands in another thread does not end a wait in the kernel.
 _TICK_MS = 100
+#: Linux's usual limit. Far more would pass that on descriptors in flight, which is `ulimit -n`.
+_QUEUE_BYTES = 208 << 10
+_SHOWN = frames.STDOUT, frames.STDERR, frames.NOTICE
 _OF_LINKS = frames.WRITE_BACK, frames.REPORT
 
 
@@ -154,29 +157,26 @@ class Connection:
         self._number += 1
         return self._number
 
-    def has_frames(self) -> bool:
-        return self._poll(select.POLLIN, 0)
+    def has_frames(self, within_ms: int = 0) -> bool:
+        """A socket that has been closed counts, since `drain` must deal with that."""
+        if not self.is_open:
+            return True
+        poll = select.poll()
+        poll.register(self.sock, select.POLLIN)
+        return bool(poll.poll(within_ms))
 
     def take_frame(self) -> None:
         """Waits for a frame, and deals with it. The caller holds the lock."""
-        while not self._poll(select.POLLIN, _TICK_MS):
+        while not self.has_frames(_TICK_MS):
             pass
         if self.is_open and datagrams.peek(self.sock) == frames.CALLBACK:
             return self.drain(1)
         with signals.interrupts_deferred():
             self.drain(1)
 
-    def wait_for_room(self) -> None:
-        """Returns once a frame can be sent at once."""
-        while not self._poll(select.POLLOUT, 0):
-            self._make_room()
-
-    def _poll(self, event: int, milliseconds: int) -> bool:
-        if not self.is_open:
-            return True
-        poll = select.poll()
-        poll.register(self.sock, event)
-        return bool(poll.poll(milliseconds))
+    def widen(self) -> None:
+        """Lets the socket hold as many submitted calls as the system allows."""
+        self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _QUEUE_BYTES)
 
     def cancel(self, number: int) -> None:
         """Stops or withdraws a submitted call. It takes no lock."""
@@ -195,14 +195,15 @@ class Connection:
         except OSError:
             return
 
-    def drain(self, most: int = 64) -> None:
+    def drain(self, most: int = 64, is_muted: bool = False) -> None:
         """Shows output that has arrived between calls. The caller holds the lock."""
         with contextlib.suppress(BlockingIOError):
             for _ in range(most):
                 if not self.is_open or (frame := frames.receive(self.sock, wait=False)) is None:
                     self.close()
                     return None if self.chain is None else self.chain.lose()
-                self._deal_with(frame)
+                if not (is_muted and frame.kind in _SHOWN):
+                    self._deal_with(frame)
 
     def hang_up(self) -> None:
         """Disconnects from a learner that lives on. The socket's next reader closes it."""
@@ -229,19 +230,25 @@ class Connection:
     def send(
         self, kind: int, number: int, body: Payload = b"", flags: int = 0, fds: Sequence[Fd] = ()
     ) -> None:
+        while not self.try_send(kind, number, body, flags, fds):
+            self.make_room()
+
+    def try_send(
+        self, kind: int, number: int, body: Payload, flags: int = 0, fds: Sequence[Fd] = ()
+    ) -> bool:
+        """False if the socket is full."""
         if not self.is_open:
             raise HungUp
         try:
-            while True:
-                try:
-                    return frames.send(self.sock, kind, number, body, flags, fds, wait=False)
-                except BlockingIOError:
-                    self._make_room()
+            frames.send(self.sock, kind, number, body, flags, fds, wait=False)
+        except BlockingIOError:
+            return False
         except (BrokenPipeError, ConnectionResetError):
             # The worker has hung up. Reading will return its last messages, and then the end.
-            return None
+            pass
+        return True
 
-    def _make_room(self) -> None:
+    def make_room(self) -> None:
         """Waits to send, and reads meanwhile: the worker may be blocked on writing its output."""
         either = select.poll()
         either.register(self.sock, select.POLLIN | select.POLLOUT)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import sys
 import traceback
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from gpud._client.connection import Connection
@@ -24,8 +24,8 @@ class Future(concurrent.futures.Future[T]):
         #: To the base class it stays pending, since that refuses to cancel what is running.
         self.has_begun = False
         self.is_seen = False
-        #: Whether the worker should hear when it is seen, and then keep it from a later wait.
-        self.is_news = False
+        #: Called when its result or its error is first asked for.
+        self.on_seen: Callable[[], object] = tuple
         self.add_done_callback(Future._on_done)
 
     def running(self) -> bool:
@@ -67,8 +67,7 @@ class Future(concurrent.futures.Future[T]):
     def _see(self) -> None:
         if self.done() and not self.is_seen:
             self.is_seen = True
-            if self.is_news:
-                self._connection.mark_as_seen(self.number)
+            self.on_seen()
 
     def _on_done(self: Any) -> None:
         if self.cancelled():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import select
@@ -21,6 +22,8 @@ _TASK_MS = 250
 class _Watcher:
     def __init__(self) -> None:
         self.connections: set[Connection] = set()
+        #: Held while it shows output, which it no longer does once this process is exiting.
+        self.showing, self.is_muted = threading.Lock(), False
         self.wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         threading.Thread(target=self._run, name=OUTPUT_THREAD, daemon=True).start()
 
@@ -45,14 +48,16 @@ class _Watcher:
             _do_idle_task(connection)
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self.wake)
-        return {by_fd[fd] for fd, _ in ready if fd in by_fd and not show(by_fd[fd])}
+        with self.showing:
+            found = (by_fd[fd] for fd, _ in ready if fd in by_fd)
+            return {each for each in found if not show(each, is_muted=self.is_muted)}
 
 
 _watcher: _Watcher | None = None
 _starting = threading.Lock()
 
 
-def show(connection: Connection, most: int = 64) -> bool:
+def show(connection: Connection, most: int = 64, is_muted: bool = False) -> bool:
     """Shows waiting output. Returns False if another thread is reading the socket."""
     if not connection.lock.acquire(blocking=False):
         return False
@@ -60,7 +65,7 @@ def show(connection: Connection, most: int = 64) -> bool:
         if not connection.in_call:
             # If stdout is closed or broken, the user's next call will report it.
             with contextlib.suppress(Exception):
-                connection.drain(most)
+                connection.drain(most, is_muted)
     finally:
         connection.lock.release()
     return True
@@ -93,6 +98,15 @@ def watch(connection: Connection) -> None:
         _watcher = _watcher or _Watcher()
     _watcher.connections.add(connection)
     os.eventfd_write(_watcher.wake, 1)
+
+
+@atexit.register
+def _mute() -> None:
+    """A kept learner may print on, and Python aborts if it ends while a thread is writing."""
+    if _watcher is not None:
+        _watcher.is_muted = True
+        if _watcher.showing.acquire(timeout=1):
+            _watcher.showing.release()
 
 
 def _after_fork() -> None:

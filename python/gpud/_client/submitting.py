@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gpud._client import api, chain, endings, session
+from gpud._client import api, chain, endings, idle_output, session
 from gpud._client.connection import show
 from gpud._client.futures import Future
 from gpud._client.learner import Learner
@@ -19,7 +19,7 @@ from gpud._remote.protocols import ROOT
 from gpud._remote.proxy import Method, Proxy, State
 from gpud._runtime import outcomes
 from gpud._system import datagrams, memfds
-from gpud._system.errors import Error, InvalidRequest, NoSuchLearner
+from gpud._system.errors import Error, InvalidRequest, NoSuchLearner, WorkerDied
 from gpud._wire import channel, payload, submitting
 from gpud._wire.payload import Payload
 from gpud._worker.submitted import methods_of
@@ -53,6 +53,8 @@ def submit(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         if learner.connection.chain is None:
             _learn_methods(learner)
         future = chain.submit(learner, title, operation, key, target, args, kwargs)
+    # If that thread has found the lock taken, it would look again only after a pause.
+    idle_output.watch(learner.connection)
     _futures[submitting.call_id(learner.connection.token, future.number)] = future
     return future
 
@@ -108,7 +110,13 @@ def wait(learner: Proxy | str) -> Any:
         with own.connection.lock:
             unfinished.wait()
     while True:
-        facts, result = _follow(wanted, own.connection.output_shown if own else 0)
+        try:
+            facts, result = _follow(wanted, own.connection.output_shown if own else 0)
+        except WorkerDied:
+            # So that the next call does not raise the same crash.
+            if own is not None:
+                own.check_alive()
+            raise
         if result["cancelled"]:
             raise concurrent.futures.CancelledError(f"{result['title']} was cancelled")
         if not result["call"]:
@@ -162,6 +170,8 @@ def _follow(wanted: str, output_from: int) -> tuple[dict[str, Any], dict[str, An
                 return facts, update["result"]
     if facts.get("receipt"):
         raise endings.explain(endings.title_of(facts), facts)
+    if message and message["Err"].get("reason") == "crashed":
+        raise endings.explain_crash(endings.title_of(facts), facts["recovery"]["crash"])
     raise session.error_of(message and message["Err"])
 
 

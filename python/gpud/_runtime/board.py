@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 #: Flags, as bytes of the page.
-_TAKES_WORK, _IS_SUBMITTED, _IS_UNCOLLECTED = 256, 257, 258
+_TAKES_WORK, _IS_SUBMITTED, _IS_UNCOLLECTED, _HAS_BEGUN_WORK = range(256, 260)
 #: Numbers, as words of the page. The daemon writes `_CANCELLED`.
 _BEGAN, _BAR_DRAWN, _STEP_TAKEN, _CANCELLED, _OUTPUT_FROM, _OUTPUT_UNTIL = range(33, 39)
 #: Texts: where each begins, and how long it may be.
@@ -63,7 +63,7 @@ def show_step(progress: dict[str, Any]) -> None:
 
 
 def show_submitted(is_running: bool) -> None:
-    _page[_IS_SUBMITTED] = is_running
+    _page[_IS_SUBMITTED], _page[_HAS_BEGUN_WORK] = is_running, True
 
 
 def show_outcome(is_uncollected: bool, output_from: int, output_until: int) -> None:

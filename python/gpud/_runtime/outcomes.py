@@ -58,7 +58,14 @@ def mark_as_seen(call: str) -> None:
         kept["failures"] = [each for each in kept["failures"] if each.get("call") != call]
         if not kept["failures"] and (kept["last"] or {}).get("call") == call:
             kept["is_collected"] = True
+            _hand_over(kept["last"])
             _show()
+
+
+def _hand_over(outcome: Outcome) -> None:
+    """Objects that a client has proxies for must go when it drops those, with their memory."""
+    if outcome.get("result") and outcome["result"][1]:
+        outcome["result"] = None
 
 
 def answer_wait(job: Job) -> None:
@@ -66,6 +73,11 @@ def answer_wait(job: Job) -> None:
     kept = state.outcomes
 
     def work() -> tuple[Outcome, None]:
+        if kept and not _all():
+            raise DaemonError(
+                "the learner has gone back to a snapshot from before the end of its last work",
+                "submit that again",
+            )
         if not (outcome := next(iter(_all()), None)):
             raise DaemonError(
                 "nothing has been submitted to this learner",
@@ -88,7 +100,17 @@ class _Failed(Exception):
 def collect(_: object, call: str) -> tuple[bytes | None, Any] | None:
     """A call's "failure" and "result", for Python's `gpud.wait`. None if it is no longer kept."""
     found = next((each for each in _all() if each.get("call") == call), None)
-    return None if found is None else (found.get("failure"), found.get("result"))
+    if found is None:
+        return None
+    failure, result = found.get("failure"), found.get("result")
+    if failure is None and result is None:
+        raise DaemonError(
+            f"the result of {found['title']} has objects that stay in the learner, and proxies for "
+            "those have been handed out already",
+            "to reach such an object more than once, keep it in an attribute of the learner",
+        )
+    _hand_over(found)
+    return failure, result
 
 
 def _all() -> list[Outcome]:

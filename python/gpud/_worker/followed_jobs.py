@@ -15,10 +15,11 @@ class Follower:
         #: When it was submitted, if it is detached.
         self._submitted: int | None = order["request"].get("submitted")
         self.is_detached = self._submitted is not None
-        self._outcome: outcomes.Outcome = {"title": order["kind"], "cancelled": False}
+        title = order["kind"].partition(" ")[0]
+        self._outcome: outcomes.Outcome = {"title": title, "cancelled": False}
         if self.is_detached:
-            outcomes.begin(order["kind"])
-        board.name(order["kind"])
+            outcomes.begin(title)
+        board.name(title)
 
     def check(self) -> None:
         if self._submitted is not None and board.is_cancelled(self._submitted):
@@ -31,7 +32,7 @@ class Follower:
             self._outcome["training"] = last = message["steps"][-1]
             board.show_step(last)
             for step in message["steps"] if self.is_detached else ():
-                if step["steps_done"] < step["steps_total"]:
+                if step["steps_done"] != step["steps_total"]:
                     streams.note(_line_of(step))
                 else:
                     self._outcome["last_line"] = _line_of(step)
@@ -50,4 +51,5 @@ def _line_of(step: dict[str, Any]) -> str:
         line += f"; validation loss {validation['loss']:#.5g}"
         if validation.get("accuracy") is not None:
             line += f", accuracy {validation['accuracy']:.2%}"
-    return f"{line}\n"
+        line += "".join(f", {name} {n:#.5g}" for name, n in validation.get("metrics", {}).items())
+    return f"{line}, the best so far\n" if step.get("wrote_best") else f"{line}\n"

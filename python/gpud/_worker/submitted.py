@@ -154,10 +154,12 @@ class Call:
         hangup.register(self._client.sock, select.POLLHUP)
         return bool(hangup.poll(0))
 
-    def end(self) -> None:
-        """Call it before looking for the next call."""
+    def keep_outcome(self) -> None:
         asking.submitted = None
         outcomes.end(self._outcome)
+
+    def end(self) -> None:
+        """Call it before looking for the next call."""
         self._tell(submitting.ENDED, frames.CALL_NUMBER.pack(state.outcomes["output_until"]))
 
     def reply(self, is_last: bool, is_fatal: bool) -> None:

@@ -8,6 +8,7 @@ import re
 import signal
 import threading
 import time
+import weakref
 
 import gpud
 import pytest
@@ -146,6 +147,15 @@ def test_an_error_goes_to_its_future_and_to_a_wait_until_it_is_seen(learn, capsy
     del unseen
     told = []
     eventually(lambda: told.append(capsys.readouterr().err) or "no one has asked" in "".join(told))
+
+
+def test_a_result_that_has_been_seen_is_not_kept_alive(learn):
+    def make(own):
+        own.made = weakref.ref(made := Trainer())
+        return made
+
+    assert gpud.submit(make, learn).result().save() == []
+    eventually(lambda: gpud.apply(learn, lambda own: own.made() is None))
 
 
 def test_a_callback_may_call_the_learner_and_a_ref_may_not(learn, background):

@@ -53,15 +53,16 @@ def test_a_kept_learners_calls_go_on_when_the_client_exits_or_is_killed(kept, fi
     assert interrupted.stdout.readline() == "begin a\n"
     interrupted.send_signal(signal.SIGINT)
     interrupted.communicate()
-    waiter = start_script("print(gpud.wait('run')['log'])")
+    waiter = start_wait("run")
     assert waiter.stdout.readline() == "begin a\n"
     release(fifo)
-    assert finish(waiter) == "end a\nbegin b\nend b\n['a', 'b']\n"
+    assert finish(waiter).startswith("end a\nbegin b\nend b\n{'log': ['a', 'b'], 'other': <")
 
     result = gpud.wait(learn)
     assert (result["log"], result["other"].save(), result["self"] is learn) == (["a", "b"], [], 1)
     assert capsys.readouterr().out == "begin a\nend a\nbegin b\nend b\n"
-    assert cli("wait", "run").stdout.splitlines()[-1].startswith("{'log': ['a', 'b'], 'other': <")
+    with pytest.raises(gpud.DaemonError, match="handed out already"):
+        gpud.wait(learn)
 
 
 def test_a_call_that_needs_its_client_is_refused_or_fails_clearly(kept, fifo):
@@ -155,6 +156,33 @@ def test_a_later_waiter_hears_that_the_worker_died(serve, fifo, capsys):
     told = cli("wait", "run", check=False)
     assert (told.returncode, told.stdout) == (1, "last words\n") and "SIGABRT" in told.stderr
     assert other.save() == []
+
+
+def test_a_learner_that_recovers_keeps_its_finished_calls_and_no_wait_hides_the_crash(kept, fifo):
+    learn = gpud.learner(Trainer, name="run", keep=True, recover=0)
+    futures = [gpud.submit(learn.fit, "a"), gpud.submit(learn.crash, fifo), gpud.submit(learn.save)]
+    release(fifo)
+    assert [type(each.exception(PATIENCE)) for each in futures[1:]] == [gpud.WorkerDied] * 2
+    for _ in "parked", "running":
+        told = cli("wait", "run", check=False)
+        assert (told.returncode, told.stdout.endswith("last words\n")) == (1, True)
+        with pytest.raises(gpud.WorkerDied, match="back at"):
+            gpud.wait(learn)
+        assert learn.log == ["a"]
+    gpud.submit(learn.fit, "b")
+    assert gpud.wait(learn) == "b"
+
+
+def test_a_client_exits_cleanly_while_its_kept_learner_prints(kept, monkeypatch):
+    source = f"""{KEPT}
+    import io, time
+    sys.stdout = io.TextIOWrapper(open(1, "wb", closefd=False))
+    gpud.submit(lambda _: any(print("x" * 5000) for _ in iter(int, 1)), learn)
+    time.sleep(0.05)
+    """
+    script(source)
+    assert "cancelled <lambda>" in cli("cancel", "run").stdout
+    assert "was cancelled" in cli("wait", "run", check=False).stderr
 
 
 def test_a_detached_command_is_followed_or_found_later_with_its_status(serve, fifo):

@@ -17,7 +17,7 @@ use tonic::Status;
 use super::jobs::{of_an_older_release, why_ended};
 use super::logs::Watcher;
 use super::reports::WaitReports;
-use super::{ReplyStream, Service, ended};
+use super::{ReplyStream, Service, ended, recovery, until};
 use crate::access::{Caller, Right};
 use crate::workers::jobs::parse;
 use crate::workers::worker::Worker;
@@ -81,8 +81,8 @@ impl Service {
             let is_it = |each: &pb::Learner| {
                 each.kept && each.uid == caller.uid && each.name.as_ref() == Some(&wanted)
             };
-            match (s.ledger.learners().into_iter().rfind(is_it), s.remains_of(&wanted, caller.uid))
-            {
+            let remains = s.remains_of(&wanted, caller.uid).filter(|r| r.learner.end.is_some());
+            match (s.ledger.learners().into_iter().rfind(is_it), remains) {
                 (Some(kept), _) => s.watch(&kept.id, &caller, Right::Use),
                 (None, Some(remains)) => Ok(watch::channel(remains.learner).1),
                 (None, None) => s.watch(&wanted, &caller, Right::Use),
@@ -102,36 +102,70 @@ impl Service {
         view: View,
         caller: &Caller,
     ) -> Result<pb::WorkResult, Fault> {
-        let id = view.borrow().id.clone();
+        let pb::Learner { id, label, .. } = waiter.tell_of(&view).await;
         let mut is_command = false;
         while view.borrow().end.is_none() {
-            let quiet = WaitReports::default();
-            tokio::select! {
-                biased;
-                () = waiter.tell_of_queue(view.clone()) => {}
-                awake = self.awake(&view, &quiet) => drop(awake?),
+            let worker = self.worker_of(&id).await?;
+            let board = worker.as_ref().and_then(|worker| worker.board());
+            let has_new_work = board.as_ref().is_some_and(|board| board.has_begun_work());
+            if !has_new_work && self.show_remains(waiter, &view).await?.is_some() {
+                return Err(recovery::report(&self.supervisor, &waiter.tell_of(&view).await));
             }
-            let Some(worker) = self.worker_of(&id).await? else { continue };
-            is_command = worker.activity.is_none();
-            if !is_command {
-                let board = worker.board().ok_or_else(of_an_older_release)?;
-                waiter.next = waiter.next.max(board.output_from());
-            }
-            let outcome = async {
-                if is_command {
-                    return ended(view.clone()).await.map(|_| None);
+            let outcome = if let Some(worker) = worker {
+                is_command = worker.activity.is_none();
+                if !is_command {
+                    let from = board.ok_or_else(of_an_older_release)?.output_from();
+                    waiter.next = waiter.next.max(from);
                 }
-                let job = self.prepare_job("wait", &serde_json::json!({}), vec![], caller).await?;
-                parse(self.start(id.clone(), job, caller).await?.finish().await?.0)
+                waiter.follow(&worker, &label, self.outcome(&view, is_command, caller)).await
+            } else {
+                let quiet = WaitReports::default();
+                tokio::select! {
+                    () = waiter.tell_of_queue(view.clone()) => Ok(None),
+                    awake = self.awake(&view, &quiet) => awake.map(|_| None),
+                }
             };
-            let label = view.borrow().label.clone();
-            match waiter.follow(&worker, &label, outcome).await {
+            match outcome {
                 Ok(Some(result)) => return Ok(result),
-                Err(fault) if view.borrow().end.is_none() => return Err(fault),
+                Err(fault) if view.borrow().end.is_none() => {
+                    waiter.tell_of(&view).await;
+                    return Err(fault);
+                }
                 _ => {}
             }
         }
         self.tell_of_end(waiter, view, is_command).await
+    }
+
+    /// None if its present worker has gone instead, or was not parked after all.
+    async fn outcome(
+        &self,
+        view: &View,
+        is_command: bool,
+        caller: &Caller,
+    ) -> Result<Option<pb::WorkResult>, Fault> {
+        let (id, state) = (view.borrow().id.clone(), view.borrow().state());
+        if is_command {
+            return ended(view.clone()).await.map(|_| None);
+        }
+        if state == State::Parking {
+            return until(view.clone(), |now| now.state() != state).await.map(|_| None);
+        }
+        let job = self.prepare_job("wait", &serde_json::json!({}), vec![], caller).await?;
+        parse(self.start(id, job, caller).await?.finish().await?.0)
+    }
+
+    /// Sends the last output of a worker that died at work. Returns whether it ran a command.
+    async fn show_remains(&self, waiter: &mut Waiter, view: &View) -> Result<Option<bool>, Fault> {
+        let (id, uid) = (view.borrow().id.clone(), view.borrow().uid);
+        let Some(remains) = self.supervisor.ask(move |s| Ok(s.remains_of(&id, uid))).await? else {
+            return Ok(None);
+        };
+        waiter.next = waiter.next.max(remains.output_from);
+        for piece in remains.output() {
+            waiter.show(piece).await;
+        }
+        Ok(Some(remains.is_command()))
     }
 
     /// A command's end is its result. Any other learner's is an error.
@@ -139,22 +173,14 @@ impl Service {
         &self,
         waiter: &mut Waiter,
         view: View,
-        mut is_command: bool,
+        is_command: bool,
     ) -> Result<pb::WorkResult, Fault> {
-        let learner = ended(view.clone()).await?;
-        let (id, uid, title) = (learner.id.clone(), learner.uid, learner.label.clone());
-        let theirs = id.clone();
-        if let Some(remains) = self.supervisor.ask(move |s| Ok(s.remains_of(&theirs, uid))).await? {
-            (is_command, waiter.next) =
-                (remains.is_command(), waiter.next.max(remains.output_from));
-            for piece in remains.output() {
-                waiter.show(piece).await;
-            }
-        }
-        waiter.send(pb::WorkUpdate { learner: Some(learner.clone()), ..Default::default() }).await;
+        ended(view.clone()).await?;
+        let is_command = self.show_remains(waiter, &view).await?.unwrap_or(is_command);
+        let pb::Learner { id, label: title, end, .. } = waiter.tell_of(&view).await;
         self.supervisor.tell(move |supervisor| supervisor.mark_as_told(&id));
         match is_command {
-            true => Ok(pb::WorkResult { title, end: learner.end, ..Default::default() }),
+            true => Ok(pb::WorkResult { title, end, ..Default::default() }),
             false => Err(why_ended(view, Code::Aborted).await),
         }
     }
@@ -185,18 +211,20 @@ impl Waiter {
         self.next = self.next.max(end);
     }
 
-    /// Sends the learner now, and whenever it waits in the queue. It never returns.
+    async fn tell_of(&self, view: &View) -> pb::Learner {
+        let learner = view.borrow().clone();
+        self.send(pb::WorkUpdate { learner: Some(learner.clone()), ..Default::default() }).await;
+        learner
+    }
+
+    /// Sends the learner whenever it changes while it is in the queue. It never returns.
     async fn tell_of_queue(&self, mut view: View) {
-        let mut learner = Some(view.borrow_and_update().clone());
-        loop {
-            if learner.is_some() {
-                self.send(pb::WorkUpdate { learner, ..Default::default() }).await;
+        while view.changed().await.is_ok() {
+            if view.borrow().state() == State::Queued {
+                self.tell_of(&view).await;
             }
-            if view.changed().await.is_err() {
-                return std::future::pending().await;
-            }
-            learner = Some(view.borrow().clone()).filter(|now| now.state() == State::Queued);
         }
+        std::future::pending().await
     }
 
     /// Passes on the worker's output and progress until there is an outcome.
