@@ -16,6 +16,9 @@ T = TypeVar("T")
 class Future(concurrent.futures.Future[T]):
     """A submitted call. It can be awaited, and `cancel` also stops a call that is running."""
 
+    #: Here too, for `__del__` after an interrupted `__init__`.
+    is_seen = True
+
     def __init__(self, connection: Connection, title: str) -> None:
         super().__init__()
         self._connection, self.title = connection, title

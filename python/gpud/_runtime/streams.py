@@ -142,7 +142,7 @@ def written() -> int | None:
     """How many bytes of output the learner has written."""
     if _keeper is not None:
         _keeper.flush()
-    return _keeper and _keeper.written
+    return None if _keeper is None else _keeper.written
 
 
 def note(text: str) -> None:

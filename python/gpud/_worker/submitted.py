@@ -48,7 +48,7 @@ def take(client: Caller, frame: Frame, before: Call | None) -> Call | None:
     if submission.is_chained and before is None:
         notices.reply(client.sock, frames.PROGRESS, frame.number, flags=submitting.STALE)
         return None
-    return Call(client, frame.number, submission, parts, before and before.broken_by)
+    return Call(client, frame.number, submission, parts, before.broken_by if before else None)
 
 
 class Call:

@@ -8,8 +8,19 @@ import sys
 import gpud
 import pytest
 from administration import configure
+from disks import kill_everything
 from long_runs import Trainer, release
-from support import GPUD, PATIENCE, cli, eventually, finish, script, start_script, status
+from support import (
+    GPUD,
+    PATIENCE,
+    cli,
+    eventually,
+    finish,
+    script,
+    start_script,
+    status,
+    wait_for_exit,
+)
 
 KEPT = """
     import logging
@@ -116,7 +127,7 @@ def test_output_is_bounded_and_an_unseen_error_is_not_hidden_by_a_later_call(kep
     assert cli("wait", "run").stdout == "['a', 'b']\n"
 
 
-def test_work_is_not_idle_and_its_result_outlasts_a_parking_and_the_daemon(serve, folder, fifo):
+def test_work_is_not_idle_and_its_result_outlasts_a_parking_and_a_reboot(serve, folder, fifo):
     daemon = serve("--config", configure(folder, '[idle]\ntimeout = "500ms"'))
     source = f"""{KEPT}
     gpud.submit(learn.fit, "a", sys.argv[1])
@@ -125,6 +136,7 @@ def test_work_is_not_idle_and_its_result_outlasts_a_parking_and_the_daemon(serve
     script(source, fifo)
     waiter = start_wait("run")
     assert waiter.stdout.readline() == "begin a\n"
+    (holder,) = daemon.holders()
     restart(daemon)
     eventually(lambda: status()["learners"][0]["work"]["seconds"] > 1.6)
     release(fifo)
@@ -133,8 +145,16 @@ def test_work_is_not_idle_and_its_result_outlasts_a_parking_and_the_daemon(serve
     waiter.communicate()
     assert status()["learners"][0]["parkings"] == 0
     release(fifo)
-    eventually(lambda: status()["learners"][0]["state"] == "parked")
-    restart(daemon)
+    eventually(lambda: status()["learners"][0]["disk"]["saved"])
+    cli("run", "--detach", "--name", "job", "sleep", 600)
+    # It is a child of the first daemon, so a reboot of this one's processes would miss it.
+    holder.suspend()
+    kill_everything(daemon)
+    holder.kill()
+    wait_for_exit(holder.pid)
+    daemon.start()
+    lost = cli("wait", "job", check=False)
+    assert lost.returncode == 1 and "it was running when" in lost.stderr
     assert script("print(gpud.wait('run'))") == "begin a\nend a\nbegin b\nend b\nb\n"
 
 
