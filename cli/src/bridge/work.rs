@@ -30,9 +30,13 @@ pub async fn relay(target: &Target, request: pb::WaitWorkRequest) -> Result<Owne
 
 /// The kept learner of this name, if it has died with work that no one had waited for.
 pub async fn ended_unseen(client: &Client, learner: String) -> Option<pb::Learner> {
-    // Any other learner that answers to it is none of ours to wait for.
-    client.learner(&learner).await.err().filter(|fault| fault.code() == Code::NotFound)?;
+    // A live one that answers to it is another session's, and must not be waited for.
+    match client.learner(&learner).await {
+        Ok(found) if found.end.is_some() => {}
+        Err(fault) if fault.code() == Code::NotFound => {}
+        _ => return None,
+    }
     let request = pb::WaitWorkRequest { learner, output_from: u64::MAX };
     let first = client.wait_work(request).await.ok()?.try_next().await.ok()??;
-    first.learner.filter(|learner| learner.receipt.is_some())
+    first.learner.filter(|learner| learner.receipt.is_some() && learner.work.is_some())
 }

@@ -2,12 +2,12 @@
 
 # ruff: noqa: F401, F811  (fixtures are imported by name)
 
-import json
 from pathlib import Path
 
 import gpud
-from support import PATIENCE, cli, eventually, status
-from training import Terminal, api, daemon, digits, losses, module_daemon, report, stubs
+import numpy as np
+from support import PATIENCE, cli, status
+from training import Terminal, api, daemon, digits, module_daemon, report, stubs
 
 #: Its fortieth step waits at a gate.
 GATED = """
@@ -23,15 +23,32 @@ class Gated(torch.nn.Linear):
         return super().forward(x.flatten(1))
 
 def build():
-    return Gated({features}, 10)
+    return Gated(8, 10)
 """
 
 
-def test_detached_training_outlasts_its_client_its_data_and_the_daemon(daemon, digits, fifo):
-    import numpy as np
+def test_grpc_detaches_follows_and_cancels(api, digits):
+    pb, learner, data = api.pb, api.create("model.py"), api.put("train.npz")
+    for _ in range(2):
+        stream = api.train(learner, data, epochs=10**6, detach=True)
+        stream.initial_metadata()
+        stream.cancel()
+    updates = api.stub.WaitWork(pb.WaitWorkRequest(learner=learner), timeout=PATIENCE)
+    assert next(updates).learner.id == learner
+    assert next(each.work for each in updates if each.work.training.step).submitted
+    assert api.stub.CancelWork(pb.LearnerRequest(learner=learner)).work.title == "train"
+    assert list(updates)[-1].result.cancelled
+    assert "train was cancelled" in cli("wait", learner, check=False).stderr
+    assert len(list(api.train(learner, data, steps=2, detach=True))) == 2
 
+    api.train(learner, api.put("model.py"), detach=True).initial_metadata()
+    with api.fails("INVALID_ARGUMENT", "model.py"):
+        list(api.stub.WaitWork(pb.WaitWorkRequest(learner=learner)))
+
+
+def test_detached_training_outlasts_its_client_its_data_and_the_daemon(daemon, fifo):
     np.savez("small.npz", x=np.eye(8, dtype="float32"), y=np.arange(8))
-    Path("gated.py").write_text(GATED.format(gate=str(fifo), features=8))
+    Path("gated.py").write_text(GATED.format(gate=str(fifo)))
     data = ("--data", "small.npz", "--batch-size", 4)
     for name in ("net", "plain"):
         cli("create", name, "--model", "gated.py", "--seed", 0)
@@ -56,22 +73,3 @@ def test_detached_training_outlasts_its_client_its_data_and_the_daemon(daemon, d
     cli("train", "plain", *data, "--epochs", 30, "--detach")
     fifo.write_text("")
     assert report("wait", "net")["training"]["loss"] == gpud.wait("plain")["loss"]
-
-
-def test_grpc_detaches_follows_and_cancels(api, digits):
-    pb, learner, data = api.pb, api.create("model.py"), api.put("train.npz")
-    for _ in range(2):
-        stream = api.train(learner, data, epochs=10**6, detach=True)
-        stream.initial_metadata()
-        stream.cancel()
-    updates = api.stub.WaitWork(pb.WaitWorkRequest(learner=learner), timeout=PATIENCE)
-    assert next(updates).learner.id == learner
-    assert next(each.work for each in updates if each.work.training.step).submitted
-    assert api.stub.CancelWork(pb.LearnerRequest(learner=learner)).work.title == "train"
-    assert list(updates)[-1].result.cancelled
-    assert "train was cancelled" in cli("wait", learner, check=False).stderr
-    assert len(list(api.train(learner, data, steps=2, detach=True))) == 2
-
-    api.train(learner, api.put("model.py"), detach=True).initial_metadata()
-    with api.fails("INVALID_ARGUMENT", "model.py"):
-        list(api.stub.WaitWork(pb.WaitWorkRequest(learner=learner)))
