@@ -208,6 +208,7 @@ impl Supervisor {
                 slot.claimants.clear();
                 if let Some(worker) = slot.worker.take() {
                     slot.finalisers = finishing::finalisers(&worker);
+                    self.note_lost_work(learner, &worker);
                 }
                 self.record_snapshot(id);
                 self.holder.forget(id);

@@ -16,6 +16,9 @@ from gpud._system.errors import (
 )
 from gpud._system.receipt import own_receipt
 
+#: How long a wait for submitted calls lasts before the user is told of it.
+QUIET_SECONDS = 3
+
 
 def title_of(facts: dict[str, Any]) -> str:
     name = facts["name"]
@@ -25,6 +28,13 @@ def title_of(facts: dict[str, Any]) -> str:
 def tell_of_finishing(what: str, id: str) -> None:
     hint = f"`gpud destroy {id}` ends it now"
     print(f"gpud: {what} {id} is still finishing its work; {hint}", file=sys.stderr)
+
+
+def tell_of_waiting(title: str, call: str) -> None:
+    hint = "Ctrl-C stops only the wait"
+    print(
+        f"gpud: waiting for {title}, which is running the submitted {call}; {hint}", file=sys.stderr
+    )
 
 
 def tell_of_replaced(facts: dict[str, Any]) -> None:

@@ -34,9 +34,6 @@ from gpud._wire import frames
 from gpud._wire.frames import Frame
 from gpud._wire.payload import Payload
 
-#: How long an end waits for submitted calls before it says so.
-_QUIET_SECONDS = 3
-
 
 class Learner(Handles):
     #: Whether it ends when its last proxy is dropped.
@@ -122,7 +119,7 @@ class Learner(Handles):
     def _finish_submitted(self) -> None:
         """Waits for its submitted calls and their callbacks, which a normal end must not lose."""
         while (chain := self.connection.chain) and chain.thread is not threading.current_thread():
-            chain.thread.join(_QUIET_SECONDS)
+            chain.thread.join(endings.QUIET_SECONDS)
             if chain.thread.is_alive():
                 hint = "Ctrl-C gives them up, and with keep=True they would go on by themselves"
                 print(f"gpud: waiting for the calls of {self.title}; {hint}", file=sys.stderr)
@@ -161,16 +158,20 @@ class Learner(Handles):
 
     def root(self) -> Any:
         """The proxy of the learner's own object, with no waking and no wait for submitted work."""
-        is_at_work = not self.connection.is_ready and self.facts["state"] in ("busy", "parking")
-        if not (is_at_work and (self.describe()["work"] or {}).get("submitted")):
+        if self.connection.is_ready or self._submitted_work() is None:
             with contextlib.suppress(Parked):
                 return self.load(self.call_unloaded("root", wake=False))
         self._is_unknown = True
         proxy = self._proxies[ROOT] = make_parked_proxy(self, self.facts["label"])
         return proxy
 
-    def wake(self, wanted: bool = True) -> None:
-        self._parking.wake(self, wanted)
+    def _submitted_work(self) -> str | None:
+        """The title of what it is running for a client that need not be there."""
+        work = self.facts["state"] in ("busy", "parking") and self.describe()["work"]
+        return work["title"] if work and work["submitted"] else None
+
+    def wake(self) -> None:
+        self._parking.wake(self)
 
     def proxies(self) -> list[Proxy]:
         with self._resolving:
@@ -182,6 +183,11 @@ class Learner(Handles):
 
     def park(self, device: str | None = None, with_loss: bool = False) -> Receipt:
         return self._parking.park(self, device, with_loss)
+
+    @property
+    def parkings_seen(self) -> int:
+        """How often it had been parked when its present worker started."""
+        return self._parking.seen
 
     def leases(self) -> list[Lease]:
         with self._resolving:
@@ -267,6 +273,8 @@ class Learner(Handles):
                 why = f"nothing was sent, because of an interrupted call: {without_hint(owed)}"
                 raise type(owed)(why, owed.hint)
             if not self.connection.is_ready:
+                if self._is_unknown and (work := self._submitted_work()) is not None:
+                    endings.tell_of_waiting(self.title, work)
                 self._parking.wake(self, wake)
             if self._is_unknown and operation != "root":
                 self.call("root")
@@ -502,6 +510,14 @@ class Learner(Handles):
                 file=sys.stderr,
             )
         return error
+
+    def why_lost(self, parkings: int) -> Error:
+        """Why a worker has hung up in the middle of its work, after so many parkings."""
+        if not self.has_ended:
+            self.ask("wait", parkings=parkings)
+        if self.has_ended:
+            return self.why_ended()
+        return endings.explain_crash(self.title, self.facts["recovery"]["crash"])
 
     def why_ended(self) -> Error:
         self._settle("wait")

@@ -149,7 +149,11 @@ class ClientSide:
         del self.dropped[: self.told]
         self.sent, self.told = [], 0
 
-    def take_back_assumed(self, loaded: Container[int] = ()) -> None:
+    def forget_assumed(self) -> None:
+        """For a worker that has crashed. `rewind` finds what the next one lacks."""
+        self._assumed = []
+
+    def _take_back_assumed(self, loaded: Container[int]) -> None:
         """Has whatever the worker could not load after all sent afresh."""
         assumed, self._assumed = self._assumed, []
         for each in (each for each in assumed if each.serial not in loaded):
@@ -218,7 +222,7 @@ class ClientSide:
     def _take(self, report: Report, payload: Payload | None, receiver: Receiver) -> Error | None:
         loaded = [each for each in self.sent if each.serial in report.loaded]
         self.sent = [each for each in self.sent if each.serial not in report.loaded]
-        self.take_back_assumed(set(report.loaded))
+        self._take_back_assumed(set(report.loaded))
         dropped = set(report.dropped)
         if self.sharing is Sharing.LASTING:
             for each in loaded:

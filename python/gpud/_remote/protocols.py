@@ -11,7 +11,7 @@ from gpud._system.errors import InvalidRequest
 #: The key of the learner's own object.
 ROOT = 0
 #: The operations that are taken to change nothing, and to draw no random numbers.
-READS = ("root", "attribute", "fetch", "share")
+READS = ("root", "attribute", "fetch", "share", "ask")
 
 _ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")

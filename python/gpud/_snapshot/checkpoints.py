@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpud._mirror.environment import current_directory
+from gpud._pickling.state import state
 from gpud._runtime.caller import Caller
 from gpud._snapshot import (
     checkpoint_files,
@@ -66,6 +67,8 @@ def load(request: dict[str, Any], check: Callable[[], None]) -> None:
             raise
         message = f"{path} does not load with these libraries: {faults.explain(error)}"
         raise DaemonError(message, f"install {', '.join(other)}") from None
+    # The new learner has been given no work.
+    state.outcomes = {}
     # As when they disconnect: what the learner has trained becomes its own.
     for caller in callers:
         caller.side.drop(list(caller.side.links.by_number))

@@ -321,11 +321,14 @@ class Worker:
         if ruin := call.failure and _recover(call.failure):
             call.reply(is_last=False, is_fatal=True)
             self._give_up(ruin)
+        call.keep_outcome()
+        self._protection.after_submitted_call()
         call.end()
         while (kind := _next_frame(client)) in (frames.PART, frames.RELEASE, frames.SEEN):
             self._hear(client)
         frame = frames.receive(client.sock) if kind == frames.SUBMIT else None
-        if (following := frame and submitted.take(client, frame, call)) is None:
+        following = None if frame is None else submitted.take(client, frame, call)
+        if following is None:
             if not call.is_forsaken():
                 _report_links(client, "apply")
             self._mark_idle()

@@ -54,6 +54,12 @@ class Protection:
                 return error
         return None
 
+    def after_submitted_call(self) -> None:
+        """The client is not told of the snapshot, since it may have sent later calls already."""
+        if recovery.schedule is not None:
+            recovery.schedule.is_behind = True
+        self.after_job()
+
     def after_job(self) -> None:
         if recovery.schedule is not None:
             recovery.schedule.catch_up()

@@ -130,6 +130,8 @@ def test_users_see_all_usage_and_touch_only_their_own(lab, stubs, monkeypatch):
     private = {
         "ResumeLearner": named,
         "ReadLogs": pb.ReadLogsRequest(learner=theirs),
+        "WaitWork": pb.WaitWorkRequest(learner=theirs),
+        "CancelWork": named,
         "ReportMemory": pb.MemoryRequest(learner=theirs),
         "Export": pb.ExportRequest(learner=theirs),
         "Train": pb.TrainRequest(learner=other.learner, data=data),

@@ -32,6 +32,14 @@ OWNER = """
     stuck = gpud.learner(secret_factory, name="stuck")
     resting = gpud.learner(Box, name="resting")
     data = gpud.share(SecretClass)
+
+    def secret_call(_):
+        import time
+        print("secret-line", file=sys.stderr)
+        time.sleep(600)
+
+    busy = gpud.learner(Box, name="busy", keep=True)
+    gpud.submit(secret_call, busy)
     print(gpud.info(stuck).id, data.id)
     input()
     """
@@ -66,7 +74,11 @@ def test_only_the_owner_and_admins_read_what_is_private(lab, folder, stubs, monk
 
     everything = {f"secret-{each}" for each in ("key", "word", "file", "reason")}
     for user in (first, admin):
-        assert secrets(user.cli("status", "--json")) >= everything | {"secret_factory"}
+        assert secrets(user.cli("status", "--json")) >= everything | {
+            "secret_factory",
+            "secret_call",
+        }
+    assert ("secret-line" in first.cli("status"), "secret-line" in admin.cli("status")) == (1, 0)
 
     named = pb.LearnerRequest(learner=stuck)
     replies = [
