@@ -48,6 +48,7 @@ def test_training_goes_on_exactly_after_a_device_side_assert_and_from_a_file(tmp
         assert on_host.step()[1] == "cpu"
 
 
+@pytest.mark.slow
 def test_a_notebook_gets_its_gpus_tensors_back(tmp_path):
     pytest.importorskip("ipykernel")
     import front_end

@@ -3,18 +3,7 @@
 use gpud_proto::v1::{self as pb, Cause};
 
 use super::learner::Learner;
-use super::{Effect, Ledger};
-
-/// What has become of a learner's protection.
-#[derive(Clone, Debug)]
-pub enum Protection {
-    /// It has a new snapshot, which may lack something such as a thread.
-    Saved { time: f64, bytes: u64, lacks: Option<String> },
-    /// It keeps its older snapshot, for this reason.
-    NotSaved(String),
-    /// Its owner has been told of its last crash.
-    Reported,
-}
+use super::{Effect, Ledger, Protection};
 
 impl Ledger {
     pub(super) fn protect(&mut self, id: &str, news: Protection) {

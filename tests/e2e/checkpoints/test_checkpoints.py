@@ -13,7 +13,7 @@ from pathlib import Path
 import gpud
 import pytest
 from gpud._snapshot import whole_files
-from support import cli, script, status, wait_for_exit
+from support import cli, finish, script, start_script, wait_for_exit
 from workloads import MIB, Box
 
 
@@ -111,10 +111,7 @@ def test_a_global_that_the_learner_has_made_its_own_stays_so_when_it_is_restored
 
 
 def test_each_kind_of_bad_file_is_named():
-    import numpy
-
-    with gpud.learner(lambda: Box(data=numpy.arange(2 * MIB))) as learn:
-        gpud.checkpoint(learn, "good")
+    script("gpud.checkpoint(gpud.learner(bytearray, b'x' * (16 << 20)), 'good')")
     good = Path("good").read_bytes()
 
     def flipped(at):
@@ -141,8 +138,6 @@ def test_each_kind_of_bad_file_is_named():
     for path, message in (paths | {"": "cannot be", "a\0": "cannot be", 5: "takes a path"}).items():
         with pytest.raises(gpud.InvalidRequest, match=message):
             gpud.restore(path)
-    assert "not a checkpoint" in cli("restore", "pipe", check=False).stderr
-    assert not [each for each in status()["learners"] if each["name"] in ("bad", "pipe")]
 
 
 def test_other_libraries_are_refused_by_name_unless_they_are_allowed(tmp_path, monkeypatch):
@@ -245,3 +240,27 @@ def test_a_file_that_the_learner_reads_and_writes_is_never_overwritten():
         gpud.restore("run")
     os.rename("replay", "later")
     assert gpud.apply(gpud.restore("run"), write, 1) == Path("replay").read_bytes()[0] == 2
+
+
+@pytest.mark.slow
+def test_ctrl_c_gives_a_checkpoint_up_and_keeps_the_learner(fifo):
+    source = """
+        import os
+        from workloads import Box, announce
+
+        def hold_up(own, fifo):
+            import time
+            truncate = os.ftruncate
+            os.ftruncate = lambda *args: (announce(fifo), time.sleep(2), truncate(*args))
+
+        learn = gpud.learner(Box, kwargs={"n": 1})
+        gpud.apply(learn, hold_up, sys.argv[1])
+        try:
+            gpud.checkpoint(learn, "run")
+        except KeyboardInterrupt:
+            print(learn.n, os.listdir())
+    """
+    client = start_script(source, fifo)
+    fifo.read_text()
+    client.send_signal(signal.SIGINT)
+    assert finish(client) == "1 ['fifo']\n"

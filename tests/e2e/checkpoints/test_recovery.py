@@ -133,10 +133,12 @@ def test_a_learner_that_cannot_be_saved_says_so():
 def test_the_snapshot_outlives_the_daemon_and_the_next_client_hears_of_the_crash(serve):
     daemon = serve()
     script("gpud.learner(list, name='kept', keep=True, recover=0, memory='200MiB').append(1)")
+    learn = gpud.attach("kept")
     daemon.process.kill()
     daemon.process.wait()
+    with pytest.warns(gpud.Warning, match="older snapshot for recovery: the daemon cannot be"):
+        len(learn)
     daemon.start()
-    learn = gpud.attach("kept")
     learn.append(2)
     pid = gpud.info(learn).pid
     daemon.process.terminate()

@@ -19,6 +19,8 @@ def test_a_restored_learner_trains_as_the_original_does(api, digits):
     assert "again" in cli("restore", "again.gpud").stdout
     assert losses("again", *step) == losses("net", *step)
     assert "--replace" in cli("restore", "again.gpud", check=False).stderr
+    refusal = cli("restore", "train.npz", "--name", "net", "--replace", check=False).stderr
+    assert "is not a checkpoint" in refusal and len(losses("net", *step)) == 3
     with api.fails("INVALID_ARGUMENT", "not the absolute path"):
         api.stub.CheckpointLearner(api.pb.CheckpointRequest(learner="net", path="file"))
 
