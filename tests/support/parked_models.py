@@ -259,11 +259,11 @@ class Scripted:
 
 def places_of(learner, *tensors):
     """Where a snapshot of the learner would put these tensors."""
-    from gpud._snapshot import baseline, changes, modules, saver, storages
+    from gpud._snapshot import archive, baseline, changes, modules, saver, storages
 
     nothing = baseline.common(baseline.Drift(), baseline.Drift())
     no_changes = changes.Changes(modules.Modules(), {0: (None, {})}, nothing, lambda: None)
-    found = saver.Saver({}, no_changes, (), lambda: None)
+    found = saver.Saver({}, no_changes, (), lambda: None, archive.Form())
     assert not found.graph.explore([learner]).is_lost
     places = storages.places(found.ways.storages, found.ways.on_host)
     spans = [found.ways.storages[storages.key(each.untyped_storage())] for each in tensors]

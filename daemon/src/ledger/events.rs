@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gpud_proto::{Fault, v1 as pb};
 
-use super::{Protection, Terms, Want};
+use super::{Terms, Want};
 use crate::config::policy::Policy;
 
 /// The devices and the learners on them, at one moment.
@@ -46,6 +46,17 @@ pub struct Space {
     /// How much more may be in use on an idle device: by a display whose use is not reported, or by
     /// the host on an integrated GPU.
     pub unlisted: u64,
+}
+
+/// What has become of a learner's protection.
+#[derive(Clone, Debug)]
+pub enum Protection {
+    /// It has a new snapshot, which may lack something such as a thread.
+    Saved { time: f64, bytes: u64, lacks: Option<String> },
+    /// It keeps its older snapshot, for this reason.
+    NotSaved(String),
+    /// Its owner has been told of its last crash.
+    Reported,
 }
 
 #[derive(Clone, Debug)]

@@ -27,10 +27,9 @@ use gpud_proto::v1::{self as pb, Cause, EventKind};
 use gpud_proto::{Code, Fault, Reason};
 
 pub use endings::gives_way;
-pub use events::{Effect, Event, Measurement, Space};
+pub use events::{Effect, Event, Measurement, Protection, Space};
 pub use learner::{Builder, Terms, Want};
 use learner::{Demand, Learner, State};
-pub use recovery::Protection;
 
 use crate::config::policy::Policy;
 
