@@ -57,7 +57,7 @@ class Site:
             return FIRST_UID
         return None if client is None else FIRST_UID + client % 4
 
-    def _spawn(self, command, log, client=None, env=None, **options):
+    def spawn(self, command, log, client=None, env=None, **options):
         if uid := self.uid_of(client):
             options |= {"user": uid, "group": uid, "extra_groups": []}
         with (self.folder / log).open("a") as errors:
@@ -67,7 +67,7 @@ class Site:
     def start_daemon(self):
         flags = {"no-cgroup": ["--no-cgroup"], "system": ["--system"]}.get(self.mode, [])
         command = [self.binary, "serve", "--config", self.config, "--reclaim-timeout", "1s", *flags]
-        self.daemon = self._spawn(command, "daemon.log", env=self.gpus.env)
+        self.daemon = self.spawn(command, "daemon.log", env=self.gpus.env)
         eventually(lambda: self.daemon.poll() is not None or self.status())
         assert self.daemon.poll() is None, (self.folder / "daemon.log").read_text()[-2000:]
 
@@ -75,12 +75,12 @@ class Site:
         self.births += 1
         reports, kind = self.reports.fileno(), "torch" if self.with_torch else "plain"
         command = [self.python, self.script, f"{self.seed}/{self.births}", kind, str(reports)]
-        self.clients[slot] = self._spawn(
+        self.clients[slot] = self.spawn(
             command, f"client-{slot}.log", slot, stdin=subprocess.PIPE, pass_fds=[reports]
         )
 
     def cli(self, *words):
-        process = self._spawn([self.binary, *words], "cli.log", stdout=subprocess.PIPE)
+        process = self.spawn([self.binary, *words], "cli.log", stdout=subprocess.PIPE)
         return process.communicate(timeout=PATIENCE)[0]
 
     def status(self):

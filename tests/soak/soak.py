@@ -19,6 +19,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 
+import disk_soak
 import psutil
 from chaos import Chaos
 from site_under_test import Site
@@ -32,6 +33,7 @@ MODES = {
     "no-cgroup": "keepers alone",
     "user": "daemon and clients as a non-root user",
     "system": "a root daemon for four users",
+    "disk": "kills during writes to a disk that fills up",
 }
 
 
@@ -146,6 +148,7 @@ def main():
         "modes", nargs="*", help=f"of {', '.join(MODES)}; default: all that can run"
     )
     parser.add_argument("--lifecycles", type=int, default=10_000, help="for each mode")
+    parser.add_argument("--kills", type=int, default=100, help="for the disk")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument(
         "--torch", action="store_true", help="train with PyTorch; slower, and not as other users"
@@ -153,8 +156,11 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.modes) - set(MODES):
         parser.error(f"unknown mode {unknown.pop()!r}")
-    for mode in options.modes or (MODES if os.geteuid() == 0 else ["user"]):
-        soak(mode, options.lifecycles, options.seed, options.torch)
+    for mode in options.modes or (MODES if os.geteuid() == 0 else ["user", "disk"]):
+        if mode == "disk":
+            disk_soak.soak(options.kills, options.seed)
+        else:
+            soak(mode, options.lifecycles, options.seed, options.torch)
 
 
 if __name__ == "__main__":

@@ -18,3 +18,9 @@ def test_a_short_soak_harms_no_one_and_leaves_nothing(mode):
         [*command, "--lifecycles=200", "--seed=1"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_kills_during_writes_and_a_full_disk_lose_nothing_that_was_saved():
+    command = [sys.executable, Path(__file__).with_name("soak.py"), "disk", "--kills=2", "--seed=1"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

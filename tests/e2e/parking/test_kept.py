@@ -127,6 +127,7 @@ def test_what_was_saved_comes_back_and_what_was_not_is_listed(serve, folder, mon
     assert not place.exists()
 
 
+@pytest.mark.slow
 def test_a_learner_that_recovers_comes_back_at_its_last_snapshot(serve):
     daemon = serve()
     net = gpud.learner(list, name="net", keep=True, recover=0)
@@ -151,11 +152,13 @@ def test_a_shutdown_parks_the_idle_and_a_restart_does_not(serve, fifo, backgroun
     gpud.apply(keep("threaded", "kept too"), start_thread)
     background(gpud.apply, keep("busy"), hang)
     fifo.read_text()
+    gpud.submit(gpud.apply, keep("submitted", "cancelled"), hang)
+    fifo.read_text()
     workers = psutil.Process(daemon.pid).children(recursive=True)
     daemon.process.terminate()
     daemon.process.wait()
     daemon.start()
-    assert [each["state"] for each in status()["learners"]] == ["ready", "ready", "busy"]
+    assert [each["state"] for each in status()["learners"]] == ["ready"] * 2 + ["busy"] * 2
 
     workers += daemon.descendants()
     daemon.process.send_signal(signal.SIGPWR)
@@ -165,6 +168,8 @@ def test_a_shutdown_parks_the_idle_and_a_restart_does_not(serve, fifo, backgroun
     wait_for_exit(*(each.pid for each in workers))
     daemon.start()
     assert "with loss allowed" in learner("threaded")["parking"]["message"]
+    assert "which cancelled" in learner("submitted")["parking"]["message"]
+    assert first_item("submitted") == "cancelled"
     assert (first_item("idle"), first_item("threaded")) == ("kept", "kept too")
     assert losses() == {
         "busy": "it could not be parked when the machine shut down: it was in a call"
@@ -249,6 +254,19 @@ def test_every_released_format_comes_back(serve, folder):
     assert losses() == {"running": "it was running when the machine went down"}
 
 
+def test_what_was_kept_under_another_host_name_is_pointed_out_and_not_taken(serve, folder):
+    daemon = serve()
+    put(folder, b"theirs")
+    place = kept_folder()
+    kill_everything(daemon)
+    (other := place.parent.with_name("other-host") / place.name).parent.mkdir(exist_ok=True)
+    place.rename(other)
+    daemon.start()
+    assert status()["handles"] == [] and f"{other} has what was kept" in cli("status").stdout
+    daemon.stop()
+    assert any(other.glob("h-*.a"))
+
+
 def test_a_quota_of_disk_is_a_clear_error_and_frees_that_of_memory(serve, folder):
     rules = '[quota]\nhandle_bytes = "7M"\ndisk_bytes = "{}"'
     daemon = serve("--config", configure(folder, rules.format("6M")))
@@ -300,6 +318,40 @@ def test_a_full_disk_loses_nothing_and_passes_off_no_older_state(disk, serve):
         assert (first_item("net"), first_item("waits")) == ("old", "in memory")
 
 
+@pytest.mark.slow
+def test_a_learner_whose_disk_takes_no_change_does_not_run_and_can_be_fetched(serve):
+    serve()
+    net = keep("net", "rescued")
+    park("net")
+    # No rename can replace a directory with a file.
+    (obstacle := kept_folder() / f"{learner('net')['id']}.behind").mkdir()
+    with pytest.raises(gpud.NotAdmitted, match="its disk cannot note that it runs again"):
+        net[0]
+    assert gpud.fetch(net) == ["rescued"]
+    obstacle.rmdir()
+    assert net[0] == "rescued"
+
+
+@pytest.mark.slow
+def test_a_killed_learner_leaves_no_file_unless_the_daemon_is_ended_with_it(serve):
+    daemon = serve()
+    for name in ("crashed", "shut down"):
+        keep(name, "saved")
+        park(name)
+        first_item(name)
+    place, crashed = kept_folder(), learner("crashed")
+    os.kill(crashed["pid"], signal.SIGKILL)
+    eventually(lambda: not any(place.glob(f"{crashed['id']}.*")))
+    # As a shutdown does to a daemon that is no service: every process gets the signal.
+    os.kill(learner("shut down")["pid"], signal.SIGTERM)
+    eventually(lambda: names() == [])
+    daemon.process.terminate()
+    daemon.process.wait()
+    daemon.start()
+    assert names() == ["shut down"] and "has lost all since then" in learner("shut down")["setback"]
+
+
+@pytest.mark.slow
 def test_a_hung_disk_holds_up_no_destroy_and_nothing_destroyed_comes_back(disk, serve):
     daemon = serve()
     keep("destroyed")
@@ -319,6 +371,7 @@ def test_a_hung_disk_holds_up_no_destroy_and_nothing_destroyed_comes_back(disk, 
     eventually(lambda: {each.stem for each in place.iterdir()} == {"lock", learner("slow")["id"]})
 
 
+@pytest.mark.slow
 def test_a_large_snapshot_that_is_not_kept_leaves_memory_and_no_file(serve):
     daemon = serve()
     large = gpud.learner(lambda: [os.urandom(40 * MIB)], name="large")
@@ -335,6 +388,7 @@ def test_a_large_snapshot_that_is_not_kept_leaves_memory_and_no_file(serve):
     assert gpud.info(large).disk is None
 
 
+@pytest.mark.slow
 def test_a_worker_that_outlives_the_daemon_and_the_holder_is_listed_and_can_be_ended(serve):
     daemon = serve("--no-cgroup")
     net = keep("net", "alive")
@@ -353,6 +407,7 @@ def test_a_worker_that_outlives_the_daemon_and_the_holder_is_listed_and_can_be_e
 
 
 @needs_root
+@pytest.mark.slow
 def test_root_trusts_no_folder_or_record_that_a_user_can_write(serve, folder, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
     daemon = serve()

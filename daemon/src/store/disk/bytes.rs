@@ -11,6 +11,7 @@ use rustix::io::Errno;
 
 use super::folder::{self, Folder};
 use super::format::Content;
+use super::place::is_local;
 use super::{Cancel, on_thread};
 use crate::base::now;
 
@@ -19,9 +20,6 @@ const PIECE_BYTES: u64 = 1 << 20;
 const SYNC_BYTES: u64 = 128 << 20;
 /// A twentieth of the disk stays free for records and for other programs, but no more than this.
 const MOST_SPARE_BYTES: u64 = 1 << 30;
-/// The magic numbers of ext4, XFS, Btrfs, ZFS, F2FS, bcachefs and overlayfs.
-const LOCAL_DISKS: [u32; 7] =
-    [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1, 0xf2f5_2010, 0xca45_1a4e, 0x794c_7630];
 
 /// Whose quota some bytes count against.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,7 +45,7 @@ impl Folder {
             cancel.check()?;
             folder.make_again()?;
             let (path, length) = (folder.bytes_path(&id, side), length_of(&source)?);
-            folder.check_room(&id, owner, length, 1)?;
+            folder.check_room(&id, owner, length, true)?;
             let written = folder.write(&source, folder::create(&path)?, length, &cancel);
             let opened = written.and_then(|crc32| {
                 folder.sync()?;
@@ -62,8 +60,7 @@ impl Folder {
 
     /// Copies a snapshot into a file with no name, which goes when its last descriptor does.
     ///
-    /// It takes at most half of the quota and of the disk, which leaves room for what is kept. A
-    /// network's disk is not used, since the session would then depend on the network.
+    /// A network's disk is not used, since the session would then depend on the network.
     pub async fn offload(
         self: &Arc<Self>,
         id: &str,
@@ -75,11 +72,11 @@ impl Folder {
         on_thread(move |cancel| {
             let source = source.upgrade().ok_or(ErrorKind::NotFound)?;
             folder.make_again()?;
-            if !LOCAL_DISKS.contains(&(rustix::fs::statfs(&folder.path)?.f_type as u32)) {
+            if !is_local(&folder.path) {
                 return Err(io::Error::other("it is not on a local disk"));
             }
             let length = length_of(&source)?;
-            folder.check_room(&id, owner, length, 2)?;
+            folder.check_room(&id, owner, length, false)?;
             let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
             let draft = File::from(rustix::fs::open(&folder.path, flags, Mode::RUSR)?);
             // A worker must get a descriptor that cannot write.
@@ -126,23 +123,20 @@ impl Folder {
         .await
     }
 
-    /// Refuses unless the bytes fit into one `parts`th of the quota and of the free space.
-    fn check_room(&self, id: &str, owner: Owner, length: u64, parts: u64) -> io::Result<()> {
+    /// Refuses unless the bytes fit. What is not kept gets half of the quota, and leaves as much
+    /// free as its owner then holds.
+    fn check_room(&self, id: &str, owner: Owner, length: u64, is_kept: bool) -> io::Result<()> {
         let disk = rustix::fs::statvfs(&self.path)?;
         let [size, free] = [disk.f_blocks, disk.f_bavail].map(|n| n.saturating_mul(disk.f_frsize));
         let held = self.files.held_beside(id, owner.uid);
         let quota = owner.quota.map_or(u64::MAX, |quota| quota.of(size));
-        if held + length > quota / parts {
+        if held + length > if is_kept { quota } else { quota / 2 } {
             let [length, held, quota] = [length, held, quota].map(format_bytes);
             let why = format!("it needs {length}, and {held} of a quota of {quota} are in use");
             return Err(io::Error::new(ErrorKind::QuotaExceeded, why));
         }
-        let spare = (size / 20).min(MOST_SPARE_BYTES);
-        // What offloaded snapshots hold counts as theirs to halve, or many would fill the disk.
-        let room = match parts {
-            1 => free.saturating_sub(spare),
-            _ => ((free.saturating_sub(spare) + held) / parts).saturating_sub(held),
-        };
+        let free = free.saturating_sub((size / 20).min(MOST_SPARE_BYTES));
+        let room = if is_kept { free } else { free.saturating_sub(held) / 2 };
         // Some file systems give no figures.
         if size > 0 && length > room {
             let [length, room] = [length, room].map(format_bytes);

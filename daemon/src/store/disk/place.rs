@@ -1,6 +1,7 @@
 //! Chooses a daemon's folder. It follows from the machine's name and the socket's path, which a
 //! reboot does not change, and which no two daemons have in common.
 
+use std::fs;
 use std::hash::Hasher;
 use std::path::{Path, PathBuf};
 
@@ -8,13 +9,18 @@ use gpud_wire::paths;
 use siphasher::sip::SipHasher13;
 
 use super::folder::is_record;
+use super::on_thread;
 use crate::config::{self, Config};
 
 /// Where the system daemon's folder is.
-pub const SYSTEM_DIRECTORY: &str = "/var/lib/gpud-supervisor/kept";
+const SYSTEM_DIRECTORY: &str = "/var/lib/gpud-supervisor/kept";
+
+/// The magic numbers of ext4, XFS, Btrfs, ZFS, F2FS, bcachefs and overlayfs.
+const LOCAL_DISKS: [u32; 7] =
+    [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1, 0xf2f5_2010, 0xca45_1a4e, 0x794c_7630];
 
 /// Where the folders of a user's daemons are.
-pub fn user_directory() -> Option<PathBuf> {
+fn user_directory() -> Option<PathBuf> {
     Some(config::xdg("XDG_STATE_HOME", ".local/state")?.join("gpud-supervisor/kept"))
 }
 
@@ -46,9 +52,30 @@ pub fn locate(socket: &Path, config: &Config) -> Result<PathBuf, String> {
 pub fn has_kept(socket: &Path) -> bool {
     let system = socket == Path::new(paths::SYSTEM_SOCKET);
     let config = config::Source::new(None, system).load().unwrap_or(Config::defaults(system));
-    let mut files =
-        locate(socket, &config).into_iter().flat_map(std::fs::read_dir).flatten().flatten();
-    files.any(|file| is_record(&file.path()))
+    locate(socket, &config).is_ok_and(|folder| has_records(&folder))
+}
+
+/// The folders that this socket has under other host names, as after the machine was renamed. Only
+/// a local disk is searched, since on a network's they are those of other machines.
+pub async fn strays(own: PathBuf) -> Vec<PathBuf> {
+    let search = on_thread(move |_| {
+        let all = own
+            .ancestors()
+            .nth(2)
+            .filter(|&all| own != Path::new(SYSTEM_DIRECTORY) && is_local(all));
+        let Some((all, name)) = all.zip(own.file_name()) else { return Ok(Vec::new()) };
+        let folders = fs::read_dir(all)?.flatten().map(|machine| machine.path().join(name));
+        Ok(folders.filter(|folder| *folder != own && has_records(folder)).collect())
+    });
+    search.await.unwrap_or_default()
+}
+
+pub(super) fn is_local(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|found| LOCAL_DISKS.contains(&(found.f_type as u32)))
+}
+
+fn has_records(folder: &Path) -> bool {
+    fs::read_dir(folder).into_iter().flatten().flatten().any(|file| is_record(&file.path()))
 }
 
 /// It must be the same in every release.

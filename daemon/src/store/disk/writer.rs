@@ -133,13 +133,18 @@ impl Writer {
             may_be_current: is_current,
             ..Standing::default()
         });
+        // A start then writes nothing for what is at rest, however much of that there is.
+        let written = found.filter(|_| is_current).map(|(found, _)| {
+            let (subject, content) = (serde_json::json!(found.entry.subject), found.entry.content);
+            (Entry { subject, boot: boot_id().into(), content, trouble: None }.encode(), true)
+        });
         let work = Work {
             folder: folder.clone(),
             id: id.into(),
             standing,
             on_change: Box::new(on_change),
             copied: stored,
-            written: None,
+            written,
             trouble: None,
             rested: Instant::now(),
         };
@@ -171,10 +176,13 @@ impl Writer {
         async move { drop(standing.wait_for(|now| now.answered >= number).await) }
     }
 
-    /// Resolves once the record no longer says that its bytes are current.
-    pub fn behind(&self) -> impl Future<Output = ()> + use<> {
-        let mut standing = self.standing.clone();
-        async move { drop(standing.wait_for(|now| !now.may_be_current).await) }
+    /// Resolves once the record no longer says that its bytes are current, or with why it does.
+    pub fn behind(&self) -> impl Future<Output = Option<Arc<io::Error>>> + use<> {
+        let (number, mut standing) = (self.wishes.borrow().0, self.standing.clone());
+        async move {
+            let now = standing.wait_for(|now| !now.may_be_current || now.answered >= number).await;
+            now.ok().filter(|now| now.may_be_current)?.error.clone()
+        }
     }
 
     /// Removes its files. The result resolves once it can no longer come back.
@@ -320,6 +328,7 @@ impl Work {
         self.standing.send_modify(|now| {
             std::mem::swap(&mut now.stored, &mut stored);
             now.is_current = is_current;
+            now.may_be_current &= is_current || self.written.is_none();
         });
         close_in_background(stored);
         (self.on_change)();

@@ -135,11 +135,13 @@ pub fn explain(entry: &Entry) -> String {
         (Subject::Learner { learner, .. }, _) if learner.state() != State::Parked => {
             format!("it was running when {event}")
         }
-        _ => format!("it was still being written to disk when {event}"),
+        _ => format!("its last state was not on the disk yet when {event}"),
     };
     match running_keeper(entry) {
         Some(Identity { pid, .. }) => {
-            format!("{why}; its worker ran on for the clients that it had, until `kill {pid}`")
+            format!(
+                "{why}; its worker ran on for the clients that it had, and `kill {pid}` ends that"
+            )
         }
         None => why,
     }

@@ -41,6 +41,8 @@ pub struct Keeping {
     folder: Option<Arc<Folder>>,
     /// Why there is no folder, or why it is not open.
     why_closed: Option<String>,
+    /// The folders of this socket under other names of the machine.
+    strays: Vec<PathBuf>,
     /// Has the folder made, if it does not exist.
     needed: Arc<Notify>,
     is_opening: watch::Sender<bool>,
@@ -85,7 +87,16 @@ impl Keeping {
                 "{path} is in memory, so a reboot empties it; set `disk.directory` in the config"
             )
         });
-        closed.into_iter().chain(in_memory).chain(self.unreadable.values().map(left)).collect()
+        let strays = self.strays.iter().zip(self.path.iter().cycle()).map(|(stray, own)| {
+            let (stray, own) = (stray.display(), own.display());
+            format!("{stray} has what was kept under another host name; if that was this machine, move its files to {own} and restart the daemon")
+        });
+        closed
+            .into_iter()
+            .chain(in_memory)
+            .chain(strays)
+            .chain(self.unreadable.values().map(left))
+            .collect()
     }
 }
 
@@ -101,10 +112,11 @@ impl Supervisor {
         let stored = standing.stored.as_ref();
         let newest = stored.filter(|it| wanted.bytes.as_ref().is_some_and(|bytes| it.holds(bytes)));
         let file = newest.map(|stored| stored.file.clone());
-        let error = standing.error.as_deref();
+        let saved = newest.is_some() && wanted.is_current && standing.is_current;
+        let error = standing.error.as_deref().filter(|_| !saved);
         let closed = self.keeping.unreadable.get(id).or(self.keeping.why_closed.as_ref());
         let mut disk = pb::Disk {
-            saved: newest.is_some() && wanted.is_current && standing.is_current,
+            saved,
             time: stored.map(|stored| stored.content.time),
             error: error.map(io::Error::to_string).or(closed.cloned()),
             is_full: error.is_some_and(is_full),
@@ -197,7 +209,7 @@ impl Supervisor {
             return;
         }
         let learner = self.slots.get(id).map(|slot| slot.view.borrow().clone());
-        let is_killed = |end: &pb::End| end.cause() == Cause::Died && end.exit_code.is_none();
+        let is_killed = |end: &pb::End| end.cause() == Cause::Died && end.exit_code != Some(0);
         match learner.filter(|learner| learner.end.as_ref().is_some_and(is_killed)) {
             Some(learner) if self.keeping.writers.contains_key(id) => self.doubt_death(learner),
             _ => self.remove_from_disk(id),

@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use super::lost::{self, Listing};
 use crate::base::now;
 use crate::ledger::Event;
-use crate::store::disk::{Content, Contents, Folder, Found, Subject};
+use crate::store::disk::{self, Content, Contents, Folder, Found, Subject};
 use crate::store::records::Plan;
 use crate::supervisor::{LearnerSlot, Supervisor, SupervisorHandle};
 use crate::workers::snapshot::Snapshot;
@@ -201,7 +201,12 @@ async fn open(path: PathBuf, needed: Arc<Notify>, supervisor: SupervisorHandle) 
     };
     let mut make = false;
     loop {
-        let mut opening = std::pin::pin!(Folder::open(path.clone(), make));
+        let opening = Folder::open(path.clone(), make);
+        let mut opening = std::pin::pin!(async {
+            let strays = disk::strays(path.clone()).await;
+            supervisor.tell(|supervisor| supervisor.keeping.strays = strays);
+            opening.await
+        });
         let opened = tokio::select! {
             opened = &mut opening => opened,
             () = sleep(SLOW) => {

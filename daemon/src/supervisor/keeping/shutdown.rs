@@ -1,27 +1,25 @@
 //! Parks the kept learners when the machine shuts down, and tells that from a restart of the daemon.
 
-use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use gpud_proto::v1::{self as pb, State};
 use gpud_proto::{Fault, clip};
-use gpud_wire::Process;
-use tokio::io::AsyncReadExt;
-use tokio::net::unix::pipe;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::supervisor::{Loss, Supervisor, SupervisorHandle, Task};
 use crate::workers::children::Children;
+use crate::workers::tools::Tool;
 use crate::workers::worker::Worker;
 
 /// Each parking takes a trial worker, and host memory until its snapshot is on the disk.
 const AT_A_TIME: usize = 4;
 /// The shutdown ends its clients too, and with them most calls.
 const IN_A_CALL: Duration = Duration::from_secs(5);
+/// Submitted work has no client. It is cancelled, and training then stops between two steps.
+const TO_CANCEL: Duration = Duration::from_secs(60);
 const TO_BEGIN: Duration = Duration::from_secs(20);
 const TO_PARK: Duration = Duration::from_secs(10 * 60);
 /// How long after a shutdown has killed a worker the daemon's own signal may come.
@@ -85,12 +83,21 @@ impl SupervisorHandle {
     ) -> Result<(), String> {
         let (mut loss, mut message) =
             (Loss::Unreached, "it was parked when the machine shut down".to_owned());
+        let mut deadline = began + IN_A_CALL;
         loop {
             let is_settled =
                 |now: &pb::Learner| !matches!(now.state(), State::Starting | State::Parking);
             let Ok(id) = view.wait_for(is_settled).await.map(|now| now.id.clone()) else {
                 return Ok(());
             };
+            let theirs = id.clone();
+            if let Ok(Some(worker)) = self.ask(move |s| Ok(s.worker(&theirs))).await
+                && loss == Loss::Unreached
+                && let Some(title) = cancel_submitted(&worker)
+            {
+                message += &format!(", which cancelled {title}");
+                deadline = Instant::now() + TO_CANCEL;
+            }
             let time = crate::base::now();
             let parking = pb::Parking { time, message: message.clone(), ..Default::default() };
             let asked = self.ask(move |s| Ok(s.park(&id, parking, loss)?.zip(s.worker(&id))));
@@ -99,7 +106,7 @@ impl SupervisorHandle {
             };
             let failure: Result<Fault, _> = tokio::select! {
                 failure = &mut asked.failure => failure,
-                why = never_begins(&worker, began) => return Err(why.into()),
+                why = never_begins(&worker, deadline) => return Err(why.into()),
             };
             match failure {
                 Ok(fault) if loss == Loss::Anything => return Err(fault.message),
@@ -113,14 +120,21 @@ impl SupervisorHandle {
     }
 }
 
-async fn never_begins(worker: &Worker, began: Instant) -> &'static str {
-    let asked = Instant::now();
+/// Returns the title of the submitted work that was running, if any was.
+fn cancel_submitted(worker: &Worker) -> Option<String> {
+    let work = worker.board().filter(|_| worker.is_busy())?.work();
+    (work.submitted && worker.cancel_work().is_ok()).then_some(work.title)
+}
+
+/// `deadline` is for a worker that is in a call.
+async fn never_begins(worker: &Worker, deadline: Instant) -> &'static str {
+    let mut idle_since = Instant::now();
     while !worker.is_saving() {
-        if worker.is_busy() && began.elapsed() > IN_A_CALL {
-            return "it was in a call";
-        }
-        if asked.elapsed() > TO_BEGIN {
-            return "its worker did not answer";
+        match worker.is_busy() {
+            true if Instant::now() > deadline => return "it was in a call",
+            true => idle_since = Instant::now(),
+            false if idle_since.elapsed() > TO_BEGIN => return "its worker did not answer",
+            false => {}
         }
         sleep(Duration::from_millis(20)).await;
     }
@@ -129,34 +143,13 @@ async fn never_begins(worker: &Worker, began: Instant) -> &'static str {
 
 /// Whether systemd is stopping the machine, or this user's services as at their last logout.
 pub async fn is_going_down(children: &Children) -> bool {
-    let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
-    let has_manager = |runtime: &Path| runtime.join("systemd/private").exists();
-    let ask = async |scope, runtime: Option<&Path>| {
-        runtime.is_some_and(has_manager)
-            && timeout(TO_ASK, state(children, scope, runtime))
-                .await
-                .is_ok_and(|state| state.is_ok_and(|state| state.trim() == "stopping"))
+    let is_stopping = async |scope, runtime: Option<PathBuf>| {
+        let ask = async { Tool::ask(children, "systemctl", &[scope, "is-system-running"]).await };
+        runtime.is_some_and(|runtime| runtime.join("systemd/private").exists())
+            && matches!(timeout(TO_ASK, ask).await, Ok(Ok(state)) if state.trim() == "stopping")
     };
+    let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
     let (machine, user) =
-        tokio::join!(ask("--system", Some(Path::new("/run"))), ask("--user", runtime.as_deref()));
+        tokio::join!(is_stopping("--system", Some("/run".into())), is_stopping("--user", runtime));
     machine || user
-}
-
-async fn state(
-    children: &Children,
-    scope: &str,
-    runtime: Option<&Path>,
-) -> std::io::Result<String> {
-    let mut command = Command::new("systemctl");
-    command.env_clear().env("PATH", "/usr/bin:/bin:/run/current-system/sw/bin");
-    command.envs(runtime.map(|runtime| ("XDG_RUNTIME_DIR", runtime)));
-    command.args([scope, "is-system-running"]).stdin(Stdio::null()).stderr(Stdio::null());
-    // The daemon reaps every child in one place, so only the output is waited for.
-    #[allow(clippy::zombie_processes)]
-    let child = command.stdout(Stdio::piped()).spawn()?;
-    let _claim = children.claim(Process::open(child.id())?);
-    let output = child.stdout.map(OwnedFd::from).ok_or(std::io::ErrorKind::BrokenPipe)?;
-    let mut state = String::new();
-    pipe::Receiver::from_owned_fd(output)?.read_to_string(&mut state).await?;
-    Ok(state)
 }

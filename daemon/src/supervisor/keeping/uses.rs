@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpud_proto::units::format_bytes;
-use gpud_proto::{Code, Fault, Reason, v1 as pb};
+use gpud_proto::v1::{self as pb, Cause};
+use gpud_proto::{Code, Fault, Reason};
 use tokio::time::timeout;
 
 use crate::access::{Caller, Right};
@@ -41,22 +42,25 @@ impl Supervisor {
 impl SupervisorHandle {
     /// Waits until a worker may load this snapshot: it is undamaged, and the disk no longer passes
     /// it off as the learner's present state.
-    pub async fn clear_for_restore(&self, id: &str, bytes: &Arc<OwnedFd>) -> Result<(), Fault> {
+    pub async fn clear_for_restore(&self, id: &str, bytes: &Arc<OwnedFd>) -> Result<(), pb::End> {
+        let failed = |fault: Fault| pb::End::new(Cause::FailedToStart, fault.message);
         let id = id.to_owned();
         let asked = self.ask(move |supervisor| {
             let behind = supervisor.keeping.writers.get(&id).map(Writer::behind);
             Ok((supervisor.keeping.folder.clone(), behind))
         });
-        let (folder, behind) = asked.await?;
+        let (folder, behind) = asked.await.map_err(failed)?;
         if let Some(folder) = folder {
-            folder.check(bytes).await.map_err(unreadable)?;
+            folder.check(bytes).await.map_err(unreadable).map_err(failed)?;
         }
-        if let Some(behind) = behind {
-            timeout(TO_MARK, behind).await.map_err(|_| {
-                Fault::precondition("the disk that it is saved on cannot be written to", "")
-            })?;
-        }
-        Ok(())
+        let Some(behind) = behind else { return Ok(()) };
+        let why = match timeout(TO_MARK, behind).await {
+            Ok(None) => return Ok(()),
+            Ok(Some(error)) => error.to_string(),
+            Err(_) => "it does not answer".into(),
+        };
+        let message = format!("its disk cannot note that it runs again: {why}");
+        Err(pb::End::new(Cause::NotAdmitted, message))
     }
 
     /// A handle for its owner to read. One that is only on the disk comes into host memory first.
