@@ -13,7 +13,6 @@ import psutil
 import pytest
 from support import eventually, status, wait_for_exit
 
-
 #: From the kernel's ext4.h.
 _SHUT_DOWN, _WITHOUT_FLUSHING = 0x8004587D, 2
 _LOOP_MAJOR = 7

@@ -6,6 +6,7 @@ use gpud_client::{Fault, Reason, v1 as pb};
 pub fn place(disk: Option<&pb::Disk>, is_kept: bool) -> &'static str {
     match disk {
         Some(pb::Disk { offloaded: true, .. }) => "of disk",
+        Some(pb::Disk { error: Some(_), is_full: false, .. }) => "of host memory, and not on disk",
         Some(pb::Disk { saved: false, .. }) if is_kept => "of host memory, and not on disk yet",
         _ => "of host memory",
     }

@@ -24,7 +24,7 @@ use crate::config::{self, Config, Source};
 use crate::platform::listener::SocketClaim;
 use crate::platform::scheduler;
 use crate::platform::systemd::Manager;
-use crate::store::disk;
+use crate::store::disk::Place;
 use crate::store::holder::Link;
 use crate::store::records::Record;
 use crate::supervisor::{Load, Supervisor, SupervisorHandle};
@@ -140,7 +140,7 @@ impl Server {
         );
         let context = Arc::new(context.map_err(failed)?);
         let (supervisor, load) = Supervisor::start(context.clone(), link.clone());
-        let place = disk::locate(&options.socket, &config);
+        let place = Place::of(&options.socket, &config);
         supervisor.tell(|supervisor| supervisor.adopt(records, place));
         // Wait for the adoption. Before it the daemon looks empty, and a SIGTERM would make it
         // discard the old records.

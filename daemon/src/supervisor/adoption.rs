@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use gpud_proto::{Fault, v1 as pb};
@@ -10,6 +9,7 @@ use gpud_wire::Process;
 
 use super::{LearnerSlot, Supervisor};
 use crate::ledger::Event;
+use crate::store::disk::Place;
 use crate::store::records::{Plan, Record, files_key, snapshot_key};
 use crate::workers::snapshot::Snapshot;
 use crate::workers::worker::Worker;
@@ -29,7 +29,7 @@ impl Supervisor {
     pub fn adopt(
         &mut self,
         mut records: Vec<(Record, Vec<OwnedFd>)>,
-        mut place: Result<PathBuf, String>,
+        mut place: Result<Place, String>,
     ) {
         // Sessions first, since the other records refer to them.
         records.sort_by_key(|(record, _)| !matches!(record, Record::Session { .. }));
@@ -51,7 +51,7 @@ impl Supervisor {
                 }
                 Record::Drain { reason } => self.drain(Some(reason), None),
                 Record::Folder { path } => {
-                    place = place.and(Ok(path));
+                    place.iter_mut().for_each(|place| place.previous = Some(path.clone()));
                     self.keeping.resume_folder();
                     Ok(())
                 }

@@ -12,9 +12,10 @@ from pathlib import Path
 import gpud
 import psutil
 import pytest
+import users
 from administration import NOBODY, configure, needs_root, reload
 from disks import filled, frozen, kept_folder, kill_everything, reboot, small_disk
-from support import PATIENCE, ROOT, Daemon, cli, eventually, script, status, wait_for_exit
+from support import PATIENCE, ROOT, Daemon, cli, eventually, finish, script, status, wait_for_exit
 
 MIB = 1 << 20
 
@@ -426,3 +427,25 @@ def test_root_trusts_no_folder_or_record_that_a_user_can_write(serve, folder, mo
     eventually(lambda: [each["disk"]["saved"] for each in status()["handles"]] == [True, True])
     assert get(folder, mine) == b"root's"
     assert "only the daemon's user can write" in cli("status").stdout
+
+
+@needs_root
+def test_a_system_daemon_keeps_each_users_own_and_private(serve, folder, monkeypatch):
+    folder.chmod(0o755)
+    (site := folder / "site").mkdir()
+    python = users.install(site)
+    monkeypatch.setenv("CUDA_SIM", "")
+    alice, bob = (users.User(uid, [], site, python, folder) for uid in (61001, 61002))
+    daemon = serve("--system", "--no-cgroup", "--config", "/dev/null")
+    source = """
+        gpud.park(gpud.learner(list, [os.getuid()], name="net", keep=True))
+        gpud.learner(list, name="running", keep=True)
+    """
+    finish(alice.script(source))
+    eventually(lambda: learner("net")["disk"]["saved"] and has_record("running"))
+    assert {each.stat().st_uid for each in kept_folder().iterdir()} == {0}
+    reboot(daemon)
+    source = 'print(gpud.apply(gpud.attach("net"), lambda items: (items, os.getuid())))'
+    assert finish(alice.script(source)) == "([61001], 61001)\n"
+    assert "it was running" in alice.cli("status") and "it was running" not in bob.cli("status")
+    bob.cli("destroy", status()["lost"][0]["id"], succeeds=False)

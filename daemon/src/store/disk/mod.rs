@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 pub use bytes::Owner;
 pub use folder::{Contents, Folder, Found};
 pub use format::{Content, Entry, Subject, boot_id};
-pub use place::{has_kept, locate, strays};
+pub use place::{Place, has_kept};
 pub use writer::{Wanted, Writer};
 
 /// Tells work on another thread that no one wants it any more.

@@ -1,6 +1,7 @@
 //! Chooses a daemon's folder. It follows from the machine's name and the socket's path, which a
 //! reboot does not change, and which no two daemons have in common.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::hash::Hasher;
 use std::path::{Path, PathBuf};
@@ -19,13 +20,22 @@ const SYSTEM_DIRECTORY: &str = "/var/lib/gpud-supervisor/kept";
 const LOCAL_DISKS: [u32; 7] =
     [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1, 0xf2f5_2010, 0xca45_1a4e, 0x794c_7630];
 
+#[derive(Clone)]
+pub struct Place {
+    pub configured: PathBuf,
+    /// Where it would be with an empty config.
+    default: Option<PathBuf>,
+    /// Where the last daemon had it, if its holder lives.
+    pub previous: Option<PathBuf>,
+}
+
 /// Where the folders of a user's daemons are.
 fn user_directory() -> Option<PathBuf> {
     Some(config::xdg("XDG_STATE_HOME", ".local/state")?.join("gpud-supervisor/kept"))
 }
 
 /// The folder of the daemon on this socket, or why it has none.
-pub fn locate(socket: &Path, config: &Config) -> Result<PathBuf, String> {
+fn locate(socket: &Path, config: &Config) -> Result<PathBuf, String> {
     if paths::is_abstract(socket) {
         return Err("a job's daemon ends with the job, and writes no file".into());
     }
@@ -55,19 +65,44 @@ pub fn has_kept(socket: &Path) -> bool {
     locate(socket, &config).is_ok_and(|folder| has_records(&folder))
 }
 
-/// The folders that this socket has under other host names, as after the machine was renamed. Only
-/// a local disk is searched, since on a network's they are those of other machines.
-pub async fn strays(own: PathBuf) -> Vec<PathBuf> {
-    let search = on_thread(move |_| {
-        let all = own
-            .ancestors()
-            .nth(2)
-            .filter(|&all| own != Path::new(SYSTEM_DIRECTORY) && is_local(all));
-        let Some((all, name)) = all.zip(own.file_name()) else { return Ok(Vec::new()) };
-        let folders = fs::read_dir(all)?.flatten().map(|machine| machine.path().join(name));
-        Ok(folders.filter(|folder| *folder != own && has_records(folder)).collect())
-    });
-    search.await.unwrap_or_default()
+impl Place {
+    /// Where the daemon on this socket keeps things, or why it does not.
+    pub fn of(socket: &Path, config: &Config) -> Result<Self, String> {
+        let default = locate(socket, &Config::defaults(config.policy.system)).ok();
+        Ok(Self { configured: locate(socket, config)?, default, previous: None })
+    }
+
+    /// The folder to use, and warnings of files that a reboot or a new name leaves out of sight.
+    pub async fn choose(self) -> (PathBuf, Vec<String>) {
+        let fallback = (self.previous.clone().unwrap_or(self.configured.clone()), Vec::new());
+        let chosen = on_thread(move |_| {
+            // The holder has things that are in there, which would come back if they ended here.
+            let previous = self.previous.as_ref().filter(|folder| has_records(folder));
+            let own = previous.unwrap_or(&self.configured).clone();
+            let mut strays: BTreeSet<_> =
+                self.of_other_names().chain(self.default.clone()).collect();
+            strays.extend(previous.cloned());
+            strays.retain(|folder| *folder != self.configured && has_records(folder));
+            let warning = |stray: &PathBuf| {
+                let (whose, to) = ("another host name or config", self.configured.display());
+                format!(
+                    "{} has what was kept under {whose}, and is not read after a reboot; if that was this daemon, end it with SIGTERM and move the files to {to}",
+                    stray.display()
+                )
+            };
+            Ok((own, strays.iter().map(warning).collect()))
+        });
+        chosen.await.unwrap_or(fallback)
+    }
+
+    /// This socket's folders under every host name. Only a local disk is searched, since on a
+    /// network's they are those of other machines.
+    fn of_other_names(&self) -> impl Iterator<Item = PathBuf> {
+        let has_names = self.configured != Path::new(SYSTEM_DIRECTORY);
+        let all = self.configured.ancestors().nth(2).filter(|all| has_names && is_local(all));
+        let machines = all.into_iter().flat_map(fs::read_dir).flatten().flatten();
+        machines.map(|machine| machine.path().join(self.configured.file_name().unwrap_or_default()))
+    }
 }
 
 pub(super) fn is_local(path: &Path) -> bool {
