@@ -4,11 +4,13 @@ import contextlib
 import signal
 
 import psutil
+import pytest
 import release
 from disks import signal_all
 from support import eventually, wait_for_exit
 
 
+@pytest.mark.slow
 def test_what_the_last_release_kept_outlasts_a_shutdown_after_the_upgrade(folder):
     with contextlib.closing(release.Installation(folder, {"GPUD_PRELOAD": ""})) as site:
         site.start_daemon()

@@ -199,9 +199,17 @@ def test_a_daemon_on_demand_finds_its_own_after_its_socket_is_wiped(on_demand, f
     os.kill(pid, signal.SIGTERM)
     wait_for_exit(pid)
     monkeypatch.setenv("XDG_STATE_HOME", str(folder / "elsewhere"))
-    assert kept_folder() == place
+    assert kept_folder() == place and "move the files to" in cli("status").stdout
+    park("net")
+    os.kill(pid := status()["daemon"]["pid"], signal.SIGTERM)
+    wait_for_exit(pid)
+    moved = folder / "elsewhere/gpud-supervisor/kept" / place.parent.name / place.name
+    moved.parent.mkdir(parents=True)
+    shutil.move(place, moved)
+    assert kept_folder() == moved and "move the files" not in cli("status").stdout
+    assert first_item("net") == "mine"
     cli("stop", "--force")
-    assert not place.exists() and cli("stop").stdout == "no daemon is running\n"
+    assert not moved.exists() and cli("stop").stdout == "no daemon is running\n"
 
 
 def test_a_damaged_or_newer_file_is_reported_and_never_deleted(serve, folder):
@@ -430,6 +438,7 @@ def test_root_trusts_no_folder_or_record_that_a_user_can_write(serve, folder, mo
 
 
 @needs_root
+@pytest.mark.slow
 def test_a_system_daemon_keeps_each_users_own_and_private(serve, folder, monkeypatch):
     folder.chmod(0o755)
     (site := folder / "site").mkdir()

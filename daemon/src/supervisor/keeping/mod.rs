@@ -41,8 +41,8 @@ pub struct Keeping {
     folder: Option<Arc<Folder>>,
     /// Why there is no folder, or why it is not open.
     why_closed: Option<String>,
-    /// The folders of this socket under other names of the machine.
-    strays: Vec<PathBuf>,
+    /// Warnings of other folders that may be this daemon's.
+    strays: Vec<String>,
     /// Has the folder made, if it does not exist.
     needed: Arc<Notify>,
     is_opening: watch::Sender<bool>,
@@ -87,10 +87,7 @@ impl Keeping {
                 "{path} is in memory, so a reboot empties it; set `disk.directory` in the config"
             )
         });
-        let strays = self.strays.iter().zip(self.path.iter().cycle()).map(|(stray, own)| {
-            let (stray, own) = (stray.display(), own.display());
-            format!("{stray} has what was kept under another host name; if that was this machine, move its files to {own} and restart the daemon")
-        });
+        let strays = self.strays.iter().cloned();
         closed
             .into_iter()
             .chain(in_memory)

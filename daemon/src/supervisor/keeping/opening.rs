@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,13 +10,13 @@ use gpud_proto::Fault;
 use gpud_proto::v1::{self as pb, State};
 use rustix::fs::{AtFlags, StatxFlags};
 use tokio::sync::Notify;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::lost::{self, Listing};
 use crate::base::now;
 use crate::ledger::Event;
-use crate::store::disk::{self, Content, Contents, Folder, Found, Subject};
-use crate::store::records::Plan;
+use crate::store::disk::{Content, Contents, Folder, Found, Place, Subject};
+use crate::store::records::{FOLDER_KEY, Plan};
 use crate::supervisor::{LearnerSlot, Supervisor, SupervisorHandle};
 use crate::workers::snapshot::Snapshot;
 
@@ -26,13 +26,13 @@ const TO_CLOSE: Duration = Duration::from_secs(20);
 const SLOW: Duration = Duration::from_secs(5);
 
 impl Supervisor {
-    /// Begins to open the folder, given its path or why there is none. Call it after the adoption.
-    pub fn open_folder(&mut self, place: Result<PathBuf, String>) {
+    /// Begins to open the folder, given its place or why there is none. Call it after the adoption.
+    pub fn open_folder(&mut self, place: Result<Place, String>) {
         match place {
-            Ok(path) => {
-                self.keeping.path = Some(path.clone());
+            Ok(place) => {
+                self.keeping.path = place.previous.clone().or(Some(place.configured.clone()));
                 self.keeping.is_opening.send_replace(true);
-                tokio::spawn(open(path, self.keeping.needed.clone(), self.own_handle.clone()));
+                tokio::spawn(open(place, self.keeping.needed.clone(), self.own_handle.clone()));
             }
             Err(why) => {
                 self.keeping.why_closed = Some(why);
@@ -48,6 +48,15 @@ impl Supervisor {
             self.keeping.is_opening.send_replace(true);
             self.keeping.needed.notify_one();
         }
+    }
+
+    fn chosen(&mut self, path: PathBuf, strays: Vec<String>) {
+        strays.iter().for_each(|warning| tracing::warn!("{warning}"));
+        if self.keeping.path.as_ref() != Some(&path) {
+            self.holder.forget(FOLDER_KEY);
+            self.keeping.is_folder_recorded = false;
+        }
+        (self.keeping.path, self.keeping.strays) = (Some(path), strays);
     }
 
     fn not_opened(&mut self, why: Option<String>) {
@@ -148,7 +157,8 @@ impl Supervisor {
             }
             (Subject::Learner { learner, plan, .. }, Some((content, file))) => {
                 let mut learner = pb::Learner::clone(learner);
-                if !found.is_current {
+                // One that has yet to tell of a setback has not run since.
+                if !found.is_current && learner.setback.is_none() {
                     set_back(&mut learner, content, lost::explain(&found.entry));
                 }
                 self.adopt_snapshot(learner, plan, file)?;
@@ -189,32 +199,20 @@ impl SupervisorHandle {
     /// After a stop, waits until the files of what it has destroyed are gone.
     pub async fn close_folder(&self) {
         if let Ok(Some(folder)) = self.ask(|s| Ok(s.keeping.folder.clone())).await {
-            let _ = tokio::time::timeout(TO_CLOSE, folder.close()).await;
+            let _ = timeout(TO_CLOSE, folder.close()).await;
         }
     }
 }
 
-async fn open(path: PathBuf, needed: Arc<Notify>, supervisor: SupervisorHandle) {
-    let fail = |why: &dyn std::fmt::Display| {
-        let why = format!("cannot use {}: {why}", path.display());
-        supervisor.tell(move |supervisor| supervisor.not_opened(Some(why)));
-    };
+async fn open(place: Place, needed: Arc<Notify>, supervisor: SupervisorHandle) {
+    let (path, strays) = patiently(place.clone().choose(), &place.configured, &supervisor).await;
+    supervisor.tell({
+        let path = path.clone();
+        |supervisor| supervisor.chosen(path, strays)
+    });
     let mut make = false;
     loop {
-        let opening = Folder::open(path.clone(), make);
-        let mut opening = std::pin::pin!(async {
-            let strays = disk::strays(path.clone()).await;
-            supervisor.tell(|supervisor| supervisor.keeping.strays = strays);
-            opening.await
-        });
-        let opened = tokio::select! {
-            opened = &mut opening => opened,
-            () = sleep(SLOW) => {
-                fail(&"the disk has not answered yet");
-                opening.await
-            }
-        };
-        match opened {
+        match patiently(Folder::open(path.clone(), make), &path, &supervisor).await {
             Ok(Some((folder, contents))) => {
                 return supervisor.tell(|supervisor| supervisor.opened(folder, contents));
             }
@@ -224,11 +222,30 @@ async fn open(path: PathBuf, needed: Arc<Notify>, supervisor: SupervisorHandle) 
                 make = true;
             }
             Err(error) => {
-                fail(&error);
+                fail(&path, error, &supervisor);
                 sleep(RETRY).await;
             }
         }
     }
+}
+
+/// If the disk is slow, the daemon serves meanwhile, and its status says what it lacks.
+async fn patiently<T>(
+    work: impl Future<Output = T>,
+    path: &Path,
+    supervisor: &SupervisorHandle,
+) -> T {
+    let mut work = std::pin::pin!(work);
+    if let Ok(result) = timeout(SLOW, &mut work).await {
+        return result;
+    }
+    fail(path, "the disk has not answered yet", supervisor);
+    work.await
+}
+
+fn fail(path: &Path, why: impl std::fmt::Display, supervisor: &SupervisorHandle) {
+    let why = format!("cannot use {}: {why}", path.display());
+    supervisor.tell(move |supervisor| supervisor.not_opened(Some(why)));
 }
 
 /// Notes that a learner is at an earlier snapshot than its last state, for its next use to be told.
