@@ -35,7 +35,7 @@ mod workers;
 
 pub use api::service::check_options;
 pub use server::{Options, Server};
-pub use store::disk::{SYSTEM_DIRECTORY as SYSTEM_KEPT, has_kept, user_directory as user_kept};
+pub use store::disk::has_kept;
 pub use store::holder::run as run_holder;
 pub use store::records::rewrite_record;
 pub use telemetry::usage::{SYSTEM_DIRECTORY as SYSTEM_HISTORY, user_directory as user_history};

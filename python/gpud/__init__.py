@@ -26,6 +26,7 @@ from gpud._client.api import (
     share,
     status,
 )
+from gpud._client.disk import Disk, Lost
 from gpud._client.executor import Executor
 from gpud._client.handle import Handle
 from gpud._client.isolated import Isolated, isolated
@@ -91,6 +92,7 @@ __all__ = [
     "DaemonError",
     "Device",
     "DeviceReceipt",
+    "Disk",
     "Error",
     "Estimate",
     "Executor",
@@ -103,6 +105,7 @@ __all__ = [
     "Isolated",
     "LearnerDestroyed",
     "LearnerInfo",
+    "Lost",
     "MemoryLimitExceeded",
     "MemoryReport",
     "NoSuchLearner",

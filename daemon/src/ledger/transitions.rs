@@ -165,7 +165,14 @@ impl Ledger {
                     end.message, end.stderr_tail
                 );
                 let hint = "it is still parked: remove the cause and use it again, or move it";
-                let fault = Fault::precondition(message.trim_end(), hint);
+                let fault = match end.cause() {
+                    // Clients then read it through a copy.
+                    Cause::NotAdmitted => not_admitted(
+                        message.trim_end(),
+                        "it is still parked, and `gpud.fetch(learner)` and `gpud export` still work",
+                    ),
+                    _ => Fault::precondition(message.trim_end(), hint),
+                };
                 self.effects.push(Effect::NotResumed(id.into(), fault));
                 self.vacate(id);
             }

@@ -57,8 +57,7 @@ impl WorkerTask {
         slot: &mut Option<Arc<Worker>>,
     ) -> Result<Option<String>, pb::End> {
         if let Some(snapshot) = &request.snapshot {
-            let cleared = self.supervisor.clear_for_restore(&self.id, &snapshot.memfd).await;
-            cleared.map_err(|fault| pb::End::new(Cause::FailedToStart, fault.message))?;
+            self.supervisor.clear_for_restore(&self.id, &snapshot.memfd).await?;
         }
         let cold_reason = start::start(&self.context, request, slot).await?;
         if let Some((worker, snapshot)) = slot.as_ref().zip(request.snapshot.as_ref()) {

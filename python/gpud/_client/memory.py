@@ -93,8 +93,9 @@ def _call_unless_parked(learner: Learner, key: int, *question: object) -> Any:
         # Another client has brought it back.
         return learner.call(*call)
     held = format_bytes(learner.facts["parking"]["snapshot_bytes"])
+    place = "disk" if (learner.facts.get("disk") or {}).get("offloaded") else "host memory"
     raise DaemonError(
-        f"this learner is parked: it holds no device memory, and {held} of host memory",
+        f"this learner is parked: it holds no device memory, and {held} of {place}",
         "use it to bring it back, and ask again",
     )
 

@@ -133,7 +133,7 @@ impl Service {
 
     /// Returns the daemon, if there was one to ask.
     async fn refuse_if_in_use(&self) -> Result<Option<Client>, Fault> {
-        if !paths::has_holder(&self.socket) {
+        if !paths::has_holder(&self.socket) && !gpud_daemon::has_kept(&self.socket) {
             return Ok(None);
         }
         if UnixStream::connect(&self.socket).is_err() {

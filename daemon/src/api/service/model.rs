@@ -258,9 +258,10 @@ impl Service {
         let learner = self.find(request.learner, caller, Right::Use).await?;
         if learner.state() == pb::State::Parked {
             let held = format_bytes(learner.parking.map_or(0, |parking| parking.snapshot_bytes));
-            let message = format!(
-                "this learner is parked: it holds no device memory, and {held} of host memory"
-            );
+            let place =
+                if learner.disk.is_some_and(|it| it.offloaded) { "disk" } else { "host memory" };
+            let message =
+                format!("this learner is parked: it holds no device memory, and {held} of {place}");
             return Err(Fault::precondition(message, "use it to bring it back, and ask again"));
         }
         let status = self.status().await?.seen_by(caller.viewer());
