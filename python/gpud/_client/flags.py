@@ -1,31 +1,47 @@
-"""Refuses a running call whose loop watches a flag that another thread has since set here.
+"""Refuses a running call whose loop watches something that another thread has since changed here.
 
-The worker has a copy of the flag, so the loop would go on, perhaps for ever.
+The worker has a copy of it, so the loop would go on, perhaps for ever. A flag counts if the loop
+reads it at all. A count or a list does only if it decides when the loop ends, since threads also
+keep logs and caches.
 """
 
 from __future__ import annotations
 
 import contextlib
 import time
-import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpud._links import changes
 from gpud._links.client_side import Sharing, turn
 from gpud._links.kinds import Way
-from gpud._links.link import INERT, MISSING, MODEL, Link, attributes_of, items_of
+from gpud._links.link import INERT, MISSING, MODEL, UNKNOWN, Link, attributes_of, items_of
 from gpud._mirror.context import Context
-from gpud._system import origins, sources
+from gpud._system import origins
 from gpud._system.errors import Conflict
 
-#: Between two looks. A call that ends sooner after a flag was set might miss it locally too.
-_PAUSE_SECONDS = 0.5
+#: Between two looks, at first and at most. A call that ends sooner might miss a flag locally too.
+_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 5.0
 #: A look at many objects is made in slices, so that it does not hold up the reply.
 _SLICE_SECONDS = 0.002
+#: How much a loop must depend on a value, as an index into the worker's answer. What other calls
+#: bring back counts least, since each of them makes its own at first use.
+_READS, _ENDS_BY, _WAITS_FOR = range(3)
 
-#: What to call a flag, and the names by which code could read it.
-_Flag = tuple[str, set[str]]
+
+class _Changed(NamedTuple):
+    title: str
+    bar: int
+    #: The name by which code reads it, and the link of what holds it. Either may be unknown.
+    name: str | None
+    number: int | None = None
+    #: The other keys of the dict that holds it. A loop that names none of them computes its key.
+    others: frozenset[str] | None = None
+
+    def is_among(self, names: set[str], numbers: set[int]) -> bool:
+        is_computed = self.others is not None and self.others.isdisjoint(names)
+        is_named = self.name is None or self.name in names or is_computed
+        return is_named and (self.number is None or self.number in numbers)
 
 
 class Flags:
@@ -33,10 +49,11 @@ class Flags:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._due = time.monotonic() + _PAUSE_SECONDS
-        #: By each of its names, every flag that the last look has found, and the present one.
-        self._set: dict[str, str] = {}
-        self._found: dict[str, str] = {}
+        self._pause = _PAUSE_SECONDS
+        self._due = time.monotonic() + self._pause
+        #: What the last look has found, and the present one.
+        self._changed: list[_Changed] = []
+        self._found: list[_Changed] = []
         self._look = self._find()
 
     def have_been_set(self) -> bool:
@@ -45,73 +62,77 @@ class Flags:
             return False
         # Another thread may change a container meanwhile.
         with contextlib.suppress(RuntimeError), turn:
-            for flag, names in self._look:
-                self._found |= dict.fromkeys(names, flag)
+            for some in self._look:
+                self._found += some
                 if (now := time.monotonic()) - began > _SLICE_SECONDS:
                     self._due = now + 20 * (now - began)
                     return False
-        before, self._set, self._found, self._look = self._set, self._found, {}, self._find()
-        self._due = (now := time.monotonic()) + max(_PAUSE_SECONDS, 20 * (now - began))
-        return not before.keys().isdisjoint(self._set)
+        before, self._changed, self._found = self._changed, self._found, []
+        self._look, is_lasting = self._find(), bool(before and self._changed)
+        # Each answer takes the worker some milliseconds, and a log may grow for hours.
+        longer = min(1.5 * self._pause, _LONGEST_PAUSE_SECONDS)
+        self._pause = longer if is_lasting else _PAUSE_SECONDS
+        self._due = (now := time.monotonic()) + max(self._pause, 20 * (now - began))
+        return is_lasting
 
-    def refuse(self, used: set[str]) -> None:
-        for name in sorted(used & self._set.keys()):
-            raise Conflict(
-                f"the call was interrupted, because {self._set[name]} has been set here since it "
-                "began, and its loop would never see that",
-                "use `stop = threading.Event()`, with `stop.set()` here and `stop.is_set()` there",
-            )
+    def refuse(self, used: list[tuple[set[str], set[int]]]) -> None:
+        for each in self._changed:
+            if each.is_among(*used[each.bar]):
+                raise Conflict(
+                    f"the call was interrupted, because {each.title} has been changed here since "
+                    "it began, and its loop would never see that",
+                    "use `stop = threading.Event()`, with `stop.set()` here and `stop.is_set()` "
+                    "there, or a `queue.Queue`",
+                )
 
-    def _find(self) -> Iterator[_Flag]:
-        """What other calls bring back is left out, since this one makes its own at first use."""
+    def _find(self) -> Iterator[list[_Changed]]:
         side, main = self._context.side, origins.main()
         overtaken = side.overtaken if side.overtaken is not None else set()
         sent = dict(side.globals.agreed)
         for message in side.sent:
             sent |= message.globals
         for name, before in sent.items():
-            if _is_flag(main.get(name, MISSING), before) and name not in overtaken:
-                yield f"`{name}`", _readers(name, main)
+            if before is not UNKNOWN and (now := main.get(name, before)) is not before:
+                yield [_Changed(f"`{name}`", _bar(now, before, name in overtaken), name)]
         noted = {each.link: each for message in side.sent for each in message.differences}
         for link in list(side.links.by_id.values()):
-            yield "", set()
             is_data = link.kind.way in (Way.OPEN, Way.FUNCTION) and not link.role & (INERT | MODEL)
-            if is_data and link.obj is not None and link.number not in overtaken:
-                owner = type(link.obj)
-                for name in _flags_of(link, noted.get(link, link)):
-                    readers = _readers(name, main, *map(vars, owner.__mro__))
-                    yield f"`{name}` of a {owner.__name__}", readers
-        for own, edit, before in self._context.patches.assigned_since_the_call():
-            if _is_flag(edit.value, before) and f"{own.name}." not in overtaken:
-                name = str(step[0] if type(step := edit.path[-1]) is tuple else step)
-                yield f"`{name}` of {own.name}", _readers(name, main, vars(own.module))
+            if is_data and link.obj is not None:
+                yield list(_changes_to(link, noted.get(link, link), link.number in overtaken))
+        for own, edit, before in self._context.patches.changed_since_the_call():
+            bar = _bar(edit.value, before, f"{own.name}." in overtaken)
+            keys = (step[0] if type(step) is tuple else step for step in edit.path)
+            name = [each for each in keys if type(each) is str][-1]
+            yield [_Changed(f"`{name}` of {own.name}", bar, name)]
 
 
-def _is_flag(now: object, before: object) -> bool:
-    """A count, a log or a cache that a thread keeps is none."""
-    if before is None:
-        return now is not None and now is not MISSING
-    return type(now) is type(before) is bool and now is not before
+def _bar(now: object, before: object, is_of_a_call: bool) -> int:
+    if is_of_a_call:
+        return _WAITS_FOR
+    is_flag = now is not MISSING if before is None else type(now) is type(before) is bool
+    return _READS if is_flag else _ENDS_BY
 
 
-def _flags_of(link: Link, noted: Any) -> Iterator[str]:
-    obj, items = link.obj, items_of(link)
-    for now, before in (attributes_of(link), noted.attributes), (items, noted.items):
-        if type(now) is type(before) is dict and not changes.are_same(now, before):
-            for key in (
-                key for key, value in now.items() if _is_flag(value, before.get(key, False))
-            ):
-                is_cell = link.kind.way is Way.FUNCTION and type(key) is int
-                yield obj.__code__.co_freevars[key] if is_cell else str(key)
-    if type(items) is type(noted.items) is list and any(map(_is_flag, items, noted.items[:1])):
-        yield from (name for name, value in list(origins.main().items()) if value is obj)
-
-
-def _readers(name: str, *namespaces: Any) -> set[str]:
-    """The name, and those of the functions and properties here that use it."""
-    found = {name}
-    for key, value in (each for members in namespaces for each in list(members.items())):
-        function = value.fget if type(value) is property else value
-        if type(function) is types.FunctionType and name in sources.words(function.__code__):
-            found.add(key)
-    return found
+def _changes_to(link: Link, noted: Any, is_of_a_call: bool) -> Iterator[_Changed]:
+    obj, items, kind = link.obj, items_of(link), f"a {type(link.obj).__name__}"
+    for key, now in changes.assignments(attributes_of(link), noted.attributes).items():
+        name = key
+        if link.kind.way is Way.FUNCTION and type(key) is not str:
+            name = obj.__code__.co_freevars[key] if type(key) is int else key[0]
+        bar = _bar(now, noted.attributes.get(key, False), is_of_a_call)
+        yield _Changed(f"`{name}` of {kind}", bar, name, link.number)
+    if items is None or noted.items is UNKNOWN or changes.are_same(items, noted.items):
+        return
+    if type(items) is not dict:
+        # A list of one may be a box for a flag.
+        boxed = (*items, *noted.items) if len(items) == len(noted.items) == 1 else (0, 1)
+        yield _Changed(kind, _bar(boxed[0], boxed[1], is_of_a_call), None, link.number)
+        return
+    assigned = changes.assignments(items, noted.items)
+    others = frozenset(key for key in items.keys() - assigned.keys() if type(key) is str)
+    for key, now in assigned.items():
+        bar = _bar(now, noted.items.get(key, False), is_of_a_call)
+        if type(key) is str:
+            yield _Changed(f"`{key}` of {kind}", bar, key, link.number, others)
+        else:
+            yield _Changed(kind, bar, None, link.number)

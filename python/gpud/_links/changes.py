@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gpud._links.kinds import Way
 from gpud._links.link import MISSING, UNKNOWN, Link
-from gpud._pickling import anatomy
+from gpud._pickling import anatomy, counters
 from gpud._pickling.pickling import dumps
 
 #: How a container's items change: some are assigned or removed, some are appended, or all are new.
@@ -143,6 +143,10 @@ def _assign(link: Link, name: Any, value: Any) -> None:
     obj, kind = link.obj, link.kind
     if name == "__class__" and value is type(obj):
         return
+    if kind.way is Way.FUNCTION and type(name) is tuple:
+        variables = obj.__globals__
+        variables.pop(*name, None) if value is MISSING else variables.update({name[0]: value})
+        return
     if kind.way is Way.FUNCTION and type(name) is int:
         obj, name = obj.__closure__[name], "cell_contents"
     if kind.array is not None and value is not MISSING:
@@ -199,7 +203,7 @@ def apply_content(link: Link, content: Any) -> bool:
 def _steps_between(iterator: Any, later: Any) -> int | None:
     """How many items an iterator must give to be like its copy, if that shows."""
     if type(iterator) is itertools.count:
-        (start, step, *_), (end, *_) = (*_reduced(iterator)[0], 1), _reduced(later)[0]
+        (start, step), (end, _) = map(counters.start_and_step, (iterator, later))
         steps: int = round((end - start) / step)
         return steps
     if hasattr(type(iterator), "__next__") and hasattr(type(iterator), "__length_hint__"):

@@ -20,6 +20,7 @@ from gpud._links.globals import Globals
 from gpud._links.link import INERT, LIBRARYS, MODEL, UNKNOWN, Link
 from gpud._links.members import Members
 from gpud._links.messages import Report, WriteBack
+from gpud._links.overlapping import Overlaps
 from gpud._links.table import Difference, Links
 from gpud._pickling import pickling
 from gpud._system import origins, signals
@@ -69,6 +70,7 @@ class ClientSide:
         self.sharing = sharing
         self.links, self.globals, self.members = Links(), Globals(), Members()
         self.gradients = stale.Gradients()
+        self._overlaps = Overlaps(self.links)
         #: By number, the objects that the last result refers to. Their links may have gone.
         self._returned: dict[int, Any] = {}
         self.next_number = 1
@@ -279,6 +281,7 @@ class ClientSide:
             for each in back.changes
             if each.number in by_number
         ]
+        overlap = self._overlaps.check(incoming, new) if self.sharing is Sharing.LASTING else None
         incoming += self.links.completed(back.pulled)
         changed = [by_number[each.number] for each in incoming]
         if self.exchanged is not None:
@@ -306,7 +309,7 @@ class ClientSide:
                 other.overtaken.update(back.globals)
         if clashes:
             return changed_twice(clashes[0])
-        return _not_back(failures[0]) if failures else None
+        return _not_back(failures[0]) if failures else overlap
 
     def _merged(self, change: Change, link: Link, clashes: list[str]) -> Change:
         """The part of a change that undoes nothing which was done here during the call."""

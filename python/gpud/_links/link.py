@@ -11,7 +11,7 @@ from typing import Any
 
 from gpud._links import kinds
 from gpud._links.kinds import CONTAINERS, Kind, Way
-from gpud._pickling import anatomy
+from gpud._pickling import anatomy, functions
 
 #: An object's role is made of these flags. With none it is data, whose changes always travel.
 DATA = 0
@@ -23,6 +23,10 @@ INERT = 2
 LIBRARYS = 4
 #: In a worker, for part of a model: a global leads to it, and it has become the learner's own.
 GLOBAL, TRAINED = 8, 16
+#: It is a module's variable that has been passed. A model in it is followed as a global's is.
+VARIABLE = 32
+#: It is a function of a module that the other side has not imported, and has copies of its globals.
+HAS_GLOBALS = 64
 NO_ATTRIBUTES: dict[Any, Any] = {}
 
 
@@ -67,7 +71,7 @@ def attributes_of(link: Link) -> dict[Any, Any]:
     if kind.array is not None:
         return kind.array.fields(obj)
     if kind.way is Way.FUNCTION:
-        return _variables_of(obj)
+        return _variables_of(obj) | (_globals_of(obj) if link.role & HAS_GLOBALS else {})
     if kind.way is not Way.OPEN or type(obj) in CONTAINERS:
         return NO_ATTRIBUTES
     found = anatomy.attributes(obj)
@@ -82,6 +86,12 @@ def _variables_of(function: Any) -> dict[Any, Any]:
         with contextlib.suppress(ValueError):
             found[number] = cell.cell_contents
     return found
+
+
+def _globals_of(function: Any) -> dict[Any, Any]:
+    """Each name is in a tuple, to tell it from an attribute's."""
+    variables = function.__globals__
+    return {(name,): variables[name] for name in functions.used(function) if name in variables}
 
 
 def items_of(link: Link) -> Any:

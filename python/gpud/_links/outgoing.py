@@ -206,6 +206,10 @@ class Outgoing:
             if reduced is not NotImplemented and definition not in self._side.members:
                 self._message.classes.append(definition)
         else:
+            # The functions of a module that the worker has not imported still share its variables.
+            if (kin := self._side.links.function_of(definition.__globals__)) is not None:
+                home = Recipe(getattr, (kin, "__globals__"))
+                pickler.globals_ref.setdefault(id(definition.__globals__), home)
             return None
         reduced = definitions.track(definition, reduced)
         if reduced is NotImplemented or len(reduced) < 6:

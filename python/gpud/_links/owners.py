@@ -13,7 +13,7 @@ from typing import Any
 
 from gpud._links import changes, kinds, namespace
 from gpud._links.changes import Change
-from gpud._links.link import MISSING, MODEL, TRAINED, changeable, children
+from gpud._links.link import MISSING, MODEL, TRAINED, VARIABLE, changeable, children
 from gpud._links.messages import PUSHED
 from gpud._links.namespace import Namespace
 from gpud._links.table import Difference, Links
@@ -138,10 +138,20 @@ class Owners:
 
     def without_training(self, differences: list[Difference]) -> list[Difference]:
         """The differences that go back. The user is told, once, of a model that falls behind."""
-        differences, names = self.models.sift(differences, self._reached_by_name)
-        if names:
-            self.tell("trained", _listed(names))
+        differences, names = self.models.sift(differences, self._reached_by_any)
+        if named := [name for name in names if name.isidentifier()]:
+            self.tell("trained", _listed(named))
+        elif names:
+            self.tell("trained", "a model that you passed")
         return differences
+
+    def _reached_by_any(self) -> dict[str, set[int]]:
+        """Also for each variable of a module that has been passed, under its link's number."""
+        passed = (link for link in self._links.by_number.values() if link.role & VARIABLE)
+        return self._reached_by_name() | {
+            str(link.number): {each.number for each in self._links.reach([link.obj])}
+            for link in passed
+        }
 
     # Changes on both sides.
 

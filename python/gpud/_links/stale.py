@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,8 @@ class Gradients:
         self._holds: dict[Link, Any] = {}
         #: Those of modules' variables, by module and path. `_mirror.trained` keeps them.
         self.in_modules: dict[tuple[str, Any], Any] = {}
+        #: The optimisers of those, each with its module.
+        self.optimizers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
     def hold(self, links: Iterable[Link]) -> None:
         for link in links:

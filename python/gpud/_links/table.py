@@ -12,6 +12,7 @@ from gpud._links.changes import Change
 from gpud._links.digests import Digest, digest
 from gpud._links.kinds import CONTAINERS, Way
 from gpud._links.link import (
+    HAS_GLOBALS,
     INERT,
     MISSING,
     UNKNOWN,
@@ -48,6 +49,8 @@ class Links:
         self.by_id: dict[int, Link] = {}
         #: The links of arrays that are a view of all of another, by that one's id.
         self._by_owner: dict[int, Link] = {}
+        #: The links of functions with copied globals, by the id of those and by number.
+        self._by_globals: dict[int, dict[int, Link]] = {}
         #: The links that `scan` looks at one by one, those that it has yet to sort, and the rest.
         self._single: dict[int, Link] = {}
         self._unsorted: dict[int, Link] = {}
@@ -58,6 +61,12 @@ class Links:
             self.by_number[link.number] = self.by_id[id(link.obj)] = link
             if link.kind.array and (owner := link.kind.array.owner(link.obj)) is not link.obj:
                 self._by_owner[id(owner)] = link
+            elif link.role & HAS_GLOBALS and link.kind.way is Way.FUNCTION:
+                self._by_globals.setdefault(id(link.obj.__globals__), {})[link.number] = link
+
+    def function_of(self, variables: dict[str, Any]) -> Any:
+        """A linked function that has these globals, or None."""
+        return next((each.obj for each in self._by_globals.get(id(variables), {}).values()), None)
 
     def of_memory(self, owner: Any) -> Link | None:
         """The link of an array that has all of this one's memory."""
@@ -74,6 +83,9 @@ class Links:
             self.by_id.pop(id(link.obj), None)
             if self._by_owner and link.kind.array:
                 self._by_owner.pop(id(link.kind.array.owner(link.obj)), None)
+            if link.role & HAS_GLOBALS and link.kind.way is Way.FUNCTION:
+                del self._by_globals[key := id(link.obj.__globals__)][link.number]
+                self._by_globals[key] or self._by_globals.pop(key)
             self.unwatch(link)
             # A bundle may hold the link for a while yet.
             link.obj = link.items = link.content = link.original = None

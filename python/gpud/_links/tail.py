@@ -10,7 +10,7 @@ from typing import Any
 from gpud._links import generators, messages
 from gpud._links.client_side import ClientSide, Sent, Sharing
 from gpud._links.kinds import Way
-from gpud._links.link import INERT, MODEL, Link
+from gpud._links.link import HAS_GLOBALS, INERT, MODEL, VARIABLE, Link
 from gpud._links.messages import Later, NewLinks, References, Tail
 from gpud._links.table import Difference
 from gpud._links.walk import Walk
@@ -95,9 +95,16 @@ class TailFinder:
         walk.add([root])
         walk.finish()
         message.links, self._eager = list(walk.found.values()), len(walk.found)
+        if side.sharing is Sharing.LASTING:
+            # The module's functions may use a model at any call, and not only when it is passed.
+            self._watched = [each for each in message.links if each.role & MODEL]
+            side.has_models |= bool(self._watched)
+            for link in message.links[:1] if self._watched else ():
+                link.role |= VARIABLE
         new = NewLinks.of(message.links, side.next_number, 1, side.links)
         new = NewLinks(new.numbers, finding(new.objects), new.roles)
-        return Tail(message.serial, [], new, [], [], [], ([], False))
+        followed = [link.number for link in self._watched]
+        return Tail(message.serial, [], new, [], followed, [], ([], False))
 
     def _is_watched(self, difference: Difference) -> bool:
         return self._side.links.is_watched(difference.link)
@@ -130,6 +137,9 @@ class TailFinder:
         side.next_number += len(message.links)
         for link in message.links:
             link.note_parts()
+            if link.role & HAS_GLOBALS and link.kind.way is Way.FUNCTION:
+                # Its module's variables outlive it here, so the link must last as its copy does.
+                link.original = link.obj
         if side.sharing is not Sharing.LASTING:
             side.globals.note(message.globals)
             for link in message.links if side.sharing is Sharing.BESIDE else ():

@@ -14,7 +14,7 @@ from typing import Any
 from gpud._links import kinds
 from gpud._links.changes import ASSIGN, Change
 from gpud._links.kinds import CONTAINERS, Way
-from gpud._links.link import GLOBAL, MISSING, MODEL, TRAINED, Link
+from gpud._links.link import GLOBAL, MISSING, MODEL, TRAINED, UNKNOWN, Link
 from gpud._links.table import Difference, Links
 from gpud._pickling.anatomy import ATOMS
 
@@ -45,7 +45,7 @@ class Models:
             link.original = link.kind.array.alias(link.obj) if link.role & GLOBAL else None
         elif link.kind.array is not None:
             self._await_gradient(link)
-        is_wanted = type(link.obj) not in CONTAINERS or not link.role & TRAINED or _has_none(link)
+        is_wanted = type(link.obj) not in CONTAINERS or not link.role & TRAINED or _has_plain(link)
         if link.role & GLOBAL and link.kind.way is Way.OPEN and is_wanted:
             self._links.watch([link])
 
@@ -113,7 +113,7 @@ class Models:
                 if reached & fresh and reached & (trained | newly):
                     names += [name] * bool(reached & newly)
                     self._mark_trained(reached)
-        kept = (_switches(each) if each.link.role & TRAINED else each for each in differences)
+        kept = (_switches(e, self._links) if e.link.role & TRAINED else e for e in differences)
         return [each for each in kept if each is not None], names
 
     def _mark_trained(self, numbers: set[int]) -> None:
@@ -125,7 +125,7 @@ class Models:
             link.role |= TRAINED
             link.original = None
             self.outlines.pop(link.number, None)
-            if link.kind.base is not None and not _has_none(link):
+            if link.kind.base is not None and not _has_plain(link):
                 self._links.unwatch(link)
 
     def is_argument_newly_trained(self) -> bool:
@@ -159,16 +159,26 @@ def _is_plain(link: Link, name: object, value: object) -> bool:
     return type(value) in ATOMS or type(link.attributes.get(name, MISSING)) in ATOMS
 
 
-def _switches(difference: Difference) -> Difference | None:
-    link = difference.link
+def _is_clients_state(links: Links, old: object, new: object) -> bool:
+    """Whether a tensor such as `model.hidden` has replaced the client's. Later ones stay here."""
+    link = links.by_id.get(id(old))
+    are_data = all(kinds.of(type(e)).array and not kinds.is_model(e) for e in (old, new))
+    return link is not None and link.number > 0 and are_data
+
+
+def _switches(difference: Difference, links: Links) -> Difference | None:
+    link, change = difference.link, difference.change
+    if type(link.obj) is list:
+        return difference if all(type(each) in ATOMS for each in difference.items) else None
     # A reset here, as to None or 0, shows only if the client's copy has left that value too.
     found = {
         name: value
-        for name, value in difference.change.attributes.items()
+        for name, value in change.attributes.items()
         if type(value) is bool
         or (link.kind.array is None and value is not MISSING and _is_plain(link, name, value))
+        or (link.kind.array is None and _is_clients_state(links, link.attributes.get(name), value))
     }
-    filled = _filled(link, difference.items) if difference.change.how is not None else {}
+    filled = _filled(link, difference.items) if change.how is not None else {}
     if not (found or filled):
         return None
     flat = [each for pair in filled.items() for each in pair]
@@ -177,11 +187,18 @@ def _switches(difference: Difference) -> Difference | None:
     return Difference(link, change, link.attributes | found, items, link.content)
 
 
-def _has_none(link: Link) -> bool:
-    """Whether it is a dict with an empty place, such as a buffer that is filled later."""
-    return type(link.items) is dict and any(each is None for each in link.items.values())
+def _has_plain(link: Link) -> bool:
+    """Whether it is a log, or a dict with a setting such as `lr` or with a buffer that is None."""
+    if type(link.items) is dict:
+        return any(type(each) in ATOMS or each is UNKNOWN for each in link.items.values())
+    return type(link.obj) is list and all(type(each) in ATOMS for each in link.obj[:1])
 
 
 def _filled(link: Link, items: Any) -> dict[Any, Any]:
-    empty = [key for key, each in link.items.items() if each is None] if _has_none(link) else []
-    return {key: items[key] for key in empty if items.get(key) is not None}
+    """The new values of those settings and buffers."""
+    before = link.items if type(link.items) is dict else {}
+    return {
+        key: new
+        for key, old in before.items()
+        if (new := items.get(key, old)) is not old and (old is None or type(new) in ATOMS)
+    }

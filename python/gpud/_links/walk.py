@@ -8,7 +8,7 @@ from typing import Any
 
 from gpud._links import kinds
 from gpud._links.kinds import CONTAINERS, Way
-from gpud._links.link import DATA, INERT, LIBRARYS, MODEL, Link, changeable, children
+from gpud._links.link import DATA, HAS_GLOBALS, INERT, LIBRARYS, MODEL, Link, changeable, children
 from gpud._links.table import Links
 from gpud._pickling.functions import copied_globals
 
@@ -85,9 +85,10 @@ class Walk:
                     elif kind.is_librarys:
                         role |= LIBRARYS
                 parts = changeable(children(obj, kind))
-                if kind.way is Way.FUNCTION:
-                    parts += changeable(filter(self._was_pickled, copied_globals(obj)))
-                if self._was_pickled(obj) and (kind.way is not Way.FUNCTION or _has_state(obj)):
+                if kind.way is Way.FUNCTION and (copied := copied_globals(obj)):
+                    parts += changeable(filter(self._was_pickled, copied))
+                    found[key] = Link(obj, kind, HAS_GLOBALS)
+                elif self._was_pickled(obj) and (kind.way is not Way.FUNCTION or _has_state(obj)):
                     found[key] = Link(obj, kind, role)
                 else:
                     self._passed.add(key)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from gpud._adapters import Recipe
@@ -14,7 +12,7 @@ from gpud._links import absent, kinds
 from gpud._links.client_side import ClientSide
 from gpud._links.kinds import Way
 from gpud._links.link import UNKNOWN, changeable, children
-from gpud._mirror import own_modules, packed_edits, stamps, variables
+from gpud._mirror import own_modules, packed_edits, passed, stamps, variables
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.passed import Passed
 from gpud._mirror.sights import Sight
@@ -22,8 +20,6 @@ from gpud._mirror.variables import Edit
 from gpud._mirror.watch import base_of
 from gpud._system import origins
 
-#: In a worker: a block whose changes to modules are not sent back.
-of_the_caller: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 _MOST_SEARCHED = 100_000
 
 
@@ -111,7 +107,7 @@ def _take_places(name: str, model: Any, places: list[tuple[str, str, Any]]) -> A
             f"`{name}` is your {home}.{variable}, and the learner's differs from it",
             f"write {home}.{variable} in the function that you send",
         )
-    with of_the_caller():
+    with passed.of_the_caller():
         for module, each, obj in places if own is not model else ():
             if module in sys.modules:
                 variables.apply(sys.modules[module], Edit((each,), "set", obj))

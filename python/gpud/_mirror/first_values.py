@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from gpud._mirror import own_modules, packed_edits, sights, stamps, variables
+from gpud._mirror import differences, holders, own_modules, packed_edits, stamps, variables
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.sights import Sight
 from gpud._mirror.survey import survey
@@ -70,7 +70,7 @@ def parts(module: str, roots: list[Path], theirs: dict[Path, object]) -> list[Pa
         replaced = {each.path for each in edits if each.how != "mark"}
         places = {
             id(obj): (module, path)
-            for path, obj in sights.lasting(own.first, own.first)
+            for path, obj in differences.lasting(own.first, own.first)
             if not any(path[: at + 1] in replaced for at in range(len(path)))
         }
         packed = []
@@ -98,4 +98,4 @@ def _mend(sight: Sight, path: Path, theirs: dict[Path, Any]) -> Iterator[Edit]:
     elif base_of(obj) in (None, tuple):
         yield Edit(path, "set", obj)
     else:
-        yield Edit(path, "fill", sights.items_of(obj))
+        yield Edit(path, "fill", holders.items_of(obj))

@@ -8,7 +8,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpud._links.client_side import overtake
-from gpud._mirror import own_modules, packed_edits, returned, sights, stamps, trained, variables
+from gpud._mirror import (
+    differences,
+    holders,
+    own_modules,
+    packed_edits,
+    returned,
+    sights,
+    stamps,
+    trained,
+    variables,
+)
 from gpud._mirror.aliases import Aliases
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.packed_edits import Packed
@@ -34,6 +44,7 @@ class Modules:
         self.inbox: list[returned.Returned] = []
         #: By module: the run of its code that the worker has, and the last sight of its variables.
         self._own: dict[str, tuple[int, Sight]] = {}
+        self._unfinished: set[str] = set()
         self._libraries: dict[tuple[str, Path], Edit] = {}
         self._settings: set[tuple[str, Path]] = set()
         self._patches: dict[tuple[int, str, int], Patch] = {}
@@ -86,7 +97,19 @@ class Modules:
                 failure = returned.take(*taken) or failure
         if self.aliases.gradients.in_modules:
             trained.hold(self.aliases.gradients)
+            for name, optimizer in trained.without_state(self.aliases.gradients):
+                self._expose(name, optimizer)
         return failure
+
+    def _expose(self, name: str, optimizer: object) -> None:
+        """The worker counts as told, or a reset before the next call would leave no difference."""
+        with survey.lock:
+            if (own := own_modules.known.get(name)) is not None:
+                own.look()
+                is_told = self._own.get(name) == (own.number, own.now)
+                trained.expose_resets(optimizer)
+                own.look()
+                self._own |= {name: (own.number, own.now)} if is_told else {}
 
     def _clear_gradients(self) -> None:
         packed: dict[str, list[tuple[str, Packed]]] = {}
@@ -95,20 +118,25 @@ class Modules:
         if packed:
             self._changes.append(({}, packed, sys.implementation.cache_tag))
 
-    def assigned_since_the_call(self) -> list[tuple[OwnModule, Edit, object]]:
-        """The assignments that the worker has yet to be sent, each with the old value."""
+    def changed_since_the_call(self) -> list[tuple[OwnModule, Edit, object]]:
+        """The edits that the worker has yet to be sent, each with any value that it replaces."""
         found = []
         with survey.lock:
             for name, (number, told) in self._own.items():
                 if (own := own_modules.known.get(name)) and own.number == number:
                     own.look()
-                    for edit in sights.edits(own.now, told):
-                        if edit.how == "set" and (was := told.at(edit.path)):
-                            found.append((own, edit, was.obj))
+                    for edit in differences.edits(own.now, told):
+                        was = told.at(edit.path) if edit.how == "set" else None
+                        found.append((own, edit, was.obj if was else variables.ABSENT))
         return found
 
     def _compare(self) -> None:
-        code, packed = {}, {}
+        code: dict[str, tuple[Any, bytes, bool | None]] = {}
+        packed = {}
+        for name, running in own_modules.unfinished.items():
+            if name not in self._unfinished and name not in own_modules.known:
+                self._unfinished.add(name)
+                code[name] = tuple((own := OwnModule(running, True)).source), own.packed_start, None
         for own in sorted(own_modules.known.values(), key=lambda each: each.number):
             number, before = self._own.get(own.name, (None, own.first))
             if number != own.number:
@@ -120,7 +148,7 @@ class Modules:
             if own.now is not before:
                 edits = (
                     _repeatable(own, each)
-                    for each in sights.edits(own.now, before)
+                    for each in differences.edits(own.now, before)
                     if own.follows(each, survey.mentions) and not self.aliases.is_linked(own, each)
                 )
                 packed[own.name] = self._pack(own.name, edits, own, before)
@@ -175,7 +203,7 @@ class Modules:
         packed, places = [], None
         for edit in edits:
             place = packed_edits.place_of(module, edit)
-            if _comes_by_itself(module, edit):
+            if _comes_by_itself(module, edit) or trained.is_placeholder(edit):
                 continue
             if variables.is_at_home(module, edit.path, edit.value):
                 why = own and own.why_not_by_name(edit, survey.mentions)
@@ -215,7 +243,7 @@ def _repeatable(own: OwnModule, edit: Edit) -> Edit:
     """A worker may make an edit twice, or only the last to each place."""
     if edit.how != "extend":
         return edit
-    return Edit(edit.path, "fill", sights.items_of(variables.look_up(own.module, edit.path)))
+    return Edit(edit.path, "fill", holders.items_of(variables.look_up(own.module, edit.path)))
 
 
 def _seeds(own: OwnModule) -> Iterator[Edit]:
@@ -226,8 +254,8 @@ def _seeds(own: OwnModule) -> Iterator[Edit]:
 
 def _places(own: OwnModule, before: Sight) -> dict[int, tuple[str, Path]]:
     """What the import has made. An optimiser's state, for one, must hold the worker's weights."""
-    kept = {path for path, _ in sights.lasting(own.now, before)}
-    lasting = sights.lasting(own.now, own.first)
+    kept = {path for path, _ in differences.lasting(own.now, before)}
+    lasting = differences.lasting(own.now, own.first)
     return {id(obj): (own.name, path) for path, obj in lasting if path in kept}
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from gpud._mirror import cached, sights, variables
+from gpud._mirror import cached, differences, variables
 from gpud._mirror.mentions import Mentions
 from gpud._mirror.patch_search import author
 from gpud._mirror.sights import Look, Sight
@@ -85,7 +85,7 @@ class OwnModule:
 
     def look(self) -> None:
         """Brings `now` up to date."""
-        if self.watch.has_changed() and next(sights.edits(now := self._see(), self.now), None):
+        if self.watch.has_changed() and next(differences.edits(now := self._see(), self.now), None):
             self.now = now
 
     def _see(self) -> Sight:
@@ -221,18 +221,23 @@ class OwnModule:
 
 
 known: dict[str, OwnModule] = {}
+#: The modules whose first import has not ended. One that makes a learner may be imported by it.
+unfinished: dict[str, types.ModuleType] = {}
 
 
 def refresh() -> None:
     modules = sources.users_modules()
     for name in known.keys() - modules.keys():
         del known[name]
+    unfinished.clear()
     for name, module in modules.items():
         is_complete = not getattr(vars(module).get("__spec__"), "_initializing", False)
         if is_complete and (name not in known or known[name].is_stale(module)):
             if name in known:
                 sources.imported.pop(name, None)
             known[name] = OwnModule(module, was_seen=False)
+        elif name not in known:
+            unfinished[name] = module
 
 
 def _note(module: types.ModuleType) -> None:

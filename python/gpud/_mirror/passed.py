@@ -1,15 +1,18 @@
 """Keeps an argument that is also a variable of the user's modules one object in the worker.
 
 The worker's own variable gets the links that a copy would have had. So it is followed as any
-argument is, also after its module has let go of it.
+argument is, also after its module has let go of it. If a copy has gone before any function named
+the variable, that copy takes the variable's place once one does.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import sys
 import traceback
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from gpud._adapters import Recipe
@@ -17,15 +20,18 @@ from gpud._links import kinds
 from gpud._links.client_side import ClientSide, Sharing
 from gpud._links.kinds import Way
 from gpud._links.link import changeable, children
-from gpud._mirror import own_modules, packed_edits, sights, variables
+from gpud._mirror import holders, own_modules, packed_edits, variables
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.sights import Sight
 from gpud._mirror.survey import survey
 from gpud._mirror.variables import Edit, Path
 from gpud._mirror.watch import base_of
+from gpud._pickling import classes
 from gpud._system.errors import TransferError
 
 _LINKED = Way.OPEN, Way.ARRAY, Way.CLOSED
+#: In a worker: a block whose changes to modules are not sent back.
+of_the_caller: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
 class Variable(NamedTuple):
@@ -40,6 +46,10 @@ class Variable(NamedTuple):
         wanted = [(self.paths[id(each)], type(each).__name__) for each in parts]
         return Recipe(_find, (self.own.name, self.name, wanted))
 
+    def placing(self) -> Any:
+        """The message that puts the value, with the copies that the worker has, in the module."""
+        return Recipe(_place, (self.own.name, self.name, self.value))
+
 
 class Passed:
     """The variables that have links to one worker's."""
@@ -51,6 +61,11 @@ class Passed:
         self._parts: dict[tuple[str, str], tuple[Sight, set[int]]] = {}
         self._all: set[int] = set()
         self._count = 0
+        #: The variables of which a part has gone as a copy, and the survey that they last stood.
+        self._copied: set[tuple[str, str]] = set()
+        self._copied_at = 0
+        #: Those of them that the latest call places.
+        self._placed: list[Variable] = []
 
     def among(self, arguments: list[Any]) -> Iterator[Variable]:
         """The variables that share a part with these. The caller links each before the next."""
@@ -62,12 +77,40 @@ class Passed:
         shared = self._all.intersection(_unlinked(arguments, by_id) if self._all else ())
         for (module, name), (sight, parts) in self._parts.items() if shared else ():
             own = own_modules.known.get(module)
-            if own and not shared.isdisjoint(parts) and self._can_link(name, sight):
-                paths = _paths(sight.obj)
-                # A part that has gone as a copy stays one.
-                if all(self._holds(key) for key in paths.keys() & by_id.keys()):
+            if own and not shared.isdisjoint(parts):
+                paths = _paths(sight.obj) if self._can_link(name, sight) else {}
+                if paths and all(self._holds(key) for key in paths.keys() & by_id.keys()):
                     self._linked[id(sight.obj)] = found = Variable(own, name, sight.obj, paths)
                     yield found
+                elif self._side.sharing is Sharing.LASTING:
+                    self._copied.add((module, name))
+                    self._copied_at = 0 if paths else self._copied_at
+
+    def newly_named(self) -> Iterator[Variable]:
+        """The variables that a function names, and of which the worker has kept a copy."""
+        self._placed.clear()
+        if not self._copied or self._copied_at == survey.count:
+            return
+        with survey.lock:
+            self._index()
+        self._copied_at, by_id = survey.count, self._side.links.by_id
+        for module, name in sorted(self._copied):
+            sight, parts = self._parts.get((module, name), (None, set()))
+            if sight is None or id(sight.obj) in self._linked:
+                self._copied.remove((module, name))
+            elif not by_id.keys().isdisjoint(parts) and self._can_link(name, sight):
+                self._copied.remove((module, name))
+                own, value = own_modules.known[module], sight.obj
+                self._linked[id(value)] = found = Variable(own, name, value, _paths(value))
+                self._placed.append(found)
+                yield found
+
+    def put_back(self) -> None:
+        """Undoes `newly_named` for a call that no worker has begun."""
+        for each in self._placed:
+            self._linked.pop(id(each.value), None)
+            self._copied.add((each.own.name, each.name))
+            self._copied_at = 0
 
     def is_linked(self, own: OwnModule, edit: Edit) -> bool:
         """Whether the links carry this change."""
@@ -114,12 +157,8 @@ class Passed:
         running = {(f.f_code.co_filename, f.f_code.co_firstlineno) for f in _frames()}
         if not survey.mentions.functions.get(name, set()) - running:
             return False
-        # A learner may have trained its own model already.
-        takes_models = self._side.sharing is not Sharing.LASTING
-        return not variables.is_per_process(name, None) and all(
-            _is_alike(each) and (takes_models or not kinds.is_model(each.obj))
-            for each in (sight, *(part for _, part in sight.walk()))
-        )
+        parts = sight, *(part for _, part in sight.walk())
+        return not variables.is_per_process(name, None) and all(map(_is_alike, parts))
 
 
 def _frames() -> Iterator[Any]:
@@ -127,7 +166,7 @@ def _frames() -> Iterator[Any]:
 
 
 def _is_object(obj: object) -> bool:
-    return kinds.of(type(obj)).way in _LINKED and not sights.is_temporary(obj)
+    return kinds.of(type(obj)).way in _LINKED and not holders.is_temporary(obj)
 
 
 def _is_alike(sight: Sight) -> bool:
@@ -144,7 +183,9 @@ def _unlinked(roots: list[Any], linked: dict[int, Any]) -> set[int]:
     found: dict[int, Any] = {}
     pending = changeable(roots)
     for obj in pending:
-        if id(obj) not in found and id(obj) not in linked:
+        # A function that goes by its name takes no defaults along.
+        is_named = type(obj) is types.FunctionType and classes.is_importable(obj)
+        if id(obj) not in found and id(obj) not in linked and not is_named:
             found[id(obj)] = obj
             pending += changeable(children(obj, kinds.of(type(obj))))
     return set(found)
@@ -165,6 +206,14 @@ def _paths(root: object) -> dict[int, Path]:
             steps += [((at,), each) for at, each in enumerate(obj)]
         pending += [(v, (*path, step)) for step, v in steps if type(v) not in variables.ATOMS]
     return found
+
+
+def _place(module: str, name: str, value: object) -> dict[str, Any]:
+    """In a worker."""
+    packed_edits.find((module, (name,)))
+    with of_the_caller():
+        vars(sys.modules[module])[name] = value
+    return {}
 
 
 def _find(module: str, name: str, wanted: list[tuple[Path, str]]) -> list[object]:

@@ -6,7 +6,7 @@ import contextlib
 from typing import NamedTuple
 
 from gpud._links.client_side import changed_twice
-from gpud._mirror import own_modules, packed_edits, sights, trained, variables
+from gpud._mirror import differences, own_modules, packed_edits, trained, variables
 from gpud._mirror.aliases import Aliases
 from gpud._mirror.packed_edits import Packed, Unsent
 from gpud._mirror.sights import Sight
@@ -44,11 +44,15 @@ def take(
         return own.follows(edit, survey.mentions) and not aliases.is_linked(own, edit)
 
     meanwhile = {
-        n: [each for each in sights.edits(own.now, told[n][1]) if is_ours(n, each)]
+        n: [each for each in differences.edits(own.now, told[n][1]) if is_ours(n, each)]
         for n, own in known.items()
     }
     # All are loaded first, since a value may refer to a place that another edit changes.
     loaded = [(n, packed_edits.load(n, packed)) for n, packed in returned.edits if n in known]
+    for name, packed in returned.edits:
+        # No sight of it has been taken yet, so the first will include these.
+        if name in own_modules.unfinished and name not in own_modules.known:
+            variables.apply(own_modules.unfinished[name], packed_edits.load(name, packed))
     failure: Error | None = None
     for module, edit in [each for each in loaded if is_ours(*each)]:
         name, before = variables.name_of(module, edit.path), told[module][1].at(edit.path)
@@ -88,7 +92,8 @@ def take(
 
 def _overlap(one: Edit, other: Edit) -> bool:
     outer, inner = sorted((one, other), key=lambda each: len(each.path))
-    if outer.path != inner.path[: len(outer.path)]:
+    # Calls may use and clear one cache in any order.
+    if outer.path != inner.path[: len(outer.path)] or outer.how in ("empty", "order"):
         return False
     if outer.how == "extend" and type(outer.value) is dict:
         if inner.path != outer.path:

@@ -1,14 +1,15 @@
-"""Notices `zero_grad()` on a module's model that a learner has trained, as for a global's."""
+"""Notices `zero_grad()` and other resets of a module's model that a learner has trained."""
 
 from __future__ import annotations
 
 import sys
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from gpud._links import kinds
 from gpud._links.stale import Gradients
-from gpud._mirror import variables
+from gpud._mirror import own_modules, variables
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.variables import Edit, Path
 
@@ -20,6 +21,33 @@ def note(gradients: Gradients, own: OwnModule, path: Path) -> None:
             is_weight = kinds.of(type(part.obj)).array and kinds.is_model(part.obj)
             if is_weight and part.obj.requires_grad and not part.is_skipped:
                 gradients.in_modules.setdefault((own.name, at), (weakref.ref(part.obj), None))
+    weights = {id(find()) for find, _ in gradients.in_modules.values()}
+    for each in list(own_modules.known.values()):
+        for _, part in each.now.walk():
+            adapter = kinds.of(type(part.obj)).adapter
+            is_optimizer = adapter is not None and adapter.is_optimizer(part.obj)
+            if is_optimizer and any(id(inner.obj) in weights for _, inner in part.walk()):
+                gradients.optimizers[part.obj] = each.name
+
+
+def without_state(gradients: Gradients) -> list[tuple[str, Any]]:
+    """The optimisers on which `state.clear()` would not show, each with its module."""
+    return [(name, each) for each, name in gradients.optimizers.items() if not each.state]
+
+
+def expose_resets(optimizer: Any) -> None:
+    adapter: Any = kinds.of(type(optimizer)).adapter
+    adapter.expose_resets(optimizer)
+
+
+def is_placeholder(edit: Edit) -> bool:
+    """Whether `expose_resets` has made it. It would wipe the state in any other learner."""
+    is_state = edit.path[-1] == "state" and edit.how != "set" and type(edit.value) is dict
+    return (
+        is_state
+        and bool(edit.value)
+        and all(kinds.is_model(k) and v == {} for k, v in edit.value.items())
+    )
 
 
 def hold(gradients: Gradients) -> None:

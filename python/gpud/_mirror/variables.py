@@ -36,9 +36,11 @@ class Edit(NamedTuple):
     #: "mark" sets a tensor's fields, and "reseed" gives a generator a stream of its own.
     #: "compare" has a worker that imports the module ask how the caller's object differs.
     #: "clear" removes or zeroes a weight's gradient. "follow" asks for a call's changes to a place.
+    #: "empty" clears a function's cache, and "order" says which of its results were used last.
     how: (
         Literal["set", "fill", "add", "configure", "reset", "delete"]
         | Literal["extend", "write", "mark", "reseed", "compare", "clear", "follow"]
+        | Literal["empty", "order"]
     )
     value: Any = None
 
@@ -138,6 +140,9 @@ def apply(module: types.ModuleType, edit: Edit) -> None:
         stamps.set_fields(now, edit.value)
     elif edit.how == "clear":
         stamps.clear_gradient(now, edit.value)
+    elif edit.how in ("empty", "order"):
+        if cached.is_followed(now):
+            now.cache_clear() if edit.how == "empty" else cached.put_last(now, edit.value)
     elif edit.how == "reseed":
         stamps.reseed(now, edit.value)
     elif owner is ABSENT or (now is ABSENT if edit.how == "delete" else is_same(now, edit.value)):

@@ -11,6 +11,7 @@ from gpud._pickling.way import Way
 from gpud._system import origins
 
 CachedFunction: Any = type(functools.cache(len))
+_OF_THE_CACHE = "cache_parameters", "cache_clear"
 
 
 def is_cached_function(obj: object) -> bool:
@@ -33,7 +34,7 @@ def _cached_function(function: Any) -> Way | None:
 def parts_of(function: Any) -> tuple[Any, dict[str, Any], list[Any]]:
     """The user's keeps its results, which may be objects that have been trained since."""
     parameters, is_users = function.cache_parameters(), is_users_cached_function(function)
-    attributes = {k: v for k, v in vars(function).items() if k != "cache_parameters"}
+    attributes = {k: v for k, v in vars(function).items() if k not in _OF_THE_CACHE}
     results = list(_cached_results(function, parameters["typed"])) if is_users else []
     return (_new_cached_function, (parameters["maxsize"], parameters["typed"])), attributes, results
 

@@ -45,13 +45,14 @@ def reduce(function: types.FunctionType, pickler: Pickler) -> Any:
 
 
 def copied_globals(function: types.FunctionType) -> list[Any]:
-    """The values that a function of the user's takes along, if its module is not imported."""
+    """The variables that a function of the user's takes along, if its module is not imported."""
     variables = function.__globals__
     is_own = variables is not origins.main() and origins.is_users(variables)
-    return list(_used(function).values()) if is_own and not _module_of(function) else []
+    taken = used(function).items() if is_own and not _module_of(function) else ()
+    return [value for name, value in taken if not _is_imported(name, value)]
 
 
-def _used(function: types.FunctionType) -> dict[str, Any]:
+def used(function: types.FunctionType) -> dict[str, Any]:
     """By name. A global that does not exist yet is None."""
     names, variables = _cloudpickle._extract_code_globals(function.__code__), function.__globals__
     return {n: variables.get(n) for n in names if n in variables or not hasattr(builtins, n)}
@@ -67,8 +68,15 @@ def _module_of(function: types.FunctionType) -> str | None:
         return None
     if origins.is_library(file):
         return name
-    is_needed = not all(_is_imported(*each) for each in _used(function).items())
-    return name if is_needed and not _is_program(variables) else None
+    own = [value for key, value in used(function).items() if not _is_imported(key, value)]
+    # Such a definition brings the import with it, and must see the same variables.
+    is_inevitable = any(_is_named_in(name, each) for each in own)
+    return name if own and (is_inevitable or not _is_program(variables)) else None
+
+
+def _is_named_in(module: str, value: Any) -> bool:
+    is_definition = issubclass(type(value), type | types.FunctionType)
+    return is_definition and value.__module__ == module and classes.is_importable(value)
 
 
 def _is_imported(name: str, value: Any) -> bool:
@@ -80,7 +88,7 @@ def _is_imported(name: str, value: Any) -> bool:
 
 
 def _is_program(variables: dict[str, Any]) -> bool:
-    """Whether importing it would make learners or handles again, and repeat their work."""
+    """Whether its top level may use learners or handles, which a worker's import cannot."""
     is_running = getattr(variables.get("__spec__"), "_initializing", False)
     return is_running or any(hasattr(type(e), "_gpud_reduce_") for e in list(variables.values()))
 

@@ -6,6 +6,7 @@ import contextvars
 import fcntl
 import functools
 import io
+import itertools
 import mmap
 import os
 import stat
@@ -225,6 +226,7 @@ _REDUCERS: dict[type, Reducer] = {
     weakref.finalize: lambda *_: NotImplemented,
     contextvars.ContextVar: _context_variable,
     caches.CachedFunction: _cached_function,
+    itertools.count: lambda counter, _: _copy(counter),
     memoryview: _memory_view,
     mmap.mmap: mapped_files.reduce_mmap,
 }

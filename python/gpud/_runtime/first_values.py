@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from gpud._mirror import first_values, packed_edits, relays, sights, variables
+from gpud._mirror import first_values, holders, packed_edits, relays, sights, variables
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.sights import Look, Sight
 from gpud._mirror.variables import ABSENT, Edit, Path
@@ -39,7 +39,7 @@ def take(module: types.ModuleType, start: bytes) -> dict[str, Packed]:
             relay = relays.Relay(module.__name__, path, sight.obj)
             for each in [at for at, other in found.items() if other.obj is sight.obj]:
                 variables.apply(module, Edit(each, "set", relay))
-        elif sights.is_temporary(sight.obj) and "file" in vars(sight.obj):
+        elif holders.is_temporary(sight.obj) and "file" in vars(sight.obj):
             with contextlib.suppress(OSError, ValueError):
                 drafts.lead_to(sight.obj.file, sight.obj.name)
     noted = ((path, sight.stamp or sight.large) for path, sight in found.items())

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from gpud._links import absent, kinds
 from gpud._links.client_side import Sharing
 from gpud._links.link import changeable, children
-from gpud._mirror import packed_edits, returned, sights, stamps, variables
+from gpud._mirror import differences, packed_edits, returned, stamps, variables
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.sights import Sight
@@ -29,6 +29,8 @@ _followed: dict[str, OwnModule] = {}
 _watch = Watch()
 _found = returned.Returned([], [], [])
 _told_of: set[str] = set()
+#: The places in models whose new objects have gone back since the caller last changed a module.
+_replaced: set[tuple[str, Path]] = set()
 _lock = threading.RLock()
 #: How many `of_the_caller` blocks are under way.
 _depth = 0
@@ -58,6 +60,7 @@ def of_the_caller() -> Iterator[None]:
 
 def start_afresh() -> None:
     library_changes.take()
+    _replaced.clear()
     for name in _followed.keys() - names:
         del _followed[name]
     for name in list(names) if sharing is not Sharing.NONE else ():
@@ -105,7 +108,7 @@ def _collect() -> None:
         before = own.now
         _look(own)
         if own.now is not before:
-            edits = [e for e in sights.edits(own.now, before) if _is_first(own, e, done)]
+            edits = [e for e in differences.edits(own.now, before) if _is_first(own, e, done)]
             changes = _pack_all(own, edits, before)
             _found.edits.extend((own.name, each) for each in _without_staying(own, changes))
     _watch_all()
@@ -126,7 +129,9 @@ def _pack_all(own: OwnModule, edits: list[Edit], before: Sight) -> list[_Change]
         was, now = before.at(edit.path), own.now.at(edit.path)
         if own.now.setting_in(edit.path) is not None and not variables.is_plain(edit.value):
             continue
-        if now and isinstance(now.stamp, stamps.Training) and edit.how == "write":
+        if _is_inside_a_model(own, edit):
+            changes += _of_a_models_setting(own, edit, was)
+        elif now and isinstance(now.stamp, stamps.Training) and edit.how == "write":
             now.stamp.stop()
             _tell_of_model(own, edit.path)
         elif edit.how == "set" and _is_of_the_process(own, edit):
@@ -136,9 +141,30 @@ def _pack_all(own: OwnModule, edits: list[Edit], before: Sight) -> list[_Change]
                 changes.append(_Change(edit, was, packed_edits.pack(edit)))
         elif edit.how == "mark" or not (was and now and _has_only_moved(now, was)):
             if places is None:
-                places = {id(obj): (own.name, at) for at, obj in sights.lasting(own.now, before)}
+                places = {
+                    id(obj): (own.name, at) for at, obj in differences.lasting(own.now, before)
+                }
             changes.append(_Change(edit, was, _pack(edit, {} if edit.how == "write" else places)))
     return changes
+
+
+def _is_inside_a_model(own: OwnModule, edit: Edit) -> bool:
+    sight, above = own.now.at(edit.path), own.now.at(edit.path[:-1])
+    return bool(sight.is_in_model if sight else above and (above.is_in_model or above.stamp))
+
+
+def _of_a_models_setting(own: OwnModule, edit: Edit, was: Sight | None) -> list[_Change]:
+    """A state such as `model.hidden` goes back once, so that the caller's differs from a reset."""
+    if edit.how == "delete" or _is_of_the_process(own, edit):
+        return []
+    if variables.is_plain(edit.value):
+        return [_Change(edit, was, packed_edits.pack(edit))]
+    # A move to another device replaces each buffer.
+    is_state = was is not None and (was.obj is None or type(edit.path[-1]) is str)
+    if edit.how != "set" or not is_state or (own.name, edit.path) in _replaced:
+        return []
+    _replaced.add((own.name, edit.path))
+    return [_Change(edit, was, packed)] if (packed := _pack(edit, {})) else []
 
 
 def _is_of_the_process(own: OwnModule, edit: Edit) -> bool:

@@ -18,7 +18,7 @@ from typing import Any
 
 from gpud._adapters.protocols import loading
 from gpud._adapters.standard import STANDARD
-from gpud._mirror import aliases, packed_edits, variables
+from gpud._mirror import packed_edits, passed, variables
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.variables import ABSENT, Edit
 from gpud._runtime import (
@@ -37,14 +37,20 @@ from gpud._system.sources import Source
 #: By module: the caller's source, and the pickled edits that make its first values the caller's.
 _given: dict[str, tuple[Source, bytes]] = {}
 module_changes.names = _given.keys()
-aliases.of_the_caller = module_changes.of_the_caller
+passed.of_the_caller = module_changes.of_the_caller
 #: By module and variable: the edits that wait for its import.
 _waiting: dict[str, dict[str, Packed]] = {}
 #: By module and path: an edit that has been made, and what it has replaced.
 _made: dict[tuple[str, str], tuple[Edit, Edit]] = {}
+#: The modules whose import in the caller had not ended when it last told of them.
+_unfinished: set[str] = set()
 
 
 def take(code: dict[str, Any], edits: dict[str, list[Any]], python: str) -> None:
+    """`code` has by module its source, its first values, and whether the caller has run it again.
+
+    That is None while the caller's first run goes on.
+    """
     _install()
     stale = []
     for name, (fields, start, is_rerun) in code.items():
@@ -56,6 +62,10 @@ def take(code: dict[str, Any], edits: dict[str, list[Any]], python: str) -> None
             _forget(name)
         if name in sys.modules:
             stale.append((name, is_rerun))
+            if name in _unfinished:
+                _waiting[name] = first_values.take(sys.modules[name], start)
+                edits.setdefault(name, [])
+        (_unfinished.add if is_rerun is None else _unfinished.discard)(name)
     for name, packed in edits.items():
         waiting = _waiting.setdefault(name, {})
         for place, each in packed:

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from gpud._system import origins, tracer
+from gpud._system import memfds, origins, tracer
 
 _PR_SET_PTRACER = 0x59616D61
 _PROGRAM = (
@@ -24,7 +24,8 @@ class Tracing:
     def __init__(self, made: set[str]) -> None:
         """`made` has the paths that this process has made, and goes on to make."""
         self._made, self._told = made, set[str]()
-        self._news, self._report, self._read = os.memfd_create("news"), os.memfd_create("report"), 0
+        self._news, self._report = (memfds.create(each).detach() for each in ("news", "report"))
+        self._read = 0
         #: A thread that begins meanwhile is followed from the start.
         self._paused = {threading.get_ident()}
         self._pid: int | None = None
@@ -53,9 +54,9 @@ class Tracing:
         actions = [(os.POSIX_SPAWN_DUP2, fd, at) for at, fd in given.items()]
         with open(ready, "rb", 0) as answers:
             try:
-                # An interrupt is for the worker.
+                # An interrupt is for the worker. conda's Pythons have no `setsid` here.
                 self._pid = os.posix_spawn(
-                    command[0], command, os.environ, file_actions=actions, setsid=True
+                    command[0], command, os.environ, file_actions=actions, setpgroup=0
                 )
                 ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_long(self._pid), 0, 0, 0)
             finally:

@@ -34,6 +34,7 @@ from gpud._snapshot.modules import (
 from gpud._snapshot.outline import ABSENT, Common, Outline, Pair
 
 _STREAMS = ("stdout", "stderr")
+_CONNECTIONS = ("socket", "ssl")
 
 
 class Change(NamedTuple):
@@ -48,6 +49,13 @@ class Change(NamedTuple):
     is_users: bool
     #: The id of an object, if the entry matters only to a snapshot that has that object.
     subject: int | None = None
+
+    def is_needed(self, cause: list[Any]) -> bool:
+        """Whether a snapshot must fail with it. `cause` leads to the part that cannot be saved."""
+        if self.is_users or not modules.is_with_the_user(self.owner):
+            return self.is_users
+        # A library's object connects again, as a session does at its next request.
+        return not any(str(c.__module__) in _CONNECTIONS for e in cause for c in type(e).__mro__)
 
 
 class Changes:

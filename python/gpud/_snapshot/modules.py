@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextvars
+import copyreg
 import functools
 import io
 import itertools
@@ -18,7 +20,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpud import _adapters
-from gpud._pickling import anatomy, caches, standard
+from gpud._pickling import anatomy, caches, counters, standard
 from gpud._snapshot import environment, outline
 from gpud._snapshot.outline import ABSENT, ATTRIBUTE, Pair
 from gpud._snapshot.plain import Plain
@@ -40,6 +42,7 @@ _STANDARD_BUT_CARRIED = ("logging", "copyreg", "mimetypes")
 #: and the state of an object that is not written in Python.
 WHOLE, UNNAMED, _SIZE, STATE = ("whole",), ("unnamed",), ("size",), ("state",)
 _MANY = 256
+_REDUCERS: Any = collections.ChainMap({itertools.count: counters.reduce}, copyreg.dispatch_table)
 
 
 @functools.cache
@@ -139,7 +142,9 @@ class Modules(outline.View):
 
     def hides_state(self, obj: Any, parent: Pair) -> bool:
         may_hide = self._has_users and is_stateful(obj)
-        return may_hide and not self._is_closed(obj) and is_users(parent)
+        # A library's object makes its connection again, but no import advances a generator.
+        is_kept = is_with_the_user if hasattr(type(obj), "__next__") else is_users
+        return may_hide and not self._is_closed(obj) and is_kept(parent)
 
     @functools.cached_property
     def _has_users(self) -> bool:
@@ -221,6 +226,14 @@ def is_users(pair: Pair) -> bool:
     return is_own and not any(is_librarys(each.obj) for each in inside)
 
 
+def is_with_the_user(pair: Pair) -> bool:
+    """Whether it is in a module of the user's, also inside an instance of a library's class."""
+    module, *inside = pair.lineage() or [pair]
+    is_own = type(module.obj) is Namespace and origins.is_users(module.obj.variables)
+    classes = (each.obj for each in inside if issubclass(type(each.obj), type))
+    return is_own and not any(map(is_librarys, classes))
+
+
 def is_stateful(obj: Any) -> bool:
     """Whether it is a generator, a connection or the like, whose state cannot be compared."""
     cls = type(obj)
@@ -268,7 +281,7 @@ def label_of_function(function: Any) -> Any:
 def reduced_of(obj: Any) -> Any:
     try:
         cls: Any = type(obj)
-        return cls.__reduce_ex__(obj, 4)
+        return counters.reduce(obj) if cls is itertools.count else cls.__reduce_ex__(obj, 4)
     except Exception:
         return None
 
@@ -282,8 +295,10 @@ def _takes_state(obj: Any, reduced: Any) -> bool:
 
 def _digest(value: Any) -> int | None:
     stream = io.BytesIO()
+    pickler = pickle.Pickler(stream, 4)
+    pickler.dispatch_table = _REDUCERS
     try:
-        pickle.dump(value, stream, 4)
+        pickler.dump(value)
     except Exception:
         return None
     return zlib.crc32(stream.getbuffer())

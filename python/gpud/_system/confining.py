@@ -1,4 +1,4 @@
-"""Starts a program that the kernel forbids to write, make or remove files, with Landlock."""
+"""Starts a program that the kernel forbids to change files or to connect, with Landlock."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _WRITE_FILE, _REMOVE_DIR, _REMOVE_FILE = 1 << 1, 1 << 4, 1 << 5
 _MAKE_FILE, _TRUNCATE = 1 << 8, 1 << 14
+_CONNECT_TCP = 1 << 1
 _ASK_VERSION = _PATH_BENEATH = 1
 _PR_SET_NO_NEW_PRIVS = 38
 
@@ -32,7 +33,9 @@ def _confine() -> None:
         return
     # If it could make files, `git status` would leave a lock that it cannot remove.
     banned = _WRITE_FILE | _REMOVE_DIR | _REMOVE_FILE | _MAKE_FILE | _TRUNCATE * (version >= 3)
-    if (rules := call(libc.syscall, _CREATE_RULESET, struct.pack("Q", banned), 8, 0)) < 0:
+    # Nothing shows what a command would ask of a server. Older kernels take a zero here.
+    handled = struct.pack("QQ", banned, _CONNECT_TCP * (version >= 4))
+    if (rules := call(libc.syscall, _CREATE_RULESET, handled, len(handled), 0)) < 0:
         return
     devices = os.open("/dev", os.O_PATH)
     call(libc.syscall, _ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", _WRITE_FILE, devices), 0)

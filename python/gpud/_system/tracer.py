@@ -1,4 +1,4 @@
-"""A program that follows a process's system calls, and stops those that change existing files.
+"""A program that follows a process's system calls, and stops those that change files or servers.
 
 It uses ptrace, since Landlock and seccomp would bind the process and its threads for good. It is a
 process of its own, since native code may hold the GIL, and it imports little, to start quickly.
@@ -15,7 +15,8 @@ PAUSE, END = 0x7FFFFF01, 0x7FFFFF02
 #: It sends itself SIGURG to be followed, which does nothing if there is no tracer.
 RESUME = 23
 #: A report's records are one of these, and a path. An address and a space precede a mapped one.
-WRITTEN, REMOVED, MAPPED = "w", "r", "m"
+#: A request has its description in place of a path.
+WRITTEN, REMOVED, MAPPED, SENT = "w", "r", "m", "s"
 
 _CONT, _SYSCALL, _SETOPTIONS, _GETREGSET, _SETREGSET = 7, 24, 0x4200, 0x4204, 0x4205
 _SEIZE, _INTERRUPT, _LISTEN = 0x4206, 0x4207, 0x4208
@@ -25,6 +26,8 @@ _PROT_WRITE, _MAP_SHARED, _MAP_PRIVATE, _MAP_ANONYMOUS, _MAP_NORESERVE = 2, 1, 2
 _IS_ARM = os.uname().machine == "aarch64"
 #: Which registers hold a call's arguments, its number and its result.
 _ARGUMENTS, _NUMBER, _RESULT = (range(6), 8, 0) if _IS_ARM else ((14, 13, 12, 7, 9, 8), 15, 10)
+_WRITE, _SHUTDOWN = (64, 210) if _IS_ARM else (1, 48)
+_SHUT_RDWR, _EPIPE, _ARM_SYSTEM_CALL = 2, 32, 0x404
 # fmt: off
 #: A call's numbers on x86-64 and ARM, what it does, and the arguments that say to what. A path has
 #: two: its folder's descriptor, if any, and its name.
@@ -39,6 +42,7 @@ _TABLE = (
     (1, 64, "write", 0), (18, 68, "write", 0), (20, 66, "write", 0), (296, 70, "write", 0),
     (328, 287, "write", 0), (77, 46, "write", 0), (285, 47, "write", 0), (40, 71, "write", 0),
     (326, 285, "write", 2), (275, 76, "write", 2), (9, 222, "map"), (3, 57, "close"),
+    (44, 206, "send"),
 )
 # fmt: on
 _CALLS = {each[_IS_ARM]: each[2:] for each in _TABLE}
@@ -89,6 +93,7 @@ class _Thread:
         #: The register that was changed for this call, with its value. The file that it maps.
         self._changed: tuple[int, int] | None = None
         self._mapped: str | None = None
+        self._is_hanging_up = False
 
     def follow(self, is_followed: bool) -> None:
         self.is_followed = is_followed
@@ -102,7 +107,9 @@ class _Thread:
                 self._tell(MAPPED, f"{registers[_RESULT]} {self._mapped}")
             if self._changed[0] != _RESULT:
                 self._set(*self._changed)
-            self._changed = self._mapped = None
+            if self._is_hanging_up:
+                self._set(_RESULT, -_EPIPE)
+            self._changed, self._mapped, self._is_hanging_up = None, None, False
         elif call := _CALLS.get(registers[_NUMBER]):
             is_entry = registers[7] == 0 if _IS_ARM else registers[_RESULT] == -38
             try:  # noqa: SIM105, since contextlib is slow to import
@@ -147,13 +154,36 @@ class _Thread:
             self.make(new_folder, new)
 
     def write(self, at: int) -> None:
-        if self._has_content(path := self._file(at)):
+        path = self._file(at)
+        if path.startswith("socket:") and self._registers[_NUMBER] == _WRITE:
+            self.send()
+        elif self._has_content(path):
             with open(f"/proc/{self.number}/fdinfo/{self._integer(at)}") as about:
                 flags = int(about.read().split()[3], 8)
             # Each process adds to a log that it has open.
             is_log = flags & os.O_APPEND or self._integer(at) in (1, 2)
             if path in self._files.opened or not is_log:
                 self._stop(at, WRITTEN, path)
+
+    def send(self) -> None:
+        # It is beside this file, and slow to import.
+        import server_changes  # type: ignore[import-not-found]
+
+        size = self._integer(2)
+        if size > 0 and (request := server_changes.describe(self._memory(1)[:size], size)):
+            self._tell(SENT, request)
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        """Turns the call into `shutdown`. After a mere error, libpq would wait for an answer."""
+        self._change(1, _SHUT_RDWR)
+        self._is_hanging_up = True
+        if _IS_ARM:
+            number = ctypes.c_int(_SHUTDOWN)
+            vector = (ctypes.c_long * 2)(ctypes.addressof(number), 4)
+            _ptrace(_SETREGSET, self.number, _ARM_SYSTEM_CALL, ctypes.addressof(vector))
+        else:
+            self._set(_NUMBER, _SHUTDOWN)
 
     def map(self) -> None:
         """A write to memory makes no call, so the mapping is private until the tracing ends."""

@@ -252,12 +252,43 @@ for reset in "bias", "zero_grad()", "bias", "zero_grad(False)", *["zero_grad(), 
     exec(f"net.head.{reset}")
     print(there(net.accumulate))
 """
+RESET = """
+import torch
+torch.manual_seed(0)
+class Net(torch.nn.Linear):
+    hidden, steps = None, 0
+model, other = Net(1, 1), torch.nn.Sequential(Net(1, 1))
+other[0].hidden, other[0].steps, other[0].log, START = None, 0, [], torch.zeros(1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+own = torch.optim.SGD(other.parameters(), 0.1, momentum=0.5)
+def step(): optimizer.step(), optimizer.zero_grad(); return model.bias.item(), model.training
+def train():
+    layer, group = other[0], own.param_groups[0]
+    before = layer.training, repr(layer.hidden), layer.steps, len(layer.log), group["lr"]
+    other.train()(torch.ones(1)).backward(), own.step()
+    layer.hidden, layer.steps, group["lr"] = torch.ones(1), layer.steps + 1, group["lr"] / 2
+    layer.log.append(1)
+    return before, layer.bias.item()
+"""
+RESETTING = """
+import reset, torch
+apply = (lambda _, f, *args: f(None, *args)) if learn is None else gpud.apply
+def fit_it(_, passed): passed(torch.ones(1)).backward(); return reset.step(), passed.bias.item()
+print(apply(learn, fit_it, reset.model), reset.model.bias.item())
+layer = reset.other[0]
+for number, start in enumerate([None, None, reset.START, reset.START]):
+    reset.model.train(start is None), reset.other.eval(), layer.log.clear(), reset.own.state.clear()
+    layer.hidden, layer.steps, reset.own.param_groups[0]["lr"] = start, 0, 0.1
+    print(there(reset.train), there(reset.train), there(lambda: fit_it(None, reset.model)))
+    number == 2 and park()
+print(apply(learn, fit_it, reset.model), reset.model.bias.item())
+"""
 
 
-def test_gradients_and_a_model_that_is_imported_by_name(tmp_path):
+def test_gradients_and_models_that_are_imported_by_name_passed_or_reset(tmp_path):
     before = "import torch\ntorch.nn.Identity().register_forward_hook(print)\n"
     before += "import net\nnet.model.eval(), net.model[0].bias.requires_grad_(False)"
-    compare(tmp_path, TRAINING, before, warnings=2, net=NET)
+    compare(tmp_path, TRAINING + RESETTING, before, warnings=4, net=NET, reset=RESET)
 
 
 HOOKS = """
@@ -318,3 +349,115 @@ there(grow), park(), there(grow)
 print(owner.log, there(lambda: tree.log[0].parent is tree))
 """
     compare(tmp_path, program)
+
+
+CACHES = """
+import functools
+FACTOR = 1
+@functools.lru_cache(2)
+def recent(name): return []
+@functools.cache
+def scaled(n): return n * FACTOR
+@functools.cache
+def table(): return [FACTOR] * 2000
+class Loader:
+    @functools.cache
+    def options(self): return {"uses": 0}
+loader = Loader()
+def use():
+    loader.options()["uses"] += 1
+    return loader.options()["uses"]
+def total(): return sum(map(scaled, range(40))), table()[0]
+def clear(): scaled.cache_clear(), table.cache_clear()
+"""
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_the_order_and_the_clearing_of_caches_and_a_cached_method(tmp_path):
+    program = """
+import state
+here = lambda f: f()
+for first, second in (here, there), (there, here):
+    state.recent.cache_clear()
+    state.recent("a").append(1), state.recent("b").append(2), there(state.use)
+    first(lambda: state.recent("a"))
+    print(second(lambda: (state.recent("c"), state.recent("a"), state.recent("b"))))
+for fills, clears in (there, here), (there, here), (here, there), (here, alone):
+    fills(state.total)
+    state.FACTOR += 1
+    clears(state.clear)
+    print(fills(state.total), state.use(), there(state.use), alone(state.use))
+    park()
+"""
+    compare(tmp_path, program, state=CACHES)
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_what_was_passed_before_a_function_named_it_becomes_one_object(tmp_path):
+    program = """
+import lists
+kept = [] if learn is None else gpud.learner(list)
+apply = (lambda obj, f: f(obj)) if learn is None else gpud.apply
+kept.append(lists.SEEN)
+import logger
+for _ in range(2):
+    print(apply(kept, lambda kept: (kept[0].append(1), logger.log(), repr(kept[0]))), lists.SEEN)
+    lists.SEEN.append(3)
+    learn is None or gpud.park(kept)
+"""
+    logger = "import lists\ndef log(): lists.SEEN.append(len(lists.SEEN))"
+    compare(tmp_path, program, lists="SEEN = []", logger=logger)
+
+
+#: It holds a learner, so its lambdas and inner functions go without it.
+COUNTING = """
+import gpud
+learn, STEP, SCALE = gpud.learner(dict), 0, 1
+def counter():
+    def count():
+        global STEP
+        STEP += SCALE
+        return STEP
+    return count
+def reader(): return lambda: STEP
+def read(): return STEP
+def both(): return lambda: (counter()(), STEP, read())
+"""
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_the_functions_of_a_module_that_is_not_imported_assign_its_variables(tmp_path):
+    program = """
+import job
+kept = [] if learn is None else gpud.learner(list)
+apply = (lambda obj, f, *args: f(obj, *args)) if learn is None else gpud.apply
+kept.append(job.counter())
+for job.SCALE in 1, 10, 100:
+    print(apply(kept, lambda kept, read: (kept[0](), read()), job.reader()), job.STEP)
+    print(there(job.counter()), alone(job.counter()), job.STEP)
+    learn is None or gpud.park(kept)
+print(there(job.both()), job.STEP)
+"""
+    compare(tmp_path, program, job=COUNTING)
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_a_parking_keeps_a_librarys_counters_and_a_files_number(tmp_path):
+    library = "import itertools\nids, name = itertools.count(), itertools.count(0.5, 2).__next__"
+    program = """
+import itertools, library, os
+OWN = itertools.count(2**70)
+def begin():
+    global files, numbers
+    files = [open(f"file{n}", "wb", 0) for n in range(12)]
+    numbers = [each.fileno() for each in files]
+    [os.close(os.dup(0)), files.pop(0).close(), numbers.pop(0), files.reverse(), numbers.reverse()]
+def use():
+    [os.write(number, b"x" * n) for n, number in enumerate(numbers)]
+    return next(library.ids), library.name(), next(OWN), [each.tell() for each in files]
+there(begin)
+for _ in range(3):
+    print(there(use)), park()
+print(next(OWN))
+"""
+    compare(tmp_path, program, library=library)

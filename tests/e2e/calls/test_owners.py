@@ -108,12 +108,14 @@ def test_a_reset_of_a_trained_models_stale_copy_arrives_or_is_refused():
         assert refused(lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 1))
         assert copy.deepcopy(model).bias.grad is None
         assert gpud.isolated(lambda: model.bias.grad)() is None
-        for reset in "optimizer.state.clear()", "optimizer.param_groups[0]['lr'] = RATE":
-            there(step), there(decay), exec(reset)
-            assert refused(lambda: there(step)), reset
-            gpud.pull(learn, "model", "optimizer")
-            assert model.bias.grad == there(lambda _: model.bias.grad)
+        for _ in range(2):
+            there(step), there(decay)
             optimizer.param_groups[0]["lr"] = RATE
+            assert there(lambda _: optimizer.param_groups[0]["lr"]) == RATE
+        optimizer.state.clear()
+        assert refused(lambda: there(step))
+        gpud.pull(learn, "model", "optimizer")
+        assert model.bias.grad == there(lambda _: model.bias.grad)
         there(step), learn.destroy(), step()
     """
     script(REFUSED + source)

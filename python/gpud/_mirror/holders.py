@@ -1,0 +1,63 @@
+"""Sorts the objects in a module's variables by how what they hold is read."""
+
+from __future__ import annotations
+
+import enum
+import sys
+from typing import Any
+
+from gpud._links import kinds
+from gpud._links.kinds import Way
+from gpud._mirror import variables
+from gpud._mirror.watch import Watch, base_of
+from gpud._system import origins
+
+PLAIN = (dict, list, set)
+_RECORDS = ("argparse", "configparser", "types")
+
+
+def items_of(container: Any) -> Any:
+    """A dict or a list of what it holds."""
+    base = base_of(container)
+    return dict(dict.items(container)) if base is dict else list(base.__iter__(container))
+
+
+def is_temporary(obj: Any) -> bool:
+    """Whether it is a file or a folder that `tempfile` has named."""
+    return type(obj).__module__ == "tempfile" and "name" in variables.attributes(obj)
+
+
+def is_open(obj: Any, module: str) -> bool:
+    """Whether it is the user's own object or class, or a plain record."""
+    cls = type(obj)
+    if issubclass(cls, enum.Enum | enum.EnumMeta) or hasattr(cls, "_gpud_reduce_"):
+        return False
+    if issubclass(cls, type):
+        return bool(obj.__module__ == module)
+    home = str(cls.__module__)
+    is_record = home in _RECORDS or home == "__main__" or issubclass(cls, dict)
+    return is_record or origins.is_users(variables.attributes(sys.modules.get(home)))
+
+
+def is_librarys(obj: Any) -> bool:
+    """Whether it is a library's object, and not a logger or another part of the process."""
+    home = str(type(obj).__module__)
+    is_service = home.partition(".")[0] in sys.stdlib_module_names or origins.is_of_the_process(
+        home
+    )
+    return (home == "collections" or not is_service) and kinds.of(type(obj)).way is Way.OPEN
+
+
+def has_content(obj: Any) -> bool:
+    kind = kinds.of(type(obj))
+    # An SQLite connection can be called.
+    is_code = callable(obj) and not hasattr(type(obj), "close")
+    return kind.way is Way.ARRAY or (kind.way is Way.CLOSED and (kind.is_sealed or not is_code))
+
+
+def watch_attributes(obj: Any, watch: Watch) -> dict[str, Any]:
+    watch.add_attributes(obj, own := variables.attributes(obj))
+    members = dict(variables.members_of(obj))
+    for name in members.keys() - own.keys():
+        watch.add_attribute(obj, name)
+    return {name: each for name, each in members.items() if variables.is_public(name)}

@@ -1,0 +1,224 @@
+"""Says what each function that reaches files or servers does during a repeated run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from gpud._runtime.second_run import (
+    Run,
+    Stopped,
+    as_part_of,
+    current,
+    entry,
+    frames,
+    is_users_call,
+    runs,
+)
+from gpud._system import origins
+
+
+def _flags(mode: str) -> int:
+    if "w" in mode or "x" in mode:
+        return os.O_WRONLY | os.O_TRUNC
+    return os.O_WRONLY | os.O_APPEND if "a" in mode else os.O_RDWR * ("+" in mode)
+
+
+def _open(run: Run, call: Any, file: Any, mode: str = "r", *rest: Any, **named: Any) -> Any:
+    if named.get("opener"):
+        # The opener may ignore the name, so it is guarded itself.
+        named["opener"] = functools.partial(as_part_of, run, named["opener"])
+        return call(file, mode, *rest, **named)
+    place = run.place(file, _flags(mode))
+    # A library that asks for a new file must learn that there is one.
+    if place is file or ("x" in mode and not is_users_call()):
+        return call(file, mode, *rest, **named)
+    opened = call(place, mode.replace("x", "w"), *rest, **named)
+    run.drafts.opened.append((weakref.ref(opened), os.fspath(file)))
+    return opened
+
+
+def _numpy_open(run: Run, call: Any, path: Any, mode: str = "r", *rest: Any, **named: Any) -> Any:
+    return call(run.place(path, _flags(mode)), mode, *rest, **named)
+
+
+def _os_open(run: Run, call: Any, path: Any, flags: int, *rest: Any, **named: Any) -> Any:
+    if flags & os.O_EXCL:
+        # It can only make a file.
+        run.spares(entry(path, named.get("dir_fd")))
+        return call(path, flags, *rest, **named)
+    return call(run.place(path, flags, named.get("dir_fd")), flags, *rest, **named)
+
+
+def _truncate(run: Run, call: Any, path: Any, length: int) -> Any:
+    return call(run.place(path, os.O_WRONLY | os.O_APPEND), length)
+
+
+def _remove(run: Run, call: Any, path: Any, *, dir_fd: int | None = None) -> Any:
+    return None if run.spares(entry(path, dir_fd)) else call(path, dir_fd=dir_fd)
+
+
+def _rename(run: Run, call: Any, src: Any, dst: Any, **named: Any) -> Any:
+    old, new = entry(src, named.get("src_dir_fd")), entry(dst, named.get("dst_dir_fd"))
+    if run.spares(old):
+        return None
+    if not run.spares(new):
+        return call(src, dst, **named)
+    # It was written under another name, to replace the file in one step.
+    if os.path.isfile(new) and os.path.isfile(old) and not os.path.islink(old):
+        run.drafts.paths[os.path.realpath(new)] = run.drafts.of(old, is_copy=True)
+        del run.drafts.paths[old]
+    return None if os.path.isdir(old) and not os.path.islink(old) else os.remove(old)
+
+
+def _mkdir(run: Run, call: Any, path: Any, *rest: Any, **named: Any) -> Any:
+    is_there = run.spares(entry(path, named.get("dir_fd")))
+    return None if is_there and is_users_call() else call(path, *rest, **named)
+
+
+def _link(run: Run, call: Any, src: Any, dst: Any, *rest: Any, **named: Any) -> Any:
+    is_there = run.spares(entry(dst, named.get("dir_fd", named.get("dst_dir_fd"))))
+    return None if is_there and is_users_call() else call(src, dst, *rest, **named)
+
+
+def _thread(run: Run, call: Any, thread: threading.Thread) -> Any:
+    runs[thread] = run
+    return call(thread)
+
+
+def _command(at: int, run: Run, call: Any, /, *given: Any, **named: Any) -> Any:
+    if not is_users_call():
+        return call(*given, **named)
+    from gpud._system import confining
+
+    run.hindered += map(repr, given[at : at + 1])
+    return confining.run(functools.partial(_untraced, run, call, *given, **named))
+
+
+def _untraced(run: Run, call: Any, /, *given: Any, **named: Any) -> Any:
+    with run.tracing.following(False) if run.tracing else contextlib.nullcontext():
+        return call(*given, **named)
+
+
+def _import(run: Run, call: Any, /, *given: Any) -> Any:
+    """A library's import makes thousands of system calls, and tracing slows each."""
+    return _untraced(run, as_part_of, run, call, *given)
+
+
+def _saver(at: int, keyword: str, run: Run, call: Any, /, *given: Any, **named: Any) -> Any:
+    """For a function that writes a whole file from native code."""
+    flags, arguments = os.O_WRONLY | os.O_TRUNC, list(given)
+    if keyword in named:
+        named[keyword] = run.place(named[keyword], flags)
+    elif at < len(given):
+        arguments[at] = run.place(given[at], flags)
+    return call(*arguments, **named)
+
+
+def _hdf5(run: Run, call: Any, name: Any, mode: str, *rest: Any, **named: Any) -> Any:
+    # It keeps the file's layout in memory, so it could not go on in the real file.
+    if mode == "w" and run.spares(path := entry(name)):
+        raise run.refuse(path)
+    return call(name, mode, *rest, **named)
+
+
+def _database(run: Run, call: Any, database: Any, *rest: Any, **named: Any) -> Any:
+    import sqlite3
+
+    is_spared = run.spares(path := entry(database)) and os.path.isfile(path)
+    connection, is_users = call(database, *rest, **named), is_users_call()
+    losses = sqlite3.SQLITE_DELETE, sqlite3.SQLITE_DROP_TABLE, sqlite3.SQLITE_UPDATE
+    changes = *losses, sqlite3.SQLITE_INSERT, sqlite3.SQLITE_ALTER_TABLE
+
+    def authorise(action: int, table: str | None, *_: object) -> int:
+        """It stays, since a later import may use this module's connection."""
+        if (now := current()) is None or str(table).startswith("sqlite_"):
+            return sqlite3.SQLITE_OK
+        # The tracer can tell a statement that finds nothing to change.
+        if action not in (losses * is_users if now.is_traced else changes):
+            return sqlite3.SQLITE_OK
+        now.hindered.append(f"a statement on the table {table} of {path}")
+        return sqlite3.SQLITE_DENY
+
+    if is_spared and (is_users or (run.module and not run.is_traced)):
+        connection.set_authorizer(authorise)
+    return connection
+
+
+def _send(run: Run, call: Any, connection: Any, data: Any, *rest: Any, **named: Any) -> Any:
+    """The tracer sees native code's requests, but not what Python has encrypted."""
+    from gpud._system import server_changes
+
+    with memoryview(data) as view, view.cast("B") as flat:
+        start, size = flat[: server_changes.BYTES_READ].tobytes(), len(flat)
+    if run.module and (request := server_changes.describe(start, size)):
+        top = next((each for each in frames() if each.f_code.co_name == "<module>"), None)
+        if top is None or origins.is_users(top.f_globals):
+            run.hindered.append(request)
+            # A thread, such as one that reports a library's usage, need not end the import.
+            raise Stopped(request) if top else ConnectionRefusedError(f"{request} is not repeated")
+    return call(connection, data, *rest, **named)
+
+
+Rule = Callable[..., Any]
+#: By module: the functions that reach the kernel, or that hand a path to native code.
+GATES: dict[str, dict[str, Rule]] = {
+    "builtins": {"open": _open},
+    "io": {"open": _open},
+    # These three have their own reference to `open`.
+    "numpy": {"lib._datasource.open": _numpy_open},
+    "tarfile": {"bltn_open": _open},
+    "bz2": {"_builtin_open": _open},
+    "os": {
+        "open": _os_open,
+        "truncate": _truncate,
+        "mkdir": _mkdir,
+        "system": functools.partial(_command, 0),
+        **dict.fromkeys(("remove", "unlink", "rmdir"), _remove),
+        **dict.fromkeys(("rename", "replace"), _rename),
+        **dict.fromkeys(("link", "symlink"), _link),
+    },
+    # Only Python 3.10 has these.
+    "pathlib": {
+        "_normal_accessor.open": _open,
+        "_normal_accessor.mkdir": _mkdir,
+        "_normal_accessor.symlink": _link,
+        **dict.fromkeys(("_normal_accessor.unlink", "_normal_accessor.rmdir"), _remove),
+        **dict.fromkeys(("_normal_accessor.rename", "_normal_accessor.replace"), _rename),
+    },
+    "_frozen_importlib": {"_find_and_load": _import},
+    "threading": {"Thread.start": _thread},
+    "subprocess": {"Popen._execute_child": functools.partial(_command, 1)},
+    "sqlite3": dict.fromkeys(("connect", "dbapi2.connect"), _database),
+    "socket": dict.fromkeys(("socket.send", "socket.sendall"), _send),
+    "ssl": dict.fromkeys(("SSLSocket.send", "SSLSocket.write", "SSLObject.write"), _send),
+    "torch": {
+        "serialization._open_zipfile_writer": functools.partial(_saver, 0, "name_or_buffer"),
+        "jit.RecursiveScriptModule.save": functools.partial(_saver, 1, "f"),
+    },
+    "safetensors.torch": {"serialize_file": functools.partial(_saver, 1, "filename")},
+    "safetensors.numpy": {"serialize_file": functools.partial(_saver, 1, "filename")},
+    "pyarrow.parquet": {"ParquetWriter.__init__": functools.partial(_saver, 1, "where")},
+    "pandas": {"DataFrame.to_parquet": functools.partial(_saver, 1, "path")},
+    "cv2": {"imwrite": functools.partial(_saver, 0, "filename")},
+    "h5py": {"_hl.files.make_fid": _hdf5},
+}
+
+
+@functools.cache
+def watch_opening() -> None:
+    """From now on, refuses to empty a file through `io.FileIO` or an earlier copy of `open`."""
+
+    def audit(event: str, given: tuple[Any, ...]) -> None:
+        if event == "open" and (run := current()) and given[2] & os.O_TRUNC:
+            path = "" if isinstance(given[0], int) else os.path.realpath(os.fsdecode(given[0]))
+            if os.path.isfile(path) and run.spares(path) and path not in run.drafts.paths.values():
+                raise run.refuse(path)
+
+    sys.addaudithook(audit)

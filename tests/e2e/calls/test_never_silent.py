@@ -1,0 +1,296 @@
+"""Where a worker cannot do as local code does, it raises: it never goes on with another result."""
+
+import ctypes
+import http.server
+import shutil
+import ssl
+import subprocess
+import textwrap
+import threading
+
+import pytest
+from support import script
+
+REFUSED = """
+import os
+def refused(call, *args, kind=gpud.TransferError):
+    try:
+        call(*args)
+    except kind as error:
+        return str(error)
+    return ""
+def load(name): return refused(gpud.apply, learn, lambda _: bool(__import__(name)))
+"""
+
+
+def run(folder, source, **modules):
+    for name, text in modules.items():
+        (folder / f"{name}.py").write_text(textwrap.dedent(text))
+    return script(REFUSED + textwrap.dedent(source), cwd=folder).splitlines()
+
+
+class Recorder(http.server.BaseHTTPRequestHandler):
+    def answer(self):
+        self.server.seen.append(self.path)
+        self.send_response(200)
+        self.end_headers()
+
+    do_GET = do_POST = do_DELETE = answer
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with http.server.HTTPServer(("127.0.0.1", 0), Recorder) as found:
+        found.seen = []
+        yield found
+        found.shutdown()
+
+
+REQUESTS = """
+import asyncio, concurrent.futures, ctypes, socket, ssl, subprocess, sys, urllib.request
+def ask(method, end=""):
+    request = urllib.request.Request(f"{URL}/{__name__}{end}", method=method)
+    return urllib.request.urlopen(request, context=ssl._create_unverified_context()).status
+def retry():
+    while True:
+        try: return ask("POST")
+        except Exception: pass
+def natively():
+    with socket.create_connection(ADDRESS) as own:
+        line = f"POST /{__name__} HTTP/1.0\\r\\n\\r\\n".encode()
+        # As libpq does, it waits for an answer even if that has failed.
+        ctypes.CDLL(None).send(own.fileno(), line, len(line), 0), own.recv(1)
+def command():
+    code = f"import urllib.request as r; r.urlopen('{URL}/{__name__}', b'')"
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+"""
+#: By module: its last line, and whether its import is refused.
+ASKERS = {
+    "reading": ("ask('GET')", False),
+    "signing_in": ("ask('POST', '/token')", False),
+    "posting": ("ask('POST')", True),
+    "deleting": ("ask('DELETE')", True),
+    "retrying": ("retry()", True),
+    "pooled": ("concurrent.futures.ThreadPoolExecutor().submit(ask, 'POST').result()", True),
+}
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_an_import_repeats_no_request_that_changes_a_server(no_torch, tmp_path, server, scheme):
+    askers, address = dict(ASKERS), server.server_address
+    if scheme == "http":
+        askers["native"] = "natively()", True
+        if ctypes.CDLL(None).syscall(444, 0, 0, 1) >= 4:
+            askers["commanding"] = "command()", True
+    elif not shutil.which("openssl"):
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        pytest.skip("needs openssl")
+    else:
+        make = "openssl req -x509 -nodes -subj /CN=test -keyout pem -out pem -newkey ed25519"
+        subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
+        (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "pem")
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    start = f"URL, ADDRESS = '{scheme}://127.0.0.1:{address[1]}', {address}{REQUESTS}"
+    source = f"""
+        learn = gpud.learner(dict)
+        for name in {list(askers)}:
+            __import__(name)
+            print(name + ".py again" in (said := load(name)) and "__main__" in said)
+        print(gpud.apply(learn, lambda _: __import__("reading").ask("POST", "/later")))
+    """
+    found = run(tmp_path, source, **{name: start + last for name, (last, _) in askers.items()})
+    assert found == [*(str(is_refused) for _, is_refused in askers.values()), "200"]
+    counts = [sum(path.split("/")[1] == name for path in server.seen[:-1]) for name in askers]
+    assert counts == [2 - is_refused for _, is_refused in askers.values()]
+
+
+def test_an_import_spares_another_modules_memmap(no_torch, tmp_path):
+    store = """
+        import numpy as np
+        OUT = np.memmap("out", mode="w+", shape=3)
+        def put(_, at): OUT[at] = 7
+    """
+    source = """
+        store, _ = map(__import__, ["store", "job"])
+        # As in conda's Pythons.
+        gpud.apply(learn := gpud.learner(dict), lambda _: bool(vars(os).pop("memfd_create", 0)))
+        gpud.apply(learn, store.put, 0)
+        print(repr(load("job")), gpud.apply(learn, store.put, 1), store.OUT)
+    """
+    job = "import store\nstore.OUT[:] = 1"
+    assert run(tmp_path, source, store=store, job=job) == ["'' None [7 7 1]"]
+
+
+def test_without_ptrace_an_import_repeats_no_row(no_torch, tmp_path):
+    base = """
+        import sqlite3
+        DB = sqlite3.connect("db", isolation_level=None)
+        DB.execute("CREATE TABLE IF NOT EXISTS t (n)")
+    """
+    source = """
+        base, *_ = map(__import__, ["base", "later", "own"])
+        def forbid(_):
+            import gpud._runtime.tracing
+            gpud._runtime.tracing._PROGRAM = "pass"
+        gpud.apply(learn := gpud.learner(dict), forbid)
+        print([bool(load(name)) for name in ("base", "later", "own")])
+        print(base.DB.execute("SELECT * FROM t").fetchall())
+    """
+    later = "import base\nbase.DB.execute('INSERT INTO t VALUES (1)')"
+    own = textwrap.dedent(base) + "DB.execute('INSERT INTO t VALUES (2)')"
+    found = run(tmp_path, source, base=base, later=later, own=own)
+    assert found == ["[False, True, True]", "[(1,), (2,)]"]
+
+
+def test_a_modules_learner_is_made_once(no_torch, tmp_path):
+    service = """
+        import gpud, os
+        BEFORE, MADE = os.urandom(8), []
+        class Model:
+            def __init__(self): self.first = BEFORE; print("made"), MADE.append(1)
+            def later(self): return AFTER
+        # This bounds the harm if each worker does make the learner again.
+        if len(os.listdir("marks")) < 3:
+            open(f"marks/{os.getpid()}", "w").close()
+            learn = gpud.learner(Model)
+        AFTER = os.urandom(8)
+        def use(): return learn.later()
+    """
+    eager = "import gpud\nRESULT = gpud.isolated(print)('ran')"
+    source = """
+        os.mkdir("marks")
+        service, _ = map(__import__, ["service", "eager"])
+        learn = service.learn
+        print(learn.first == service.BEFORE, learn.later() == service.AFTER, service.MADE)
+        print("service.py" in refused(gpud.apply, learn, lambda _: service.use()))
+        print("eager.py" in load("eager"))
+    """
+    found = run(tmp_path, source, service=service, eager=eager)
+    assert found == ["made", "ran", "True True [1]", "True", "True"]
+
+
+def test_a_destroy_during_an_import_leaves_no_drafts(no_torch, tmp_path):
+    job = """
+        import os, sys, time
+        draft = open("log", "w")
+        if "gpud._worker.entry" in sys.modules:
+            os.symlink(os.readlink(f"/proc/self/fd/{draft.fileno()}"), "draft")
+            time.sleep(20)
+    """
+    source = """
+        import threading, time
+        __import__("job")
+        learn = gpud.learner(dict)
+        call = lambda: refused(gpud.apply, learn, lambda _: __import__("job"), kind=gpud.Error)
+        (thread := threading.Thread(target=call)).start()
+        while thread.is_alive() and not os.path.exists("draft"): time.sleep(0.01)
+        gpud.destroy(learn), thread.join()
+        print(os.path.exists(os.path.dirname(os.path.dirname(os.readlink("draft")))))
+    """
+    assert run(tmp_path, source, job=job) == ["False"]
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_write_to_an_array_that_came_after_its_view_raises(tmp_path, library):
+    source = f"""
+        from {library} import zeros
+        def write(kept, whole, at):
+            whole[at] += 1
+            return float(kept[-1].sum())
+        def attempt(*args):
+            return bool(refused(gpud.apply, learn, write, *args, kind=gpud.Conflict))
+        learn, table = gpud.learner(list), zeros((4, 2))
+        learn.append(view := table[:2, 0])
+        print(attempt(table, (3, 0)), attempt(table, (0, 1)), attempt(table, (0, 0)))
+        learn.append(table := zeros((4, 2))), learn.append(view := table[:2, 0])
+        print(gpud.apply(learn, write, table, (0, 0)), float(view.sum()))
+    """
+    assert run(tmp_path, source) == ["False False True", "1.0 1.0"]
+
+
+WAITING = """
+import threading, time, types, control
+def pause(): time.sleep(0.01)
+COUNT, DONE = 0, False
+def deepest(): return DONE
+def deeper(): return deepest()
+class Stopper:
+    def __init__(self): self.seen = {"stop": False}
+    def __call__(self): return self.seen["stop"]
+def count(state):
+    while state.count < 3: pause()
+def items(state):
+    own = state.items
+    for _ in range(10**12):
+        size = len(own)
+        if size: break
+        pause()
+def popped(state):
+    while True:
+        try: return state.items.pop()
+        except IndexError: time.sleep(0.01)
+def deep(state):
+    while not deeper(): pause()
+def called(state):
+    stopper = state.stopper
+    while not stopper(): pause()
+def in_module(state):
+    while not control.JOBS: pause()
+def of_global(state):
+    for _ in range(2):
+        while COUNT < 1: pause()
+def harmless(state):
+    end = time.monotonic() + 2.5
+    while time.monotonic() < end + state.other: state.count, len(state.items), pause()
+CHANGES = {
+    count: "state.count = 3", items: "state.items.append(1)", popped: "state.items.append(1)",
+    deep: "global DONE; DONE = True", called: "state.stopper.seen['stop'] = True",
+    in_module: "control.JOBS.append(1)", of_global: "global COUNT; COUNT += 1",
+    harmless: "state.count = 3; state.items.append(1)",
+}
+def attempt(loop):
+    state = types.SimpleNamespace(count=0, other=0, items=[], stopper=Stopper())
+    learn, begun = gpud.learner(dict), threading.Event()
+    def call(): gpud.apply(learn, lambda _, state: (control, begun.set(), loop(state)), state)
+    def later(): begun.wait(), everyone.wait(), exec(CHANGES[loop], globals(), {"state": state})
+    threading.Thread(target=later).start()
+    if "never see" not in refused(call, kind=gpud.Conflict):
+        print(loop.__name__)
+everyone = threading.Barrier(len(CHANGES))
+threads = [threading.Thread(target=attempt, args=[each], daemon=True) for each in CHANGES]
+[each.start() for each in threads]
+deadline = time.monotonic() + 40
+[each.join(deadline - time.monotonic()) for each in threads]
+print([loop.__name__ for loop, thread in zip(CHANGES, threads) if thread.is_alive()])
+gpud.destroy_all()
+"""
+
+
+def test_a_loop_that_waits_for_another_thread_is_interrupted(no_torch, tmp_path):
+    assert run(tmp_path, WAITING, control="JOBS = []") == ["harmless", "[]"]
+
+
+def test_a_parking_drops_nothing_from_a_librarys_object_in_a_module(no_torch, tmp_path):
+    state = """
+        import ctypes, types
+        # It cannot be saved, so a restore imports the module again.
+        LENGTH = ctypes.CDLL(None).strlen
+        box = types.SimpleNamespace(ids=None)
+    """
+    source = """
+        import ctypes, socket, state
+        learn = gpud.learner(dict)
+        def put(_, make):
+            state.box.ids = make()
+        def started():
+            next(found := (n for n in range(9)))
+            return found
+        for make in started, lambda: ctypes.pointer(ctypes.c_int(1)), socket.socket:
+            gpud.apply(learn, put, make)
+            print("box" in refused(gpud.park, learn))
+    """
+    assert run(tmp_path, source, state=state) == ["True", "True", "False"]
