@@ -2,6 +2,7 @@
 //!
 //! Its processes list each in a folder that is named after the learner, so the list outlasts
 //! workers and daemons. An entry is a symbolic link with the file's name, whose text is its inode.
+//! For a folder of an import's drafts, the text is its path.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -10,6 +11,8 @@ use std::path::Path;
 /// The variable that gives the path of the list to the programs that a learner runs.
 pub const LIST: &str = "GPUD_SHARED_MEMORY";
 const SHARED: &str = "/dev/shm";
+/// How `python/gpud/_runtime/drafts.py` begins the name of a folder.
+const DRAFTS: &str = "gpud-drafts-";
 /// How torch, joblib and loky begin their names. The id of the process that made each comes next.
 const BEFORE_A_PID: [&str; 3] = ["torch_", "joblib_memmapping_folder_", "sem.loky-"];
 
@@ -30,6 +33,13 @@ pub fn remove(list: &str, uid: u32) {
             && inode == Path::new(&found.ino().to_string())
         {
             let _ = fs::remove_file(file);
+        }
+        if entry.file_name().to_string_lossy().starts_with(DRAFTS)
+            && let Ok(folder) = fs::read_link(entry.path())
+            && folder.is_absolute()
+            && folder.ends_with(entry.file_name())
+        {
+            let _ = fs::remove_dir_all(folder);
         }
         let _ = fs::remove_file(entry.path());
     }

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast, overload
 
 from gpud import _adapters
-from gpud._client import copies, disk, handle, keywords, session
+from gpud._client import copies, disk, handle, keywords, second_import, session
 from gpud._client.handle import Handle
 from gpud._client.launch import Launch
 from gpud._client.learner import Learner
@@ -79,6 +79,8 @@ def learner(
         raise not_a_factory(model)
     if keep and name is None:
         raise InvalidRequest("a kept learner needs a name", "add name=..., for gpud.attach to find")
+    if (stand_in := second_import.stand_in()) is not None:
+        return cast(LearnerProxy, stand_in)
     launch = Launch(options, label_of(model), "create", model, args, dict(kwargs or {}))
     old = None if name is None else _named.get(name)
     replaces = old is not None and not target_of(old, "learner")[0].has_ended
@@ -99,6 +101,8 @@ def attach(name: str) -> LearnerProxy:
     An id reaches any learner of yours, and does not keep it alive. Leaving a `with` block on the
     result does not end the learner.
     """
+    if (stand_in := second_import.stand_in()) is not None:
+        return cast(LearnerProxy, stand_in)
     proxy = _named.get(name)
     if proxy is None or info(proxy).state == "ended":
         try:

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from gpud import _adapters
-from gpud._client import annotation, endings, session
+from gpud._client import annotation, endings, second_import, session
 from gpud._client.learner import Learner
 from gpud._client.options import Options
 from gpud._client.queueing import Ticket
@@ -32,6 +32,7 @@ class Launch:
         seeds: Seeds | None = None,
         sharing: Sharing = Sharing.LASTING,
     ) -> None:
+        second_import.refuse_a_worker()
         _warn_of_own_context()
         self._options, self._label = options, label
         self._context = Context(options.seeds or seeds, sharing)

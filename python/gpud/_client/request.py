@@ -56,6 +56,7 @@ class Request:
     def rebuild(self) -> None:
         """Pickles the call again for a restored worker, which has lost its unused globals."""
         self._context.side.discard_sent()
+        self._context.patches.aliases.passed.put_back()
         ahead = self._pack_call()
         self.preludes = [*map(_pack_news, self._news), *ahead]
 
@@ -72,13 +73,15 @@ class Request:
         arguments = _arguments(message)
         objects = changeable(arguments)
         plain = None if side.pulled[0] or objects else pack_plain(message)
-        copied = None
+        copied, passed = None, self._context.patches.aliases.passed
         if message[0] == "create" and not is_factory(message[1]):
             copied, *arguments = arguments
         elif objects:
-            for each in self._context.patches.aliases.passed.among(objects):
+            for each in passed.among(objects):
                 ahead.append(outgoing.join(each.value, each.paths, each.finding))
         pickle = functools.partial(self._pickle, lambda: _named(message[1:]))
+        for each in passed.newly_named():
+            ahead.append(outgoing.ahead(each.placing(), [each.value], pickle))
         self.payload = plain or outgoing.call(message, arguments, copied, pickle)
         return ahead
 
@@ -99,6 +102,7 @@ class Request:
     def abandon(self) -> None:
         """Puts back the changes of a request that no worker has begun, for the next call."""
         self._context.side.discard_sent()
+        self._context.patches.aliases.passed.put_back()
         self._context.copies.put_back(self._edits)
         for cls, name, _ in self._members:
             self._context.side.members.put_back(cls, name)

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from gpud._adapters.standard import options_of
-from gpud._pickling import anatomy, caches, instances, lending, raised, threads, weak
+from gpud._pickling import anatomy, caches, counters, instances, lending, raised, threads, weak
 from gpud._pickling.way import Way
 from gpud._system import memory
 
@@ -254,6 +254,7 @@ def _closed(cls: Any) -> Any:
 
 _WAYS: Ways = {
     **caches.WAYS,
+    **counters.WAYS,
     **threads.WAYS,
     **weak.WAYS,
     random.Random: _random,

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from gpud._pickling import layers
-from gpud._snapshot import archive, reopening
+from gpud._snapshot import archive, bare_descriptors, reopening
 from gpud._snapshot.archive import SLICE_BYTES, Form, Piece
 from gpud._system.datagrams import Fd
 
@@ -30,6 +30,8 @@ class Held:
     def __init__(self, form: Form) -> None:
         self.form = form
         self.fds: list[Fd] = []
+        #: The numbers by which the learner has them open.
+        self.descriptors: list[int] = []
         #: For each file, the ranges of bytes that the learner needs, and the ways it is open.
         self._needed: dict[int, list[tuple[int, int]]] = {}
         self._access: dict[int, set[int]] = {}
@@ -106,12 +108,15 @@ def raw(file: Any, held: Held) -> tuple[Any, ...]:
         raise TypeError(f"the lock on {file.name} would be released")
     flags = fcntl.fcntl(fd, fcntl.F_GETFL) & _KEPT_FLAGS
     held.use(number := held.hold(f"/proc/self/fd/{fd}"), flags & os.O_ACCMODE)
-    return _reopen, (type(file), number, flags, file.mode, layers.place_in(file))
+    held.descriptors.append(fd)
+    return _reopen, (type(file), number, flags, file.mode, layers.place_in(file), fd)
 
 
-def _reopen(cls: Any, number: int, flags: int, mode: str, place: int | None) -> Any:
+def _reopen(
+    cls: Any, number: int, flags: int, mode: str, place: int | None, old: int | None = None
+) -> Any:
     source = archive.current()
-    fd = source.open(number, flags).detach()
+    fd = bare_descriptors.renumber(source.open(number, flags).detach(), old)
     was = source.index.get("files", {}).get(number)
     if was and was["is_log"] and place == was["size"] < os.fstat(fd).st_size:
         source.grown.append(fd)

@@ -92,11 +92,14 @@ class Saver:
         wanted = [each for each in self._recipes if is_wanted(each[0].subject)]
         lost = {id(c.owner.obj) for c, recipe in wanted if self.graph.explore(recipe).is_lost}
         return [
-            recipe if change.is_users else Optional(recipe)
+            recipe if self._is_needed(change, recipe) else Optional(recipe)
             for change, recipe in wanted
             # Beside something that is left out, a flag that is set may say that it is there.
             if change.is_users or change.value is not True or id(change.owner.obj) not in lost
         ]
+
+    def _is_needed(self, change: Change, recipe: Recipe) -> bool:
+        return change.is_needed([each.obj for each in self.graph.explore(recipe).cause()])
 
     def _trailer(self) -> dict[str, Any]:
         """What can be known only once the rest has been found."""
@@ -210,7 +213,7 @@ class Saver:
         has_code = any(type(each) is types.CodeType for each in objects)
         index |= {
             "surroundings": surroundings,
-            "descriptors": bare_descriptors.find(),
+            "descriptors": bare_descriptors.find() + self.ways.held.descriptors,
             "storages": places,
             "shared": {each.number for each in self._shared()},
             "host_bytes": overhead.charged_bytes,

@@ -49,8 +49,6 @@ class Torch(Adapter):
 
     def expose_resets(self, obj: Any) -> None:
         for group in obj.param_groups:
-            # Equal numbers, but no longer the objects that `group["lr"] = LR` would assign.
-            group.update({name: each * 1.0 for name, each in group.items() if type(each) is float})
             for weight in group["params"]:
                 obj.state.setdefault(weight, {})
 
