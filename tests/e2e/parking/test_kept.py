@@ -14,7 +14,7 @@ import psutil
 import pytest
 import users
 from administration import NOBODY, configure, needs_root, reload
-from disks import filled, frozen, kept_folder, kill_everything, reboot, small_disk
+from disks import filled, frozen, kept_folder, kill_everything, reboot, signal_all, small_disk
 from support import PATIENCE, ROOT, Daemon, cli, eventually, finish, script, status, wait_for_exit
 
 MIB = 1 << 20
@@ -164,8 +164,7 @@ def test_a_shutdown_parks_the_idle_and_a_restart_does_not(serve, fifo, backgroun
     workers += daemon.descendants()
     daemon.process.send_signal(signal.SIGPWR)
     assert daemon.process.wait(PATIENCE) == 0
-    for process in filter(psutil.Process.is_running, workers):
-        process.kill()
+    signal_all(workers, signal.SIGKILL)
     wait_for_exit(*(each.pid for each in workers))
     daemon.start()
     assert "with loss allowed" in learner("threaded")["parking"]["message"]
@@ -187,8 +186,7 @@ def test_a_daemon_on_demand_finds_its_own_after_its_socket_is_wiped(on_demand, f
     other.stop()
 
     daemon = psutil.Process(status()["daemon"]["pid"])
-    for process in (victims := [daemon, *daemon.children(recursive=True)]):
-        process.kill()
+    signal_all(victims := [daemon, *daemon.children(recursive=True)], signal.SIGKILL)
     wait_for_exit(*(each.pid for each in victims))
     shutil.rmtree(on_demand.parent)
     assert "would destroy kept learners" in cli("stop", check=False).stderr
@@ -308,6 +306,7 @@ def disk(folder, monkeypatch):
         yield disk
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing_and_passes_off_no_older_state(disk, serve):
     daemon = serve()
     net = keep("net", "old")
