@@ -28,7 +28,10 @@ def every(file: Path = REVIEWS, name: str = NAME, batch_size: int = 8):
 
 
 def read(file, *columns):
-    table = pandas.read_csv(file, dtype=str, keep_default_na=False, index_col=False)
+    # Spreadsheets also save with semicolons or tabs.
+    with open(file, encoding="utf-8") as lines:
+        separator = max(",;\t", key=lines.readline().count)
+    table = pandas.read_csv(file, sep=separator, dtype=str, keep_default_na=False, index_col=False)
     table = table.rename(columns=lambda column: column.strip().lower())
     if not set(columns) <= set(table):
         raise ValueError(f"the first line of {file} must be {','.join(columns)}: {list(table)}")
@@ -41,7 +44,7 @@ def split(file):
     table = read(file, "text", "label")
     if not all(table["label"]):
         raise ValueError(f"in {file}, {table['text'][table['label'] == ''].iloc[0]!r} has no label")
-    numbers, _ = pandas.factorize(table["label"].str.lower(), sort=True)
+    numbers, _ = pandas.factorize(table["label"].str.normalize("NFKC").str.lower(), sort=True)
     examples = list(zip(table["text"], numbers.tolist(), strict=True))
     return random_split(examples, [0.8, 0.2], torch.Generator().manual_seed(0))
 

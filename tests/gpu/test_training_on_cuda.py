@@ -11,7 +11,9 @@ NEEDED = ("timm", "transformers", "pandas", "sklearn")
 
 
 @pytest.mark.skipif(not all(map(importlib.util.find_spec, NEEDED)), reason=f"needs {NEEDED}")
-def test_the_examples_give_the_weights_of_plain_loops_on_cuda(tmp_path, is_simulated):
+def test_the_examples_give_the_weights_of_plain_loops_on_cuda(tmp_path, is_simulated, monkeypatch):
+    # On a GPU, transformers would download compiled kernels in place of torch's own.
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
     for name in ("images", "text"):
         assert "ready on cuda:0" in real_examples.run_commands(name, tmp_path)
     # A real GPU's kernels are not all deterministic, and Adam magnifies their rounding.

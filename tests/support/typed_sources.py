@@ -41,6 +41,10 @@ class Masked(nn.Linear):
         return Output(None if labels is None else smoothed(logits, labels), logits)
 
 
+class ForClassification(Masked):
+    config = SimpleNamespace(num_labels=2)
+
+
 class Pair(Masked):
     """As nanoGPT is."""
 

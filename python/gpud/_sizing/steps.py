@@ -64,7 +64,7 @@ class Stepper:
         self._runner = None
         if names := self._plan.names:
             splitter = Splitter(model, *names, self._plan.train and self._loss is None)
-            self._runner = Runner(model, self._device, splitter, "the data", copies=False)
+            self._runner = Runner(model, self._device, splitter, "the data", checks=False)
 
     def weights(self) -> list[torch.Tensor]:
         every = [*self.model.parameters(), *self.model.buffers()]

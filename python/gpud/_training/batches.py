@@ -149,10 +149,10 @@ class Runner:
         device: torch.device,
         splitter: Splitter,
         title: str,
-        copies: bool = True,
+        checks: bool = True,
     ) -> None:
-        """Unless it `copies` them, the model can change the batch's own tensors."""
-        self._copies = copies
+        """Unless it `checks` labels, it reads no value of a batch, which may then be a fake."""
+        self._checks = checks
         self._model, self._device, self._splitter, self._title = model, device, splitter, title
         floats = (each.dtype for each in model.parameters() if each.is_floating_point())
         self._floats = next(floats, torch.get_default_dtype())
@@ -163,6 +163,8 @@ class Runner:
         if self._converts is None:
             self._choose(batch, needs_targets)
         call = self._splitter.split(batch, needs_targets)
+        if call.has_targets and self._checks:
+            _check_labels(self._model, call.targets, self._title)
         args, keywords = self.place((call.args, call.keywords), bool(self._converts))
         return call, self._model(*args, **keywords)
 
@@ -173,7 +175,7 @@ class Runner:
             tensor = leaf if isinstance(leaf, torch.Tensor) else conversion.from_array(leaf)
             if converts and tensor.is_floating_point():
                 tensor = conversion.convert(tensor, self._floats, f"a batch of {self._title}")
-            return tensor.to(self._device, copy=self._copies, non_blocking=not tensor.is_cuda)
+            return tensor.to(self._device, non_blocking=not tensor.is_cuda)
 
         return map_leaves(move, value, _moves)
 
@@ -199,6 +201,23 @@ class Runner:
         )
 
 
+def _check_labels(model: torch.nn.Module, labels: Any, title: str) -> None:
+    """A bad label would ruin a GPU's context. Only transformers' classifiers say their range."""
+    config = getattr(model, "config", None)
+    classes = (
+        getattr(config, "num_labels", 0) if type(model).__name__.endswith("Classification") else 0
+    )
+    has_one_label = getattr(config, "problem_type", None) in (None, "single_label_classification")
+    if classes > 1 and has_one_label and getattr(labels, "dtype", None) == torch.int64:
+        bad = labels[(labels >= classes) | ((labels < 0) & (labels != -100))]
+        if len(bad):
+            raise InvalidRequest(
+                f"a batch of {title} has the label {bad[0].item()}, which is out of range: "
+                f"the model has {classes} classes, 0 to {classes - 1}",
+                "number the labels from 0, and give the model an output for each",
+            )
+
+
 def _moves(value: Any) -> bool:
     """Whether it is something like a packed sequence or a graph, which knows how to move."""
     return callable(getattr(value, "to", None))
@@ -214,6 +233,11 @@ def count(call: Call) -> int:
     while isinstance(value, Mapping):
         value = next(iter(value.values()))
     return len(value) if getattr(value, "ndim", 1) and hasattr(value, "__len__") else 1
+
+
+def writes(batch: Any) -> int:
+    """A count that rises when one of its tensors is changed in place."""
+    return sum(each._version for each in tensors_in(batch) if not each.is_inference())
 
 
 def digest(batch: Any) -> str:

@@ -29,7 +29,7 @@ from gpud._training.source import Source
 from gpud._wire import faults
 from gpud._wire.job import File
 
-_RETURN = "return a Dataset, an IterableDataset, a DataLoader or a list of examples"
+_KINDS = "a Dataset, an IterableDataset, a DataLoader or a list of examples"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(?:    (.*)\n)?(?:    .*\n)*', re.M)
 
 
@@ -100,7 +100,7 @@ class Loader:
             raise InvalidRequest(f"cannot work in {function['cwd']}: {error}", hint) from None
         folder = next(iter(function["import_path"]), None)
         source = Source.read(self._file, self._module, folder)
-        made = source.call(self._entry, function["args"], f"name a function to {_RETURN}")
+        made = source.call(self._entry, function["args"], f"name a function that returns {_KINDS}")
         self._loader = self._given(made) if isinstance(made, DataLoader) else self._around(made)
         if self._purpose == "predict":
             self._loader = self._in_order(self._loader)
@@ -174,7 +174,7 @@ class Loader:
         is_indexed = hasattr(examples, "__getitem__") and hasattr(examples, "__len__")
         is_other = isinstance(examples, tuple | Mapping | str | bytes) or hasattr(examples, "iloc")
         if is_other or not is_indexed:
-            hint = _RETURN
+            hint = f"return {_KINDS}"
             if isinstance(examples, tuple):
                 hint += "; for arrays, return list(zip(x, y))"
             elif isinstance(examples, Iterator):

@@ -141,13 +141,16 @@ class LoaderOrder:
             self._begin_epoch()
         if isinstance(self._next, Exception):
             raise self._next
+        # A model may change its input in place, and the batch can then witness nothing.
+        self._writes = batches.writes(self._next)
         rest = itertools.islice(self._batches or (), count - 1)
         for number, batch in enumerate(itertools.chain([self._next], rest), 1):
             self._in_hand = number
             yield batch
 
     def advance(self) -> bool:
-        self._earlier = self._taken, self._now, self._next
+        is_intact = batches.writes(self._next) == self._writes
+        self._earlier = (self._taken, self._now, self._next) if is_intact else None
         self._taken, self._in_hand = self._taken + self._in_hand, 0
         self._load_next()
         return self._next is _END

@@ -104,7 +104,9 @@ DATA = {
 }
 
 
-@pytest.mark.parametrize("words", DATA)
+@pytest.mark.parametrize(
+    "words", [pytest.param(words, marks=[SLOW] * ("Stream --" in words)) for words in DATA]
+)
 def test_a_run_that_is_stopped_and_restored_equals_a_plain_loop(words):
     make, workers = DATA[words]
     expected = plain_loop(make, 3, workers=workers, scheduler=warm_cosine, accumulate=2, clip=0.5)
@@ -245,7 +247,8 @@ def test_a_models_own_loss_and_its_logits_work_with_arrays_too():
         assert accuracy == (logits.argmax(1) == sources.Y).sum().item() / 22
         cli("predict", "net", "--data", "data.npz", "-o", "out.npy")
         np.testing.assert_allclose(np.load("out.npy"), logits, atol=1e-6)
-    create("Masked")
+    create("ForClassification")
+    assert "the label 2, which is out of range" in refusal("train", *data("dicts"))
     assert "--inputs 1" in refusal("predict", *data("triples"))
     cli("predict", *data("triples --inputs 2"), "-o", "out.npy")
 
@@ -370,9 +373,8 @@ def test_the_hint_for_a_table_loads_it():
     assert len(train("net", "--data", "data.py:load")) == 1
 
 
-@pytest.mark.parametrize(
-    ("model", "entry"), [("Masked", "dicts"), pytest.param("build", "images", marks=SLOW)]
-)
+@SLOW
+@pytest.mark.parametrize(("model", "entry"), [("Masked", "dicts"), ("build", "images")])
 def test_a_batch_is_sized_from_the_data(model, entry):
     flags = "--model", f"{SOURCE}:{model}", "--estimate", 1000
     found = report("batch-size", *flags, "--data", f"{SOURCE}:{entry}")
