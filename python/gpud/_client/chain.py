@@ -19,6 +19,7 @@ from gpud._client.connection import HungUp
 from gpud._client.endings import QUIET_SECONDS, tell_of_waiting
 from gpud._client.futures import Future
 from gpud._client.request import Request
+from gpud._mirror import first_summaries
 from gpud._pickling.pickling import Pickler
 from gpud._runtime.lookups import names_of_globals
 from gpud._system import signals
@@ -103,8 +104,9 @@ class Chain:
         """False if the call has not run and never will. After an interrupt it is cancelled."""
         connection, side = self._connection, self._learner.context.side
         future.number = number = connection.next_number()
+        summaries = first_summaries.of_all() if self._learner.outlives_this_process else {}
         submission = submitting.Submission(
-            future.title, time.monotonic_ns(), bool(self._calls), names_of_globals()
+            future.title, time.monotonic_ns(), bool(self._calls), names_of_globals(), summaries
         )
         call = _Call(future, request, any(each.links for each in side.sent))
         try:

@@ -34,6 +34,8 @@ class Submission(NamedTuple):
     is_chained: bool
     #: The names of the client's globals.
     names: list[str]
+    #: By module: see `_mirror.first_summaries`.
+    summaries: dict[str, bytes]
 
 
 def call_id(token: bytes | None, number: int) -> str:

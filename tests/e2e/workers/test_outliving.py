@@ -105,6 +105,32 @@ def test_a_call_that_needs_its_client_is_refused_or_fails_clearly(kept, fifo):
     assert ('gpud.push(learn, "RATE")' in computed, built_in) == (True, 2)
 
 
+def test_a_module_that_is_first_imported_later_is_the_clients_or_an_error(kept, fifo, tmp_path):
+    for name, made in {
+        "fixed": "np.arange(3.0)",
+        "drawn": "np.random.default_rng().random(3)",
+    }.items():
+        (tmp_path / f"{name}.py").write_text(f"import numpy as np\nMEAN = {made}\n")
+    source = f"""{KEPT}
+    import drawn as _d, fixed as _f
+
+    def use():
+        from fixed import MEAN
+
+        try:
+            import drawn
+        except gpud.TransferError as error:
+            return MEAN.tolist(), str(error)
+
+    gpud.submit(learn.fit, "a", sys.argv[1])
+    gpud.submit(lambda _: use(), learn)
+    """
+    script(source, fifo, cwd=tmp_path)
+    release(fifo)
+    mean, error = gpud.wait("run")
+    assert mean == [0, 1, 2] and "imports drawn" in error
+
+
 def test_output_is_bounded_and_an_unseen_error_is_not_hidden_by_a_later_call(kept, fifo, capsys):
     source = f"""{KEPT}
     gpud.submit(learn.fit, "a", sys.argv[1])
