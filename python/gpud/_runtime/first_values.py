@@ -8,7 +8,15 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from gpud._mirror import first_values, holders, packed_edits, relays, sights, variables
+from gpud._mirror import (
+    first_summaries,
+    first_values,
+    holders,
+    packed_edits,
+    relays,
+    sights,
+    variables,
+)
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.sights import Look, Sight
 from gpud._mirror.variables import ABSENT, Edit, Path
@@ -84,10 +92,14 @@ def _ask(function: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
     try:
         return list(asking.ask(function, *arguments))
     except Error:  # the client has gone
-        if asking.submitted is None:
+        module, *_, found = arguments
+        if (submitted := asking.submitted) is None or first_summaries.agrees(
+            submitted.summaries.get(module), found, is_outline=function is first_values.parts
+        ):
             return []
         raise TransferError(
-            f"the call imports {arguments[0]}, and the client that has its values has gone",
+            f"the call imports {module}, which has other values here than in the client, and the "
+            "client has gone",
             "use that module in an ordinary call first, or in the learner's factory",
         ) from None
     finally:

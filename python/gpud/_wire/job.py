@@ -42,6 +42,10 @@ class File:
 
 
 class Job:
+    #: Hears a typed job's messages, and says when one that is detached has been cancelled.
+    #: The default is for a job that a worker of the first release has made.
+    _follower: Any = None
+
     def __init__(self, order: dict[str, Any], fds: list[Fd]) -> None:
         # The daemon marks a job that a worker of the first release must refuse.
         self.kind: str = order["kind"].removesuffix(" with recipes")
@@ -53,7 +57,6 @@ class Job:
         self._sock = fds[0].into_socket()
         self._hangup = select.poll()
         self._hangup.register(self._sock, select.POLLIN)
-        #: Hears a typed job's messages, and says when one that is detached has been cancelled.
         self._follower = order.get("follower")
         self._unreported: list[dict[str, Any]] = []
         self._report_due = 0.0
