@@ -20,7 +20,7 @@ def park(old_job: Any, root: list[object], *arguments: Any) -> Any:
         _copy_state(old, root)
         _pickle_old_objects(old)
         job = object.__new__(Job)
-        vars(job).update(vars(old_job), _follower=None)
+        vars(job).update(vars(old_job))
         vars(jobs)["streams"] = old["gpud._worker.streams"]
         return jobs.park(job, *arguments)
 
