@@ -94,6 +94,11 @@ class Guest:
         yield
         self.root(f"kill $(cat /tmp/{name}.login)")
 
+    def configure_logind(self, kills):
+        settings = f"[Login] KillUserProcesses={kills} UserStopDelaySec=0"
+        self.root(f"printf '%s\\n' {settings} > /etc/systemd/logind.conf")
+        self.root("systemctl restart systemd-logind")
+
     def wait_for_last_logout(self, name):
         """Until logind has stopped the user's systemd, and has removed the runtime directory."""
         self.until(f"! loginctl show-user {name} && test ! -e /run/user/$(id -u {name})")

@@ -1,8 +1,10 @@
 """What the tests run in the guest, where there is no torch."""
 
+import contextlib
 import json
 import os
 import resource
+import time
 from pathlib import Path
 
 
@@ -34,6 +36,13 @@ class Counter:
 
     def rules(self):
         return rules()
+
+    def spin(self, mark):
+        """A call that outlasts its client, as one in compiled code does."""
+        Path(mark).touch()
+        while True:
+            with contextlib.suppress(BaseException):
+                time.sleep(1000)
 
     def wait_for(self, fifo):
         return Path(fifo).read_text()

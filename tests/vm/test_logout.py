@@ -9,15 +9,9 @@ IN_A_DESKTOP = "systemd-run --user --scope --quiet"
 
 
 @pytest.fixture(autouse=True)
-def logind(guest):
-    def configure(kills):
-        guest.root(f"""
-            echo '[Login]\nKillUserProcesses={kills}\nUserStopDelaySec=0' > /etc/systemd/logind.conf
-            systemctl restart systemd-logind
-        """)
-
-    configure(kills=False)
-    yield configure
+def nothing_stays(guest):
+    guest.configure_logind(kills=False)
+    yield
     guest.user("alice", "gpud stop --force || true; gpud uninstall --user")
     guest.root("loginctl disable-linger alice")
     guest.wait_for_last_logout("alice")
@@ -53,8 +47,8 @@ def test_a_daemon_on_demand_outlasts_the_logout_by_default_and_nothing_is_said(g
 
 
 @pytest.mark.parametrize("where", ["service", "desktop", "killed login"])
-def test_lingering_is_named_where_it_is_needed_and_then_is_enough(guest, logind, where):
-    logind(kills=where == "killed login")
+def test_lingering_is_named_where_it_is_needed_and_then_is_enough(guest, where):
+    guest.configure_logind(kills=where == "killed login")
     options = {"before": IN_A_DESKTOP} if where == "desktop" else {}
     with guest.logged_in("alice"):
         if where == "service":
@@ -67,15 +61,16 @@ def test_lingering_is_named_where_it_is_needed_and_then_is_enough(guest, logind,
     assert_ends_at_logout(guest, pid)
 
     with guest.logged_in("alice"):
-        guest.user("alice", "gpud stop --force || true")
+        assert guest.ask("alice", ADD) == 42, "it was idle, and so was parked"
+        guest.user("alice", "gpud stop --force")
         guest.root("loginctl enable-linger alice")
         pid, said = keep(guest, **options)
     assert said == ""
     assert_outlasts_logout(guest, pid)
 
 
-def test_a_daemon_that_is_started_by_hand_says_that_it_ends_with_its_login(guest, logind):
-    logind(kills=True)
+def test_a_daemon_that_is_started_by_hand_says_that_it_ends_with_its_login(guest):
+    guest.configure_logind(kills=True)
     serve = """
         gpud serve > /dev/null 2>&1 &
         until test -S $XDG_RUNTIME_DIR/gpud-supervisor/gpud.sock; do sleep 0.2; done
@@ -84,3 +79,15 @@ def test_a_daemon_that_is_started_by_hand_says_that_it_ends_with_its_login(guest
         pid, said = keep(guest, before=serve)
         assert "will stop with the login that started your daemon" in said
         guest.until(f"! kill -0 {pid}")
+
+
+@pytest.mark.parametrize("where", ["login", "desktop", "service"])
+def test_a_reboot_parks_the_idle_learners_of_a_users_daemon(guest, where):
+    if where != "login":
+        guest.root("loginctl enable-linger alice")
+    if where == "service":
+        guest.user("alice", "gpud install --user")
+    keep(guest, before=IN_A_DESKTOP * (where == "desktop"))
+    guest.shut_down()
+    guest.boot()
+    assert guest.ask("alice", ADD) == 42

@@ -43,9 +43,9 @@ pub fn v2_of(pid: u32) -> Option<PathBuf> {
     of(pid).into_iter().find(|each| each.is_v2).map(|each| each.directory)
 }
 
-/// The systemd units that this process is in, outermost first, with any cgroups inside them.
-pub fn own_units() -> Vec<String> {
-    let all = of(std::process::id());
+/// The systemd units that a process is in, outermost first, with any cgroups inside them.
+pub fn units_of(pid: u32) -> Vec<String> {
+    let all = of(pid);
     // systemd names a process's units in v2, and where that is missing in a hierarchy of its own.
     let is_systemds = |each: &&Membership| {
         each.is_v2 || each.directory.starts_with(Path::new("/sys/fs/cgroup/systemd"))

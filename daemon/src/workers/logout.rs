@@ -8,18 +8,19 @@
 use std::time::Duration;
 
 use gpud_wire::paths;
+use tokio::time::timeout;
 
 use super::children::Children;
 use super::tools::Tool;
-use crate::platform::{control_groups, users};
+use super::user_scopes::{self, Home};
+use crate::platform::users;
 
 /// A client waits for the daemon meanwhile.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Which logout ends this daemon and its workers.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Logout {
-    #[default]
     None,
     /// The user's last, unless the user lingers.
     Last,
@@ -31,16 +32,12 @@ impl Logout {
     /// Finds that out. A daemon that `may_move` leaves a login that would end it, for the user's
     /// systemd, since it serves the user's other logins too. Call it before starting any process.
     pub async fn settle(children: &Children, may_move: bool) -> Self {
-        let units = control_groups::own_units();
-        if has_manager(&units) {
-            return Self::Last;
+        match Home::find() {
+            Home::Managed(_) => return Self::Last,
+            Home::Login if timeout(PATIENCE, logind_kills(children)).await == Ok(true) => {}
+            Home::Login | Home::Other => return Self::None,
         }
-        let is_login = units.iter().any(|it| it.starts_with("session-") && it.ends_with(".scope"));
-        let kills = tokio::time::timeout(PATIENCE, logind_kills(children));
-        if !is_login || kills.await != Ok(true) {
-            return Self::None;
-        }
-        match may_move && tokio::time::timeout(PATIENCE, leave_login(children)).await == Ok(true) {
+        match may_move && user_scopes::enter(children, &[std::process::id()], Vec::new()).await {
             true => Self::Last,
             false => Self::Own,
         }
@@ -62,10 +59,6 @@ impl Logout {
             )),
         }
     }
-}
-
-fn has_manager(units: &[String]) -> bool {
-    units.contains(&format!("user@{}.service", paths::own_uid()))
 }
 
 /// Whether logind kills this user's processes when their login ends.
@@ -90,27 +83,6 @@ fn kills(answer: &str, user: &str) -> bool {
     let is_empty = |list: &str| list == "as 0";
     let is_excluded = if is_empty(excluded) { user == "root" } else { has_user(excluded) };
     !is_excluded && if is_empty(only) { switch == "b true" } else { has_user(only) }
-}
-
-/// Has the user's systemd take this process into a scope, and returns whether it did.
-async fn leave_login(children: &Children) -> bool {
-    let (uid, pid) = (paths::own_uid(), std::process::id());
-    let request = format!(
-        "--address=unix:path=/run/user/{uid}/bus call org.freedesktop.systemd1 \
-         /org/freedesktop/systemd1 org.freedesktop.systemd1.Manager StartTransientUnit \
-         ssa(sv)a(sa(sv)) gpud-supervisor-{pid}.scope fail 4 PIDs au 1 {pid} Delegate b true \
-         TasksMax t {} CollectMode s inactive-or-failed 0",
-        u64::MAX
-    );
-    let answer = Tool::ask(children, "busctl", &request.split(' ').collect::<Vec<_>>()).await;
-    // The answer is the path of a job, which then moves the process.
-    if !answer.is_ok_and(|answer| answer.starts_with("o \"")) {
-        return false;
-    }
-    while !has_manager(&control_groups::own_units()) {
-        tokio::time::sleep(Duration::from_millis(2)).await;
-    }
-    true
 }
 
 #[cfg(test)]

@@ -51,7 +51,9 @@ impl Slices {
         is_systemd.then(|| Self {
             roots: Arc::new(first.into_iter().map(top).collect()),
             prefix: prefix + "-",
-            service: control_groups::own_units().into_iter().find(|it| it.ends_with(".service")),
+            service: control_groups::units_of(std::process::id())
+                .into_iter()
+                .find(|it| it.ends_with(".service")),
             turns: Mutex::default(),
         })
     }

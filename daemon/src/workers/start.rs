@@ -14,7 +14,9 @@ use gpud_wire::{Channel, Identity, RunAs};
 use super::snapshot::Snapshot;
 use super::tree::Tree;
 use super::worker::{Worker, activity_page};
-use super::{Context, Kind, MOST_WORKER_BYTES, Program, death, environment, python_argv};
+use super::{
+    Context, Kind, MOST_WORKER_BYTES, Program, death, environment, python_argv, user_scopes,
+};
 use crate::base::pipe_identity;
 use crate::devices::host;
 use crate::devices::meter::Meter;
@@ -99,11 +101,16 @@ pub async fn start(
 async fn begin(
     context: &Context,
     request: &StartRequest,
-    tree: Tree,
+    mut tree: Tree,
     cold: bool,
     slot: &mut Option<Arc<Worker>>,
 ) -> Result<(), StartError> {
     let Program { kind, env, cwd, user, umask, streams, .. } = request.program.clone();
+    // Such a learner outlives its client. A trial worker has no list of shared memory.
+    let is_kept = request.owner.is_none() && !request.shared_memory.is_empty();
+    if context.tree_maker.shelters && is_kept && matches!(kind, Kind::Python(_)) {
+        user_scopes::shelter(&context.tree_maker.children, &mut tree).await;
+    }
     let survey = context.monitor.latest();
     let meter = |gpu| Meter::new(tree.worker.pid(), survey.reading(gpu).ok());
     let meters = request.gpus.iter().map(|gpu| (gpu.clone(), meter(gpu)));
