@@ -20,7 +20,9 @@ class Guest:
             subprocess.run(["cp", "--sparse=always", "--reflink=auto", source, folder], check=True)
 
     def boot(self, options=""):
-        options += " root=/dev/nvme0n1 rw console=ttyS0 quiet mitigations=off panic=-1"
+        options += " root=/dev/nvme0n1 rw console=ttyS0 quiet panic=-1"
+        # QEMU translates a program again for each address at which it is loaded.
+        options += " norandmaps mitigations=off init_on_alloc=0"
         command = ["setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64", "-accel", "tcg"]
         command += ["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-m", "1024"]
         command += ["-kernel", self.kernel, "-append", options, "-device", "nvme,serial=gpud"]

@@ -51,7 +51,7 @@ def test_an_upgrade_keeps_learners_handles_and_a_running_command(guest, released
     assert "/user-1000.slice/" in rules["cgroups"]
 
     # Alice upgrades her package too. A worker of the last release has no scope.
-    guest.root("rm -r /opt/old/site/gpud; cp -r /opt/new/site/gpud /opt/old/site")
+    guest.root("rm -r /opt/old/site/gpud; cp -a /opt/new/site/gpud /opt/old/site")
     guest.shut_down()
     guest.boot()
     assert add(guest, "alice", "running", "parked", "untouched") == [12, 22, 31]

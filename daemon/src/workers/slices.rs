@@ -22,6 +22,8 @@ use crate::platform::control_groups::{self, Membership};
 const KEEPERS: &str = "keepers";
 /// How long a new scope is kept for its user's next command, even if it has no other process.
 const HOLD: Duration = Duration::from_secs(5 * 60);
+/// Before it, logind stops a user's slice at their last logout, which would end kept learners.
+const OLDEST_SYSTEMD: u32 = 240;
 
 pub struct Slices {
     /// The directory of `user.slice` in each hierarchy, and whether that is v2.
@@ -38,8 +40,8 @@ pub struct Slices {
 struct Scope(Vec<(PathBuf, bool)>);
 
 impl Slices {
-    /// `None` unless systemd runs this machine.
-    pub fn find(prefix: String) -> Option<Self> {
+    /// `None` unless systemd runs this machine, and is recent enough.
+    pub async fn find(children: &Children, prefix: String) -> Option<Self> {
         // systemd's own cgroup is at the top of its tree, which in a container need not be the root.
         let top = |Membership { directory, is_v2, .. }| match directory.ends_with("init.scope") {
             true => (directory.with_file_name("user.slice"), is_v2),
@@ -48,7 +50,18 @@ impl Slices {
         let first = control_groups::of(1);
         let is_systemd = Path::new("/run/systemd/system").exists()
             && first.iter().any(|each| each.name.ends_with("init.scope"));
-        is_systemd.then(|| Self {
+        if !is_systemd {
+            return None;
+        }
+        let about = Tool::ask(children, "systemctl", &["--version"]).await.unwrap_or_default();
+        let version = about.split_whitespace().nth(1).and_then(|word| word.parse::<u32>().ok());
+        if version.is_some_and(|version| version < OLDEST_SYSTEMD) {
+            tracing::warn!(
+                "workers stay out of users' slices, which needs systemd {OLDEST_SYSTEMD}"
+            );
+            return None;
+        }
+        Some(Self {
             roots: Arc::new(first.into_iter().map(top).collect()),
             prefix: prefix + "-",
             service: control_groups::units_of(std::process::id())
