@@ -91,3 +91,4 @@ def test_a_reboot_parks_the_idle_learners_of_a_users_daemon(guest, where):
     guest.shut_down()
     guest.boot()
     assert guest.ask("alice", ADD) == 42
+    assert "timed out" not in guest.root("journalctl --boot=-1"), "nothing held the shutdown up"

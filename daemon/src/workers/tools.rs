@@ -50,15 +50,21 @@ impl Tool {
         })
     }
 
-    /// Runs a program to its end, and returns all that it wrote.
+    /// Runs a program to its end, and returns all that it wrote. If that is nothing, it runs again.
     pub async fn ask(
         children: &Children,
         name: &'static str,
         words: &[&str],
     ) -> io::Result<String> {
-        let (mut tool, mut text) = (Self::start(children, name, words)?, String::new());
-        let read = timeout(PATIENCE, tool.output.read_to_string(&mut text)).await;
-        read.map_err(|_| failure(name, "it does not answer"))??;
+        let mut text = String::new();
+        // systemd stops the daemon's scope with rounds of signals, which can hit a new child too.
+        for _ in 0..3 {
+            let mut tool = Self::start(children, name, words)?;
+            let read = timeout(PATIENCE, tool.output.read_to_string(&mut text)).await;
+            if read.map_err(|_| failure(name, "it does not answer"))?? > 0 {
+                break;
+            }
+        }
         Ok(text)
     }
 
