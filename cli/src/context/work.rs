@@ -22,6 +22,7 @@ pub fn tell_of_detached(learner: &pb::Learner, json: bool) -> ExitCode {
     render::say(if json { render::json(learner) } else { render::plain(name) });
     let is_a_word = name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c));
     let word = if is_a_word && !name.starts_with('-') { name } else { &learner.id };
+    learner.logout_warning.iter().cloned().for_each(note);
     note(format!("it goes on by itself; `gpud wait {word}` follows it"));
     ExitCode::SUCCESS
 }

@@ -27,7 +27,7 @@ use crate::platform::systemd::Manager;
 use crate::store::disk::Place;
 use crate::store::holder::Link;
 use crate::store::records::Record;
-use crate::supervisor::{Load, Supervisor, SupervisorHandle};
+use crate::supervisor::{Load, Supervisor, SupervisorHandle, is_going_down};
 use crate::telemetry::usage::{self, History};
 use crate::workers::Context;
 use crate::workers::cgroup::{self, Cgroups};
@@ -118,9 +118,10 @@ impl Server {
         })?;
 
         let wants_cgroups = flags.cgroups.or(file.cgroups).unwrap_or(true);
-        let slices = (config.policy.system && wants_cgroups)
-            .then(|| Slices::find(cgroup::directory_name(&options.socket)))
-            .flatten();
+        let slices = match config.policy.system && wants_cgroups {
+            true => Slices::find(&children, cgroup::directory_name(&options.socket)).await,
+            false => None,
+        };
         let cgroups = if let Some(job) = &options.job {
             // A cgroup of ours inside the job's would survive a SIGKILL of the job, and the
             // scheduler could then not remove its own.
@@ -130,7 +131,9 @@ impl Server {
         } else {
             Err("they are turned off".into())
         };
-        let tree_maker = Arc::new(TreeMaker { children, cgroups, slices, logout });
+        let shelters =
+            options.on_demand && options.job.is_none() && wants_cgroups && logout != Logout::Own;
+        let tree_maker = Arc::new(TreeMaker { children, cgroups, slices, logout, shelters });
         let reclaim_timeout = flags.reclaim_timeout.or(file.reclaim_timeout);
         let context = Context::new(
             options.socket.to_string_lossy().into(),
@@ -262,7 +265,10 @@ impl Server {
             supervisor.close_folder().await;
         }
         drop(close);
-        link.close(hand_over);
+        // The holder that has replaced a signalled one would hold up the stop of this daemon's scope.
+        let is_last =
+            hand_over && options.on_demand && is_going_down(&context.tree_maker.children).await;
+        link.close(hand_over && !is_last);
         // Replies get a moment to leave. Streams of events never end by themselves.
         let replies = timeout(Duration::from_millis(200), serving);
         let servers = timeout(Duration::from_secs(10), context.pool.close());

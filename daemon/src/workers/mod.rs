@@ -18,6 +18,7 @@ pub mod start;
 pub mod tools;
 pub mod tree;
 pub mod trial;
+mod user_scopes;
 pub mod worker;
 
 use std::sync::{Arc, Mutex};

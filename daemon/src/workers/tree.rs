@@ -25,6 +25,8 @@ pub struct TreeMaker {
     pub slices: Option<Slices>,
     /// Which logout ends the trees.
     pub logout: Logout,
+    /// Whether a kept learner's tree leaves the daemon's scope, so that a shutdown can park it.
+    pub shelters: bool,
 }
 
 /// The channels of a tree that does not exist yet.
