@@ -8,7 +8,7 @@ import sys
 import gpud
 import pytest
 from administration import configure
-from disks import kill_everything
+from disks import kept_folder, kill_everything
 from long_runs import Trainer, release
 from support import (
     GPUD,
@@ -164,6 +164,7 @@ def test_work_is_not_idle_and_its_result_outlasts_a_parking_and_a_reboot(serve, 
     assert waiter.stdout.readline() == "begin a\n"
     (holder,) = daemon.holders()
     restart(daemon)
+    cli("run", "--detach", "--name", "job", "sleep", 600)
     eventually(lambda: status()["learners"][0]["work"]["seconds"] > 1.6)
     release(fifo)
     assert [waiter.stdout.readline() for _ in "ab"] == ["end a\n", "begin b\n"]
@@ -172,7 +173,8 @@ def test_work_is_not_idle_and_its_result_outlasts_a_parking_and_a_reboot(serve, 
     assert status()["learners"][0]["parkings"] == 0
     release(fifo)
     eventually(lambda: status()["learners"][0]["disk"]["saved"])
-    cli("run", "--detach", "--name", "job", "sleep", 600)
+    job = status()["learners"][1]["id"]
+    eventually(lambda: any(kept_folder().rglob(f"{job}*")))
     # It is a child of the first daemon, so a reboot of this one's processes would miss it.
     holder.suspend()
     kill_everything(daemon)
