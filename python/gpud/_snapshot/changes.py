@@ -35,6 +35,7 @@ from gpud._snapshot.outline import ABSENT, Common, Outline, Pair
 
 _STREAMS = ("stdout", "stderr")
 _CONNECTIONS = ("socket", "ssl")
+_LOOKED_UP = "CDLL.__init__.<locals>._FuncPtr"
 
 
 class Change(NamedTuple):
@@ -54,6 +55,9 @@ class Change(NamedTuple):
         """Whether a snapshot must fail with it. `cause` leads to the part that cannot be saved."""
         if self.is_users or not modules.is_with_the_user(self.owner):
             return self.is_users
+        # A `ctypes.CDLL` looks a function up again when it is next used.
+        if type(self.value).__qualname__ == _LOOKED_UP:
+            return False
         # A library's object connects again, as a session does at its next request.
         return not any(str(c.__module__) in _CONNECTIONS for e in cause for c in type(e).__mro__)
 
