@@ -37,6 +37,14 @@ class Exchanged:
             parts.items |= change.how is not None
             parts.content |= change.content is not None
 
+    def add(self, later: Exchanged) -> None:
+        self.globals |= later.globals
+        for number, theirs in later.links.items():
+            parts = self.links.setdefault(number, _Parts())
+            parts.attributes |= theirs.attributes
+            parts.items |= theirs.items
+            parts.content |= theirs.content
+
     def send_again(self, links: Links, but: Container[object] = ()) -> None:
         """Has those parts differ from what the worker is known to have."""
         for number, parts in self.links.items():

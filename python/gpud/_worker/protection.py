@@ -55,7 +55,7 @@ class Protection:
         return None
 
     def after_submitted_call(self) -> None:
-        """The client is not told of the snapshot, since it may have sent later calls already."""
+        """A complaint goes to the call's output, since its client need not be there."""
         if recovery.schedule is not None:
             recovery.schedule.is_behind = True
         self.after_job()
@@ -93,6 +93,8 @@ class Protection:
                 raise kind(message, hint, error.reason) from None
             why = without_hint(error)
             return self._report(False, f"keeps its older snapshot for recovery: {why}")
+        for caller in self._callers():
+            caller.saved_call = caller.last_call
         self._report(True, lacks and f"would come back from a crash without {lacks}")
 
     def _report(self, is_saved: bool, complaint: str | None) -> None:

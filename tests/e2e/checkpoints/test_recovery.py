@@ -159,3 +159,50 @@ def test_the_snapshot_outlives_the_daemon_and_the_next_client_hears_of_the_crash
     with pytest.raises(gpud.MemoryLimitExceeded, match="back at its last snapshot"):
         gpud.apply(learn, lambda own: (take_host(300 * MIB), signal.pause()))
     assert gpud.fetch(learn) == [1, 2]
+
+
+@pytest.mark.parametrize("taken_by", ["a queued call", "a parking", "another client"])
+def test_only_what_has_changed_since_the_very_snapshot_is_sent_again(tmp_path, taken_by):
+    (tmp_path / "settings.py").write_text("rate = 1")
+    source = """
+        import os, subprocess, warnings, settings
+
+        warnings.simplefilter("ignore")
+        steps, history, taken_by = 0, [], sys.argv[1]
+
+        class Trainer:
+            bonus = 0
+
+            def step(self, is_fatal=False):
+                global steps
+                if is_fatal:
+                    os.kill(os.getpid(), 9)
+                steps += 1
+                history.append(steps)
+                return steps, settings.rate, self.bonus
+
+        is_queued = taken_by == "a queued call"
+        learn = gpud.learner(Trainer, recover=0 if is_queued else "1h")
+        if is_queued:
+            os.mkfifo("gate")
+            gpud.submit(lambda _: open("gate").read(), learn)
+        steps, settings.rate, Trainer.bonus = 10, 2, 2
+        gpud.submit(learn.step) if is_queued else learn.step()
+        if taken_by == "a parking":
+            gpud.park(learn)
+        elif not is_queued:
+            other = "import gpud, sys; it = gpud.attach(sys.argv[1]); gpud.park(it); it.seen = 1"
+            subprocess.run([sys.executable, "-c", other, gpud.info(learn).id], check=True)
+        # As they were at the first snapshot, which is the last that a reply has told of.
+        settings.rate, Trainer.bonus = 1, 0
+        try:
+            if is_queued:
+                future = gpud.submit(learn.step, True)
+                open("gate", "w").close()
+                future.result()
+            learn.step(True)
+        except gpud.WorkerDied:
+            print("died")
+        print(*learn.step(), history)
+    """
+    assert script(source, taken_by, cwd=tmp_path) == "died\n12 1 0 [11, 12]\n"
