@@ -57,6 +57,7 @@ def submit(learner: Learner, title: str, *message: Any) -> Future[Any]:
     """Returns once the worker is sure to run the call. The caller holds the connection's lock."""
     connection, context = learner.connection, learner.context
     future: Future[Any] = Future(connection, title)
+    learner.recovery.before_request(connection)
     request = Request(context, learner, learner.title, False, *message)
     try:
         _check_loans(learner, request)

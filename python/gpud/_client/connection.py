@@ -153,6 +153,10 @@ class Connection:
             finally:
                 self.in_call = False
 
+    @property
+    def last_number(self) -> int:
+        return self._number
+
     def next_number(self) -> int:
         self._number += 1
         return self._number

@@ -278,6 +278,7 @@ class Learner(Handles):
                 self._parking.wake(self, wake)
             if self._is_unknown and operation != "root":
                 self.call("root")
+            self.recovery.before_request(self.connection)
             follows = self._context.reserve_generators()
             try:
                 request = Request(self._context, self, self.title, follows, operation, *arguments)
@@ -544,7 +545,9 @@ def _on_frame(reference: Callable[[], Learner | None], frame: Frame) -> None:
             learner._returned += value
         elif topic == "snapshot":
             learner.recovery.hear(*value)
-        elif topic == "kept" and learner.recovery.meet(value):
+        elif topic == "saved":
+            learner.recovery.note_snapshot(value)
+        elif topic == "kept" and learner.recovery.meet(value, learner.connection):
             learner._returned.clear()
         elif topic == "display":
             widgets.connect(learner, *value)

@@ -10,7 +10,6 @@ import warnings
 from typing import Any
 
 from gpud._links.client_side import ClientSide, Sharing
-from gpud._links.exchanged import Exchanged
 from gpud._links.outgoing import PROCESS
 from gpud._mirror import notebook, randomness, settings
 from gpud._mirror.aliases import Aliases
@@ -148,12 +147,11 @@ class Context:
         self._unsent = []
 
     def mark(self) -> Any:
-        """Notes what the worker has been told, when its learner has just got a snapshot."""
-        self.side.exchanged = Exchanged(), Exchanged()
+        """Notes what the worker has been told."""
         return self.patches.mark(), self.side.members.mark()
 
     def rewind(self, mark: Any) -> None:
-        """For a worker that is back at that snapshot: the next call sends what it has forgotten."""
+        """For a worker that is back at that mark: the next call sends what it has forgotten."""
         self.patches.rewind(mark[0])
         self.side.members.rewind(mark[1])
         self.environment.forget()

@@ -55,6 +55,9 @@ class Caller:
         #: Set while calls draw from the client's random generators.
         self.stream: randomness.Stream | None = None
         self.pid = os.getpid()
+        #: The number of its last call, and of the last in a snapshot that it is yet to be told of.
+        self.last_call = 0
+        self.saved_call: int | None = None
 
     def may_return(self) -> bool:
         return self.token is not None and not greeting.has_exited(self.process)
@@ -67,12 +70,13 @@ class Caller:
             "home": self.operations.home,
             "objects": self.operations.objects.by_key(),
             "marks": None if self.stream is None else self.stream.marks,
+            "last_call": self.last_call,
         }
 
     def adopt(self, described: dict[str, Any]) -> None:
         """Restores what `describe` saved, and the "links" that a snapshot adds."""
         self.token, self.process = described["token"], described["process"]
-        self.operations.home = described["home"]
+        self.operations.home, self.last_call = described["home"], described.get("last_call", 0)
         self.operations.objects.adopt(described["objects"])
         if described["marks"] is not None:
             self.stream = randomness.Stream()

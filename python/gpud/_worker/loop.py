@@ -292,20 +292,22 @@ class Worker:
         client.interrupt_pipe = InterruptPipe(frame.fds[0])
         if hello.leases is not None:
             client.operations.objects.recount(hello.leases)
-            body = Pickler().pickle(("kept", (*client.side.kept(), client.side.own()))).pack()
-            notices.reply(client.sock, frames.NOTICE, 0, body)
+            kept = *client.side.kept(), client.side.own(), client.last_call
+            notices.reply(client.sock, frames.NOTICE, 0, Pickler().pickle(("kept", kept)).pack())
 
-    def _begin_call(self, client: Caller) -> None:
+    def _begin_call(self, client: Caller, number: int) -> None:
         self._mark_busy()
         if client.sock is not notices.listener:
             notices.listener = client.sock
             streams.redirect(client.sock)
-        asking.caller = client
+        if client.saved_call is not None:
+            notices.send("saved", client.saved_call)
+        asking.caller, client.last_call, client.saved_call = client, number, None
         self._watch.before_call()
 
     def _answer_submitted(self, client: Caller, call: submitted.Call) -> submitted.Call | None:
         """Returns the call that is queued behind it, which goes before anything else."""
-        self._begin_call(client)
+        self._begin_call(client, call.number)
         try:
             try:
                 call.run(self._interrupts, _catch_up)
@@ -336,7 +338,7 @@ class Worker:
         return following
 
     def _answer(self, client: Caller, frame: Frame) -> None:
-        self._begin_call(client)
+        self._begin_call(client, frame.number)
         kind, flags, ruin = frames.RESULT, 0, None
         brings_changes = bool(client.changes)
         try:

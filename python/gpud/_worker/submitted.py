@@ -63,7 +63,7 @@ class Call:
         parts: list[Frame],
         broken_by: str | None,
     ) -> None:
-        self._client, self._number = client, number
+        self._client, self.number = client, number
         self._submission, self._parts = submission, parts
         #: Why a change of the client's did not arrive. The rest of the chain counts on it.
         self.broken_by = broken_by
@@ -97,7 +97,7 @@ class Call:
         if broken_by is not None:
             message = f"it did not run, since a change of yours has not arrived: {broken_by}"
             raise TransferError(message, "submit it again")
-        interrupts.begin_submitted(self, self._number)
+        interrupts.begin_submitted(self, self.number)
         client.side.check()
         obj = client.operations.objects.get(key)
         if operation == "method":
@@ -142,7 +142,7 @@ class Call:
         text = self.failure.traceback or "{0.type_name}: {0.message}".format(self.failure.chain[0])
         self._outcome.pop("result", None)
         self._outcome["failure"] = _as_bytes(self._reply)
-        if isinstance(error, KeyboardInterrupt) and self.wants(self._number):
+        if isinstance(error, KeyboardInterrupt) and self.wants(self.number):
             self._outcome["cancelled"] = True
         else:
             self._outcome["error"] = _shortened(text.rstrip())
@@ -166,10 +166,10 @@ class Call:
         flags = submitting.LAST * is_last | submitting.FATAL * is_fatal
         flags |= submitting.RAISED * (self.failure is not None)
         flags |= submitting.CANCELLED * self._outcome["cancelled"]
-        notices.reply(self._client.sock, frames.OUTCOME, self._number, self._reply, flags)
+        notices.reply(self._client.sock, frames.OUTCOME, self.number, self._reply, flags)
 
     def _tell(self, event: int, body: bytes = b"") -> None:
-        notices.reply(self._client.sock, frames.PROGRESS, self._number, body, event)
+        notices.reply(self._client.sock, frames.PROGRESS, self.number, body, event)
 
 
 def _as_bytes(payload: Payload) -> bytes:
