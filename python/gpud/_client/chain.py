@@ -19,7 +19,7 @@ from gpud._client.connection import HungUp
 from gpud._client.endings import QUIET_SECONDS, tell_of_waiting
 from gpud._client.futures import Future
 from gpud._client.request import Request
-from gpud._mirror import first_summaries
+from gpud._mirror import first_summaries, log_files
 from gpud._pickling.pickling import Pickler
 from gpud._runtime.lookups import names_of_globals
 from gpud._system import signals
@@ -86,7 +86,7 @@ class Chain:
     """A learner's unfinished calls. It is its connection's `chain` for as long as it has any.
 
     Whoever reads the socket gives it frames, with the connection's lock. Futures are completed by a
-    thread of its own, since their callbacks may call the learner.
+    thread of its own, since making an error may have to wait for the daemon.
     """
 
     def __init__(self, learner: Learner) -> None:
@@ -105,9 +105,14 @@ class Chain:
         """False if the call has not run and never will. After an interrupt it is cancelled."""
         connection, side = self._connection, self._learner.context.side
         future.number = number = connection.next_number()
-        summaries = first_summaries.of_all() if self._learner.outlives_this_process else {}
+        may_outlive = self._learner.outlives_this_process
         submission = submitting.Submission(
-            future.title, time.monotonic_ns(), bool(self._calls), names_of_globals(), summaries
+            future.title,
+            time.monotonic_ns(),
+            bool(self._calls),
+            names_of_globals(),
+            first_summaries.of_all() if may_outlive else {},
+            log_files.describe() if may_outlive else {},
         )
         call = _Call(future, request, any(each.links for each in side.sent))
         try:

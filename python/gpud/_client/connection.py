@@ -28,6 +28,7 @@ from gpud._wire.payload import Payload
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+    from gpud._client.callbacks import Callbacks
     from gpud._remote.proxy import Lease
 
 _NO_BYTES = bytes(4)
@@ -80,6 +81,8 @@ class Connection:
         #: Housekeeping to run between calls. It returns whether it should run again.
         self.idle_task: Callable[[], bool] | None = None
         self.chain: Chain | None = None
+        #: Set by the first submit.
+        self.callbacks: Callbacks | None = None
         #: The place in the learner's output up to which that of submitted calls has come here.
         self.output_shown = 0
         self._number = 0

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import sys
 import traceback
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
+from gpud._client.callbacks import Callbacks
 from gpud._client.connection import Connection
 
 T = TypeVar("T")
@@ -29,7 +31,14 @@ class Future(concurrent.futures.Future[T]):
         self.is_seen = False
         #: Called when its result or its error is first asked for.
         self.on_seen: Callable[[], object] = tuple
-        self.add_done_callback(Future._on_done)
+        self._callbacks = connection.callbacks = connection.callbacks or Callbacks()
+        super().add_done_callback(Future._on_done)
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        if self.done():
+            super().add_done_callback(fn)
+        else:
+            self._callbacks.add(self, fn)
 
     def running(self) -> bool:
         return self.has_begun and not self.done()
@@ -48,10 +57,24 @@ class Future(concurrent.futures.Future[T]):
         return error
 
     def __await__(self) -> Generator[Any, None, T]:
+        return self._awaited().__await__()
+
+    async def _awaited(self) -> T:
+        """`wrap_future` would cancel the call or take its error, for a task that has given up."""
         import asyncio
 
-        # Ctrl-C cancels the task that awaits, which must end only the wait.
-        return asyncio.shield(asyncio.wrap_future(self)).__await__()
+        loop, is_done = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            # The loop may have been closed.
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(is_done.set)
+
+        super().add_done_callback(wake)
+        await is_done.wait()
+        if self.cancelled():
+            raise asyncio.CancelledError
+        return self.result()
 
     def __repr__(self) -> str:
         state = "running" if self.has_begun else "queued"
@@ -73,6 +96,7 @@ class Future(concurrent.futures.Future[T]):
             self.on_seen()
 
     def _on_done(self: Any) -> None:
+        self._callbacks.wake()
         if self.cancelled():
             self._connection.cancel(self.number)
             # This wakes `concurrent.futures.wait` and `as_completed`.

@@ -118,12 +118,16 @@ class Learner(Handles):
 
     def _finish_submitted(self) -> None:
         """Waits for its submitted calls and their callbacks, which a normal end must not lose."""
-        while (chain := self.connection.chain) and chain.thread is not threading.current_thread():
-            chain.thread.join(endings.QUIET_SECONDS)
-            if chain.thread.is_alive():
-                hint = "Ctrl-C gives them up, and with keep=True they would go on by themselves"
-                print(f"gpud: waiting for the calls of {self.title}; {hint}", file=sys.stderr)
-                chain.thread.join()
+        while True:
+            if (chain := self.connection.chain) and chain.thread is not threading.current_thread():
+                chain.thread.join(endings.QUIET_SECONDS)
+                if chain.thread.is_alive():
+                    hint = "Ctrl-C gives them up, and with keep=True they would go on by themselves"
+                    print(f"gpud: waiting for the calls of {self.title}; {hint}", file=sys.stderr)
+                    chain.thread.join()
+            # A callback may submit more.
+            elif not (self.connection.callbacks and self.connection.callbacks.wait()):
+                return
 
     @property
     def outlives_this_process(self) -> bool:

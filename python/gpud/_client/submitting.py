@@ -75,7 +75,7 @@ def _parse(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any,
             f"and this is a {type(fn).__name__}" + " with no learner after it" * callable(fn),
             "write gpud.submit(learn.fit, 10), or gpud.submit(train, learn, 10)",
         )
-    if getattr(fn, "__module__", "").startswith("gpud."):
+    if str(getattr(fn, "__module__", "")).startswith("gpud."):
         raise InvalidRequest(
             f"gpud.{label_of(fn)} runs in your process, so it cannot be submitted",
             "call it as it is, which waits for the submitted calls",

@@ -6,6 +6,8 @@ fields of the proto's `WorkResult`, and one of these:
 - "fault": how a typed job failed.
 - "failure": a Python call's pickled `Failure`.
 - "result": a Python call's pickled result, and by key the objects that stay here.
+
+A learner that has gone back to a snapshot has no outcome, but only words about the one "before".
 """
 
 from __future__ import annotations
@@ -45,6 +47,10 @@ def end(outcome: Outcome, is_seen: bool = False) -> None:
     if is_seen:
         kept["is_collected"] = not kept["failures"]
     elif is_failure and len(kept["failures"]) < _MOST_FAILURES:
+        if kept["failures"]:
+            # A wait raises only the first.
+            why = outcome.get("error") or outcome["fault"]["message"]
+            streams.note(f"gpud: {outcome['title']} has failed too: {why}\n")
         kept["failures"].append(outcome)
     kept["output_until"] = streams.written() or 0
     _show()
@@ -75,8 +81,9 @@ def answer_wait(job: Job) -> None:
     def work() -> tuple[Outcome, None]:
         if kept and not _all():
             raise DaemonError(
-                "the learner has gone back to a snapshot from before the end of its last work",
-                "submit that again",
+                "the learner has gone back to a snapshot, and has lost any work since then"
+                + kept.get("before", ""),
+                "submit again what is missing",
             )
         if not (outcome := next(iter(_all()), None)):
             raise DaemonError(
@@ -120,18 +127,33 @@ def _all() -> list[Outcome]:
 
 def save_output() -> None:
     """Call it before a parking, since the keeper has the output and ends with this worker."""
-    if state.outcomes:
+    if _all():
         state.outcomes["output"] = streams.save(state.outcomes["output_from"])
 
 
-def resume() -> None:
-    """Call it after a restore."""
+def resume(went_back: bool) -> None:
+    """Call it after a restore. If the learner `went_back`, its last work need not be the latest."""
+    if went_back:
+        before = _before_snapshot()
+        state.outcomes = {"failures": [], "last": None, "is_collected": True, "before": before}
     if kept := state.outcomes:
         if output := kept.pop("output", None):
             streams.recall(output)
         else:
             kept["output_from"] = kept["output_until"] = 0
         _show()
+
+
+def _before_snapshot() -> str:
+    if not (outcome := next(iter(_all()), None)):
+        return str(state.outcomes.get("before", ""))
+    if outcome["cancelled"]:
+        end = "was cancelled"
+    elif failure := outcome.get("error") or outcome.get("fault", {}).get("message"):
+        end = f"failed: {failure.splitlines()[-1]}"
+    else:
+        end = f"returned {outcome['value']}" if "value" in outcome else "finished"
+    return f"; before that snapshot, {outcome['title']} {end}"
 
 
 def _show() -> None:

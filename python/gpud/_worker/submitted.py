@@ -132,7 +132,7 @@ class Call:
         data = _as_bytes(anyones.export(result))
         self._outcome["result"] = data, anyones.objects.by_key()
         if result is not None:
-            self._outcome["value"] = _shortened(_REPR.repr(result))
+            self._outcome["value"] = _shortened(_repr_of(result))
         if not self.is_forsaken():
             self._reply = self._client.operations.export(result)
 
@@ -177,6 +177,16 @@ def _as_bytes(payload: Payload) -> bytes:
         return payload
     with open(f"/proc/self/fd/{payload.fileno()}", "rb") as file:
         return file.read()
+
+
+def _repr_of(result: object) -> str:
+    """For `gpud wait`. No call may fail for it, nor need several times its result's memory."""
+    if isinstance(result, bytes | bytearray) and len(result) > _MOST_TEXT:
+        return f"<{len(result)} bytes>"
+    try:
+        return _REPR.repr(result)
+    except Exception:
+        return f"<{type(result).__name__}>"
 
 
 def _shortened(text: str) -> str:

@@ -133,6 +133,24 @@ def test_a_future_is_awaited_and_giving_that_up_leaves_the_call(learn, fifo):
     assert asyncio.run(main()) == "a"
 
 
+def test_an_awaited_call_may_raise_anything_and_only_a_task_that_waits_sees_it(learn, fifo):
+    async def main():
+        with pytest.raises(RuntimeError, match="StopIteration"):
+            await asyncio.wait_for(gpud.submit(lambda _: next(iter(())), learn), PATIENCE)
+        gpud.submit(learn.fit, "a", fifo)
+        failed, last = gpud.submit(learn.fail), gpud.submit(learn.save)
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(failed, 0.01)
+        release(fifo)
+        await last
+        return failed
+
+    failed = asyncio.run(main())
+    with pytest.raises(KeyError, match="diverged"):
+        gpud.wait(learn)
+    assert failed.done()
+
+
 def test_an_error_goes_to_its_future_and_to_a_wait_until_it_is_seen(learn, capsys):
     with pytest.raises(gpud.DaemonError, match="nothing has been submitted"):
         gpud.wait(learn)
@@ -168,6 +186,36 @@ def test_a_callback_may_call_the_learner_and_a_ref_may_not(learn, background):
     assert waiting.result(PATIENCE)
     with pytest.raises(gpud.Error, match="inside a call"):
         gpud.submit(lambda _, f: f(), learn, gpud.ref(lambda: learn.save())).result(PATIENCE)
+
+
+def test_a_callback_may_wait_for_later_calls(learn, fifo):
+    seen = concurrent.futures.Future()
+    first, second = gpud.submit(learn.fit, "a", fifo), gpud.submit(learn.fit, "b")
+    first.add_done_callback(lambda _: seen.set_result((second.result(), gpud.wait(learn))))
+    release(fifo)
+    assert seen.result(PATIENCE) == ("b", "b")
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_an_exit_waits_for_a_callback_that_is_due(no_torch, fifo, keep):
+    source = f"""
+        import time
+        from long_runs import Trainer, release
+
+        learn = gpud.learner(Trainer, name="called-back", keep={keep})
+        future = gpud.submit(learn.fit, "a", sys.argv[1])
+        future.add_done_callback(lambda done: time.sleep(0.5) or print(*learn.save()))
+        release(sys.argv[1])
+        future.result()
+        """
+    try:
+        assert script(source, fifo) == "begin a\nend a\na\n"
+    finally:
+        cli("destroy", "called-back", check=False)
+
+
+def test_no_call_fails_for_its_functions_module_or_its_results_repr(learn):
+    assert gpud.submit(eval("lambda _: 10**5000", {}), learn).result() == 10**5000
 
 
 def test_what_cannot_be_submitted_is_refused(learn):

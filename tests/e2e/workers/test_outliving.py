@@ -1,6 +1,9 @@
 """Submitted calls and detached commands go on without their client, and wait for a later one."""
 
 import json
+import os
+import pty
+import select
 import signal
 import subprocess
 import sys
@@ -8,7 +11,7 @@ import sys
 import gpud
 import pytest
 from administration import configure
-from disks import kept_folder, kill_everything
+from disks import kept_folder, kill_everything, reboot, signal_all
 from long_runs import Trainer, release
 from support import (
     GPUD,
@@ -136,6 +139,7 @@ def test_output_is_bounded_and_an_unseen_error_is_not_hidden_by_a_later_call(kep
     gpud.submit(learn.fit, "a", sys.argv[1])
     gpud.submit(lambda _: print("x" * (20 << 20)), learn)
     gpud.submit(learn.fail)
+    gpud.submit(lambda _: 1 / 0, learn)
     gpud.submit(learn.fit, "b")
     """
     script(source, fifo)
@@ -144,8 +148,9 @@ def test_output_is_bounded_and_an_unseen_error_is_not_hidden_by_a_later_call(kep
     with pytest.raises(KeyError, match="diverged"):
         gpud.wait("run")
     out, err = capsys.readouterr()
+    assert "<lambda> has failed too" in err and "ZeroDivisionError" in err
     assert out.endswith("x\nbegin b\nend b\n") and 200 << 10 < len(out) < 300 << 10
-    assert err == "[gpud: some output is no longer kept]\nWARNING:trainer:about to fail\n"
+    assert err.startswith("[gpud: some output is no longer kept]\nWARNING:trainer:about to fail\n")
     told = cli("wait", "run", check=False)
     assert told.returncode == 1 and "KeyError: 'diverged'" in told.stderr
     # New work starts afresh.
@@ -219,6 +224,112 @@ def test_a_learner_that_recovers_keeps_its_finished_calls_and_no_wait_hides_the_
         assert learn.log == ["a"]
     gpud.submit(learn.fit, "b")
     assert gpud.wait(learn) == "b"
+
+
+def test_what_a_snapshot_says_of_its_work_is_not_taken_for_the_latest(kept):
+    learn = gpud.learner(Trainer, name="run", keep=True, recover=0)
+    # The snapshot is taken before the error has been seen.
+    assert gpud.submit(learn.fail).exception(PATIENCE)
+    with pytest.raises(gpud.WorkerDied):
+        learn.crash(os.devnull)
+    with pytest.raises(gpud.DaemonError, match=r"gone back .* fail failed: KeyError"):
+        gpud.wait(learn)
+    gpud.submit(learn.fit, "a")
+    assert gpud.wait(learn) == "a"
+
+
+@pytest.mark.slow
+def test_every_wait_tells_of_a_power_cut_and_of_a_shutdown(serve, fifo):
+    def wait():
+        return cli("wait", "run", check=False).stderr
+
+    def park():
+        cli("park", "run")
+        eventually(lambda: status()["learners"][0]["disk"]["saved"])
+
+    daemon = serve()
+    script(f"{KEPT}\n    gpud.submit(learn.fit, 'a')")
+    park()
+    script("gpud.submit(gpud.attach('run').fit, 'lost').result()")
+    reboot(daemon)
+    assert "it is back at its snapshot" in wait()
+    assert "before that snapshot, fit returned 'a'" in wait()
+    park()
+    reboot(daemon)
+    assert "before that snapshot, fit returned 'a'" in wait()
+
+    source = """
+        learn = gpud.attach("run")
+        for arguments in ["b"], ["c", sys.argv[1]], ["d"]:
+            gpud.submit(learn.fit, *arguments)
+        """
+    script(source, fifo)
+    eventually(lambda: status()["learners"][0]["work"]["last_line"] == "begin c")
+    processes = daemon.descendants()
+    daemon.process.send_signal(signal.SIGPWR)
+    assert daemon.process.wait(PATIENCE) == 0
+    signal_all(processes, signal.SIGKILL)
+    wait_for_exit(*(each.pid for each in processes))
+    daemon.start()
+    told = cli("wait", "run", check=False)
+    assert (told.returncode, told.stdout) == (1, "begin b\nend b\nbegin c\n")
+    assert "fit was cancelled" in told.stderr
+    assert script("print(*gpud.attach('run').log)") == "a b\n"
+
+
+def test_a_log_file_goes_on_when_its_client_has_gone(kept, fifo, tmp_path):
+    source = f"""{KEPT}
+    class Loud(logging.Formatter):
+        def format(self, record):
+            return super().format(record).upper()
+
+    handler = logging.FileHandler("train.log", "w", delay=True)
+    handler.setFormatter(Loud("%(name)s %(message)s"))
+    handler.addFilter(lambda record: record.msg != "unwanted")
+    logging.root.addHandler(handler)
+
+    def log(_, text):
+        logging.warning("unwanted")
+        logging.getLogger("net").warning("%s", text)
+
+    gpud.submit(log, learn, "first").result()
+    logging.warning("own")
+    gpud.submit(learn.fit, "a", sys.argv[1])
+    gpud.submit(log, learn, "later")
+    """
+    script(source, fifo, cwd=tmp_path)
+    release(fifo)
+    gpud.wait("run")
+    assert (tmp_path / "train.log").read_text() == "NET FIRST\nROOT OWN\nNET LATER\n"
+
+
+def test_a_wait_on_a_terminal_shows_the_progress_below_the_output(kept, fifo):
+    def train(own):
+        from tqdm import tqdm
+
+        with open(os.devnull, "w") as hidden:
+            for step in tqdm(range(10), "epoch", mininterval=0, miniters=1, file=hidden):
+                if step == 3:
+                    own.fit("a", fifo)
+
+    gpud.submit(train, gpud.learner(Trainer, name="run", keep=True))
+    ours, theirs = pty.openpty()
+    env = os.environ | {"TERM": "xterm"}
+    waiter = subprocess.Popen([GPUD, "wait", "run"], stdout=theirs, stderr=theirs, env=env)
+    os.close(theirs)
+    with open(ours, "rb", buffering=0) as terminal:
+
+        def read_until(text):
+            shown = b""
+            while text not in shown:
+                assert select.select([terminal], [], [], PATIENCE)[0], shown
+                shown += terminal.read(4096)
+            return shown
+
+        assert b"begin a\r\n" in read_until(b"3/10")
+        release(fifo)
+        assert read_until(b"end a").partition(b"end a")[0].endswith(b"\x1b[2K")
+        assert waiter.wait(PATIENCE) == 0
 
 
 def test_a_client_exits_cleanly_while_its_kept_learner_prints(kept, monkeypatch):
