@@ -44,6 +44,7 @@ impl Learner {
             time: time.max(snapshot_time),
             message: format!("it went back to its last snapshot, since {}", end.message),
             snapshot_bytes: recovery.snapshot_bytes,
+            went_back: true,
             ..Default::default()
         });
         let lacks = recovery.lacks.clone();

@@ -122,6 +122,7 @@ impl Supervisor {
             shared_memory,
             gpus,
             snapshot,
+            went_back: learner.parking.as_ref().is_some_and(|parking| parking.went_back),
         }));
     }
 

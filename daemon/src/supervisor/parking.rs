@@ -171,7 +171,14 @@ impl Supervisor {
         let owner = self.owner(&slot.view.borrow().session).or(scheduler::anchor());
         // A trial has no list of shared memory, since it makes none and must remove none.
         let shared_memory = String::new();
-        Some(StartRequest { program, owner, shared_memory, gpus: Vec::new(), snapshot: None })
+        Some(StartRequest {
+            program,
+            owner,
+            shared_memory,
+            gpus: Vec::new(),
+            snapshot: None,
+            went_back: false,
+        })
     }
 
     fn is_current(&self, id: &str, number: u64) -> bool {

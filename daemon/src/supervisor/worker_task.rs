@@ -66,7 +66,7 @@ impl WorkerTask {
             tokio::select! {
                 biased;
                 end = death::wait(&self.context, worker) => return Err(end),
-                restored = snapshot.restore(worker) => {
+                restored = snapshot.restore(worker, request.went_back) => {
                     restored.map_err(|fault| pb::End::new(Cause::FailedToStart, fault.message))?
                 }
             }

@@ -30,8 +30,8 @@ impl Snapshot {
         rustix::fs::fstat(&self.memfd).map_or(0, |stat| stat.st_size as u64)
     }
 
-    pub async fn restore(&self, worker: &Worker) -> Result<(), Fault> {
-        let request = json!({"batches": self.files.len()});
+    pub async fn restore(&self, worker: &Worker, went_back: bool) -> Result<(), Fault> {
+        let request = json!({"batches": self.files.len(), "went_back": went_back});
         let job = worker.send_job(&job("restore", request, "snapshot"), &[self.memfd.as_fd()])?;
         for batch in &self.files {
             job.send_files(batch).await;

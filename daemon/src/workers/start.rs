@@ -32,6 +32,8 @@ pub struct StartRequest {
     pub gpus: Vec<String>,
     /// What a parked learner comes back from.
     pub snapshot: Option<Arc<Snapshot>>,
+    /// Whether that is older than the learner's last state.
+    pub went_back: bool,
 }
 
 enum StartError {

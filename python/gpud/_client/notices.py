@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from gpud._mirror import notebook
@@ -25,8 +26,9 @@ def take(topic: str, value: Any, context: Context) -> None:
         context.patches.inbox.append(value)
 
 
-def _log(logger: str, fields: dict[str, Any]) -> None:
+def _log(logger: str, fields: dict[str, Any], written: Sequence[str] = ()) -> None:
+    """The worker has `written` the record to these files itself."""
     record = logging.makeLogRecord(fields)
     for handler in logging.getLogger(logger).handlers:
-        if record.levelno >= handler.level:
+        if record.levelno >= handler.level and getattr(handler, "baseFilename", "") not in written:
             handler.handle(record)

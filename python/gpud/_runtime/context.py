@@ -13,11 +13,11 @@ import warnings
 from typing import Any
 
 from gpud._links.client_side import Sharing
-from gpud._mirror import randomness, settings
+from gpud._mirror import log_files, randomness, settings
 from gpud._pickling import old_names
 from gpud._pickling.state import state
 from gpud._remote import edits
-from gpud._runtime import module_changes, modules, notices, surroundings
+from gpud._runtime import asking, module_changes, modules, notices, surroundings
 from gpud._runtime.caller import Caller
 from gpud._system import grant, import_hooks
 
@@ -35,13 +35,15 @@ class _Forwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             record = copy.copy(record)
+            files = asking.submitted.log_files.get(self._logger, []) if asking.submitted else []
+            written = log_files.write(files, record)
             record.msg, record.args = record.getMessage(), None
             if record.exc_info:
                 record.exc_text = logging.Formatter().formatException(record.exc_info)
                 record.exc_info = None
             plain = (str, int, float, type(None))
             fields = {k: v if isinstance(v, plain) else repr(v) for k, v in vars(record).items()}
-            notices.send("log", (self._logger, fields))
+            notices.send("log", (self._logger, fields, written))
         except Exception:
             self.handleError(record)
 

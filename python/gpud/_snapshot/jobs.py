@@ -69,7 +69,7 @@ def restore(job: Job) -> list[Caller]:
 
     def work() -> tuple[None, None]:
         callers.extend(restoring.restore(Reader(job.files.pop("snapshot").fd, files, job.check)))
-        outcomes.resume()
+        outcomes.resume(bool(job.request.get("went_back")))
         gc.collect()
         return None, None
 

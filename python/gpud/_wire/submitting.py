@@ -36,6 +36,8 @@ class Submission(NamedTuple):
     names: list[str]
     #: By module: see `_mirror.first_summaries`.
     summaries: dict[str, bytes]
+    #: See `_mirror.log_files`.
+    log_files: dict[str, list[tuple[str, bytes]]]
 
 
 def call_id(token: bytes | None, number: int) -> str:

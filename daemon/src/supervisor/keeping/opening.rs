@@ -262,7 +262,8 @@ fn set_back(learner: &mut pb::Learner, content: Content, why: String) {
     let message = format!("it came back from its snapshot of {when}");
     learner.setback =
         Some(format!("it is back at its snapshot of {when}, and has lost all since then: {why}"));
-    learner.parking = Some(pb::Parking { time, message, snapshot_bytes, receipt, by_uid: None });
+    learner.parking =
+        Some(pb::Parking { time, message, snapshot_bytes, receipt, by_uid: None, went_back: true });
     // A client that has outlived the worker waits for this count to rise.
     learner.parkings += 1;
 }
