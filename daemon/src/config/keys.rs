@@ -132,7 +132,7 @@ fn set_quota(quota: &mut Quota, key: &str, entry: &Entry) -> Result<(), Fault> {
         "device_memory" => quota.device_memory = entry.size()?,
         "learners" => quota.learners = entry.count()?,
         "handle_bytes" => quota.handle_bytes = entry.size()?,
-        "disk_bytes" => quota.disk_bytes = entry.size()?,
+        "disk_bytes" => quota.disk_bytes = entry.size()?.or(Some(Size::Bytes(u64::MAX))),
         _ => return Err(unknown(entry)),
     }
     Ok(())

@@ -41,7 +41,8 @@ pub struct Quota {
     pub learners: Option<u32>,
     /// Handles, and the snapshots that are in memory. A share is of host memory.
     pub handle_bytes: Option<Size>,
-    /// Snapshots and handles on the disk. A share is of the disk's size.
+    /// Snapshots and handles on the disk. A share is of the disk's size. `None` is not set, which
+    /// on a system daemon is less than "unlimited".
     pub disk_bytes: Option<Size>,
 }
 

@@ -29,11 +29,12 @@ impl Supervisor {
     pub fn adopt(
         &mut self,
         mut records: Vec<(Record, Vec<OwnedFd>)>,
-        mut place: Result<Place, String>,
+        place: Result<Place, String>,
     ) {
         // Sessions first, since the other records refer to them.
         records.sort_by_key(|(record, _)| !matches!(record, Record::Session { .. }));
         let mut learners = BTreeMap::<String, LearnerRecords>::new();
+        let mut previous = None;
         for (record, mut fds) in records {
             let key = record.key();
             let mut memfd =
@@ -51,8 +52,7 @@ impl Supervisor {
                 }
                 Record::Drain { reason } => self.drain(Some(reason), None),
                 Record::Folder { path } => {
-                    place.iter_mut().for_each(|place| place.previous = Some(path.clone()));
-                    self.keeping.resume_folder();
+                    previous = Some(path);
                     Ok(())
                 }
                 Record::Removal { id } => {
@@ -91,7 +91,7 @@ impl Supervisor {
             }
         }
         self.report(Event::Configure(self.context.policy()));
-        self.open_folder(place);
+        self.open_folder(place, previous);
     }
 
     fn log_or_forget(&self, key: &str, adopted: Result<(), Fault>) {

@@ -1,10 +1,12 @@
 """Kept learners and handles are on the disk, and come back when every process has been killed."""
 
 import json
+import mmap
 import os
 import shutil
 import signal
 import stat
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -62,6 +64,20 @@ def losses():
 
 def has_record(name):
     return any(kept_folder().glob(f"{learner(name)['id']}.[cb][ue]*"))
+
+
+def restart(daemon):
+    daemon.process.terminate()
+    daemon.process.wait()
+    daemon.start()
+
+
+def shut_down(daemon, *others):
+    others += tuple(daemon.descendants())
+    daemon.process.send_signal(signal.SIGPWR)
+    assert daemon.process.wait(PATIENCE) == 0
+    signal_all(others, signal.SIGKILL)
+    wait_for_exit(*(each.pid for each in others))
 
 
 def memfd_bytes(daemon):
@@ -140,6 +156,98 @@ def test_a_learner_that_recovers_comes_back_at_its_last_snapshot(serve):
     assert gpud.park(net) and net[0] == "recovered"
 
 
+def test_a_learner_comes_back_without_the_files_that_a_reboot_removes(serve):
+    def make(place):
+        (place / "table").write_bytes(b"t" * 17 * MIB)
+        with open(place / "table", "rb") as table:
+            mapped = mmap.mmap(table.fileno(), 0, access=mmap.ACCESS_READ)
+        log, buffer = open(place / "log", "a"), open(place / "buffer", "w+b", 0)  # noqa: SIM115
+        log.write("one\n"), log.flush(), buffer.write(b"state")
+        return [mapped, log, buffer]
+
+    def inspect(own):
+        own[1].write("two\n"), own[1].flush(), own[2].seek(0)
+        return own[0][-2:], own[2].read()
+
+    daemon = serve()
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        net = gpud.learner(make, place := Path(name), name="net", keep=True)
+        gpud.park(net)
+        eventually(lambda: gpud.info(net).disk.saved)
+        assert repr(gpud.park(net)).endswith("MiB of disk")
+        kill_everything(daemon)
+        (place / "table").unlink(), (place / "log").unlink()
+        (place / "buffer").write_bytes(b"other")
+        daemon.start()
+        with pytest.raises(gpud.DaemonError, match=r"buffer open, .* move it aside"):
+            gpud.apply(gpud.attach("net"), inspect)
+        (place / "buffer").unlink()
+        assert gpud.apply(gpud.attach("net"), inspect) == (b"tt", b"state")
+        assert (place / "log").read_text() == "one\ntwo\n"
+
+
+@pytest.mark.slow
+def test_a_folder_that_a_restarted_daemon_cannot_open_brings_back_nothing_outdated(serve):
+    daemon = serve()
+    net = keep("net", "old")
+    keep("destroyed")
+    park("net"), park("destroyed")
+    (lock := kept_folder() / "lock").unlink()
+    lock.mkdir()
+    restart(daemon)
+    with pytest.raises(gpud.NotAdmitted, match="its disk cannot note that it runs again"):
+        net[0] = "new"
+    assert gpud.fetch(net) == ["old"]
+    cli("destroy", "destroyed")
+    lock.rmdir()
+    eventually(lambda: status()["disk_warnings"] == [])
+    assert names() == ["net"] and net[0] == "old"
+
+
+@pytest.mark.slow
+def test_files_from_before_the_disk_was_turned_off_are_not_passed_off_as_current(serve, folder):
+    daemon = serve("--config", configure(folder, ""))
+    net = keep("net", "old")
+    park("net")
+    place = kept_folder()
+    configure(folder, "[disk]\nenabled = false")
+    restart(daemon)
+    assert f"{place} has files that are no longer kept up to date" in cli("status").stdout
+    net[0] = "new"
+    configure(folder, "")
+    signal_all(holders := daemon.holders(), signal.SIGSTOP)
+    kill_everything(daemon)
+    signal_all(holders, signal.SIGKILL)
+    wait_for_exit(*(each.pid for each in holders))
+    daemon.start()
+    assert "has lost all since then" in learner("net")["setback"]
+
+
+@pytest.mark.slow
+def test_uses_of_a_handle_that_come_together_after_a_reboot_read_it_once(serve, folder, background):
+    daemon = serve()
+    handle = put(folder, bytes(size := 32 * MIB))
+    reboot(daemon)
+    get_it = ["get", handle, "-o", "/dev/null"]
+    written = (process := psutil.Process(daemon.pid)).io_counters().write_chars
+    for use in [background(cli, *get_it) for _ in range(4)]:
+        use.result()
+    # This counts what is written to a memfd, and not what is sent to a socket.
+    assert process.io_counters().write_chars - written < 1.5 * size
+
+
+@pytest.mark.slow
+def test_files_that_were_cleaned_away_are_written_again_for_a_shutdown(serve, folder):
+    daemon = serve()
+    keep("net", "a week")
+    park("net")
+    handle = put(folder, b"data")
+    shutil.rmtree(kept_folder())
+    shut_down(daemon)
+    daemon.start()
+    assert (first_item("net"), get(folder, handle)) == ("a week", b"data")
+
+
 def test_a_shutdown_parks_the_idle_and_a_restart_does_not(serve, fifo, background):
     def start_thread(_):
         threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
@@ -156,16 +264,10 @@ def test_a_shutdown_parks_the_idle_and_a_restart_does_not(serve, fifo, backgroun
     gpud.submit(gpud.apply, keep("submitted", "cancelled"), hang)
     fifo.read_text()
     workers = psutil.Process(daemon.pid).children(recursive=True)
-    daemon.process.terminate()
-    daemon.process.wait()
-    daemon.start()
+    restart(daemon)
     assert [each["state"] for each in status()["learners"]] == ["ready"] * 2 + ["busy"] * 2
 
-    workers += daemon.descendants()
-    daemon.process.send_signal(signal.SIGPWR)
-    assert daemon.process.wait(PATIENCE) == 0
-    signal_all(workers, signal.SIGKILL)
-    wait_for_exit(*(each.pid for each in workers))
+    shut_down(daemon, *workers)
     daemon.start()
     assert "with loss allowed" in learner("threaded")["parking"]["message"]
     assert "which cancelled" in learner("submitted")["parking"]["message"]
@@ -353,9 +455,7 @@ def test_a_killed_learner_leaves_no_file_unless_the_daemon_is_ended_with_it(serv
     # As a shutdown does to a daemon that is no service: every process gets the signal.
     os.kill(learner("shut down")["pid"], signal.SIGTERM)
     eventually(lambda: names() == [])
-    daemon.process.terminate()
-    daemon.process.wait()
-    daemon.start()
+    restart(daemon)
     assert names() == ["shut down"] and "has lost all since then" in learner("shut down")["setback"]
 
 
@@ -457,3 +557,18 @@ def test_a_system_daemon_keeps_each_users_own_and_private(serve, folder, monkeyp
     assert finish(alice.script(source)) == "([61001], 61001)\n"
     assert "it was running" in alice.cli("status") and "it was running" not in bob.cli("status")
     bob.cli("destroy", status()["lost"][0]["id"], succeeds=False)
+
+
+@needs_root
+@pytest.mark.slow
+def test_a_user_of_a_system_daemon_leaves_half_the_room_until_a_shutdown(disk, serve, folder):
+    daemon = serve("--system", "--no-cgroup", "--config", configure(folder, ""))
+    put(folder, bytes(4 * MIB))
+    assert "half of the disk's room" in cli("put", folder / "upload", check=False).stderr
+    keep("net", "saved", bytes(3 * MIB))
+    assert "half of the disk's room" in cli("park", "net", check=False).stderr
+    shut_down(daemon)
+    configure(folder, '[quota]\ndisk_bytes = "unlimited"')
+    daemon.start()
+    assert first_item("net") == "saved"
+    put(folder, bytes(MIB))

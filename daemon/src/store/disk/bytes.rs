@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use gpud_proto::units::{Size, format_bytes};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::Errno;
+use tokio::sync::OwnedMutexGuard;
 
 use super::folder::{self, Folder};
 use super::format::Content;
@@ -26,6 +27,8 @@ const MOST_SPARE_BYTES: u64 = 1 << 30;
 pub struct Owner {
     pub uid: u32,
     pub quota: Option<Size>,
+    /// Whether they must leave as much free as they hold, so that other users still find room.
+    pub leaves_half: bool,
 }
 
 impl Folder {
@@ -109,6 +112,11 @@ impl Folder {
         .await
     }
 
+    /// Waits until no one else is loading this file.
+    pub async fn turn_to_load(&self, file: &Arc<OwnedFd>) -> OwnedMutexGuard<()> {
+        self.files.with(file, |known| known.loading.clone()).unwrap_or_default().lock_owned().await
+    }
+
     /// Reads a file into a sealed memfd, and checks it on the way.
     pub async fn load(self: &Arc<Self>, file: &Arc<OwnedFd>) -> io::Result<OwnedFd> {
         let (folder, file) = (self.clone(), file.clone());
@@ -128,8 +136,10 @@ impl Folder {
     fn check_room(&self, id: &str, owner: Owner, length: u64, is_kept: bool) -> io::Result<()> {
         let disk = rustix::fs::statvfs(&self.path)?;
         let [size, free] = [disk.f_blocks, disk.f_bavail].map(|n| n.saturating_mul(disk.f_frsize));
-        let held = self.files.held_beside(id, owner.uid);
-        let quota = owner.quota.map_or(u64::MAX, |quota| quota.of(size));
+        let [held, replaced] = self.files.held(id, owner.uid);
+        // Some file systems give no figures, and so have no shares.
+        let quota = owner.quota.filter(|quota| size > 0 || matches!(quota, Size::Bytes(_)));
+        let quota = quota.map_or(u64::MAX, |quota| quota.of(size));
         if held + length > if is_kept { quota } else { quota / 2 } {
             let [length, held, quota] = [length, held, quota].map(format_bytes);
             let why = format!("it needs {length}, and {held} of a quota of {quota} are in use");
@@ -137,11 +147,22 @@ impl Folder {
         }
         let free = free.saturating_sub((size / 20).min(MOST_SPARE_BYTES));
         let room = if is_kept { free } else { free.saturating_sub(held) / 2 };
-        // Some file systems give no figures.
-        if size > 0 && length > room {
+        if size == 0 {
+            return Ok(());
+        }
+        if length > room {
             let [length, room] = [length, room].map(format_bytes);
             let why = format!("the disk is full: it needs {length}, and there is room for {room}");
             return Err(io::Error::new(ErrorKind::StorageFull, why));
+        }
+        let half = (free + held + replaced) / 2;
+        if owner.leaves_half && held + length > half.max(held + replaced) {
+            let [length, held, half] = [length, held, half].map(format_bytes);
+            let why = format!(
+                "it needs {length}, and {held} of {half} are in use, which is the half of the \
+                 disk's room that a user gets unless the admin sets `quota.disk_bytes`"
+            );
+            return Err(io::Error::new(ErrorKind::QuotaExceeded, why));
         }
         Ok(())
     }

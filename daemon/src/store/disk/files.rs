@@ -24,6 +24,8 @@ pub struct Known {
     length: u64,
     /// What an earlier daemon said of it, until that has been checked.
     pub unchecked: Option<Content>,
+    /// Held while it is read into host memory.
+    pub loading: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Files {
@@ -43,17 +45,20 @@ impl Files {
     ) {
         let mut known = lock(&self.known);
         known.retain(|each| each.file.strong_count() > 0);
-        known.push(Known { file: Arc::downgrade(file), id: id.into(), uid, length, unchecked });
+        let (file, id) = (Arc::downgrade(file), id.into());
+        known.push(Known { file, id, uid, length, unchecked, loading: Arc::default() });
     }
 
     pub fn with<T>(&self, file: &Arc<OwnedFd>, read: impl FnOnce(&mut Known) -> T) -> Option<T> {
         lock(&self.known).iter_mut().find(|each| each.file.as_ptr() == Arc::as_ptr(file)).map(read)
     }
 
-    /// Without the file that this thing's new one will replace.
-    pub fn held_beside(&self, id: &str, uid: u32) -> u64 {
-        let counts =
-            |each: &&Known| each.uid == uid && each.id != id && each.file.strong_count() > 0;
-        lock(&self.known).iter().filter(counts).map(|each| each.length).sum()
+    /// The bytes of this user's other things, and those of this thing, which a new file replaces.
+    pub fn held(&self, id: &str, uid: u32) -> [u64; 2] {
+        let known = lock(&self.known);
+        let theirs = known.iter().filter(|each| each.uid == uid && each.file.strong_count() > 0);
+        [false, true].map(|is_own| {
+            theirs.clone().filter(|each| (each.id == id) == is_own).map(|each| each.length).sum()
+        })
     }
 }

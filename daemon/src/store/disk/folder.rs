@@ -89,6 +89,24 @@ impl Folder {
         .await
     }
 
+    /// Notes that everything in a folder that is no longer used may move on from its bytes.
+    pub async fn abandon(path: PathBuf) {
+        let marked = on_thread(move |_| {
+            let files = fs::read_dir(&path)?;
+            let _claim = claim(&path)?;
+            for file in files {
+                let file = file?.path();
+                if file.extension().is_some_and(|ending| ending == CURRENT) {
+                    fs::rename(&file, file.with_extension(BEHIND))?;
+                }
+            }
+            sync_directory(&path)
+        });
+        if let Err(error) = marked.await {
+            tracing::warn!(%error, "cannot mark the files of the last daemon as out of date");
+        }
+    }
+
     /// Replaces a record, and then removes the bytes that it no longer names.
     pub(super) async fn put(
         self: &Arc<Self>,
@@ -118,6 +136,20 @@ impl Folder {
             sides.iter().filter(|&path| Some(path) != named.as_ref()).try_for_each(|it| remove(it))
         })
         .await
+    }
+
+    /// Whether someone has deleted the record or the bytes, as the cleaner of a scratch disk does.
+    pub(super) async fn lacks(
+        self: &Arc<Self>,
+        id: &str,
+        content: Option<Content>,
+        is_current: bool,
+    ) -> bool {
+        let found = self.change(id, move |folder, id| {
+            fs::metadata(folder.file(id, if is_current { CURRENT } else { BEHIND }))?;
+            content.iter().try_for_each(|it| fs::metadata(folder.bytes_path(id, it.side)).map(drop))
+        });
+        found.await.is_err_and(|error| error.kind() == ErrorKind::NotFound)
     }
 
     /// Notes that the thing has moved on from its bytes.

@@ -288,6 +288,10 @@ impl Work {
             return self.put(record, content).await.map(|()| Next::Step);
         }
         let Some(source) = uncopied else {
+            if self.folder.lacks(&self.id, content, is_current).await {
+                self.written = None;
+                return Ok(Next::Step);
+            }
             self.trouble = None;
             return Ok(Next::Nothing);
         };

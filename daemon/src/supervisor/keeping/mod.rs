@@ -28,6 +28,7 @@ use crate::store::disk::{Folder, Found, Owner, Subject, Wanted, Writer};
 use crate::store::records::{FOLDER_KEY, Record, removal_key};
 use crate::workers::snapshot::Snapshot;
 pub use shutdown::is_going_down;
+pub(super) use uses::not_restored;
 
 /// How long the answer to a destroy waits for the disk. The kill never does.
 const TO_REMOVE: Duration = Duration::from_secs(2);
@@ -56,6 +57,7 @@ pub struct Keeping {
     lost: BTreeMap<String, lost::Listing>,
     /// Learners whose workers were killed, perhaps by a shutdown that has yet to reach the daemon.
     killed: BTreeMap<String, (pb::Learner, Task)>,
+    is_shutting_down: bool,
     /// Why learners could not be parked for a shutdown.
     left_running: BTreeMap<String, String>,
     offloads: BTreeMap<String, Task>,
@@ -67,9 +69,9 @@ impl Keeping {
         self.removing.send_if_modified(|ids| ids.insert(id));
     }
 
-    /// Notes that the holder has an earlier daemon's record of the folder.
-    pub fn resume_folder(&mut self) {
-        self.is_folder_recorded = true;
+    /// Whether an earlier daemon has files of what is live, in a folder that is not open.
+    fn has_unseen_files(&self) -> bool {
+        self.is_folder_recorded && self.folder.is_none()
     }
 
     pub fn path(&self) -> Option<&PathBuf> {
@@ -197,7 +199,11 @@ impl Supervisor {
     }
 
     fn owner_on_disk(&self, uid: u32) -> Owner {
-        Owner { uid, quota: self.context.policy().quota_of(uid).disk_bytes }
+        let policy = self.context.policy();
+        let quota = policy.quota_of(uid).disk_bytes;
+        // At a shutdown, what is not written now is lost.
+        let leaves_half = policy.system && quota.is_none() && !self.keeping.is_shutting_down;
+        Owner { uid, quota, leaves_half }
     }
 
     /// Deals with what is not kept, or has ended.
@@ -237,9 +243,7 @@ impl Supervisor {
     }
 
     fn keep_gone(&mut self, id: &str, disk: Option<&pb::Disk>) {
-        // A folder that is not open may hold files of it.
-        let Keeping { path, folder, .. } = &self.keeping;
-        if path.is_some() && folder.is_none() && disk.is_some_and(|disk| disk.time.is_some()) {
+        if disk.is_some() && self.keeping.has_unseen_files() {
             self.note_removal(id);
         }
         if !self.keeping.killed.contains_key(id) {

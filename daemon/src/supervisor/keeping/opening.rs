@@ -27,14 +27,25 @@ const SLOW: Duration = Duration::from_secs(5);
 
 impl Supervisor {
     /// Begins to open the folder, given its place or why there is none. Call it after the adoption.
-    pub fn open_folder(&mut self, place: Result<Place, String>) {
+    /// `previous` is where the last daemon had files of what this one has adopted.
+    pub fn open_folder(&mut self, place: Result<Place, String>, previous: Option<PathBuf>) {
+        self.keeping.is_folder_recorded = previous.is_some();
         match place {
-            Ok(place) => {
+            Ok(mut place) => {
+                place.previous = previous;
                 self.keeping.path = place.previous.clone().or(Some(place.configured.clone()));
                 self.keeping.is_opening.send_replace(true);
                 tokio::spawn(open(place, self.keeping.needed.clone(), self.own_handle.clone()));
             }
             Err(why) => {
+                if let Some(path) = previous {
+                    self.keeping.strays.push(format!(
+                        "{} has files that are no longer kept up to date; delete them, or they \
+                         come back with the next daemon that uses that folder",
+                        path.display()
+                    ));
+                    tokio::spawn(Folder::abandon(path));
+                }
                 self.keeping.why_closed = Some(why);
                 self.has_no_files();
             }

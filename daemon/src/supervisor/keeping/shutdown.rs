@@ -52,6 +52,8 @@ impl SupervisorHandle {
     pub async fn park_kept(&self) {
         self.until_open().await;
         let views = self.ask(|supervisor| {
+            supervisor.keeping.is_shutting_down = true;
+            supervisor.keep_all();
             let kept = supervisor.keeping.writers.keys().filter_map(|id| supervisor.slots.get(id));
             let mut slots: Vec<_> = kept.collect();
             // The idle ones first, in case the time runs out.

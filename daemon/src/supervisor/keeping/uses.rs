@@ -1,5 +1,6 @@
 //! What comes before a use of bytes that are on the disk.
 
+use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use gpud_proto::v1::{self as pb, Cause};
 use gpud_proto::{Code, Fault, Reason};
 use tokio::time::timeout;
 
+use super::Keeping;
 use crate::access::{Caller, Right};
 use crate::base::{close_in_background, is_immutable};
 use crate::devices::host;
@@ -37,30 +39,34 @@ impl Supervisor {
         Err(Fault::precondition(format!("learner {title}: {setback}"), hint)
             .because(Reason::SetBack))
     }
+
+    /// Why this kept learner's files cannot be changed, if they are in a folder that is not open.
+    fn why_out_of_reach(&self, id: &str) -> Option<String> {
+        let is_kept = self.slots.get(id)?.view.borrow().kept;
+        let has_files = is_kept && self.is_offloaded(id) && self.keeping.has_unseen_files();
+        self.keeping.why_closed.clone().filter(|_| has_files)
+    }
 }
 
 impl SupervisorHandle {
     /// Waits until a worker may load this snapshot: it is undamaged, and the disk no longer passes
     /// it off as the learner's present state.
     pub async fn clear_for_restore(&self, id: &str, bytes: &Arc<OwnedFd>) -> Result<(), pb::End> {
-        let failed = |fault: Fault| pb::End::new(Cause::FailedToStart, fault.message);
         let id = id.to_owned();
         let asked = self.ask(move |supervisor| {
-            let behind = supervisor.keeping.writers.get(&id).map(Writer::behind);
-            Ok((supervisor.keeping.folder.clone(), behind))
+            let Keeping { writers, folder, .. } = &supervisor.keeping;
+            let behind = writers.get(&id).map(Writer::behind);
+            Ok((folder.clone(), behind, supervisor.why_out_of_reach(&id)))
         });
-        let (folder, behind) = asked.await.map_err(failed)?;
+        let (folder, behind, out_of_reach) = asked.await.map_err(not_restored)?;
         if let Some(folder) = folder {
-            folder.check(bytes).await.map_err(unreadable).map_err(failed)?;
+            folder.check(bytes).await.map_err(unreadable).map_err(not_restored)?;
         }
-        let Some(behind) = behind else { return Ok(()) };
-        let why = match timeout(TO_MARK, behind).await {
-            Ok(None) => return Ok(()),
-            Ok(Some(error)) => error.to_string(),
-            Err(_) => "it does not answer".into(),
-        };
-        let message = format!("its disk cannot note that it runs again: {why}");
-        Err(pb::End::new(Cause::NotAdmitted, message))
+        let Some(behind) = behind else { return out_of_reach.map(unmarked).map_or(Ok(()), Err) };
+        match timeout(TO_MARK, behind).await {
+            Ok(error) => error.map(unmarked).map_or(Ok(()), Err),
+            Err(_) => Err(unmarked("it does not answer")),
+        }
     }
 
     /// A handle for its owner to read. One that is only on the disk comes into host memory first.
@@ -69,15 +75,24 @@ impl SupervisorHandle {
         id: String,
         caller: Caller,
     ) -> Result<(pb::Handle, Arc<OwnedFd>), Fault> {
-        let opened = self.ask(move |supervisor| {
-            let (handle, bytes) = supervisor.open_handle(&id, &caller, Right::Use)?;
-            Ok((handle, bytes, supervisor.keeping.folder.clone()))
-        });
-        let (handle, file, folder) = opened.await?;
+        let open = || {
+            let (id, caller) = (id.clone(), caller.clone());
+            self.ask(move |supervisor| {
+                let (handle, bytes) = supervisor.open_handle(&id, &caller, Right::Use)?;
+                Ok((handle, bytes, supervisor.keeping.folder.clone()))
+            })
+        };
+        let (handle, file, folder) = open().await?;
         // Workers count on seals, and a snapshot must not refer to a file that a release removes.
         let Some(folder) = folder.filter(|_| !is_immutable(&file)) else {
             return Ok((handle, file));
         };
+        // Uses that come together share one copy.
+        let _turn = folder.turn_to_load(&file).await;
+        let (handle, file, _) = open().await?;
+        if is_immutable(&file) {
+            return Ok((handle, file));
+        }
         if host::memory().is_some_and(|memory| memory.free < handle.nbytes) {
             let size = format_bytes(handle.nbytes);
             let message =
@@ -87,18 +102,26 @@ impl SupervisorHandle {
         let memfd = Arc::new(folder.load(&file).await.map_err(unreadable)?);
         let id = handle.id.clone();
         let memfd = self.ask(move |supervisor| {
-            // Another use may have been quicker, or it may have been released.
-            let Some(held) = supervisor.memfds.get_mut(&id) else { return Ok(memfd) };
-            if Arc::ptr_eq(held, &file) {
+            // It may have been released meanwhile.
+            if let Some(held) = supervisor.memfds.get_mut(&id) {
                 *held = memfd.clone();
+                supervisor.keep(&id);
             }
-            let held = held.clone();
-            supervisor.keep(&id);
-            close_in_background((memfd, file));
-            Ok(held)
+            close_in_background(file);
+            Ok(memfd)
         });
         Ok((handle, memfd.await?))
     }
+}
+
+/// The ledger adds a general hint, so the fault's own goes into the message.
+pub fn not_restored(Fault { message, hint, .. }: Fault) -> pb::End {
+    let text = if hint.is_empty() { message } else { format!("{message}; {hint}") };
+    pb::End::new(Cause::FailedToStart, text)
+}
+
+fn unmarked(why: impl Display) -> pb::End {
+    pb::End::new(Cause::NotAdmitted, format!("its disk cannot note that it runs again: {why}"))
 }
 
 fn unreadable(error: io::Error) -> Fault {
