@@ -209,16 +209,15 @@ def test_files_from_before_the_disk_was_turned_off_are_not_passed_off_as_current
     daemon = serve("--config", configure(folder, ""))
     net = keep("net", "old")
     park("net")
-    place = kept_folder()
+    place, (holder,) = kept_folder(), daemon.holders()
     configure(folder, "[disk]\nenabled = false")
     restart(daemon)
     assert f"{place} has files that are no longer kept up to date" in cli("status").stdout
     net[0] = "new"
     configure(folder, "")
-    signal_all(holders := daemon.holders(), signal.SIGSTOP)
     kill_everything(daemon)
-    signal_all(holders, signal.SIGKILL)
-    wait_for_exit(*(each.pid for each in holders))
+    holder.kill()
+    wait_for_exit(holder.pid)
     daemon.start()
     assert "has lost all since then" in learner("net")["setback"]
 
