@@ -247,6 +247,20 @@ def test_files_that_were_cleaned_away_are_written_again_for_a_shutdown(serve, fo
     assert (first_item("net"), get(folder, handle)) == ("a week", b"data")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_submitted", [False, True])
+def test_a_call_that_is_cut_off_by_a_setback_says_so(serve, fifo, background, is_submitted):
+    daemon = serve()
+    net = keep("net", "saved")
+    park("net")
+    start = gpud.submit if is_submitted else background
+    call = start(gpud.apply, net, lambda _: (fifo.write_text("begun"), time.sleep(1000)))
+    fifo.read_text()
+    reboot(daemon)
+    with pytest.raises(gpud.Error, match="has lost all since then"):
+        call.result(PATIENCE)
+
+
 def test_a_shutdown_parks_the_idle_and_a_restart_does_not(serve, fifo, background):
     def start_thread(_):
         threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
