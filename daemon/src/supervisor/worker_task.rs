@@ -11,6 +11,7 @@ use gpud_wire::messages::FromWorker;
 use tokio::sync::{Notify, watch};
 
 use super::SupervisorHandle;
+use super::keeping::not_restored;
 use crate::ledger::Event;
 use crate::workers::start::{self, StartRequest};
 use crate::workers::worker::Worker;
@@ -67,7 +68,7 @@ impl WorkerTask {
                 biased;
                 end = death::wait(&self.context, worker) => return Err(end),
                 restored = snapshot.restore(worker, request.went_back) => {
-                    restored.map_err(|fault| pb::End::new(Cause::FailedToStart, fault.message))?
+                    restored.map_err(not_restored)?
                 }
             }
         }

@@ -77,6 +77,14 @@ def explain_crash(title: str, crash: dict[str, Any]) -> WorkerDied:
     return error
 
 
+def explain_setback(title: str, facts: dict[str, Any]) -> WorkerDied:
+    """For a kept learner that has come back from the disk, after dying with its daemon."""
+    cause = facts.get("setback") or facts["parking"]["message"]
+    error = WorkerDied(f"{title} lost its worker: {cause}", "nothing has been retried")
+    error.cause = cause
+    return error
+
+
 def _died(message: str, hint: str, end: dict[str, Any]) -> WorkerDied:
     message += crashes.last_words(end)
     error = WorkerDied(message, hint)

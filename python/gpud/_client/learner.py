@@ -522,7 +522,9 @@ class Learner(Handles):
             self.ask("wait", parkings=parkings)
         if self.has_ended:
             return self.why_ended()
-        return endings.explain_crash(self.title, self.facts["recovery"]["crash"])
+        if crash := (self.facts.get("recovery") or {}).get("crash"):
+            return endings.explain_crash(self.title, crash)
+        return endings.explain_setback(self.title, self.facts)
 
     def why_ended(self) -> Error:
         self._settle("wait")

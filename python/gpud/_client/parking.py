@@ -55,6 +55,7 @@ class Parking:
         idle_output.show(learner.connection, most=4096)
         parking = learner.facts["parking"]
         parking["receipt"]["snapshot_bytes"] = parking["snapshot_bytes"]
+        parking["receipt"]["is_on_disk"] = (learner.facts.get("disk") or {}).get("offloaded", False)
         return own_receipt(parking["receipt"])
 
     def wake(self, learner: Learner, wanted: bool = True) -> None:

@@ -20,6 +20,8 @@ from gpud._system.datagrams import Fd
 
 #: `daemon/src/workers/snapshot.rs` has the same figure.
 MOST_FILES = 240
+#: A kept learner's snapshot is made in host memory, so it takes only this much from named files.
+_MOST_COPIED_BYTES = 1 << 30
 
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_SYNC | os.O_NONBLOCK
 
@@ -56,25 +58,39 @@ class Held:
 
     def describe(self, pieces: list[Piece]) -> dict[int, reopening.Described]:
         """The index's entry for each file in use. Those that go inside are added to `pieces`."""
-        described = {}
+        described, needed = {}, {}
         for number, access in self._access.items():
             described[number] = file = reopening.describe(self.fds[number])
             file |= {"is_written": access != {os.O_RDONLY}, "is_log": access == {os.O_WRONLY}}
             file["inside"] = None
-            if self._goes_inside(file):
-                ranges = _merged(self._needed[number], file["size"])
+            needed[number] = _merged(self._needed[number], file["size"])
+        sizes = {number: sum(high - low for low, high in needed[number]) for number in needed}
+        room = _MOST_COPIED_BYTES
+        for number in sorted(described, key=sizes.__getitem__):
+            file, ranges, nbytes = described[number], needed[number], sizes[number]
+            if self._goes_inside(file, fits=nbytes <= room):
+                room -= nbytes if file["path"] else 0
                 file["inside"] = len(pieces), ranges
-                nbytes = sum(high - low for low, high in ranges)
                 pieces.append(Piece(nbytes, _contents(self.fds[number], ranges)))
         return described
 
-    def _goes_inside(self, file: reopening.Described) -> bool:
+    def _goes_inside(self, file: reopening.Described, fits: bool) -> bool:
         if not self.form.stands_alone or file["sum"] is None:
             return False
-        # The learner goes on after a checkpoint, and will change what it both reads and writes.
+        if file["path"] is None:
+            return True
+        # The learner may go on from here, and will change what it both reads and writes.
         is_state = file["is_written"] and not file["is_log"]
         is_wanted = is_state or file["size"] <= reopening.SMALL_BYTES
-        return file["path"] is None or (self.form.file is not None and is_wanted)
+        if self.form.file is not None:
+            return bool(is_wanted)
+        return fits and (is_wanted or _is_temporary(file["path"]))
+
+
+def _is_temporary(path: str) -> bool:
+    """Whether a reboot is likely to remove it."""
+    folders = "/tmp", "/run", os.environ.get("TMPDIR") or "/tmp"
+    return any(Path(path).is_relative_to(os.path.realpath(folder)) for folder in folders)
 
 
 def _merged(ranges: list[tuple[int, int]], size: int) -> list[tuple[int, int]]:

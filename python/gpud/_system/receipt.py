@@ -56,12 +56,14 @@ class Receipt(_Figures):
     devices: tuple[DeviceReceipt, ...]
     #: What the caller's own CUDA context held at the time. 0 if it had none.
     own_bytes: int | None = 0
-    #: After a parking, the host memory that the snapshot holds.
+    #: After a parking, the size of the snapshot.
     snapshot_bytes: int | None = None
     #: After the destroy of an ordinary object, a sentence for each part that was kept, and why.
     kept: tuple[str, ...] = ()
     #: What would free `own_bytes`.
     own_hint: str = "restart it, and call gpud.hide_gpus() before anything uses the GPU"
+    #: Whether the snapshot had left host memory for the disk by then.
+    is_on_disk: bool = False
 
     def __repr__(self) -> str:
         text = receipt_text.sentence(vars(self), [each.device for each in self.devices])

@@ -19,7 +19,8 @@ def sentence(fields: Mapping[str, Any], devices: list[str]) -> str:
     if fields["reason"]:
         text += f": {fields['reason']}"
     if (snapshot_bytes := fields.get("snapshot_bytes")) is not None:
-        text += f"; its snapshot holds {format_bytes(snapshot_bytes)} of host memory"
+        place = "disk" if fields.get("is_on_disk") else "host memory"
+        text += f"; its snapshot holds {format_bytes(snapshot_bytes)} of {place}"
     return text
 
 
