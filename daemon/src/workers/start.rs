@@ -111,7 +111,8 @@ async fn begin(
     // Such a learner outlives its client. A trial worker has no list of shared memory.
     let is_kept = request.owner.is_none() && !request.shared_memory.is_empty();
     if context.tree_maker.shelters && is_kept && matches!(kind, Kind::Python(_)) {
-        user_scopes::shelter(&context.tree_maker.children, &mut tree).await;
+        let (keeper, worker) = (tree.keeper_pid(), tree.worker.pid());
+        user_scopes::shelter(&context.tree_maker.children, keeper, worker, &mut tree.cgroup).await;
     }
     let survey = context.monitor.latest();
     let meter = |gpu| Meter::new(tree.worker.pid(), survey.reading(gpu).ok());

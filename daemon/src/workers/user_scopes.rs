@@ -9,10 +9,9 @@ use std::time::Duration;
 
 use gpud_wire::paths;
 
-use super::cgroup::Cgroups;
+use super::cgroup::{Cgroup, Cgroups};
 use super::children::Children;
 use super::tools::Tool;
-use super::tree::Tree;
 use crate::platform::control_groups;
 
 /// A client waits meanwhile.
@@ -43,8 +42,9 @@ impl Home {
     }
 }
 
-/// Gives a tree that has run nothing yet a scope of its own. It stays where it is if that fails.
-pub async fn shelter(children: &Children, tree: &mut Tree) {
+/// Gives a tree that has run nothing yet a scope of its own, and replaces its worker's cgroup.
+/// It stays where it is if that fails.
+pub async fn shelter(children: &Children, keeper: u32, worker: u32, cgroup: &mut Option<Cgroup>) {
     let properties = match Home::find() {
         Home::Login => Vec::new(),
         // It still ends with that scope, as it would inside it.
@@ -53,11 +53,10 @@ pub async fn shelter(children: &Children, tree: &mut Tree) {
         }
         Home::Managed(_) | Home::Other => return,
     };
-    let pids = [tree.keeper_pid(), tree.worker.pid()];
-    if enter(children, &pids, properties).await {
-        let scope = control_groups::v2_of(tree.keeper_pid());
-        tree.cgroup = match scope.filter(|scope| scope.join("cgroup.kill").exists()) {
-            Some(scope) => Cgroups(scope).enclose(tree.worker.pid()).await,
+    if enter(children, &[keeper, worker], properties).await {
+        let scope = control_groups::v2_of(keeper);
+        *cgroup = match scope.filter(|scope| scope.join("cgroup.kill").exists()) {
+            Some(scope) => Cgroups(scope).enclose(worker).await,
             None => None,
         };
     }
