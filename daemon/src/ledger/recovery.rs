@@ -47,9 +47,11 @@ impl Learner {
             went_back: true,
             ..Default::default()
         });
-        let lacks = recovery.lacks.clone();
+        let later = |why| format!("all later work, which could not be saved: {why}");
+        let lacks = [recovery.lacks.clone(), recovery.problem.take().map(later)];
+        let lacks = lacks.into_iter().flatten().reduce(|some, more| format!("{some}, and {more}"));
         recovery.crash = Some(pb::Crash { end: Some(end), snapshot_time, lacks, reported: false });
-        (recovery.crashes, recovery.problem) = (recovery.crashes + 1, None);
+        recovery.crashes += 1;
         (self.info.parkings, self.has_snapshot) = (self.info.parkings + 1, true);
         true
     }

@@ -18,7 +18,7 @@ from gpud._mirror import randomness
 from gpud._pickling.state import state
 from gpud._pickling.way import Optional
 from gpud._remote import lasting_keys, objects
-from gpud._runtime import cleanup
+from gpud._runtime import cleanup, recovery
 from gpud._runtime.caller import Caller
 from gpud._snapshot import (
     background,
@@ -46,8 +46,6 @@ Check = Callable[[], None]
 _ALIKE = 3
 _COMPRESSORS = ("gzip", "bz2", "lzma")
 _PATIENCE_SECONDS, _POLL_SECONDS = 60, 0.02
-#: A snapshot for recovery holds up a call that has ended.
-_BRIEF_SECONDS = 0.5
 
 
 def take(
@@ -81,9 +79,9 @@ def take(
 
 
 def _finish_work(check: Check, form: Form) -> None:
-    patience = _BRIEF_SECONDS if form.is_for_recovery else _PATIENCE_SECONDS
-    deadline = time.monotonic() + patience
-
+    # A snapshot for recovery holds up a call that has ended.
+    schedule = recovery.schedule if form.is_for_recovery else None
+    deadline = time.monotonic() + (schedule.patience if schedule else _PATIENCE_SECONDS)
     commands = background.commands()
 
     def running() -> Iterator[str]:

@@ -77,7 +77,7 @@ class Protection:
         if recovery.schedule is not None and _adapters.ruin(["CUDA"]) is not None:
             self._give_up("an earlier operation on the GPU failed")
 
-    def _take(self, is_first: bool) -> None:
+    def _take(self, is_first: bool) -> bool:
         from gpud._snapshot import live
 
         try:
@@ -92,10 +92,12 @@ class Protection:
                 hint = "; or ".join(filter(None, (hint, "leave out `recover`")))
                 raise kind(message, hint, error.reason) from None
             why = without_hint(error)
-            return self._report(False, f"keeps its older snapshot for recovery: {why}")
+            self._report(False, f"keeps its older snapshot for recovery: {why}")
+            return False
         for caller in self._callers():
             caller.saved_call = caller.last_call
         self._report(True, lacks and f"would come back from a crash without {lacks}")
+        return True
 
     def _report(self, is_saved: bool, complaint: str | None) -> None:
         is_new, self._complaint = complaint != self._complaint, complaint

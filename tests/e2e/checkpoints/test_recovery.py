@@ -123,7 +123,8 @@ def test_a_learner_that_cannot_be_saved_says_so():
     with pytest.warns(gpud.Warning, match=r"keeps its older snapshot.*learner\.server"):
         gpud.apply(learn, lambda own: vars(own).update(server=socket.socket(socket.AF_UNIX), n=2))
     assert "learner.server" in repr(gpud.status()) and "learner.server" in cli("status").stdout
-    with pytest.raises(gpud.WorkerDied, match="old and lacks the running thread 'idler'"):
+    lacks = r"old and lacks the running thread 'idler', and all later work.*learner\.server"
+    with pytest.raises(gpud.WorkerDied, match=lacks):
         learn.run(crash, "kill")
     assert learn.n == 1
     with pytest.raises(gpud.Error, match="not in the snapshot"):
@@ -161,7 +162,10 @@ def test_the_snapshot_outlives_the_daemon_and_the_next_client_hears_of_the_crash
     assert gpud.fetch(learn) == [1, 2]
 
 
-@pytest.mark.parametrize("taken_by", ["a queued call", "a parking", "another client"])
+@pytest.mark.parametrize(
+    "taken_by",
+    ["a queued call", "a parking", pytest.param("another client", marks=pytest.mark.slow)],
+)
 def test_only_what_has_changed_since_the_very_snapshot_is_sent_again(tmp_path, taken_by):
     (tmp_path / "settings.py").write_text("rate = 1")
     source = """
@@ -206,3 +210,14 @@ def test_only_what_has_changed_since_the_very_snapshot_is_sent_again(tmp_path, t
         print(*learn.step(), history)
     """
     assert script(source, taken_by, cwd=tmp_path) == "died\n12 1 0 [11, 12]\n"
+
+
+def test_a_snapshot_waits_for_a_thread_that_its_call_has_left_at_work():
+    def make():
+        threading.Timer(1, lambda: setattr(box, "is_done", True)).start()
+        return (box := Box(is_done=False))
+
+    learn = gpud.learner(make, recover="5m")
+    with pytest.raises(gpud.WorkerDied):
+        learn.run(crash, "kill")
+    assert learn.is_done
