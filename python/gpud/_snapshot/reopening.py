@@ -72,8 +72,10 @@ def find(was: Described, contents: Iterable[tuple[int, memoryview]] | None) -> F
     if path is None and contents is None:
         message = "the learner had a handle or a deleted file open, which its snapshot lacks"
         raise DaemonError(message, "only the snapshot of a kept learner outlasts those")
+    # With a copy to go back to, the learner must neither read nor overwrite what came later.
+    may_grow = contents is None or was["is_log"]
     try:
-        if path is not None and _is_unchanged(fd := Fd(os.open(path, os.O_PATH)), was):
+        if path is not None and _is_unchanged(fd := Fd(os.open(path, os.O_PATH)), was, may_grow):
             return fd
         problem = "is no longer what it was"
     except OSError as error:
@@ -90,8 +92,7 @@ def find(was: Described, contents: Iterable[tuple[int, memoryview]] | None) -> F
     raise DaemonError(f"the learner had {path} open, and that file {problem}", hint)
 
 
-def _is_unchanged(fd: Fd, was: Described) -> bool:
-    """A file that has only been appended to counts."""
+def _is_unchanged(fd: Fd, was: Described, may_grow: bool) -> bool:
     now = os.fstat(fd.fileno())
     if was["is_device"] or not stat.S_ISREG(now.st_mode):
         return bool(was["is_device"]) and stat.S_ISCHR(now.st_mode)
@@ -100,7 +101,8 @@ def _is_unchanged(fd: Fd, was: Described) -> bool:
     is_longer_log = was["is_log"] and now.st_size > was["size"]
     if was["size"] > SMALL_BYTES and not (is_as_old or is_longer_log):
         return False
-    return bool(now.st_size >= was["size"] and _checksum(fd, was["size"]) == was["sum"])
+    has_its_size = now.st_size >= was["size"] if may_grow else now.st_size == was["size"]
+    return bool(has_its_size and _checksum(fd, was["size"]) == was["sum"])
 
 
 def _write_again(path: str, was: Described, contents: Iterable[tuple[int, memoryview]]) -> Fd:

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import struct
+import subprocess
 import sys
 import threading
 import zlib
@@ -13,7 +14,7 @@ from pathlib import Path
 import gpud
 import pytest
 from gpud._snapshot import whole_files
-from support import cli, finish, script, start_script, wait_for_exit
+from support import PATIENCE, cli, finish, script, start_script, wait_for_exit
 from workloads import MIB, Box
 
 
@@ -240,6 +241,48 @@ def test_a_file_that_the_learner_reads_and_writes_is_never_overwritten():
         gpud.restore("run")
     os.rename("replay", "later")
     assert gpud.apply(gpud.restore("run"), write, 1) == Path("replay").read_bytes()[0] == 2
+
+
+def test_a_file_that_has_grown_is_unchanged_only_if_it_is_a_log():
+    Path("input").write_text("one ")
+    learn = gpud.learner(lambda: Box(input=open("input"), notes=open("notes", "w+")))  # noqa: SIM115
+    gpud.checkpoint(learn, "run")
+    Path("input").write_text("one two")
+    Path("notes").write_text("later work")
+    with pytest.raises(gpud.DaemonError, match=r"notes open.*no longer what it was"):
+        gpud.restore("run")
+    os.rename("notes", "later")
+    assert gpud.apply(gpud.restore("run"), lambda own: own.input.read()) == "one "
+
+
+ON_A_SMALL_DISK = """
+import gpud, os, pytest, subprocess
+from gpud._client.binary import find_binary
+
+try:
+    learn = gpud.learner(bytearray, b"old")
+    gpud.checkpoint(learn, "small/run")
+    free = os.statvfs("small").f_bavail
+    learn.extend(os.urandom(4 << 20))
+    with pytest.raises(gpud.DaemonError, match=r"No space left on device\\n.*make room"):
+        gpud.checkpoint(learn, "small/run")
+    assert os.listdir("small") == ["run"] and os.statvfs("small").f_bavail == free
+    assert gpud.fetch(gpud.restore("small/run")) == b"old" and len(learn) == 3 + (4 << 20)
+finally:
+    subprocess.run([find_binary(), "stop", "--force"])
+"""
+
+
+@pytest.mark.slow
+def test_an_older_file_survives_a_disk_that_is_really_full(folder):
+    Path("small").mkdir()
+    mount = "unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=2m none small && exec "$@"', "sh"
+    if subprocess.run([*mount, "true"]).returncode:
+        pytest.skip("cannot mount a tmpfs")
+    # A daemon of its own starts on demand, and so has that mount.
+    env = os.environ | {"GPUD_SOCKET": str(folder / "own")}
+    command = *mount, sys.executable, "-c", ON_A_SMALL_DISK
+    subprocess.run(command, env=env, check=True, timeout=PATIENCE)
 
 
 @pytest.mark.slow

@@ -2,11 +2,14 @@
 
 # ruff: noqa: F401, F811  (fixtures are imported by name)
 
+import json
 import os
 import signal
+import subprocess
 from pathlib import Path
 
-from support import cli, eventually
+import pytest
+from support import ROOT, cli, eventually
 from training import api, daemon, digits, losses, module_daemon, report, stubs, train
 
 
@@ -47,3 +50,15 @@ def test_a_long_run_takes_snapshots_between_its_steps(api, digits):
     eventually(lambda: learner().recovery.crashes == 2)
     assert "the learner crashed" in cli("export", "net", "-o", "weights", check=False).stderr
     assert train("net", "--data", "train.npz", "--steps", 1)[0]["step"] == first.step + 1
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_rust_example_goes_on_from_its_checkpoint(digits):
+    build = "cargo", "build", "--locked", "--workspace", "--example", "train_more"
+    lines = subprocess.check_output([*build, "--message-format=json"], cwd=ROOT, text=True)
+    built = (json.loads(line).get("executable") for line in lines.splitlines())
+    command = next(filter(None, built)), "model.py", "train.npz", "run.gpud"
+    first = float(subprocess.check_output(command).split()[1])
+    Path("model.py").unlink()
+    assert float(subprocess.check_output(command).split()[1]) < 0.8 * first
