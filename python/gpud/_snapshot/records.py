@@ -13,7 +13,7 @@ import operator
 import struct
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from gpud._mirror import watch
@@ -39,7 +39,8 @@ def referents(objects: Sequence[Any]) -> list[Any]:
 def items(dicts: Sequence[Any]) -> list[Any]:
     # The collector leaves out keys that are text, and from Python 3.13 an instance's values.
     parts = zip(map(dict.keys, dicts), map(dict.values, dicts), itertools.repeat((_END,)))
-    return list(_flatten(_flatten(parts)))
+    groups: Iterable[Any] = _flatten(parts)
+    return list(_flatten(groups))
 
 
 def names(classes: Sequence[Any]) -> list[Any]:
