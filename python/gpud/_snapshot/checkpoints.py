@@ -67,6 +67,8 @@ def load(request: dict[str, Any], check: Callable[[], None]) -> None:
             raise
         message = f"{path} does not load with these libraries: {faults.explain(error)}"
         raise DaemonError(message, f"install {', '.join(other)}") from None
+    if notebook.current is not None:
+        notebook.current.begin_history()
     # The new learner has been given no work.
     state.outcomes = {}
     # As when they disconnect: what the learner has trained becomes its own.

@@ -35,6 +35,10 @@ class Notebook:
         """Otherwise the next worker would write the same lines again."""
         self._ipython.history_manager.writeout_cache()
 
+    def begin_history(self) -> None:
+        """For a checkpoint, whose session is another database's or has gone on since."""
+        self._ipython.history_manager.new_session()
+
     def left_out(self) -> set[str]:
         """The names that are not saved as the notebook's variables."""
         main, hidden = origins.main(), self._ipython.user_ns_hidden

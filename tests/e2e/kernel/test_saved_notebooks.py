@@ -42,8 +42,17 @@ def test_after_a_crash_the_notebook_is_back_at_its_last_cell(no_torch, start_ker
     assert "WorkerDied" in error and "SIGABRT" in error and "were after [1]" in error
     outcome = kernel.run("x += 10\nx")
     assert (outcome.text, outcome.content["execution_count"]) == ("11", 3)
+    assert kernel("In[2:4]") == r"['', 'x += 10\nx']"
     assert "come back from a crash without it" in kernel("next(it := (n for n in [1, 2]));")
     os.kill(pid := kernel.learner["pid"], signal.SIGKILL)
     wait_for_exit(pid)
     assert "old and lacks it" in kernel.run("x = 0").error
     assert kernel("x") == "11"
+
+
+def test_a_restored_notebook_is_back_at_its_checkpoint_after_a_crash(no_torch, start_kernel):
+    kernel = start_kernel("--recover", "1h")
+    kernel("import os\nx = 1\n%gpud checkpoint book")
+    assert "has the variables of" in kernel("x = 2\n%gpud restore book")
+    assert "WorkerDied" in kernel.run("x = 3\nos.abort()").error
+    assert kernel("x") == "1"

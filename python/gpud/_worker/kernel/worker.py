@@ -80,6 +80,9 @@ class KernelWorker(Worker):
         _reclaim.install()
 
     def _losses(self) -> list[str]:
+        # A checkpoint that has just been loaded gets its first snapshot before the kernel starts.
+        if not hasattr(self._app.kernel, "io_loop"):
+            return []
         return [*activity.every(self._app.kernel), *refusals.of_random_state()]
 
     def _begin(self, front: socket.socket) -> None:
@@ -95,7 +98,14 @@ class KernelWorker(Worker):
             self._recover(fds, front)
         else:
             self._app.begin()
-        self._app.shell.execution_count = order["execution_count"]
+        self._count_from(order["execution_count"])
+
+    def _count_from(self, count: int) -> None:
+        """The cells that a crash has lost keep their places, so that `In[n]` is still cell n."""
+        shell = self._app.shell
+        shell.execution_count, history = count, shell.history_manager
+        for cells in (history.input_hist_parsed, history.input_hist_raw):
+            cells += [""] * (count - len(cells))
 
     def _recover(self, fds: list[Fd], front: socket.socket) -> None:
         waiting.show = lambda line: channel.send(front, {"op": "waiting", "line": line})
@@ -145,7 +155,7 @@ class KernelWorker(Worker):
                 with contextlib.suppress(OSError):
                     os.fchdir(folder.fileno())
             if count := order.get("execution_count"):
-                self._app.shell.execution_count = count
+                self._count_from(count)
             self._tell("ready", pid=os.getpid(), info=self._info)
         elif order["op"] == "save":
             self._save(order["checkpoint"])
@@ -222,9 +232,6 @@ class KernelWorker(Worker):
         if order["kind"] == "checkpoint":
             self._parking.before_request()
         super()._run_job(order, fds)
-        if order["kind"] == "load":
-            # The checkpoint's session is another database's, or has gone on since.
-            self._app.shell.history_manager.new_session()
 
     def _open_job(self, order: dict[str, Any], fds: list[Fd]) -> Job:
         is_park = order["kind"] == "park"
