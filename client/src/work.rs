@@ -57,6 +57,17 @@ impl Client {
         Ok(self.grpc.clone().cancel_work(request).await?.into_inner())
     }
 
+    /// As [`Learner::logs`], but also by the name of a kept learner that has ended at work.
+    pub async fn logs(
+        &self,
+        id_or_name: &str,
+        follow: bool,
+    ) -> Result<impl Stream<Item = Result<pb::Output>> + use<>> {
+        let request = pb::ReadLogsRequest { learner: id_or_name.into(), follow };
+        let outputs = self.grpc.clone().read_logs(request).await?.into_inner();
+        Ok(outputs.map(|output| Ok(output?)))
+    }
+
     /// Fails for an older daemon, which would stop detached training with its client.
     pub fn check_detaches(&self) -> Result<(), Fault> {
         let hint = format!(

@@ -20,6 +20,8 @@ use crate::workers::worker::Worker;
 /// How many are kept for one user, and how much of each one's output is read.
 const MOST_KEPT: usize = 32;
 const MOST_OUTPUT_BYTES: u64 = 1 << 20;
+/// A hint must fit in the headers of a reply.
+const MOST_NAMED: usize = 5;
 
 #[derive(Clone)]
 pub struct Remains {
@@ -125,6 +127,13 @@ impl Supervisor {
     pub fn remains_of(&self, wanted: &str, uid: u32) -> Option<Remains> {
         let mut own = self.remains.iter().rev().filter(|each| each.learner.uid == uid);
         own.find(|each| each.learner.id == wanted || each.learner.name() == wanted).cloned()
+    }
+
+    /// The quoted names of this user's ended learners that no one has waited for, the latest first.
+    pub fn unwaited_ends(&self, uid: u32) -> Vec<String> {
+        let untold = self.remains.iter().rev().filter(|each| !each.is_told);
+        let own = untold.map(|each| &each.learner).filter(|it| it.uid == uid && it.end.is_some());
+        own.take(MOST_NAMED).map(|learner| format!("{:?}", learner.name())).collect()
     }
 
     /// Notes that its owner knows. It can still be asked for, as long as this daemon runs.

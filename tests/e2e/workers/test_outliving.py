@@ -361,6 +361,8 @@ def test_a_detached_command_is_followed_or_found_later_with_its_status(serve, fi
     name = cli("run", "--detach", "sh", "-c", "echo out; echo err >&2; exit 7").stdout.strip()
     eventually(lambda: not status()["learners"])
     restart(daemon)
+    assert name in cli("wait", "forgotten", check=False).stderr
+    assert ((log := cli("logs", name)).stdout, log.stderr) == ("out\n", "err\n")
     told = cli("wait", name, check=False)
     assert (told.returncode, told.stdout, told.stderr) == (7, "out\n", "err\n")
     assert json.loads(cli("wait", name, "--json", check=False).stdout)["end"]["exit_code"] == 7

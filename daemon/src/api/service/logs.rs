@@ -11,7 +11,7 @@ use tokio::io::Interest;
 use tokio::net::UnixStream;
 
 use super::{ReplyStream, Service, until};
-use crate::access::{Caller, Right};
+use crate::access::Caller;
 use crate::workers::worker::Worker;
 
 /// More than a keeper puts into one datagram.
@@ -23,7 +23,7 @@ impl Service {
         request: pb::ReadLogsRequest,
         caller: &Caller,
     ) -> Result<ReplyStream<pb::Output>, Fault> {
-        let view = self.follow(request.learner, caller, Right::Use).await?;
+        let view = self.follow_kept_first(request.learner, caller).await?;
         let learner = until(view, |learner| {
             learner.pid.is_some() || learner.end.is_some() || learner.parkings > 0
         })
@@ -31,6 +31,16 @@ impl Service {
         if learner.pid.is_none() && learner.end.is_none() {
             let message = "this learner is parked, and its output went with its worker";
             return Err(Fault::precondition(message, "use it to bring it back"));
+        }
+        let (id, uid) = (learner.id.clone(), learner.uid);
+        let remains = self.supervisor.ask(move |s| Ok(s.remains_of(&id, uid))).await?;
+        if let Some(remains) = remains.filter(|_| learner.end.is_some()) {
+            let outputs = remains.output().into_iter().scan(0, |next, piece| {
+                let after_gap = piece.at > std::mem::replace(next, piece.end());
+                let stderr = piece.stream == stream::STDERR;
+                Some(Ok(pb::Output { data: piece.bytes, stderr, after_gap }))
+            });
+            return Ok(Box::pin(tokio_stream::iter(outputs)));
         }
         let in_use = self.hold(Some(learner.session)).await?;
         let worker = self.supervisor.ask(move |s| Ok(s.worker(&learner.id))).await?;

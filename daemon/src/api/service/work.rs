@@ -75,7 +75,11 @@ impl Service {
     }
 
     /// A name is that of the caller's kept learner, even one that has just ended, before any other.
-    async fn follow_kept_first(&self, wanted: String, caller: &Caller) -> Result<View, Fault> {
+    pub(super) async fn follow_kept_first(
+        &self,
+        wanted: String,
+        caller: &Caller,
+    ) -> Result<View, Fault> {
         let caller = caller.clone();
         let found = self.supervisor.ask(move |s| {
             let is_it = |each: &pb::Learner| {
@@ -85,7 +89,14 @@ impl Service {
             match (s.ledger.learners().into_iter().rfind(is_it), remains) {
                 (Some(kept), _) => s.watch(&kept.id, &caller, Right::Use),
                 (None, Some(remains)) => Ok(watch::channel(remains.learner).1),
-                (None, None) => s.watch(&wanted, &caller, Right::Use),
+                (None, None) => s.watch(&wanted, &caller, Right::Use).map_err(|mut fault| {
+                    // No list of learners has these.
+                    let names = s.unwaited_ends(caller.uid).join(", ");
+                    if fault.code() == Code::NotFound && !names.is_empty() {
+                        fault.hint = format!("these have ended, and no one has waited: {names}");
+                    }
+                    fault
+                }),
             }
         });
         found.await
