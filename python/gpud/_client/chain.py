@@ -165,7 +165,7 @@ class Chain:
 
     def _accept(self, call: _Call) -> None:
         if call.request is not None:
-            self._learner.hold(call.request.loans)
+            self._learner.server.hold(call.request.loans)
             call.request = None
             self._learner.context.side.assume_loaded()
             self._learner.context.delivered()

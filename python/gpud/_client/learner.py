@@ -11,20 +11,19 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpud._client import endings, idle_output, notices, ordinals, session, widgets
+from gpud._client import endings, idle_output, ordinals, session
 from gpud._client.annotation import annotate
 from gpud._client.connection import Connection, HungUp
-from gpud._client.flags import Flags
 from gpud._client.handle import Handles
 from gpud._client.parking import Parked, Parking, names_of_devices
 from gpud._client.recovery import Recovery
 from gpud._client.request import Request
+from gpud._client.serving import Server, on_frame, on_wait
 from gpud._links.client_side import Sharing
 from gpud._mirror.context import Context
 from gpud._pickling import failures, pickling
 from gpud._pickling.pickling import Pickler
 from gpud._remote.edits import Step
-from gpud._remote.operations import Operations
 from gpud._remote.protocols import ROOT
 from gpud._remote.proxy import Lease, Proxy, make_parked_proxy, make_proxy, retype
 from gpud._system import datagrams, origins
@@ -55,16 +54,10 @@ class Learner(Handles):
         self._is_behind = False
         #: Why such a call's changes are not all here. The next call raises it.
         self._owed: Error | None = None
-        self._request: Request | None = None
-        #: Made once a call has to be waited for.
-        self._flags: Flags | None = None
         #: For each `with` block that it is in, whether that block ends it.
         self._blocks: list[bool] = []
         self._resolving = threading.RLock()
-        #: Serves the worker's calls to objects that have stayed here.
-        self._operations = Operations([], self)
-        #: The keys of those objects that the worker has let go of.
-        self._returned: list[int] = []
+        self.server = Server(self)
         with self._session.exchange(op, **fields) as (facts, fds):
             #: The daemon's latest description of the learner.
             self.facts: dict[str, Any] = facts
@@ -77,8 +70,8 @@ class Learner(Handles):
             )
             if not fds:
                 self.connection.close()
-            self.connection.on_frame = functools.partial(_on_frame, weakref.ref(self))
-            self.connection.on_wait = functools.partial(_on_wait, weakref.ref(self))
+            self.connection.on_frame = functools.partial(on_frame, weakref.ref(self))
+            self.connection.on_wait = functools.partial(on_wait, weakref.ref(self))
             self._is_owned = op == "create" and not facts.get("kept")
             drop = functools.partial(_drop, self._session, self.connection, self.id)
             self._finalizer = weakref.finalize(
@@ -92,7 +85,7 @@ class Learner(Handles):
     def __del__(self) -> None:
         if self._is_owned and self._finalizer.alive and self.connection.is_open:
             # A worker that is finishing may still log or call back, so live as long as its socket.
-            self.connection.on_frame = functools.partial(_on_frame, lambda: self)
+            self.connection.on_frame = functools.partial(on_frame, lambda: self)
             self._is_owned = False
             self._context.side.gradients.release_all()
             self._finalizer()
@@ -181,10 +174,6 @@ class Learner(Handles):
         with self._resolving:
             return list(self._proxies.values())
 
-    def hold(self, loans: list[object]) -> None:
-        """Keeps objects here that the worker has been given proxies for."""
-        self._operations.objects.hold(loans)
-
     def park(self, device: str | None = None, with_loss: bool = False) -> Receipt:
         return self._parking.park(self, device, with_loss)
 
@@ -205,8 +194,8 @@ class Learner(Handles):
             finally:
                 # Only now, since the result may refer to them.
                 # A snapshot for recovery may still refer to them, until there is a newer one.
-                while self._returned and (self.recovery.is_saved or not self.recovery.is_on):
-                    self._operations.objects.release(self._returned.pop(), 1)
+                if self.recovery.is_saved or not self.recovery.is_on:
+                    self.server.release_returned()
 
     def check_process(self) -> None:
         if self._session.pid != os.getpid():
@@ -369,14 +358,14 @@ class Learner(Handles):
 
     def _attempt(self, request: Request) -> Frame | None:
         """Sends the request once. Returns its reply, or None if the worker has hung up."""
-        self._operations.objects.hold(request.loans)
+        self.server.hold(request.loans)
         try:
-            self._request = request
+            self.server.request = request
             return self.connection.call(request.preludes, request.payload, self._give_up)
         except HungUp:
             return None
         finally:
-            self._request = self._flags = None
+            self.server.request = self.server.flags = None
             while self.connection.unclaimed:
                 with contextlib.suppress(Exception):
                     pickling.load(self.connection.unclaimed.pop().body, self, find=lambda _: None)
@@ -393,7 +382,7 @@ class Learner(Handles):
 
     def resolve(self, *reference: Any) -> object:
         if len(reference) == 1:
-            return self._operations.objects.get(reference[0])
+            return self.server.operations.objects.get(reference[0])
         key, type_name, special = reference
         with self._resolving:
             proxy = self._proxies.get(key)
@@ -446,32 +435,6 @@ class Learner(Handles):
         if self.has_ended:
             raise self.why_ended() from None
         self.recovery.check(self)
-
-    def _answer(self, frame: Frame) -> None:
-        """Runs the worker's call to one of this process's objects."""
-        with frame.fds[0].into_socket() as asker:
-            states = None
-            try:
-                states, operation, *arguments = pickling.load(frame.body, self)
-                if states is not None:
-                    self._context.begin_callback(states)
-                is_own = operation == "global"
-                perform = self._pack_global if is_own else getattr(self._operations, operation)
-                kind, body = frames.RESULT, perform(*arguments)
-            except Exception as error:
-                kind, body = frames.RAISED, Pickler().pickle(failures.describe(error)).pack()
-            with contextlib.suppress(BrokenPipeError):
-                if states is not None and (news := self._context.end_callback()):
-                    frames.send(asker, frames.NOTICE, body=Pickler().pickle(news).pack())
-                frames.send(asker, kind, body=body)
-
-    def _pack_global(self, name: str) -> Payload:
-        if self._request is None:
-            raise Error(f"the global `{name}` cannot be sent to a call that has been abandoned")
-        self.connection.has_links = True
-        payload, loans = self._request.pack_global(name)
-        self._operations.objects.hold(loans)
-        return payload
 
     def ask(self, op: str, **fields: object) -> None:
         """Sends the daemon a request about this learner, and updates `facts` from the answer."""
@@ -535,37 +498,6 @@ def _drop(own: session.Session, connection: Connection, id: str) -> None:
     """Lets a learner finish once its last proxy has gone."""
     connection.release(ROOT, 0)
     own.notify("finish", id, is_brief=True)
-
-
-def _on_frame(reference: Callable[[], Learner | None], frame: Frame) -> None:
-    if (learner := reference()) is None:
-        return
-    if frame.kind == frames.CALLBACK:
-        learner._answer(frame)
-    elif frame.kind in (frames.WRITE_BACK, frames.REPORT):
-        learner._context.side.inbox.append(frame)
-    else:
-        topic, value = pickling.load(frame.body, learner)
-        notices.take(topic, value, learner._context)
-        if topic == "released":
-            learner._returned += value
-        elif topic == "snapshot":
-            learner.recovery.hear(*value)
-        elif topic == "saved":
-            learner.recovery.note_snapshot(value)
-        elif topic == "kept" and learner.recovery.meet(value, learner.connection):
-            learner._returned.clear()
-        elif topic == "display":
-            widgets.connect(learner, *value)
-        elif topic == "loops" and learner._flags is not None:
-            learner._flags.refuse(value)
-
-
-def _on_wait(reference: Callable[[], Learner | None]) -> None:
-    if (learner := reference()) is not None and learner._request is not None:
-        learner._flags = learner._flags or Flags(learner._context)
-        if learner._flags.have_been_set():
-            learner.connection.ask_about_loops()
 
 
 def _tidy(reference: weakref.ref[Learner]) -> bool:

@@ -68,6 +68,8 @@ class Call:
         #: Why a change of the client's did not arrive. The rest of the chain counts on it.
         self.broken_by = broken_by
         self.failure: failures.Failure | None = None
+        #: Whether its arguments have joined those of earlier calls, all kept until the chain ends.
+        self.has_piled_up = False
         self._reply: Payload = b""
         self._outcome: outcomes.Outcome = {
             "title": submission.title,
@@ -87,11 +89,14 @@ class Call:
         client.side.call.is_news = True
         outcomes.begin(self._submission.title)
         figures.keep_apart()
-        broken_by = self.broken_by
+        broken_by, linked = self.broken_by, len(client.side.links.by_id)
         try:
             # Even a cancelled call is loaded, since the next may refer to its arguments.
             operation, key, function, args, kwargs = self._load(catch_up)
         finally:
+            self.has_piled_up = (
+                self._submission.is_chained and len(client.side.links.by_id) > linked
+            )
             client.handles.clear()
             self._tell(submitting.BEGUN)
         if broken_by is not None:

@@ -51,6 +51,22 @@ def test_many_short_calls_all_run_once_and_in_order(learn):
     assert learn.log == list(range(300))
 
 
+@pytest.mark.slow
+def test_the_arguments_of_queued_calls_are_not_searched_for_a_leak(learn, fifo):
+    import numpy as np
+
+    def censuses(_):
+        from gpud._memory import watch
+
+        return [each._censuses for each in watch.current._growth]
+
+    gpud.submit(learn.fit, "a", fifo)
+    for n in range(80):
+        gpud.submit(lambda _, batch: time.sleep(0.005), learn, np.full(100_000, n))
+    release(fifo)
+    assert gpud.apply(learn, censuses) == [0]
+
+
 def test_arguments_and_globals_are_as_at_submit_and_changes_come_back(no_torch, fifo):
     script(
         """
