@@ -233,9 +233,7 @@ impl Learner {
         &self,
         follow: bool,
     ) -> Result<impl Stream<Item = Result<pb::Output>> + use<>> {
-        let request = pb::ReadLogsRequest { learner: self.id().into(), follow };
-        let outputs = self.client.grpc.clone().read_logs(request).await?.into_inner();
-        Ok(outputs.map(|output| Ok(output?)))
+        self.client.logs(self.id(), follow).await
     }
 
     /// Frees its device memory and keeps its state. Its next call brings it back.

@@ -73,8 +73,8 @@ pub async fn memory(
 
 /// Passes bytes on as they are, each to the stream that it was written to.
 pub async fn logs(target: &Target, learner: &str, follow: bool) -> Result<ExitCode, Fault> {
-    let learner = Client::connect(target).await?.find_learner(learner).await?;
-    let mut outputs = std::pin::pin!(learner.logs(follow).await?);
+    let client = Client::connect(target).await?;
+    let mut outputs = std::pin::pin!(client.logs(learner, follow).await?);
     while let Some(pb::Output { data, stderr, after_gap }) = outputs.try_next().await? {
         if after_gap {
             let _ = writeln!(io::stderr(), "[gpud: some output is no longer kept]");

@@ -50,13 +50,14 @@ class Watch:
         if self._calls != self._measured_calls and time.monotonic() >= self._due:
             self._sample()
 
-    def after_call(self) -> None:
+    def after_call(self, is_inflated: bool = False) -> None:
+        """`is_inflated` says that gpud itself holds more for a while, which is no leak."""
         if self.is_asking:
             self.is_asking = False
             self.start_afresh()
             return
         self._calls += 1
-        if time.monotonic() >= self._due and (levels := self._sample()):
+        if time.monotonic() >= self._due and (levels := self._sample()) and not is_inflated:
             self._look_for_growth(levels)
 
     def catch_up(self) -> None:

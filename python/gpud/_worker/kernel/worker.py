@@ -167,10 +167,10 @@ class KernelWorker(Worker):
         if self._requests:
             asyncio.get_event_loop().call_later(_POLL_SECONDS, self._save, checkpoint)
             return
-        self._mark_busy()
+        self._activity.mark_busy()
         context = self._app.kernel.context or contextvars.copy_context()
         answer = context.run(saving.after_cell, self._protection, checkpoint)
-        self._mark_idle()
+        self._activity.mark_idle()
         self._tell("copied", **answer)
 
     def _tell(self, op: str, fds: Sequence[Fd] = (), **fields: object) -> None:
@@ -184,7 +184,7 @@ class KernelWorker(Worker):
         kind = header["msg_type"]
         is_cell = kind == "execute_request"
         self._requests += 1
-        self._mark_busy()
+        self._activity.mark_busy()
         if is_cell:
             self._parking.last_cell = header["msg_id"]
             if recovery.schedule is not None:
@@ -199,10 +199,12 @@ class KernelWorker(Worker):
             assert cause is not None
             self._tell("unanswered", id=header["msg_id"], reason=faults.explain(cause))
         finally:
-            self._leave_if_forked(None)
+            self._calls.leave_if_forked(None)
             self._requests -= 1
             if not self._requests:
-                self._mark_idle(was_used=kind == "comm_msg" or (is_cell and not is_quiet(content)))
+                self._activity.mark_idle(
+                    was_used=kind == "comm_msg" or (is_cell and not is_quiet(content))
+                )
                 asyncio.get_event_loop().add_reader(self._control, self._between_cells)
 
     def _after_cell(self, error: BaseException | None, result: object) -> dict[str, Any] | None:
