@@ -221,3 +221,26 @@ def test_a_snapshot_waits_for_a_thread_that_its_call_has_left_at_work():
     with pytest.raises(gpud.WorkerDied):
         learn.run(crash, "kill")
     assert learn.is_done
+
+
+def test_a_module_is_the_same_on_both_sides_after_a_crash_behind_a_submitted_call(tmp_path):
+    (tmp_path / "settings.py").write_text("seen = []")
+    source = """
+        import os, settings
+
+        def see(_, what):
+            settings.seen.append(what)
+            return list(settings.seen)
+
+        learn = gpud.learner(dict, recover="1h")
+        os.mkfifo("gate")
+        gpud.submit(lambda own: see(own, open("gate").read()), learn)
+        fatal = gpud.submit(lambda _: os.kill(os.getpid(), 9), learn)
+        with open("gate", "w") as gate:
+            gate.write("first")
+        assert type(fatal.exception()) is gpud.WorkerDied
+        for what in "second", "third":
+            assert gpud.apply(learn, see, what) == settings.seen, settings.seen
+        print(*settings.seen)
+    """
+    assert script(source, cwd=tmp_path) == "first second third\n"
