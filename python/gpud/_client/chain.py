@@ -251,6 +251,9 @@ class Chain:
         """The worker has hung up. A parking comes only between chains, so its calls are lost."""
         learner = self._learner
         learner.context.side.forget_assumed()
+        # The finished calls' changes to modules. Later, a recovered worker would seem to have them.
+        if failure := _error_of(lambda: learner.context.patches.settle(learner.title)):
+            learner.owe(failure)
         why = functools.cache(functools.partial(learner.why_lost, learner.parkings_seen))
         for call in list(self._calls.values()):
             self._withdraw(call)

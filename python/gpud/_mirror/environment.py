@@ -72,6 +72,8 @@ class Environment:
             each for each in sys.path if isinstance(each, str) and _is_text(each)
         ]
         self._logging: object = None
+        #: The worker must also hear when one of these is as it was at first.
+        self._sent_loggers: set[str] = set()
         self._is_new, self._inode = True, _inode()
         if HIDDEN in env:
             visible = visible_gpus(env)
@@ -108,7 +110,7 @@ class Environment:
             }
             changes["env"] = {name: env.get(name) for name in names}
         if _logging_state() != self._logging:
-            changes["loggers"] = _loggers()
+            changes["loggers"] = _loggers(self._sent_loggers)
         if self._is_new:
             # For a worker that another client has started.
             changes["attach"] = cwd, dict(env), [each for each in sys.path if type(each) is str]
@@ -124,6 +126,7 @@ class Environment:
         self._path = changes.get("path", self._path)
         self._env = dict(os.environ._data)  # type: ignore[attr-defined]
         self._logging, self._is_new = _logging_state(), False
+        self._sent_loggers.update(changes.get("loggers", ()))
 
     def forget(self) -> None:
         """Makes the next call send all of it, as to a worker that another client has started."""
@@ -158,11 +161,11 @@ def _logging_state() -> object:
     return levels, bool(root.handlers), len(root.manager.loggerDict)
 
 
-def _loggers() -> dict[str, tuple[int, bool, bool]]:
+def _loggers(sent: set[str]) -> dict[str, tuple[int, bool, bool]]:
     """The configured loggers, except libraries' with handlers, which a worker sets up itself."""
     found = {"root": (logging.root.level, bool(logging.root.handlers), True)}
     for name, logger in list(logging.root.manager.loggerDict.items()):
-        if isinstance(logger, logging.Logger) and (logger.level or logger.handlers):
+        if isinstance(logger, logging.Logger) and (logger.level or logger.handlers or name in sent):
             module = sys.modules.get(name.partition(".")[0])
             is_own = not is_library(getattr(module, "__file__", None) or "")
             if is_own or not logger.handlers:

@@ -96,3 +96,11 @@ def test_a_later_change_of_level_follows(caplog):
     logger.setLevel(logging.DEBUG)
     learn.run(logger.debug, "shown")
     assert caplog.messages == ["shown"]
+
+
+def test_a_loggers_level_follows_when_it_is_unset_again(no_torch):
+    logger = logging.getLogger("unset_again")
+    with gpud.learner(dict) as learn:
+        for level in (logging.DEBUG, logging.NOTSET):
+            logger.setLevel(level)
+            assert gpud.apply(learn, lambda _: logging.getLogger("unset_again").level) == level
