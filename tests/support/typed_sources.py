@@ -67,6 +67,18 @@ class WholeDict(Masked):
         return super().forward(batch["x"], batch["mask"]).logits
 
 
+class InPlace(Masked):
+    def forward(self, x):
+        return super().forward(x.mul_(2)).logits
+
+
+class Kinked(Masked):
+    """Its loss is finite, and its gradients are not."""
+
+    def forward(self, x):
+        return super().forward(x).logits + (self.bias * 0).sqrt()
+
+
 class Heads(nn.Module):
     def forward(self, x):
         return {"=1+1": x[:, 0], "pair": x[:, :2].bfloat16(), "größe": x[:, 1] > 0}

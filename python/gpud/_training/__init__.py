@@ -15,7 +15,7 @@ from gpud import _adapters
 from gpud._memory import watch
 from gpud._runtime import recovery
 from gpud._system.datagrams import Fd
-from gpud._system.errors import DaemonError
+from gpud._system.errors import DaemonError, HostMemoryError, without_hint
 from gpud._wire import faults
 from gpud._wire.job import Job
 
@@ -46,6 +46,9 @@ def run_job(root: list[object], order: dict[str, Any], fds: list[Fd]) -> str | N
             return {"code": faults.ABORTED, "message": fault["message"], "hint": hint}
         if fault["code"] == faults.RESOURCE_EXHAUSTED:
             _adapters.free_memory()
+        if job.kind == "predict" and isinstance(error, HostMemoryError):
+            fault["message"] = f"out of memory: {without_hint(error)}"
+            fault["hint"] = "predictions are held in host memory, so predict the data in parts"
         return fault
 
     with contextlib.closing(Job(order, fds)) as job:

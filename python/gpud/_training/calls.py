@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -181,7 +182,9 @@ def _build(job: Job) -> tuple[Learner, dict[str, list[str]] | None]:
     if model["seed"] is not None:
         # The source may draw numbers as it runs, before the entry point is called.
         randomness.seed(model["seed"])
-    source = Source.read(job.files[model["source"]])
+    # Under an absolute path, a snapshot would take the source for a module that can be imported.
+    folder = next(map(os.path.relpath, model["import_path"]), None)
+    source = Source.read(job.files[model["source"]], folder=folder)
     args = (saved.args_of(entry) if saved else {}) | model.get("args", {})
     learner = Learner(source, entry, args, settings, model["seed"])
     learner.prefers_own_loss = model["loss"] is None and (saved is None or saved.prefers_own_loss)

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from gpud._adapters.torch import marks
-from gpud._system import memory
-from gpud._system.errors import InvalidRequest
+from gpud._system import grant, memory, proc
+from gpud._system.errors import HostMemoryError, InvalidRequest
+from gpud._system.units import format_bytes
 from gpud._training.choices import PRECISIONS
 from gpud._training.modes import evaluating
 from gpud._training.nests import Place, like, parts_of, walk
@@ -107,7 +108,8 @@ class _Joined:
             row_bytes = outputs[0].numel() * outputs.element_size()
             so_far = min(sum(map(len, self._pieces)), _PIECE_BYTES // max(row_bytes, 1))
             rows, self._at = self._examples or max(length, so_far), 0
-            memory.require(rows * row_bytes)
+            # Joining the pieces takes room for one more.
+            _require_room(rows * row_bytes * (1 if self._examples else 2))
             shape = (rows, *outputs.shape[1:])
             self._pieces.append(torch.empty(shape, dtype=outputs.dtype, device="cpu"))
         self._pieces[-1][self._at : self._at + length] = outputs
@@ -124,6 +126,21 @@ class _Joined:
                 whole[start:end], end = pieces.pop(), start
         marks.mark(whole, self._gpu if is_marked else None)
         return whole
+
+
+def _require_room(nbytes: int) -> None:
+    """The daemon would end a learner on the CPU that goes over its limit, and its weights too."""
+    memory.require(nbytes)
+    for limit in [] if grant.gpus() else grant.limits():
+        held = 0
+        # As the daemon counts it. Some sandboxes lack the file.
+        with contextlib.suppress(OSError):
+            held = min(proc.sizes("self/smaps_rollup", "Private_Dirty", "Pss_Anon"))
+        if held + nbytes > limit:
+            raise HostMemoryError(
+                f"the outputs do not fit in the learner's limit of {format_bytes(limit)}",
+                "pass the data in parts, or give the learner more memory",
+            )
 
 
 def outputs_in(value: object) -> Iterator[tuple[Place, torch.Tensor]]:

@@ -14,13 +14,14 @@ import sys
 import traceback
 import weakref
 from collections.abc import Generator, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset
 
-from gpud._system import origins
+from gpud._system import origins, sources
 from gpud._system.errors import InvalidRequest
 from gpud._system.out_of_memory import is_out_of_memory
 from gpud._training import batches, generators, randomness
@@ -99,8 +100,10 @@ class Loader:
             hint = "run the command in a directory that the learner can enter"
             raise InvalidRequest(f"cannot work in {function['cwd']}: {error}", hint) from None
         folder = next(iter(function["import_path"]), None)
-        source = Source.read(self._file, self._module, folder)
-        made = source.call(self._entry, function["args"], f"name a function that returns {_KINDS}")
+        with _edits_seen(function["import_path"]):
+            source = Source.read(self._file, self._module, folder)
+            hint = f"name a function that returns {_KINDS}"
+            made = source.call(self._entry, function["args"], hint)
         self._loader = self._given(made) if isinstance(made, DataLoader) else self._around(made)
         if self._purpose == "predict":
             self._loader = self._in_order(self._loader)
@@ -255,6 +258,32 @@ def from_origin(origin: list[Any], device: torch.device, keeps_draws: bool) -> I
     with contextlib.nullcontext() if keeps_draws else randomness.preserved(device):
         generators.restore(generators.GLOBAL, origin)
         yield
+
+
+@contextlib.contextmanager
+def _edits_seen(folders: list[str]) -> Iterator[None]:
+    """If the user has edited a file that the model imported, the data gets modules of its own."""
+    starts = tuple(os.path.join(each, "") for each in folders)
+    known = {
+        name: source
+        for name, source in sources.imported.items()
+        if name in sys.modules and source.file.startswith(starts)
+    }
+    # Otherwise they share them, so that a class is the same for both.
+    is_edited = any(map(_is_edited, known.values()))
+    hidden = {name: sys.modules.pop(name) for name in known if is_edited}
+    try:
+        yield
+    finally:
+        sys.modules.update(hidden)
+        sources.imported.update(known)
+
+
+def _is_edited(source: sources.Source) -> bool:
+    try:
+        return Path(source.file).read_bytes() != source.text
+    except OSError:
+        return False
 
 
 def _digest(*values: object) -> str:

@@ -89,7 +89,7 @@ class LoaderOrder:
             next(self._loader.batches(), None)
         self._start = mark["start"]
         self._restore(self._start)
-        witness = mark["witness"] or {"taken": 0, "states": mark["now"], "digest": None}
+        witness = mark["witness"] or {"taken": 0, "states": mark["start"], "digest": None}
         self._batches = self._loader.batches(skip=witness["taken"])
         self._pass_over(witness["taken"])
         self._restore(witness["states"])

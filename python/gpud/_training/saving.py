@@ -10,6 +10,8 @@ import stat
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+import torch
+
 from gpud._system.errors import DaemonError, InvalidRequest
 from gpud._training import checkpoint
 from gpud._training.evaluation import Evaluation
@@ -66,6 +68,14 @@ class Saver:
         return bool(self._recipe.checkpoint) and (is_turn or is_last)
 
     def write_checkpoint(self) -> None:
+        # A finite loss can have a gradient that is not, and only the next loss would show it.
+        for name, parameter in self._learner.model.named_parameters():
+            if not torch.nn.parameter.is_lazy(parameter) and _has_nan(parameter):
+                raise DaemonError(
+                    f'the parameter "{name}" has a NaN after step {self._learner.place.step}, '
+                    "so no checkpoint was written",
+                    "go on from the last one; --clip stops at such a gradient before its update",
+                )
         self._write(str(self._recipe.checkpoint), with_optimizer=True)
 
     def _write(self, path: str, with_optimizer: bool) -> None:
@@ -75,6 +85,10 @@ class Saver:
             file.flush()
             os.fsync(file.fileno())
             os.replace(file.name, os.path.realpath(path))
+
+
+def _has_nan(parameter: torch.Tensor) -> bool:
+    return parameter.requires_grad and bool(parameter.isnan().any())
 
 
 @contextlib.contextmanager

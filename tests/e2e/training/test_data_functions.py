@@ -102,10 +102,11 @@ DATA = {
         0,
     ),
 }
+IN_CI = "split", "Augmented --workers 2", "Stream"
 
 
 @pytest.mark.parametrize(
-    "words", [pytest.param(words, marks=[SLOW] * ("Stream --" in words)) for words in DATA]
+    "words", [pytest.param(words, marks=[SLOW] * (words not in IN_CI)) for words in DATA]
 )
 def test_a_run_that_is_stopped_and_restored_equals_a_plain_loop(words):
     make, workers = DATA[words]
@@ -163,6 +164,22 @@ def test_a_cancelled_schedule_is_finished_by_the_same_request_after_a_parking(ap
     assert (steps[0].step > 6, steps[-1].step) == (True, 150)
     assert_same(weights(), expected)
     assert not psutil.pid_exists(pid)
+
+
+@SLOW
+def test_detached_training_goes_on_exactly_from_a_checkpoint_of_the_whole_learner():
+    expected = plain_loop(sources.split, 3, scheduler=warm_cosine, accumulate=2)
+    run = *data("split --accumulate 2"), "--detach"
+    create()
+    cli("train", *run, "--schedule", "cosine", "--warmup", 2, "--schedule-steps", 9, "--steps", 4)
+    cli("wait", "net")
+    cli("checkpoint", "net", "net.gpud")
+    cli("destroy", "net")
+    cli("restore", "net.gpud")
+    for steps in (1, 4):
+        cli("train", *run, "--steps", steps)
+    cli("wait", "net")
+    assert_same(weights(), expected)
 
 
 @SLOW
@@ -320,6 +337,30 @@ def test_bad_examples_are_shown_and_the_learner_goes_on_once_they_are_mended(fau
     assert_same(weights(), plain_loop(lambda: DataLoader(sources.pairs(), 4), 1))
 
 
+def test_a_model_that_changes_its_batches_goes_on_exactly_after_a_bad_one():
+    create("InPlace")
+    Path("raise").touch()
+    assert "no row 13" in refusal("train", *data("Faulty --data-arg fault=raise"))
+    os.remove("raise")
+    assert train(*data("Faulty --data-arg fault=raise"))[0]["step"] > 1
+    assert_same(weights(), plain_loop(sources.pairs, 1, sources.InPlace))
+
+
+def test_weights_with_a_nan_never_replace_a_checkpoint():
+    create("Kinked")
+    Path("last.pt").write_text("good")
+    run = data("pairs --checkpoint last.pt --checkpoint-every 1")
+    assert '"bias" has a NaN after step 1' in refusal("train", *run)
+    assert Path("last.pt").read_text() == "good"
+
+
+def test_predictions_that_outgrow_the_learners_limit_keep_the_learner():
+    create("Wide", "--device", "cpu", "--memory", "300MiB")
+    text = refusal("predict", *data("Endless"), "-o", "out.npy")
+    assert "do not fit in the learner's limit" in text and "predict the data in parts" in text
+    assert [each["state"] for each in status()["learners"]] == ["ready"]
+
+
 def test_what_is_wrong_with_a_request_is_refused_before_any_step():
     create()
     valid = f"--valid {SOURCE}:pairs"
@@ -363,6 +404,22 @@ def test_the_source_and_its_neighbours_are_read_anew_in_the_commands_directory(m
         Path("../code/helper.py").write_text(f"extra = {extra}")
         found = report("evaluate", "net", "--data", "../code/data.py", "--data-arg", "file=2024")
         assert found["examples"] == 5 + extra
+
+
+def test_the_data_sees_an_edit_of_a_file_that_the_model_has_imported_too():
+    Path("code").mkdir()
+    Path("code/shared.py").write_text("count = 3")
+    Path("code/net.py").write_text(
+        "import pathlib, shared, torch\n"
+        "assert pathlib.Path(__file__).with_name('shared.py').exists()\n"
+        "def build(): return torch.nn.Linear(1, 2)\n"
+        "def data(): return [(torch.ones(1), 0)] * shared.count\n"
+    )
+    cli("create", "net", "--model", "code/net.py")
+    for count in (10, 200):
+        Path("code/shared.py").write_text(f"count = {count}")
+        assert report("evaluate", "net", "--data", "code/net.py")["examples"] == count
+        cli("park", "net")
 
 
 def test_the_hint_for_a_table_loads_it():
