@@ -1,8 +1,6 @@
 """The examples of typed training, with real pretrained models from Hugging Face."""
 
 import importlib.util
-import subprocess
-import sys
 
 import pytest
 import real_examples
@@ -14,10 +12,7 @@ NEEDED = ("timm", "transformers", "pandas", "sklearn")
 def test_the_examples_give_the_weights_of_plain_loops_on_cuda(tmp_path, is_simulated, monkeypatch):
     # On a GPU, transformers would download compiled kernels in place of torch's own.
     monkeypatch.setenv("USE_HUB_KERNELS", "NO")
-    for name in ("images", "text"):
-        assert "ready on cuda:0" in real_examples.run_commands(name, tmp_path)
     # A real GPU's kernels are not all deterministic, and Adam magnifies their rounding.
-    tolerance = "0" if is_simulated else "0.02"
-    command = [sys.executable, real_examples.__file__, tmp_path, "cuda", tolerance]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0, done.stdout + done.stderr
+    tolerance = 0 if is_simulated else 0.02
+    for name in ("images", "text"):
+        assert "ready on cuda:0" in real_examples.run_commands(name, tmp_path, "cuda", tolerance)

@@ -1,11 +1,12 @@
 """Runs the examples of docs/training.md as they are written there, and the same as plain loops.
 
-As a script, it runs the loops on the device that it is given and saves their weights.
+As a script, it compares a learner's weights with its loop's.
 """
 
 import os
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,13 +17,17 @@ ROOT = Path(__file__).resolve().parents[2]
 SMALLER = {"digits 600": "digits 60", "--epochs 6": "--epochs 2"}
 
 
-def run_commands(name, folder):
-    """Returns what they print. Afterwards `name`.pt has the weights, from before the destroy."""
+def run_commands(name, folder, device, tolerance=0):
+    """Returns what they print. Raises unless the learner ends with the weights of its loop."""
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.S)
     script = blocks[["images", "text"].index(name)]
     for old, new in SMALLER.items():
         script = script.replace(old, new)
-    script = re.sub(r"gpud destroy (\w+)", rf"gpud export \1 -o {name}.pt\n\g<0>", script)
+    check = shlex.join([sys.executable, __file__, name, device, str(tolerance)])
+    script, count = re.subn(
+        r"gpud destroy (\w+)", rf"gpud export \1 -o found.pt\n{check} \1\n\g<0>", script
+    )
+    assert count == 1
     shutil.copytree(ROOT / "examples" / name, folder / name)
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     options = {"cwd": folder / name, "env": env, "text": True, "timeout": 280}
@@ -72,16 +77,19 @@ def text(folder, device):
     return model
 
 
-def compare(folder, device, tolerance=0.0):
-    """Raises unless both examples' weights are those of their loops."""
+def compare(name, folder, device, tolerance):
     import torch
 
-    for loop in (images, text):
-        own = folder / loop.__name__
-        expected = {name: each.cpu() for name, each in loop(own, device).state_dict().items()}
-        found = torch.load(own / f"{loop.__name__}.pt", weights_only=True)
-        torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
+    model = {"images": images, "text": text}[name](folder, device)
+    expected = {key: each.cpu() for key, each in model.state_dict().items()}
+    found = torch.load(folder / "found.pt", weights_only=True)
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
 
 
 if __name__ == "__main__":
-    compare(Path(sys.argv[1]), sys.argv[2], float(sys.argv[3]))
+    import gpud
+
+    name, device, tolerance, learner = sys.argv[1:]
+    folder = Path.cwd()
+    # The loop makes a model of its own, in the process that has spent 10 s on the imports already.
+    gpud.apply(gpud.attach(learner), lambda _: compare(name, folder, device, float(tolerance)))
