@@ -206,9 +206,13 @@ def test_a_learner_goes_on_exactly(restarted, name):
 
 @pytest.mark.parametrize("name", ["typed", "parked-typed"])
 def test_a_typed_learner_goes_on_exactly(restarted, name):
+    clipped = "train", name, "--data", "data.npz", "--clip", 1
+    if name == "typed":
+        assert "`gpud park` it" in restarted.cli(*clipped, check=False).stderr
     assert typed.train(restarted.cli, name) == restarted.typed_steps[0]
     restarted.cli("park", name)
     assert typed.train(restarted.cli, name) == restarted.typed_steps[1]
+    restarted.cli(*clipped)
 
 
 def test_a_notebooks_parked_learner_comes_back_as_a_notebooks(restarted):
@@ -312,6 +316,8 @@ def test_the_old_daemon_runs_on_and_loses_nothing(not_restarted):
         return not failure
 
     assert "restart the daemon" in refusal_to_attach(site, "threaded")
+    clipped = site.cli("train", "typed", "--data", "data.npz", "--clip", 1, check=False)
+    assert "would ignore a part of this request" in clipped.stderr
     counts = {action: check_old_client(site, action) for action in ACTIONS}
     for name in ("live", "parked"):
         client = site.start_script(f"print(gpud.attach({name!r}).train(3))")

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 
 use super::handles::DropInBackground;
 use super::reports::WaitReports;
-use super::{Service, recovery, until};
+use super::{Service, model, recovery, until};
 use crate::access::{Caller, Right};
 use crate::supervisor::{InUse, SupervisorHandle};
 use crate::workers::board::monotonic_ns;
@@ -148,6 +148,7 @@ impl Job {
             Err(fault) if fault.code() == Code::ResourceExhausted => {
                 return Err(self.with_neighbours(fault).await);
             }
+            Err(fault) if model::is_refusal_of_recipes(&fault) => return Err(of_an_older_release()),
             report => drop(report?),
         }
         // The channel has closed. Either the worker is dying, or it does not know this kind of job.
@@ -184,7 +185,7 @@ impl Job {
 
 pub(super) fn of_an_older_release() -> Fault {
     Fault::precondition(
-        "this learner's worker runs an older release of gpud, which takes no submitted work",
+        "this learner's worker runs an older release of gpud, which cannot do this",
         "`gpud park` it, and its next use brings it back with the installed release",
     )
 }
