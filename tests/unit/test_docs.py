@@ -9,9 +9,12 @@ ROOT = Path(__file__).parents[2]
 def test_every_guarantee_names_tests_that_exist():
     sources = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     existing = set(re.findall(r"^def (test_\w+)", sources, re.MULTILINE))
-    promises = re.findall(r"^\| \d+ \|.*", (ROOT / "docs/guarantees.md").read_text(), re.MULTILINE)
-    named = [set(re.findall(r"`(test_\w+)`", promise)) for promise in promises]
-    assert named
+    page = (ROOT / "docs/guarantees.md").read_text()
+    promises = re.findall(r"^\| \d+ \|.*", page, re.MULTILINE)
+    events = page.split("## What survives what\n\n")[1].split("\n\n")[0].splitlines()[2:]
+    cells = [cell for event in events for cell in event.split("|")[2:-1]]
+    named = [set(re.findall(r"`(test_\w+)`", each)) for each in promises + cells]
+    assert promises and cells
     assert all(named)
     assert set().union(*named) - existing == set()
 

@@ -20,7 +20,7 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
-from support import GPUD, ROOT, cli, is_gone, status
+from support import GPUD, ROOT, cli, eventually, is_gone, status
 from torch.nn import functional
 from training import (
     DIGITS,
@@ -455,6 +455,16 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_keeps_the_learner():
         terminal.type("\x03")
         assert terminal.finish() == -signal.SIGINT
     assert train("net", "--data", "data.npz", "--steps", 1)[0]["step"] > 1
+
+
+def test_a_kept_handle_outlasts_the_crash_of_a_learner_that_has_trained_on_it():
+    create("--seed", 0)
+    data = cli("put", "data.npz").stdout.strip()
+    first = losses("net", "--data", data)
+    os.kill(status()["learners"][0]["pid"], signal.SIGKILL)
+    eventually(lambda: not status()["learners"])
+    create("--seed", 0)
+    assert losses("net", "--data", data) == first
 
 
 def test_what_the_cli_and_a_detached_session_hold_survives_the_daemon(api, daemon):
