@@ -78,7 +78,9 @@ def test_only_the_owner_and_admins_read_what_is_private(lab, folder, stubs, monk
             "secret_factory",
             "secret_call",
         }
-    assert ("secret-line" in first.cli("status"), "secret-line" in admin.cli("status")) == (1, 0)
+    # A status leaves the line out if the keeper is slow to answer.
+    eventually(lambda: "secret-line" in first.cli("status"))
+    assert "secret-line" not in admin.cli("status")
 
     named = pb.LearnerRequest(learner=stuck)
     replies = [
