@@ -3,7 +3,7 @@
 import struct
 
 import pytest
-from gpud._system.server_changes import describe
+from gpud._system.server_changes import ENCRYPTED, UNKNOWN, describe, shows_protocol, unreadable
 
 
 def postgres(text, kind=b"Q"):
@@ -35,7 +35,9 @@ def mongo(command):
         (postgres(b"CREATE TABLE IF NOT EXISTS t (n int); SELECT * FROM t FOR UPDATE"), None),
         (mysql(b"DELETE FROM t"), "the statement DELETE FROM"),
         (mysql(b"SET NAMES utf8mb4"), None),
-        (redis(b"INCRBY", b"runs", b"1"), "the Redis command INCR"),
+        (redis(b"INCRBY", b"runs", b"1"), "the Redis command INCRBY"),
+        (redis(b"GET", b"a") + redis(b"EVAL", b"x"), "the Redis command EVAL"),
+        (b"MKCOL /a HTTP/1.1\r\n", "a MKCOL to /a"),
         (redis(b"CLIENT", b"SETINFO"), None),
         (mongo(b"insert"), "the MongoDB command insert"),
         (mongo(b"find"), None),
@@ -46,3 +48,25 @@ def mongo(command):
 )
 def test_a_request(request_, name):
     assert describe(request_, len(request_)) == name
+
+
+@pytest.mark.parametrize(
+    ("first", "name"),
+    [
+        (b"CONNECT example.org:443 HTTP/1.1\r\n", None),
+        (struct.pack(">II", 8, 80877103), None),
+        (struct.pack(">II", 20, 196608) + b"user\0alice\0\0", None),
+        (struct.pack("<I", 40 + (1 << 24)) + bytes(40), None),
+        (redis(b"HELLO", b"3"), None),
+        (mongo(b"hello"), None),
+        (b"ehlo example.org\r\n", None),
+        (b"\x05\x01\0", None),
+        (b"\x16\x03\x01\0\x05hello", None),
+        (b"\x17\x03\x03\0\x05.....", ENCRYPTED),
+        (b"AMQP\0\0\x09\x01", UNKNOWN),
+        (b"PRI * HTTP/2.0\r\n", UNKNOWN),
+        (b"incr runs 1\r\n", UNKNOWN),
+    ],
+)
+def test_a_connections_first_bytes(first, name):
+    assert unreadable(first, shows_protocol(first, len(first))) == name

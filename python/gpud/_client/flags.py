@@ -1,8 +1,8 @@
 """Refuses a running call whose loop watches something that another thread has since changed here.
 
 The worker has a copy of it, so the loop would go on, perhaps for ever. A flag counts if the loop
-reads it at all. A count or a list does only if it decides when the loop ends, since threads also
-keep logs and caches.
+reads it at all. Anything else does only if it decides when the loop ends, since threads also keep
+measurements, logs and caches.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from gpud._links import changes
 from gpud._links.client_side import Sharing, turn
 from gpud._links.kinds import Way
-from gpud._links.link import INERT, MISSING, MODEL, UNKNOWN, Link, attributes_of, items_of
+from gpud._links.link import INERT, MODEL, UNKNOWN, Link, attributes_of, items_of
 from gpud._mirror.context import Context
 from gpud._system import origins
 from gpud._system.errors import Conflict
@@ -24,6 +24,8 @@ from gpud._system.errors import Conflict
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 5.0
 #: A look at many objects is made in slices, so that it does not hold up the reply.
 _SLICE_SECONDS = 0.002
+#: A larger array is data, and reading it would hold up the reply.
+_MOST_BYTES = 1 << 20
 #: How much a loop must depend on a value, as an index into the worker's answer. What other calls
 #: bring back counts least, since each of them makes its own at first use.
 _READS, _ENDS_BY, _WAITS_FOR = range(3)
@@ -54,6 +56,7 @@ class Flags:
         #: What the last look has found, and the present one.
         self._changed: list[_Changed] = []
         self._found: list[_Changed] = []
+        self._first_seen: dict[Link, object] = {}
         self._look = self._find()
 
     def have_been_set(self) -> bool:
@@ -96,9 +99,16 @@ class Flags:
                 yield [_Changed(f"`{name}`", _bar(now, before, name in overtaken), name)]
         noted = {each.link: each for message in side.sent for each in message.differences}
         for link in list(side.links.by_id.values()):
-            is_data = link.kind.way in (Way.OPEN, Way.FUNCTION) and not link.role & (INERT | MODEL)
-            if is_data and link.obj is not None:
+            if link.obj is None or link.role & (INERT | MODEL):
+                continue
+            if link.kind.way in (Way.OPEN, Way.FUNCTION):
                 yield list(_changes_to(link, noted.get(link, link), link.number in overtaken))
+            elif link.kind.array is not None and _is_small(link):
+                now = side.links.content_of(link)
+                # An argument's values are not noted until the call ends.
+                before = noted.get(link, link).content or self._first_seen.setdefault(link, now)
+                bar = _WAITS_FOR if link.number in overtaken else _ENDS_BY
+                yield [_Changed("an array", bar, None, link.number)] * (now != before)
         for own, edit, before in self._context.patches.changed_since_the_call():
             bar = _bar(edit.value, before, f"{own.name}." in overtaken)
             keys = (step[0] if type(step) is tuple else step for step in edit.path)
@@ -106,10 +116,15 @@ class Flags:
             yield [_Changed(f"`{name}` of {own.name}", bar, name)]
 
 
+def _is_small(link: Link) -> bool:
+    return getattr(link.obj, "nbytes", 0) <= _MOST_BYTES
+
+
 def _bar(now: object, before: object, is_of_a_call: bool) -> int:
     if is_of_a_call:
         return _WAITS_FOR
-    is_flag = now is not MISSING if before is None else type(now) is type(before) is bool
+    is_signal = before is None and issubclass(type(now), bool | str | BaseException)
+    is_flag = is_signal or type(now) is type(before) is bool
     return _READS if is_flag else _ENDS_BY
 
 

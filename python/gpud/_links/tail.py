@@ -18,6 +18,7 @@ from gpud._pickling.pickling import Pickler
 
 #: Calls that run side by side may each write their own part of an array of up to this size.
 _MERGED_BYTES = 256 << 20
+_FLAG_BYTES, _MOST_FLAGS = 256, 4
 
 
 class TailFinder:
@@ -151,12 +152,20 @@ class TailFinder:
         for link in message.links[: self._eager]:
             side.links.note_content(link)
         message.unnoted = message.links[self._eager :]
+        # A loop may wait for another thread to write to one of these.
+        for link in itertools.islice(filter(_may_be_a_flag, message.unnoted), _MOST_FLAGS):
+            side.links.note_content(link)
         message.watched = [e for e in message.links if not e.role & MODEL] + self._watched
 
 
 def _pickled(pickler: Pickler) -> tuple[Container[int], Container[int]]:
     """The ids of the objects that it has written, and of the functions that went by value."""
     return pickler.memo.copy(), set(map(id, pickler.functions))
+
+
+def _may_be_a_flag(link: Link) -> bool:
+    is_data = link.kind.array is not None and not link.role & (MODEL | INERT)
+    return is_data and _size(link.obj) <= _FLAG_BYTES
 
 
 def _size(array: Any) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import NamedTuple
 
+from gpud._links import kinds
 from gpud._links.client_side import changed_twice
 from gpud._mirror import differences, own_modules, packed_edits, trained, variables
 from gpud._mirror.aliases import Aliases
@@ -54,8 +55,15 @@ def take(
         if name in own_modules.unfinished and name not in own_modules.known:
             variables.apply(own_modules.unfinished[name], packed_edits.load(name, packed))
     failure: Error | None = None
+    staying = {
+        (n, _private_owner(told[n][1], e.path)) for n, e in loaded if type(e.value) is Unsent
+    }
     for module, edit in [each for each in loaded if is_ours(*each)]:
         name, before = variables.name_of(module, edit.path), told[module][1].at(edit.path)
+        # Each process fills a library's cache for itself. Half of one could be inconsistent.
+        owner = _private_owner(told[module][1], edit.path) if staying else None
+        if owner and (module, owner) in staying:
+            continue
         if type(edit.value) is Unsent:
             why = vars(edit.value)["_unsent"][1]
             message = f"the call has run, but its value of {name} cannot be loaded here: {why}"
@@ -88,6 +96,15 @@ def take(
             "as it was; read it from the learner, as with gpud.apply and gpud.fetch"
         )
     return failure
+
+
+def _private_owner(sight: Sight, path: Path) -> Path | None:
+    """The path of the library's object into whose private state this one leads."""
+    for at, step in enumerate(path):
+        owner = sight.at(path[:at]) if type(step) is str and step.startswith("_") else None
+        if owner and owner.is_librarys and not kinds.is_model(owner.obj):
+            return path[:at]
+    return None
 
 
 def _overlap(one: Edit, other: Edit) -> bool:

@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 _LEAVING = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+#: Begins a local variable's name, which is not that of a global or an attribute.
+LOCAL = "."
+_RESULTS = ("RETURN_VALUE", "YIELD_VALUE", "FOR_ITER")
 _Graph = dict[int, list[int]]
 
 
@@ -18,7 +21,7 @@ class Loop(NamedTuple):
     reads: frozenset[str]
     #: Those of them that decide when it ends.
     decides: frozenset[str]
-    #: Whether it sleeps, and has no sequence to come to the end of.
+    #: Whether it sleeps, and has no sequence or count to come to the end of.
     waits: bool
 
 
@@ -73,20 +76,45 @@ def _reach(graph: _Graph, start: int, head: int) -> set[int]:
 def _names(step: dis.Instruction) -> set[str]:
     # Python 3.13 has two local variables in one step, and keys may come as a tuple.
     values = step.argval if type(step.argval) is tuple else (step.argval,)
-    return {each for each in values if type(each) is str}
+    return {LOCAL * ("_FAST" in step.opname) + each for each in values if type(each) is str}
+
+
+@functools.lru_cache(256)
+def of_result(code: CodeType) -> frozenset[str]:
+    """The names that decide what a function returns, yields or raises."""
+    steps = list(dis.get_instructions(code))
+    ends = {each.offset for each in steps if _is_test(each) or each.opname in _RESULTS}
+    return frozenset(_trace(steps, ends).decides)
 
 
 def _loop(body: list[dis.Instruction], exits: set[int]) -> Loop:
+    reads, decides, counts = _trace(body, exits)
+    waits = "sleep" in reads and not counts and all(each.opname != "FOR_ITER" for each in body[:2])
+    return Loop(frozenset(reads), frozenset(reads if waits else decides), waits)
+
+
+class _Traced(NamedTuple):
+    reads: set[str]
+    decides: set[str]
+    #: Whether one of those is added to, as in `step += 1`.
+    counts: bool
+
+
+def _trace(body: list[dis.Instruction], exits: set[int]) -> _Traced:
     """A variable that decides passes that on to what it has been computed from."""
     reads, decides, statement = set[str](), set[str](), set[str]()
     sources: dict[str, set[str]] = collections.defaultdict(set)
+    counters, adds = set[str](), False
     for step in body:
+        adds |= step.opname in ("INPLACE_ADD", "INPLACE_SUBTRACT") or step.argrepr in ("+=", "-=")
         if "LOAD_" in step.opname:
             statement |= _names(step)
             reads |= statement
         if step.opname.startswith("STORE_"):
             for name in _names(step):
                 sources[name] |= statement
+            counters |= _names(step) if adds else set()
+            adds = False
         if step.offset in exits:
             decides |= statement
         if step.opcode in _JUMPS or step.opname.startswith(("STORE_", "POP_TOP")):
@@ -95,5 +123,4 @@ def _loop(body: list[dis.Instruction], exits: set[int]) -> Loop:
     for name in pending:
         pending += sources[name] - decides
         decides |= sources[name]
-    waits = "sleep" in reads and all(each.opname != "FOR_ITER" for each in body[:2])
-    return Loop(frozenset(reads), frozenset(reads if waits else decides), waits)
+    return _Traced(reads, decides, not decides.isdisjoint(counters))

@@ -11,17 +11,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from gpud._runtime import requests
 from gpud._runtime.second_run import (
     Run,
-    Stopped,
     as_part_of,
     current,
     entry,
-    frames,
     is_users_call,
     runs,
 )
-from gpud._system import origins
 
 
 def _flags(mode: str) -> int:
@@ -151,21 +149,6 @@ def _database(run: Run, call: Any, database: Any, *rest: Any, **named: Any) -> A
     return connection
 
 
-def _send(run: Run, call: Any, connection: Any, data: Any, *rest: Any, **named: Any) -> Any:
-    """The tracer sees native code's requests, but not what Python has encrypted."""
-    from gpud._system import server_changes
-
-    with memoryview(data) as view, view.cast("B") as flat:
-        start, size = flat[: server_changes.BYTES_READ].tobytes(), len(flat)
-    if run.module and (request := server_changes.describe(start, size)):
-        top = next((each for each in frames() if each.f_code.co_name == "<module>"), None)
-        if top is None or origins.is_users(top.f_globals):
-            run.hindered.append(request)
-            # A thread, such as one that reports a library's usage, need not end the import.
-            raise Stopped(request) if top else ConnectionRefusedError(f"{request} is not repeated")
-    return call(connection, data, *rest, **named)
-
-
 Rule = Callable[..., Any]
 #: By module: the functions that reach the kernel, or that hand a path to native code.
 GATES: dict[str, dict[str, Rule]] = {
@@ -196,8 +179,11 @@ GATES: dict[str, dict[str, Rule]] = {
     "threading": {"Thread.start": _thread},
     "subprocess": {"Popen._execute_child": functools.partial(_command, 1)},
     "sqlite3": dict.fromkeys(("connect", "dbapi2.connect"), _database),
-    "socket": dict.fromkeys(("socket.send", "socket.sendall"), _send),
-    "ssl": dict.fromkeys(("SSLSocket.send", "SSLSocket.write", "SSLObject.write"), _send),
+    "socket": dict.fromkeys(("socket.send", "socket.sendall"), requests.send),
+    "ssl": {
+        **dict.fromkeys(("SSLSocket.send", "SSLSocket.write", "SSLObject.write"), requests.send),
+        **dict.fromkeys(("SSLSocket.do_handshake", "SSLObject.do_handshake"), requests.shake_hands),
+    },
     "torch": {
         "serialization._open_zipfile_writer": functools.partial(_saver, 0, "name_or_buffer"),
         "jit.RecursiveScriptModule.save": functools.partial(_saver, 1, "f"),

@@ -8,7 +8,7 @@ import itertools
 import pickle
 import traceback
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from gpud._mirror import variables
@@ -29,28 +29,30 @@ def tell(frame: types.FrameType | None) -> None:
         return
     # An odd object, or a thread that changes a container meanwhile, must not fail the call.
     with contextlib.suppress(Exception):
-        found = [each.finish(caller.side.links.by_id) for each in _uses_of_loops(frame)]
+        reads, ends, waits = (e.finish(caller.side.links.by_id) for e in _uses_of_loops(frame))
+        found = [reads, (ends[0] | waits[0], ends[1] | waits[1]), waits]
         body = payload.pack([pickle.dumps(("loops", found))], [])
         frames.send(notices.listener, frames.NOTICE, body=body)
 
 
 def _uses_of_loops(frame: types.FrameType | None) -> tuple[_Uses, _Uses, _Uses]:
     """What they read, what they end by, and what they wait for."""
-    reads, decides, waits = _Uses(), _Uses(), _Uses()
+    reads, decides, waits = _Uses(sources.words), _Uses(cycles.of_result), _Uses(sources.words)
     for each, _ in traceback.walk_stack(frame) if frame else ():
         if not each.f_code.co_filename.startswith(origins.PACKAGE):
             for loop in cycles.around(each.f_code, each.f_lasti):
-                scope = collections.ChainMap(dict(each.f_locals), each.f_globals)
+                own = {cycles.LOCAL + name: value for name, value in each.f_locals.items()}
+                scope = collections.ChainMap(own, dict(each.f_locals), each.f_globals)
                 reads.add(loop.reads, scope)
-                decides.add(loop.decides, scope)
-                waits.add(loop.decides if loop.waits else (), scope)
+                (waits if loop.waits else decides).add(loop.decides, scope)
     return reads, decides, waits
 
 
 class _Uses:
     """Some names, the objects that they lead to, and the names in the user's functions there."""
 
-    def __init__(self) -> None:
+    def __init__(self, names_in: Callable[[types.CodeType], Iterable[str]]) -> None:
+        self._names_in = names_in
         self._names = set(_IMPLIED)
         self._objects: dict[int, Any] = {}
 
@@ -92,7 +94,8 @@ class _Uses:
     def _of_function(self, function: Any) -> Iterator[Any]:
         home = function.__globals__
         if home.get("__name__") == "__main__" or origins.is_users(home):
-            self.add(set[str]().union(*map(sources.words, sources.nested(function.__code__))), home)
+            codes = sources.nested(function.__code__)
+            self.add(set[str]().union(*map(self._names_in, codes)), home)
             yield from function.__defaults__ or ()
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):

@@ -35,6 +35,8 @@ class Run:
         self.hindered: list[str] = []
         #: The file of the user's module that is running. A restore may import only libraries.
         self.module: str | None = None
+        #: Whether Python has encrypted in memory, as asyncio does, and will send the result.
+        self.encrypts = False
         self.is_over = False
 
     @property

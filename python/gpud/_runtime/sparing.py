@@ -3,7 +3,7 @@
 The first run has had its effects, and what is in those files now is the work of the program. So
 the second may make files that are missing. It writes the others to drafts, which it reads back,
 and neither removes nor renames them. What it leaves open then leads to the real files.
-It may connect to servers and read from them, and is refused if it would change what they hold.
+It may connect to servers and read from them, and is refused if it may change what they hold.
 
 The guards stand at the calls by which Python reaches the kernel, and only during the run. Whatever
 goes round them, such as native code, is stopped by a tracer, and the import is refused. An audit

@@ -80,9 +80,15 @@ class Tracing:
         self._paused ^= {thread}
         if not is_followed:
             return _say(tracer.PAUSE)
-        self._told |= (fresh := self._made - self._told)
-        os.write(self._news, b"".join(os.fsencode(each) + b"\0" for each in fresh))
+        self.tell()
         signal.pthread_kill(thread, tracer.RESUME)
+
+    def tell(self) -> None:
+        """Passes on what has been added to `made`."""
+        if self.is_on:
+            fresh = self._made - self._told
+            os.write(self._news, b"".join(os.fsencode(each) + b"\0" for each in fresh))
+            self._told |= fresh
 
     def stopped(self) -> list[tuple[str, str]]:
         """What the tracer has stopped since this was last asked: how, and the path."""

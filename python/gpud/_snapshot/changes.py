@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 import sys
 import types
@@ -19,7 +20,7 @@ from gpud._mirror import patches
 from gpud._mirror.patch_search import author
 from gpud._pickling import anatomy
 from gpud._runtime import cleanup
-from gpud._snapshot import compiled, modules, outline
+from gpud._snapshot import compiled, foreign_functions, modules, outline
 from gpud._snapshot.modules import (
     STATE,
     UNNAMED,
@@ -35,7 +36,6 @@ from gpud._snapshot.outline import ABSENT, Common, Outline, Pair
 
 _STREAMS = ("stdout", "stderr")
 _CONNECTIONS = ("socket", "ssl")
-_LOOKED_UP = "CDLL.__init__.<locals>._FuncPtr"
 
 
 class Change(NamedTuple):
@@ -55,9 +55,6 @@ class Change(NamedTuple):
         """Whether a snapshot must fail with it. `cause` leads to the part that cannot be saved."""
         if self.is_users or not modules.is_with_the_user(self.owner):
             return self.is_users
-        # A `ctypes.CDLL` looks a function up again when it is next used.
-        if type(self.value).__qualname__ == _LOOKED_UP:
-            return False
         # A library's object connects again, as a session does at its next request.
         return not any(str(c.__module__) in _CONNECTIONS for e in cause for c in type(e).__mro__)
 
@@ -129,6 +126,9 @@ class Changes:
         for name, value in different.items():
             if type(obj) is Namespace and compiled.ADDED.match(name):
                 continue
+            library = pair.parent and pair.parent.obj
+            if foreign_functions.is_one(value) and issubclass(type(library), ctypes.CDLL):
+                value = foreign_functions.recipe(library, value)
             if name != UNNAMED and not self._is_gpuds(value, theirs.get(name)):
                 yield Change(pair, name, keys.get(name), value, is_users)
 
@@ -205,7 +205,7 @@ def apply(owner: Any, name: Any, key: Any, *value: Any) -> None:
     elif name[1] == "__closure__":
         for cell, other in zip(owner.__closure__, value[0], strict=True):
             cell.cell_contents = other.cell_contents
-    elif cls is types.FunctionType or cls is types.CellType:
+    elif cls is types.FunctionType or cls is types.CellType or foreign_functions.is_one(owner):
         setattr(owner, name[1], *value)
     else:
         anatomy.set_attribute(owner, name[1], *value)

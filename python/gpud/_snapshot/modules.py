@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from gpud import _adapters
 from gpud._pickling import anatomy, caches, counters, standard
-from gpud._snapshot import environment, outline
+from gpud._snapshot import environment, foreign_functions, outline
 from gpud._snapshot.outline import ABSENT, ATTRIBUTE, Pair
 from gpud._snapshot.plain import Plain
 from gpud._system import origins, sources
@@ -42,6 +42,11 @@ _STANDARD_BUT_CARRIED = ("logging", "copyreg", "mimetypes")
 #: and the state of an object that is not written in Python.
 WHOLE, UNNAMED, _SIZE, STATE = ("whole",), ("unnamed",), ("size",), ("state",)
 _MANY = 256
+#: A pool makes threads or connections as it needs them. Only these attributes of it are state.
+_POOLS = {
+    "concurrent.futures.thread.ThreadPoolExecutor": ("_max_workers", "_shutdown"),
+    "sqlalchemy.pool.impl.QueuePool": (),
+}
 _REDUCERS: Any = collections.ChainMap({itertools.count: counters.reduce}, copyreg.dispatch_table)
 
 
@@ -172,6 +177,10 @@ class Modules(outline.View):
         if issubclass(cls, type):
             is_open = anatomy.is_written_in_python(obj) and not _is_standard(str(obj.__module__))
             return _without_noise(vars(obj)) if is_open else None
+        if (kept := _POOLS.get((self._kinds.get(id(cls)) or self._kind(cls)).name)) is not None:
+            return {(ATTRIBUTE, name): getattr(obj, name) for name in kept}
+        if foreign_functions.is_one(obj):
+            return {(ATTRIBUTE, k): v for k, v in foreign_functions.settings(obj).items()}
         if (found := super().entries(obj)) is not None:
             return found
         if standard.is_file(obj) or _adapters.summary(obj, is_exact=False) is not None:

@@ -26,8 +26,9 @@ _PROT_WRITE, _MAP_SHARED, _MAP_PRIVATE, _MAP_ANONYMOUS, _MAP_NORESERVE = 2, 1, 2
 _IS_ARM = os.uname().machine == "aarch64"
 #: Which registers hold a call's arguments, its number and its result.
 _ARGUMENTS, _NUMBER, _RESULT = (range(6), 8, 0) if _IS_ARM else ((14, 13, 12, 7, 9, 8), 15, 10)
-_WRITE, _SHUTDOWN = (64, 210) if _IS_ARM else (1, 48)
+_WRITE, _WRITEV, _SHUTDOWN = (64, 66, 210) if _IS_ARM else (1, 20, 48)
 _SHUT_RDWR, _EPIPE, _ARM_SYSTEM_CALL = 2, 32, 0x404
+_PAGE, _MOST_PARTS = 4096, 1024
 # fmt: off
 #: A call's numbers on x86-64 and ARM, what it does, and the arguments that say to what. A path has
 #: two: its folder's descriptor, if any, and its name.
@@ -42,7 +43,7 @@ _TABLE = (
     (1, 64, "write", 0), (18, 68, "write", 0), (20, 66, "write", 0), (296, 70, "write", 0),
     (328, 287, "write", 0), (77, 46, "write", 0), (285, 47, "write", 0), (40, 71, "write", 0),
     (326, 285, "write", 2), (275, 76, "write", 2), (9, 222, "map"), (3, 57, "close"),
-    (44, 206, "send"),
+    (44, 206, "send"), (46, 211, "send_message"),
 )
 # fmt: on
 _CALLS = {each[_IS_ARM]: each[2:] for each in _TABLE}
@@ -56,12 +57,18 @@ def is_lock(path: str) -> bool:
 
 
 class _Files:
-    """Knows which files are to be spared."""
+    """Knows which files are to be spared, and what has been learnt of sockets."""
 
     def __init__(self, news: int, free: list[str]) -> None:
         self._news, self._read, self._free = news, 0, tuple(free)
+        #: Also the sockets that need no more judging.
         self.made: set[str] = set()
         self.opened: set[str] = set()
+        #: The sockets whose protocol has shown.
+        self.known: set[str] = set()
+        #: The threads that ran before, and the sockets that were open. Their traffic is their own.
+        self.old_threads: set[int] = set()
+        self.old_sockets: set[str] = set()
 
     def take_news(self) -> None:
         """Learns what the process has made while it was not followed."""
@@ -114,7 +121,7 @@ class _Thread:
             is_entry = registers[7] == 0 if _IS_ARM else registers[_RESULT] == -38
             try:  # noqa: SIM105, since contextlib is slow to import
                 is_entry and getattr(self, str(call[0]))(*call[1:])
-            except (OSError, OverflowError):  # the call will fail by itself
+            except (OSError, OverflowError, TypeError, ValueError):  # the call will fail by itself
                 pass
 
     def close(self) -> None:
@@ -157,6 +164,8 @@ class _Thread:
         path = self._file(at)
         if path.startswith("socket:") and self._registers[_NUMBER] == _WRITE:
             self.send()
+        elif path.startswith("socket:") and self._registers[_NUMBER] == _WRITEV:
+            self._send_parts(self._registers[_ARGUMENTS[1]], self._integer(2))
         elif self._has_content(path):
             with open(f"/proc/{self.number}/fdinfo/{self._integer(at)}") as about:
                 flags = int(about.read().split()[3], 8)
@@ -166,13 +175,44 @@ class _Thread:
                 self._stop(at, WRITTEN, path)
 
     def send(self) -> None:
+        if (size := self._integer(2)) > 0:
+            self._judge(self._memory(1)[:size], size)
+
+    def send_message(self) -> None:
+        _, _, parts, count = memoryview(self._memory(1)[:32]).cast("Q")
+        self._send_parts(parts, count)
+
+    def _send_parts(self, address: int, count: int) -> None:
+        words = memoryview(self._read(address, 16 * min(count, _MOST_PARTS))).cast("Q")
+        start = b""
+        for at, size in zip(words[::2], words[1::2], strict=False):
+            if wanted := min(size, _PAGE - len(start)):
+                start += self._read(at, wanted)
+        self._judge(start, sum(words[1::2]))
+
+    def _judge(self, start: bytes, size: int) -> None:
+        if request := self._request(start, size):
+            self._tell(SENT, request)
+            self._hang_up()
+
+    def _request(self, start: bytes, size: int) -> str | None:
+        """How to name what is being sent, unless it is harmless."""
         # It is beside this file, and slow to import.
         import server_changes  # type: ignore[import-not-found]
 
-        size = self._integer(2)
-        if size > 0 and (request := server_changes.describe(self._memory(1)[:size], size)):
-            self._tell(SENT, request)
-            self._hang_up()
+        files, socket = self._files, self._file(0)
+        request: str | None = server_changes.describe(start, size)
+        if request or (self.number in files.old_threads and socket in files.old_sockets):
+            return request
+        if server_changes.shows_protocol(start, size):
+            files.known.add(socket)
+        if request := server_changes.unreadable(start, socket in files.known):
+            # Python tells of the sockets that it has judged itself, before encrypting.
+            files.take_news()
+            if socket not in files.made and server_changes.leads_to_a_server(self.number, socket):
+                return request
+            files.made.add(socket)
+        return None
 
     def _hang_up(self) -> None:
         """Turns the call into `shutdown`. After a mere error, libpq would wait for an answer."""
@@ -218,8 +258,11 @@ class _Thread:
         return ctypes.c_int(self._registers[_ARGUMENTS[at]]).value
 
     def _memory(self, at: int) -> bytes:
+        return self._read(self._registers[_ARGUMENTS[at]], _PAGE)
+
+    def _read(self, address: int, size: int) -> bytes:
         with open(f"/proc/{self.number}/mem", "rb", 0) as memory:
-            return os.pread(memory.fileno(), 4096, self._registers[_ARGUMENTS[at]])
+            return os.pread(memory.fileno(), size, address)
 
     def _file(self, at: int) -> str:
         return os.readlink(f"/proc/{self.number}/fd/{self._integer(at)}")
@@ -244,6 +287,9 @@ def main() -> None:
     for each in others:
         _ptrace(_SEIZE, each, 0, _THREADS) or _ptrace(_INTERRUPT, each, 0, 0)
     files = _Files(3, sys.argv[3:])
+    files.old_threads = set(others)
+    for each in os.listdir(f"/proc/{process}/fd") if others else ():
+        files.old_sockets.add(os.path.basename(os.path.realpath(f"/proc/{process}/fd/{each}")))
     threads = {first: _Thread(first, process, files, 4)}
     threads[first].is_followed = False
     os.write(1, b"!")

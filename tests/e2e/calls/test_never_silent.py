@@ -35,7 +35,7 @@ class Recorder(http.server.BaseHTTPRequestHandler):
         self.send_response(200)
         self.end_headers()
 
-    do_GET = do_POST = do_DELETE = answer
+    do_GET = do_POST = do_DELETE = do_put = answer
 
     def log_message(self, *_):
         pass
@@ -63,6 +63,23 @@ def natively():
         line = f"POST /{__name__} HTTP/1.0\\r\\n\\r\\n".encode()
         # As libpq does, it waits for an answer even if that has failed.
         ctypes.CDLL(None).send(own.fileno(), line, len(line), 0), own.recv(1)
+def unknown(send, start=b"put "):
+    with socket.create_connection(ADDRESS) as own:
+        send(own, start + f"/{__name__} HTTP/1.0\\r\\n\\r\\n".encode()), own.recv(1)
+def by_libc(own, line): ctypes.CDLL(None).write(own.fileno(), line, len(line))
+def encrypted():
+    # As a native library does, it drives OpenSSL past Python's methods.
+    with socket.create_connection(ADDRESS) as own:
+        inner = ssl._create_unverified_context()._wrap_socket(own, False)
+        inner.do_handshake(), inner.write(f"POST /{__name__} HTTP/1.0\\r\\n\\r\\n".encode())
+        inner.read(1)
+async def by_asyncio():
+    reader, writer = await asyncio.open_connection(*ADDRESS, ssl=ssl._create_unverified_context())
+    writer.write(f"GET /{__name__} HTTP/1.0\\r\\n\\r\\n".encode()), await reader.read(1)
+def with_itself():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()) as own, server.accept()[0] as other:
+            own.send(b"?"), by_libc(own, b"?"), other.send(b"!"), by_libc(other, b"!")
 def command():
     code = f"import urllib.request as r; r.urlopen('{URL}/{__name__}', b'')"
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
@@ -83,12 +100,18 @@ def test_an_import_repeats_no_request_that_changes_a_server(no_torch, tmp_path, 
     askers, address = dict(ASKERS), server.server_address
     if scheme == "http":
         askers["native"] = "natively()", True
+        askers["unknown"] = "unknown(socket.socket.sendall)", True
+        askers["unknown_native"] = "unknown(by_libc)", True
+        askers["in_parts"] = "unknown(lambda own, line: own.sendmsg([line[:2], line[2:]]))", True
+        askers["native_reading"] = "unknown(by_libc, b'GET '), with_itself()", False
         if ctypes.CDLL(None).syscall(444, 0, 0, 1) >= 4:
             askers["commanding"] = "command()", True
     elif not shutil.which("openssl"):
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         pytest.skip("needs openssl")
     else:
+        askers["encrypting"] = "encrypted()", True
+        askers["asynchronous"] = "asyncio.run(by_asyncio())", False
         make = "openssl req -x509 -nodes -subj /CN=test -keyout pem -out pem -newkey ed25519"
         subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
         (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "pem")
@@ -213,7 +236,7 @@ def test_a_write_to_an_array_that_came_after_its_view_raises(tmp_path, library):
 
 
 WAITING = """
-import threading, time, types, control
+import threading, time, types, control, numpy
 def pause(): time.sleep(0.01)
 COUNT, DONE = 0, False
 def deepest(): return DONE
@@ -243,23 +266,38 @@ def in_module(state):
 def of_global(state):
     for _ in range(2):
         while COUNT < 1: pause()
+def element(state):
+    while not state.array[0]: pause()
 def harmless(state):
-    end = time.monotonic() + 2.5
+    end = time.monotonic() + 2
     while time.monotonic() < end + state.other: state.count, len(state.items), pause()
+def training(state):
+    # An early stop, where a step only logs what a monitor measures.
+    for COUNT in range(250):
+        if step(state) < COUNT: break
+def counting(state):
+    COUNT = 0
+    while COUNT < 250: COUNT += 1; state.count, time.sleep(0.01)
+def step(state):
+    str([state.items, state.peak]), pause()
+    return 1000
 CHANGES = {
     count: "state.count = 3", items: "state.items.append(1)", popped: "state.items.append(1)",
     deep: "global DONE; DONE = True", called: "state.stopper.seen['stop'] = True",
     in_module: "control.JOBS.append(1)", of_global: "global COUNT; COUNT += 1",
-    harmless: "state.count = 3; state.items.append(1)",
+    element: "state.array[0] = 1",
+    harmless: "state.count = 3; state.items.append(1)", counting: "state.count = 3",
+    training: "state.items.append(1); state.peak = 0.5",
 }
 def attempt(loop):
     state = types.SimpleNamespace(count=0, other=0, items=[], stopper=Stopper())
+    state.array, state.peak = numpy.zeros(1), None
     learn, begun = gpud.learner(dict), threading.Event()
     def call(): gpud.apply(learn, lambda _, state: (control, begun.set(), loop(state)), state)
     def later(): begun.wait(), everyone.wait(), exec(CHANGES[loop], globals(), {"state": state})
     threading.Thread(target=later).start()
     if "never see" not in refused(call, kind=gpud.Conflict):
-        print(loop.__name__)
+        print(loop.__name__ + "\\n", end="")
 everyone = threading.Barrier(len(CHANGES))
 threads = [threading.Thread(target=attempt, args=[each], daemon=True) for each in CHANGES]
 [each.start() for each in threads]
@@ -271,7 +309,8 @@ gpud.destroy_all()
 
 
 def test_a_loop_that_waits_for_another_thread_is_interrupted(no_torch, tmp_path):
-    assert run(tmp_path, WAITING, control="JOBS = []") == ["harmless", "[]"]
+    *ended, left = run(tmp_path, WAITING, control="JOBS = []")
+    assert (sorted(ended), left) == (["counting", "harmless", "training"], "[]")
 
 
 def test_a_parking_drops_nothing_from_a_librarys_object_in_a_module(no_torch, tmp_path):
@@ -294,3 +333,26 @@ def test_a_parking_drops_nothing_from_a_librarys_object_in_a_module(no_torch, tm
             print("box" in refused(gpud.park, learn))
     """
     assert run(tmp_path, source, state=state) == ["True", "True", "False"]
+
+
+def test_what_a_library_makes_at_first_use_stops_no_call_and_no_parking(no_torch, tmp_path):
+    helper = """
+        import concurrent.futures, ctypes, jinja2
+        POOL, LIBC = concurrent.futures.ThreadPoolExecutor(1), ctypes.CDLL(None)
+        PAGES = jinja2.Environment(loader=jinja2.DictLoader({"a": "{{ x }}"}))
+        EARLY = LIBC.atof
+        def declare(_):
+            LIBC.strtod.restype = EARLY.restype = ctypes.c_double
+            LIBC.strtod.argtypes = [ctypes.c_char_p, ctypes.POINTER(ctypes.c_char_p)]
+        def use(_):
+            page = PAGES.get_template("a").render(x=POOL.submit(LIBC.abs, -1).result(20))
+            return page, LIBC.strtod(b"2.5", None), EARLY(b"0.5")
+    """
+    source = """
+        import helper
+        gpud.apply(learn := gpud.learner(dict), helper.declare)
+        print(*gpud.apply(learn, helper.use))
+        gpud.park(learn)
+        print(*gpud.apply(learn, helper.use))
+    """
+    assert run(tmp_path, source, helper=helper) == ["1 2.5 0.5"] * 2

@@ -1,0 +1,66 @@
+"""The gates at which a repeated run sends. The tracer cannot read what Python has encrypted."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from socket import AF_INET, AF_INET6
+from typing import Any
+
+from gpud._runtime.second_run import Run, Stopped, frames
+from gpud._system import origins, server_changes
+
+_INTERNET = AF_INET, AF_INET6
+#: The connections whose protocol has shown, or that lead to no server.
+_known: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def send(run: Run, call: Any, connection: Any, data: Any, *rest: Any, **named: Any) -> Any:
+    with memoryview(data) as view, view.cast("B") as flat:
+        start, size = flat[: server_changes.BYTES_READ].tobytes(), len(flat)
+    is_from_memory = run.encrypts and server_changes.is_encrypted(start)
+    if not is_from_memory and (request := _request(connection, start, size)) and run.module:
+        top = next((each for each in frames() if each.f_code.co_name == "<module>"), None)
+        if top is None or origins.is_users(top.f_globals):
+            run.hindered.append(request)
+            # A thread, such as one that reports a library's usage, need not end the import.
+            raise Stopped(request) if top else ConnectionRefusedError(f"{request} is not repeated")
+    if is_from_memory or hasattr(connection, "cipher"):
+        _vouch_for(run, connection)
+    return call(connection, data, *rest, **named)
+
+
+def shake_hands(run: Run, call: Any, connection: Any, *rest: Any, **named: Any) -> Any:
+    run.encrypts |= _socket_of(connection) is None
+    _vouch_for(run, connection)
+    return call(connection, *rest, **named)
+
+
+def _request(connection: Any, start: bytes, size: int) -> str | None:
+    """How to name what is being sent, unless it is harmless."""
+    if server_changes.shows_protocol(start, size):
+        _known.add(connection)
+    if request := server_changes.describe(start, size):
+        return request
+    if not (request := server_changes.unreadable(start, connection in _known)):
+        return None
+    if (socket := _socket_of(connection)) is None:
+        return None if connection.server_side else request
+    if connection.family in _INTERNET and server_changes.leads_to_a_server(os.getpid(), socket):
+        return request
+    _known.add(connection)
+    return None
+
+
+def _vouch_for(run: Run, connection: Any) -> None:
+    """Tells the tracer that what it cannot read there has been judged."""
+    if (socket := _socket_of(connection)) is not None and socket not in run.made:
+        run.made.add(socket)
+        if run.tracing:
+            run.tracing.tell()
+
+
+def _socket_of(connection: Any) -> str | None:
+    """As /proc names it. An `SSLObject` has none."""
+    number = connection.fileno() if hasattr(connection, "fileno") else -1
+    return f"socket:[{os.fstat(number).st_ino}]" if number >= 0 else None
