@@ -56,7 +56,6 @@ class Flags:
         #: What the last look has found, and the present one.
         self._changed: list[_Changed] = []
         self._found: list[_Changed] = []
-        self._first_seen: dict[Link, object] = {}
         self._look = self._find()
 
     def have_been_set(self) -> bool:
@@ -104,11 +103,10 @@ class Flags:
             if link.kind.way in (Way.OPEN, Way.FUNCTION):
                 yield list(_changes_to(link, noted.get(link, link), link.number in overtaken))
             elif link.kind.array is not None and _is_small(link):
-                now = side.links.content_of(link)
-                # An argument's values are not noted until the call ends.
-                before = noted.get(link, link).content or self._first_seen.setdefault(link, now)
+                before = noted.get(link, link).content
+                is_changed = before is not None and before != side.links.content_of(link)
                 bar = _WAITS_FOR if link.number in overtaken else _ENDS_BY
-                yield [_Changed("an array", bar, None, link.number)] * (now != before)
+                yield [_Changed("an array", bar, None, link.number)] * is_changed
         for own, edit, before in self._context.patches.changed_since_the_call():
             bar = _bar(edit.value, before, f"{own.name}." in overtaken)
             keys = (step[0] if type(step) is tuple else step for step in edit.path)

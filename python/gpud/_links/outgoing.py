@@ -7,7 +7,7 @@ import itertools
 import os
 import types
 import weakref
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import Any
 
 from gpud._adapters import Recipe
@@ -39,7 +39,7 @@ class Outgoing:
         self,
         side: ClientSide,
         make_pickler: Callable[[], Pickler],
-        lent: Container[int],
+        lent: Collection[int],
         stand_in: Callable[[str, Any], object],
     ) -> None:
         """`stand_in` gives what to pickle for a global, by its name and value."""

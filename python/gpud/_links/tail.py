@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Callable, Container, Sequence
+import threading
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any
 
 from gpud._links import generators, messages
@@ -18,7 +19,7 @@ from gpud._pickling.pickling import Pickler
 
 #: Calls that run side by side may each write their own part of an array of up to this size.
 _MERGED_BYTES = 256 << 20
-_FLAG_BYTES, _MOST_FLAGS = 256, 4
+_SERVICES = ("ipykernel", "IPython", "tqdm")
 
 
 class TailFinder:
@@ -27,7 +28,7 @@ class TailFinder:
         side: ClientSide,
         message: Sent,
         references: References,
-        lent: Container[int],
+        lent: Collection[int],
         differences: Sequence[Difference],
     ) -> None:
         self._side, self._message, self._references = side, message, references
@@ -148,13 +149,15 @@ class TailFinder:
                 if array and not link.role & (MODEL | INERT) and _size(link.obj) <= _MERGED_BYTES:
                     link.original = array.copy(link.obj)
             return
-        # Most arguments are not kept, and reading a large one would be wasted.
-        for link in message.links[: self._eager]:
-            side.links.note_content(link)
-        message.unnoted = message.links[self._eager :]
-        # A loop may wait for another thread to write to one of these.
-        for link in itertools.islice(filter(_may_be_a_flag, message.unnoted), _MOST_FLAGS):
-            side.links.note_content(link)
+        # Most arguments are not kept, and reading a large one would be wasted. But a change that
+        # is made here during the call shows only against what was noted before it.
+        arguments = message.links[self._eager :]
+        may_change = bool(arguments and (self._lent or _has_other_threads()))
+        for at, link in enumerate(message.links):
+            if at < self._eager or (may_change and not link.role & MODEL):
+                side.links.note_content(link)
+            else:
+                message.unnoted.append(link)
         message.watched = [e for e in message.links if not e.role & MODEL] + self._watched
 
 
@@ -163,9 +166,15 @@ def _pickled(pickler: Pickler) -> tuple[Container[int], Container[int]]:
     return pickler.memo.copy(), set(map(id, pickler.functions))
 
 
-def _may_be_a_flag(link: Link) -> bool:
-    is_data = link.kind.array is not None and not link.role & (MODEL | INERT)
-    return is_data and _size(link.obj) <= _FLAG_BYTES
+def _has_other_threads() -> bool:
+    """Whether the program has one. Those of a notebook's kernel and the like do not count."""
+    for thread in threading.enumerate():
+        target = getattr(thread, "_target", None)
+        home = getattr(target, "__module__", None) or type(thread).__module__
+        is_service = home.partition(".")[0] in _SERVICES or home == "gpud._client.idle_output"
+        if thread is not threading.current_thread() and not is_service:
+            return True
+    return False
 
 
 def _size(array: Any) -> int:

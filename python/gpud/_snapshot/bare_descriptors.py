@@ -23,6 +23,8 @@ _OPEN = "/proc/self/fd"
 _NOTHING = "/proc/self"
 #: The numbers that have been given it, and that a file may yet take back.
 _reserved: set[int] = set()
+#: The numbers that the restore itself was using.
+_busy: list[int] = []
 
 
 def find() -> list[int]:
@@ -52,9 +54,17 @@ def reserve(numbers: list[int], movable: Iterable[Fd]) -> None:
         if each.fileno() in numbers:
             each.replace(fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, max(numbers) + 1))
     for number in numbers:
-        if not os.path.lexists(f"{_OPEN}/{number}"):
+        if os.path.lexists(f"{_OPEN}/{number}"):
+            _busy.append(number)
+        else:
             os.dup2(nothing.fileno(), number, inheritable=False)
             _reserved.add(number)
+
+
+def reserve_the_rest() -> None:
+    """Call it once the restore has closed its channel, and before a client connects."""
+    reserve(_busy.copy(), ())
+    _busy.clear()
 
 
 def renumber(fd: int, number: int | None) -> int:

@@ -126,7 +126,7 @@ class Changes:
         for name, value in different.items():
             if type(obj) is Namespace and compiled.ADDED.match(name):
                 continue
-            library = pair.parent and pair.parent.obj
+            library: Any = pair.parent and pair.parent.obj
             if foreign_functions.is_one(value) and issubclass(type(library), ctypes.CDLL):
                 value = foreign_functions.recipe(library, value)
             if name != UNNAMED and not self._is_gpuds(value, theirs.get(name)):

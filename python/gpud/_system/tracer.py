@@ -206,11 +206,12 @@ class _Thread:
             return request
         if server_changes.shows_protocol(start, size):
             files.known.add(socket)
-        if request := server_changes.unreadable(start, socket in files.known):
+        unread: str | None = server_changes.unreadable(start, socket in files.known)
+        if unread:
             # Python tells of the sockets that it has judged itself, before encrypting.
             files.take_news()
             if socket not in files.made and server_changes.leads_to_a_server(self.number, socket):
-                return request
+                return unread
             files.made.add(socket)
         return None
 
@@ -288,8 +289,8 @@ def main() -> None:
         _ptrace(_SEIZE, each, 0, _THREADS) or _ptrace(_INTERRUPT, each, 0, 0)
     files = _Files(3, sys.argv[3:])
     files.old_threads = set(others)
-    for each in os.listdir(f"/proc/{process}/fd") if others else ():
-        files.old_sockets.add(os.path.basename(os.path.realpath(f"/proc/{process}/fd/{each}")))
+    for fd in os.listdir(f"/proc/{process}/fd") if others else ():
+        files.old_sockets.add(os.path.basename(os.path.realpath(f"/proc/{process}/fd/{fd}")))
     threads = {first: _Thread(first, process, files, 4)}
     threads[first].is_followed = False
     os.write(1, b"!")

@@ -235,6 +235,25 @@ def test_a_write_to_an_array_that_came_after_its_view_raises(tmp_path, library):
     assert run(tmp_path, source) == ["False False True", "1.0 1.0"]
 
 
+def test_a_write_here_to_a_kept_array_during_its_call_arrives_later(no_torch, tmp_path):
+    source = """
+        import numpy, threading
+        learn, first, second = gpud.learner(list), numpy.zeros(999), numpy.zeros(999)
+        def keep(kept, array):
+            kept.append(array), os.mkdir("begun")
+            while not os.path.exists("written"): os.sched_yield()
+        def write():
+            while not os.path.exists("begun"): os.sched_yield()
+            first.fill(1), os.mkdir("written")
+        (thread := threading.Thread(target=write)).start()
+        gpud.apply(learn, keep, first), thread.join()
+        back = gpud.ref(lambda: second.fill(2))
+        gpud.apply(learn, lambda kept, array, back: kept.append(array) or back(), second, back)
+        print(gpud.apply(learn, lambda kept: [int(each[0]) for each in kept]))
+    """
+    assert run(tmp_path, source) == ["[1, 2]"]
+
+
 WAITING = """
 import threading, time, types, control, numpy
 def pause(): time.sleep(0.01)
@@ -333,6 +352,25 @@ def test_a_parking_drops_nothing_from_a_librarys_object_in_a_module(no_torch, tm
             print("box" in refused(gpud.park, learn))
     """
     assert run(tmp_path, source, state=state) == ["True", "True", "False"]
+
+
+def test_a_number_that_a_client_has_freed_names_no_socket_after_a_parking(no_torch, tmp_path):
+    source = """
+        import stat, subprocess, sys
+        first = "import gpud; kept = gpud.learner(list, name='freed', keep=True); input('-')"
+        with subprocess.Popen([sys.executable, "-c", first], stdin=-1, stdout=-1) as other:
+            other.stdout.read(1)
+            learn = gpud.attach("freed")
+            def count(_): return len(os.listdir("/proc/self/fd"))
+            before = gpud.apply(learn, count)
+            other.communicate(b"\\n")
+        while gpud.apply(learn, count) == before: pass
+        numbers = gpud.apply(learn, lambda _: [os.open(".", 0) for _ in range(4)])
+        gpud.park(learn)
+        print(gpud.apply(learn, lambda _: {stat.S_ISLNK(os.fstat(e).st_mode) for e in numbers}))
+        learn.destroy()
+    """
+    assert run(tmp_path, source) == ["{True}"]
 
 
 def test_what_a_library_makes_at_first_use_stops_no_call_and_no_parking(no_torch, tmp_path):
