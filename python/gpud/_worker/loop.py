@@ -138,12 +138,14 @@ class Worker:
             self._give_up(ruin)
 
     def _run_parking_job(self, order: dict[str, Any], fds: list[Fd]) -> None:
-        from gpud._snapshot import jobs
+        from gpud._snapshot import bare_descriptors, jobs
 
         with contextlib.closing(self._open_job(order, fds)) as job:
             if job.kind == "restore":
                 with overhead.restoring():
                     self._absent = {each.token: each for each in jobs.restore(job)}
+                job.close()
+                bare_descriptors.reserve_the_rest()
                 self._activity.mark_idle()
                 return
             self._activity.mark_parking()
