@@ -183,7 +183,7 @@ def _build(job: Job) -> tuple[Learner, dict[str, list[str]] | None]:
         # The source may draw numbers as it runs, before the entry point is called.
         randomness.seed(model["seed"])
     # Under an absolute path, a snapshot would take the source for a module that can be imported.
-    folder = next(map(os.path.relpath, model["import_path"]), None)
+    folder = next((os.path.relpath(each) for each in model["import_path"] if each), None)
     source = Source.read(job.files[model["source"]], folder=folder)
     args = (saved.args_of(entry) if saved else {}) | model.get("args", {})
     learner = Learner(source, entry, args, settings, model["seed"])

@@ -31,7 +31,8 @@ class Source:
         linecache.cache[name] = (len(text), None, text.splitlines(True), name)
         # Dataclasses and `inspect` look up a class's module in `sys.modules`.
         self._module = sys.modules[module] = ModuleType(module)
-        self._module.__file__ = os.path.normpath(os.path.join(folder or "", name))
+        beside = folder and os.path.normpath(os.path.join(folder, os.path.basename(name)))
+        self._module.__file__ = beside or name
         self.globals = vars(self._module)
         self._run(f"running {name}", lambda: exec(code, self.globals))
 
