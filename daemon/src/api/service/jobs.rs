@@ -14,11 +14,14 @@ use tokio::sync::watch;
 
 use super::handles::DropInBackground;
 use super::reports::WaitReports;
-use super::{Service, model, recovery, until};
+use super::{Service, recovery, until};
 use crate::access::{Caller, Right};
 use crate::supervisor::{InUse, SupervisorHandle};
 use crate::workers::board::monotonic_ns;
 use crate::workers::jobs::{JobChannel, Report, bad_reply};
+
+/// Ends the kind of a job whose request has fields that the first release lacks.
+pub(super) const RECIPES: &str = " with recipes";
 
 /// A job that has not been sent yet. Its handles stay readable even if they are released.
 pub struct PreparedJob {
@@ -148,7 +151,7 @@ impl Job {
             Err(fault) if fault.code() == Code::ResourceExhausted => {
                 return Err(self.with_neighbours(fault).await);
             }
-            Err(fault) if model::is_refusal_of_recipes(&fault) => return Err(of_an_older_release()),
+            Err(fault) if is_refusal_of_recipes(&fault) => return Err(of_an_older_release()),
             report => drop(report?),
         }
         // The channel has closed. Either the worker is dying, or it does not know this kind of job.
@@ -181,6 +184,13 @@ impl Job {
             }
         }
     }
+}
+
+/// Whether a worker of the first release has refused a call for its [`RECIPES`]. For a new learner,
+/// the worker's own hint is right.
+fn is_refusal_of_recipes(fault: &Fault) -> bool {
+    let job = fault.message.strip_prefix("this worker does not know the job ");
+    job.and_then(|job| job.strip_suffix(RECIPES)).is_some_and(|kind| kind != "build")
 }
 
 pub(super) fn of_an_older_release() -> Fault {

@@ -12,7 +12,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::copies::Discard;
-use super::jobs::{Job, PreparedJob};
+use super::jobs::{Job, PreparedJob, RECIPES};
 use super::{ReplyStream, Service};
 use crate::access::privacy::Visible;
 use crate::access::{Caller, Right};
@@ -24,8 +24,6 @@ use crate::workers::jobs::{Report, parse};
 const BACKLOG: usize = 8192;
 /// Each is a process, so a slip such as 4000 must not reach the machine.
 const MOST_LOADING_WORKERS: u32 = 256;
-/// Ends the kind of a job whose request has fields that the first release lacks.
-const RECIPES: &str = " with recipes";
 
 /// Checks a request for a model, and fills in the interpreter and environment that it leaves out.
 pub fn complete(request: &mut pb::CreateLearnerRequest, policy: &Policy) -> Result<(), Fault> {
@@ -154,13 +152,6 @@ fn check_recipe(recipe: &pb::Recipe, has_validation: bool) -> Result<(), Fault> 
 /// The label of a new handle, with the suffix of its format.
 fn file_name(stem: &str, format: pb::Format, usual: pb::Format) -> String {
     format!("{stem}.{}", if format == pb::Format::Unspecified { usual } else { format })
-}
-
-/// Whether a worker of the first release has refused a call for its [`RECIPES`]. For a new learner,
-/// the worker's own hint is right.
-pub(super) fn is_refusal_of_recipes(fault: &Fault) -> bool {
-    let job = fault.message.strip_prefix("this worker does not know the job ");
-    job.and_then(|job| job.strip_suffix(RECIPES)).is_some_and(|kind| kind != "build")
 }
 
 impl Service {
