@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import html
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from gpud._client.disk import Disk, Lost, parse_disk
@@ -163,9 +163,9 @@ class Status:
     #: Why the daemon admits no learners, if it does not.
     drain_reason: str | None
     #: The kept learners and handles that did not come back from the disk.
-    lost: list[Lost] = field(default_factory=list)
+    lost: Sequence[Lost] = ()
     #: Why the daemon's directory on the disk, or a file in it, cannot be used.
-    disk_warnings: list[str] = field(default_factory=list)
+    disk_warnings: Sequence[str] = ()
 
     def _tables(self) -> list[list[Sequence[str]]]:
         devices = [
