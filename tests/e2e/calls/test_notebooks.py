@@ -4,6 +4,7 @@ import textwrap
 from pathlib import Path
 
 import nbformat
+import pytest
 from notebooks import NotebookClient, shown, text, widgets
 
 
@@ -100,6 +101,7 @@ def test_fastai(tmp_path):
     assert "gpud.Warning" not in "".join(map(text, cells[:5]))
 
 
+@pytest.mark.slow
 def test_cross_validation(tmp_path):
     book, cells = run(
         """
@@ -114,6 +116,7 @@ def test_cross_validation(tmp_path):
     assert any(each.get("value") == each.get("max") == 5 for each in widgets(book))
 
 
+@pytest.mark.slow
 def test_lightning(tmp_path):
     book, cells = run(
         "L.seed_everything(0); local = Classifier(); fit(local); assert local.losses == losses",
@@ -127,6 +130,7 @@ def test_lightning(tmp_path):
     assert widgets(book)
 
 
+@pytest.mark.slow
 def test_transformers(tmp_path):
     _, cells = run(
         """

@@ -128,6 +128,7 @@ def test_killed_helpers_are_replaced(serve):
     assert len(status()["sessions"]) == 1
 
 
+@pytest.mark.slow
 def test_a_frozen_daemon_is_an_error_and_stops_no_call(serve):
     daemon = serve()
     learn = gpud.learner(Box)

@@ -30,6 +30,7 @@ def test_a_slow_writer_finishes_and_a_monitor_is_killed(capsys):
     assert f"{pid} (sh) is still running after 4 s, and is killed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_command_does_not_wait_for_ever_for_a_poller_that_has_a_pipe():
     poller = "import time\nwhile True: sum(range(50_000)), time.sleep(0.5)"
     done = cli("run", "--", "bash", "-c", 'echo | "$0" -c "$1" &', sys.executable, poller)

@@ -49,6 +49,7 @@ print("alone:", gpud.apply(gpud.learner(Model), fit, devices=1, strategy="ddp"))
 """
 
 
+@pytest.mark.slow
 def test_ranks_that_would_rerun_the_script_are_refused_and_forked_ones_work(tmp_path, monkeypatch):
     pytest.importorskip("lightning")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
