@@ -64,25 +64,42 @@ impl Allowance {
         self
     }
 
-    /// Gives it to this process, which must have one thread. Where that would take a privilege which
-    /// the process lacks, it stays stricter.
+    /// Raises this process's hard limits and lowers its `nice` to these, as far as it may.
+    pub fn make_room(&self) {
+        for (name, resource, _) in RESOURCES {
+            let own = process::getrlimit(resource);
+            let hard = self.limits.get(name).map_or(0, |limit| limit.1);
+            if own.maximum.is_some_and(|most| most < hard) {
+                let _ = process::setrlimit(resource, Rlimit { maximum: finite(hard), ..own });
+            }
+        }
+        if process::getpriority_process(None).is_ok_and(|own| own > self.nice) {
+            let _ = process::setpriority_process(None, self.nice);
+        }
+    }
+
+    /// Gives it to this process, which must have one thread. Where [`Self::make_room`] lacked the
+    /// privilege, the process stays stricter.
     pub fn apply(&self) -> std::io::Result<()> {
         for (name, resource, _) in RESOURCES {
             let Some(&(soft, hard)) = self.limits.get(name) else { continue };
             let own = process::getrlimit(resource);
-            let set = |most: u64| {
-                let finite = |value: u64| Some(value.min(most)).filter(|&it| it != UNLIMITED);
-                let limit = Rlimit { current: finite(soft), maximum: finite(hard) };
-                // A sandbox may refuse even a call that changes nothing.
-                if limit == own { Ok(()) } else { process::setrlimit(resource, limit) }
-            };
-            set(UNLIMITED).or_else(|_| set(own.maximum.unwrap_or(UNLIMITED)))?;
+            let most = own.maximum.unwrap_or(UNLIMITED);
+            let limit = Rlimit { current: finite(soft.min(most)), maximum: finite(hard.min(most)) };
+            // A sandbox may refuse even a call that changes nothing.
+            if limit != own {
+                process::setrlimit(resource, limit)?;
+            }
         }
-        match process::setpriority_process(None, self.nice) {
-            Err(error) if process::getpriority_process(None)? < self.nice => Err(error.into()),
-            _ => Ok(()),
+        if process::getpriority_process(None)? < self.nice {
+            process::setpriority_process(None, self.nice)?;
         }
+        Ok(())
     }
+}
+
+fn finite(limit: u64) -> Option<u64> {
+    Some(limit).filter(|&limit| limit != UNLIMITED)
 }
 
 #[cfg(test)]

@@ -5,8 +5,9 @@
 use std::os::fd::AsFd;
 use std::{fs, io};
 
-use gpud_wire::{Channel, Credentials, RUN_AS, RunAs};
+use gpud_wire::{Allowance, Channel, Credentials, RUN_AS, RunAs};
 use nix::libc;
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid, setuid};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
@@ -18,9 +19,12 @@ pub fn assume() -> io::Result<()> {
     // The daemon first moves this process into its user's slice.
     let placed = Channel::from(io::stdin().as_fd().try_clone_to_owned()?).recv::<()>()?;
     placed.ok_or(io::ErrorKind::BrokenPipe)?;
-    // Before the switch, since only root can raise a hard limit to the caller's.
-    allowance.iter().try_for_each(|allowance| allowance.apply())?;
-    user.map_or(Ok(()), switch_to)
+    // Limits are lowered only after the switch, or a user could make root crash and dump core.
+    allowance.iter().for_each(Allowance::make_room);
+    user.map_or(Ok(()), switch_to)?;
+    allowance.iter().try_for_each(Allowance::apply)?;
+    // `ulimit -f` covers memfds too, and must not kill a keeper. `launch` unblocks this again.
+    Ok(SigSet::from(Signal::SIGXFSZ).thread_block()?)
 }
 
 fn switch_to(Credentials { uid, gid, groups }: Credentials) -> io::Result<()> {
