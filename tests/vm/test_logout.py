@@ -6,6 +6,9 @@ KEEP = "learn = gpud.learner(Counter, 41, name='net', keep=True); print(gpud.inf
 ADD = "answer(gpud.attach('net').add())"
 #: A desktop starts its terminals as units of the user's systemd.
 IN_A_DESKTOP = "systemd-run --user --scope --quiet"
+#: What GNOME adds for an application, such as an editor, and for a tab of its own terminal.
+IN_AN_EDITOR = f"{IN_A_DESKTOP} --property=PartOf=graphical-session.target"
+IN_A_TAB = f"{IN_A_DESKTOP} --property=KillMode=process"
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +72,15 @@ def test_lingering_is_named_where_it_is_needed_and_then_is_enough(guest, where):
     assert_outlasts_logout(guest, pid)
 
 
+def test_lingering_is_enough_in_an_application_that_ends_with_the_desktop(guest):
+    guest.root("loginctl enable-linger alice")
+    guest.user("alice", "systemd-run --user --property=BindsTo=graphical-session.target sleep 1d")
+    pid, said = keep(guest, before=IN_AN_EDITOR)
+    assert said == ""
+    guest.user("alice", "systemctl --user stop graphical-session.target")
+    assert_outlasts_logout(guest, pid)
+
+
 def test_a_daemon_that_is_started_by_hand_says_that_it_ends_with_its_login(guest):
     guest.configure_logind(kills=True)
     serve = """
@@ -81,13 +93,13 @@ def test_a_daemon_that_is_started_by_hand_says_that_it_ends_with_its_login(guest
         guest.until(f"! kill -0 {pid}")
 
 
-@pytest.mark.parametrize("where", ["login", "desktop", "service"])
+@pytest.mark.parametrize("where", ["login", "desktop", "tab", "service"])
 def test_a_reboot_parks_the_idle_learners_of_a_users_daemon(guest, where):
     if where != "login":
         guest.root("loginctl enable-linger alice")
     if where == "service":
         guest.user("alice", "gpud install --user")
-    keep(guest, before=IN_A_DESKTOP * (where == "desktop"))
+    keep(guest, before={"desktop": IN_A_DESKTOP, "tab": IN_A_TAB}.get(where, ""))
     guest.shut_down()
     guest.boot()
     assert guest.ask("alice", ADD) == 42

@@ -1,9 +1,10 @@
 //! Keeps a user's daemon alive past a logout, or says what that takes.
 //!
-//! | Where the daemon runs | What logind does |
+//! | Where the daemon runs | What a logout does |
 //! |---|---|
 //! | In a login's scope, as one that starts on demand over SSH | Nothing, unless `KillUserProcesses` is on. Then it ends with that login, even if the user has others or lingers |
-//! | Under the user's systemd, as the user service or from a desktop's terminal | It ends at the last logout, unless the user lingers |
+//! | In a unit that is part of a desktop's session, as the applications that GNOME starts are | It ends with that login too |
+//! | Elsewhere under the user's systemd, as the user service | It ends at the last logout, unless the user lingers |
 
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use crate::platform::users;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Which logout ends this daemon and its workers.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Logout {
     None,
     /// The user's last, unless the user lingers.
@@ -29,18 +30,34 @@ pub enum Logout {
 }
 
 impl Logout {
-    /// Finds that out. A daemon that `may_move` leaves a login that would end it, for the user's
-    /// systemd, since it serves the user's other logins too. Call it before starting any process.
+    /// Finds that out. A daemon that `may_move` leaves a unit that would end it too soon, since it
+    /// serves the user's other logins too, or without a signal, on which it parks its learners.
+    /// Call it before starting any process.
     pub async fn settle(children: &Children, may_move: bool) -> Self {
-        match Home::find() {
-            Home::Managed(_) => return Self::Last,
-            Home::Login if timeout(PATIENCE, logind_kills(children)).await == Ok(true) => {}
+        let (logout, is_signalled) = match Home::find() {
+            Home::Managed(unit) => {
+                let question = ["--user", "show", "--property=PartOf,KillMode", "--", &unit];
+                let answer = timeout(PATIENCE, Tool::ask(children, "systemctl", &question)).await;
+                Self::of_unit(&answer.ok().and_then(Result::ok).unwrap_or_default())
+            }
+            Home::Login if timeout(PATIENCE, logind_kills(children)).await == Ok(true) => {
+                (Self::Own, true)
+            }
             Home::Login | Home::Other => return Self::None,
-        }
-        match may_move && user_scopes::enter(children, &[std::process::id()], Vec::new()).await {
+        };
+        let moves = may_move && (logout == Self::Own || !is_signalled);
+        match moves && user_scopes::enter(children, &[std::process::id()], Vec::new()).await {
             true => Self::Last,
-            false => Self::Own,
+            false => logout,
         }
+    }
+
+    /// Which logout stops a unit with these properties, and whether all its processes then get
+    /// SIGTERM. Those in a tab of GNOME's terminal do not.
+    fn of_unit(properties: &str) -> (Self, bool) {
+        let has = |wanted| properties.split(['=', ' ', '\n']).any(|word| word == wanted);
+        let logout = if has("graphical-session.target") { Self::Own } else { Self::Last };
+        (logout, !["process", "mixed", "none"].into_iter().any(has))
     }
 
     /// What the creator of a kept learner must be told, if anything.
@@ -88,6 +105,16 @@ fn kills(answer: &str, user: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_desktops_units_end_with_it_or_send_no_signal() {
+        let of = Logout::of_unit;
+        let application = "KillMode=control-group\nPartOf=a.target graphical-session.target\n";
+        assert_eq!(of(application), (Logout::Own, true));
+        assert_eq!(of("KillMode=process\nPartOf=\n"), (Logout::Last, false));
+        assert_eq!(of("KillMode=control-group\nPartOf=\n"), (Logout::Last, true));
+        assert_eq!(of("Failed to connect to bus: No medium found\n"), (Logout::Last, true));
+    }
 
     #[test]
     fn loginds_lists_outrank_its_switch() {
