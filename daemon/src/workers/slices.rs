@@ -12,6 +12,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use gpud_wire::Process;
+use tokio::time::timeout;
 
 use super::children::Children;
 use super::tools::Tool;
@@ -22,6 +23,8 @@ use crate::platform::control_groups::{self, Membership};
 const KEEPERS: &str = "keepers";
 /// How long a new scope is kept for its user's next command, even if it has no other process.
 const HOLD: Duration = Duration::from_secs(5 * 60);
+/// How long a process waits for its user's earlier ones to be placed.
+const TURN: Duration = Duration::from_secs(60);
 /// Before it, logind stops a user's slice at their last logout, which would end kept learners.
 const OLDEST_SYSTEMD: u32 = 240;
 
@@ -85,9 +88,11 @@ impl Slices {
         child: &Process,
     ) -> io::Result<Option<PathBuf>> {
         let turn = lock(&self.turns).entry(uid).or_default().clone();
-        let _turn = turn.lock().await;
         let slice = format!("user-{uid}.slice");
         let placed = async {
+            // While systemd hangs, each who is ahead would take its own time to fail.
+            let late = |_| io::Error::other("systemd does not answer");
+            let _turn = timeout(TURN, turn.lock()).await.map_err(late)?;
             let scope = match self.join(&slice, child.pid()).await? {
                 Some(scope) => scope,
                 None => {
@@ -102,7 +107,10 @@ impl Slices {
         match placed.await {
             // A learner that began under an older release has no scope, and must still be parked.
             Err(_) if is_shutting_down(children).await => Ok(None),
-            Err(error) => Err(io::Error::other(format!("cannot enter {slice}: {error}"))),
+            Err(error) => Err(io::Error::other(format!(
+                "cannot enter {slice}: {error}; if that lasts, the administrator can set \
+                 daemon.cgroups = false, which leaves workers outside the slice's limits"
+            ))),
             placed => placed,
         }
     }
