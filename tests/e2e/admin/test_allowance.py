@@ -3,7 +3,9 @@
 import json
 import os
 import resource
+import signal
 
+import gpud
 import pytest
 import users
 from administration import needs_root
@@ -75,3 +77,25 @@ def test_a_client_gains_nothing_by_tying_its_session_to_a_freer_process(serve, f
     monkeypatch.setenv("GPUD_BINARY", str(bridge))
     seen = finish(start_script(LOOK + "print(gpud.isolated(look)()[:3])"))
     assert json.loads(seen) == [min(19, os.nice(0) + 2), 200, 200]
+
+
+def test_a_limit_on_file_size_stops_the_command_and_not_its_keeper(serve, folder):
+    serve()
+
+    def small_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    command = f"seq 20000; exec head -c 60000 /dev/zero > {folder}/large"
+    cli("run", "--detach", "--name", "x", "--", "sh", "-c", command, preexec_fn=small_files)
+    assert cli("wait", "x", check=False).returncode == 128 + signal.SIGXFSZ
+
+
+def test_a_parking_that_would_exhaust_the_users_memory_spares_the_learner(small_cgroup, serve):
+    serve(wrapper=["sh", "-c", f'echo 0 > {small_cgroup}/cgroup.procs; exec "$@"', "sh"])
+
+    # Of the 200 MiB, one runs short while it is pickled, and the other in the trial worker.
+    for build in (lambda: [f"{n:1000}" for n in range(100_000)], lambda: [b"x" * (55 << 20)]):
+        with gpud.learner(build) as learn:
+            with pytest.raises(gpud.HostMemoryError, match="the learner is as it was"):
+                gpud.park(learn)
+            assert len(learn) > 0
