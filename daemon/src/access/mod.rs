@@ -70,10 +70,11 @@ impl Peer {
     ) -> io::Result<Self> {
         let credentials = Credentials { uid, gid, groups: peer_groups(socket)? };
         let pidfd = peer_pidfd(socket);
+        // Before its ids are read: the peer may become a setuid program, which raises its limits.
+        let allowance = pid.and_then(Allowance::of);
         let status =
             pid.and_then(|pid| procfs::process::Process::new(pid as i32).ok()?.status().ok());
         let namespace_difference = pid.and_then(namespace_difference);
-        let allowance = pid.and_then(Allowance::of);
         // Checked last. If the peer has exited, what was read above may be of another process that
         // now has its pid.
         let has_gone = match &pidfd {
@@ -82,9 +83,11 @@ impl Peer {
             }
             Err(error) => error.raw_os_error() != Some(libc::ENOPROTOOPT),
         };
-        let foreign = match status.as_ref().filter(|status| status.euid == uid && !has_gone) {
-            Some(_) => namespace_difference,
-            None => Some("a process that the daemon cannot see"),
+        let is_setuid = status.as_ref().is_some_and(|it| it.ruid == uid && it.suid != uid);
+        let status = status.filter(|status| status.euid == uid && !is_setuid && !has_gone);
+        let (foreign, allowance) = match status {
+            Some(_) => (namespace_difference, allowance),
+            None => (Some("a process that the daemon cannot see"), None),
         };
         let umask = status.and_then(|status| status.umask);
         Ok(Self { credentials, pid, name, umask, allowance, limits, foreign })

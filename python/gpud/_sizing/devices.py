@@ -7,7 +7,6 @@ import itertools
 import os
 import resource
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -50,8 +49,7 @@ def _warm_up(device: torch.device) -> None:
 def _host_bound(budget: int | None) -> Iterator[None]:
     """Makes an allocation fail, as an ordinary error, before the machine runs short."""
     # If others take the memory meanwhile, the kernel should end this worker and not them.
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    memory.offer_to_oom_killer()
     room = int(_free_host_bytes() * _MAPPABLE)
     if budget is not None:
         room = min(room, budget + max(_SLACK_BYTES, int(budget * _SLACK_SHARE)))

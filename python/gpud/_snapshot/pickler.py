@@ -13,6 +13,7 @@ from gpud._pickling import anatomy, classes, old_names, weak
 from gpud._pickling.pickling import Parts
 from gpud._snapshot import archive, definitions, graph, paths, plain
 from gpud._snapshot.graph import Node, Step
+from gpud._system.memfds import Bytes
 
 _STEPS_BETWEEN_CHECKS = 1000
 
@@ -22,9 +23,21 @@ class StepFailed(Exception):
         self.node, self.error = node, error
 
 
+class _CheckedParts(Parts):
+    """Plain data of any size is a single step, in which only its output runs Python code."""
+
+    def __init__(self, check: Callable[[], None]) -> None:
+        super().__init__()
+        self._check = check
+
+    def write(self, data: Bytes | pickle.PickleBuffer) -> None:
+        self._check()
+        super().write(data)
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, nodes: dict[int, Node], check: Callable[[], None]) -> None:
-        self.parts = Parts()
+        self.parts = _CheckedParts(check)
         super().__init__(self.parts, 5, buffer_callback=self.parts.keep_in_band)
         self.nodes, self._check, self._count = nodes, check, 0
         self.step: Step | None = None

@@ -37,7 +37,7 @@ from gpud._snapshot.graph import Node
 from gpud._snapshot.pickler import StepFailed
 from gpud._snapshot.saver import Saver
 from gpud._snapshot.trial import Trial
-from gpud._system import origins
+from gpud._system import memory, origins
 from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError
 
@@ -67,7 +67,7 @@ def take(
     gc.disable()
     try:
         contents = _gather(callers, form) | {"random": states, "warned": Optional(given)}
-        return _write(contents, lossless, form, trial, check)
+        return _write(contents, lossless, form, trial, memory.watching(check))
     finally:
         warned.apply(given)
         if collects:

@@ -20,12 +20,14 @@ from gpud._snapshot.modules import Modules
 from gpud._snapshot.outline import Common, Outline
 from gpud._system import grant, memfds, memory
 from gpud._system.datagrams import Fd
-from gpud._system.errors import DaemonError
+from gpud._system.errors import DaemonError, HostMemoryError
 from gpud._wire import channel
 
 _IMPORT_SECONDS = 300
 _POLL_MILLISECONDS = 20
 _TOP_LEVEL = "the learner is as it was; move that module's top-level work into a function"
+#: The answer when the OOM killer has ended a load, for which no part is to blame.
+KILLED = "not enough host memory: the process that loads it on trial was killed"
 
 
 class Fresh(NamedTuple):
@@ -75,6 +77,8 @@ class Trial:
     def load(self, memfd: Fd, files: list[Fd], expected: Expected) -> list[tuple[int, str]]:
         """The number of each step that fails or comes back wrong, and why."""
         answer = self._ask("loading the snapshot", expected, [memfd, *files], None)
+        if answer == KILLED:
+            raise HostMemoryError(KILLED, "free some host memory")
         if isinstance(answer, str):
             raise DaemonError(
                 f"the snapshot does not load: {answer}", "the learner is as it was", "not picklable"

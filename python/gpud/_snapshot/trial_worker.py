@@ -32,7 +32,7 @@ from gpud._snapshot import (
     trial,
 )
 from gpud._snapshot.archive import Reader
-from gpud._system import import_hooks
+from gpud._system import import_hooks, memory
 from gpud._system.datagrams import Fd
 from gpud._wire import faults
 from gpud._wire.job import Job
@@ -44,6 +44,8 @@ _LOADING, _LOADED = 0, 1
 
 def serve(job: Job) -> NoReturn:
     link = job.files.pop("link").fd.into_socket()
+    # The kernel would choose the largest process, which is the learner.
+    memory.offer_to_oom_killer()
     threading.Thread(target=_end_with, args=(job,), daemon=True).start()
     # The tracker would remove the learner's shared memory when this process ends.
     vars(resource_tracker).update(register=_ignore, unregister=_ignore)
@@ -114,6 +116,8 @@ def _try_in_child(link: socket.socket, fds: list[Fd], expected: Any) -> Any:
             return pickle.load(source) if why is None else _failure(progress, why)
         except EOFError:
             code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            if code == -signal.SIGKILL:
+                return trial.KILLED
             how = signal.Signals(-code).name if code < 0 else f"code {code}"
             return _failure(progress, f"loading it ends the process with {how}")
 

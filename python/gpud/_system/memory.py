@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpud._system import proc
@@ -22,6 +24,8 @@ _MAP_NORESERVE = 0x4000
 _BUFFER_WORDS, _ANY_LAYOUT = 10, 0x11C
 #: `require` does not check smaller sizes, since reading the free memory is slow.
 _CHECKED_BYTES = 16 << 20
+#: More than a process takes between two of `watching`'s readings.
+_MARGIN_BYTES, _WATCH_SECONDS = 32 << 20, 0.01
 
 
 class _Region(ctypes.Array[ctypes.c_ubyte]):
@@ -87,6 +91,28 @@ def require(nbytes: int) -> None:
     """Refuses to start a write that could only end with the OOM killer."""
     if nbytes >= _CHECKED_BYTES and nbytes > min(headrooms(), default=nbytes):
         raise shortage(nbytes)
+
+
+def watching(check: Callable[[], None]) -> Callable[[], None]:
+    """Makes `check` also raise once memory is nearly gone, for work that cannot know its needs."""
+    due = 0.0
+
+    def check_both() -> None:
+        nonlocal due
+        check()
+        if time.monotonic() > due:
+            if (free := min(headrooms(), default=_MARGIN_BYTES)) < _MARGIN_BYTES:
+                message = f"not enough host memory: it stopped with {format_bytes(free)} left"
+                raise HostMemoryError(message, "free some host memory")
+            due = time.monotonic() + _WATCH_SECONDS
+
+    return check_both
+
+
+def offer_to_oom_killer() -> None:
+    """Has the kernel end this process before any other, if memory runs out."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def shortage(nbytes: int, reason: str = "not enough host memory") -> HostMemoryError:
