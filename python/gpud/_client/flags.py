@@ -24,8 +24,10 @@ from gpud._system.errors import Conflict
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 5.0
 #: A look at many objects is made in slices, so that it does not hold up the reply.
 _SLICE_SECONDS = 0.002
-#: A larger array is data, and reading it would hold up the reply.
+#: A larger array is data, and counts only for a loop that sleeps.
 _MOST_BYTES = 1 << 20
+#: Reading it holds up the reply, so that waits until the call has lasted far longer than it takes.
+_PATIENCE_SECONDS, _BYTES_PER_SECOND = 2.0, 5 << 20
 #: How much a loop must depend on a value, as an index into the worker's answer. What other calls
 #: bring back counts least, since each of them makes its own at first use.
 _READS, _ENDS_BY, _WAITS_FOR = range(3)
@@ -52,7 +54,8 @@ class Flags:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._pause = _PAUSE_SECONDS
-        self._due = time.monotonic() + self._pause
+        self._began = time.monotonic()
+        self._due = self._began + self._pause
         #: What the last look has found, and the present one.
         self._changed: list[_Changed] = []
         self._found: list[_Changed] = []
@@ -102,10 +105,11 @@ class Flags:
                 continue
             if link.kind.way in (Way.OPEN, Way.FUNCTION):
                 yield list(_changes_to(link, noted.get(link, link), link.number in overtaken))
-            elif link.kind.array is not None and _is_small(link):
+            elif link.kind.array is not None and self._may_read(link):
                 before = noted.get(link, link).content
                 is_changed = before is not None and before != side.links.content_of(link)
-                bar = _WAITS_FOR if link.number in overtaken else _ENDS_BY
+                is_data = link.number in overtaken or _size(link) > _MOST_BYTES
+                bar = _WAITS_FOR if is_data else _ENDS_BY
                 yield [_Changed("an array", bar, None, link.number)] * is_changed
         for own, edit, before in self._context.patches.changed_since_the_call():
             bar = _bar(edit.value, before, f"{own.name}." in overtaken)
@@ -113,9 +117,13 @@ class Flags:
             name = [each for each in keys if type(each) is str][-1]
             yield [_Changed(f"`{name}` of {own.name}", bar, name)]
 
+    def _may_read(self, link: Link) -> bool:
+        seconds = time.monotonic() - self._began - _PATIENCE_SECONDS
+        return _size(link) <= max(_MOST_BYTES, seconds * _BYTES_PER_SECOND)
 
-def _is_small(link: Link) -> bool:
-    return getattr(link.obj, "nbytes", 0) <= _MOST_BYTES
+
+def _size(link: Link) -> int:
+    return getattr(link.obj, "nbytes", 0)
 
 
 def _bar(now: object, before: object, is_of_a_call: bool) -> int:
