@@ -90,6 +90,11 @@ def _thread(run: Run, call: Any, thread: threading.Thread) -> Any:
     return call(thread)
 
 
+def _task(run: Run, call: Any, pool: Any, task: Any, /, *given: Any, **named: Any) -> Any:
+    """The pool's threads may be older than the run."""
+    return as_part_of(run, call, pool, functools.partial(as_part_of, run, task), *given, **named)
+
+
 def _command(at: int, run: Run, call: Any, /, *given: Any, **named: Any) -> Any:
     if not is_users_call():
         return call(*given, **named)
@@ -177,9 +182,13 @@ GATES: dict[str, dict[str, Rule]] = {
     },
     "_frozen_importlib": {"_find_and_load": _import},
     "threading": {"Thread.start": _thread},
+    "concurrent.futures.thread": {"ThreadPoolExecutor.submit": _task},
     "subprocess": {"Popen._execute_child": functools.partial(_command, 1)},
     "sqlite3": dict.fromkeys(("connect", "dbapi2.connect"), _database),
-    "socket": dict.fromkeys(("socket.send", "socket.sendall"), requests.send),
+    "socket": {
+        **dict.fromkeys(("socket.send", "socket.sendall"), requests.send),
+        "socket.sendto": requests.send_to,
+    },
     "ssl": {
         **dict.fromkeys(("SSLSocket.send", "SSLSocket.write", "SSLObject.write"), requests.send),
         **dict.fromkeys(("SSLSocket.do_handshake", "SSLObject.do_handshake"), requests.shake_hands),

@@ -14,7 +14,7 @@ from gpud._runtime.second_run import Run, active, as_part_of, current
 from gpud._system import import_hooks
 
 #: Libraries import these for the user's code, which does not name them.
-_INDIRECT = frozenset({"socket", "ssl", "sqlite3"})
+_INDIRECT = frozenset({"socket", "ssl", "sqlite3", "concurrent"})
 _lock = threading.RLock()
 #: The guards that stand, by owner's id and name.
 _standing: dict[tuple[int, str], tuple[Any, _Guard]] = {}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
-from socket import AF_INET, AF_INET6
+from socket import AF_INET, AF_INET6, AF_UNIX, SOCK_SEQPACKET
 from typing import Any
 
 from gpud._runtime.second_run import Run, Stopped, frames
-from gpud._system import origins, server_changes
+from gpud._system import origins, peers, server_changes
 
 _INTERNET = AF_INET, AF_INET6
 #: The connections whose protocol has shown, or that lead to no server.
@@ -16,10 +17,20 @@ _known: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def send(run: Run, call: Any, connection: Any, data: Any, *rest: Any, **named: Any) -> Any:
+    _judge(run, connection, data, None)
+    return call(connection, data, *rest, **named)
+
+
+def send_to(run: Run, call: Any, connection: Any, data: Any, *rest: Any) -> Any:
+    _judge(run, connection, data, rest[-1] if rest else None)
+    return call(connection, data, *rest)
+
+
+def _judge(run: Run, connection: Any, data: Any, to: Any) -> None:
     with memoryview(data) as view, view.cast("B") as flat:
         start, size = flat[: server_changes.BYTES_READ].tobytes(), len(flat)
     is_from_memory = run.encrypts and server_changes.is_encrypted(start)
-    if not is_from_memory and (request := _request(connection, start, size)) and run.module:
+    if not is_from_memory and (request := _request(connection, start, size, to)) and run.module:
         top = next((each for each in frames() if each.f_code.co_name == "<module>"), None)
         if top is None or origins.is_users(top.f_globals):
             run.hindered.append(request)
@@ -27,7 +38,6 @@ def send(run: Run, call: Any, connection: Any, data: Any, *rest: Any, **named: A
             raise Stopped(request) if top else ConnectionRefusedError(f"{request} is not repeated")
     if is_from_memory or hasattr(connection, "cipher"):
         _vouch_for(run, connection)
-    return call(connection, data, *rest, **named)
 
 
 def shake_hands(run: Run, call: Any, connection: Any, *rest: Any, **named: Any) -> Any:
@@ -36,7 +46,7 @@ def shake_hands(run: Run, call: Any, connection: Any, *rest: Any, **named: Any) 
     return call(connection, *rest, **named)
 
 
-def _request(connection: Any, start: bytes, size: int) -> str | None:
+def _request(connection: Any, start: bytes, size: int, to: Any) -> str | None:
     """How to name what is being sent, unless it is harmless."""
     if server_changes.shows_protocol(start, size):
         _known.add(connection)
@@ -46,10 +56,25 @@ def _request(connection: Any, start: bytes, size: int) -> str | None:
         return None
     if (socket := _socket_of(connection)) is None:
         return None if connection.server_side else request
-    if connection.family in _INTERNET and server_changes.leads_to_a_server(os.getpid(), socket):
+    if _is_to_a_server(connection, socket, to):
         return request
-    _known.add(connection)
+    if to is None:
+        _known.add(connection)
     return None
+
+
+def _is_to_a_server(connection: Any, socket: str, to: Any) -> bool:
+    # With a bad address, or none, the call fails by itself.
+    with contextlib.suppress(OSError, TypeError, IndexError):
+        if connection.family in _INTERNET and to is None:
+            return peers.leads_to_a_server(os.getpid(), socket)
+        if connection.family in _INTERNET:
+            return type(to[1]) is int and peers.is_server(os.getpid(), to[1])
+        # gpud's own connections carry packets.
+        if connection.family == AF_UNIX and connection.type != SOCK_SEQPACKET:
+            path = os.fsdecode(to or connection.getpeername()).partition("\0")[0]
+            return peers.is_server(os.getpid(), path)
+    return False
 
 
 def _vouch_for(run: Run, connection: Any) -> None:

@@ -6,7 +6,6 @@ The tracer imports this file by itself, so it must import nothing of gpud's.
 
 from __future__ import annotations
 
-import os
 import re
 
 BYTES_READ = 4096
@@ -45,8 +44,10 @@ _GREETING = re.compile(
 )
 #: What a client tells a SOCKS proxy, before it begins.
 _SOCKS = re.compile(rb"\x05(\x01[\0\x02]|\x02\0\x02|\x01\0[\x01\x03\x04].{5,258})", re.DOTALL)
+#: A record for syslog, and what a worker says to its daemon.
+_OF_THE_SYSTEM = re.compile(rb"<\d{1,3}>|F\Z")
 _TLS = re.compile(rb"[\x14-\x17]\x03[\0-\x04]")
-_TLS_DATA, _LISTENING, _DNS_PORT = 0x17, "0A", "0035"
+_TLS_DATA = 0x17
 
 
 def describe(start: bytes, size: int) -> str | None:
@@ -84,22 +85,5 @@ def unreadable(start: bytes, is_known: bool) -> str | None:
     """How to name what `describe` cannot judge. `is_known` if the protocol has shown."""
     if is_encrypted(start):
         return ENCRYPTED if start[0] == _TLS_DATA else None
-    return None if is_known or not start or _SOCKS.fullmatch(start) else UNKNOWN
-
-
-def leads_to_a_server(process: int, socket: str) -> bool:
-    """Whether it is a client's end of TCP, and the server is neither DNS nor this process."""
-    rows = []
-    for path in filter(os.path.exists, (f"/proc/{process}/net/{e}" for e in ("tcp", "tcp6"))):
-        with open(path) as table:
-            rows += [line.split() for line in table][1:]
-    # Each row has the local and the remote address, which end in a port, a state and an inode.
-    listening = {row[1][-4:] for row in rows if row[3] == _LISTENING}
-    for row in (each for each in rows if f"socket:[{each[9]}]" == socket):
-        if row[1][-4:] in listening or row[2][-4:] == _DNS_PORT:
-            return False
-        folder = f"/proc/{process}/fd"
-        held = {os.path.basename(os.path.realpath(f"{folder}/{e}")) for e in os.listdir(folder)}
-        own = {each[1][-4:] for each in rows if f"socket:[{each[9]}]" in held}
-        return row[2][-4:] not in own & listening or row[1][:-4] != row[2][:-4]
-    return False
+    is_harmless = not start or _SOCKS.fullmatch(start) or _OF_THE_SYSTEM.match(start)
+    return None if is_known or is_harmless else UNKNOWN

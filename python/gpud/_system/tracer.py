@@ -43,7 +43,8 @@ _TABLE = (
     (1, 64, "write", 0), (18, 68, "write", 0), (20, 66, "write", 0), (296, 70, "write", 0),
     (328, 287, "write", 0), (77, 46, "write", 0), (285, 47, "write", 0), (40, 71, "write", 0),
     (326, 285, "write", 2), (275, 76, "write", 2), (9, 222, "map"), (3, 57, "close"),
-    (44, 206, "send"), (46, 211, "send_message"),
+    (44, 206, "send_to"), (46, 211, "send_message"), (307, 269, "send_message"),
+    (42, 203, "connect"),
 )
 # fmt: on
 _CALLS = {each[_IS_ARM]: each[2:] for each in _TABLE}
@@ -66,6 +67,8 @@ class _Files:
         self.opened: set[str] = set()
         #: The sockets whose protocol has shown.
         self.known: set[str] = set()
+        #: By socket, the `sockaddr` that it has been connected to.
+        self.addresses: dict[str, bytes] = {}
         #: The threads that ran before, and the sockets that were open. Their traffic is their own.
         self.old_threads: set[int] = set()
         self.old_sockets: set[str] = set()
@@ -174,28 +177,35 @@ class _Thread:
             if path in self._files.opened or not is_log:
                 self._stop(at, WRITTEN, path)
 
-    def send(self) -> None:
+    def connect(self) -> None:
+        self._files.addresses[self._file(0)] = self._memory(1)[: self._integer(2)]
+
+    def send(self, to: bytes = b"") -> None:
         if (size := self._integer(2)) > 0:
-            self._judge(self._memory(1)[:size], size)
+            self._judge(self._memory(1)[:size], size, to)
+
+    def send_to(self) -> None:
+        self.send(self._memory(4)[: self._integer(5)] if self._registers[_ARGUMENTS[4]] else b"")
 
     def send_message(self) -> None:
-        _, _, parts, count = memoryview(self._memory(1)[:32]).cast("Q")
-        self._send_parts(parts, count)
+        to, size, parts, count = memoryview(self._memory(1)[:32]).cast("Q")
+        # Only the lower half of `size` is set.
+        self._send_parts(parts, count, self._read(to, size & 0xFF) if to else b"")
 
-    def _send_parts(self, address: int, count: int) -> None:
+    def _send_parts(self, address: int, count: int, to: bytes = b"") -> None:
         words = memoryview(self._read(address, 16 * min(count, _MOST_PARTS))).cast("Q")
         start = b""
         for at, size in zip(words[::2], words[1::2], strict=False):
             if wanted := min(size, _PAGE - len(start)):
                 start += self._read(at, wanted)
-        self._judge(start, sum(words[1::2]))
+        self._judge(start, sum(words[1::2]), to)
 
-    def _judge(self, start: bytes, size: int) -> None:
-        if request := self._request(start, size):
+    def _judge(self, start: bytes, size: int, to: bytes) -> None:
+        if request := self._request(start, size, to):
             self._tell(SENT, request)
             self._hang_up()
 
-    def _request(self, start: bytes, size: int) -> str | None:
+    def _request(self, start: bytes, size: int, to: bytes) -> str | None:
         """How to name what is being sent, unless it is harmless."""
         # It is beside this file, and slow to import.
         import server_changes  # type: ignore[import-not-found]
@@ -210,10 +220,20 @@ class _Thread:
         if unread:
             # Python tells of the sockets that it has judged itself, before encrypting.
             files.take_news()
-            if socket not in files.made and server_changes.leads_to_a_server(self.number, socket):
+            if socket not in files.made and self._is_to_a_server(socket, to):
                 return unread
-            files.made.add(socket)
+            if not to:
+                files.made.add(socket)
         return None
+
+    def _is_to_a_server(self, socket: str, to: bytes) -> bool:
+        import peers  # type: ignore[import-not-found]
+
+        peer = peers.named_by(to or self._files.addresses.get(socket, b""))
+        if not to and not isinstance(peer, str):
+            return bool(peers.leads_to_a_server(self.number, socket))
+        is_gpud = os.path.basename(os.readlink(f"/proc/{self.number}/exe")).startswith("gpud")
+        return not is_gpud and peers.is_server(self._process, peer)
 
     def _hang_up(self) -> None:
         """Turns the call into `shutdown`. After a mere error, libpq would wait for an answer."""

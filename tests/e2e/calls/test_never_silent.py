@@ -1,8 +1,10 @@
 """Where a worker cannot do as local code does, it raises: it never goes on with another result."""
 
+import contextlib
 import ctypes
 import http.server
 import shutil
+import socket
 import ssl
 import subprocess
 import textwrap
@@ -129,6 +131,70 @@ def test_an_import_repeats_no_request_that_changes_a_server(no_torch, tmp_path, 
     assert found == [*(str(is_refused) for _, is_refused in askers.values()), "200"]
     counts = [sum(path.split("/")[1] == name for path in server.seen[:-1]) for name in askers]
     assert counts == [2 - is_refused for _, is_refused in askers.values()]
+
+
+SENDERS = """
+import ctypes, logging.handlers, multiprocessing.connection, os, socket, threading
+import gpud, pool
+from socket import AF_INET, AF_UNIX, SOCK_DGRAM, SOCK_STREAM
+NAME = __name__.encode()
+def to(address, kind=SOCK_DGRAM):
+    own = socket.socket(AF_UNIX if type(address) is str else AF_INET, kind)
+    own.connect(address)
+    return own
+def natively(own): ctypes.CDLL(None).send(own.fileno(), NAME, len(NAME), 0)
+def log():
+    record = logging.makeLogRecord({"msg": __name__, "levelname": "INFO"})
+    logging.handlers.SysLogHandler(UDP).emit(record)
+def with_itself():
+    path = f"own{os.getpid()}"
+    for family, address in (AF_INET, ("127.0.0.1", 0)), (AF_UNIX, path):
+        (server := socket.socket(family, SOCK_DGRAM)).bind(address)
+        (own := to(server.getsockname())).send(b"?"), natively(to(server.getsockname()))
+    with multiprocessing.Manager() as manager: manager.list().append(1)
+    (pair := socket.socketpair())[0].send(b"?"), natively(pair[1])
+    to(UDP).send(b"<14>" + NAME)
+def with_gpud():
+    from gpud._runtime import handles
+    handles.address and handles.connect(handles.address).close()
+    gpud.status(), to(UDP).send(b"<14>" + NAME)
+"""
+#: By module: its last line, and whether its import is refused.
+DATAGRAMS = {
+    "udp": ("socket.socket(AF_INET, SOCK_DGRAM).sendto(NAME, UDP)", True),
+    "udp_message": ("socket.socket(AF_INET, SOCK_DGRAM).sendmsg([NAME], [], 0, UDP)", True),
+    "udp_native": ("natively(to(UDP))", True),
+    "unix": ("to('stream', SOCK_STREAM).sendall(NAME)", True),
+    "unix_native": ("natively(to('stream', SOCK_STREAM))", True),
+    "old_pool": ("pool.POOL.submit(lambda: to(UDP).send(NAME)).result()", True),
+    "logs": ("log()", False),
+    "alone": ("with_itself()", False),
+    "asking_gpud": ("with_gpud()", False),
+}
+
+
+def test_an_import_repeats_nothing_over_udp_or_a_unix_socket(no_torch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with socket.socket(type=socket.SOCK_DGRAM) as udp, socket.socket(socket.AF_UNIX) as unix:
+        udp.bind(("127.0.0.1", 0)), unix.bind("stream"), unix.listen()
+        start = f"UDP = {udp.getsockname()}{SENDERS}"
+        source = f"""
+            __import__("pool")
+            gpud.apply(learn := gpud.learner(dict), lambda _: bool(__import__("pool")))
+            for name in {list(DATAGRAMS)}:
+                __import__(name)
+                print(name + ".py again" in (said := load(name)) or said)
+        """
+        pool = "import concurrent.futures as f\n(POOL := f.ThreadPoolExecutor(1)).submit(int)"
+        modules = {name: start + last for name, (last, _) in DATAGRAMS.items()}
+        found, seen = run(tmp_path, source, pool=pool, **modules), []
+        for server, take in (udp, lambda: udp), (unix, lambda: unix.accept()[0]):
+            server.setblocking(False)
+            with contextlib.suppress(BlockingIOError):
+                while True:
+                    seen.append(take().recv(99).decode().strip("\0").rpartition(">")[2])
+    assert found == ["True" * is_refused for _, is_refused in DATAGRAMS.values()]
+    assert [seen.count(name) for name in DATAGRAMS] == [2 - no for _, no in DATAGRAMS.values()]
 
 
 def test_an_import_spares_another_modules_memmap(no_torch, tmp_path):
@@ -287,6 +353,8 @@ def of_global(state):
         while COUNT < 1: pause()
 def element(state):
     while not state.array[0]: pause()
+def large(state):
+    while not state.large[-1]: time.sleep(0.01)
 def harmless(state):
     end = time.monotonic() + 2
     while time.monotonic() < end + state.other: state.count, len(state.items), pause()
@@ -304,13 +372,13 @@ CHANGES = {
     count: "state.count = 3", items: "state.items.append(1)", popped: "state.items.append(1)",
     deep: "global DONE; DONE = True", called: "state.stopper.seen['stop'] = True",
     in_module: "control.JOBS.append(1)", of_global: "global COUNT; COUNT += 1",
-    element: "state.array[0] = 1",
+    element: "state.array[0] = 1", large: "state.large[-1] = 1",
     harmless: "state.count = 3; state.items.append(1)", counting: "state.count = 3",
     training: "state.items.append(1); state.peak = 0.5",
 }
 def attempt(loop):
     state = types.SimpleNamespace(count=0, other=0, items=[], stopper=Stopper())
-    state.array, state.peak = numpy.zeros(1), None
+    state.array, state.large, state.peak = numpy.zeros(1), numpy.zeros(150_000), None
     learn, begun = gpud.learner(dict), threading.Event()
     def call(): gpud.apply(learn, lambda _, state: (control, begun.set(), loop(state)), state)
     def later(): begun.wait(), everyone.wait(), exec(CHANGES[loop], globals(), {"state": state})
