@@ -62,6 +62,7 @@ class Parking:
         """Reconnects after its worker has hung up, or raises why not. The caller holds the lock."""
         failures = 0
         while failures < _ATTEMPTS:
+            learner.recovery.check_reach(learner)
             parkings = learner.facts["parkings"]
             if not learner.connection.is_open and learner.facts["parkings"] <= self.seen:
                 learner.ask("wait", parkings=self.seen)
@@ -74,7 +75,8 @@ class Parking:
             if is_fresh := not learner.connection.is_open:
                 self._resume(learner)
             try:
-                return learner.connection.await_welcome()
+                learner.connection.await_welcome()
+                return learner.recovery.check_reach(learner)
             except HungUp:
                 pass
             except OtherRelease:
@@ -119,8 +121,9 @@ class Parking:
             with session.current().exchange("resume", id=learner.id) as (facts, fds):
                 if not learner.has_ended:
                     learner.facts = facts
-        except DaemonError:
+        except DaemonError as error:
             learner.check_alive()
+            learner.recovery.hear_refusal(learner, error)
             raise
         # Another client may have brought it back from a crash that this one has yet to hear of.
         learner.recovery.check(learner)
