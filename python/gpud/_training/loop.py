@@ -49,10 +49,14 @@ def train(
             order.end_epoch()
         seconds = time.perf_counter() - began
         is_last = length.is_reached(done, place.epochs)
-        if validation is not None and (ends_epoch or is_last):
+        validates = validation is not None and (ends_epoch or is_last)
+        saves = saver.is_due(ends_epoch, is_last)
+        if is_last or validates or saves:
+            stepper.check_weights()
+        if validation is not None and validates:
             progress["validation"] = validation.run()
             progress["wrote_best"] = saver.keep_if_best(progress["validation"])
-        if saver.is_due(ends_epoch, is_last):
+        if saves:
             with order.paused():
                 saver.write_checkpoint()
             progress["wrote_checkpoint"] = True

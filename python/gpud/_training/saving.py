@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import errno
 import os
 import secrets
@@ -12,12 +13,14 @@ from typing import Any, BinaryIO
 
 import torch
 
+from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError, InvalidRequest
 from gpud._training import checkpoint
 from gpud._training.evaluation import Evaluation
 from gpud._training.learner import Learner
 from gpud._training.recipe import Recipe
 from gpud._wire.faults import listing
+from gpud._wire.job import File
 
 #: The daemon has refused the suffixes of other formats.
 _FORMATS = {".pt": "pt", ".pth": "pt", ".npz": "npz"}
@@ -48,19 +51,49 @@ class Saver:
                 f"use one of {listing(ways)}; --metric adds a function in the model's source",
             )
         self._sign, self._figure = ways[recipe.best_by], recipe.best_by.rpartition(":")[2]
-        #: A score from an earlier call counts only if all of this is the same.
-        self._contest = [recipe.best, self._figure, self._sign, validation.data.digest()]
+        self._validation = validation
+        #: The score of the weights in the file, once this call knows it.
+        self._best: float | None = None
 
     def keep_if_best(self, validation: dict[str, Any]) -> bool:
-        path, best = self._recipe.best, self._learner.best
-        if not path or (value := (validation | validation["metrics"]).get(self._figure)) is None:
+        if not (path := self._recipe.best) or (score := self._score(validation)) is None:
             return False
-        score, contest = self._sign * value, [*self._contest, validation["examples"]]
-        if best and best["contest"] == contest and score <= best["score"] and os.path.exists(path):
-            return False
+        if os.path.exists(path):
+            if self._best is None and self._learner.best == {"path": path}:
+                self._best = self._score_file(path)
+            if self._best is not None and score <= self._best:
+                return False
         self._write(path, with_optimizer=False)
-        self._learner.best = {"contest": contest, "score": score}
+        self._learner.best, self._best = {"path": path}, score
         return True
+
+    def _score(self, validation: dict[str, Any]) -> float | None:
+        """Higher is better."""
+        value = (validation | validation["metrics"]).get(self._figure)
+        return None if value is None else float(self._sign * value)
+
+    def _score_file(self, path: str) -> float | None:
+        """Validates an earlier call's weights afresh, since nothing shows if the data is the same.
+
+        None if the file no longer has weights of this model.
+        """
+        model = self._learner.model
+        present = model.state_dict()
+        for name, value in present.items():
+            is_tensor = isinstance(value, torch.Tensor)
+            present[name] = value.to("cpu", copy=True) if is_tensor else copy.deepcopy(value)
+        try:
+            return self._score(self._validation.run()) if self._load(path) else None
+        finally:
+            model.load_state_dict(present)
+
+    def _load(self, path: str) -> bool:
+        try:
+            with contextlib.closing(Fd(os.open(path, os.O_RDONLY))) as fd:
+                saved = checkpoint.Checkpoint(File(path, fd), is_partial=True)
+                return not any((saved.load_into(self._learner) or {}).values())
+        except InvalidRequest:
+            return False
 
     def is_due(self, ends_epoch: bool, is_last: bool) -> bool:
         every = self._recipe.checkpoint_steps
@@ -68,14 +101,6 @@ class Saver:
         return bool(self._recipe.checkpoint) and (is_turn or is_last)
 
     def write_checkpoint(self) -> None:
-        # A finite loss can have a gradient that is not, and only the next loss would show it.
-        for name, parameter in self._learner.model.named_parameters():
-            if not torch.nn.parameter.is_lazy(parameter) and _has_nan(parameter):
-                raise DaemonError(
-                    f'the parameter "{name}" has a NaN after step {self._learner.place.step}, '
-                    "so no checkpoint was written",
-                    "go on from the last one; --clip stops at such a gradient before its update",
-                )
         self._write(str(self._recipe.checkpoint), with_optimizer=True)
 
     def _write(self, path: str, with_optimizer: bool) -> None:
@@ -85,10 +110,6 @@ class Saver:
             file.flush()
             os.fsync(file.fileno())
             os.replace(file.name, os.path.realpath(path))
-
-
-def _has_nan(parameter: torch.Tensor) -> bool:
-    return parameter.requires_grad and bool(parameter.isnan().any())
 
 
 @contextlib.contextmanager

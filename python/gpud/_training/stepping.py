@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -22,6 +22,27 @@ class Stepper:
         self._learner, self._optimizer = learner, learner.optimizer
         self._data, self._recipe = data, recipe
         self._backup = Backup(learner.model)
+        #: A model may have infinities on purpose, as in a mask.
+        self._infinite = {name for name, each in self._trained() if each.isinf().any()}
+
+    def check_weights(self) -> None:
+        """A finite loss can have a gradient that is not, and only the next loss would show it."""
+        for name, values in self._trained():
+            is_sound = values.isnan().logical_not() if name in self._infinite else values.isfinite()
+            if not is_sound.all():
+                what = "a NaN" if values.isnan().any() else "an infinity"
+                raise DaemonError(
+                    f'the parameter "{name}" has {what} after step {self._learner.place.step}',
+                    "these weights were not saved, so go on from a checkpoint; "
+                    "--clip stops at a gradient that is not finite, before its update",
+                )
+
+    def _trained(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, parameter in self._learner.model.named_parameters():
+            if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
+                values = parameter.detach()
+                is_dense = values.layout == torch.strided
+                yield name, values if is_dense else values.to_sparse_coo().coalesce().values()
 
     def step(self, batches: Iterable[Any]) -> tuple[float, int, float]:
         """The mean loss, the number of examples and the learning rate."""

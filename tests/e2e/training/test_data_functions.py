@@ -307,6 +307,45 @@ def test_the_best_weights_are_kept_across_commands():
     assert sources.worst(model(sources.X), sources.Y).item() == pytest.approx(min(scores))
 
 
+@SLOW
+@pytest.mark.parametrize("best", ["best.pt", "best.npz", "best.safetensors"])
+def test_the_best_weights_are_compared_on_the_present_validation_data(best):
+    def wrote_best(labels, comment=""):
+        text = f"from typed_sources import *\ndef valid(): return list(zip(X, {labels}))\n"
+        Path("valid.py").write_text(text + comment)
+        Path("train.py").write_text(text.replace(labels, "Y * 0"))
+        run = "--data", "train.py:valid", "--valid", "valid.py:valid", "--best", best
+        return train("net", *run, "--batch-size", 22, "--steps", 5)[-1]["wrote_best"]
+
+    Path("typed_sources.py").write_text(Path(SOURCE).read_text())
+    create("build", "--lr", 0.02)
+    # Training gets better at class 0, and so worse at class 1.
+    assert wrote_best("Y * 0")
+    kept = Path(best).read_bytes()
+    assert not wrote_best("Y * 0 + 1") and not wrote_best("Y * 0 + 1", "# An edit")
+    assert Path(best).read_bytes() == kept
+    with_comparisons = weights()
+
+    os.remove(best)
+    create("build", "--lr", 0.02)
+    for _ in range(3):
+        assert wrote_best("Y * 0")
+        os.remove(best)
+    torch.testing.assert_close(weights(), with_comparisons, rtol=0, atol=0)
+
+
+@SLOW
+def test_a_good_score_on_easier_data_does_not_keep_worse_weights():
+    for name, labels in {"a": "[0] * 22", "b": "[0] * 18 + [1] * 4"}.items():
+        text = f"import torch\ndef valid(): return [(torch.ones(6), y) for y in {labels}]"
+        Path(f"{name}.py").write_text(text)
+    Path("model.py").write_text("import torch\ndef build(): return torch.nn.Linear(6, 2)")
+    report("create", "net", "--model", "model.py:build", "--seed", 3, "--lr", 0.05, "--replace")
+    for file in ("a.py:valid", "b.py:valid"):
+        run = "--data", file, "--valid", file, "--best", "best.pt", "--batch-size", 22
+        assert any(each["wrote_best"] for each in train("net", *run, "--epochs", 20))
+
+
 def test_predictions_keep_the_datas_order():
     create()
     model = sources.build().eval()
@@ -352,6 +391,12 @@ def test_weights_with_a_nan_never_replace_a_checkpoint():
     run = data("pairs --checkpoint last.pt --checkpoint-every 1")
     assert '"bias" has a NaN after step 1' in refusal("train", *run)
     assert Path("last.pt").read_text() == "good"
+
+
+@SLOW
+def test_a_last_step_that_ruins_the_weights_fails():
+    create("Kinked")
+    assert '"bias" has a NaN after step 1' in refusal("train", *data("pairs --steps 1"))
 
 
 def test_predictions_that_outgrow_the_learners_limit_keep_the_learner():
