@@ -42,7 +42,7 @@ class Stepper:
             if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
                 values = parameter.detach()
                 is_dense = values.layout == torch.strided
-                yield name, values if is_dense else values.to_sparse_coo().coalesce().values()
+                yield name, values if is_dense else values.to_sparse().coalesce().values()
 
     def step(self, batches: Iterable[Any]) -> tuple[float, int, float]:
         """The mean loss, the number of examples and the learning rate."""
