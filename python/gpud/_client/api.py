@@ -104,7 +104,8 @@ def attach(name: str) -> LearnerProxy:
     if (stand_in := second_import.stand_in()) is not None:
         return cast(LearnerProxy, stand_in)
     proxy = _named.get(name)
-    if proxy is None or info(proxy).state == "ended":
+    is_cut_off = proxy is not None and target_of(proxy, "attach")[0].recovery.is_cut_off
+    if proxy is None or is_cut_off or info(proxy).state == "ended":
         try:
             proxy = _named[name] = Learner(Context(), "attach", name=name).root()
         except session.NotFound as error:

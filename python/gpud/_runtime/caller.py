@@ -58,6 +58,8 @@ class Caller:
         #: The number of its last call, and of the last in a snapshot that it is yet to be told of.
         self.last_call = 0
         self.saved_call: int | None = None
+        #: Whether the learner has gone back to a snapshot since this client was last connected.
+        self.has_lost_work = False
 
     def may_return(self) -> bool:
         return self.token is not None and not greeting.has_exited(self.process)
@@ -71,12 +73,14 @@ class Caller:
             "objects": self.operations.objects.by_key(),
             "marks": None if self.stream is None else self.stream.marks,
             "last_call": self.last_call,
+            "has_lost_work": self.has_lost_work,
         }
 
     def adopt(self, described: dict[str, Any]) -> None:
         """Restores what `describe` saved, and the "links" that a snapshot adds."""
         self.token, self.process = described["token"], described["process"]
         self.operations.home, self.last_call = described["home"], described.get("last_call", 0)
+        self.has_lost_work = described.get("has_lost_work", False)
         self.operations.objects.adopt(described["objects"])
         if described["marks"] is not None:
             self.stream = randomness.Stream()

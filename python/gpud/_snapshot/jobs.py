@@ -69,7 +69,9 @@ def restore(job: Job) -> list[Caller]:
 
     def work() -> tuple[None, None]:
         callers.extend(restoring.restore(Reader(job.files.pop("snapshot").fd, files, job.check)))
-        outcomes.resume(bool(job.request.get("went_back")))
+        outcomes.resume(went_back := bool(job.request.get("went_back")))
+        for caller in callers:
+            caller.has_lost_work |= went_back
         gc.collect()
         return None, None
 

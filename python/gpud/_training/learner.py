@@ -62,7 +62,7 @@ class Learner:
     #: Its place in such data. `resuming` writes and reads it.
     bookmark: dict[str, Any] | None = None
     schedule: Schedule | None = None
-    #: The best score in validation so far. `saving` writes and reads it.
+    #: The file to which it has written its best weights. `saving` writes and reads it.
     best: dict[str, Any] | None = None
 
     def __init__(

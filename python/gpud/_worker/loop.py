@@ -255,5 +255,6 @@ class Worker:
         client.interrupt_pipe = InterruptPipe(frame.fds[0])
         if hello.leases is not None:
             client.operations.objects.recount(hello.leases)
-            kept = *client.side.kept(), client.side.own(), client.last_call
+            kept = *client.side.kept(), client.side.own(), client.last_call, client.has_lost_work
+            client.has_lost_work = False
             notices.reply(client.sock, frames.NOTICE, 0, Pickler().pickle(("kept", kept)).pack())
