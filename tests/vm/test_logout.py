@@ -7,8 +7,8 @@ ADD = "answer(gpud.attach('net').add())"
 #: A desktop starts its terminals as units of the user's systemd.
 IN_A_DESKTOP = "systemd-run --user --scope --quiet"
 #: What GNOME adds for an application, such as an editor, and for a tab of its own terminal.
-IN_AN_EDITOR = f"{IN_A_DESKTOP} --property=PartOf=graphical-session.target"
-IN_A_TAB = f"{IN_A_DESKTOP} --property=KillMode=process"
+IN_AN_EDITOR = f"{IN_A_DESKTOP} -p PartOf=graphical-session.target -p TimeoutStopSec=5s"
+IN_A_TAB = f"{IN_A_DESKTOP} -p KillMode=process"
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +77,11 @@ def test_lingering_is_enough_in_an_application_that_ends_with_the_desktop(guest)
     guest.user("alice", "systemd-run --user --property=BindsTo=graphical-session.target sleep 1d")
     pid, said = keep(guest, before=IN_AN_EDITOR)
     assert said == ""
-    guest.user("alice", "systemctl --user stop graphical-session.target")
+    log_out = """
+        systemctl --user stop graphical-session.target
+        while systemctl --user list-jobs --no-legend | grep stop; do sleep 0.5; done
+    """
+    guest.user("alice", log_out)
     assert_outlasts_logout(guest, pid)
 
 
