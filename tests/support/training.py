@@ -130,7 +130,7 @@ _VARYING = {
     r"accuracy [\d.]+%": "accuracy X%",
     r"at step \d+": "at step N",
     r"USER +SESSION": "USER  SESSION",
-    r"(?m) +\S+ +kept$": "  USER  kept",
+    r"(?m) +\S+ +kept( +yes)?$": r"  USER  kept\1",
 }
 
 
