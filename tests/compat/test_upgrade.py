@@ -305,6 +305,7 @@ def test_an_old_client_works_or_is_told_of_the_upgrade(restarted, action):
     check_counters(restarted, action, check_old_client(restarted, action))
 
 
+@pytest.mark.slow
 def test_the_old_daemon_runs_on_and_loses_nothing(not_restarted):
     """Until it is restarted it may refuse, if it says why. Afterwards everything goes on."""
     site = not_restarted

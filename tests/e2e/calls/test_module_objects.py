@@ -285,6 +285,7 @@ print(apply(learn, fit_it, reset.model), reset.model.bias.item())
 """
 
 
+@pytest.mark.slow
 def test_gradients_and_models_that_are_imported_by_name_passed_or_reset(tmp_path):
     before = "import torch\ntorch.nn.Identity().register_forward_hook(print)\n"
     before += "import net\nnet.model.eval(), net.model[0].bias.requires_grad_(False)"

@@ -19,6 +19,7 @@ def run(*added, example=None, tmp_path, **options):
     return book, cells
 
 
+@pytest.mark.slow
 def test_fastai(tmp_path):
     _, cells = run(
         """
@@ -145,6 +146,7 @@ def test_transformers(tmp_path):
     assert "The GPU is " in text(cells[3])
 
 
+@pytest.mark.slow
 def test_optuna(tmp_path):
     _, cells = run(
         """

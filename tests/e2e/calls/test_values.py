@@ -119,6 +119,7 @@ def test_tensors_that_share_memory_still_do():
     assert (whole.sum(), again.sum()) == (10, 10)
 
 
+@pytest.mark.slow
 def test_a_tensor_of_more_than_two_gibibytes_crosses():
     tensor = torch.zeros((2 << 30) + 5, dtype=torch.uint8)
     tensor[-1] = 7

@@ -181,10 +181,11 @@ def test_an_older_file_survives_a_refusal_a_full_disk_and_a_kill():
             gpud.checkpoint(learn, path)
 
     def limit(own, nbytes):
-        own.data = os.urandom(4 * MIB)
+        own.data = os.urandom(24 * MIB)
         resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, -1))
 
-    gpud.apply(learn, limit, 2 * MIB)
+    # The limit holds for memfds too, which carry what other tests have left in this process.
+    gpud.apply(learn, limit, 16 * MIB)
     with pytest.raises(gpud.DaemonError, match=r"cannot write .*\n.*make room"):
         gpud.checkpoint(learn, file)
     gpud.apply(learn, limit, -1)

@@ -229,11 +229,11 @@ def test_one_example_is_the_answer_only_if_it_trains():
         return nn.Sequential(Wide(64), nn.BatchNorm1d(1))
 
     largest = functools.partial(gpud.max_batch_size, sample=torch.ones(4), optimizer="sgd")
-    assert largest(lambda: Wide(64), memory="112MiB") == 1
+    assert largest(lambda: Wide(64), memory="120MiB") == 1
     with pytest.raises(gpud.InvalidRequest, match="batch norm needs 2 examples"):
-        largest(normed, memory="112MiB")
-    with pytest.raises(gpud.InvalidRequest, match=r"no batch fits in 64.0 MiB .* real steps took"):
-        largest(lambda: Wide(64), memory="64MiB")
+        largest(normed, memory="120MiB")
+    with pytest.raises(gpud.InvalidRequest, match=r"no batch fits in 76.0 MiB .* real steps took"):
+        largest(lambda: Wide(64), memory="76MiB")
 
 
 def test_a_fault_of_the_model_is_not_taken_for_a_lack_of_memory():

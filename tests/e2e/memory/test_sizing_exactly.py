@@ -46,6 +46,7 @@ def test_an_untraceable_model_is_measured_at_its_size_or_refused(capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_a_factory_that_reads_a_file_or_values_is_still_traced(tmp_path):
     def architecture():
         import timm

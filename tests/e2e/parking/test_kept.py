@@ -484,28 +484,29 @@ def test_what_was_kept_under_another_host_name_is_pointed_out_and_not_taken(serv
 
 
 def test_a_quota_of_disk_is_a_clear_error_and_frees_that_of_memory(serve, folder):
-    rules = '[quota]\nhandle_bytes = "7M"\ndisk_bytes = "{}"'
-    daemon = serve("--config", configure(folder, rules.format("6M")))
-    first, second = keep("first", bytes(4 * MIB)), keep("second", bytes(4 * MIB))
+    # A snapshot also has a few MiB of what other tests have left in this process.
+    rules = '[quota]\nhandle_bytes = "42M"\ndisk_bytes = "{}"'
+    daemon = serve("--config", configure(folder, rules.format("36M")))
+    first, second = keep("first", bytes(24 * MIB)), keep("second", bytes(24 * MIB))
     # Its old file does not count against its new one.
     for _ in range(2):
         len(first)
         park("first")
-    gpud.share(bytes(5 * MIB)).release()
+    gpud.share(bytes(30 * MIB)).release()
 
-    (folder / "big").write_bytes(bytes(3 * MIB))
+    (folder / "big").write_bytes(bytes(18 * MIB))
     assert "cannot keep the upload: it needs" in cli("put", folder / "big", check=False).stderr
-    with pytest.raises(gpud.DaemonError, match=r"a reboot would lose it: .* quota of 6") as error:
+    with pytest.raises(gpud.DaemonError, match=r"a reboot would lose it: .* quota of 36") as error:
         gpud.park(second)
     assert error.value.reason == "storage full" and status()["handles"] == []
     assert "not on disk yet" in (shown := cli("status").stdout) and "a reboot would lose" in shown
     with pytest.raises(gpud.Error, match="your quota is"):
-        gpud.share(bytes(5 * MIB))
+        gpud.share(bytes(30 * MIB))
 
     configure(folder, rules.format("unlimited"))
     reload(daemon)
     eventually(lambda: learner("second")["disk"]["saved"])
-    assert len(second[0]) == 4 * MIB
+    assert len(second[0]) == 24 * MIB
 
 
 @pytest.fixture

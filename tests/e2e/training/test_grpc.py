@@ -32,6 +32,7 @@ def test_a_handle_comes_back_as_it_went(api, size):
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 8 << 30, reason="needs 8 GiB of memory")
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_nothing_breaks_at_4_gib(api):
     block, count = os.urandom(MIB - 8), 4097
 

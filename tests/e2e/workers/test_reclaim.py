@@ -150,6 +150,7 @@ def test_a_learner_that_is_still_starting_can_be_ended(serve, tmp_path, fifo, wa
     assert status()["learners"] == []
 
 
+@pytest.mark.slow
 def test_fifty_leaking_trials_leave_client_and_daemon_flat(either_daemon):
     @gpud.isolated
     def trial(number):
