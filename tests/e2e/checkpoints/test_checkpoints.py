@@ -184,7 +184,7 @@ def test_an_older_file_survives_a_refusal_a_full_disk_and_a_kill():
         own.data = os.urandom(24 * MIB)
         resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, -1))
 
-    # The limit holds for memfds too, which carry what other tests have left in this process.
+    # The limit holds for memfds too, which take a few MiB for the imported test modules.
     gpud.apply(learn, limit, 16 * MIB)
     with pytest.raises(gpud.DaemonError, match=r"cannot write .*\n.*make room"):
         gpud.checkpoint(learn, file)

@@ -484,7 +484,7 @@ def test_what_was_kept_under_another_host_name_is_pointed_out_and_not_taken(serv
 
 
 def test_a_quota_of_disk_is_a_clear_error_and_frees_that_of_memory(serve, folder):
-    # A snapshot also has a few MiB of what other tests have left in this process.
+    # A snapshot also has a few MiB for the test modules that pytest has imported.
     rules = '[quota]\nhandle_bytes = "42M"\ndisk_bytes = "{}"'
     daemon = serve("--config", configure(folder, rules.format("36M")))
     first, second = keep("first", bytes(24 * MIB)), keep("second", bytes(24 * MIB))
