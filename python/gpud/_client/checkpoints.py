@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from gpud._client import api, endings, session
-from gpud._client.learner import Learner
+from gpud._client import api, endings, launch, session
 from gpud._client.options import Duration, Options, Size
 from gpud._mirror.context import Context
 from gpud._remote.proxy import LearnerProxy, Proxy
@@ -60,18 +59,16 @@ def restore(
         raise InvalidRequest("a kept learner needs a name", "add name=..., for gpud.attach to find")
     # Before it waits in the queue, or has a learner of the same name parked.
     facts = checkpoint_files.facts_of(full := _full(path), "learner")
-    context = Context(options.seeds or {})
-    request: dict[str, Any] = {
-        **context.environment.request,
-        **options.request,
+    fields: dict[str, Any] = {
         "label": str(facts.get("label", "")),
         "restore": {"path": full, "any_libraries": bool(any_libraries)},
         "keep": bool(keep),
         "replace": bool(replace),
         "request_id": os.urandom(16).hex(),
     }
-    own = Learner(context, "create", request=request)
+    own = launch.request_learner(Context(options.seeds or {}), options, fields)
     own.is_built = True
+    launch.warn_of_logout(own)
     for id in own.facts["replacing"]:
         endings.tell_of_replaced(session.current().ask("info", id=id))
     try:

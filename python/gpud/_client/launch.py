@@ -108,24 +108,31 @@ class Launch:
 
     def _start(self, **fields: object) -> Any:
         try:
-            request: dict[str, Any] = {
-                **self._context.environment.request,
-                **self._options.request,
-                "label": self._label,
-                "request_id": self._request_id,
-            }
-            # A client inside a worker has that worker's limit, which must not be passed on.
-            request["env"].pop("GPUD_MEMORY_LIMIT", None)
-            self.learner = learner = Learner(
-                self._context, "create", ticket=self._ticket, request=request | fields
+            fields |= {"label": self._label, "request_id": self._request_id}
+            self.learner = learner = request_learner(
+                self._context, self._options, fields, self._ticket
             )
             if self._ticket.is_withdrawn:
                 learner.destroy()
-            if warning := learner.facts.get("logout_warning"):
-                warn(warning)
+            warn_of_logout(learner)
             return learner.load(learner.exchange(self._request))
         finally:
             self._context.release_generators(self._follows)
+
+
+def request_learner(
+    context: Context, options: Options, fields: dict[str, Any], ticket: Ticket | None = None
+) -> Learner:
+    """Asks the daemon for a learner with this process's interpreter and environment."""
+    request: dict[str, Any] = {**context.environment.request, **options.request, **fields}
+    # A client inside a worker has that worker's limit, which must not be passed on.
+    request["env"].pop("GPUD_MEMORY_LIMIT", None)
+    return Learner(context, "create", ticket=ticket, request=request)
+
+
+def warn_of_logout(learner: Learner) -> None:
+    if warning := learner.facts.get("logout_warning"):
+        warn(warning)
 
 
 def _warn_of_own_context() -> None:

@@ -204,6 +204,11 @@ class Learner(Handles):
                 "create a learner in this process, or use gpud.fetch before forking",
             )
 
+    def check_not_in_call(self) -> None:
+        """The caller holds the connection's lock, so a call under way is this thread's."""
+        if self.connection.in_call:
+            raise Error(f"{self.title} cannot be called from inside a call to it")
+
     def read(self, owner: Lease, step: Step, operation: str, *arguments: Any) -> Any:
         value = self.call(operation, *arguments)
         with self.connection.lock:
@@ -253,8 +258,7 @@ class Learner(Handles):
         """Returns a call's pickled reply. Without `wake`, a parked learner raises `Parked`."""
         self.check_process()
         with self.connection.lock:
-            if self.connection.in_call:
-                raise Error(f"{self.title} cannot be called from inside a call to it")
+            self.check_not_in_call()
             if self.connection.chain is not None:
                 self.connection.chain.wait()
             if self.has_ended:

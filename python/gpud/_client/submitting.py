@@ -19,7 +19,7 @@ from gpud._remote.protocols import ROOT
 from gpud._remote.proxy import Method, Proxy, State
 from gpud._runtime import outcomes
 from gpud._system import datagrams, memfds
-from gpud._system.errors import Error, InvalidRequest, NoSuchLearner, WorkerDied
+from gpud._system.errors import InvalidRequest, NoSuchLearner, WorkerDied
 from gpud._wire import channel, payload, submitting
 from gpud._wire.payload import Payload
 from gpud._worker.submitted import methods_of
@@ -46,8 +46,7 @@ def submit(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
     title = target if operation == "method" else label_of(target)
     learner.check_process()
     with learner.connection.lock:
-        if learner.connection.in_call:
-            raise Error(f"{learner.title} cannot be called from inside a call to it")
+        learner.check_not_in_call()
         if learner.connection.chain is not None:
             learner.connection.chain.make_room()
         if learner.connection.chain is None:
