@@ -1,4 +1,4 @@
-"""Creates, calls and ends one learner from the client's side. Its proxies keep it alive."""
+"""Connects to one learner from the client's side, and calls it. Its proxies keep it alive."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpud._client import endings, idle_output, ordinals, session
+from gpud._client import endings, idle_output, ordinals
 from gpud._client.annotation import annotate
 from gpud._client.connection import Connection, HungUp
 from gpud._client.handle import Handles
+from gpud._client.lifetime import Lifetime
 from gpud._client.parking import Parked, Parking, names_of_devices
 from gpud._client.recovery import Recovery
 from gpud._client.request import Request
@@ -22,46 +23,33 @@ from gpud._client.serving import Server, on_frame, on_wait
 from gpud._links.client_side import Sharing
 from gpud._mirror.context import Context
 from gpud._pickling import failures, pickling
-from gpud._pickling.pickling import Pickler
 from gpud._remote.edits import Step
 from gpud._remote.protocols import ROOT
 from gpud._remote.proxy import Lease, Proxy, make_parked_proxy, make_proxy, retype
 from gpud._system import datagrams, origins
 from gpud._system.errors import Error, TransferError, without_hint
-from gpud._system.receipt import Receipt, own_receipt
+from gpud._system.receipt import Receipt
 from gpud._wire import frames
 from gpud._wire.frames import Frame
 from gpud._wire.payload import Payload
 
 
-class Learner(Handles):
-    #: Whether it ends when its last proxy is dropped.
-    _is_owned = False
-
+class Learner(Lifetime, Handles):
     def __init__(self, context: Context, op: str, **fields: Any) -> None:
         """Has the daemon "create" a learner, or "attach" to one."""
-        self._session = session.current()
-        self._context = context
+        super().__init__(context, is_new=op == "create")
         self._proxies: weakref.WeakValueDictionary[int, Proxy] = weakref.WeakValueDictionary()
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         #: Whether the learner was parked when attached to, so its object's type is not known yet.
         self._is_unknown = False
-        #: Whether its first call has succeeded. Until then it has nothing to lose.
-        self.is_built = op != "create"
-        #: Whether it was reached through `gpud.attach`, so that a `with` block does not own it.
-        self.is_borrowed = op != "create"
         #: Whether the last call was abandoned, and the worker may have more to say of it.
         self._is_behind = False
         #: Why such a call's changes are not all here. The next call raises it.
         self._owed: Error | None = None
-        #: For each `with` block that it is in, whether that block ends it.
-        self._blocks: list[bool] = []
         self._resolving = threading.RLock()
         self.server = Server(self)
         with self._session.exchange(op, **fields) as (facts, fds):
-            #: The daemon's latest description of the learner.
-            self.facts: dict[str, Any] = facts
-            self.id: str = facts["id"]
+            self.facts, self.id = facts, facts["id"]
             self._parking = Parking(facts, is_connected=bool(fds))
             self.recovery = Recovery(facts, context)
             # No socket means parked or dead. A closed one makes the next call find out which.
@@ -72,12 +60,7 @@ class Learner(Handles):
                 self.connection.close()
             self.connection.on_frame = functools.partial(on_frame, weakref.ref(self))
             self.connection.on_wait = functools.partial(on_wait, weakref.ref(self))
-            self._is_owned = op == "create" and not facts.get("kept")
-            drop = functools.partial(_drop, self._session, self.connection, self.id)
-            self._finalizer = weakref.finalize(
-                self, drop if self._is_owned else self.connection.hang_up
-            )
-            self._finalizer.atexit = False
+            self._watch_for_drop(is_owned=op == "create" and not facts.get("kept"))
         idle_output.watch(self.connection)
         if self._is_owned:
             self._session.learners.add(self)
@@ -90,53 +73,9 @@ class Learner(Handles):
             self._context.side.gradients.release_all()
             self._finalizer()
 
-    def leave_running(self) -> None:
-        """Lets a learner outlast this object, whose proxy the user has not been given."""
-        self._is_owned = False
-        self._finalizer.detach()
-        self.connection.hang_up()
-        found = f"gpud.attach({self.id!r}) finds it"
-        print(f"gpud: the new {self.title} has been built; {found}", file=sys.stderr)
-
-    def join_threads(self) -> None:
-        """Has an idle worker wait for its threads, as the first step of its end."""
-        from gpud._worker.finishing import join_threads
-
-        self._finish_submitted()
-        with contextlib.suppress(Error, HungUp):
-            if self._is_owned and self.connection.is_ready and self.describe()["state"] == "ready":
-                # Not as a `Request`, which would also send the globals that have changed.
-                call = Pickler().pickle(("apply", ROOT, join_threads, (), {})).pack()
-                self.connection.call([], call, lambda: None)
-
-    def _finish_submitted(self) -> None:
-        """Waits for its submitted calls and their callbacks, which a normal end must not lose."""
-        while True:
-            if (chain := self.connection.chain) and chain.thread is not threading.current_thread():
-                chain.thread.join(endings.QUIET_SECONDS)
-                if chain.thread.is_alive():
-                    hint = "Ctrl-C gives them up, and with keep=True they would go on by themselves"
-                    print(f"gpud: waiting for the calls of {self.title}; {hint}", file=sys.stderr)
-                    chain.thread.join()
-            # A callback may submit more.
-            elif not (self.connection.callbacks and self.connection.callbacks.wait()):
-                return
-
-    @property
-    def outlives_this_process(self) -> bool:
-        return not self._is_owned
-
     @property
     def context(self) -> Context:
         return self._context
-
-    @property
-    def title(self) -> str:
-        return endings.title_of(self.facts)
-
-    @property
-    def has_ended(self) -> bool:
-        return self.facts["receipt"] is not None
 
     @property
     def whereabouts(self) -> str:
@@ -196,13 +135,6 @@ class Learner(Handles):
                 # A snapshot for recovery may still refer to them, until there is a newer one.
                 if self.recovery.is_saved or not self.recovery.is_on:
                     self.server.release_returned()
-
-    def check_process(self) -> None:
-        if self._session.pid != os.getpid():
-            raise Error(
-                f"{self.title} belongs to process {self._session.pid}, of which this is a fork",
-                "create a learner in this process, or use gpud.fetch before forking",
-            )
 
     def check_not_in_call(self) -> None:
         """The caller holds the connection's lock, so a call under way is this thread's."""
@@ -399,39 +331,6 @@ class Learner(Handles):
             proxy._gpud_state.lease.count += 1
         return proxy
 
-    def destroy(self) -> Receipt:
-        self._settle("destroy")
-        return own_receipt(self.facts["receipt"])
-
-    def finish(self, is_brief: bool = False) -> Receipt | None:
-        """Ends it as Python ends. Ctrl-C destroys it. If `is_brief`, it may still be finishing."""
-        had_ended = self.has_ended
-        try:
-            self._finish_submitted()
-            self._settle("finish", is_brief=is_brief)
-        except KeyboardInterrupt:
-            self.destroy()
-            raise
-        if not self.has_ended:
-            endings.tell_of_finishing("the learner", self.id)
-            return None
-        if not had_ended:
-            endings.tell_of_unfinished(self.facts)
-        return own_receipt(self.facts["receipt"])
-
-    def enter_block(self) -> None:
-        self._blocks.append(not (self.is_borrowed or self.facts["kept"]))
-
-    def leave_block(self) -> None:
-        # A forked child leaves its parent's blocks when it exits.
-        if self._blocks and self._blocks.pop() and self._session.pid == os.getpid():
-            self.finish()
-
-    def describe(self) -> dict[str, Any]:
-        if not self.has_ended:
-            self.ask("info")
-        return self.facts
-
     def check_alive(self) -> None:
         """Raises why the learner ended, if it has. That explains a failed request best."""
         with contextlib.suppress(Error):
@@ -439,37 +338,6 @@ class Learner(Handles):
         if self.has_ended:
             raise self.why_ended() from None
         self.recovery.check(self)
-
-    def ask(self, op: str, **fields: object) -> None:
-        """Sends the daemon a request about this learner, and updates `facts` from the answer."""
-        try:
-            facts = session.current().ask(op, id=self.id, **fields)
-        except session.NotFound:
-            facts = endings.forgotten(self.facts)
-        if not self.has_ended:
-            self.facts = facts
-
-    def _settle(self, op: str, **fields: object) -> None:
-        """Ends the learner, or waits for its end, and shows the last of its output."""
-        if not self.has_ended:
-            self.ask(op, **fields)
-        self._finalizer.detach()
-        idle_output.show(self.connection, most=4096)
-        if self.has_ended and self.connection.lock.acquire(blocking=False):
-            # A call that is under way on this thread or another still needs them.
-            if not self.connection.in_call:
-                self._context.side.close()
-            self.connection.lock.release()
-
-    def _give_up(self) -> None:
-        if self.is_built:
-            outcome = (
-                f"so no longer waiting; {self.title} is kept, and its call has not stopped yet. "
-                f"To give it up, call its destroy(), or run `gpud destroy {self.id}`"
-            )
-        else:
-            outcome = f"so {self.title} was destroyed: {self.destroy()}"
-        print(f"gpud: interrupted twice, {outcome}", file=sys.stderr)
 
     def revived(self, body: Payload, fatal: bool) -> BaseException:
         error = failures.revive(pickling.load(body, self))
@@ -482,26 +350,6 @@ class Learner(Handles):
                 file=sys.stderr,
             )
         return error
-
-    def why_lost(self, parkings: int) -> Error:
-        """Why a worker has hung up in the middle of its work, after so many parkings."""
-        if not self.has_ended:
-            self.ask("wait", parkings=parkings)
-        if self.has_ended:
-            return self.why_ended()
-        if crash := (self.facts.get("recovery") or {}).get("crash"):
-            return endings.explain_crash(self.title, crash)
-        return endings.explain_setback(self.title, self.facts)
-
-    def why_ended(self) -> Error:
-        self._settle("wait")
-        return endings.explain(self.title, self.facts)
-
-
-def _drop(own: session.Session, connection: Connection, id: str) -> None:
-    """Lets a learner finish once its last proxy has gone."""
-    connection.release(ROOT, 0)
-    own.notify("finish", id, is_brief=True)
 
 
 def _tidy(reference: weakref.ref[Learner]) -> bool:
