@@ -3,6 +3,13 @@
 //! Its layers, of which each imports only earlier ones, are `output`, `context`, then `commands`
 //! and `bridge` side by side, and this file.
 
+/// What `--help` says of a command after its flags. `make reference` copies it into the manual.
+macro_rules! details {
+    ($command:literal) => {
+        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/help/", $command, ".txt"))
+    };
+}
+
 mod bridge;
 mod commands;
 mod context;
@@ -25,7 +32,7 @@ use crate::output::render;
 
 /// Train in a worker, destroy it, and get every byte of GPU memory back.
 #[derive(Parser)]
-#[command(name = "gpud", version)]
+#[command(name = "gpud", version, after_long_help = details!("gpud"))]
 struct Arguments {
     /// The daemon's socket [default: GPUD_SOCKET, else the job's, the system's or your own]
     #[arg(long, global = true, value_name = "PATH")]
@@ -37,14 +44,17 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Show devices, learners and handles (the default)
+    #[command(after_long_help = details!("status"))]
     Status {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
     /// Watch devices and learners live
+    #[command(after_long_help = details!("top"))]
     Top,
     /// Store a file as a handle, and print its id
+    #[command(after_long_help = details!("put"))]
     Put {
         /// The file, or - for standard input
         file: PathBuf,
@@ -53,6 +63,7 @@ enum Command {
         json: bool,
     },
     /// Write a handle to a file
+    #[command(after_long_help = details!("get"))]
     Get {
         /// The handle's id
         id: String,
@@ -64,6 +75,7 @@ enum Command {
         json: bool,
     },
     /// Remove handles
+    #[command(after_long_help = details!("rm"))]
     Rm {
         /// Their ids
         #[arg(required = true, value_name = "ID")]
@@ -73,35 +85,47 @@ enum Command {
         json: bool,
     },
     /// List the handles
+    #[command(after_long_help = details!("handles"))]
     Handles {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
     /// Make a learner of a model; it stays until it is destroyed
+    #[command(after_long_help = details!("create"))]
     Create(create::Options),
     /// Train a learner, from where it last stopped
+    #[command(after_long_help = details!("train"))]
     Train(model::Train),
     /// Show a learner's loss and accuracy on some data
+    #[command(after_long_help = details!("evaluate"))]
     Evaluate(model::Evaluate),
     /// Save a learner's outputs for some inputs
+    #[command(after_long_help = details!("predict"))]
     Predict(model::Predict),
     /// Save a learner's weights
+    #[command(after_long_help = details!("export"))]
     Export(model::Export),
-    /// Write a whole learner to a file; it goes on
+    /// Write a whole learner to a file, and leave it running
+    #[command(after_long_help = details!("checkpoint"))]
     Checkpoint(checkpoints::Checkpoint),
     /// Make a learner of a checkpoint; it stays until it is destroyed
+    #[command(after_long_help = details!("restore"))]
     Restore(checkpoints::Restore),
     /// Run any command, and reclaim all that it started when it exits
+    #[command(after_long_help = details!("run"))]
     Run(run::Options),
     /// Follow a learner's detached or submitted work to its end
+    #[command(after_long_help = details!("wait"))]
     Wait(work::Options),
     /// Stop a learner's detached or submitted work, and keep the learner
+    #[command(after_long_help = details!("cancel"))]
     Cancel(work::Options),
     /// Register the gpud kernel with Jupyter, or remove it
     #[command(subcommand)]
     Kernel(kernel::Action),
     /// Print a learner's recent output
+    #[command(after_long_help = details!("logs"))]
     Logs {
         /// The learner's name or id
         #[arg(value_name = "NAME")]
@@ -111,6 +135,7 @@ enum Command {
         follow: bool,
     },
     /// Show what holds a learner's memory
+    #[command(after_long_help = details!("memory"))]
     Memory {
         /// The learner's name or id
         #[arg(value_name = "NAME")]
@@ -123,8 +148,10 @@ enum Command {
         json: bool,
     },
     /// Find the largest batch size that trains
+    #[command(after_long_help = details!("batch-size"))]
     BatchSize(batch_size::Options),
     /// Free a learner's device memory and keep its state; its next use brings it back
+    #[command(after_long_help = details!("park"))]
     Park {
         /// The learner's name or id
         #[arg(value_name = "NAME")]
@@ -144,6 +171,7 @@ enum Command {
     },
     /// Destroy learners, and show what that freed
     #[command(group = clap::ArgGroup::new("which").required(true))]
+    #[command(after_long_help = details!("destroy"))]
     Destroy {
         /// A learner's name or id
         #[arg(group = "which", value_name = "NAME|ID")]
@@ -159,14 +187,17 @@ enum Command {
         json: bool,
     },
     /// Print what happens, as it happens
+    #[command(after_long_help = details!("events"))]
     Events {
         /// Print one JSON object on each line
         #[arg(long)]
         json: bool,
     },
     /// Show the GiB-hours that each user has held
+    #[command(after_long_help = details!("usage"))]
     Usage(usage::Options),
     /// Check this machine, and prove that a destroy gives memory back
+    #[command(after_long_help = details!("doctor"))]
     Doctor {
         /// The device to test [default: the GPU with the most free memory, or cpu]
         #[arg(long)]
@@ -176,8 +207,10 @@ enum Command {
         json: bool,
     },
     /// Run the daemon in the foreground; clients otherwise start it by themselves
+    #[command(after_long_help = details!("serve"))]
     Serve(serve::Options),
     /// Admit no more learners, for maintenance; running ones go on
+    #[command(after_long_help = details!("drain"))]
     Drain {
         /// Why, for those who are turned away
         #[arg(long, value_name = "TEXT", conflicts_with = "cancel")]
@@ -187,6 +220,7 @@ enum Command {
         cancel: bool,
     },
     /// Destroy every learner, release every handle, and end the daemon
+    #[command(after_long_help = details!("stop"))]
     Stop {
         /// Destroy kept learners too, instead of refusing
         #[arg(long)]
@@ -195,13 +229,16 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Check a config file
+    /// Check a config file, or print a sample
     Config(config::Options),
     /// Install the systemd service
+    #[command(after_long_help = details!("install"))]
     Install(install::InstallOptions),
     /// Remove the systemd service
+    #[command(after_long_help = details!("uninstall"))]
     Uninstall(install::Options),
     /// Print a shell's completion script
+    #[command(after_long_help = details!("completions"))]
     Completions {
         /// The shell
         shell: clap_complete::Shell,

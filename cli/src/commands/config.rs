@@ -22,6 +22,7 @@ pub struct Options {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Check a config file, and show the settings that it gives
+    #[command(after_long_help = details!("config-check"))]
     Check {
         /// The file [default: the one that `gpud serve` reads]
         file: Option<PathBuf>,
@@ -33,6 +34,7 @@ enum Command {
         quiet: bool,
     },
     /// Print a config that explains every key
+    #[command(after_long_help = details!("config-sample"))]
     Sample,
 }
 

@@ -47,13 +47,13 @@ pub struct Options {
     /// For sgd: use Nesterov's momentum
     #[arg(long)]
     nesterov: bool,
-    /// For adam and adamw [default: 0.9]
+    /// For adam and adamw: the decay of the mean gradient [default: 0.9]
     #[arg(long, value_name = "X")]
     beta1: Option<f64>,
-    /// For adam and adamw [default: 0.999]
+    /// For adam and adamw: the decay of the mean squared gradient [default: 0.999]
     #[arg(long, value_name = "X")]
     beta2: Option<f64>,
-    /// For adam and adamw [default: 1e-8]
+    /// For adam and adamw: the term that is added to the denominator [default: 1e-8]
     #[arg(long, value_name = "X")]
     eps: Option<f64>,
     /// The precision of the forward pass [default: fp32]

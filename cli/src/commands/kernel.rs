@@ -25,8 +25,10 @@ print(*(name for name in ('ipykernel', 'gpud_kernel') if not find_spec(name)))";
 #[derive(clap::Subcommand)]
 pub enum Action {
     /// Offer this environment's gpud kernel to any Jupyter installation
+    #[command(after_long_help = details!("kernel-install"))]
     Install(InstallOptions),
     /// Remove a kernel that `gpud kernel install` registered
+    #[command(after_long_help = details!("kernel-uninstall"))]
     Uninstall(Place),
 }
 

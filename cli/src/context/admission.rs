@@ -14,7 +14,7 @@ pub struct Flags {
     /// Wait until it can have its GPUs to itself
     #[arg(long)]
     exclusive: bool,
-    /// How long to wait for room, such as 30m or 0 [default: no limit]
+    /// How long to wait for room, such as 30m or 0 [default: the config's, else no limit]
     #[arg(long, value_name = "DURATION")]
     queue_timeout: Option<String>,
 }

@@ -165,8 +165,8 @@ def test_metrics_are_off_until_asked_for_and_show_each_device_and_user(gpus, fol
         (f"gpud_user_handle_bytes{{{me}}}", data.nbytes),
     }
     assert f"gpud_device_used_bytes{lost}" not in found, "unknown is not 0"
-    manual = (ROOT / "docs/admin.md").read_text()
-    assert [name for name in found if f"`{name.partition('{')[0]}`" not in manual] == []
+    manual = (ROOT / "docs/reference/cli.md").read_text()
+    assert [name for name in found if f" {name.partition('{')[0]} " not in manual] == []
     configure(folder, "")
     reload(daemon)
     eventually(lambda: listening(daemon) == [])

@@ -5,6 +5,7 @@
 import os
 import re
 import resource
+import runpy
 import signal
 import subprocess
 import sys
@@ -27,7 +28,7 @@ def start(*args):
 
 def test_help_and_usage_errors():
     gpud = Transcript("usage")
-    gpud("--help")
+    gpud("-h")
     gpud("put", "missing.npz")
     gpud("get", "h-0123456789", "-o", ".")
     gpud("get", "h-0123456789", "-o", "-", "--json")
@@ -40,13 +41,16 @@ def test_help_and_usage_errors():
     gpud.check()
 
 
-def test_the_reference_has_every_command_and_flag():
-    reference = (ROOT / "docs/cli.md").read_text()
-    listed = re.findall(r"(?m)^  (\w+)  ", cli("--help").stdout)
-    assert (listed[0], listed[-1]) == ("status", "help")
-    for command in listed[:-1]:
-        flags = re.findall(r"(?m)^ +(?:-\w, )?(--[\w-]+)", cli(command, "--help").stdout)
-        assert [each for each in (f"gpud {command}", *flags) if each not in reference] == []
+def test_the_reference_is_the_binarys_help_and_each_command_has_an_example():
+    reference = runpy.run_path(ROOT / "docs/reference/from_binary.py")
+    for path, page in reference["pages"]().items():
+        assert path.read_text() == page, "run `make reference`"
+    helps = dict(reference["commands"]())
+    assert {"gpud status", "gpud kernel install", "gpud completions"} < helps.keys()
+    assert [name for name, text in helps.items() if "\nExamples:\n" not in text] == [
+        "gpud kernel",
+        "gpud config",
+    ]
 
 
 def test_completions_complete():
