@@ -1,8 +1,30 @@
 """Train in a worker, destroy it, and get every byte of GPU memory back.
 
-learn = gpud.learner(make_trainer, gpud.share(data))
-learn.fit(epochs=3)
-print(learn.destroy())
+    learn = gpud.learner(make_trainer, gpud.share(data))
+    learn.fit(epochs=3)
+    print(learn.destroy())
+
+A worker is a process that gpud starts for you. A learner is an object of yours that lives in a
+worker, and a proxy stands for it in your process. A session is one process of yours, with the
+learners and handles that it has made.
+
+The first use of gpud starts a daemon if none is listening. That daemon logs to the socket's path
+plus `.log`, and exits after an hour with no learner and no handle.
+
+Environment variables:
+    GPUD_SOCKET: The daemon's socket. The default is `/run/gpud-supervisor/gpud.sock` if that
+        exists, else `gpud-supervisor/gpud.sock` in `XDG_RUNTIME_DIR`, else
+        `/tmp/gpud-supervisor-UID/gpud.sock`. A client starts a daemon on a socket that you name
+        only if you own its directory. It starts none where the last daemon was started by hand,
+        since the new one would lack its settings.
+    GPUD_PRELOAD: The modules that are imported ahead for new workers, separated by commas. The
+        default is numpy and torch where they are installed, and what you have imported of fastai,
+        Lightning, transformers, torchvision, timm, Optuna and scikit-learn.
+    GPUD_BINARY: The `gpud` executable, if it is not the one that was installed with the package.
+    GPUD_VISIBLE_DEVICES: Set by `gpud.hide_gpus`. It is the `CUDA_VISIBLE_DEVICES` for workers, or
+        `all`.
+    GPUD_GPUS, GPUD_GRANT, GPUD_MEMORY_LIMIT, GPUD_SHARED_MEMORY: Set by the daemon in a worker. See
+        docs/sharing.md.
 """
 
 import importlib

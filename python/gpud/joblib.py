@@ -1,8 +1,13 @@
 """Importing this registers the joblib backend "gpud", which runs each task in a fresh worker.
 
-import gpud.joblib
-with joblib.parallel_config("gpud", n_jobs=2, memory="8GiB"):
-    scores = cross_val_score(model, x, y)
+    import gpud.joblib
+
+    with joblib.parallel_config("gpud", n_jobs=2, memory="8GiB"):
+        scores = cross_val_score(model, x, y)
+
+It serves `GridSearchCV` and all else that uses joblib, and its tasks behave as those of
+`gpud.Executor`. `parallel_config` takes `device`, `gpus`, `memory`, `exclusive` and
+`queue_timeout`, as `gpud.learner` does.
 """
 
 from __future__ import annotations

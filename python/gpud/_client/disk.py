@@ -11,28 +11,75 @@ from gpud._system.receipt import from_json
 
 @dataclass(frozen=True)
 class Disk:
-    #: Whether it would come back after a power cut just as it is now.
+    """What the disk has of a learner or a handle.
+
+    Attributes:
+        saved: Whether it would come back after a power cut just as it is now.
+        time: When the bytes that would come back were written, in seconds since the Unix epoch.
+        offloaded: Whether they are only on the disk, and take no host memory.
+        error: Why it cannot be written. The daemon keeps trying.
+        is_full: Whether that is a full disk or quota.
+
+    What is written:
+        - A kept learner is written when it is parked, and a kept handle when it is stored. Those
+          wait a second at most, and a longer write goes on afterwards. With `recover`, each
+          snapshot is written too, at most one every 5 s.
+        - A snapshot on disk takes no host memory, and no longer counts against
+          `quota.handle_bytes`. A handle stays in memory beside its file.
+        - A snapshot of 32 MiB or more that is not kept, such as a notebook's, moves to the disk
+          after 3 s, and goes with its session. It stays in memory if the disk is not a local one,
+          or if its owner would then hold over half of their quota or more than the disk has free.
+        - With no room, a learner is parked in memory and its older file stays. `gpud status` warns
+          of it, and the daemon writes it as soon as there is room.
+        - A learner's file stays while it runs again, and the disk notes that first. If the disk
+          cannot, the learner stays parked, and `gpud.fetch` and `gpud export` still reach it.
+
+    After a reboot:
+        - A learner has the options and the environment that it was made with. Its bytes are read at
+          its first use.
+        - It finds its open and mapped files as `gpud.restore` does. Its snapshot has copies of
+          those that were deleted or in `/dev/shm`. Up to 1 GiB in all, smallest first, it also has
+          those of up to 16 MiB, those both read and written, and those in `/tmp`, `/run` or
+          `$TMPDIR`. If another file is missing or has changed, the error names it and the learner
+          stays parked.
+        - If it is back at an older snapshot, its first use raises `DaemonError` with the `reason`
+          `"set back"`, or `WorkerDied` if it has `recover`.
+        - A process that has outlived the learner's worker is told of that too. Its proxies raise
+          the error until `gpud.attach` gives it a new one, since the snapshot may lack what it has
+          sent. With `recover` they go on, unless the process has seen a newer snapshot than the
+          disk had.
+    """
+
     saved: bool
-    #: When the bytes that would come back were written, in seconds since the Unix epoch.
     time: float | None
-    #: Whether they are only on the disk, and take no host memory.
     offloaded: bool
-    #: Why it cannot be written. The daemon keeps trying.
     error: str | None
-    #: Whether that is a full disk or quota.
     is_full: bool
 
 
 @dataclass(frozen=True)
 class Lost:
-    """A kept learner or handle that ended because it was not on disk when the machine went down."""
+    """A kept learner or handle that ended because it was not on disk when the machine went down.
+
+    The entry goes with `gpud destroy` or `gpud rm`, with a new kept learner of that name, or at a
+    daemon's start after 30 days. A learner that was made while the disk took no write at all has
+    none.
+
+    If only the daemon and the process that holds its snapshots have died, a running worker goes on
+    serving the clients that it has, and no daemon can adopt it. Save it from such a client.
+    Destroying the entry ends the worker.
+
+    Attributes:
+        id, name, uid: What it was known by, and its owner.
+        time: When the loss was found, in seconds since the Unix epoch.
+        cause: What happened. Empty if it was another user's.
+        is_handle: Whether it was a handle.
+    """
 
     id: str
     name: str | None
     uid: int
-    #: When the loss was found, in seconds since the Unix epoch.
     time: float
-    #: Empty if it was another user's.
     cause: str
     is_handle: bool
 

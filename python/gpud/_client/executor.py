@@ -51,13 +51,22 @@ def default_workers(device: object, gpus: int) -> int:
 
 
 class Executor(concurrent.futures.Executor):
-    """Runs each task in a fresh worker, which is destroyed after it. A crash fails one future.
+    """A `concurrent.futures.Executor` that runs each task in a fresh worker.
 
-    `max_workers` defaults to the number of GPUs. The other options are those of `gpud.isolated`.
-    Each task gets seeds drawn from this process's generators when it is submitted.
+        with gpud.Executor(max_workers=2, memory="8GiB") as pool:
+            scores = list(pool.map(train, rates))
 
-    It takes the arguments of `ProcessPoolExecutor`. `initializer` runs in every worker. No worker
-    runs a second task, whatever `max_tasks_per_child` allows, and `mp_context` has no effect.
+    A crash, or a failure to pickle, fails one future. As in any process pool, a task changes only
+    its own copies. Each gets seeds drawn from your generators when it is submitted.
+
+    Args:
+        max_workers: How many tasks run at once. The default is the number of GPUs, and at least 1.
+        mp_context, max_tasks_per_child: Accepted as by `ProcessPoolExecutor`. They have no effect.
+        initializer, initargs: `initializer(*initargs)` runs first in every worker.
+        name, device, gpus, seed, memory, exclusive, queue_timeout: As for `gpud.isolated`.
+
+    Raises:
+        DaemonError: `max_workers` is not given, and the driver cannot count the GPUs.
     """
 
     def __init__(
@@ -98,7 +107,11 @@ class Executor(concurrent.futures.Executor):
         self._large: dict[Future[Any], int] = {}
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        """Waits first if unfinished tasks have a quarter of this process's descriptors."""
+        """Queues `fn(*args, **kwargs)`, and returns its future.
+
+        It waits first while the large arguments of unfinished tasks take a quarter of the
+        descriptors that `ulimit -n` allows.
+        """
         if self._broken:
             raise _broken_pool(self._broken[0])
         try:
@@ -116,7 +129,7 @@ class Executor(concurrent.futures.Executor):
         chunksize: int = 1,
         **options: Any,
     ) -> Iterator[T]:
-        """Each `chunksize` items are one task, and so share a worker."""
+        """Yields the results of `fn` in order. Each `chunksize` items share a worker."""
         size, rows = count("chunksize", chunksize), zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(rows, size)), [])
         chunked: Any = _Chunked(fn)
@@ -160,6 +173,7 @@ class Executor(concurrent.futures.Executor):
                 self._large.pop(done, None)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Takes no more tasks. Ctrl-C during the wait destroys the workers."""
         try:
             self._threads.shutdown(wait, cancel_futures=cancel_futures)
         except KeyboardInterrupt:

@@ -16,7 +16,17 @@ T = TypeVar("T")
 
 
 class Future(concurrent.futures.Future[T]):
-    """A submitted call. It can be awaited, and `cancel` also stops a call that is running."""
+    """A call from `gpud.submit`. It works with `concurrent.futures.as_completed` and `await`.
+
+    Ctrl-C or a timeout in `result` or `await` ends only the wait, also under `asyncio.wait_for`.
+
+    `cancel()` keeps a queued call from running, and raises `KeyboardInterrupt` in a running one.
+    The learner keeps what that had done, and the next call waits until it has stopped.
+
+    Callbacks run one at a time in a thread of gpud's, and may call the learner or wait for other
+    futures. Your exit waits for those of calls that have ended. A future that fails, and whose
+    result no one asks for, prints its error when it is dropped.
+    """
 
     #: Here too, for `__del__` after an interrupted `__init__`.
     is_seen = True

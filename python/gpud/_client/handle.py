@@ -34,9 +34,21 @@ class Handles:
 
 
 class Handle(Generic[T]):
-    """A value made by `gpud.share`. In a worker, a handle that is passed or captured is the value.
+    """A value that `gpud.share` has stored in host memory.
 
-    It lasts until it is released, its last reference is dropped, or its session ends.
+        with gpud.share(data) as handle:
+            scores = [fold(handle, i) for i in range(5)]
+
+    Passed to a worker or captured by a function, it arrives as the value. Arrays and tensors are
+    mapped and not copied, and writes to them stay private. A function in it uses the present
+    globals of the process that shared it.
+
+    It lasts until it is released, its `with` block ends, its last reference is dropped, or its
+    session ends. After that, using it raises `HandleReleased`.
+
+    Attributes:
+        id: Its id, as `gpud handles` shows it.
+        nbytes: The size of the stored value.
     """
 
     def __init__(self, id: str, nbytes: int) -> None:
@@ -50,7 +62,7 @@ class Handle(Generic[T]):
         self._functions: Sequence[Any] = ()
 
     def get(self) -> T:
-        """The value, in this process. Arrays are mapped, and writes to them stay private."""
+        """Returns the value in this process. Arrays are mapped, and writes to them stay private."""
         self._check()
         value: T = stored_globals.load_here(self.id, Handles())
         return value

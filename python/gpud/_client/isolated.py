@@ -22,10 +22,14 @@ R = TypeVar("R")
 
 
 class Isolated(Generic[P, R]):
-    """A function made by `gpud.isolated`."""
+    """A function made by `gpud.isolated`.
+
+    Attributes:
+        last_receipt: The receipt of the call that finished last. One that says "not freed" also
+            warns.
+    """
 
     __wrapped__: Callable[P, R]
-    #: The receipt of the call that finished last.
     last_receipt: Receipt | None = None
     _sharing = Sharing.ONCE
 
@@ -45,9 +49,21 @@ class Isolated(Generic[P, R]):
     def map(
         self, items: Iterable[Any], *, max_workers: int | None = None, progress: bool = True
     ) -> list[R]:
-        """Calls the function with each item, each time in a fresh worker, and lists the results.
+        """Calls the function with each item, each time in a fresh worker.
 
-        `max_workers` run at once: by default, one for each GPU. The first failure ends the sweep.
+            scores = fold.map(range(5))
+
+        Each trial is pickled when its turn comes, so it sees what earlier trials have changed. It
+        gets seeds drawn from your generators. The first failure or a Ctrl-C ends the sweep, and
+        destroys the other trials.
+
+        Args:
+            items: One argument for each trial.
+            max_workers: How many trials run at once, as for `gpud.Executor`.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            The results, in order.
         """
         return sweep(Executor(max_workers, **self._options.given), self, items, progress)
 
@@ -129,10 +145,31 @@ def isolated(
     exclusive: bool = False,
     queue_timeout: Duration = None,
 ) -> Any:
-    """Makes each call of a function run in a fresh worker, which ends before it returns.
+    """Makes each call of a function run in a fresh worker, which ends before the call returns.
 
-    The result is a copy, with every tensor on the CPU. The options are those of `gpud.learner`,
-    except that calls never replace each other, whatever their name.
+        @gpud.isolated(memory="8GiB")  # or a bare @gpud.isolated
+        def fold(i):
+            return train_and_score(i)
+
+        score = fold(0)
+
+    The result is a copy, with every tensor on the CPU. An object in it runs its `__del__` in your
+    process, so a `TemporaryDirectory` is removed there, and a file in it is opened again. All that
+    the call changes in your arguments, globals and modules comes back, models included. A second
+    Ctrl-C destroys the worker.
+
+    Calls may run side by side from threads. Each then gets a stream of its own from a global random
+    generator, and leaves yours as it was. Their appends, and their writes to different keys or
+    elements, all arrive. If two change the same value, `Conflict` is raised. In a library's object,
+    other than its arrays, the last change stands.
+
+    Args:
+        function: The function to isolate.
+        name: What its workers are called. Calls never replace each other.
+        device, gpus, seed, memory, exclusive, queue_timeout: As for `gpud.learner`.
+
+    Returns:
+        An `Isolated`. A call of it raises what `gpud.learner` and the function would.
     """
     options = Options(name, device, gpus, seed, memory, exclusive, queue_timeout)
     if function is None:

@@ -26,14 +26,27 @@ __all__ = ["MemoryReport", "memory", "predict"]
 def memory(
     learner: Proxy = NOTEBOOK, *, top: int | None = None, libraries: bool = True
 ) -> MemoryReport:
-    """What holds a learner's memory: its live storages, and the references that keep each alive.
+    """Reports what holds a learner's memory: its tensors, and what keeps each alive.
 
-    `top` limits `tensors` to the largest; the totals are of all. It waits for a running call, and
-    runs none of the learner's code. `libraries=False` leaves out the globals of installed
-    libraries, whose search takes most of the time. A parked learner stays parked, and this raises
-    DaemonError.
+        print(gpud.memory(learn, top=3))
 
-    With no learner, in the gpud kernel, it reports on the notebook.
+    It waits for a running call, and runs none of the learner's code: no property, `__getattr__`,
+    hook or checkpoint.
+
+    Args:
+        learner: Any proxy of the learner. In the gpud kernel, leave it out to report on the
+            notebook.
+        top: Limits `tensors` to that many of the largest. The totals are still of all.
+        libraries: Whether to search the globals of installed libraries, which takes most of the
+            time. Searching torch's also gives the worker its own copy of some 130 MiB of host
+            memory that it had shared.
+
+    Returns:
+        A `MemoryReport`.
+
+    Raises:
+        DaemonError: The learner is parked, and stays so. The message gives the size of its
+            snapshot.
     """
     top = None if top is None else count("top", top, least=0)
     if learner is NOTEBOOK:
@@ -54,17 +67,55 @@ def predict(
     *,
     inputs: int | str | Iterable[str] | None = None,
 ) -> Any:
-    """The outputs of a learner's model for `data`, joined on the CPU.
+    """Runs a learner's model over data, in device memory that does not grow with the data.
 
-    `data` is a tensor or an array, a tuple or dict of them, a Dataset, a DataLoader, or a handle or
-    proxy of one. The model runs in eval mode without autograd, and each batch's output leaves the
-    device at once. Tuples and dicts of outputs keep their form.
+        outputs = gpud.predict(learn, torch.randn(10_000, 1024), batch_size=256)
 
-    `batch_size` is 32 by default. A loader keeps its own batches, unless they are larger than a
-    `batch_size` that is given.
+    The model runs in eval mode without autograd, and each module's mode is restored afterwards.
+    Each batch's output moves to the host at once.
 
-    `inputs` says how many parts of a tuple the model gets, or which keys of a dict. It is needed
-    where a part could be either a target or an optional argument, such as a mask.
+    Args:
+        learner: The model is the learner if that is a module, else its `model`, else its only
+            module. Or pass the proxy of one, such as `learn.teacher`.
+        data: A tensor or an array, a tuple or dict of them, a Dataset, a DataLoader, or a handle or
+            proxy of one.
+        batch_size: 32 by default. A loader keeps its order and its batches, which are split only if
+            you give a smaller size.
+        inputs: How many parts of a tuple `forward` gets, or which keys of a dict. It replaces the
+            first two rules below.
+
+    Returns:
+        The outputs, joined on the CPU. Tuples, lists, dicts and dataclasses of tensors keep their
+        form. The first axis of each tensor must count the examples.
+
+    Raises:
+        InvalidRequest: It would have to guess, as in the cases below.
+
+    What `forward` gets:
+        - Of a tuple, as many parts as it requires, so `(x, y)` gives it `x`. A named tuple that
+          names them all counts as a dict.
+        - Of a dict, the keys that it takes, without `labels`. If it requires one argument that is
+          no key, it gets the dict.
+        - A loader's list of strings is split with the batch, and so is an array of objects, which
+          arrives as lists. Other values, such as `"use_cache": False`, go whole to every call.
+        - Floats keep their type. If the model refuses it, they are converted to that of the
+          weights.
+
+    What is refused:
+        - A tuple whose next part could be a target or an optional argument, as `(x, m)` for
+          `forward(x, mask=None)`. Write `inputs=2` or `inputs=1`. An argument whose default is a
+          boolean or a string does not count.
+        - A tuple whose next part could be meant for a keyword or a later argument, as for
+          `forward(x, *, mask=None)` or `forward(x, **kwargs)`. Pass a dict, or write `inputs=1`.
+        - Any other list that is as long as the data. Use a tensor or
+          `np.array(values, dtype=object)` to split it, or `collections.UserList(values)` to pass it
+          whole.
+        - A dict that has a value, other than text, that `forward` does not take, and lacks one of
+          its optional arguments. Use the model's name for that key, or write `inputs=["x"]`.
+        - `labels` that change the predictions, in a trial on four examples. Name the keys in
+          `inputs`, with or without them.
+        - A conversion that would change a value beyond ±2²⁴, such as a time or an id. Convert it
+          yourself, as in `(t - start).float()` or `t.astype("float32")`.
     """
     own, key = target_of(learner, "predict")
     batch_size = None if batch_size is None else count("batch_size", batch_size)

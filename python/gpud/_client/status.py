@@ -15,55 +15,100 @@ from gpud._system.units import format_bytes
 
 @dataclass(frozen=True)
 class Wait:
-    """A place in the queue."""
+    """A place in the queue.
 
-    #: 1 for the request that is next.
+    Attributes:
+        position: 1 for the request that is next.
+        reason: What the request needs, and who holds that.
+    """
+
     position: int
-    #: What the request needs, and who holds that.
     reason: str
 
 
 @dataclass(frozen=True)
 class Parking:
-    """One time that a learner was parked."""
+    """One time that a learner was parked.
 
-    #: In seconds since the Unix epoch.
+    Attributes:
+        time: When, in seconds since the Unix epoch.
+        by_uid: Who asked for it. None if the daemon did it because the learner was idle.
+        message: The same in words.
+        snapshot_bytes: The size of the snapshot, which is in host memory unless `disk.offloaded`.
+        receipt: What the end of its worker freed, once that is known.
+    """
+
     time: float
-    #: Who asked for it. None if the daemon did it because the learner was idle.
     by_uid: int | None
     message: str
-    #: The size of the snapshot, which is in host memory unless `disk.offloaded`.
     snapshot_bytes: int
-    #: What the end of its worker freed, once that is known.
     receipt: Receipt | None
 
 
 @dataclass(frozen=True)
 class Recovery:
-    """How a learner that was made with `recover` is protected."""
+    """How a learner that was made with `recover` is protected.
+
+    Attributes:
+        every_seconds: The value of `recover`.
+        snapshot_time: When its snapshot was taken, in seconds since the Unix epoch.
+        snapshot_bytes: The size of that snapshot.
+        lacks: What the snapshot could not hold, such as a running thread.
+        problem: Why the last attempt at a newer one failed.
+        crashes: How often it has gone back to a snapshot.
+
+    Taking snapshots:
+        - A call returns once the daemon holds its snapshot, which so outlives a restart of the
+          daemon. With `recover=0` every call takes one, and some tenths of a second longer, unless
+          it only reads an attribute.
+        - They are also taken between submitted calls, and between the steps of `gpud train`, in at
+          most a fifth of its time.
+        - A snapshot waits for a thread or child that the call has left at work: for a twentieth of
+          `recover`, but at least 0.5 s and at most 60 s.
+        - If the new learner cannot be saved, `gpud.learner` raises and names the part.
+        - If a later snapshot fails, the call returns its result and warns. The older snapshot
+          stays, and `gpud status` and a later `WorkerDied` give the reason. A call tries again
+          after twenty times as long as the attempt took, or after `recover` if that is less.
+        - A snapshot that lacks a daemon thread, a child process or random state is kept. The call
+          warns, and a later `WorkerDied` says what is lacking.
+
+    After a crash:
+        - The running call raises `WorkerDied`. If none was running, the next one raises it and does
+          not run. That holds for each connected client, and for the next to attach if none was
+          told.
+        - The learner, and what it has made its own, are as in the snapshot. The globals, arguments,
+          modules and settings that you share with it are as you have them.
+        - A proxy of an object in the snapshot works, even if you got it later. That covers the
+          5,000 objects nearest to the learner's own. A proxy of a newer object, or of a generator
+          that has started, raises `gpud.Error`.
+        - With `seed`, random numbers go back too. Otherwise your process's generators go on.
+        - Files that the learner has written are as the crash left them.
+    """
 
     every_seconds: float
-    #: When its snapshot was taken, in seconds since the Unix epoch.
     snapshot_time: float | None
     snapshot_bytes: int
-    #: What that snapshot could not hold, such as a running thread.
     lacks: str | None
-    #: Why the last attempt at a newer one failed.
     problem: str | None
-    #: How often it has gone back to a snapshot.
     crashes: int
 
 
 @dataclass(frozen=True)
 class Work:
-    """A call, a job or a command that a learner is running."""
+    """A call, a job or a command that a learner is running.
 
-    #: The method's or function's name, the kind of job, or the command.
+    Attributes:
+        title: The method's or function's name, the kind of job, or the command.
+        seconds: How long it has run.
+        submitted: Whether it goes on without its client.
+        progress: Its last step of training, or the last state of a tqdm or fastprogress bar, also
+            of one that a notebook draws.
+        last_line: Its last line of output. Only its owner sees this, and an admin sees the rest.
+    """
+
     title: str
     seconds: float
-    #: Whether it goes on without its client.
     submitted: bool
-    #: Its last step of training, or the last state of a tqdm or fastprogress bar.
     progress: str | None
     last_line: str | None
 
@@ -75,49 +120,64 @@ class Work:
 
 @dataclass(frozen=True)
 class LearnerInfo:
+    """A learner, as `gpud.info` and `gpud.status` describe it. A figure that is unknown is None.
+
+    Attributes:
+        id, name: What it is known by.
+        label: What it was made from, such as the factory's name. Empty if it is another user's.
+        uid: Its owner.
+        pid: The Python worker's process id.
+        state: `"queued"`, `"starting"`, `"ready"`, `"busy"`, `"parking"`, `"parked"`, `"draining"`
+            or `"ended"`. A later release may add others.
+        devices: `"cpu"`, or each `"cuda:N"` as its creator numbers it. Empty while it holds none.
+        used_bytes: The memory that it uses there.
+        limit_bytes: Its reservation and limit on each device: the least, if they differ.
+        exclusive: Whether it has its GPUs to itself.
+        cold_reason: Why its worker did not come from a fork server, if it did not.
+        work: The `Work` that it is running. None if it is idle, or another user's.
+        wait: Its `Wait`, while it is queued or its claim of a GPU is.
+        parkings, parking: How often it has been parked, and the last `Parking`.
+        not_parked_reason: Why it was not parked, although it had been idle for long enough.
+        recovery: Its `Recovery`, if it was made with `recover`.
+        disk: Its `Disk`, if it is kept or its snapshot has been moved to the disk.
+        setback: What it has lost by coming back from an older snapshot, until a use has been told
+            of that.
+        finishing: Why it is ending, while it finishes its work first.
+        cause, receipt: Why it has ended, and what that freed.
+    """
+
     id: str
     name: str | None
-    #: What it was made from, such as the factory's name. Empty if it is another user's.
     label: str
-    #: The Python worker's process id.
     pid: int | None
-    #: "queued", "starting", "ready", "busy", "parking", "parked", "draining" or "ended". A later
-    #: release may add others.
     state: str
-    #: "cpu", or each "cuda:N" as the learner's creator numbers it. Empty while it holds none.
     devices: list[str]
     used_bytes: int | None
-    #: Why its worker did not come from a fork server, if it did not.
     cold_reason: str | None
-    #: Why it has ended, if it has.
     cause: str | None
     receipt: Receipt | None
-    #: Its owner.
     uid: int
-    #: Its reservation and limit on each device: the least, if they differ.
     limit_bytes: int | None
     exclusive: bool
-    #: What it is waiting for, while it is queued or its claim of a GPU is.
     wait: Wait | None
-    #: How often it has been parked, and the last of those times.
     parkings: int
     parking: Parking | None
-    #: Why it was not parked, although it had been idle for long enough.
     not_parked_reason: str | None
-    #: Why it is ending, while it finishes its work first.
     finishing: str | None = None
     recovery: Recovery | None = None
-    #: What it is running. None if it is idle, or another user's.
     work: Work | None = None
-    #: Set if it is kept, or if its snapshot has been moved to the disk.
     disk: Disk | None = None
-    #: What it has lost by coming back from an older snapshot, until a use has been told of that.
     setback: str | None = None
 
 
 @dataclass(frozen=True)
 class UnmanagedProcess:
-    """A process on a GPU that gpud did not start."""
+    """A process on a GPU that gpud did not start.
+
+    Attributes:
+        pid, command, uid: Which process it is, and whose.
+        used_bytes: What it holds on that GPU.
+    """
 
     pid: int
     used_bytes: int | None
@@ -127,44 +187,67 @@ class UnmanagedProcess:
 
 @dataclass(frozen=True)
 class Device:
-    #: "cpu", or the GPU's UUID.
+    """A GPU, or the host's memory. A figure that is unknown is None.
+
+    Attributes:
+        id: `"cpu"`, or the GPU's UUID.
+        name: `"cpu"`, or `"cuda:N"` as nvidia-smi numbers it.
+        model: The name of the product.
+        total_bytes, used_bytes, free_bytes: Its memory.
+        reserved_bytes: Memory that learners have reserved, whether or not they use it.
+        unreclaimed_bytes: Memory of ended learners that has not come back.
+        unmanaged: An `UnmanagedProcess` for each process on it that gpud did not start.
+        error: Why it cannot be used.
+    """
+
     id: str
-    #: "cpu", or "cuda:N" as nvidia-smi numbers it.
     name: str
     model: str
     total_bytes: int | None
     used_bytes: int | None
     free_bytes: int | None
-    #: Memory of ended learners that has not come back.
     unreclaimed_bytes: int
     unmanaged: list[UnmanagedProcess]
     error: str | None
-    #: Memory that learners have reserved, whether or not they use it.
     reserved_bytes: int
 
 
 @dataclass(frozen=True)
 class HandleInfo:
+    """A handle, as `gpud.status` describes it.
+
+    Attributes:
+        id, nbytes: As in a `Handle`.
+        label: What it holds.
+        disk: Its `Disk`, if it is kept.
+    """
+
     id: str
     nbytes: int
     label: str
-    #: Set if it is kept.
     disk: Disk | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class Status:
+    """The machine, as `gpud.status` describes it.
+
+    Attributes:
+        devices, learners, handles: Lists of `Device`, `LearnerInfo` and `HandleInfo`.
+        driver_version: The version of NVIDIA's driver.
+        driver_error: Why the driver cannot be read, if it is present but broken.
+        drain_reason: Why the daemon admits no learners, if it does not.
+        lost: A `Lost` for each kept learner or handle that did not come back from the disk.
+        disk_warnings: Why the daemon's directory on the disk, or a file in it, cannot be used.
+    """
+
     devices: list[Device]
     learners: list[LearnerInfo]
     handles: list[HandleInfo]
     driver_version: str | None
-    #: Why the driver cannot be read, if it is present but broken.
     driver_error: str | None
-    #: Why the daemon admits no learners, if it does not.
     drain_reason: str | None
-    #: The kept learners and handles that did not come back from the disk.
     lost: Sequence[Lost] = ()
-    #: Why the daemon's directory on the disk, or a file in it, cannot be used.
     disk_warnings: Sequence[str] = ()
 
     def _tables(self) -> list[list[Sequence[str]]]:

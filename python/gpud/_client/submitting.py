@@ -33,13 +33,56 @@ _listed: weakref.WeakSet[State] = weakref.WeakSet()
 
 
 def submit(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-    """Queues a call in a learner, and returns its future.
+    """Queues a call in a learner, and returns at once.
 
-    `fn` is a proxy's method, a proxy, or any function whose first argument is a proxy, which then
-    runs in the worker as under `gpud.apply`. The arguments are taken as they are now.
+        gpud.submit(learn.fit, 10)     # a method of any proxy
+        gpud.submit(model, batch)      # a proxy's object itself
+        gpud.submit(train, learn, 10)  # train(obj, 10), as under gpud.apply
 
-    Calls run in order. Those of a kept learner go on when this process exits, and `gpud.wait`
-    gives their output and result to any later one.
+    Calls run one at a time, in order, and one that raises does not stop the next. Those of a kept
+    learner go on even if this process is killed. Ctrl-C in `submit` cancels that call.
+
+    Args:
+        fn: A proxy's method, a proxy, or a function whose first argument is a proxy.
+        args, kwargs: Its arguments. They are taken as they are now, and so are your globals and
+            modules' variables. A handle among them may be released at once.
+
+    Returns:
+        A `Future`. Its result is a copy or a proxy, and never your own object.
+
+    Raises:
+        InvalidRequest: `fn` is none of those three.
+        TransferError: An argument cannot be sent. For a kept or attached learner, that includes a
+            generator, an open file, an event, a queue and a `gpud.ref`.
+
+    Waiting:
+        - An ordinary call, such as reading `learn.model`, waits for the submitted ones, and says so
+          after 3 s. Naming a method of a proxy that you had when the queue was last empty does not
+          wait.
+        - `submit` itself waits while the learner runs another client's work, and while about 150 of
+          your calls are queued. After 32 calls with objects in their arguments, it lets the queue
+          run empty once, to free those.
+        - What the calls change in your objects comes back when the queue is empty, before the last
+          future completes.
+
+    How a submitted call differs:
+        - It gets seeds derived from your generators, which stay as they are. A learner with `seed`
+          goes on with its own stream.
+        - `input`, `getpass`, `sys.stdin` and `breakpoint()` raise `EOFError`.
+        - The directory, variables and settings that it sets stay in the worker, as do pyplot's
+          figures.
+        - An object that has stayed in your process since an earlier call works while your process
+          lives, and raises `gpud.Error` afterwards.
+        - A global whose name is computed, and that the learner lacks, raises `TransferError`. Send
+          it first with `gpud.push`.
+        - Once your process has gone, the first import of a module of yours that makes other arrays
+          each time raises `TransferError`. Use the module in an ordinary call first.
+        - Log records and what a notebook displays go to your process while it lives. A wait shows
+          them as text, with fastai's table of metrics.
+        - A kept or attached learner appends to your log files itself, as of
+          `logging.basicConfig(filename=...)`, with the handler's format, level and filters. It does
+          not rotate them. Any other handler, or one of a class of your own, gets records only while
+          your process lives.
     """
     proxy, operation, target, args, kwargs = _parse(fn, args, kwargs)
     learner, key = api.target_of(proxy, "submit")
@@ -92,15 +135,58 @@ def _learn_methods(learner: Learner) -> None:
 
 
 def cancel(learner: Proxy | str) -> None:
-    """Cancels all that any process has submitted to a learner. The learner lives."""
+    """Cancels all that any process has submitted to a learner. The learner lives.
+
+        gpud.cancel("net")
+
+    Each call is cancelled as its `Future` would cancel it. Training that the `gpud` command or gRPC
+    has started stops between two steps.
+
+    Args:
+        learner: A proxy, or a name or an id as for `gpud.attach`.
+
+    Raises:
+        NoSuchLearner: There is no such learner.
+    """
     _ask("cancel_work", id=_find(learner, "cancel")[1])
 
 
 def wait(learner: Proxy | str) -> Any:
-    """Shows the output of a learner's submitted calls, waits for them, and returns the last result.
+    """Shows the output of a learner's submitted work, waits for it, and returns the last result.
 
-    If one has failed unseen, its error is raised instead. Any process can wait, as often as it
-    likes, and Ctrl-C stops only the wait. A name or an id means what it does to `gpud.attach`.
+        result = gpud.wait("net")  # in any process of yours
+
+    A wait covers all the work since the last that someone waited for, or whose future was read.
+    Waiting again gives the same, until more is submitted. Ctrl-C stops only the wait.
+
+    It leaves out the output that this process has shown already. The last 256 KiB of output are
+    kept, and it says if there was more. The learner keeps a copy of the last result in host memory.
+    Objects in that which stay behind proxies are handed out once, and freed with those proxies. A
+    wait brings a parked learner back, and so may queue for room.
+
+    Args:
+        learner: A proxy, or a name or an id as for `gpud.attach`.
+
+    Returns:
+        The last call's result. For `gpud train` it is the last step's report as a dict, and for a
+        command it is None.
+
+    Raises:
+        Exception: The first error of a call that no one has seen. Later errors are in the output.
+        concurrent.futures.CancelledError: The work was cancelled.
+        WorkerDied: The worker was lost, or a command's status was not 0. With `recover`, waits
+            report a crash until more is submitted.
+        DaemonError: There is no such work. A learner that has gone back to a snapshot cannot tell
+            what was submitted after that, so until more is submitted the error says how the last
+            work before the snapshot ended.
+        NoSuchLearner: There is no such learner.
+
+    After the learner has ended:
+        If a kept learner dies with work that no one has waited for, or a detached command ends, the
+        daemon keeps its end and its output under its name, for `gpud wait` and `gpud logs` too.
+        That lasts through restarts of the daemon, which does not exit for being idle until someone
+        has waited. It goes with a new kept learner of that name, with `gpud stop`, and with a
+        reboot. Each user has at most 32 such ends.
     """
     own, wanted = _find(learner, "wait")
     if own is not None and (unfinished := own.connection.chain) is not None:

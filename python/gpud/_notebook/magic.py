@@ -1,4 +1,35 @@
-"""Defines the `%%gpud` and `%gpud` magics, which `%load_ext gpud` registers."""
+"""Runs cells in a learner, and parks, saves and restores a notebook.
+
+    %%gpud net -i data -o score
+    model = train(data)
+    score = evaluate(model)
+
+`%load_ext gpud` adds these magics. The gpud kernel has them from the start.
+
+Magics:
+    %%gpud NAME: Runs the cell in that learner, and makes it if need be. The cell's imports and
+        definitions go along, and its variables stay there for later cells of any client. `-i x`
+        sends a variable, always, and `-o y` brings one back. In a learner from `gpud.learner`, the
+        object is the variable `NAME`. `--device`, `--memory`, `--exclusive`, `--queue-timeout` and
+        `--recover` apply when the cell makes the learner.
+    %gpud status: The same as `gpud.status()`.
+    %gpud park NAME: Parks that learner.
+    %gpud destroy NAME: Destroys that learner.
+
+Magics of the gpud kernel:
+    %gpud park [--force]: Parks the notebook when the cell ends. With `--force`, what cannot be
+        saved is dropped, and named. A parking that a widget's callback asks for comes at the end of
+        the next cell.
+    %gpud checkpoint FILE [--force]: Writes the notebook to a file when the cell ends, even if a
+        later line fails. If a variable cannot be saved, or a thread or task is running, the cell
+        fails and names it. With `--force` the file is written without those, and the notebook still
+        has them.
+    %gpud restore FILE [--any-libraries]: Replaces all variables with the file's when the cell ends.
+        The present ones are parked first, and stay if the file does not load. `--any-libraries`
+        tries a file that other versions of its libraries wrote.
+    %gpud recover: After a crash, replaces the variables with those of the last parking. That
+        snapshot is kept for this if it takes at most a twentieth of the host's memory.
+"""
 
 from __future__ import annotations
 
@@ -51,12 +82,13 @@ def _is_definition(value: object) -> bool:
 
 def load_ipython_extension(shell: Any) -> None:
     def gpud(line: str, cell: str | None = None) -> object:
-        """%%gpud NAME [-i x] [-o y] runs a cell there; %gpud status; %gpud park|destroy NAME"""
         if cell is None:
             return _line(shlex.split(line))
         _cell(shell, shlex.split(line), cell)
         return None
 
+    # What `%gpud?` shows.
+    gpud.__doc__ = __doc__
     shell.register_magic_function(gpud, "line_cell")
 
 

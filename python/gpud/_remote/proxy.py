@@ -86,7 +86,60 @@ class State:
 
 
 class Proxy:
-    """An object in a worker. Calls, attributes, items and operators are forwarded to it."""
+    """Stands for an object in a worker, and forwards calls, attributes, items and operators.
+
+        model = learn.model  # a proxy
+        model(batch)         # a copy of the output
+
+    The worker keeps the object until you drop the proxy. Proxies are safe to use from several
+    threads, and a learner runs one call at a time. docs/like-local.md has the general rules.
+
+    What you get:
+        - Numbers, strings, paths, enums, dates, tensors that are not Parameters, arrays, pandas
+          objects and PIL images are copied. JAX and CuPy arrays become numpy's. A result of 1 MiB
+          or more may be mapped, so `clone()` it before a `resize_`.
+        - Lists, tuples, dicts, sets, deques, their subclasses and fastcore's `L` keep their type,
+          and come element by element. So does a dataclass or `SimpleNamespace` that a call returns.
+        - Anything else is a proxy.
+        - Where a result has a container or an array that you passed, you get your own, unless it
+          holds a model, a handle or another object that you would get a proxy for.
+
+    Changing a copy:
+        - A change to a list, dict or set that you have read through an attribute or an item is sent
+          ahead of your next call. So is a write to a tensor, array, table or image whose memory the
+          learner still holds. A list, dict or set that a call returns is yours alone.
+        - If you have made a call between reading and changing, dict writes and list appends apply,
+          as does a write to a tensor or array that the worker has not changed. Other changes raise.
+        - A change to a tensor's shape raises, as does a write to what a call returned before a
+          parking. An array of over 1 MiB is read-only.
+        - A copy does not show the worker's later changes, so read it again.
+        - Each such copy that you hold is checked before every call. To keep a long log at no cost,
+          copy its entries, as in `log.append(dict(learn.metrics))`.
+
+    Using a proxy as its object:
+        - `isinstance` answers for the object, without a call. `type` gives the proxy's class.
+        - `print` shows the object's text, which brings back a parked learner. The `repr` of a
+          learner says where it is.
+        - `copy.copy` and `copy.deepcopy` give a proxy of a copy in the same learner.
+        - A torch function of a Parameter's proxy, such as `nn.init.zeros_(model.bias)`, runs where
+          its first tensor is.
+        - Whatever needs its address raises, as `safetensors`, native extensions and
+          `local.data = proxy` do. Pass `proxy.detach()` or `model.state_dict()`.
+        - Making a scheduler for an optimiser's proxy raises. Make it there, with `gpud.apply`.
+
+    Arguments that are tied to a process:
+        - Generators, open files, queues and the like stay in your process. See `gpud.ref`.
+        - A `numpy.memmap`, a view of one or a tensor over one is the same file, mapped again. It is
+          copied if the file has been deleted. A manager's proxy connects to its manager.
+        - A lock that is an object's attribute arrives as a new, free lock. Any other lock, a
+          condition, a future, a pipe, a socket or a running thread raises `TransferError`.
+        - A class's `__getstate__` or `__reduce__` runs, and the attributes that it drops are put
+          back. Left out are those that cannot be sent, open files, those past 4 MiB in all, and
+          what a library's class replaces, such as Lightning's `trainer`.
+        - A set may have another order, and a pid, a descriptor or an `id` is only a number. But a
+          list, set or dict of the `id`s of a call's arguments and globals has those of their
+          copies.
+    """
 
     # Subclasses have the slots, since that of a tensor's proxy must have a tensor's layout.
     __slots__ = ()
@@ -172,12 +225,36 @@ class Proxy:
 
 
 class LearnerProxy(Proxy):
-    """The proxy that `gpud.learner` returns. Only `destroy` and `purge` are not forwarded."""
+    """The proxy that `gpud.learner` returns. It forwards all names but `destroy` and `purge`.
+
+        with gpud.learner(Trainer, data) as learn:
+            learn.fit(epochs=3)
+
+    A learner that is not kept comes to a normal end with its `with` block, when its last proxy is
+    dropped, or when your process exits. Its submitted calls finish, and then its worker does what
+    Python does at its exit, still under its memory limit.
+
+    A normal end:
+        - The block, or your exit, waits for it. After a dropped proxy your next new learner waits
+          up to 5 s, and so does `gpud.learner` after a factory has raised.
+        - A thread or `multiprocessing` child that never finishes keeps the worker for ever. It is
+          named on standard error after 3 s, and Ctrl-C or a destroy ends the wait.
+        - A `subprocess` that is still running has its input closed. It is killed and named after
+          30 s, or after 5 s of being idle. One that reads a pipe gets 5 min and 30 s. To let one
+          take longer, wait for it in your own code.
+        - Other processes, such as those of `os.fork` or a shell's `&`, are killed without a word.
+        - A worker that is in any other call, or in detached training, is killed unless that ends
+          within 2 s, and you are told.
+        - The `__del__` of a copy never runs, since its original is still in use.
+        - A parked learner comes back for its end only if it has finalisers.
+        - The `SharedMemory` and semaphores that a learner has created are removed, however it ends.
+        - A forked child that leaves its parent's `with` block ends nothing.
+    """
 
     __slots__ = ()
 
     def destroy(self) -> Receipt:
-        """Kills the worker, waits until its memory is back, and says what was freed."""
+        """Kills the worker and waits until its memory is back: the same as `gpud.destroy`."""
         return self._gpud_state.learner.destroy()
 
     def purge(self) -> Receipt:

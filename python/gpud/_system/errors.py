@@ -21,9 +21,16 @@ UPGRADED = (
 
 
 class Error(Exception):
-    """The base of gpud's errors. `hint` says what to do, and is part of the message."""
+    """The base of gpud's errors.
 
-    #: Tells apart errors of one class. The daemon gives the words of the proto's `Reason`.
+    An exception of your own code keeps its type, with the worker's traceback as its first cause.
+
+    Attributes:
+        hint: What to do. The message ends with it.
+        reason: Tells apart errors of one class. It is the reason that gRPC gives, in lower-case
+            words such as `"storage full"`, or None.
+    """
+
     reason: str | None = None
 
     def __init__(self, message: str, hint: str = "", reason: str | None = None) -> None:
@@ -36,7 +43,7 @@ class InvalidRequest(Error, ValueError):
 
 
 class DaemonError(Error):
-    """The daemon cannot be reached, or cannot do what was asked."""
+    """The daemon cannot be reached, or cannot do what was asked, such as restore a learner."""
 
 
 class NotAdmitted(DaemonError):
@@ -48,51 +55,91 @@ class PermissionDenied(DaemonError):
 
 
 class Conflict(Error):
-    """Two sides have changed the same value, and either change would undo the other."""
+    """Two sides have changed the same value, and either change would undo the other.
+
+    It is raised when:
+        - You and the learner have both changed a global that the call could use. Choose with
+          `gpud.push` or `gpud.pull`.
+        - Two calls that ran side by side have changed the same value. The error has the call's
+          `result`, or its exception as the cause.
+        - Both sides have changed a figure during one call.
+        - A call has written to an array that you sent after a view of it, where the two overlap.
+          Send the whole array first.
+        - Another thread of yours has set a flag that a running loop reads, as in
+          `while not state.stop:`, or has changed a count, a list or an array that decides when the
+          loop ends. The worker would never see that, so the call is interrupted after a few
+          seconds. Use a `threading.Event` or a queue. A flag is a bool, or a text or an exception
+          in place of None. A loop that only logs a thread's measurements goes on, with the old
+          values.
+    """
 
 
 class LearnerDestroyed(Error):
-    """A learner was used after it had been destroyed or replaced."""
+    """A learner, or a part of an ordinary object, was used after its destroy or replacement."""
 
 
 class NoSuchLearner(Error, LookupError):
-    """`gpud.attach` found no learner of that name."""
+    """No learner has that name or id."""
 
 
 class WorkerDied(Error):
-    """A learner's worker crashed, exited or was killed. The session is unharmed."""
+    """A learner's worker crashed, exited or was killed, or a CUDA error ruined it.
 
-    #: What happened, in words.
+    Your process is unharmed. With `recover` the learner lives on, at its last snapshot.
+
+    Attributes:
+        cause: What happened, in words.
+        exit_code, signal: How the process ended.
+        out_of_memory: True only on evidence that the kernel's OOM killer sent the signal.
+        stderr: The last of what the worker wrote to standard error.
+        receipt: What its end freed.
+        snapshot_age: With `recover`, the age in seconds of the snapshot that it is back at.
+    """
+
     cause: str = ""
     exit_code: int | None = None
     signal: int | None = None
-    #: True only on evidence that the kernel's OOM killer sent the signal.
     out_of_memory: bool = False
-    #: The last of what the worker wrote to standard error.
     stderr: str = ""
     receipt: Receipt | None = None
-    #: With `recover`: the age in seconds of the snapshot that the learner is back at. Else None.
     snapshot_age: float | None = None
 
 
 class MemoryLimitExceeded(WorkerDied):
-    """A learner was destroyed because it held more than its `memory`, or its owner's quota."""
+    """A learner was destroyed because it held more than its `memory`, or its owner's quota.
+
+    Only torch's allocator on a GPU can be stopped short of a limit. Memory on `cpu`, and what other
+    libraries or child processes take, is polled. The host memory that a report, a parking or a
+    restore adds does not count.
+
+    Attributes:
+        used_bytes, limit_bytes: What it held, and what it was allowed.
+    """
 
     used_bytes: int | None = None
     limit_bytes: int | None = None
 
 
 class RemoteError(Error):
-    """Stands for an exception from a worker that cannot be rebuilt in this process."""
+    """Stands for an exception from a worker whose class cannot be loaded in this process.
 
-    #: The original's module and name.
+    Attributes:
+        type_name: The original's module and name.
+        message, traceback: Its text and its traceback.
+    """
+
     type_name: str = ""
     message: str = ""
     traceback: str = ""
 
 
 class TransferError(Error, TypeError, pickle.PickleError):
-    """A value cannot cross between this process and a worker."""
+    """A value cannot cross between this process and a worker. The message gives its path.
+
+    If a call's change to your objects cannot be made here, this is raised once the call has run. It
+    then has the call's `result`, or its exception as the cause. After an interrupt, the next call
+    raises it instead of running.
+    """
 
 
 class HandleReleased(Error):
@@ -100,7 +147,11 @@ class HandleReleased(Error):
 
 
 class HostMemoryError(Error, MemoryError):
-    """There is too little host memory for a value. Nothing was stored."""
+    """A value does not fit in host memory, or in your quota for handles. Nothing was stored.
+
+    Attributes:
+        needed_bytes, free_bytes: What it needs, and what there is.
+    """
 
     needed_bytes: int = 0
     free_bytes: int | None = None

@@ -21,12 +21,12 @@ def from_json(cls: type[T], message: dict[str, Any], **given: object) -> T:
 
 @dataclass(frozen=True, repr=False)
 class _Figures:
+    """The fields that `Receipt` describes, and that `DeviceReceipt` has too."""
+
     outcome: Literal["verified", "not freed", "unknown"]
-    #: Why the outcome is not verified, or why a figure is missing.
     reason: str | None
     freed_bytes: int | None
     residual_bytes: int | None
-    #: How many processes ended.
     processes: int | None
     seconds: float
 
@@ -38,11 +38,15 @@ class _Figures:
 
 @dataclass(frozen=True, repr=False)
 class DeviceReceipt(_Figures):
-    """What a destroy proved on one device. A figure that is unknown is None."""
+    """What a destroy or a parking has freed on one device.
 
-    #: "cpu", or "cuda:N" as the learner's creator numbers it.
+    Attributes:
+        device: `"cpu"`, or `"cuda:N"` as the learner's creator numbers it.
+        id: `"cpu"`, or the GPU's UUID.
+        outcome, reason, freed_bytes, residual_bytes, processes, seconds: As in a `Receipt`.
+    """
+
     device: str
-    #: "cpu", or the GPU's UUID.
     id: str
 
     def __repr__(self) -> str:
@@ -51,18 +55,33 @@ class DeviceReceipt(_Figures):
 
 @dataclass(frozen=True, repr=False)
 class Receipt(_Figures):
-    """What a destroy proved, over all of a learner's devices. A figure that is unknown is None."""
+    """What a destroy or a parking has freed, over all of a learner's devices.
+
+    A figure that is unknown is None.
+
+    Attributes:
+        outcome: `"verified"` if the processes have exited and the device agrees that their memory
+            is back, `"not freed"` if it does not, or `"unknown"` if the driver withholds the
+            figures.
+        reason: Why the outcome is not verified, or why a figure is missing.
+        freed_bytes, residual_bytes: The memory that came back, and that which did not.
+        processes: How many processes ended.
+        seconds: How long it took.
+        devices: A `DeviceReceipt` for each device.
+        own_bytes: What a CUDA context of your own process held, which no destroy can free. It is 0
+            if there was none. `gpud.hide_gpus` prevents one.
+        own_hint: What would free `own_bytes`.
+        snapshot_bytes: After a parking, the size of the snapshot.
+        is_on_disk: Whether the snapshot had left host memory for the disk by then.
+        kept: After the destroy of an ordinary object, a sentence for each part that was kept, and
+            why.
+    """
 
     devices: tuple[DeviceReceipt, ...]
-    #: What the caller's own CUDA context held at the time. 0 if it had none.
     own_bytes: int | None = 0
-    #: After a parking, the size of the snapshot.
     snapshot_bytes: int | None = None
-    #: After the destroy of an ordinary object, a sentence for each part that was kept, and why.
     kept: tuple[str, ...] = ()
-    #: What would free `own_bytes`.
     own_hint: str = "restart it, and call gpud.hide_gpus() before anything uses the GPU"
-    #: Whether the snapshot had left host memory for the disk by then.
     is_on_disk: bool = False
 
     def __repr__(self) -> str:
