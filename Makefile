@@ -10,7 +10,7 @@ RELEASE := b13b1907b533bbd1e823daf0a9fd93470da8ae83
 RELEASED := $(abspath $(or $(CARGO_TARGET_DIR),target))/released/$(RELEASE)
 e2e = $(wildcard $(patsubst %,tests/e2e/*/test_%.py,$(1)))
 
-.PHONY: lab demo check test test-slow released test-browser test-newest-torch test-oldest-torch test-pretrained test-notebooks test-cluster test-vm fuzz bench peers soak lint wheel install develop clean
+.PHONY: lab demo check test test-slow released test-browser test-newest-torch test-oldest-torch test-pretrained test-notebooks test-cluster test-vm fuzz bench peers soak lint reference wheel install develop clean
 
 # Opens JupyterLab on a notebook that uses the gpud kernel. `SIMULATE=1` simulates GPUs.
 lab: $(VENV)/.lab install
@@ -103,6 +103,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+
+# Writes docs/reference from the docstrings, the command's help and the config's comments.
+reference: $(VENV)/.dev install
+	$(BIN)/python docs/reference/generate.py
+	$(BIN)/python docs/reference/from_binary.py
 
 wheel: $(BIN)/maturin
 	rm -rf dist
