@@ -1,17 +1,31 @@
-"""Run as a script: prints the seconds that an import and a first connection take, then idles."""
+"""Run as a script: prints the seconds that something takes in a new interpreter, then idles."""
 
+import importlib
 import sys
 import time
 
 if __name__ == "__main__":
-    column, folder = sys.argv[1:]
-    if column == "ray":
+    what, *arguments = sys.argv[1:]
+    if what == "ray":
         from pathlib import Path
 
         import sandbox
 
         start = time.perf_counter()
-        sandbox.start_ray(Path(folder))
+        sandbox.start_ray(Path(arguments[0]))
+    elif what == "torch":
+        start = time.perf_counter()
+        importlib.import_module("torch")
+    elif what == "learner":
+        pause, *order = arguments
+        globals().update({name: importlib.import_module(name) for name in order})
+        import gpud
+        import subjects
+
+        time.sleep(float(pause))
+        start = time.perf_counter()
+        learn = gpud.learner(subjects.Small, device="cpu")
+        learn.empty()
     else:
         start = time.perf_counter()
         import gpud

@@ -1,6 +1,7 @@
 """Rows on starting: the client, a learner, and the memory of what stays resident."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -22,11 +23,12 @@ def daemon_pid() -> int:
 
 
 @contextlib.contextmanager
-def _newcomer(rig: Rig, column: str) -> Iterator[tuple[float, int]]:
+def _newcomer(rig: Rig, *arguments: str) -> Iterator[tuple[float, int]]:
     """A new client that found nothing running: its seconds, and its pid."""
     socket = rig.folder / "new"
-    command = [sys.executable, str(Path(__file__).with_name("newcomer.py")), column, rig.folder]
+    command = [sys.executable, str(Path(__file__).with_name("newcomer.py")), *arguments]
     env, pipe = {**os.environ, "GPUD_SOCKET": str(socket)}, subprocess.PIPE
+    env.pop("GPUD_WARM", None)
     try:
         with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe) as client:
             assert client.stdout is not None
@@ -37,11 +39,24 @@ def _newcomer(rig: Rig, column: str) -> Iterator[tuple[float, int]]:
 
 def connect(rig: Rig) -> Iterator[Line]:
     def sample(column: str) -> float:
-        with _newcomer(rig, column) as (seconds, _):
+        with _newcomer(rig, column, str(rig.folder)) as (seconds, _):
             return seconds
 
     samples = rig.compare(9, sample, "gpud ray", ray_runs=3)
     yield Line("Import and connect, nothing running", samples, [faster_than_ray(40)])
+
+
+def first_learner(rig: Rig) -> Iterator[Line]:
+    def sample(order: list[str], column: str) -> float:
+        arguments = ["learner", str(pause), *order] if column == "gpud" else ["torch"]
+        with _newcomer(rig, *arguments) as (seconds, _):
+            return seconds
+
+    pause = rig.choose(5, 0)
+    for order in ["gpud", "torch"], ["torch", "gpud"]:
+        samples = rig.compare(3, functools.partial(sample, order), "gpud base")
+        label = f"First learner, {pause} s after importing {' and then '.join(order)}"
+        yield Line(label, samples, [within(0.1)], "importing torch")
 
 
 def new_learner(rig: Rig) -> Iterator[Line]:
@@ -96,7 +111,7 @@ def idle_memory(rig: Rig) -> Iterator[Line]:
     total = line(f"Idle memory: all {len(everything)} processes", everything)
     if rig.has_ray:
         # A cluster that has run nothing, since this process's own has filled its object store.
-        with _newcomer(rig, "ray") as (_, client):
+        with _newcomer(rig, "ray", str(rig.folder)) as (_, client):
             rig.rest(3)
             total.samples["ray"] = [sum(map(procs.mebibytes, procs.descendants(client)))]
     yield total

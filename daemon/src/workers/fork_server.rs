@@ -30,6 +30,8 @@ const MOST_READS: usize = 10_000;
 /// into its cgroup.
 const SPARES: usize = 2;
 const IDLE_EXIT: Duration = Duration::from_secs(30 * 60);
+/// The same for a server that no learner has used yet.
+pub const UNUSED_EXIT: Duration = Duration::from_secs(5 * 60);
 /// How long a failure is remembered, so that each learner does not pay for finding it again.
 const FAILURE_MEMORY: Duration = Duration::from_secs(5 * 60);
 
@@ -87,6 +89,7 @@ impl ForkServer {
                 self.serve(&channel, &server).await;
                 false
             }
+            Err(_) if self.requests.is_closed() => false,
             Err(reason) => {
                 tracing::warn!(
                     reason = is_own.then_some(&reason),
@@ -106,6 +109,7 @@ impl ForkServer {
 
     async fn serve(&mut self, channel: &AsyncChannel, server: &Spawned) {
         let (mut coming, mut spares) = (FuturesUnordered::new(), VecDeque::<Tree>::new());
+        let mut idle_exit = UNUSED_EXIT;
         loop {
             while coming.len() + spares.len() < SPARES {
                 coming.push(fork(&self.tree_maker, channel, server));
@@ -116,7 +120,7 @@ impl ForkServer {
             let (forked, request) = tokio::select! {
                 Some(forked) = coming.next() => (Some(forked), None),
                 request = self.requests.recv(), if !spares.is_empty() => (None, request),
-                () = sleep(IDLE_EXIT) => break,
+                () = sleep(idle_exit) => break,
                 () = server.child.process.exited() => break,
                 () = any_ending, if !spares.is_empty() => break,
             };
@@ -127,8 +131,10 @@ impl ForkServer {
                     break;
                 }
                 (None, Some(request)) => {
-                    let unwanted = spares.pop_front().and_then(|spare| request.send(spare).err());
-                    spares.extend(unwanted);
+                    match spares.pop_front().and_then(|spare| request.send(spare).err()) {
+                        Some(unwanted) => spares.push_back(unwanted),
+                        None => idle_exit = IDLE_EXIT,
+                    }
                 }
                 (None, None) => break,
             }

@@ -56,6 +56,8 @@ struct Entry {
     env: Env,
     condition: watch::Receiver<Condition>,
     requests: mpsc::UnboundedSender<TreeRequest>,
+    /// Whether it was started ahead of need, and no learner has asked for it since.
+    is_guess: bool,
 }
 
 /// Names the server that a tree came from.
@@ -69,6 +71,21 @@ pub struct Pool {
 }
 
 impl Entry {
+    fn is_of(&self, run_as: &RunAs) -> bool {
+        let uid = |run_as: &RunAs| run_as.user.as_ref().map(|user| user.uid);
+        uid(&self.run_as) == uid(run_as)
+    }
+
+    fn is_importing(&self) -> bool {
+        *self.condition.borrow() == Condition::Importing
+    }
+
+    /// Whether it is no use to anyone. What a guess failed at may have been mended since.
+    fn is_spent(&self) -> bool {
+        let has_failed = matches!(*self.condition.borrow(), Condition::Unusable(_));
+        self.requests.is_closed() || (self.is_guess && has_failed)
+    }
+
     fn suits(&self, run_as: &RunAs, python: &pb::Python, env: &Env) -> bool {
         let condition = self.condition.borrow();
         let imports = match &*condition {
@@ -108,8 +125,7 @@ impl Pool {
         python: &pb::Python,
         env: &Env,
     ) -> Result<(Tree, Origin), String> {
-        // Each worker sets its own path.
-        let python = pb::Python { path: Vec::new(), ..python.clone() };
+        let python = without_path(python);
         // A server may turn out to read a variable that differs, or die; then another is tried.
         for _ in 0..6 {
             let (mut condition, requests) = self.find(run_as, &python, env);
@@ -134,6 +150,27 @@ impl Pool {
         Err("no fork server stayed up".into())
     }
 
+    /// Starts a server for a learner that may come. A user has one such guess at a time, and it
+    /// takes neither a place nor the processor from a server that a learner has asked for.
+    pub fn warm(&self, run_as: &RunAs, python: &pb::Python, env: &Env) {
+        let python = without_path(python);
+        let mut entries = lock(&self.entries);
+        entries.retain(|entry| !entry.is_spent());
+        if let Some(entry) = entries.iter().rfind(|entry| entry.suits(run_as, &python, env)) {
+            if matches!(*entry.condition.borrow(), Condition::Ready(_)) {
+                // A request that nobody waits for only puts off the server's exit.
+                let _ = entry.requests.send(oneshot::channel().0);
+            }
+            return;
+        }
+        entries.retain(|entry| !(entry.is_guess && entry.is_of(run_as)));
+        let own = || entries.iter().filter(|entry| entry.is_of(run_as));
+        let has_room = own().count() < MOST_OF_A_USER && entries.len() < MOST_SERVERS;
+        if has_room && !own().any(Entry::is_importing) {
+            entries.insert(0, Entry { is_guess: true, ..self.start(run_as, python, env.clone()) });
+        }
+    }
+
     pub fn retire(&self, origin: &Origin) {
         if let Some(requests) = origin.0.upgrade() {
             lock(&self.entries).retain(|entry| !entry.requests.same_channel(&requests));
@@ -154,16 +191,19 @@ impl Pool {
         env: &Env,
     ) -> (watch::Receiver<Condition>, mpsc::UnboundedSender<TreeRequest>) {
         let mut entries = lock(&self.entries);
-        entries.retain(|entry| !entry.requests.is_closed());
+        entries.retain(|entry| !entry.is_spent());
         let entry = match entries.iter().rposition(|entry| entry.suits(run_as, python, env)) {
-            Some(at) => entries.remove(at),
-            None => self.start(run_as, python.clone(), env.clone()),
+            Some(at) => Entry { is_guess: false, ..entries.remove(at) },
+            None => {
+                // A wrong guess would slow these imports down.
+                entries.retain(|it| !(it.is_guess && it.is_of(run_as) && it.is_importing()));
+                self.start(run_as, python.clone(), env.clone())
+            }
         };
         let found = (entry.condition.clone(), entry.requests.clone());
-        // A server that is still importing is never ended, since a request is waiting for it.
-        let settled = |entry: &Entry| *entry.condition.borrow() != Condition::Importing;
-        let uid = |run_as: &RunAs| run_as.user.as_ref().map(|user| user.uid);
-        let is_own = |entry: &Entry| uid(&entry.run_as) == uid(run_as);
+        // A server that a request is waiting for is never ended.
+        let settled = |entry: &Entry| entry.is_guess || !entry.is_importing();
+        let is_own = |entry: &Entry| entry.is_of(run_as);
         while let Some(oldest) = entries.iter().position(|entry| settled(entry) && is_own(entry))
             && entries.iter().filter(|entry| is_own(entry)).count() >= MOST_OF_A_USER
         {
@@ -193,6 +233,11 @@ impl Pool {
         let mut tasks = lock(&self.tasks);
         while tasks.try_join_next().is_some() {}
         tasks.spawn(server.run());
-        Entry { run_as: run_as.clone(), python, env, condition, requests }
+        Entry { run_as: run_as.clone(), python, env, condition, requests, is_guess: false }
     }
+}
+
+/// Each worker sets its own path, so one server is for all.
+fn without_path(python: &pb::Python) -> pb::Python {
+    pb::Python { path: Vec::new(), ..python.clone() }
 }

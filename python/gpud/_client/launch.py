@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from gpud import _adapters
-from gpud._client import annotation, endings, second_import, session
+from gpud._client import annotation, endings, second_import, session, warming
 from gpud._client.learner import Learner
 from gpud._client.options import Options
 from gpud._client.queueing import Ticket
@@ -33,6 +33,7 @@ class Launch:
         sharing: Sharing = Sharing.LASTING,
     ) -> None:
         second_import.refuse_a_worker()
+        warming.stop()
         _warn_of_own_context()
         self._options, self._label = options, label
         self._context = Context(options.seeds or seeds, sharing)
@@ -124,6 +125,7 @@ def request_learner(
     context: Context, options: Options, fields: dict[str, Any], ticket: Ticket | None = None
 ) -> Learner:
     """Asks the daemon for a learner with this process's interpreter and environment."""
+    warming.stop()
     request: dict[str, Any] = {**context.environment.request, **options.request, **fields}
     # A client inside a worker has that worker's limit, which must not be passed on.
     request["env"].pop("GPUD_MEMORY_LIMIT", None)
