@@ -80,6 +80,8 @@ class Rig(contextlib.ExitStack):
         self._began, self._load = time.monotonic(), os.getloadavg()[0]
         # As Ray does for its workers. Threads that spin for work would slow the next contestant.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+        # A server's imports would run beside the first rows.
+        os.environ["GPUD_WARM"] = "off"
         import gpud
 
         # Where Python may not write bytecode, each new process would compile these again.

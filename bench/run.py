@@ -13,6 +13,7 @@ from pathlib import Path
 #: Each row's module and function. Those of a GPU come last, since one initialises CUDA here.
 ROWS = {
     "connect": "starts.connect",
+    "first": "starts.first_learner",
     "memory": "starts.idle_memory",
     "learner": "starts.new_learner",
     "call": "calls.empty_call",

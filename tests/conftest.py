@@ -1,8 +1,11 @@
-"""No test's daemon may write kept learners into the real home directory."""
+"""No test's daemon may write kept learners into the real home directory, or start by an import."""
 
 import os
 import shutil
 import tempfile
+
+# Before any test imports gpud.
+os.environ["GPUD_WARM"] = "off"
 
 
 def pytest_configure(config):

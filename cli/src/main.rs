@@ -245,6 +245,8 @@ enum Command {
     },
     #[command(hide = true)]
     Bridge(bridge::Options),
+    #[command(hide = true)]
+    Warm(commands::warm::Options),
 }
 
 fn main() -> ExitCode {
@@ -346,6 +348,7 @@ fn run(Arguments { socket, command }: Arguments) -> Result<ExitCode, Fault> {
             Ok(ExitCode::SUCCESS)
         }
         Command::Serve(options) => serve::run(socket, &options),
+        Command::Warm(options) => commands::warm::run(target, options),
         Command::Bridge(options) => {
             ignore_scheduler_warnings();
             block_on(bridge::run(target(), options))

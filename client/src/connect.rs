@@ -40,9 +40,10 @@ impl Client {
     /// Connects, starting the daemon if there is none and the target allows that.
     pub async fn connect(target: &Target) -> Result<Self, Fault> {
         let began = Instant::now();
+        let claim = (!target.is_warming && target.may_start().is_ok()).then(|| target.settings());
         loop {
             let target = &target.current();
-            match Self::connect_if_running(target).await {
+            match Self::reach(target, claim.clone()).await {
                 Ok(Some(client)) => return Ok(client),
                 // The daemon may have been exiting just as we reached it.
                 Err(fault) if fault.code() != Code::Unavailable || began.elapsed() > PATIENCE => {
@@ -75,17 +76,25 @@ impl Client {
 
     /// Connects, or returns `None` if no daemon is listening.
     pub async fn connect_if_running(target: &Target) -> Result<Option<Self>, Fault> {
+        Self::reach(target, None).await
+    }
+
+    async fn reach(target: &Target, settings: Option<String>) -> Result<Option<Self>, Fault> {
         let chosen = target.current();
-        let client = Self::greet(&chosen).await?;
+        let client = Self::greet(&chosen, settings.clone()).await?;
         // A daemon that was still starting has only now recorded its mounts. If they are another
         // container's, the target has changed.
         match target.current() {
             now if now.socket() == chosen.socket() => Ok(client),
-            now => Self::greet(&now).await,
+            now => Self::greet(&now, settings).await,
         }
     }
 
-    async fn greet(target: &Target) -> Result<Option<Self>, Fault> {
+    /// With `settings`, a daemon on standby is claimed, or makes way.
+    pub(crate) async fn greet(
+        target: &Target,
+        settings: Option<String>,
+    ) -> Result<Option<Self>, Fault> {
         let Some(stream) = dial(target.socket()).await? else { return Ok(None) };
         let stream_copy = rustix::io::fcntl_dupfd_cloexec(&stream, 0)
             .map_err(|error| Fault::system("connect", error))?;
@@ -104,7 +113,11 @@ impl Client {
                 .map_err(|error| Fault::unavailable(format!("cannot reach the daemon: {error}")))?;
             let mut grpc = GpudClient::new(channel).max_decoding_message_size(usize::MAX);
             let daemon = grpc
-                .hello(pb::HelloRequest { protocol: target.protocol, version: VERSION.into() })
+                .hello(pb::HelloRequest {
+                    protocol: target.protocol,
+                    version: VERSION.into(),
+                    settings,
+                })
                 .await?;
             Ok(Some(Self {
                 grpc,
@@ -173,6 +186,9 @@ async fn start(target: &Target) -> Result<bool, Fault> {
     command.args(["serve", "--on-demand", "--socket"]).arg(target.socket()).stdin(Stdio::null());
     if let Some(job) = &target.job {
         command.arg("--job").arg(serde_json::json!(job).to_string());
+    }
+    if target.is_warming {
+        command.arg("--standby").arg(target.settings());
     }
     // The daemon closes its pipes once it listens, having written any error to them. A job's daemon
     // stays our child, so there is no exit to wait for; tokio reaps a child that is dropped.

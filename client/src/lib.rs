@@ -35,6 +35,7 @@ mod learner;
 mod queue;
 mod session;
 mod target;
+mod warming;
 mod work;
 
 pub use checkpoints::full_path;

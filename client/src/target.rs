@@ -14,8 +14,10 @@ pub struct Target {
     socket: PathBuf,
     is_default: bool,
     pub(crate) job: Option<Job>,
-    program: Option<PathBuf>,
+    pub(crate) program: Option<PathBuf>,
     pub(crate) protocol: u32,
+    /// Whether the client only warms a fork server, and so claims no daemon.
+    pub(crate) is_warming: bool,
 }
 
 impl Target {
@@ -75,7 +77,14 @@ impl Target {
             );
             return Err(Fault::invalid(message, hint));
         }
-        Ok(Self { socket, is_default: false, job, program: None, protocol: PROTOCOL })
+        Ok(Self {
+            socket,
+            is_default: false,
+            job,
+            program: None,
+            protocol: PROTOCOL,
+            is_warming: false,
+        })
     }
 
     /// The `gpud` executable with which to start a daemon. The default is `GPUD_BINARY`, else the
@@ -99,6 +108,11 @@ impl Target {
     /// The protocol revision to ask for, when speaking for another client.
     pub fn with_protocol(self, protocol: u32) -> Self {
         Self { protocol, ..self }
+    }
+
+    /// The same target, for a client that only warms a fork server.
+    pub(crate) fn for_warming(&self) -> Self {
+        Self { is_warming: true, ..self.clone() }
     }
 
     /// The job around this process, if this is its daemon.

@@ -31,6 +31,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from gpud import _reclaim
+from gpud._client import warming as _warming
 from gpud._client.api import (
     apply,
     attach,
@@ -85,6 +86,7 @@ from gpud._system.receipt import DeviceReceipt, Receipt
 from gpud._version import __version__
 
 _reclaim.install()
+_warming.install()
 
 #: Imported on first use, which keeps `import gpud` short.
 _LATE = dict.fromkeys(("MemoryReport", "memory", "predict"), "gpud._client.memory")

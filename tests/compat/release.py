@@ -42,7 +42,11 @@ class Installation:
         self.env = {
             k: v for k, v in os.environ.items() if not k.startswith(("GPUD_", "PYTHONPATH"))
         }
-        self.env |= {"GPUD_SOCKET": str(self.socket), "CUDA_VISIBLE_DEVICES": ""}
+        self.env |= {
+            "GPUD_SOCKET": str(self.socket),
+            "CUDA_VISIBLE_DEVICES": "",
+            "GPUD_WARM": "off",
+        }
         # Tests compare results bit for bit, and the rounding of CPU kernels can depend on threads.
         self.env |= {"OMP_NUM_THREADS": "1", **(env or {})}
         self._daemon, self._clients = None, []

@@ -37,6 +37,7 @@ class Site:
         path += filter(None, [os.environ.get("PYTHONPATH")] * (self.python == sys.executable))
         self.env = {
             "PATH": os.environ["PATH"],
+            "GPUD_WARM": "off",
             "PYTHONPATH": os.pathsep.join(map(str, path)),
             "GPUD_SOCKET": str(folder / "run/s"),
             "XDG_STATE_HOME": str(folder / "run/state"),

@@ -78,6 +78,7 @@ class UserManager:
             "XDG_RUNTIME_DIR": f"/run/user/{self.uid}",
             "PYTHONPATH": "/run/package:/run/site",
             "GPUD_BINARY": "/run/gpud",
+            "GPUD_WARM": "off",
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": "1",
         }

@@ -40,7 +40,7 @@ class User:
         os.chown(self.home, uid, uid)
 
     def start(self, *command, wrapper=()):
-        env = {name: os.environ[name] for name in ("GPUD_SOCKET", "CUDA_SIM")}
+        env = {name: os.environ[name] for name in ("GPUD_SOCKET", "GPUD_WARM", "CUDA_SIM")}
         env |= {"PATH": "/usr/bin:/bin", "PYTHONPATH": str(self.site), "HOME": str(self.home)}
         env |= {"GPUD_BINARY": str(self.binary)}
         groups = f"--groups={','.join(map(str, self.groups))}" if self.groups else "--clear-groups"

@@ -56,7 +56,8 @@ fn table(process: &str) -> Option<BTreeSet<Vec<u8>>> {
     Some(text.split(|&byte| byte == b'\n').map(fields).collect())
 }
 
-pub(crate) fn namespace(kind: &str) -> u64 {
+/// The inode of this process's namespace of a kind, such as `mnt`.
+pub fn namespace(kind: &str) -> u64 {
     fs::metadata(format!("/proc/self/ns/{kind}")).map_or(0, |meta| meta.ino())
 }
 

@@ -177,7 +177,8 @@ fn batch() -> Option<(Scheduler, &'static str)> {
     })
 }
 
-fn is_keeper(pid: u32) -> bool {
+/// Whether this process is a worker's keeper.
+pub fn is_keeper(pid: u32) -> bool {
     fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"gpud-keeper\n")
 }
 

@@ -16,4 +16,5 @@ pub mod run;
 pub mod serve;
 pub mod top;
 pub mod usage;
+pub mod warm;
 pub mod work;

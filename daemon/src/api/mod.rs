@@ -7,3 +7,4 @@ mod metering;
 pub mod metrics;
 pub mod service;
 mod snapshots;
+pub mod standby;

@@ -115,6 +115,11 @@ pub fn xdg(variable: &str, default: &str) -> Option<PathBuf> {
 }
 
 impl Source {
+    /// The file as it is now, if there is one.
+    pub(crate) fn contents(&self) -> Option<Vec<u8>> {
+        std::fs::read(self.path.as_ref()?).ok()
+    }
+
     /// The file that was named, else the default one for this kind of daemon.
     pub fn new(named: Option<PathBuf>, system: bool) -> Self {
         let default = || match system {

@@ -20,6 +20,7 @@ use tokio::time::timeout;
 use crate::api::connections;
 use crate::api::metrics;
 use crate::api::service::{self, Service};
+use crate::api::standby::Standby;
 use crate::config::{self, Config, Source};
 use crate::platform::listener::SocketClaim;
 use crate::platform::scheduler;
@@ -47,6 +48,8 @@ pub struct Options {
     pub passed: Option<std::os::unix::net::UnixListener>,
     /// Whether a client started it, in which case a client may also start its successor.
     pub on_demand: bool,
+    /// If it is started only to warm a fork server: the digest of its starter's settings.
+    pub standby: Option<String>,
     /// The scheduler's job that it belongs to.
     pub job: Option<Job>,
     /// Its config file.
@@ -206,11 +209,13 @@ impl Server {
         tracing::info!(socket = daemon.socket, pid = daemon.pid, version = VERSION, "serving");
 
         let stopped = Arc::new(Notify::new());
+        let standby = Standby::new(options.standby, &options.source);
         let service = Service {
             daemon,
             context: context.clone(),
             supervisor: supervisor.clone(),
             stopped: stopped.clone(),
+            standby: standby.clone(),
             usage: history.clone(),
         };
         let manager = Manager { is_ours: !options.on_demand };
@@ -245,6 +250,7 @@ impl Server {
         let hand_over = tokio::select! {
             () = stopped.notified() => false,
             () = idle(load.clone(), idle_exit) => false,
+            () = standby.over(load.clone()) => false,
             () = scheduler::ended() => false,
             never = serve_beacon(&mut claim, arrivals, &link) => match never {},
             is_shutdown = signalled => {

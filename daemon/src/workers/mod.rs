@@ -31,6 +31,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::policy::Policy;
 use crate::devices::monitor::Monitor;
+pub use fork_server::UNUSED_EXIT;
 
 /// A user's process is not trusted, and its messages are parsed on the thread that serves everyone.
 pub const MOST_WORKER_BYTES: u64 = 4 << 20;

@@ -20,7 +20,7 @@ _ALWAYS = ("numpy", "torch")
 #: Importing parts of these changes other classes, so a worker needs the parts that the caller has.
 _PATCHING = ("fastai", "fasttransform")
 #: These are slow to import and safe to fork, so a fork server takes the parts that the caller has.
-_HEAVY = (
+HEAVY = (
     *_PATCHING,
     "lightning",
     "pytorch_lightning",
@@ -54,7 +54,7 @@ class _Loaded:
             modules = {n: vars(m) for n, m in list(sys.modules.items()) if isinstance(m, type(sys))}
             # Packages first, since a submodule's import can depend on its package being complete.
             heavy = [
-                n for n, m in modules.items() if n.partition(".")[0] in _HEAVY and m.get("__file__")
+                n for n, m in modules.items() if n.partition(".")[0] in HEAVY and m.get("__file__")
             ]
             self.heavy = sorted(heavy, key=lambda name: ("." in name, name))
         return self
@@ -71,6 +71,11 @@ class _Loaded:
 
 
 _loaded = _Loaded()
+
+
+def forget_preload() -> None:
+    """After a request that was only a guess, so that it holds no learner to its modules."""
+    _loaded._preloaded, _loaded._misses = [], 0
 
 
 class Imports:
@@ -133,7 +138,7 @@ def _may_act(module: str) -> bool:
     if package in sys.stdlib_module_names or package in _NEVER_REPEATED:
         return False
     # Each worker would pay seconds for a forgotten import of one of these.
-    return module not in (*_ALWAYS, *_HEAVY, *_INERT)
+    return module not in (*_ALWAYS, *HEAVY, *_INERT)
 
 
 def interpreter(path: list[str]) -> dict[str, object]:

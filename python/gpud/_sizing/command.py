@@ -12,7 +12,7 @@ import traceback
 import warnings
 from typing import Any
 
-from gpud._client import session
+from gpud._client import session, warming
 from gpud._sizing import questions
 from gpud._sizing.plan import Blank, NamedData, Plan
 from gpud._sizing.search import Probe
@@ -21,6 +21,7 @@ from gpud._system.units import format_bytes
 
 
 def main(text: str) -> None:
+    warming.stop()
     request = json.loads(text)
     sys.argv[:] = ["gpud batch-size"]
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use gpud_client::{Code, Fault, Target, units};
+use gpud_client::{Client, Code, Fault, Target, units};
 use gpud_daemon::Server;
 use gpud_daemon::config::{self, Source};
 use gpud_daemon::platform::systemd;
@@ -44,6 +44,9 @@ pub struct Options {
     /// The job to serve, as the client that starts the daemon found it
     #[arg(long, hide = true, value_parser = job)]
     job: Option<Job>,
+    /// Start only for a fork server's sake, and stay for a client that has these settings
+    #[arg(long, hide = true)]
+    standby: Option<String>,
 }
 
 /// `None` is never. The name keeps clap from reading it as a flag whose value is optional.
@@ -99,9 +102,20 @@ pub fn run(socket: Option<PathBuf>, options: &Options) -> Result<ExitCode, Fault
     }
     let to_journal = log::start();
     let flags = config::Daemon { idle_exit, reclaim_timeout, cgroups: no_cgroup.then_some(false) };
-    let options =
-        gpud_daemon::Options { socket: socket.clone(), passed, on_demand, job, source, flags };
+    let standby = options.standby.clone();
+    let options = gpud_daemon::Options {
+        socket: socket.clone(),
+        passed,
+        on_demand,
+        standby,
+        job,
+        source,
+        flags,
+    };
     block_on(async {
+        if !on_demand && options.passed.is_none() {
+            Client::dismiss_standby(&target).await;
+        }
         let server = Server::bind(options).await;
         if on_demand {
             let _ = serde_json::to_writer(io::stdout(), &server.as_ref().map(drop));

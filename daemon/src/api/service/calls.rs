@@ -21,7 +21,10 @@ const OLDEST_PROTOCOL: u32 = 1;
 #[tonic::async_trait]
 impl Gpud for Service {
     async fn hello(&self, request: Request<pb::HelloRequest>) -> Reply<pb::Daemon> {
-        let (caller, pb::HelloRequest { protocol, version }) = with_caller(request)?;
+        let (caller, pb::HelloRequest { protocol, version, settings }) = with_caller(request)?;
+        if let Some(settings) = settings.filter(|_| caller.is_admin) {
+            self.standby.claim(&settings)?;
+        }
         if protocol == 0 || (OLDEST_PROTOCOL..=PROTOCOL).contains(&protocol) {
             return reply(caller.viewer(), self.describe().await?);
         }
@@ -107,6 +110,12 @@ impl Gpud for Service {
         let service = self.clone();
         let create = |reports| async move { service.create(request, caller, reports).await };
         reply(viewer, WaitReports::stream(create))
+    }
+
+    async fn warm_up(&self, request: Request<pb::CreateLearnerRequest>) -> Reply<pb::Daemon> {
+        let (caller, request) = with_caller(request)?;
+        self.warm(request, &caller).await?;
+        reply(caller.viewer(), self.describe().await?)
     }
 
     async fn confirm_learner(&self, request: Request<pb::LearnerRequest>) -> Reply<pb::Learner> {

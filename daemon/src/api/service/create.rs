@@ -286,7 +286,7 @@ fn never_started(end: &pb::End) -> Fault {
     Fault::new(code, message.trim_end(), hint).because(reason)
 }
 
-fn check_size(request: &pb::CreateLearnerRequest) -> Result<(), Fault> {
+pub(super) fn check_size(request: &pb::CreateLearnerRequest) -> Result<(), Fault> {
     // As JSON, since that is how it is recorded.
     let length = serde_json::to_vec(request).map_or(usize::MAX, |json| json.len());
     if length <= MAX_REQUEST_BYTES {
@@ -330,7 +330,7 @@ fn check_name(name: &str) -> Result<(), Fault> {
     Ok(())
 }
 
-fn program(request: &pb::CreateLearnerRequest) -> Result<Program, Fault> {
+pub(super) fn program(request: &pb::CreateLearnerRequest) -> Result<Program, Fault> {
     let absolute = |what: &str, path: &str| match path.starts_with('/') {
         true => Ok(()),
         false => Err(Fault::invalid(

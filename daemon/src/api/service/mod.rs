@@ -12,6 +12,7 @@ mod parking;
 mod recovery;
 mod reports;
 mod sessions;
+mod warming;
 mod work;
 
 use std::pin::Pin;
@@ -29,6 +30,7 @@ use tonic::{Request, Response, Status};
 use crate::access::privacy::{Viewer, Visible};
 use crate::access::{Caller, Right};
 use crate::api::metering::MOST_PIECE_BYTES;
+use crate::api::standby::Standby;
 use crate::devices::monitor::WAKING;
 use crate::devices::{Survey, report};
 use crate::ledger::Event;
@@ -49,6 +51,7 @@ pub struct Service {
     pub context: Arc<Context>,
     pub supervisor: SupervisorHandle,
     pub stopped: Arc<Notify>,
+    pub standby: Standby,
     pub usage: crate::telemetry::usage::History,
 }
 
