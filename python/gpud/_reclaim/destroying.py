@@ -94,7 +94,7 @@ def _receipt(found: list[Storage], kept: tuple[str, ...], seconds: float) -> Rec
         *figures(freed.total(), left.total()),
         devices=tuple(devices),
         own_bytes=0 if wishes.current else receipt.context_bytes(),
-        own_hint="parking the learner frees it"
+        own_hint=receipt.PARKING_FREES_IT
         if grant.is_in_a_learner()
         else f"it stays until the process ends. To free it in a notebook, {GET_THE_KERNEL}",
         kept=kept,

@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, TypeVar
 
-from gpud._system import driver, receipt_text
+from gpud._system import driver, grant, receipt_text
 from gpud._system.units import format_bytes
 
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 5
+#: The gpud kernel's notebook is a learner too.
+PARKING_FREES_IT = "parking this notebook or learner frees it"
 
 
 def from_json(cls: type[T], message: dict[str, Any], **given: object) -> T:
@@ -115,4 +117,6 @@ def own_receipt(message: dict[str, Any]) -> Receipt:
     """Parses a receipt and adds this process's own GPU memory, cached for a second destroy."""
     if "own_bytes" not in message:
         message["own_bytes"] = context_bytes()
+        if grant.is_in_a_learner():
+            message["own_hint"] = PARKING_FREES_IT
     return parse_receipt(message)
