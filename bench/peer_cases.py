@@ -35,6 +35,10 @@ Start = Callable[[], Peer]
 
 
 def descendants(start: Start, folder: Path) -> str:
+    """Destroys a worker that has started children of four kinds.
+
+    All should be gone when the destroy returns, and another worker should be unharmed.
+    """
     peer, bystander = start(), start()
     kinds = ["child", "setsid", "double fork", "forking chain"]
     for kind in kinds:
@@ -58,6 +62,10 @@ def descendants(start: Start, folder: Path) -> str:
 
 
 def killed(start: Start, folder: Path) -> str:
+    """Kills the worker during a call, while a forked child holds its descriptors.
+
+    The call should fail within a second and name the signal, and the child should go.
+    """
     peer = start()
     peer.call(faults.start_child, "child", folder / "child")
     announced(folder / "child")
@@ -74,6 +82,12 @@ def killed(start: Start, folder: Path) -> str:
 
 
 def crashes(start: Start, folder: Path) -> str:
+    """A segfault, `os._exit(0)` and the OOM killer, each at four moments of a call.
+
+    The moments are while the worker unpickles arguments, runs, pickles a result and sends 256 MiB.
+    The error should give the signal or exit code, and the last of standard error. A list of all
+    possible causes does not count. The OOM killer needs a writable memory cgroup.
+    """
     ways = list(CAUSES)[: 3 if os.environ["SMALL_CGROUP"] else 2]
     hangs, errors, tried = 0, [], 0
     for how in ways:
@@ -111,6 +125,10 @@ def _be_a_victim(name: str, folder: Path, state: str) -> None:
 
 
 def client_killed(start: Start, folder: Path) -> str:
+    """Kills the client while its worker is idle, starting, or in C with the GIL held.
+
+    The worker should be gone within a second.
+    """
     found = []
     for state in ("idle", "starting", "in C"):
         (folder / "worker").unlink(missing_ok=True)
@@ -125,6 +143,11 @@ def client_killed(start: Start, folder: Path) -> str:
 
 
 def exceptions(start: Start, folder: Path) -> str:
+    """Raises five awkward exceptions.
+
+    Each should keep its type, or come as another error that gives its name and message. The worker
+    should live.
+    """
     kinds = {
         "TwoArguments": "two arguments",
         "HoldsALock": "lock",
@@ -154,6 +177,7 @@ def exceptions(start: Start, folder: Path) -> str:
 
 
 def writes(start: Start, folder: Path) -> str:
+    """Normalises a shared array in place, which should work and be seen by no one else."""
     import numpy as np
 
     peer, other = start(), start()
@@ -181,6 +205,11 @@ def _interrupted(when: Callable[[], object], action: Callable[..., Any], *argume
 
 
 def ctrl_c(start: Start, folder: Path) -> str:
+    """Interrupts a training loop, and the transfer of 512 MiB.
+
+    The call should stop, the worker should keep its state, the next call should get its own reply,
+    and another worker should live.
+    """
     signal.signal(signal.SIGINT, signal.default_int_handler)
     found = []
     for moment in ("call", "transfer"):

@@ -52,6 +52,8 @@ def _ray(folder: Path) -> Any:
 
 
 class Ray(Peer):
+    """An actor in a local cluster. Ctrl-C is `ray.cancel`, which the loop polls for."""
+
     def __init__(self, folder: Path, start: Start = dict) -> None:
         self._ray = _ray(folder)
         self._actor = self._ray.remote(Host).remote(start)
@@ -72,6 +74,8 @@ class Ray(Peer):
 
 
 class Loky(Peer):
+    """An executor with one process, and psutil installed. A running call cannot be cancelled."""
+
     def __init__(self, folder: Path, start: Start = dict) -> None:
         import loky
 
@@ -86,6 +90,8 @@ class Loky(Peer):
 
 
 class Pebble(Peer):
+    """A pool of one spawned process. Ctrl-C is `cancel()`, which replaces the process."""
+
     def __init__(self, folder: Path, start: Start = dict) -> None:
         import multiprocessing
 

@@ -1,4 +1,7 @@
-"""The same faults on gpud, Ray, loky and pebble. docs/peers.md describes the cases."""
+"""The same faults on gpud, Ray, loky and pebble. peer_cases.py describes them.
+
+Each cell of the table has a client process of its own and a time limit. Whatever it leaks is ended.
+"""
 
 import argparse
 import contextlib
