@@ -3,10 +3,12 @@
 import importlib.util
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pages
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -48,10 +50,12 @@ def test_the_demo_trains_on_cuda(client, count_receipts):
     assert count_receipts(output) == 5
 
 
-def test_the_readmes_example_trains_on_cuda(client, count_receipts):
-    output = client(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
+@needs("sklearn")
+def test_the_readmes_examples_train_on_cuda(client, count_receipts, tmp_path):
+    shutil.copytree(ROOT / "examples/digits", tmp_path / "examples/digits")
+    output = pages.follow("README.md", tmp_path, client, skip=["Install"])
     assert re.search(r"float32\[10000, 512\] +cuda:0 .* learner\.x", output), output
-    assert count_receipts(output) == 1
+    assert count_receipts(output) == 2
 
 
 @needs("sklearn")
