@@ -24,7 +24,7 @@ Environment variables:
     GPUD_VISIBLE_DEVICES: Set by `gpud.hide_gpus`. It is the `CUDA_VISIBLE_DEVICES` for workers, or
         `all`.
     GPUD_GPUS, GPUD_GRANT, GPUD_MEMORY_LIMIT, GPUD_SHARED_MEMORY: Set by the daemon in a worker. See
-        docs/sharing.md.
+        `gpud run --help`.
 """
 
 import importlib

@@ -30,13 +30,17 @@ class Disk:
           after 3 s, and goes with its session. It stays in memory if the disk is not a local one,
           or if its owner would then hold over half of their quota or more than the disk has free.
         - With no room, a learner is parked in memory and its older file stays. `gpud status` warns
-          of it, and the daemon writes it as soon as there is room.
+          of it, and the daemon writes it as soon as there is room. A lack of room that shows only
+          after the first second is in the status alone.
         - A learner's file stays while it runs again, and the disk notes that first. If the disk
           cannot, the learner stays parked, and `gpud.fetch` and `gpud export` still reach it.
+        - A destroy or a release waits up to 2 s for the record to leave the disk, and the removal
+          then goes on. So what was destroyed can come back only if the disk hangs or fails until a
+          power cut or a `gpud stop`.
 
     After a reboot:
-        - A learner has the options and the environment that it was made with. Its bytes are read at
-          its first use.
+        - A learner has the options and the environment that it was made with. Its bytes, or a
+          handle's, are read at the first use.
         - It finds its open and mapped files as `gpud.restore` does. Its snapshot has copies of
           those that were deleted or in `/dev/shm`. Up to 1 GiB in all, smallest first, it also has
           those of up to 16 MiB, those both read and written, and those in `/tmp`, `/run` or
