@@ -3,6 +3,13 @@
 Nothing here shares code with gpud's own accounting. The training loop is written out below. The
 measured peak is the sum of the profiler's allocation events on `cpu`, and `max_memory_allocated` on
 CUDA. The largest batch that trains comes from a search by real steps, each size in a fresh worker.
+On `cpu` that search goes by the process's peak resident memory, so resnet18's tensors can exceed
+its budget: oneDNN never touches some of its scratch space. This vgg16 has a single linear layer
+for a head.
+
+accelerate's `find_executable_batch_size` starts from 256, and Lightning's tuner bisects around its
+own training loop, which keeps different tensors alive. Both need an out-of-memory error, so on
+`cpu` one is raised when resident memory passes the budget.
 
     nice python bench/batch_size.py                       # a few minutes on one core
     python bench/batch_size.py --device cuda --full --memory 16GiB

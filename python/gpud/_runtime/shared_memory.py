@@ -2,6 +2,17 @@
 
 This replaces multiprocessing's tracker, which would die with the worker, or take a parking for the
 end. `wire/src/shared_memory.rs` reads the list.
+
+The list covers a learner or a command, and their Python children. What they only open is left
+alone, as is what is passed to `resource_tracker.unregister`. The files of torch's `file_system`
+strategy and of joblib go with the worker whose processes made them.
+
+Some files stay, as they do without gpud when a program's whole process tree is killed:
+
+- those of a Python that starts with `-E`, `-I` or a replaced `PYTHONPATH`, if it is killed;
+- other files in `/dev/shm`, and torch's from a loader's process that has exited, if the learner is
+  destroyed or crashes while they are in use;
+- those of a parked learner whose client exits while no daemon runs.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Lets a client and its workers write to a file that each has opened, and overwrite nothing."""
+"""Lets a client and its workers write to a file that each has opened, and overwrite nothing.
+
+That is a log in a module's variables, in its own objects or in a `logging` handler. Each process
+appends to it, even if its mode is "w", until that process calls its `seek`.
+"""
 
 from __future__ import annotations
 

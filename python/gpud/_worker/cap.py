@@ -2,6 +2,11 @@
 
 The daemon destroys a tree that holds more than its limit. An allocator that stops short of it
 turns that into an ordinary out-of-memory exception.
+
+The cap is set when the user's code initialises CUDA. It comes down as the context grows, and
+torch's cache is emptied if need be. If tensors fill it by then, the learner stays a little over its
+limit, and its next allocation fails. A GPU that is one of several and is not used gets no context,
+and before torch 2.11 it has no cap until its first use has been measured.
 """
 
 from __future__ import annotations

@@ -1,4 +1,25 @@
-"""Does at a learner's normal end what Python does at its exit. Only a destroy cuts it short."""
+"""Does at a learner's normal end what Python does at its exit. Only a destroy cuts it short.
+
+The order is:
+
+1. It waits for threads that are not daemons, and for the tasks of pools. The client's own `atexit`
+   hooks run after this step, unless the learner is busy. Those from before `import gpud` run after
+   the learner has ended.
+2. It runs `atexit` hooks and `weakref.finalize` callbacks, and waits for `multiprocessing`'s
+   children. A hook that a user's module registers as it is imported runs in each worker that has
+   imported the module.
+3. It frees the learner and the user's globals, and runs each object's `__del__` before that of what
+   it holds. What a daemon thread is using is not freed.
+4. It closes Python's files, and flushes C's.
+5. It closes the input of each `subprocess` that is still running, and waits for it within limits.
+
+The waits go on through a restart of the daemon.
+
+A parked learner comes back for this only if it has finalisers: the user's `atexit` hooks, `__del__`
+methods, `weakref.finalize` callbacks, files that are open for writing, or buffering log handlers.
+What libraries make as they are imported does not count. If it has no room within 5 s, it comes back
+on `cpu` with no memory limit. If that fails too, the client that waits says that they were skipped.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,11 @@
 
 A client must have no CUDA context, so this is how it holds a GPU's values. The mark is a subclass
 of the tensor's own class. It passes to what is computed from the tensor, and no file ever has it.
+
+Each operator on a marked tensor takes some microseconds longer. A subclass with a
+`__torch_dispatch__` of its own goes back to its GPU, but what is computed from it does not. A
+tensor that loses its mark has the same values, and torch raises its usual error if it meets one on
+the GPU.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 The user's code did not move such a model, so it does not move the inputs either. Only workers with
 such a model enter this mode, since it adds a few microseconds to every operator.
+
+A host tensor moves when torch would refuse it, and `.numpy()` of a GPU's tensor is a read-only
+copy. The mode does not reach into compiled or scripted code.
 """
 
 from __future__ import annotations
