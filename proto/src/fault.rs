@@ -1,4 +1,6 @@
 //! `Fault`, the error type of the daemon and its clients, and its conversion to a gRPC status.
+//!
+//! Assumed: gRPC clients may refuse headers over 8 KiB, as gRPC's `PROTOCOL-HTTP2.md` says.
 
 use std::collections::HashMap;
 

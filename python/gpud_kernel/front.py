@@ -2,6 +2,10 @@
 
 A worker gets one cell at a time, and the rest wait here. So it can be replaced after any cell, and
 a cell that has begun is never sent again.
+
+A cell that wants a parking says so in its reply's metadata, and that reply is held until there is a
+receipt. With each snapshot the worker names the last cell that it began. Every worker has the
+front's key and session id, so messages pass through unchanged.
 """
 
 from __future__ import annotations

@@ -12,13 +12,18 @@ from simulator import TorchGpus
 
 
 def main():
-    parser = argparse.ArgumentParser("python tests/sim", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python tests/sim",
+        description=__doc__,
+        epilog=Path(__file__).with_name("settings.txt").read_text(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="NAME[=VALUE]",
-        help="a setting from docs/testing.md, such as count=4",
+        help="one of the settings below, such as count=4",
     )
     parser.add_argument("command")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)

@@ -1,6 +1,6 @@
 /* The simulated machine's state, which all its processes share through the folder $CUDA_SIM.
  *
- * A setting is a file in that folder; docs/testing.md lists them. An allocation is a sparse file
+ * A setting is a file in that folder; settings.txt lists them. An allocation is a sparse file
  * "alloc-GPU-PID-ANYTHING" of its size, on which a process holds flock. Like a descriptor of
  * /dev/nvidia0, the lock is inherited over fork and goes with its last holder. The memory is listed
  * under PID only while that process lives, but is used for as long as it is held.

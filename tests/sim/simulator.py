@@ -1,6 +1,11 @@
 """Builds a simulated NVIDIA machine in a folder, and gives its environment.
 
-docs/testing.md lists the settings, and what the simulator can show.
+settings.txt lists the settings, and docs/testing.md says what the simulator can show.
+
+Work on a stream finishes at once, and events are timed by the host's clock. Reading device memory
+from the host crashes, and a forked child keeps its dead parent's memory in use. An operator with no
+CPU kernel raises an error, except for the cells of LSTM and GRU. The tests in
+tests/gpu/test_simulator.py that use no setting also run on real GPUs, to check these assumptions.
 """
 
 import contextlib

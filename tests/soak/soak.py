@@ -2,6 +2,11 @@
 
 The seed fixes each client's operations and the sequence of faults, but not how they interleave.
 The daemon is killed only in the first half, so that the second can show one daemon's memory flat.
+
+Meanwhile clients, workers, keepers, fork servers, the holder and the daemon are killed or stopped,
+one at a time, and the simulated driver hangs, frees late or loses a device. At the end no process,
+descriptor, cgroup or reservation may be left, and the daemon's memory may not have risen by 3 MiB
+since 60% of the lives.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Runs a notebook on a plain kernel, and on the gpud kernel with a parking after every cell."""
+"""Runs a notebook on a plain kernel, and on the gpud kernel with a parking after every cell.
+
+Text, tables, widgets and pictures must be the same, except for times, addresses, temporary paths,
+and the repeats of two notices that libraries give once in a process.
+"""
 
 import hashlib
 import json

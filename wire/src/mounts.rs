@@ -2,6 +2,9 @@
 //!
 //! Workers see their daemon's files, so a container that shares `/tmp` with its host needs a daemon
 //! of its own.
+//!
+//! That daemon's socket is named `mounts-….sock`, beside the usual one. Another mount namespace
+//! with the same mounts, as some logins have, shares the usual daemon.
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -5,6 +5,10 @@
 //!
 //! Variables alone prove nothing, because they are inherited by `salloc` shells, containers and the
 //! jobs that a job submits. So a job is known by its first process, the anchor.
+//!
+//! A Slurm task's GPUs are read from the environment with which its program started. So a wrapper
+//! that changes `CUDA_VISIBLE_DEVICES` and then calls `exec` is believed: the check catches
+//! mistakes, and only a device cgroup enforces it.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;

@@ -2,6 +2,13 @@
 //!
 //! MPS clients share one server, and killing one that has work under way can hang or corrupt the
 //! others. NVIDIA's remedy is `terminate_client`, after which the process can be killed safely.
+//!
+//! It is sent with `nvidia-cuda-mps-control`, as the learner's owner, and with the `PATH` and
+//! `CUDA_MPS_PIPE_DIRECTORY` that the learner started with. The kill follows anyway if that fails
+//! or takes over 3 s, or if the server is in another pid namespace.
+//!
+//! Assumed: that harm and its remedy, from NVIDIA's reference for `nvidia-cuda-mps-control` and
+//! sglang-omni's pull request 1635.
 
 use std::io::{Read, Write};
 use std::process::{Child, Command, Stdio};

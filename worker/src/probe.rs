@@ -1,4 +1,6 @@
 //! `gpud probe`: takes memory and holds it, so that `gpud doctor` can prove that it comes back.
+//!
+//! Assumed: a primary context is not made current by being retained, as `cuda.h` says.
 
 use std::io;
 

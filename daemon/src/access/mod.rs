@@ -1,5 +1,9 @@
 //! Identifies callers and decides what they may do. Identity comes from the kernel, never from a
 //! request.
+//!
+//! Python's peer is its bridge, which does not follow the program's later changes of `nice` and
+//! `ulimit`s. So those are read from the session's process, and cut to what the peer had. A caller
+//! that the daemon cannot see, which only `allow_other_namespaces` admits, gets the daemon's own.
 
 pub mod call;
 pub mod limits;

@@ -1,4 +1,11 @@
 //! Turns a request's `device`, `gpus` and `CUDA_VISIBLE_DEVICES` into the devices that it may have.
+//!
+//! Assumed: CUDA numbers GPUs fastest first and NVML by bus, as the CUDA programming guide says.
+//! `cuda:N` follows NVML, so with mixed GPUs it can differ from a local program's numbering.
+//!
+//! Assumed: in a device cgroup, Slurm and `nvidia-smi` number a job's GPUs from 0, as Slurm's GRES
+//! guide says. So GPUs are counted among those that open. Without such a cgroup, the job's numbers
+//! are those of `nvidia-smi`, and the status lists the whole node.
 
 use gpud_proto::{CPU, Code, Fault, v1 as pb};
 use gpud_wire::scheduler::Scheduler;

@@ -1,4 +1,7 @@
 //! Measures the `cpu` device: host memory, and how much of it a process tree has to itself.
+//!
+//! Assumed: CUDA needs `/dev/nvidia-uvm`, as nvidia-docker's issue 1085 reports. That tells a
+//! hidden worker from an idle one, and a false match only turns 0 bytes into unknown.
 
 use std::collections::HashMap;
 use std::fs;

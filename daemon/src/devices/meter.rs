@@ -3,6 +3,20 @@
 //! A pid leaving NVML proves nothing, since a forked child keeps its dead parent's memory and the
 //! driver frees late. So the test is on the memory that *no other listed process* accounts for: it
 //! must fall to what it was without the tree. What other processes do cancels out of that figure.
+//!
+//! What hidden processes do cannot cancel out, so where they have been seen to move, a doubtful
+//! verdict is unknown.
+//!
+//! Assumed: the open driver gives pids in the caller's namespace and leaves out the others (its
+//! `gpu_rmapi.c`), older drivers give the host's (nvidia-docker's issue 1483), and gVisor
+//! translates none (its nvproxy). It is not settled for current closed drivers, so unmatched memory
+//! is unknown.
+//!
+//! Assumed: the open driver lists a client without checking that its process lives, as its source
+//! shows. It is not settled whether NVML filters those out.
+//!
+//! Assumed: where a GPU is a NUMA node, its pages can stay in use after their process exits, as the
+//! manual of `nvidia-smi` says.
 
 use std::collections::BTreeSet;
 use std::time::Instant;

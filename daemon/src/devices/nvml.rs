@@ -1,4 +1,18 @@
 //! Reads the GPUs through NVML. Any call can hang, so only the monitor's thread makes them.
+//!
+//! Assumed: NVML ignores `CUDA_VISIBLE_DEVICES`, so a daemon sees every GPU that it may open. That
+//! is shown in pynvml's issue 28.
+//!
+//! Assumed: the second memory query may or may not count the driver's reserve as used. It leaves it
+//! out on an A100 in nvml-wrapper's issue 57, and the `nvml.h` of driver 535.43 says the opposite.
+//!
+//! Assumed: drivers 535.43 to 535.86 enlarged the records of the third process query, as that
+//! `nvml.h` and nvitop's pull request 89 show. There the second is used, which lists no MPS client.
+//!
+//! Assumed: asked for its memory, an integrated GPU answers "not supported" and a MIG parent "no
+//! permission", as `nvml.h` says. Only the first is given the host's figures.
+//!
+//! Assumed: a process's figure leaves out managed memory, as nvtop's issue 213 reports.
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -1,4 +1,10 @@
 //! Converts a GPU's reading to the figures that admission needs, with a display's memory set apart.
+//!
+//! The host's own use of an integrated GPU's memory is set apart in the same way. On a NUMA node
+//! only listed processes count, so one that is hidden in another container is missed.
+//!
+//! Assumed: under WSL2 the display is active and holds GiBs, with no figure for any process, as
+//! nvitop's issues 49 and 55 show.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,7 @@
 //! Works out how much of each device is free to grant, and checks requests against quotas.
+//!
+//! Assumed: a CUDA context takes several hundred MiB outside torch's allocator, as PyTorch's issue
+//! 107667 reports. Admission allows for that, and so does a worker's cap until it has measured it.
 
 use gpud_proto::units::{Size, format_bytes};
 use gpud_proto::{CPU, Fault, Reason, v1 as pb};

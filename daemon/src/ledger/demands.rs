@@ -2,6 +2,12 @@
 //!
 //! Until then such a learner is only offered GPUs, so that it can answer questions about them. Its
 //! demand goes through the queue as a new learner would, while it stays in its state.
+//!
+//! A demand comes through the daemon's socket, and not the worker's channel, so that a child
+//! process can make one too. What can never fit is still refused when the learner is created.
+//!
+//! A learner that has no GPU yet shows "on demand" as its device, and its receipt is for `cpu`. If
+//! it is parked, it can come back even during a drain.
 
 use gpud_proto::{Fault, v1 as pb};
 

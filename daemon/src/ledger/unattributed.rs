@@ -3,6 +3,14 @@
 //! In many containers and under WSL2 the driver gives a GPU's total, but no learner's part of it.
 //! What the total has risen by since those learners came is taken for theirs, up to what they have
 //! reserved. Otherwise it would count twice: as used, and as promised and not yet taken.
+//!
+//! The estimate can be wrong in three ways:
+//!
+//! - A hidden process that exits meanwhile is taken for a learner that has freed memory. Its share
+//!   is then not handed out until those learners have gone.
+//! - A hidden process that grows is taken for a learner that is filling its reservation.
+//! - While a learner with no reservation uses the GPU, further growth counts on top of the
+//!   reservations, since it may be that learner's.
 
 use gpud_proto::CPU;
 

@@ -1,4 +1,7 @@
 //! Has a worker finish its work at a normal end, and removes what an ended learner leaves behind.
+//!
+//! Meanwhile the learner is busy and not draining, so a thread that never ends is still charged and
+//! limited.
 
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;

@@ -2,6 +2,11 @@
 //!
 //! A tree that forks cannot escape `cgroup.kill`, which works even if the keeper is gone. gpud
 //! touches only directories that it made.
+//!
+//! Assumed: `cgroup.kill` needs Linux 5.14, as runc's issue 3135 says.
+//!
+//! Assumed: a unit fails to restart beside surviving workers if controllers are enabled below it,
+//! as systemd's issue 24064 reports. So gpud enables none below its service.
 
 use std::fs;
 use std::hash::Hasher;

@@ -1,4 +1,10 @@
 //! Sets the environment variables that tell a worker its devices and its memory limit.
+//!
+//! Assumed: an MPS control daemon that sees only some GPUs numbers them anew, as
+//! k8s-device-plugin's issue 2056 reports.
+//!
+//! Assumed: JAX raises if its share of memory is set under both of its names, as in jaxlib's
+//! `xla_client.py`.
 
 use gpud_proto::{CPU, v1 as pb};
 use gpud_wire::messages::Env;

@@ -1,4 +1,7 @@
 //! Kills a process tree, waits until its memory is back, and writes the receipt.
+//!
+//! Memory that is not freed keeps its reservation until it returns. After a restart of the daemon
+//! it counts as a stranger's.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;

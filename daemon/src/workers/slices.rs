@@ -4,6 +4,9 @@
 //! serves for as long as it has a process: making one takes a while, and is impossible once the
 //! machine is shutting down, when parking still needs trial workers. Scopes outlive the daemon, and
 //! are found again by their names.
+//!
+//! Assumed: before systemd 240, logind stops a user's slice at their last logout, as systemd's pull
+//! request 9824 says.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,9 @@
 //! Starts a worker: from a fork server if that makes no difference, else as a new process ("cold").
+//!
+//! A start is cold if the server's imports failed, initialised CUDA or left threads that a fork
+//! breaks, and that is remembered for five minutes. It is also cold if the user's directory has a
+//! module that the server took from elsewhere. After a package has been installed or a preloaded
+//! file has changed, one start is cold, and then there is a new server.
 
 use std::io;
 use std::os::fd::AsFd;

@@ -1,4 +1,6 @@
 //! Runs systemd's programs for the daemon, which reaps every child itself and so gets no exit code.
+//!
+//! A D-Bus library would be a large dependency for so few calls.
 
 use std::ffi::OsStr;
 use std::io;

@@ -1,4 +1,8 @@
-"""Keeps up to date what this process's modules hold, for all of its workers."""
+"""Keeps up to date what this process's modules hold, for all of its workers.
+
+It watches what the user's code names, since a snapshot's comparison with a fresh import is too slow
+for a call.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Writes a worker's learner to a checkpoint, and fills a new worker from one."""
+"""Writes a worker's learner to a checkpoint, and fills a new worker from one.
+
+The worker writes straight to a file with no name, so there is no copy in memory and the daemon
+opens no path. The trial loads that file, and only then is it synced and named. A restore verifies
+the pickles first, and the tensors' bytes while it reads them.
+"""
 
 from __future__ import annotations
 

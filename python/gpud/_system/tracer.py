@@ -2,6 +2,9 @@
 
 It uses ptrace, since Landlock and seccomp would bind the process and its threads for good. It is a
 process of its own, since native code may hold the GIL, and it imports little, to start quickly.
+
+Binding only a thread of the import's own would break what the import ties to its thread, such as an
+SQLite connection.
 """
 
 from __future__ import annotations

@@ -2,6 +2,12 @@
 
 Requests are the JSON form of the messages in `gpud.proto`. Files are parsed only here, and no code
 in one runs. This module imports neither torch nor numpy, so that it can report a missing one.
+
+- `calls`, `loop`, `stepping` and `schedules` perform each job, and train. Start there.
+- `data`, `feed` and `order` read arrays, check them against the model, and go through epochs.
+- `loading`, `loaded`, `resuming` and `generators` do the same for data from a function.
+- `batches`, `results`, `scoring`, `losses` and `evaluation` lead from a batch to a loss.
+- `checkpoint`, `saving`, `writing` and `formats` read and write files.
 """
 
 from __future__ import annotations

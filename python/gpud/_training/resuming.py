@@ -6,6 +6,8 @@ many batches lie between, and a digest of the batch that was next. A later call 
 again from the first states, passes over those batches, takes on the second states, and goes on
 only if the same batch is next. A batch on which training failed may have been mended since, so then
 an earlier one is the witness.
+
+A seed for each batch would make this cheap, but the weights would no longer be a plain loop's.
 """
 
 from __future__ import annotations

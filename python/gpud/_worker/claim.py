@@ -2,6 +2,22 @@
 
 The daemon also counts a tree that it sees on a GPU as having claimed it, but by then that tree has
 passed the queue.
+
+Until then the learner sees the GPU that was best at its start, so seeds, `torch.device` and
+`device_count()` work. torch claims just before it initialises CUDA, as for `.cuda()`,
+`pin_memory()` or `get_device_name()`. A child process claims in the same way, if its Python has
+gpud. `torch.empty(pin_memory=True)` goes round the claim.
+
+A claim may get any of the learner's candidate GPUs. It waits for the one that it sees if there is a
+child process, or if the driver has been initialised already, as a backward pass on the CPU does.
+Where the driver hides processes, a learner that has only initialised it may be taken for one that
+uses its GPU.
+
+Assumed: `cuDriverGetVersion` answers without initialising the driver, and CUDA_VISIBLE_DEVICES is
+read only at `cuInit`. This has not run on a GPU.
+
+Assumed: JAX imports `jax_plugins.xla_cuda12` or `13` before it first uses a GPU. This has not run
+on a GPU either.
 """
 
 from __future__ import annotations

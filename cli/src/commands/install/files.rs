@@ -1,4 +1,7 @@
 //! Writes and removes an installation's files, and never one that somebody else made or edited.
+//!
+//! It knows its own files by a record beside the installed binary: JSON with a format and the text
+//! of each file. That record outlives a release.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};

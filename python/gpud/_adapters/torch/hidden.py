@@ -1,6 +1,9 @@
 """Makes torch report one GPU but never create a CUDA context, after `gpud.hide_gpus`.
 
 Code that chooses a device here then chooses as it would locally, and its worker trains on the GPU.
+
+CUDA_VISIBLE_DEVICES is empty, so nothing can make a context. A torch function mode turns "cuda"
+into a mark, and torch's questions about the GPU are answered from NVML.
 """
 
 from __future__ import annotations

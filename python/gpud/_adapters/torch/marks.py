@@ -7,6 +7,9 @@ Each operator on a marked tensor takes some microseconds longer. A subclass with
 `__torch_dispatch__` of its own goes back to its GPU, but what is computed from it does not. A
 tensor that loses its mark has the same values, and torch raises its usual error if it meets one on
 the GPU.
+
+Only a subclass's `__torch_function__` can pass a mark on. A marked tensor says that it is on `cpu`,
+so that `.numpy()` and libraries work on it. A worker moves each storage once, so ties survive.
 """
 
 from __future__ import annotations
