@@ -3,22 +3,179 @@
 from __future__ import annotations
 
 import contextlib
+import enum
+import os
 import sys
 import threading
 import types
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from gpud._pickling import caches
+from gpud._links import kinds
+from gpud._links.kinds import Way
+from gpud._pickling import anatomy, caches, classes
 from gpud._system import sources
 
 #: A call's arguments, its keywords with their values, and the types, since `1 == 1.0 == True`.
 Key = tuple[tuple[Any, ...], tuple[tuple[str, Any], ...], tuple[str, ...]]
-#: A cache of more results is a table of what would be computed alike anyway.
-MOST_RESULTS = 32
 #: In place of its type, for an argument that is given as its module and name, as `self` may be.
 _VARIABLE = "a variable"
-_lock = threading.Lock()
+#: The same for one that another process could not name. It is given as the name of its class.
+_STRANGER = "an object"
+#: `misses` sets it.
+on_miss: Callable[[Cache, tuple[Any, ...], dict[str, Any]], Any] | None = None
+_all: weakref.WeakSet[Cache] = weakref.WeakSet()
+lock = threading.RLock()
+os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Again(enum.IntEnum):
+    """What the function would give in a process that lacks a result."""
+
+    ALIKE = 0
+    #: It has drawn random numbers.
+    ANOTHER = 1
+    #: The result has been changed in a way that this process has no record of.
+    UNCHANGED = 2
+
+
+@dataclass
+class Lacking:
+    """A result that the other process has, and this one has not."""
+
+    module: str
+    #: That of the function.
+    path: tuple[Any, ...]
+    again: Again = Again.ALIKE
+    #: What has been done to it since it was computed.
+    edits: dict[object, Any] = field(default_factory=dict)
+
+
+class Cache(caches.Between):
+    """What gpud knows of one cache. It can stand between that and its function."""
+
+    def __init__(self, function: Any) -> None:
+        self.function, self.compute = function, caches.callee(function)
+        self.clears = 0
+        self.lacking: dict[Key, Lacking] = {}
+        #: The keys with strangers under which a result has been changed, here or elsewhere.
+        self.strays: set[Key] = set()
+        #: For `results`, which is told when the cache is cleared.
+        self.births: Any = None
+        self._answers: dict[int, Any] = {}
+        self._is_between = False
+        self._index: dict[Key, Any] | None = None
+        self._indexed: object = None
+
+    def __call__(self, /, *given: Any, **named: Any) -> Any:
+        if self._answers and threading.get_ident() in self._answers:
+            return self._answers[threading.get_ident()]
+        self._index = None
+        return self.compute(*given, **named) if on_miss is None else on_miss(self, given, named)
+
+    def stand_between(self, is_between: bool = True) -> None:
+        with lock:
+            if is_between != self._is_between:
+                caches.set_callee(self.function, self if is_between else self.compute)
+                self._is_between = is_between
+
+    def clear(self) -> None:
+        with lock:
+            self.clears += 1
+            self.lacking, self.strays, self._index = {}, set(), None
+            caches.CachedFunction.cache_clear(self.function)
+            if self.births is not None:
+                self.births.clear()
+                self.stand_between()
+
+    def counts(self) -> object:
+        """It differs once the cache has other results."""
+        _, misses, _, size = self.function.cache_info()
+        return misses, size, self.clears
+
+    def results(self) -> dict[Key, Any]:
+        """Those that another process can name."""
+        if (found := self._index) is None or self._indexed != self.counts():
+            counts, entries = self.counts(), keyed(self.function, caches.pairs_in(self.function))
+            found = {key: entry[2] for key, entry in entries if not has_stranger(key)}
+            self._index, self._indexed = found, counts
+        return found
+
+    def put(self, key: Key, result: Any) -> None:
+        # This process may lack the variable that is its argument.
+        with lock, contextlib.suppress(KeyError):
+            entry = *_arguments(key), result
+            self.remove(key)
+            index, size = self.results(), self.function.cache_info().currsize
+            self._add([entry])
+            # So that many in a row do not each read the whole cache.
+            if self.function.cache_info().currsize > size:
+                index[key], self._indexed = result, self.counts()
+
+    def remove(self, key: Key) -> None:
+        with lock:
+            self.lacking.pop(key, None)
+            if has_stranger(key) or key in self.results():
+                self._refill([entry for each, entry in self._entries() if each != key])
+
+    def put_last(self, keys: list[Key]) -> None:
+        """Makes these the most recently used, in this order."""
+        with lock:
+            ranks = {key: at for at, key in enumerate(keys)}
+            ranked = sorted(self._entries(), key=lambda each: ranks.get(each[0], -1))
+            self._refill([entry for _, entry in ranked])
+
+    def offer(self, key: Key, result: Any) -> None:
+        """Takes a worker's result, unless this process has one."""
+        if key not in self.results():
+            lacking = self.lacking.get(key)
+            self.put(key, result)
+            # So that it goes only to the workers that ask for it.
+            if self.births is not None:
+                self.births.add(result, Again.ANOTHER, lacking.edits.values() if lacking else ())
+
+    def note_lacking(self, key: Key, module: str, path: tuple[Any, ...], again: Again) -> Lacking:
+        if has_stranger(key):
+            self.remove(key)
+            self.strays.add(key)
+        found = self.lacking.setdefault(key, Lacking(module, path))
+        found.again = max(found.again, again)
+        self.stand_between()
+        return found
+
+    def _entries(self) -> list[tuple[Key, Any]]:
+        return keyed(self.function, caches.pairs_in(self.function))
+
+    def _refill(self, entries: list[Any]) -> None:
+        caches.CachedFunction.cache_clear(self.function)
+        self._index = None
+        self._add(entries)
+
+    def _add(self, entries: list[Any]) -> None:
+        """A cache takes a result only from what it calls."""
+        was_between, thread = self._is_between, threading.get_ident()
+        self.stand_between()
+        try:
+            for given, named, self._answers[thread] in entries:
+                self.function(*given, **named)
+        finally:
+            self._answers.pop(thread, None)
+            self.stand_between(was_between)
+
+
+class _Clear:
+    """Takes the place of `cache_clear`, whose use shows in no other way if the cache is empty."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+
+    def __call__(self) -> None:
+        self.cache.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.cache.function, "cache_clear")
 
 
 def is_followed(obj: Any) -> bool:
@@ -26,130 +183,101 @@ def is_followed(obj: Any) -> bool:
     return is_users and type(obj.__wrapped__) is types.FunctionType
 
 
-def results(function: Any) -> dict[Key, Any]:
-    """From the least recently used on."""
-    return {key: entry[2] for key, entry in _entries(function).items()}
+def of(function: Any) -> Cache:
+    with lock:
+        clear = vars(function).get("cache_clear")
+        # `functools.wraps` copies it from another function.
+        if type(clear) is not _Clear or clear.cache.function is not function:
+            clear = function.cache_clear = _Clear(Cache(function))
+            _all.add(clear.cache)
+        return clear.cache
 
 
-def _entries(function: Any) -> dict[Key, Any]:
-    found = caches.parts_of(function)[2]
-    arguments = [each for given, named, _ in found for each in (*given, *named.values())]
-    places = _places({id(each) for each in arguments if _is_known_by_identity(each)})
-    return {_key(entry[0], entry[1], places): entry for entry in found}
+def is_in_worker() -> bool:
+    return "gpud._worker.entry" in sys.modules
 
 
-def _is_known_by_identity(argument: Any) -> bool:
-    cls: Any = type(argument)
-    return argument is not None and cls.__hash__ is object.__hash__
+def all_lacking() -> Iterator[tuple[Key, Lacking]]:
+    return (each for cache in list(_all) for each in list(cache.lacking.items()))
 
 
-def _places(wanted: set[int]) -> dict[int, tuple[str, str]]:
-    """By id, a module and a name for each of these objects that is a variable of the user's."""
-    modules = sorted(sources.imported.keys() & sys.modules.keys()) if wanted else ()
-    held = ((m, *pair) for m in modules for pair in list(vars(sys.modules[m]).items()))
-    return {id(v): (m, name) for m, name, v in held if id(v) in wanted}
+def keyed(function: Any, pairs: list[Any]) -> list[tuple[Key, Any]]:
+    """For some of `caches.pairs_in`: each key, with the arguments, the keywords and the result."""
+    found = list(caches.with_arguments(function, pairs))
+    places = _places([each for given, named, _ in found for each in (*given, *named.values())])
+    return [(_key(entry[0], entry[1], places), entry) for entry in found]
 
 
-def _key(given: list[Any], named: dict[str, Any], places: dict[int, tuple[str, str]]) -> Key:
-    every = *given, *named.values()
-    kinds = (_VARIABLE if id(each) in places else type(each).__qualname__ for each in every)
-    values = tuple(places.get(id(each), each) for each in every)
-    return values[: len(given)], tuple(zip(named, values[len(given) :], strict=True)), tuple(kinds)
+def key_of(given: tuple[Any, ...], named: dict[str, Any]) -> Key:
+    return _key(given, named, _places([*given, *named.values()]))
+
+
+def has_stranger(key: Key) -> bool:
+    return _STRANGER in key[2]
+
+
+def local_objects(key: Key, given: tuple[Any, ...], named: dict[str, Any]) -> Iterator[Any]:
+    """The strangers to which no object that is made elsewhere can be equal."""
+    for each, kind in zip((*given, *named.values()), key[2], strict=True):
+        if kind == _STRANGER and kinds.of(type(each)).way is not Way.CONSTANT:
+            yield from () if anatomy.hashes_by_value(type(each)) else (each,)
+
+
+def _has_equal_elsewhere(argument: Any) -> bool:
+    """Whether its copy in another process is the same key."""
+    cls = type(argument)
+    if cls in anatomy.ATOMS:
+        return True
+    if cls is types.FunctionType or issubclass(cls, type):
+        return classes.is_importable(argument)
+    if (way := kinds.of(cls).way) is Way.CONSTANT:
+        is_value = anatomy.hashes_by_value(cls) or cls.__name__ == "dtype"
+        return is_value and classes.is_importable(cls)
+    if way is Way.OPEN or issubclass(cls, tuple | frozenset):
+        parts = [*anatomy.attributes(argument).values(), *anatomy.members(argument)]
+        is_value = anatomy.hashes_by_value(cls) and classes.is_importable(cls)
+        with contextlib.suppress(RecursionError):
+            return is_value and all(map(_has_equal_elsewhere, parts))
+    return False
+
+
+def _places(arguments: list[Any]) -> dict[int, tuple[str, Any]]:
+    """By id, the kind and the stand-in of each argument that cannot be given as it is."""
+    odd = {id(each): each for each in arguments if type(each) not in anatomy.ATOMS}
+    found: dict[int, tuple[str, Any]] = {
+        at: (_STRANGER, type(each).__qualname__)
+        for at, each in odd.items()
+        if not _has_equal_elsewhere(each)
+    }
+    for module in sorted(sources.imported.keys() & sys.modules.keys()) if found else ():
+        held = list(vars(sys.modules[module]).items())
+        found |= {id(v): (_VARIABLE, (module, name)) for name, v in held if id(v) in found}
+    return found
+
+
+def _key(given: Any, named: dict[str, Any], places: dict[int, tuple[str, Any]]) -> Key:
+    every = [places.get(id(e)) or (type(e).__qualname__, e) for e in (*given, *named.values())]
+    values, count = tuple(value for _, value in every), len(given)
+    return (
+        values[:count],
+        tuple(zip(named, values[count:], strict=True)),
+        tuple(k for k, _ in every),
+    )
 
 
 def _arguments(key: Key) -> tuple[list[Any], dict[str, Any]]:
-    given, named, kinds = key
-    pairs = zip((*given, *dict(named).values()), kinds, strict=True)
+    given, named, sorts = key
+    pairs = zip((*given, *dict(named).values()), sorts, strict=True)
     values = [vars(sys.modules[e[0]])[e[1]] if kind == _VARIABLE else e for e, kind in pairs]
     return values[: len(given)], dict(zip(dict(named), values[len(given) :], strict=True))
 
 
-def put(function: Any, key: Key, *result: Any) -> None:
-    """Without a result, it removes that one."""
-    # This process may lack the variable that is its argument.
-    with _lock, contextlib.suppress(KeyError):
-        entries, (given, named) = _entries(function), _arguments(key)
-        entries.pop(key, None)
-        _refill(function, [*entries.values(), *((given, named, each) for each in result)])
-
-
-def put_last(function: Any, keys: list[Key]) -> None:
-    """Makes these the most recently used, in this order."""
-    with _lock:
-        entries = _entries(function)
-        last = [entries.pop(key) for key in keys if key in entries]
-        _refill(function, [*entries.values(), *last])
-
-
-def _refill(function: Any, entries: list[Any]) -> None:
-    """A cache takes a result only from its function."""
-    caches.CachedFunction.cache_clear(function)
-    with _answering(function.__wrapped__) as answers:
-        for given, named, result in entries:
-            answers[:] = [result]
-            function(*given, **named)
-
-
-@contextlib.contextmanager
-def _answering(function: Any) -> Iterator[list[Any]]:
-    """For this thread, the function returns what is in the list."""
-    code, defaults, thread = function.__code__, function.__kwdefaults__, threading.get_ident()
-    real = types.FunctionType(
-        code, function.__globals__, None, function.__defaults__, function.__closure__
-    )
-    real.__kwdefaults__, answers = defaults, list[Any]()
-
-    def answer(*given: Any, **named: Any) -> Any:
-        return answers[0] if threading.get_ident() == thread else real(*given, **named)
-
-    function.__kwdefaults__ = {**(defaults or {}), "_gpud_answer": answer}
-    function.__code__ = _pass_on.__code__.replace(co_freevars=code.co_freevars)
-    try:
-        yield answers
-    finally:
-        function.__code__, function.__kwdefaults__ = code, defaults
-
-
-def _pass_on(*given: Any, _gpud_answer: Any, **named: Any) -> Any:
-    return _gpud_answer(*given, **named)
-
-
-class _Clear:
-    """Takes the place of `cache_clear`, whose use shows in no other way if the cache is empty."""
-
-    def __init__(self, function: Any) -> None:
-        self._function, self.count = function, 0
-
-    def __call__(self) -> None:
-        self.count += 1
-        caches.CachedFunction.cache_clear(self._function)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._function, "cache_clear")
-
-
-class History:
-    """What has been done to a cache by one time. It tells whether more has been done since."""
-
-    def __init__(self, function: Any) -> None:
-        self._function = function
-        if type(vars(function).get("cache_clear")) is not _Clear:
-            function.cache_clear = _Clear(function)
-        self._clear: _Clear = function.cache_clear
-        self.clears, self._results = self._clear.count, self._read()
-        most = function.cache_info().maxsize
-        #: Its keys, if their order decides which result goes next.
-        self.order = list(results(function)) if most is not None and most <= MOST_RESULTS else []
-
-    def _read(self) -> Any:
-        # Its counts would not do: they start again when it is cleared.
-        if not 0 < (size := self._function.cache_info().currsize) <= MOST_RESULTS:
-            return bool(size)
-        return [entry[2] for entry in caches.parts_of(self._function)[2]]
-
-    def has_changed(self) -> bool:
-        now, before = self._read(), self._results
-        if type(now) is type(before) is list:
-            arrange = list if self.order else sorted
-            now, before = arrange(map(id, now)), arrange(map(id, before))
-        return bool(now != before or self._clear.count != self.clears)
+def text_of(key: Key) -> str:
+    """The arguments as in a call, with their brackets."""
+    given, named, sorts = key
+    texts = [
+        ".".join(each) if kind == _VARIABLE else f"<a {each}>" if kind == _STRANGER else repr(each)
+        for each, kind in zip((*given, *dict(named).values()), sorts, strict=True)
+    ]
+    prefixes = [""] * len(given) + [f"{name}=" for name, _ in named]
+    return f"({', '.join(map(str.__add__, prefixes, texts))})"

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpud._pickling.way import Way
-from gpud._system import origins
+from gpud._system import memory, origins
 
 CachedFunction: Any = type(functools.cache(len))
 _OF_THE_CACHE = "cache_parameters", "cache_clear"
+#: In a key, it comes between the arguments and the keywords.
+_SEPARATOR = next(each for each in gc.get_referents(functools.cache(len)) if type(each) is object)
+
+
+class Between:
+    """Stands between a cache and its function."""
 
 
 def is_cached_function(obj: object) -> bool:
@@ -35,25 +42,50 @@ def parts_of(function: Any) -> tuple[Any, dict[str, Any], list[Any]]:
     """The user's keeps its results, which may be objects that have been trained since."""
     parameters, is_users = function.cache_parameters(), is_users_cached_function(function)
     attributes = {k: v for k, v in vars(function).items() if k not in _OF_THE_CACHE}
-    results = list(_cached_results(function, parameters["typed"])) if is_users else []
+    results = list(with_arguments(function, pairs_in(function))) if is_users else []
     return (_new_cached_function, (parameters["maxsize"], parameters["typed"])), attributes, results
 
 
-def _cached_results(function: Any, is_typed: bool) -> Iterator[tuple[Any, Any, Any]]:
-    """Each result with its arguments and keywords. Only the collector can see into the cache."""
-    inside = gc.get_referents(function)
-    wrapped = function.__wrapped__
-    end = max(at for at, each in enumerate(inside) if each is wrapped or type(each) is _Primed)
-    cache = next(each for each in inside if type(each) is dict and _is_cache(each, function))
-    separator = next(each for each in inside[end:] if type(each) is object)
-    pairs: Any = cache.items()
-    if function.cache_parameters()["maxsize"] is not None:
-        # Each link lists its key and its result, from the least recently used on.
-        width = (end - 1) // max(len(cache), 1)
-        pairs = [inside[1 + at * width : 3 + at * width] for at in range(len(cache))]
+def pairs_in(function: Any) -> list[tuple[Any, Any]]:
+    """The cache's own keys, with their results. Only the collector can see into it."""
+    inside, end = _inside(function)
+    cache = inside[end - 1]
+    if function.cache_info().maxsize is None or not cache:
+        return list(cache.items())
+    # Each link lists its key and its result, from the least recently used on.
+    width = (end - 1) // len(cache)
+    return list(zip(inside[1 : end - 1 : width], inside[2:end:width], strict=True))
+
+
+def _inside(function: Any) -> tuple[list[Any], int]:
+    """What it refers to, and the place there of what it calls."""
+    inside, wrapped = gc.get_referents(function), function.__wrapped__
+    places = range(len(inside) - 1, -1, -1)
+    return inside, next(
+        at for at in places if inside[at] is wrapped or issubclass(type(inside[at]), Between)
+    )
+
+
+def callee(function: Any) -> Any:
+    """What the cache calls for a result that it lacks."""
+    inside, end = _inside(function)
+    return inside[end]
+
+
+def set_callee(function: Any, new: Any) -> None:
+    """The caller must keep the old one alive, since it may be running."""
+    old, fields = callee(function), memory.fields_of(function, CachedFunction).cast("P")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(new))
+    fields[fields.tolist().index(id(old))] = id(new)
+    ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))
+
+
+def with_arguments(function: Any, pairs: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
+    """The result of each of these pairs, after its arguments and keywords."""
+    is_typed = function.cache_parameters()["typed"]
     for key, result in pairs:
         parts = list(key) if type(key) is tuple else [key]
-        at = next((at for at, each in enumerate(parts) if each is separator), None)
+        at = next((at for at, each in enumerate(parts) if each is _SEPARATOR), None)
         if at is None:
             yield parts[: len(parts) // (1 + is_typed)], {}, result
         else:
@@ -62,13 +94,8 @@ def _cached_results(function: Any, is_typed: bool) -> Iterator[tuple[Any, Any, A
             yield parts[:at], dict(zip(named[::2], named[1::2], strict=True)), result
 
 
-def _is_cache(found: dict[Any, Any], function: Any) -> bool:
-    is_attributes = found is function.__dict__
-    return not is_attributes and len(found) == function.cache_info().currsize
-
-
-class _Primed:
-    """Stands between a cache and its function, to put saved results in without computing them."""
+class _Primed(Between):
+    """Puts saved results in without computing them."""
 
     def __init__(self) -> None:
         self.function: Any = None

@@ -1,0 +1,151 @@
+"""A cached function's result is one object, whoever computes it and whoever changes it."""
+
+import pytest
+from test_module_objects import compare
+from test_never_silent import run
+
+STORE = """
+import dataclasses, enum, functools, os, random
+@functools.cache
+def table(name): return {"rows": list(range(2000)), "array": bytearray(9000)}
+@functools.lru_cache(100)
+def row(n): return [n]
+@functools.cache
+def drawn(name): return [random.random() for _ in range(2000)]
+class Side(enum.Enum): LEFT = 0
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    side: Side
+    kind: type = int
+@functools.cache
+def of(shape): return []
+@functools.cache
+def deep(n): return n and deep(n - 1) + 1
+def change(name):
+    table(name)["rows"].append(1)
+    table(name)["array"][0] += 1
+    [row(n) for n in range(40)][-1].append(name), of(Shape(Side.LEFT)).append(name)
+def look(name):
+    found = table(name)
+    return len(found["rows"]), found["array"][0], row(39), of(Shape(Side.LEFT)), drawn(name)[0]
+def in_child(name):
+    read, write = os.pipe()
+    if not os.fork():
+        try: os.write(write, repr(look(name)).encode())
+        finally: os._exit(0)
+    os.close(write), os.wait()
+    return os.read(read, 1 << 16)
+"""
+CHANGING = """
+import random, store
+random.seed(0)
+here = lambda f: f()
+name = 0
+for first, second in (here, there), (there, here), (there, alone), (alone, there):
+    name += 1
+    first(lambda: store.look(name)), second(lambda: (store.change(name), store.change(-name)))
+    for call in alone, here, there:
+        print(call(lambda: (store.look(name), store.look(-name))))
+held = store.table("held")
+there(lambda: store.change("held")), store.change("late"), store.look("late")
+there(lambda: store.table("kept") and None), park(), there(lambda: store.change("kept"))
+print(len(held["rows"]), there(lambda: store.in_child("late")), alone(lambda: store.look("kept")))
+print(there(lambda: store.look("late")), store.deep(400))
+"""
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_a_change_to_any_result_is_seen_on_both_sides(tmp_path):
+    compare(tmp_path, CHANGING, store=STORE)
+
+
+def test_a_result_for_an_object_that_has_no_name_is_refused_once_it_changes(no_torch, tmp_path):
+    loader = """
+        import functools
+        class Loader:
+            @functools.cache
+            def seen(self): return []
+        def count(_, loader): return len(loader.seen())
+        def add(_, loader=None): (loader or Loader()).seen().append(1)
+    """
+    source = """
+        from loader import Loader, add, count
+        def advice(*call): return "cached_property" in refused(*call, kind=gpud.Conflict)
+        learn, one = gpud.learner(dict), Loader()
+        gpud.apply(learn, add)
+        print(count(None, one), gpud.apply(learn, count, one))
+        gpud.apply(learn, add, one)
+        print(gpud.apply(learn, count, one), advice(one.seen), advice(gpud.isolated(count), 0, one))
+        Loader.seen.cache_clear(), add(None, one)
+        print(advice(gpud.apply, learn, count, one))
+    """
+    assert run(tmp_path, source, loader=loader) == ["0 0", "1 True True", "True"]
+
+
+def test_an_unchanged_result_goes_nowhere_and_an_evicted_one_is_freed(no_torch, tmp_path):
+    data = """
+        import functools, os, weakref, array
+        @functools.cache
+        def load(name): return [os.getpid()] * 2000
+        @functools.cache
+        def square(n): return n * n
+        @functools.lru_cache(1)
+        def image(n): return array.array("B", bytes(9000))
+        def alive():
+            found = [weakref.ref(image(n)) for n in range(9)]
+            return sum(each() is not None for each in found)
+        def fill(_): return load("there")[0], sum(map(square, range(1000))), alive() <= 2
+    """
+    source = """
+        import data
+        learn, _ = gpud.learner(dict), data.load("here")
+        print(gpud.apply(learn, lambda _: data.load("here")[0] == os.getpid()))
+        print(gpud.apply(learn, data.fill)[2], data.alive() <= 2)
+        print(data.load.cache_info().currsize, data.square.cache_info().currsize)
+    """
+    assert run(tmp_path, source, data=data) == ["True", "True True", "1 0"]
+
+
+MODELS = """
+import functools, torch
+@functools.cache
+def get_model(name):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Dropout())
+    model.load_state_dict({"0.weight": torch.ones(1, 2), "0.bias": torch.ones(1)}) if name else None
+    return model
+@functools.cache
+def loaded(name):
+    model = torch.nn.Linear(2, 1, device="meta")
+    model.load_state_dict({"weight": torch.ones(1, 2), "bias": torch.ones(1)}, assign=True)
+    return model
+def look(model): return model.training, [each.tolist() for each in model.parameters()]
+def train(model):
+    model(torch.ones(2)).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    return look(model), [repr(each.grad) for each in model.parameters()]
+"""
+USING = """
+import torch
+from models import get_model, loaded, look, train
+torch.manual_seed(0)
+here = lambda f: f()
+def show(get, name, *calls): print([call(lambda: look(get(name))) for call in calls])
+get_model(""), show(get_model, "", there, alone, here)
+alone(lambda: get_model(0) and None), show(get_model, 0, alone, there, here)
+for get in get_model, loaded:
+    get("a").eval(), show(get, "a", there, alone)
+    get("a").load_state_dict({k: v * 2 for k, v in get("a").state_dict().items()})
+    show(get, "a", there, alone)
+    print(alone(lambda: train(get("b"))), alone(lambda: train(get("b"))))
+    show(get, "b", here, there)
+there(lambda: loaded("c").eval() and None), show(loaded, "c", here, alone, there)
+loaded("d")
+print(there(lambda: train(loaded("d"))))
+loaded("d").zero_grad(), park()
+print(there(lambda: train(loaded("d"))))
+"""
+
+
+@pytest.mark.slow
+def test_a_cached_model_is_loaded_switched_and_trained(tmp_path):
+    compare(tmp_path, USING, warnings=1, models=MODELS)
