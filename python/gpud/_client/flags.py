@@ -16,6 +16,7 @@ from gpud._links import changes
 from gpud._links.client_side import Sharing, turn
 from gpud._links.kinds import Way
 from gpud._links.link import INERT, MODEL, UNKNOWN, Link, attributes_of, items_of
+from gpud._mirror import stamps
 from gpud._mirror.context import Context
 from gpud._system import origins
 from gpud._system.errors import Conflict
@@ -24,10 +25,8 @@ from gpud._system.errors import Conflict
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 5.0
 #: A look at many objects is made in slices, so that it does not hold up the reply.
 _SLICE_SECONDS = 0.002
-#: A larger array is data, and counts only for a loop that sleeps.
-_MOST_BYTES = 1 << 20
-#: Reading it holds up the reply, so that waits until the call has lasted far longer than it takes.
-_PATIENCE_SECONDS, _BYTES_PER_SECOND = 2.0, 5 << 20
+#: Reading an array holds up the reply, so that waits until the call has lasted far longer.
+_BYTES_PER_SECOND = 50 << 20
 #: How much a loop must depend on a value, as an index into the worker's answer. What other calls
 #: bring back counts least, since each of them makes its own at first use.
 _READS, _ENDS_BY, _WAITS_FOR = range(3)
@@ -98,61 +97,73 @@ class Flags:
             sent |= message.globals
         for name, before in sent.items():
             if before is not UNKNOWN and (now := main.get(name, before)) is not before:
-                yield [_Changed(f"`{name}`", _bar(now, before, name in overtaken), name)]
+                bar = _WAITS_FOR if name in overtaken else _bar(now, before)
+                yield [_Changed(f"`{name}`", bar, name)]
         noted = {each.link: each for message in side.sent for each in message.differences}
+        new = {link for message in side.sent for link in message.links}
         for link in list(side.links.by_id.values()):
-            if link.obj is None or link.role & (INERT | MODEL):
+            # A change to a model that an earlier call passed waits until it is passed again.
+            is_resting = link.role & MODEL and link not in new and not side.links.is_watched(link)
+            if link.obj is None or link.role & INERT or is_resting:
                 continue
+            before, is_of_a_call = noted.get(link, link), link.number in overtaken
+            least = _WAITS_FOR if is_of_a_call else _ENDS_BY if link.role & MODEL else _READS
             if link.kind.way in (Way.OPEN, Way.FUNCTION):
-                yield list(_changes_to(link, noted.get(link, link), link.number in overtaken))
-            elif link.kind.array is not None and self._may_read(link):
-                before = noted.get(link, link).content
-                is_changed = before is not None and before != side.links.content_of(link)
-                is_data = link.number in overtaken or _size(link) > _MOST_BYTES
-                bar = _WAITS_FOR if is_data else _ENDS_BY
-                yield [_Changed("an array", bar, None, link.number)] * is_changed
+                yield list(_changes_to(link, before, least))
+            if before.content is not None and self._may_read(link):
+                changed = _Changed(_title(link), max(least, _ENDS_BY), None, link.number)
+                yield [changed] * self._has_new_content(link, before.content)
         for own, edit, before in self._context.patches.changed_since_the_call():
-            bar = _bar(edit.value, before, f"{own.name}." in overtaken)
-            keys = (step[0] if type(step) is tuple else step for step in edit.path)
-            name = [each for each in keys if type(each) is str][-1]
-            yield [_Changed(f"`{name}` of {own.name}", bar, name)]
+            if edit.how not in ("lack", "order"):
+                bar = _WAITS_FOR if f"{own.name}." in overtaken else _bar(edit.value, before)
+                keys = (step[0] if type(step) is tuple else step for step in edit.path)
+                name = [each for each in keys if type(each) is str][-1]
+                yield [_Changed(f"`{name}` of {own.name}", bar, name)]
 
     def _may_read(self, link: Link) -> bool:
-        seconds = time.monotonic() - self._began - _PATIENCE_SECONDS
-        return _size(link) <= max(_MOST_BYTES, seconds * _BYTES_PER_SECOND)
+        # A learner's weights are its own, and a thread that draws has other numbers than the call.
+        if (link.role & MODEL and link.kind.array) or stamps.is_generator(link.obj):
+            return False
+        size = getattr(link.obj, "nbytes", 0) if link.kind.array else 0
+        return size <= (time.monotonic() - self._began) * _BYTES_PER_SECOND
+
+    def _has_new_content(self, link: Link, before: object) -> bool:
+        links = self._context.side.links
+        # A pickle that is never the same twice says nothing of the object.
+        return before != (now := links.content_of(link)) and (
+            link.kind.array is not None or now == links.content_of(link)
+        )
 
 
-def _size(link: Link) -> int:
-    return getattr(link.obj, "nbytes", 0)
+def _title(link: Link) -> str:
+    return "an array" if link.kind.array else f"a {type(link.obj).__name__}"
 
 
-def _bar(now: object, before: object, is_of_a_call: bool) -> int:
-    if is_of_a_call:
-        return _WAITS_FOR
+def _bar(now: object, before: object) -> int:
     is_signal = before is None and issubclass(type(now), bool | str | BaseException)
     is_flag = is_signal or type(now) is type(before) is bool
     return _READS if is_flag else _ENDS_BY
 
 
-def _changes_to(link: Link, noted: Any, is_of_a_call: bool) -> Iterator[_Changed]:
-    obj, items, kind = link.obj, items_of(link), f"a {type(link.obj).__name__}"
+def _changes_to(link: Link, noted: Any, least: int) -> Iterator[_Changed]:
+    obj, items, kind = link.obj, items_of(link), _title(link)
     for key, now in changes.assignments(attributes_of(link), noted.attributes).items():
         name = key
         if link.kind.way is Way.FUNCTION and type(key) is not str:
             name = obj.__code__.co_freevars[key] if type(key) is int else key[0]
-        bar = _bar(now, noted.attributes.get(key, False), is_of_a_call)
+        bar = max(least, _bar(now, noted.attributes.get(key, False)))
         yield _Changed(f"`{name}` of {kind}", bar, name, link.number)
     if items is None or noted.items is UNKNOWN or changes.are_same(items, noted.items):
         return
     if type(items) is not dict:
         # A list of one may be a box for a flag.
         boxed = (*items, *noted.items) if len(items) == len(noted.items) == 1 else (0, 1)
-        yield _Changed(kind, _bar(boxed[0], boxed[1], is_of_a_call), None, link.number)
+        yield _Changed(kind, max(least, _bar(*boxed)), None, link.number)
         return
     assigned = changes.assignments(items, noted.items)
     others = frozenset(key for key in items.keys() - assigned.keys() if type(key) is str)
     for key, now in assigned.items():
-        bar = _bar(now, noted.items.get(key, False), is_of_a_call)
+        bar = max(least, _bar(now, noted.items.get(key, False)))
         if type(key) is str:
             yield _Changed(f"`{key}` of {kind}", bar, key, link.number, others)
         else:
