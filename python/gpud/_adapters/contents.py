@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import array
+import ctypes
 import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gpud._system import writes
+from gpud._system import memory, writes
 
 #: For each top-level package, the module here whose `CONTENTS` knows its arrays.
 _MODULES = {"torch": "torch.contents", "numpy": "numpy_contents"}
@@ -111,12 +112,40 @@ def merge_elements(
     return True
 
 
-_BYTES = Contents()
+class _Foreign(Contents):
+    """For the numbers, arrays and structures of `ctypes`."""
+
+    def is_followed(self, obj: Any) -> bool:
+        try:
+            obj.__reduce__()
+        except ValueError:  # it has a pointer, which means nothing elsewhere
+            return False
+        return True
+
+    def stamp(self, obj: Any) -> object:
+        return writes.stamp(_bytes_of(obj))
+
+    def values(self, obj: Any) -> Any:
+        # An array's class cannot be pickled.
+        return _bytes_of(obj).tobytes()
+
+    def overwrite(self, target: Any, values: Any) -> None:
+        _bytes_of(target)[:] = values
+
+
+def _bytes_of(obj: Any) -> memoryview:
+    return memory.view(ctypes.addressof(obj), ctypes.sizeof(obj), obj)
+
+
+_BYTES, _FOREIGN = Contents(), _Foreign()
+_OF_CTYPES = ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes.Union
 
 
 def for_type(cls: type) -> Contents | None:
     if cls is bytearray or cls is array.array:
         return _BYTES
+    if issubclass(cls, _OF_CTYPES):
+        return _FOREIGN
     for base in cls.__mro__:
         if base.__name__ in ("ndarray", "Tensor") and base.__module__ in _MODULES:
             module = importlib.import_module(f"gpud._adapters.{_MODULES[base.__module__]}")

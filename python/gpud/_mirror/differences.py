@@ -9,7 +9,7 @@ from typing import Any
 
 from gpud._links import kinds
 from gpud._links.kinds import Way
-from gpud._mirror import stamps, variables
+from gpud._mirror import cached, stamps, variables
 from gpud._mirror.holders import items_of
 from gpud._mirror.sights import Look, Sight
 from gpud._mirror.variables import ABSENT, ATOMS, Edit, Path
@@ -44,10 +44,26 @@ def _of_cache(now: Sight, before: Sight, path: Path) -> Iterator[Edit]:
     if new.clears != old.clears:
         yield Edit(path, "empty")
         before = Sight(now.obj)
-    if not (now.is_skipped or before.is_skipped):
-        yield from _of_parts(now, before, path)
-        if len(new.order) > 1 and new.order != old.order:
-            yield Edit(path, "order", [key for key in new.order if (key,) in now.parts])
+    for step, part in now.parts.items():
+        at, earlier = (*path, step), before.parts.get(step)
+        if step in new.born and not (earlier and part.is_of(earlier)):
+            # The other process may have this result, or may compute it.
+            first, again, changes = new.born[step]
+            yield from [Edit(at, "delete")] if earlier else ()
+            yield from (each._replace(path=(*at, *each.path)) for each in changes)
+            yield from edits(part, first, at)
+            yield Edit(at, "lack", int(again))
+            yield from [Edit(at, "offer", part.obj)] if cached.is_in_worker() else ()
+        else:
+            yield from edits(part, earlier, at)
+    for step in before.parts.keys() - now.parts.keys():
+        # A table still has the constants that were followed while they were few.
+        if not new.is_table or step[0] not in cached.of(now.obj).results():
+            yield Edit((*path, step), "delete")
+    for key in new.strays - (old.strays if new.clears == old.clears else set()):
+        yield Edit((*path, (key,)), "lack", int(cached.Again.UNCHANGED))
+    if len(new.order) > 1 and new.order != old.order:
+        yield Edit(path, "order", new.order)
 
 
 def _of_parts(now: Sight, before: Sight, path: Path) -> Iterator[Edit]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import enum
 import sys
+from collections.abc import Collection
 from typing import Any
 
 from gpud._links import kinds
 from gpud._links.kinds import Way
+from gpud._links.link import changeable, children
 from gpud._mirror import variables
 from gpud._mirror.watch import Watch, base_of
 from gpud._system import origins
@@ -61,3 +63,14 @@ def watch_attributes(obj: Any, watch: Watch) -> dict[str, Any]:
     for name in members.keys() - own.keys():
         watch.add_attribute(obj, name)
     return {name: each for name, each in members.items() if variables.is_public(name)}
+
+
+def holds_model(value: object, known: Collection[int] = ()) -> bool:
+    pending, seen = changeable([value]), set()
+    for obj in pending:
+        if id(obj) not in seen and id(obj) not in known:
+            if kinds.is_model(obj):
+                return True
+            seen.add(id(obj))
+            pending += changeable(children(obj, kinds.of(type(obj))))
+    return False

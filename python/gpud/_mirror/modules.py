@@ -11,6 +11,7 @@ from gpud._links.client_side import overtake
 from gpud._mirror import (
     differences,
     holders,
+    misses,  # noqa: F401 (it sees each new result of a cached function)
     own_modules,
     packed_edits,
     returned,

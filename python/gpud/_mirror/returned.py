@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from typing import NamedTuple
 
 from gpud._links import kinds
 from gpud._links.client_side import changed_twice
-from gpud._mirror import differences, own_modules, packed_edits, trained, variables
+from gpud._mirror import differences, own_modules, packed_edits, results, trained, variables
 from gpud._mirror.aliases import Aliases
 from gpud._mirror.packed_edits import Packed, Unsent
 from gpud._mirror.sights import Sight
@@ -59,7 +60,7 @@ def take(
         (n, _private_owner(told[n][1], e.path)) for n, e in loaded if type(e.value) is Unsent
     }
     for module, edit in [each for each in loaded if is_ours(*each)]:
-        name, before = variables.name_of(module, edit.path), told[module][1].at(edit.path)
+        name, before = variables.title_of(module, edit.path), told[module][1].at(edit.path)
         # Each process fills a library's cache for itself. Half of one could be inconsistent.
         owner = _private_owner(told[module][1], edit.path) if staying else None
         if owner and (module, owner) in staying:
@@ -80,6 +81,8 @@ def take(
             variables.apply(known[module].module, edit)
         elif not all(_may_yield(edit, each, before) for each in rivals):
             failure = changed_twice(name)
+    for module, path in returned.models:
+        results.follow_at(sys.modules.get(module), path)
     # Otherwise the worker is sent the outcome, its own changes included.
     if failure is None and not any(meanwhile.values()):
         for module, own in known.items():
@@ -90,7 +93,7 @@ def take(
             continue
         if module in known:
             trained.note(aliases.gradients, known[module], path)
-        name = variables.name_of(module, path)
+        name = variables.title_of(module, path)
         warn(
             f"{title} has changed the model {name}, which is its own from now on, and yours stays "
             "as it was; read it from the learner, as with gpud.apply and gpud.fetch"
@@ -111,6 +114,9 @@ def _overlap(one: Edit, other: Edit) -> bool:
     outer, inner = sorted((one, other), key=lambda each: len(each.path))
     # Calls may use and clear one cache in any order.
     if outer.path != inner.path[: len(outer.path)] or outer.how in ("empty", "order"):
+        return False
+    # Each may make a result. What counts is how they then change it.
+    if {one.how, other.how} & {"lack", "offer"}:
         return False
     if outer.how == "extend" and type(outer.value) is dict:
         if inner.path != outer.path:

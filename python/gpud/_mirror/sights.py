@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 import types
 import weakref
@@ -11,8 +12,7 @@ from typing import Any
 
 from gpud._links import kinds
 from gpud._links.kinds import Way
-from gpud._links.link import changeable, children
-from gpud._mirror import cached, stamps, variables
+from gpud._mirror import cached, results, stamps, variables
 from gpud._mirror.holders import (
     PLAIN,
     has_content,
@@ -29,8 +29,6 @@ from gpud._mirror.wholes import Whole
 #: What is deeper in a variable, or comes after this many of its parts, is followed as a whole.
 _DEEPEST, _MOST_IN_ALL = 32, 10_000
 _OF_HOOKS = ("_forward", "_backward", "_state_dict", "_load_state", "_optimizer", "_is_full")
-#: By cached function, the keys of the results that are followed. They go on being so as they grow.
-_followed_results: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
 
 
 class Sight:
@@ -57,7 +55,7 @@ class Sight:
         #: It is inside a learner's model, of which only the settings follow.
         self.is_in_model = False
         #: For a cached function.
-        self.history: cached.History | None = None
+        self.history: results.History | None = None
         if type(obj).__weakrefoffset__:
             self._held, self._is_weak = weakref.ref(obj), True
 
@@ -81,6 +79,15 @@ class Sight:
             return self
         part = self.parts.get(path[0]) or dict(self.indexed()).get(path[0])
         return part and part.at(path[1:])
+
+    def at_birth(self, path: Path) -> Sight | None:
+        """If the path leads into a cached function's result: what was there when it returned."""
+        for at, step in enumerate(path):
+            owner = self.at(path[:at]) if type(step) is tuple else None
+            if owner and owner.history and step in owner.history.born:
+                first: Sight = owner.history.born[step][0]
+                return first.at(path[at + 1 :])
+        return None
 
     def setting_in(self, path: Path) -> Any:
         """If the path leads into a foreign object, the attribute of the innermost."""
@@ -108,23 +115,6 @@ def is_stream(sight: Sight) -> bool:
     return is_iterator and is_opaque and not sight.is_skipped
 
 
-def _is_small(value: Any) -> bool:
-    """Whether it costs little to check before each call."""
-    pending, seen = changeable([value]), set[int]()
-    for obj in pending:
-        kind = kinds.of(type(obj))
-        is_heavy = kind.is_sealed or (kind.way is Way.CLOSED and not stamps.is_generator(obj))
-        is_large = kind.base and kind.base.__len__(obj) > MOST_PARTS
-        if is_heavy or is_large or len(seen) > MOST_PARTS or kinds.is_model(obj):
-            return False
-        if kind.array is not None and not kind.array.is_small(obj):
-            return False
-        if id(obj) not in seen and kind.way is not Way.CLOSED:
-            seen.add(id(obj))
-            pending += changeable(children(obj, kind))
-    return True
-
-
 class _Foreign(Exception):
     """A library's object holds a connection, a file or the like."""
 
@@ -133,7 +123,7 @@ class Look:
     """Goes through one variable of a module, and watches all that can change in it."""
 
     def __init__(self, value: Any, module: str, skips_models: bool = False) -> None:
-        self._module, self._skips_models, self._room = module, skips_models, _MOST_IN_ALL
+        self._module, self.skips_models, self._room = module, skips_models, _MOST_IN_ALL
         self._seen: dict[int, None] = {}
         self._is_in_library = False
         self.watch = Watch()
@@ -150,7 +140,7 @@ class Look:
         self._seen[id(obj)] = None
         if cls in PLAIN or cls is tuple:
             self._see_parts(sight, obj, depth, has_attributes=False)
-        elif self._skips_models and kinds.is_model(obj):
+        elif self.skips_models and kinds.is_model(obj):
             self._note(sight, stamps.of(obj, stamps.Training))
             if not kinds.of(cls).array:
                 self._see_in_model(sight, obj, depth, set())
@@ -171,19 +161,16 @@ class Look:
         return sight
 
     def _see_results(self, sight: Sight, function: Any, depth: int) -> None:
-        self.watch.others.append(history := cached.History(function))
-        sight.history = history
-        if function.cache_info().currsize > cached.MOST_RESULTS:
-            sight.is_skipped = True
-            return
-        known = _followed_results.get(function, ())
-        for key, result in cached.results(function).items():
-            # A flag says what this process has done or found.
-            is_own = result is None or type(result).__name__ in ("bool", "device", "dtype")
-            is_own = is_own or variables.is_per_process(function.__name__, result)
-            if not is_own and variables.is_atom(key) and (key in known or _is_small(result)):
+        look = functools.partial(Look, module=self._module, skips_models=self.skips_models)
+        self.watch.others.append(history := results.History(function, look))
+        sight.history, chosen, history.chosen = history, history.chosen, {}
+        for key, result in chosen.items():
+            # Each has the room of a variable, as it had at its birth.
+            if (key,) in history.born:
+                self.watch.include((own := look(result)).watch)
+                sight.parts[key,] = own.sight
+            else:
                 sight.parts[key,] = self._see(result, depth + 1)
-        _followed_results[function] = {step[0] for step in sight.parts}
 
     def _see_in_model(self, sight: Sight, obj: Any, depth: int, seen: set[int]) -> None:
         """The caller's reset of `training` or the like shows only if its copy has followed them."""
@@ -250,7 +237,7 @@ class Look:
         size = base.__len__(obj) if base else 0
         is_large = size > MOST_PARTS or size > self._room or depth > _DEEPEST
         if is_large or (base is dict and not all(map(_is_step, list(dict.keys(obj))))):
-            sight.large = Whole.of(obj, self._skips_models)
+            sight.large = Whole.of(obj, self.skips_models)
             self.watch.others.append(sight.large)
             return
         self._room -= size

@@ -187,7 +187,7 @@ def overwrite(obj: Any, content: Any) -> bool:
         if is_generator(obj) and hasattr(obj, "set_state"):
             obj.set_state(content.get_state())
             return True
-        is_alike = kind.array is kinds.of(type(content)).array
+        is_alike = kind.array is kinds.of(type(content)).array or type(content) is bytes
         return is_alike and changes.apply_content(Link(obj, kind, DATA), content)
     return False
 

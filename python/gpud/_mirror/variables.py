@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import functools
 import pathlib
 import re
+import sys
 import types
 from typing import Any, Literal, NamedTuple
 
@@ -37,10 +39,11 @@ class Edit(NamedTuple):
     #: "compare" has a worker that imports the module ask how the caller's object differs.
     #: "clear" removes or zeroes a weight's gradient. "follow" asks for a call's changes to a place.
     #: "empty" clears a function's cache, and "order" says which of its results were used last.
+    #: "lack" says what one would be if computed again, and "offer" gives it to a cache without it.
     how: (
         Literal["set", "fill", "add", "configure", "reset", "delete"]
         | Literal["extend", "write", "mark", "reseed", "compare", "clear", "follow"]
-        | Literal["empty", "order"]
+        | Literal["empty", "order", "lack", "offer"]
     )
     value: Any = None
 
@@ -94,7 +97,7 @@ def look_up(obj: Any, path: Path) -> Any:
         if type(step) is not tuple:
             obj = members_of(obj).get(step, ABSENT)
         elif cached.is_followed(obj):
-            obj = cached.results(obj).get(step[0], ABSENT)
+            obj = cached.of(obj).results().get(step[0], ABSENT)
         elif issubclass(type(obj), dict):
             obj = dict.get(obj, step[0], ABSENT)
         else:
@@ -115,6 +118,8 @@ def is_at_home(module: str, path: Path, value: Any) -> bool:
 def apply(module: types.ModuleType, edit: Edit) -> None:
     """Makes the edit, unless the worker lacks the object that it is to."""
     owner, step, now = look_up(module, edit.path[:-1]), edit.path[-1], look_up(module, edit.path)
+    if now is ABSENT and _keep_for_a_result(module, edit):
+        return
     if is_at_home(module.__name__, edit.path, now):
         _displaced[module.__name__, edit.path] = now
     if edit.how == "reset":
@@ -142,7 +147,10 @@ def apply(module: types.ModuleType, edit: Edit) -> None:
         stamps.clear_gradient(now, edit.value)
     elif edit.how in ("empty", "order"):
         if cached.is_followed(now):
-            now.cache_clear() if edit.how == "empty" else cached.put_last(now, edit.value)
+            now.cache_clear() if edit.how == "empty" else cached.of(now).put_last(edit.value)
+    elif edit.how in ("lack", "offer"):
+        if edit.how == "offer" and cached.is_followed(owner):
+            cached.of(owner).offer(step[0], edit.value)
     elif edit.how == "reseed":
         stamps.reseed(now, edit.value)
     elif owner is ABSENT or (now is ABSENT if edit.how == "delete" else is_same(now, edit.value)):
@@ -156,9 +164,34 @@ def apply(module: types.ModuleType, edit: Edit) -> None:
     elif type(step) is not tuple:
         _put(attributes(owner), step, edit)
     elif cached.is_followed(owner):
-        cached.put(owner, step[0], *[edit.value] * (edit.how == "set"))
+        cache = cached.of(owner)
+        cache.put(step[0], edit.value) if edit.how == "set" else cache.remove(step[0])
     elif issubclass(type(owner), dict) or (issubclass(type(owner), list) and now is not ABSENT):
         _put(owner, step[0], edit)
+
+
+def _keep_for_a_result(module: types.ModuleType, edit: Edit) -> bool:
+    """Notes the edit if it is to a result of a cached function that has not been computed here."""
+    owner: Any = module
+    for at, step in enumerate(edit.path):
+        parent, owner = owner, look_up(owner, (step,))
+        if owner is ABSENT and type(step) is tuple and cached.is_followed(parent):
+            cache, inner = cached.of(parent), edit._replace(path=edit.path[at + 1 :])
+            if not inner.path and edit.how in ("set", "delete", "offer"):
+                return False
+            note = functools.partial(cache.note_lacking, step[0], module.__name__, edit.path[:at])
+            if edit.how == "lack":
+                note(cached.Again(edit.value))
+            elif cached.is_in_worker() and not is_plain(edit.value):
+                # It may be large, and never be needed. The client has the outcome.
+                note(cached.Again.UNCHANGED)
+            else:
+                edits = note(cached.Again.ALIKE).edits
+                place = inner[:2] if edit.how in ("set", "fill", "write") else object()
+                edits.pop(place, None)
+                edits[place] = inner
+            return True
+    return False
 
 
 def _put(container: Any, key: Any, edit: Edit) -> None:
@@ -172,3 +205,11 @@ def _put(container: Any, key: Any, edit: Edit) -> None:
 
 def name_of(module: str, path: Path) -> str:
     return module + "".join(f"[{s[0]!r}]" if type(s) is tuple else f".{s}" for s in path)
+
+
+def title_of(module: str, path: Path) -> str:
+    """The same for people, with a call for a result of a cached function."""
+    for at, step in enumerate(path):
+        if type(step) is tuple and cached.is_followed(look_up(sys.modules.get(module), path[:at])):
+            return name_of(name_of(module, path[:at]) + cached.text_of(step[0]), path[at + 1 :])
+    return name_of(module, path)

@@ -9,10 +9,9 @@ import types
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from gpud._links import absent, kinds
+from gpud._links import absent
 from gpud._links.client_side import Sharing
-from gpud._links.link import changeable, children
-from gpud._mirror import differences, packed_edits, returned, stamps, variables
+from gpud._mirror import differences, holders, packed_edits, returned, stamps, variables
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.sights import Sight
@@ -124,12 +123,17 @@ def _is_first(own: OwnModule, edit: Edit, done: set[tuple[int, Any, str]]) -> bo
 
 
 def _pack_all(own: OwnModule, edits: list[Edit], before: Sight) -> list[_Change]:
-    changes, places = [], None
+    changes, places = list[_Change](), None
     for edit in edits:
         was, now = before.at(edit.path), own.now.at(edit.path)
+        was = was or (None if edit.how == "offer" else own.now.at_birth(edit.path))
+        if edit.how == "offer":
+            if _differs_from_a_new_one(edit.path, changes) and (packed := _pack(edit, {})):
+                changes.append(_Change(edit, was, packed))
+            continue
         if own.now.setting_in(edit.path) is not None and not variables.is_plain(edit.value):
             continue
-        if _is_inside_a_model(own, edit):
+        if edit.how != "lack" and _is_inside_a_model(own, edit):
             changes += _of_a_models_setting(own, edit, was)
         elif now and isinstance(now.stamp, stamps.Training) and edit.how == "write":
             now.stamp.stop()
@@ -146,6 +150,14 @@ def _pack_all(own: OwnModule, edits: list[Edit], before: Sight) -> list[_Change]
                 }
             changes.append(_Change(edit, was, _pack(edit, {} if edit.how == "write" else places)))
     return changes
+
+
+def _differs_from_a_new_one(result: Path, changes: list[_Change]) -> bool:
+    """For a cached function's result, whose changes are the latest."""
+    latest = (each.edit for each in changes[-2:] if each.edit.path[: len(result)] == result)
+    return any(
+        each.value if each.how == "lack" else each[:2] != (result, "delete") for each in latest
+    )
 
 
 def _is_inside_a_model(own: OwnModule, edit: Edit) -> bool:
@@ -197,23 +209,12 @@ def _pack(edit: Edit, places: dict[int, tuple[str, Path]]) -> Packed | None:
 
 def _pickle(value: object, places: dict[int, tuple[str, Path]]) -> bytes | str:
     """The pickle, or why there is none."""
-    if sharing is Sharing.LASTING and _holds_model(value, places):
+    if sharing is Sharing.LASTING and holders.holds_model(value, places):
         return "a model is its learner's own"
     try:
         return b"".join(packed_edits.make_pickler(places).pickle(value).stream)
     except Exception as error:
         return str(error) or repr(error)
-
-
-def _holds_model(value: object, known: Collection[int] = ()) -> bool:
-    pending, seen = changeable([value]), set()
-    for obj in pending:
-        if id(obj) not in seen and id(obj) not in known:
-            if kinds.is_model(obj):
-                return True
-            seen.add(id(obj))
-            pending += changeable(children(obj, kinds.of(type(obj))))
-    return False
 
 
 def _without_staying(own: OwnModule, changes: list[_Change]) -> Iterator[Packed]:
@@ -230,7 +231,7 @@ def _without_staying(own: OwnModule, changes: list[_Change]) -> Iterator[Packed]
         is_private = edit.path[0].startswith("_")
         if packed is None:
             is_cache = is_private and (before is None or before.obj is None)
-            if not is_cache and _holds_model(edit.value):
+            if not is_cache and holders.holds_model(edit.value):
                 _tell_of_model(own, edit.path)
             continue
         if len(edit.path) == 1:

@@ -18,7 +18,7 @@ from typing import Any
 
 from gpud._adapters.protocols import loading
 from gpud._adapters.standard import STANDARD
-from gpud._mirror import packed_edits, passed, variables
+from gpud._mirror import misses, packed_edits, passed, variables
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.variables import ABSENT, Edit
 from gpud._runtime import (
@@ -38,6 +38,7 @@ from gpud._system.sources import Source
 _given: dict[str, tuple[Source, bytes]] = {}
 module_changes.names = _given.keys()
 passed.of_the_caller = module_changes.of_the_caller
+misses.find_caller = lambda: asking.caller
 #: By module and variable: the edits that wait for its import.
 _waiting: dict[str, dict[str, Packed]] = {}
 #: By module and path: an edit that has been made, and what it has replaced.

@@ -13,7 +13,7 @@ from typing import Any
 
 from gpud import _adapters
 from gpud._links import namespace as namespaces
-from gpud._mirror import randomness
+from gpud._mirror import misses, randomness
 from gpud._mirror.patches import Patch
 from gpud._pickling import anatomy
 from gpud._pickling.state import state
@@ -71,6 +71,7 @@ def adopt(reader: Reader, loaded: Any) -> list[Caller]:
         notebook.current.restore(contents["notebook"])
     for patch in contents["patches"]:
         Patch(*patch).apply()
+    misses.restore(contents.get("lacking", []))
     placement.rename(origins.main(), trailer["placed_globals"])
     for owner, named in trailer["placed"]:
         placement.rename(anatomy.dictionary(owner) or {}, named)

@@ -14,7 +14,7 @@ from typing import Any
 from gpud import _adapters
 from gpud._adapters import Recipe
 from gpud._links import namespace as namespaces
-from gpud._mirror import randomness
+from gpud._mirror import misses, randomness
 from gpud._pickling.state import state
 from gpud._pickling.way import Optional
 from gpud._remote import lasting_keys, objects
@@ -119,6 +119,7 @@ def _gather(callers: Sequence[Caller], form: Form) -> dict[str, Any]:
         "variables": variables,
         "notebook": notebook.current and notebook.current.save(variables),
         "namespaces": namespaces.describe_all(),
+        "lacking": misses.save(),
         "patches": namespace.find_patches(),
         # Without its end, a compressed file cannot be read. So these count even if not reached.
         "unfinished": [f for f in cleanup.open_files() if type(f).__module__ in _COMPRESSORS],

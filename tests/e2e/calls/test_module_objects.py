@@ -462,3 +462,23 @@ for _ in range(3):
 print(next(OWN))
 """
     compare(tmp_path, program, library=library)
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_values_of_ctypes_are_followed(tmp_path):
+    native = """
+import ctypes
+class Point(ctypes.Structure): _fields_ = [("x", ctypes.c_int)]
+POINT, TEXT = Point(), ctypes.create_string_buffer(4)
+def step(count):
+    count.value, POINT.x, TEXT.value = count.value + 1, POINT.x + 1, TEXT.value + b"a"
+    return count.value, POINT.x, TEXT.value
+"""
+    program = """
+import ctypes, native
+count = ctypes.c_int()
+step = lambda: native.step(count)
+print(there(step), step())
+print(there(step), alone(step), native.POINT.x, count.value, native.TEXT.value)
+"""
+    compare(tmp_path, program, native=native)

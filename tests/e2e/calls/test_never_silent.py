@@ -321,7 +321,7 @@ def test_a_write_here_to_a_kept_array_during_its_call_arrives_later(no_torch, tm
 
 
 WAITING = """
-import threading, time, types, control, numpy
+import ctypes, io, threading, time, types, control, numpy
 def pause(): time.sleep(0.01)
 COUNT, DONE = 0, False
 def deepest(): return DONE
@@ -354,7 +354,16 @@ def of_global(state):
 def element(state):
     while not state.array[0]: pause()
 def large(state):
-    while not state.large[-1]: time.sleep(0.01)
+    while not state.large[-1]: pause()
+def native(state):
+    while not state.native.value: pause()
+def written(state):
+    while not state.text.getvalue(): pause()
+def of_module(state):
+    while not control.NATIVE.value: pause()
+def drawing(state):
+    for _ in range(250):
+        if state.draws.random() > 1 or pause(): break
 def harmless(state):
     end = time.monotonic() + 2
     while time.monotonic() < end + state.other: state.count, len(state.items), pause()
@@ -373,12 +382,16 @@ CHANGES = {
     deep: "global DONE; DONE = True", called: "state.stopper.seen['stop'] = True",
     in_module: "control.JOBS.append(1)", of_global: "global COUNT; COUNT += 1",
     element: "state.array[0] = 1", large: "state.large[-1] = 1",
+    native: "state.native.value = 1", of_module: "control.NATIVE.value = 1",
+    drawing: "state.draws.random()", written: "state.text.write('go')",
     harmless: "state.count = 3; state.items.append(1)", counting: "state.count = 3",
     training: "state.items.append(1); state.peak = 0.5",
 }
 def attempt(loop):
     state = types.SimpleNamespace(count=0, other=0, items=[], stopper=Stopper())
     state.array, state.large, state.peak = numpy.zeros(1), numpy.zeros(150_000), None
+    state.native, state.draws = ctypes.c_int(), numpy.random.default_rng()
+    state.text = io.StringIO()
     learn, begun = gpud.learner(dict), threading.Event()
     def call(): gpud.apply(learn, lambda _, state: (control, begun.set(), loop(state)), state)
     def later(): begun.wait(), everyone.wait(), exec(CHANGES[loop], globals(), {"state": state})
@@ -396,8 +409,10 @@ gpud.destroy_all()
 
 
 def test_a_loop_that_waits_for_another_thread_is_interrupted(no_torch, tmp_path):
-    *ended, left = run(tmp_path, WAITING, control="JOBS = []")
-    assert (sorted(ended), left) == (["counting", "harmless", "training"], "[]")
+    *ended, left = run(
+        tmp_path, WAITING, control="import ctypes; JOBS, NATIVE = [], ctypes.c_int()"
+    )
+    assert (sorted(ended), left) == (["counting", "drawing", "harmless", "training"], "[]")
 
 
 def test_a_parking_drops_nothing_from_a_librarys_object_in_a_module(no_torch, tmp_path):
