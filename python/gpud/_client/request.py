@@ -15,7 +15,7 @@ from gpud._links.outgoing import Outgoing
 from gpud._mirror import notebook
 from gpud._mirror.context import Context
 from gpud._mirror.patches import Patch
-from gpud._pickling import diagnosis
+from gpud._pickling import diagnosis, functions
 from gpud._pickling.pickling import Pickler, pack_plain
 from gpud._remote import twins
 from gpud._remote.objects import Objects
@@ -139,11 +139,13 @@ class Request:
         pickler = diagnosis.pickle_or_explain(value, make_pickler, parts, _UNSENDABLE)
         diagnosis.warn_of_large_captures(pickler, lambda part: self._pickler().pickle(part))
         self._handles += pickler.handles
+        self._context.patches.copied.add(functions.with_copies(pickler).values())
         return pickler
 
     def _pickler(self) -> Pickler:
         pickler = Pickler()
         pickler.destination, pickler.keep_devices = self._destination, True
+        pickler.imported = self._context.patches.copied.imported
         pickler.lend = functools.partial(_lend, self._lent, self.loans)
         pickler.twin = None if self._context.side.sharing is Sharing.NONE else twins.reduce
         return pickler

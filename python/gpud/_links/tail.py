@@ -15,6 +15,7 @@ from gpud._links.link import HAS_GLOBALS, INERT, MODEL, VARIABLE, Link
 from gpud._links.messages import Later, NewLinks, References, Tail
 from gpud._links.table import Difference
 from gpud._links.walk import Walk
+from gpud._pickling.functions import copies_by_function
 from gpud._pickling.pickling import Pickler
 
 #: Calls that run side by side may each write their own part of an array of up to this size.
@@ -161,9 +162,9 @@ class TailFinder:
         message.watched = [e for e in message.links if not e.role & MODEL] + self._watched
 
 
-def _pickled(pickler: Pickler) -> tuple[Container[int], Container[int]]:
+def _pickled(pickler: Pickler) -> tuple[Container[int], dict[int, list[Any]]]:
     """The ids of the objects that it has written, and of the functions that went by value."""
-    return pickler.memo.copy(), set(map(id, pickler.functions))
+    return pickler.memo.copy(), copies_by_function(pickler)
 
 
 def _has_other_threads() -> bool:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from gpud._links import kinds
 from gpud._links.kinds import CONTAINERS, Way
 from gpud._links.link import DATA, HAS_GLOBALS, INERT, LIBRARYS, MODEL, Link, changeable, children
 from gpud._links.table import Links
-from gpud._pickling.functions import copied_globals
 
 
 class Walk:
@@ -20,10 +20,10 @@ class Walk:
         self,
         links: Links,
         pickled: Container[int] | None,
-        functions: Container[int] = (),
+        functions: Mapping[int, list[Any]] = MappingProxyType({}),
         lent: Container[int] = (),
     ) -> None:
-        """`functions` were pickled by value. With no `pickled`, every object counts as such."""
+        """`functions` went by value, with these globals. With no `pickled`, all objects did."""
         self._links, self._pickled = links, pickled
         self._functions, self._lent = functions, lent
         #: By id, holders before their parts.
@@ -49,7 +49,7 @@ class Walk:
             else:
                 pending += changeable(children(obj, kind))
 
-    def look_again(self, pickled: Container[int], functions: Container[int]) -> None:
+    def look_again(self, pickled: Container[int], functions: Mapping[int, list[Any]]) -> None:
         """Call this when more has been pickled."""
         self._pickled, self._functions = pickled, functions
 
@@ -85,7 +85,7 @@ class Walk:
                     elif kind.is_librarys:
                         role |= LIBRARYS
                 parts = changeable(children(obj, kind))
-                if kind.way is Way.FUNCTION and (copied := copied_globals(obj)):
+                if kind.way is Way.FUNCTION and (copied := self._functions.get(key)):
                     parts += changeable(filter(self._was_pickled, copied))
                     found[key] = Link(obj, kind, HAS_GLOBALS)
                 elif self._was_pickled(obj) and (kind.way is not Way.FUNCTION or _has_state(obj)):

@@ -11,6 +11,7 @@ from gpud._links.link import DATA, GLOBAL, LIBRARYS, MODEL, Link
 from gpud._links.messages import Later, NewLinks, References, WriteBack
 from gpud._links.table import Difference, Links
 from gpud._links.walk import Walk
+from gpud._pickling.functions import copies_by_function
 from gpud._pickling.pickling import Pickler
 from gpud._remote.objects import Objects
 from gpud._wire.payload import Payload
@@ -66,7 +67,7 @@ def pickle_write_back(
 
     def new_links(pickler: Pickler) -> NewLinks:
         if not is_last:
-            functions = set(map(id, pickler.functions))
+            functions = copies_by_function(pickler)
             walk = Walk(links, pickler.memo.copy(), functions, proxied)
             for each in (*differences, *found.pulled):
                 walk.add(each.change.values(), each.link.role & (MODEL | LIBRARYS | GLOBAL))

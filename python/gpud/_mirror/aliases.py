@@ -13,6 +13,7 @@ from gpud._links.client_side import ClientSide
 from gpud._links.kinds import Way
 from gpud._links.link import UNKNOWN, changeable, children
 from gpud._mirror import own_modules, packed_edits, passed, stamps, variables
+from gpud._mirror.copied import Copied
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.passed import Passed
 from gpud._mirror.sights import Sight
@@ -28,6 +29,7 @@ class Aliases:
 
     def __init__(self, side: ClientSide) -> None:
         self._sent, self.passed, self.gradients = side.globals, Passed(side), side.gradients
+        self.copied = Copied(side)
         self._homes: dict[str, tuple[OwnModule, str]] = {}
         #: By name: each model that takes its module's place in the worker, and whether it has.
         self._models: dict[str, tuple[weakref.ref[Any], bool]] = {}

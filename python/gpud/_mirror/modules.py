@@ -29,6 +29,7 @@ from gpud._mirror.relays import Relay
 from gpud._mirror.sights import Sight
 from gpud._mirror.survey import survey
 from gpud._mirror.variables import Edit, Path
+from gpud._pickling import functions
 from gpud._system import origins
 from gpud._system.errors import Error
 
@@ -37,7 +38,7 @@ class Modules:
     """What one worker has been told."""
 
     def __init__(self, aliases: Aliases) -> None:
-        self.aliases = aliases
+        self.aliases, self.copied = aliases, aliases.copied
         self._count = 0
         #: Whether calls beside this worker's have the same random generators.
         self.is_beside = False
@@ -68,6 +69,8 @@ class Modules:
                 self._count = survey.count
                 self._compare()
                 self.aliases.check()
+        if self.copied.functions:
+            self.copied.before_call()
         return self._latest
 
     def forget(self) -> None:
@@ -91,6 +94,7 @@ class Modules:
         """Makes the changes that the last call has made. Returns what could not be done."""
         failure = None
         while self.inbox:
+            self.copied.imported.update(self.inbox[0].imported)
             overtake({name for name, _ in self.inbox[0].edits})
             with survey.lock:
                 self._take_settings(self.inbox[0].libraries)
@@ -100,7 +104,7 @@ class Modules:
             trained.hold(self.aliases.gradients)
             for name, optimizer in trained.without_state(self.aliases.gradients):
                 self._expose(name, optimizer)
-        return failure
+        return (self.copied.after_call() if self.copied.functions else None) or failure
 
     def _expose(self, name: str, optimizer: object) -> None:
         """The worker counts as told, or a reset before the next call would leave no difference."""
@@ -233,7 +237,8 @@ class Modules:
                     unsent = packed_edits.unsent(module, edit, error)
                     packed.append((place, packed_edits.pack(unsent)))
                 continue
-            if pickler.handles or any(f.__globals__ is origins.main() for f in pickler.functions):
+            is_mains = any(f.__globals__ is origins.main() for f in pickler.functions)
+            if pickler.handles or is_mains or functions.with_copies(pickler):
                 self._latest.append(Patch("edit", None, module, edit))
             else:
                 packed.append((place, packed_edits.pack(edit, pickled)))

@@ -25,6 +25,8 @@ class Returned(NamedTuple):
     models: list[tuple[str, Path]]
     #: The changes to libraries' variables, each with its module.
     libraries: list[tuple[str, Edit]]
+    #: The caller's modules that the worker has imported since it last told.
+    imported: list[str]
 
 
 def take(

@@ -83,6 +83,8 @@ class Pickler(cloudpickle.Pickler):
     destination: object = None
     #: The token of the client that will load the value, which has its own classes already.
     home: bytes | None = None
+    #: The user's modules that the receiver is known to have imported.
+    imported: Container[str] = ()
     #: The ids of objects to send as references, and how.
     referenced: Container[int] = ()
     refer: Callable[[object], Any]

@@ -26,7 +26,7 @@ sharing = Sharing.LASTING
 
 _followed: dict[str, OwnModule] = {}
 _watch = Watch()
-_found = returned.Returned([], [], [])
+_found = returned.Returned([], [], [], [])
 _told_of: set[str] = set()
 #: The places in models whose new objects have gone back since the caller last changed a module.
 _replaced: set[tuple[str, Path]] = set()
@@ -74,6 +74,10 @@ def start_afresh() -> None:
     _watch_all()
 
 
+def note_import(name: str) -> None:
+    _found.imported.append(name)
+
+
 def _watch_all() -> None:
     global _watch
     _watch = Watch(own.watch for own in _followed.values())
@@ -92,7 +96,7 @@ def report() -> None:
     with _lock:
         _collect()
         if any(_found):
-            found, _found = _found, returned.Returned([], [], [])
+            found, _found = _found, returned.Returned([], [], [], [])
             notices.send("modules", found)
 
 

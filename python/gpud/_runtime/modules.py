@@ -90,6 +90,7 @@ def _bring_up_to_date(name: str, is_rerun: bool) -> None:
     module, source = sys.modules[name], _given[name][0]
     has = sources.of(module) if sources.is_users(name, module) else None
     if has is not None and not is_rerun and (has.is_like(source) or source[1:3] == (None, None)):
+        module_changes.note_import(name)
         return
     if has is None or has.file != source.file:
         # It is a namesake. What came from it goes on working.
@@ -166,6 +167,7 @@ def _repeat(module: types.ModuleType) -> None:
             exec(code, vars(module))
         sources.note(module, source)
         imported.append(name)
+        module_changes.note_import(name)
         # Modules that import this one see these values. What they add to it, they add themselves.
         _waiting[name] = first_values.take(module, start) | _waiting.get(name, {})
         for packed in _waiting[name].values():

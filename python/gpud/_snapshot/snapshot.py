@@ -67,7 +67,8 @@ def take(
     gc.disable()
     try:
         contents = _gather(callers, form) | {"random": states, "warned": Optional(given)}
-        return _write(contents, lossless, form, trial, memory.watching(check))
+        with memory.watching(check) as check_both:
+            return _write(contents, lossless, form, trial, check_both)
     finally:
         warned.apply(given)
         if collects:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import resource
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -93,20 +94,42 @@ def require(nbytes: int) -> None:
         raise shortage(nbytes)
 
 
-def watching(check: Callable[[], None]) -> Callable[[], None]:
-    """Makes `check` also raise once memory is nearly gone, for work that cannot know its needs."""
-    due = 0.0
+@contextlib.contextmanager
+def watching(check: Callable[[], None]) -> Iterator[Callable[[], None]]:
+    """For work that cannot know its needs: it raises once memory is nearly gone.
+
+    The work must often call what this gives in place of `check`. A single step, such as pickle's
+    copy of a text, may take all that is left. So the process is also limited to that, which makes
+    such an allocation fail where the OOM killer would come.
+    """
+    due, limits = 0.0, resource.getrlimit(resource.RLIMIT_DATA)
 
     def check_both() -> None:
         nonlocal due
         check()
-        if time.monotonic() > due:
-            if (free := min(headrooms(), default=_MARGIN_BYTES)) < _MARGIN_BYTES:
-                message = f"not enough host memory: it stopped with {format_bytes(free)} left"
-                raise HostMemoryError(message, "free some host memory")
+        if time.monotonic() > due and (free := min(headrooms(), default=None)) is not None:
+            if free < _MARGIN_BYTES:
+                raise _stopped(free)
+            [used] = proc.sizes("self/status", "VmData")
+            most = used + free - _MARGIN_BYTES // 4
+            if used and (limits[0] == resource.RLIM_INFINITY or most < limits[0]):
+                resource.setrlimit(resource.RLIMIT_DATA, (most, limits[1]))
             due = time.monotonic() + _WATCH_SECONDS
 
-    return check_both
+    try:
+        check_both()
+        yield check_both
+    except MemoryError as error:
+        if isinstance(error, HostMemoryError):
+            raise
+        raise _stopped(min(headrooms(), default=None)) from None
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
+
+
+def _stopped(free: int | None) -> HostMemoryError:
+    message = f"not enough host memory: it stopped with {format_bytes(free)} left"
+    return HostMemoryError(message, "free some host memory")
 
 
 def offer_to_oom_killer() -> None:

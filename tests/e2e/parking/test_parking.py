@@ -1,8 +1,10 @@
 """A parked learner has no worker, and comes back as it was."""
 
+import array
 import gc
 import json
 import os
+import resource
 import signal
 import socket
 import sys
@@ -317,15 +319,28 @@ def test_something_unpicklable_is_named_and_the_learner_stays(no_torch):
     assert gpud.park(learn).verified
 
 
-def test_too_little_host_memory_leaves_the_learner_as_it_was(small_cgroup, no_torch):
-    def fill():
+@pytest.mark.parametrize(
+    "items", [(b"x", "x"), pytest.param((1, array.array("B", b"x")), marks=pytest.mark.slow)]
+)
+def test_too_little_host_memory_leaves_the_learner_as_it_was(small_cgroup, no_torch, items):
+    def join():
         (small_cgroup / "cgroup.procs").write_text("0")
-        return Box(data=b"x" * 120 * MIB)
+        return {}
 
-    with gpud.learner(fill) as learn:
-        with pytest.raises(gpud.HostMemoryError, match="not enough host memory"):
-            gpud.park(learn)
-        assert gpud.apply(learn, lambda own: len(own.data)) == 120 * MIB
+    def fill(own, item):
+        own.clear()
+        own["data"] = item << 770 * MIB if item == 1 else item * (110 * MIB)
+        return resource.getrlimit(resource.RLIMIT_DATA)
+
+    with gpud.learner(join) as learn:
+        limits = set()
+        # All but `bytes` are copied in one step as they are pickled.
+        for item in items:
+            limits.add(gpud.apply(learn, fill, item))
+            with pytest.raises(gpud.HostMemoryError, match="not enough host memory"):
+                gpud.park(learn)
+            assert gpud.apply(learn, lambda own: sys.getsizeof(own["data"])) > 100 * MIB
+        assert len(limits) == 1
 
 
 def test_a_failed_restore_keeps_the_snapshot(no_torch, tmp_path):
