@@ -3,7 +3,12 @@
 import struct
 
 import pytest
-from gpud._system.server_changes import ENCRYPTED, UNKNOWN, describe, shows_protocol, unreadable
+from gpud._system.server_changes import ENCRYPTED, UNKNOWN, Conversation
+
+
+def last_doubt(*sent):
+    said = Conversation()
+    return [said.doubt(each, len(each)) for each in sent][-1]
 
 
 def postgres(text, kind=b"Q"):
@@ -29,11 +34,11 @@ def mongo(command):
         (b"PUT /tokens.txt HTTP/1.1\r\n", "a PUT to /tokens.txt"),
         (b"GET /model HTTP/1.1\r\n", None),
         (b"POST /api/datasets/a/b/paths-info/main HTTP/1.1\r\n", None),
-        (postgres(b"BEGIN; insert into t values (1)"), "the statement insert into"),
+        (postgres(b"BEGIN; insert into t values (1)"), "the statement INSERT"),
         (postgres(b"\0UPDATE t SET n = $1", b"P"), "the statement UPDATE"),
-        (postgres(b"INSERT INTO t VALUES (1) ON CONFLICT DO NOTHING"), None),
+        (postgres(b"INSERT INTO t VALUES (1) ON CONFLICT DO NOTHING"), "the statement INSERT"),
         (postgres(b"CREATE TABLE IF NOT EXISTS t (n int); SELECT * FROM t FOR UPDATE"), None),
-        (mysql(b"DELETE FROM t"), "the statement DELETE FROM"),
+        (mysql(b"DELETE FROM t"), "the statement DELETE"),
         (mysql(b"SET NAMES utf8mb4"), None),
         (redis(b"INCRBY", b"runs", b"1"), "the Redis command INCRBY"),
         (redis(b"GET", b"a") + redis(b"EVAL", b"x"), "the Redis command EVAL"),
@@ -41,13 +46,14 @@ def mongo(command):
         (redis(b"CLIENT", b"SETINFO"), None),
         (mongo(b"insert"), "the MongoDB command insert"),
         (mongo(b"find"), None),
+        (mongo(b"aggregate") + b"\x02$out\0", "the MongoDB command out"),
         (b"mail FROM:<a@example.org>\r\n", "the SMTP command mail"),
-        (b"\x01\0\0\0\x03 a pickle with INSERT INTO in it", None),
+        (b"\x01\0\0\0\x03 a pickle with INSERT INTO in it", UNKNOWN),
         (b"", None),
     ],
 )
 def test_a_request(request_, name):
-    assert describe(request_, len(request_)) == name
+    assert last_doubt(request_) == name
 
 
 @pytest.mark.parametrize(
@@ -69,4 +75,67 @@ def test_a_request(request_, name):
     ],
 )
 def test_a_connections_first_bytes(first, name):
-    assert unreadable(first, shows_protocol(first, len(first))) == name
+    assert last_doubt(first) == name
+
+
+def test_what_follows_on_a_connection():
+    get, bind = b"GET / HTTP/1.1\r\n", postgres(b"\0one\0", b"B")
+    assert last_doubt(get, b"a body") is None
+    assert last_doubt(get + b"Upgrade: websocket\r\n", b"a frame") == UNKNOWN
+    assert last_doubt(b"CONNECT example.org:25 HTTP/1.1\r\n", b"anything") == UNKNOWN
+    assert last_doubt(postgres(b"one\0SELECT 1", b"P"), bind) is None
+    assert "prepared earlier" in last_doubt(postgres(b"BEGIN"), bind)
+    assert "prepared earlier" in last_doubt(b"\x05\0\0\0\x17\x01\0\0\0")
+    assert "f()" in last_doubt(postgres(b"Sone", b"C") + postgres(b"\0SELECT f()", b"P"))
+    assert "too long" in last_doubt(postgres(b"SELECT 1" + b" " * 9000 + b", f()")[:8192])
+
+
+@pytest.mark.parametrize("frame", [postgres, mysql])
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"select pg_catalog.version(); SHOW server_version; SET x = 1; COMMIT",
+        b"SELECT count(*), max(n) OVER (PARTITION BY a) FROM t WHERE a IN (1) AND (b OR c)",
+        b"WITH s(a, b) AS (VALUES (1, 2)) SELECT a::numeric(4, 1) FROM s, unnest(x) AS u(v)",
+        b"SELECT 'f(); DELETE', 'it''s' /* g() */ FROM t -- h()",
+        b"(SELECT last_update FROM t) UNION (SELECT 1) FOR UPDATE",
+        b"COPY (SELECT 1) TO STDOUT",
+    ],
+)
+def test_a_statement_that_only_reads(frame, text):
+    assert last_doubt(frame(text)) is None
+
+
+@pytest.mark.parametrize(
+    ("request_", "name"),
+    [
+        (postgres(b"SELECT nextval('secret')"), "nextval()"),
+        (postgres(b"SELECT * FROM start_run (1)"), "start_run()"),
+        (postgres(b"SELECT count(own.max(1))"), "own.max()"),
+        (postgres(b'SELECT "Start Run"/**/(1)'), "start_run_()"),
+        (postgres(b"SELECT '\\', f(), ''"), "f()"),
+        (postgres(b"SELECT $a$'$a$, f(), $a$'$a$"), "f()"),
+        (postgres(b"SELECT 1 # f()"), "f()"),
+        (postgres(b"SELECT * INTO kept FROM t"), "INTO"),
+        (postgres(b"WITH gone AS (DELETE FROM t RETURNING *) SELECT 1"), "DELETE"),
+        (postgres(b"EXPLAIN ANALYZE UPDATE t SET n = 1"), "UPDATE"),
+        (postgres(b"DO $$ BEGIN END $$"), "DO"),
+        (postgres(b"NOTIFY jobs"), "NOTIFY"),
+        (postgres(b"COPY t FROM STDIN"), "COPY"),
+        (postgres(b"CREATE TABLE t (n int)"), "CREATE"),
+        (mysql(b"SELECT '\\'', get_lock('secret', 1)"), "get_lock()"),
+        (mysql(b"SELECT 1 /*! , f() */"), "cannot read"),
+        (mysql(b"SELECT NEXT VALUE FOR runs"), "NEXT"),
+        (mysql(b"SET GLOBAL x = 1"), "SET"),
+    ],
+)
+def test_a_statement_that_may_change_something(request_, name):
+    assert name in (found := last_doubt(request_))
+    assert "secret" not in found
+
+
+@pytest.mark.parametrize("frame", [postgres, mysql])
+def test_no_length_is_taken_for_another_protocols(frame):
+    for size in range(300):
+        assert last_doubt(frame(b"SELECT 1" + b" " * size)) is None
+        assert "f()" in last_doubt(frame(b"SELECT f()" + b" " * size))

@@ -44,11 +44,11 @@ class Drafts:
             self.paths[path] = str(draft)
         return self.paths[path]
 
-    def cover_mappings(self, spares: Callable[[str], bool]) -> None:
+    def cover_mappings(self, spares: Callable[[str], bool], is_anew: bool = False) -> None:
         """Keeps writes to what is mapped already, such as another module's memmap, in memory."""
-        if self._covered is not None:
+        if self._covered is not None and not is_anew:
             return
-        self._covered = []
+        self._covered = self._covered or []
         for each in proc.mappings():
             path = os.fsdecode(each.name)
             if each.access == b"rw-s" and not path.startswith(_NOT_DATA) and os.path.isfile(path):

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpud._runtime import requests
+from gpud._runtime import hand_offs, requests
 from gpud._runtime.second_run import (
     Run,
     as_part_of,
@@ -87,31 +86,47 @@ def _link(run: Run, call: Any, src: Any, dst: Any, *rest: Any, **named: Any) -> 
 
 def _thread(run: Run, call: Any, thread: threading.Thread) -> Any:
     runs[thread] = run
+    if run.tracing and run.tracing.follows():
+        run.leftovers.threads.append(thread)
     return call(thread)
 
 
 def _task(run: Run, call: Any, pool: Any, task: Any, /, *given: Any, **named: Any) -> Any:
-    """The pool's threads may be older than the run."""
-    return as_part_of(run, call, pool, functools.partial(as_part_of, run, task), *given, **named)
+    """The pool's threads may be older than the run, and those are not followed."""
+    if any(runs.get(each) is not run for each in list(pool._threads)) and not pool._shutdown:
+        pool = run.leftovers.twin_of(pool)
+    future = as_part_of(run, call, pool, task, *given, **named)
+    run.leftovers.tasks.append(future)
+    return future
 
 
 def _command(at: int, run: Run, call: Any, /, *given: Any, **named: Any) -> Any:
     if not is_users_call():
+        run.has_librarys_command |= run.tracing is not None and run.tracing.follows()
         return call(*given, **named)
-    from gpud._system import confining
-
     run.hindered += map(repr, given[at : at + 1])
-    return confining.run(functools.partial(_untraced, run, call, *given, **named))
+    with run.traced().following(True), run.leftovers.commanding():
+        return call(*given, **named)
 
 
 def _untraced(run: Run, call: Any, /, *given: Any, **named: Any) -> Any:
     with run.tracing.following(False) if run.tracing else contextlib.nullcontext():
-        return call(*given, **named)
+        return as_part_of(run, call, *given, **named)
 
 
 def _import(run: Run, call: Any, /, *given: Any) -> Any:
-    """A library's import makes thousands of system calls, and tracing slows each."""
-    return _untraced(run, as_part_of, run, call, *given)
+    """A library's import makes thousands of calls, and following them slows each."""
+    with hand_offs.unwatched():
+        return _untraced(run, call, *given)
+
+
+def _memmap(run: Run, call: Any, /, *given: Any, **named: Any) -> Any:
+    """The listener cannot make a mapping private, as the tracer does."""
+    if run.tracing is None or not run.tracing.is_listening:
+        return as_part_of(run, call, *given, **named)
+    mapped = _untraced(run, call, *given, **named)
+    run.drafts.cover_mappings(run.spares, is_anew=True)
+    return mapped
 
 
 def _saver(at: int, keyword: str, run: Run, call: Any, /, *given: Any, **named: Any) -> Any:
@@ -135,21 +150,18 @@ def _database(run: Run, call: Any, database: Any, *rest: Any, **named: Any) -> A
     import sqlite3
 
     is_spared = run.spares(path := entry(database)) and os.path.isfile(path)
-    connection, is_users = call(database, *rest, **named), is_users_call()
+    connection = call(database, *rest, **named)
     losses = sqlite3.SQLITE_DELETE, sqlite3.SQLITE_DROP_TABLE, sqlite3.SQLITE_UPDATE
-    changes = *losses, sqlite3.SQLITE_INSERT, sqlite3.SQLITE_ALTER_TABLE
 
     def authorise(action: int, table: str | None, *_: object) -> int:
         """It stays, since a later import may use this module's connection."""
-        if (now := current()) is None or str(table).startswith("sqlite_"):
-            return sqlite3.SQLITE_OK
-        # The tracer can tell a statement that finds nothing to change.
-        if action not in (losses * is_users if now.is_traced else changes):
+        # The tracer judges the rest, since it can tell a statement that finds nothing to change.
+        if (now := current()) is None or action not in losses or str(table).startswith("sqlite_"):
             return sqlite3.SQLITE_OK
         now.hindered.append(f"a statement on the table {table} of {path}")
         return sqlite3.SQLITE_DENY
 
-    if is_spared and (is_users or (run.module and not run.is_traced)):
+    if is_spared and is_users_call():
         connection.set_authorizer(authorise)
     return connection
 
@@ -160,7 +172,7 @@ GATES: dict[str, dict[str, Rule]] = {
     "builtins": {"open": _open},
     "io": {"open": _open},
     # These three have their own reference to `open`.
-    "numpy": {"lib._datasource.open": _numpy_open},
+    "numpy": {"lib._datasource.open": _numpy_open, "memmap.__new__": _memmap},
     "tarfile": {"bltn_open": _open},
     "bz2": {"_builtin_open": _open},
     "os": {
@@ -204,16 +216,3 @@ GATES: dict[str, dict[str, Rule]] = {
     "cv2": {"imwrite": functools.partial(_saver, 0, "filename")},
     "h5py": {"_hl.files.make_fid": _hdf5},
 }
-
-
-@functools.cache
-def watch_opening() -> None:
-    """From now on, refuses to empty a file through `io.FileIO` or an earlier copy of `open`."""
-
-    def audit(event: str, given: tuple[Any, ...]) -> None:
-        if event == "open" and (run := current()) and given[2] & os.O_TRUNC:
-            path = "" if isinstance(given[0], int) else os.path.realpath(os.fsdecode(given[0]))
-            if os.path.isfile(path) and run.spares(path) and path not in run.drafts.paths.values():
-                raise run.refuse(path)
-
-    sys.addaudithook(audit)

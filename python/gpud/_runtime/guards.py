@@ -16,8 +16,8 @@ from gpud._system import import_hooks
 #: Libraries import these for the user's code, which does not name them.
 _INDIRECT = frozenset({"socket", "ssl", "sqlite3", "concurrent"})
 _lock = threading.RLock()
-#: The guards that stand, by owner's id and name.
-_standing: dict[tuple[int, str], tuple[Any, _Guard]] = {}
+#: The guards that stand, by owner's id and name, with what each has replaced.
+_standing: dict[tuple[int, str], tuple[Any, _Guard, Any]] = {}
 
 
 class _Guard:
@@ -57,8 +57,9 @@ def _guard(module: str) -> None:
                 owner = getattr(owner, parent, None)
             original = getattr(owner, name, None)
             if original is not None and (key := (id(owner), name)) not in _standing:
+                replaced = vars(owner).get(name, original)
                 setattr(owner, name, guard := _Guard(rule, original))
-                _standing[key] = owner, guard
+                _standing[key] = owner, guard, replaced
 
 
 @functools.cache
@@ -81,6 +82,6 @@ def end(run: Run) -> None:
         run.is_over = True
         active.remove(run)
         while _standing and not active:
-            (_, name), (owner, guard) = _standing.popitem()
+            (_, name), (owner, guard, replaced) = _standing.popitem()
             if vars(owner).get(name) is guard:
-                setattr(owner, name, guard.__wrapped__)
+                setattr(owner, name, replaced)

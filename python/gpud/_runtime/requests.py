@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from socket import AF_INET, AF_INET6, AF_UNIX, SOCK_SEQPACKET
+from socket import AF_INET, AF_INET6, AF_UNIX
 from typing import Any
 
 from gpud._runtime.second_run import Run, Stopped, frames
 from gpud._system import origins, peers, server_changes
 
 _INTERNET = AF_INET, AF_INET6
-#: The connections whose protocol has shown, or that lead to no server.
-_known: weakref.WeakSet[Any] = weakref.WeakSet()
+#: The connections that lead to no server.
+_own: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def send(run: Run, call: Any, connection: Any, data: Any, *rest: Any, **named: Any) -> Any:
@@ -30,7 +30,11 @@ def _judge(run: Run, connection: Any, data: Any, to: Any) -> None:
     with memoryview(data) as view, view.cast("B") as flat:
         start, size = flat[: server_changes.BYTES_READ].tobytes(), len(flat)
     is_from_memory = run.encrypts and server_changes.is_encrypted(start)
-    if not is_from_memory and (request := _request(connection, start, size, to)) and run.module:
+    if (
+        run.module
+        and not is_from_memory
+        and (request := _request(run, connection, start, size, to))
+    ):
         top = next((each for each in frames() if each.f_code.co_name == "<module>"), None)
         if top is None or origins.is_users(top.f_globals):
             run.hindered.append(request)
@@ -46,20 +50,20 @@ def shake_hands(run: Run, call: Any, connection: Any, *rest: Any, **named: Any) 
     return call(connection, *rest, **named)
 
 
-def _request(connection: Any, start: bytes, size: int, to: Any) -> str | None:
+def _request(run: Run, connection: Any, start: bytes, size: int, to: Any) -> str | None:
     """How to name what is being sent, unless it is harmless."""
-    if server_changes.shows_protocol(start, size):
-        _known.add(connection)
-    if request := server_changes.describe(start, size):
+    said = run.conversations.setdefault(connection, server_changes.Conversation())
+    request: str | None = said.doubt(start, size)
+    if request not in (server_changes.UNKNOWN, server_changes.ENCRYPTED):
         return request
-    if not (request := server_changes.unreadable(start, connection in _known)):
+    if connection in _own:
         return None
     if (socket := _socket_of(connection)) is None:
         return None if connection.server_side else request
     if _is_to_a_server(connection, socket, to):
         return request
     if to is None:
-        _known.add(connection)
+        _own.add(connection)
     return None
 
 
@@ -67,13 +71,11 @@ def _is_to_a_server(connection: Any, socket: str, to: Any) -> bool:
     # With a bad address, or none, the call fails by itself.
     with contextlib.suppress(OSError, TypeError, IndexError):
         if connection.family in _INTERNET and to is None:
-            return peers.leads_to_a_server(os.getpid(), socket)
+            return peers.leads_to_a_server(os.getpid(), socket, connection.getpeername()[1])
         if connection.family in _INTERNET:
             return type(to[1]) is int and peers.is_server(os.getpid(), to[1])
-        # gpud's own connections carry packets.
-        if connection.family == AF_UNIX and connection.type != SOCK_SEQPACKET:
-            path = os.fsdecode(to or connection.getpeername()).partition("\0")[0]
-            return peers.is_server(os.getpid(), path)
+        if connection.family == AF_UNIX:
+            return peers.is_server(os.getpid(), peers.path_of(to or connection.getpeername()))
     return False
 
 

@@ -11,8 +11,9 @@ from types import FrameType
 from typing import Any
 
 from gpud._runtime.drafts import Drafts
+from gpud._runtime.leftovers import Leftovers
 from gpud._runtime.tracing import Tracing
-from gpud._system import origins, tracer
+from gpud._system import origins, system_calls
 from gpud._system.errors import TransferError
 
 #: A file that is opened to be updated is copied up to this size. A larger one is usually a data
@@ -37,11 +38,21 @@ class Run:
         self.module: str | None = None
         #: Whether Python has encrypted in memory, as asyncio does, and will send the result.
         self.encrypts = False
+        #: By connection, what has been sent on it.
+        self.conversations: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.leftovers = Leftovers()
+        #: Whether a library has started a program, whose failure it may hide.
+        self.has_librarys_command = False
+        #: How to name what it would have handed to an older thread.
+        self.handed: str | None = None
         self.is_over = False
 
-    @property
-    def is_traced(self) -> bool:
-        return self.tracing is not None and self.tracing.is_on
+    def traced(self) -> Tracing:
+        """Raises if the system has no way to follow it."""
+        self.tracing = self.tracing or as_part_of(None, Tracing, self.made)
+        if not self.tracing.is_on:
+            raise refusal("cannot be watched, since ptrace and seccomp are forbidden", self.module)
+        return self.tracing
 
     def spares(self, path: str) -> bool:
         if not os.path.lexists(path):
@@ -84,7 +95,7 @@ def _is_disposable(path: str) -> bool:
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     is_cache = path.startswith(os.path.join(cache, "")) or origins.is_library(path)
     is_kernels = path.startswith(("/proc/", "/sys/"))
-    return is_kernels or ((is_cache or tracer.is_lock(path)) and not is_users_call())
+    return is_kernels or ((is_cache or system_calls.is_lock(path)) and not is_users_call())
 
 
 def frames() -> Iterator[FrameType]:

@@ -6,8 +6,8 @@ and neither removes nor renames them. What it leaves open then leads to the real
 It may connect to servers and read from them, and is refused if it may change what they hold.
 
 The guards stand at the calls by which Python reaches the kernel, and only during the run. Whatever
-goes round them, such as native code, is stopped by a tracer, and the import is refused. An audit
-hook slows every `id()` for good, so it is added only where the system forbids tracing.
+goes round them, such as native code, is stopped by a tracer, and the import is refused. Where
+nothing can follow the run, or it would hand work to an older thread, it is refused too.
 """
 
 from __future__ import annotations
@@ -20,11 +20,10 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpud._runtime import gates, guards
+from gpud._runtime import guards, hand_offs
 from gpud._runtime.gates import GATES
 from gpud._runtime.second_run import Run, Stopped, active, as_part_of, current, refusal, runs
-from gpud._runtime.tracing import Tracing
-from gpud._system import sources, tracer
+from gpud._system import sources, system_calls
 from gpud._system.errors import TransferError
 
 
@@ -53,12 +52,15 @@ def existing_files(
             raise refusal(what, module) from error
         finally:
             guards.end(run)
+            is_cut_short = run.leftovers.end()
             if run.tracing:
                 run.tracing.end()
             lost = run.drafts.lost_by_threads()
             failed = (
                 [] if is_trial else run.drafts.attach(run.tracing.mapped if run.tracing else {})
             )
+        if is_cut_short:
+            raise refusal("would leave a command running a second time", module)
         if lost:
             raise refusal(f"has cost a thread what it wrote to {lost[0]} meanwhile", module)
         if failed:
@@ -74,11 +76,15 @@ def files(code: types.CodeType) -> Iterator[None]:
     with existing_files(names, code.co_filename):
         run: Any = current()
         outer, run.module = run.module, code.co_filename
-        if _names_a_module(names):
+        if reaches_a_module := _names_a_module(names):
             as_part_of(None, run.drafts.cover_mappings, run.spares)
         try:
-            with _traced(run, code.co_filename) if _calls(code) else contextlib.nullcontext():
-                yield
+            is_active = _calls(code) or (reaches_a_module and _changes_an_item(code))
+            with _traced(run, code.co_filename) if is_active else contextlib.nullcontext():
+                with hand_offs.refused(run):
+                    yield
+                if outer is None:
+                    run.leftovers.wait_for_threads()
         except Stopped as request:
             raise refusal(f"would repeat {request}", code.co_filename) from None
         finally:
@@ -93,20 +99,19 @@ def _names_a_module(names: set[str]) -> bool:
 
 @contextlib.contextmanager
 def _traced(run: Run, module: str) -> Iterator[None]:
-    run.tracing = run.tracing or as_part_of(None, Tracing, run.made)
-    if not run.tracing.is_on:
-        gates.watch_opening()
+    tracing = run.traced()
     try:
-        with run.tracing.following(True):
+        with tracing.following(True):
             yield
     finally:
-        for how, path in run.tracing.stopped():
-            if how == tracer.SENT:
-                raise refusal(f"would repeat {path}", module)
-            run.hindered.append(f"a change to {path}")
+        for how, what in tracing.stopped():
+            # The user's own command fails, and the module can see that.
+            is_seen = how.isupper() and run.leftovers.has_commands and not run.has_librarys_command
+            is_sent = how.lower() == system_calls.SENT
+            run.hindered.append(what if is_sent else f"a change to {what}")
             # A library may hide the failure, and go on without its file.
-            if how == tracer.WRITTEN:
-                raise refusal(f"would change {path}", module)
+            if how.lower() != system_calls.REMOVED and not is_seen:
+                raise refusal(f"would {'repeat' if is_sent else 'change'} {what}", module)
 
 
 def _calls(code: types.CodeType) -> bool:
@@ -120,6 +125,13 @@ def _calls(code: types.CodeType) -> bool:
             count += is_call - (step.opname == "LOAD_BUILD_CLASS")
     bodies = (each for each in code.co_consts if type(each) is types.CodeType)
     return count > 0 or any(_calls(e) for e in bodies if not e.co_flags & inspect.CO_NEWLOCALS)
+
+
+def _changes_an_item(code: types.CodeType) -> bool:
+    """That may write to a file that another module has open, as for HDF5 or `dbm`."""
+    steps = list(dis.get_instructions(code))
+    changes = (at for at, e in enumerate(steps) if e.opname in ("STORE_SUBSCR", "DELETE_SUBSCR"))
+    return any(steps[at - 2].argval != "__annotations__" for at in changes)
 
 
 def _is_test_for_script(steps: list[dis.Instruction]) -> bool:

@@ -1,4 +1,4 @@
-"""Has `_system.tracer` follow this process, while native code might change existing files."""
+"""Has `_system.tracer` follow this process, or `_system.listener` where ptrace is forbidden."""
 
 from __future__ import annotations
 
@@ -7,17 +7,21 @@ import ctypes
 import fcntl
 import os
 import signal
+import socket
+import struct
 import sys
 import threading
 from collections.abc import Iterator
 
-from gpud._system import memfds, origins, tracer
+from gpud._system import datagrams, memfds, origins, system_calls
+from gpud._system.datagrams import Fd
+from gpud._system.memory import libc
 
 _PR_SET_PTRACER = 0x59616D61
-_PROGRAM = (
-    f"import sys; sys.path.append({os.path.dirname(tracer.__file__)!r}); "
-    "import tracer; tracer.main()"
-)
+_FIND_PROGRAMS = f"import sys; sys.path.append({os.path.dirname(system_calls.__file__)!r})"
+#: The connection to this process's listener, once it has one.
+_listeners: list[Fd] = []
+_lock = threading.Lock()
 
 
 class Tracing:
@@ -33,7 +37,9 @@ class Tracing:
         self.mapped: dict[int, str] = {}
         #: An import may go on in a thread, after the one that started it has ended.
         self._is_over = False
-        #: False where the system forbids tracing, or a debugger is attached.
+        #: What ends the listener's watch, if that follows the process.
+        self._ending: int | None = None
+        #: False where the system allows neither program.
         self.is_on = False
         try:
             with contextlib.suppress(OSError):
@@ -42,26 +48,49 @@ class Tracing:
             self.end()
             raise
 
+    @property
+    def is_listening(self) -> bool:
+        return self._ending is not None
+
     def _start(self) -> None:
-        # A library may hand a write to its pool of threads. Python's have work of their own.
+        # A library may hand a write to its pool of threads. `hand_offs` sees to Python's.
         pythons = {each.native_id for each in threading.enumerate()} | {threading.get_native_id()}
         others = set(map(int, os.listdir("/proc/self/task"))) - pythons
         threads = " ".join(map(str, [threading.get_native_id(), *others]))
-        command = [sys.executable, "-ISc", _PROGRAM, str(os.getpid()), threads, *_free()]
+        arguments = [str(os.getpid()), threads, *_free()]
+        if system_calls.IS_SUPPORTED and not _listeners:
+            self._start_tracer(arguments)
+        if not self.is_on:
+            self._start_watch(arguments)
+
+    def _start_tracer(self, arguments: list[str]) -> None:
         (wait, go), (ready, answer) = os.pipe(), os.pipe()
-        places = {0: wait, 1: answer, 3: self._news, 4: self._report}
-        given = {at: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 5) for at, fd in places.items()}
-        actions = [(os.POSIX_SPAWN_DUP2, fd, at) for at, fd in given.items()]
         with open(ready, "rb", 0) as answers:
             try:
-                # An interrupt is for the worker. conda's Pythons have no `setsid` here.
-                self._pid = os.posix_spawn(
-                    command[0], command, os.environ, file_actions=actions, setpgroup=0
-                )
+                places = {0: wait, 1: answer, 3: self._news, 4: self._report}
+                self._pid = _spawn("tracer", arguments, places)
                 ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_long(self._pid), 0, 0, 0)
             finally:
-                list(map(os.close, (wait, go, answer, *given.values())))
+                list(map(os.close, (wait, go, answer)))
             self.is_on = bool(answers.read(1))
+
+    def _start_watch(self, arguments: list[str]) -> None:
+        with _lock:
+            if not _listeners:
+                _start_listener()
+        for listener in _listeners:
+            memory = Fd(os.open("/proc/self/mem", os.O_RDONLY))
+            (ending, self._ending), (ready, answer) = os.pipe(), os.pipe()
+            with open(ready, "rb", 0) as answers, Fd(os.dup(listener.fileno())).into_socket() as to:
+                try:
+                    fds = [memory.fileno(), self._news, self._report, ending, answer]
+                    socket.send_fds(to, [b"\0".join(map(os.fsencode, arguments))], fds)
+                finally:
+                    list(map(os.close, (ending, answer)))
+                self.is_on = bool(answers.read(1))
+
+    def follows(self) -> bool:
+        return self.is_on and threading.get_ident() not in self._paused
 
     @contextlib.contextmanager
     def following(self, is_followed: bool) -> Iterator[None]:
@@ -79,14 +108,16 @@ class Tracing:
             return
         self._paused ^= {thread}
         if not is_followed:
-            return _say(tracer.PAUSE)
+            return _say(system_calls.PAUSE)
         self.tell()
-        signal.pthread_kill(thread, tracer.RESUME)
+        if self.is_listening:
+            return _say(system_calls.FOLLOW)
+        signal.pthread_kill(thread, system_calls.RESUME)
 
     def tell(self) -> None:
-        """Passes on what has been added to `made`."""
+        """Passes on what has been added to `made`, and where the sockets lead."""
         if self.is_on:
-            fresh = self._made - self._told
+            fresh = (self._made | set(_connections())) - self._told
             os.write(self._news, b"".join(os.fsencode(each) + b"\0" for each in fresh))
             self._told |= fresh
 
@@ -96,16 +127,20 @@ class Tracing:
             return []
         report = os.pread(self._report, os.fstat(self._report).st_size - self._read, self._read)
         self._read += len(report)
+        mapped = system_calls.MAPPED
         found = [(each[0], each[1:]) for each in os.fsdecode(report).split("\0")[:-1]]
-        for address, path in (rest.split(" ", 1) for how, rest in found if how == tracer.MAPPED):
+        for address, path in (rest.split(" ", 1) for how, rest in found if how == mapped):
             self.mapped[int(address)] = path
-        return [each for each in found if each[0] != tracer.MAPPED]
+        return [each for each in found if each[0] != mapped]
 
     def end(self) -> None:
-        self._follow(True)
+        if self._ending is not None:
+            with contextlib.suppress(OSError), open(self._ending, "wb", 0) as ending:
+                ending.write(b"!")
         # A child that could not start a tracer of its own must not end its parent's.
-        if self.is_on:
-            _say(tracer.END)
+        elif self.is_on:
+            self._follow(True)
+            _say(system_calls.END)
         self.is_on = False
         if self._pid is not None:
             # The user's code may have reaped it.
@@ -116,6 +151,45 @@ class Tracing:
         self._is_over = True
         os.close(self._news)
         os.close(self._report)
+
+
+def _spawn(program: str, arguments: list[str], places: dict[int, int]) -> int:
+    code = f"{_FIND_PROGRAMS}; import {program} as gpud_{program}; gpud_{program}.main()"
+    given = {at: Fd(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 5)) for at, fd in places.items()}
+    actions = [(os.POSIX_SPAWN_DUP2, fd.fileno(), at) for at, fd in given.items()]
+    command = [sys.executable, "-ISc", code, *arguments]
+    # An interrupt is for the worker. conda's Pythons have no `setsid` here.
+    return os.posix_spawn(command[0], command, os.environ, file_actions=actions, setpgroup=0)
+
+
+def _start_listener() -> None:
+    from gpud._system import call_filter
+
+    if not call_filter.is_available():
+        return
+    ours, theirs = datagrams.pair()
+    with ours, open(os.devnull, "wb") as nothing:
+        pid = _spawn("listener", [], {0: theirs.fileno(), 1: nothing.fileno(), 2: nothing.fileno()})
+        theirs.close()
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, 0)
+        if ours.recv(1):
+            # Nothing can be written from here on until the listener has this.
+            questions = Fd(call_filter.install())
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", questions.fileno())
+            ours.sendmsg([b"!"], [rights], call_filter.UNFILTERED)
+            _listeners.append(Fd(ours.detach()))
+
+
+def _connections() -> Iterator[str]:
+    """News of each connected socket, since /proc does not show the peer of a Unix socket."""
+    address = ctypes.create_string_buffer(128)
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        size = ctypes.c_uint(len(address))
+        if libc.getpeername(fd, address, ctypes.byref(size)) == 0:
+            with contextlib.suppress(OSError):
+                peer = address.raw[: size.value].hex()
+                yield f"{system_calls.CONNECTED}socket:[{os.fstat(fd).st_ino}] {peer}"
 
 
 def _say(word: int) -> None:

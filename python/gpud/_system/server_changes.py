@@ -1,28 +1,30 @@
-"""Tells from its first bytes whether a request may change what a server holds.
+"""Tells from what is sent on a connection whether it may change what a server holds.
 
 A connection passes only if it speaks a protocol that can be read here, and asks for no change.
-The tracer imports this file by itself, so it must import nothing of gpud's.
+The tracer imports this file by itself, and then `statements` too.
 """
 
 from __future__ import annotations
 
 import re
 
-BYTES_READ = 4096
+if __package__:
+    from gpud._system import statements
+else:
+    import statements  # type: ignore[import-not-found,no-redef]
+
+BYTES_READ = 1 << 16
 ENCRYPTED = "a request that native code encrypts"
 UNKNOWN = "a request in a protocol that gpud cannot read"
+_TOO_LONG = "a request that is too long for gpud to read"
+_PREPARED = "a statement that was prepared earlier"
 
 _HTTP = re.compile(rb"([A-Z]{3,16}) ([^\s?]+)(\S* HTTP/1\.|\S{2000})")
 _READING_METHODS = (b"GET", b"HEAD", b"OPTIONS", b"CONNECT", b"PROPFIND")
 #: A download may begin by signing in, and Hugging Face's by asking about files, with any method.
 _PREPARES_TO_READ = re.compile(rb"/(token|oauth2?|login|paths-info)(/|$)")
-_STATEMENT = re.compile(
-    rb"(INSERT|REPLACE|MERGE)\s+INTO|DELETE\s+FROM|UPDATE(?=\s+\S+\s+SET\s)|TRUNCATE(?=\s)"
-    rb"|(DROP|ALTER)\s+(TABLE|SCHEMA|DATABASE)|COPY(?=\s[^;]{1,500}FROM\s+STDIN)"
-    rb"|\bCALL(?=\s+[\w.]+\s*\()",
-    re.IGNORECASE,
-)
-_ONLY_IF_MISSING = re.compile(rb"\sDO\s+NOTHING", re.IGNORECASE)
+#: What follows one of these is in another protocol.
+_LEAVES_HTTP = re.compile(rb"^CONNECT |\r\nupgrade:", re.IGNORECASE)
 #: By protocol: what finds each command, and the commands that change nothing.
 _COMMANDS = {
     "Redis": (
@@ -32,7 +34,9 @@ _COMMANDS = {
         rb"|[LXZ](REV)?RANGE(BYSCORE)?|[SZ]CARD|SMEMBERS|SISMEMBER|ZSCORE|ZRANK",
     ),
     "MongoDB": (
-        re.compile(rb"^.{12}\xdd\x07\0\0.{9}[\x01\x02\x10\x12](\w+)\0", re.DOTALL),
+        re.compile(
+            rb"(?:^.{12}\xdd\x07\0\0.{9}[\x01\x02\x10\x12]|\$(?=out\0|merge\0))(\w+)\0", re.DOTALL
+        ),
         rb"hello|isMaster|ping|buildInfo|sasl\w+|authenticate|find|getMore|killCursors|count"
         rb"|distinct|aggregate|list\w+|createIndexes|endSessions",
     ),
@@ -42,6 +46,11 @@ _COMMANDS = {
 _GREETING = re.compile(
     rb"\0\0..(\0\x03\0|\x04\xd2\x16)|.{12}\xd4\x07\0\0|(?i:EHLO|HELO) ", re.DOTALL
 )
+#: A message to PostgreSQL has a letter and a length.
+_POSTGRES = re.compile(rb"[BCDEFHPQSXcdfp]\0")
+#: MySQL's commands with a statement, the one that runs a prepared one, and those that only
+#: concern the session.
+_QUERY, _PREPARE, _EXECUTE, _OF_THE_SESSION = 3, 22, 23, (1, 2, 14, 24, 25, 26, 27, 28, 31)
 #: What a client tells a SOCKS proxy, before it begins.
 _SOCKS = re.compile(rb"\x05(\x01[\0\x02]|\x02\0\x02|\x01\0[\x01\x03\x04].{5,258})", re.DOTALL)
 #: A record for syslog, and what a worker says to its daemon.
@@ -50,40 +59,86 @@ _TLS = re.compile(rb"[\x14-\x17]\x03[\0-\x04]")
 _TLS_DATA = 0x17
 
 
-def describe(start: bytes, size: int) -> str | None:
-    """How to name the request, or None if it shows no change. It leaves out the request's data."""
-    if found := _HTTP.match(start):
-        is_read = found[1] in _READING_METHODS or _PREPARES_TO_READ.search(found[2])
-        return None if is_read else f"a {found[1].decode()} to {found[2].decode('latin-1')}"
-    if _is_sql(start, size) and (found := _STATEMENT.search(start)):
-        return None if _ONLY_IF_MISSING.search(start) else f"the statement {found[0].decode()}"
-    for protocol, (pattern, reading) in _COMMANDS.items():
-        for command in pattern.findall(start) if pattern.match(start) else ():
-            if not re.fullmatch(reading, command, re.IGNORECASE):
-                return f"the {protocol} command {command.decode()}"
-    return None
-
-
-def _is_sql(start: bytes, size: int) -> bool:
-    """Whether it is framed as PostgreSQL's or MySQL's clients frame a statement."""
-    header = (size - 4).to_bytes(4, "little", signed=True)
-    return start.startswith((b"Q\0", b"P\0", header + b"\x03", header + b"\x16"))
-
-
 def is_encrypted(start: bytes) -> bool:
     return bool(_TLS.match(start))
 
 
-def shows_protocol(start: bytes, size: int) -> bool:
-    """Whether `describe` can judge what is sent on a connection from here on."""
-    signs_in_to_mysql = size > 36 and start[:4] == (size - 4 + (1 << 24)).to_bytes(8, "little")[:4]
-    patterns = _HTTP, _GREETING, *(pattern for pattern, _ in _COMMANDS.values())
-    return signs_in_to_mysql or _is_sql(start, size) or any(e.match(start) for e in patterns)
+def _is_postgres(sent: bytes) -> bool:
+    at = 0
+    while _POSTGRES.match(sent, at):
+        at += 1 + int.from_bytes(sent[at + 1 : at + 5], "big")
+    return at == len(sent)
 
 
-def unreadable(start: bytes, is_known: bool) -> str | None:
-    """How to name what `describe` cannot judge. `is_known` if the protocol has shown."""
-    if is_encrypted(start):
-        return ENCRYPTED if start[0] == _TLS_DATA else None
-    is_harmless = not start or _SOCKS.fullmatch(start) or _OF_THE_SYSTEM.match(start)
-    return None if is_known or is_harmless else UNKNOWN
+class Conversation:
+    """What has been sent on one connection."""
+
+    def __init__(self) -> None:
+        self._is_known = self._has_signed_in_to_mysql = False
+        #: The names of PostgreSQL's prepared statements that have been read here.
+        self._prepared: set[bytes] = set()
+
+    def doubt(self, start: bytes, size: int) -> str | None:
+        """How to name a request, unless it is harmless. The name leaves out the request's data."""
+        if found := _HTTP.match(start):
+            self._is_known = not _LEAVES_HTTP.search(start)
+            is_read = found[1] in _READING_METHODS or _PREPARES_TO_READ.search(found[2])
+            return None if is_read else f"a {found[1].decode()} to {found[2].decode('latin-1')}"
+        for protocol, (pattern, reading) in _COMMANDS.items():
+            if pattern.match(start):
+                self._is_known = True
+                changes = (e for e in pattern.findall(start) if not re.fullmatch(reading, e, re.I))
+                unread = _TOO_LONG if size > len(start) else None
+                return next((f"the {protocol} command {e.decode()}" for e in changes), unread)
+        # MySQL's packets have a length and a count. The two kinds of length can look alike.
+        is_packet = size > 4 and int.from_bytes(start[:3], "little") == size - 4
+        is_mysql = self._has_signed_in_to_mysql or (is_packet and not _is_postgres(start))
+        if is_mysql and size >= 36 and start[3] in (1, 2):
+            self._is_known = self._has_signed_in_to_mysql = True
+        elif is_mysql and size > 4 and start[3] == 0:
+            return self._of_mysql(start, size)
+        elif not is_mysql and _POSTGRES.match(start):
+            return self._of_postgres(start, size)
+        if is_encrypted(start):
+            return ENCRYPTED if start[0] == _TLS_DATA else None
+        self._is_known |= bool(_GREETING.match(start))
+        is_harmless = not start or _SOCKS.fullmatch(start) or _OF_THE_SYSTEM.match(start)
+        return None if self._is_known or is_harmless else UNKNOWN
+
+    def _of_mysql(self, start: bytes, size: int) -> str | None:
+        at = 0
+        while at < size:
+            end = at + 4 + int.from_bytes(start[at : at + 3], "little")
+            if end > len(start) or end == at + 4:
+                return _TOO_LONG if end > BYTES_READ else UNKNOWN
+            command, text = start[at + 4], start[at + 5 : end].removeprefix(b"\0\x01")
+            if command in (_QUERY, _PREPARE):
+                if found := statements.doubt(text.decode("latin-1"), "MySQL"):
+                    return found
+            elif command == _EXECUTE:
+                # Only the server's answer says which statement has this number.
+                if not self._has_signed_in_to_mysql:
+                    return _PREPARED
+            elif command not in _OF_THE_SESSION:
+                return UNKNOWN
+            at = end
+        return None
+
+    def _of_postgres(self, start: bytes, size: int) -> str | None:
+        at = 0
+        while at < size:
+            end = at + 1 + int.from_bytes(start[at + 1 : at + 5], "big")
+            kind, texts = start[at : at + 1], [*start[at + 5 : end].split(b"\0", 2), b""]
+            if end > len(start):
+                return _TOO_LONG if kind in (b"Q", b"P", b"B") else UNKNOWN
+            # `F` calls a function, and `d` has rows for a table.
+            if end < at + 5 or not _POSTGRES.match(start, at) or kind in (b"F", b"d"):
+                return UNKNOWN
+            if kind in (b"Q", b"P"):
+                if found := statements.doubt(texts[kind == b"P"].decode("latin-1"), "PostgreSQL"):
+                    return found
+                self._prepared.add(texts[0] if kind == b"P" else b"")
+            elif kind == b"B" and texts[1] not in self._prepared:
+                return _PREPARED
+            at = end
+        return None

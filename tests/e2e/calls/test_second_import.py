@@ -1,11 +1,13 @@
 """A module's top level runs again in a worker, and in a restore, and loses none of the files."""
 
-import ctypes
+import shutil
+import subprocess
 import textwrap
 
 import pytest
 from support import script
 
+WATCHERS = ["tracer", "listener"]
 JOB = """
 import ctypes, json, logging, os, pathlib, shutil, tarfile, threading
 import numpy as np
@@ -103,18 +105,27 @@ REFUSED = """
 """
 
 
-@pytest.mark.skipif(ctypes.CDLL(None).syscall(444, 0, 0, 1) < 1, reason="needs Landlock")
-@pytest.mark.parametrize(("check", "first"), [(False, "kept hi"), (True, "True True True")])
-def test_a_command_loses_no_file(no_torch, tmp_path, check, first):
-    job = f"""
+@pytest.mark.parametrize("watcher", WATCHERS)
+def test_a_command_loses_no_file(no_torch, tmp_path, watcher):
+    job = """
         import os, subprocess
-        os.system("(echo > results) 2> /dev/null")
-        subprocess.run(["rm", "results"], check={check}, capture_output=True)
-        WORDS = subprocess.check_output(["echo", "hi"], text=True)
-        def work(): open("results", "w").write("kept")
-        def look(): return open("results").read() + " " + WORDS.strip()
+        os.system("(echo > results; echo >> results; echo 1<> results) 2> /dev/null")
+        subprocess.run(["rm", "results"], check=__name__ == "checked", capture_output=True)
+        WORDS = subprocess.check_output("echo hi 2> /dev/null", shell=True, text=True)
+        def look(_): return open("results").read() + " " + WORDS.strip()
     """
-    assert run(tmp_path, REFUSED, job=job) == [first, "kept hi"]
+    source = f"""
+        import watchers
+        learn, jobs = watchers.learner({watcher!r}), list(map(__import__, ["job", "checked"]))
+        open("results", "w").write("kept")
+        for job in jobs:
+            try:
+                print(gpud.apply(learn, lambda _, name: __import__(name).look(_), job.__name__))
+            except gpud.TransferError as error:
+                print(all(each in str(error) for each in ("checked.py", "'rm'", "__main__")))
+        print(job.look(None))
+    """
+    assert run(tmp_path, source, job=job, checked=job) == ["kept hi", "True", "kept hi"]
 
 
 @pytest.mark.parametrize(
@@ -171,26 +182,30 @@ WRITERS = {
 }
 
 
-def test_what_native_code_and_programs_write_is_spared_or_refused(no_torch, tmp_path):
+@pytest.mark.parametrize("watcher", WATCHERS)
+def test_what_native_code_and_programs_write_is_spared_or_refused(no_torch, tmp_path, watcher):
     (site := tmp_path / "site-packages").mkdir()
     (site / "library.py").write_text("import os\ndef run(line): os.system(f'({line}) 2>&-')")
     source = f"""
         sys.path.append({str(site)!r})
-        learn = gpud.learner(dict)
+        learn = __import__("watchers").learner({watcher!r})
         for name in {list(WRITERS)}:
             (job := __import__(name)).work()
             before = job.look()
             try:
                 assert gpud.apply(learn, lambda _, name: __import__(name).look(), name) == before
             except gpud.TransferError as error:
-                print(name, all(e in str(error) for e in (name + ".py", job.NAME, "__main__")))
+                # The listener cannot read another program's paths.
+                file = "programs uses" if "programs uses" in str(error) else job.NAME
+                print(name, all(e in str(error) for e in (name + ".py", file, "__main__")))
             assert job.look() == before, name
         gpud.apply(learn, lambda _: __import__("mapped").MAP.put(0, 7))
         gpud.apply(learn, lambda _: __import__("removed").put(b"w"))
         print(sys.modules["mapped"].MAP[0], sys.modules["removed"].look())
     """
     modules = {name: NATIVE + last for name, (last, _) in WRITERS.items()}
-    refused = [f"{name} True" for name, (_, is_refused) in WRITERS.items() if is_refused]
+    unseen = ["replaced"] * (watcher == "listener")
+    refused = [f"{name} True" for name, (_, no) in WRITERS.items() if no or name in unseen]
     assert run(tmp_path, source, **modules) == [*refused, "7 import"]
 
 
@@ -224,3 +239,76 @@ def test_an_import_in_a_child_or_a_thread_leaves_the_tracing_sound(no_torch, tmp
     slow = "import sys\nfirst = sys.modules['preloading']\nfirst.begun.set(), first.go.wait()"
     modules = {"forking": forking, "lazy": "int()", "preloading": preloading, "slow": slow}
     assert run(tmp_path, source, **modules) == ["True", "True", "kept"]
+
+
+ORDINARY = """
+    import json, logging, sqlite3, subprocess, threading
+    import numpy as np
+    logging.basicConfig(filename="log")
+    COMMIT = subprocess.check_output("git rev-parse --git-dir 2> /dev/null", shell=True, text=True)
+    subprocess.run(["git", "status"], check=True, capture_output=True)
+    DB, OWN, DATA = sqlite3.connect(":memory:"), threading.local(), np.load("data.npy")
+    OWN.number = DB.execute("SELECT 1").fetchone()[0]
+    def look(_): return COMMIT.strip(), DATA.tolist(), OWN.number
+    def work(_): subprocess.run("echo later > results", shell=True, check=True)
+"""
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.parametrize(
+    "watcher",
+    [
+        "listener",
+        "none",
+        *(pytest.param(e, marks=pytest.mark.slow) for e in ("tracer", "debugger")),
+    ],
+)
+def test_an_ordinary_module_is_imported_wherever_it_can_be_watched(no_torch, tmp_path, watcher):
+    if watcher == "debugger" and not shutil.which("strace"):
+        pytest.skip("needs strace")
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    source = f"""
+        import ctypes, os, subprocess, watchers, numpy as np
+        np.save("data.npy", [2]), open("results", "w").close()
+        job, plain = map(__import__, ["job", "plain"])
+        learn = watchers.learner({watcher.replace("debugger", "tracer")!r})
+        if {watcher == "debugger"}:
+            # Under Yama, it lets any process attach.
+            gpud.apply(learn, lambda _: ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1)))
+            pid = gpud.apply(learn, lambda _: os.getpid())
+            debugger = subprocess.Popen(f"strace -fo /dev/null -p {{pid}}".split(), stderr=-1)
+            assert b"attached" in debugger.stderr.readline()
+        print(gpud.apply(learn, lambda _: __import__("plain").SIZE))
+        try:
+            print(*gpud.apply(learn, lambda _: __import__("job").look(_)))
+        except gpud.TransferError as error:
+            sys.exit(print("ptrace" in str(error)))
+        gpud.apply(learn, job.work)
+        gpud.apply(learn, lambda _: job.DB.close() or delattr(job, "DB"))
+        gpud.park(learn)
+        print(open("results").read().strip(), gpud.apply(learn, job.look)[0])
+    """
+    expected = ["True"] if watcher == "none" else [".git [2] 1", "later .git"]
+    assert run(tmp_path, source, job=ORDINARY, plain="SIZE = 3") == ["3", *expected]
+
+
+def test_a_module_that_calls_nothing_changes_no_item_of_a_file(no_torch, tmp_path):
+    store = """
+        import os
+        class Store:
+            fd = os.open("results", os.O_RDWR | os.O_CREAT)
+            def __setitem__(self, at, data): os.pwrite(self.fd, data, at)
+        STORE = Store()
+        def reopen(_): os.dup2(os.open("results", os.O_RDWR), Store.fd)
+    """
+    source = """
+        store, _ = map(__import__, ["store", "job"])
+        store.STORE[0] = b"kept"
+        gpud.apply(learn := gpud.learner(dict), store.reopen)
+        try:
+            gpud.apply(learn, lambda _: bool(__import__("job")))
+        except gpud.TransferError:
+            print(open("results").read())
+    """
+    job = "import store; store.STORE[0] = b'new'"
+    assert run(tmp_path, source, store=store, job=job) == ["kept"]

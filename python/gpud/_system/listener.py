@@ -1,0 +1,164 @@
+"""A program that takes the tracer's place where ptrace is forbidden, or a debugger is attached.
+
+The kernel asks it about each call that `call_filter` names. A filter cannot be lifted, so it lasts
+as long as the worker, and lets every call pass that is not part of a repeated run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import select
+import signal
+import socket
+import struct
+
+if __package__:
+    from gpud._system import peers, system_calls
+else:
+    import peers  # type: ignore[import-not-found,no-redef]
+    import system_calls  # type: ignore[import-not-found,no-redef]
+
+_RECEIVE, _ANSWER, _ADD_FD = 0xC0502100, 0xC0182101, 0x40182103
+_QUESTION, _REPLY, _NEW_FD = map(struct.Struct, ("QIIiIQ6Q", "QqiI", "QIIII"))
+_CONTINUE = _AT_THAT_NUMBER = 1
+_MOST_BYTES = 1 << 17
+
+
+class _Run:
+    """Knows which threads and processes are part of one run."""
+
+    def __init__(self, message: bytes, fds: list[int]) -> None:
+        self.fds = fds
+        #: Only the process itself may open its memory. It writes to `ending` when the run is over.
+        self.memory, news, report, self.ending, ready = fds
+        self.watch = watch = system_calls.Watch(os.fsdecode(message).split("\0"), news, report)
+        self._tasks = f"/proc/{watch.process}/task"
+        older = filter(str.isdigit, [*os.listdir("/proc"), *os.listdir(self._tasks)])
+        self._is_followed = dict.fromkeys(map(int, older), False)
+        self._is_followed |= dict.fromkeys(watch.asleep, True)
+        self._adopter = _status(watch.process, "PPid")
+        os.write(ready, b"!")
+
+    def follow(self, thread: int, is_followed: bool) -> None:
+        for child in peers.children(self.watch.process, thread):
+            self._is_followed.setdefault(child, not is_followed)
+        self._is_followed[thread] = is_followed
+        self.watch.take_news()
+
+    def has(self, thread: int) -> bool:
+        """Whether the run has the thread, although that may be let go for now."""
+        return thread == self.watch.first or self.follows(thread)
+
+    def follows(self, thread: int) -> bool:
+        if thread not in self._is_followed:
+            self._is_followed[thread] = self._is_new_and_followed(thread)
+        return self._is_followed[thread]
+
+    def _is_new_and_followed(self, thread: int) -> bool:
+        process, own = _status(thread, "Tgid"), self.watch.process
+        if process != thread:
+            return process == own or self.follows(process)
+        if (parent := _status(thread, "PPid")) != own:
+            return parent == self._adopter or (parent > 0 and self.follows(parent))
+        threads = map(int, os.listdir(self._tasks))
+        return all(self.follows(e) for e in threads if thread in peers.children(own, e))
+
+
+def _status(thread: int, field: str) -> int:
+    with open(f"/proc/{thread}/status", errors="replace") as status:
+        return int(status.read().partition(f"\n{field}:")[2].split()[0])
+
+
+class _Call(system_calls.Call):
+    def __init__(self, run: _Run, listener: int, question: tuple[int, ...]) -> None:
+        super().__init__(run.watch, question[1], question[6:])
+        self._run, self._listener, self._id = run, listener, question[0]
+        #: A result, an error and flags.
+        self.reply = 0, 0, _CONTINUE
+
+    def read(self, address: int, size: int) -> bytes:
+        if not self.is_of_the_process():
+            raise PermissionError
+        return os.pread(self._run.memory, size, address)
+
+    def fail(self, at: int) -> None:
+        self.reply = 0, -errno.EPERM, 0
+
+    def hang_up(self, at: int) -> None:
+        self.reply = 0, -errno.EPIPE, 0
+        dead, other = socket.socketpair()
+        with dead:
+            other.close()
+            self._give(dead.fileno(), self.integer(at))
+
+    def open_nothing(self, name: int) -> None:
+        """Most often it is a shell's `2> /dev/null`, without which the command would not run."""
+        super().open_nothing(name)
+        with open(os.devnull, "r+b") as nothing:
+            self.reply = self._give(nothing.fileno()), 0, 0
+
+    def _give(self, fd: int, number: int | None = None) -> int:
+        flags = (0, fd, 0, 0) if number is None else (_AT_THAT_NUMBER, fd, number, os.O_CLOEXEC)
+        return int(fcntl.ioctl(self._listener, _ADD_FD, bytearray(_NEW_FD.pack(self._id, *flags))))
+
+
+def _answer(listener: int, runs: list[_Run], paused: dict[int, _Run]) -> None:
+    fcntl.ioctl(listener, _RECEIVE, received := bytearray(_QUESTION.size))
+    question, reply = _QUESTION.unpack(received), (0, 0, _CONTINUE)
+    thread, number = question[1], question[3]
+    try:
+        if system_calls.CALLS[number] == ("close",):
+            found = (run for run in reversed(runs) if run.has(thread) or paused.get(thread) is run)
+            word, run = question[6] & 0xFFFFFFFF, next(found, None)
+            if run and word in (system_calls.PAUSE, system_calls.FOLLOW):
+                paused[thread] = run
+                run.follow(thread, word == system_calls.FOLLOW)
+        elif run := next((each for each in reversed(runs) if each.follows(thread)), None):
+            reply = 0, -errno.EPERM, 0
+            (call := _Call(run, listener, question)).judge(number)
+            reply = call.reply
+    finally:
+        fcntl.ioctl(listener, _ANSWER, _REPLY.pack(question[0], *reply))
+
+
+def main() -> None:
+    """Descriptor 0 brings the filter's descriptor, and then a message for each run."""
+    # As the keeper's child, it is not among those that the user's code waits for.
+    if os.fork():
+        return
+    for each in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
+        signal.signal(each, signal.SIG_IGN)
+    control = socket.socket(fileno=0)
+    control.setblocking(True)
+    control.send(b"!")
+    for listener in socket.recv_fds(control, 1, 1)[1]:
+        _serve(listener, control)
+
+
+def _serve(listener: int, control: socket.socket) -> None:
+    runs, paused, poll = list[_Run](), dict[int, _Run](), select.poll()
+    poll.register(listener, select.POLLIN)
+    poll.register(control, select.POLLIN)
+    while not (events := dict(poll.poll())).get(listener, 0) & select.POLLHUP:
+        for run in [each for each in runs if each.ending in events]:
+            runs.remove(run)
+            poll.unregister(run.ending)
+            list(map(os.close, run.fds))
+            paused = {thread: each for thread, each in paused.items() if each is not run}
+        if control.fileno() in events:
+            message, fds, *_ = socket.recv_fds(control, _MOST_BYTES, 5)
+            try:
+                if message:
+                    runs.append(_Run(message, fds))
+                    poll.register(runs[-1].ending, select.POLLIN)
+                else:
+                    poll.unregister(control)
+            except (OSError, ValueError):  # its process has ended
+                list(map(os.close, fds))
+        # Without this program the worker could write nothing, so no error may end it.
+        with contextlib.suppress(Exception):
+            if listener in events:
+                _answer(listener, runs, paused)
