@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from gpud._system import peers, proc
@@ -47,6 +48,9 @@ class Leftovers:
 
     def wait_for_threads(self) -> None:
         """Gives them time to do, under the guards, what they were started for."""
+        if self.threads:
+            # One that has just been given work needs the GIL to show it.
+            time.sleep(_POLL_SECONDS)
         _wait_while(lambda: not all(e.done() for e in self.tasks) or any(map(_works, self.threads)))
         for twin in self._twins.values():
             twin.shutdown(wait=False)
@@ -84,8 +88,13 @@ class Leftovers:
 
 
 def _works(thread: threading.Thread) -> bool:
-    frame = sys._current_frames().get(thread.ident or 0) if thread.is_alive() else None
-    if frame is None or thread is threading.current_thread():
+    if not thread.is_alive() or thread is threading.current_thread():
+        return False
+    with contextlib.suppress(OSError):
+        status = Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes()
+        if status.rpartition(b")")[2].split()[0] != b"S":
+            return True
+    if (frame := sys._current_frames().get(thread.ident or 0)) is None:
         return False
     if frame.f_globals.get("__name__") in _WAITING_MODULES:
         # It may not have come to its target yet.
