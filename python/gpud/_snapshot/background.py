@@ -30,6 +30,7 @@ _HELPER_COMMANDS = (
     "multiprocessing.resource_tracker",
     "loky.backend.resource_tracker",
     "torch_shm_manager",
+    "gpud_listener.main()",
     "_inductor/compile_worker",
     "debugpy/adapter",
 )
