@@ -14,84 +14,24 @@ from pathlib import Path
 import gpud
 import psutil
 import pytest
-import users
-from administration import NOBODY, configure, needs_root, reload
-from disks import filled, frozen, kept_folder, kill_everything, reboot, signal_all, small_disk
-from gpud._client.parking import Parking
-from support import PATIENCE, ROOT, Daemon, cli, eventually, finish, script, status, wait_for_exit
+from disks import kept_folder, kill_everything, reboot, signal_all
+from kept import (
+    first_item,
+    get,
+    has_record,
+    keep,
+    learner,
+    losses,
+    memfd_bytes,
+    names,
+    park,
+    put,
+    restart,
+    shut_down,
+)
+from support import ROOT, Daemon, cli, eventually, status, wait_for_exit
 
 MIB = 1 << 20
-
-
-def keep(name, *items):
-    return gpud.learner(list, items, name=name, keep=True, device="cpu")
-
-
-def learner(name):
-    (found,) = [each for each in status()["learners"] if each["name"] == name]
-    return found
-
-
-def park(name):
-    """Returns once the disk has it."""
-    cli("park", name)
-    eventually(lambda: learner(name)["disk"]["saved"])
-
-
-def put(folder, data):
-    (folder / "upload").write_bytes(data)
-    handle = cli("put", folder / "upload").stdout.strip()
-    eventually(lambda: all(each["disk"]["saved"] for each in status()["handles"]))
-    return handle
-
-
-def get(folder, handle):
-    cli("get", handle, "-o", folder / "download")
-    return (folder / "download").read_bytes()
-
-
-def first_item(name):
-    """As a new process sees it."""
-    return script(f"print(gpud.attach({name!r})[0])").strip()
-
-
-def names():
-    return sorted(each["name"] for each in status()["learners"])
-
-
-def losses():
-    return {each["name"] or each["id"]: each["cause"] for each in status()["lost"]}
-
-
-def has_record(name):
-    return any(kept_folder().glob(f"{learner(name)['id']}.[cb][ue]*"))
-
-
-def restart(daemon):
-    daemon.process.terminate()
-    daemon.process.wait()
-    daemon.start()
-
-
-def shut_down(daemon, *others):
-    others += tuple(daemon.descendants())
-    daemon.process.send_signal(signal.SIGPWR)
-    assert daemon.process.wait(PATIENCE) == 0
-    signal_all(others, signal.SIGKILL)
-    wait_for_exit(*(each.pid for each in others))
-
-
-def memfd_bytes(daemon):
-    """What the daemon and its holder have in memfds."""
-    sizes = {}
-    for process in [psutil.Process(daemon.pid), *daemon.holders()]:
-        for link in Path(f"/proc/{process.pid}/fd").iterdir():
-            try:
-                if os.readlink(link).startswith("/memfd:"):
-                    sizes[link.stat().st_ino] = link.stat().st_size
-            except FileNotFoundError:
-                continue
-    return sum(sizes.values())
 
 
 def test_what_was_saved_comes_back_and_what_was_not_is_listed(serve, folder, monkeypatch):
@@ -145,111 +85,6 @@ def test_what_was_saved_comes_back_and_what_was_not_is_listed(serve, folder, mon
     assert not place.exists()
 
 
-@pytest.mark.slow
-def test_a_learner_that_recovers_comes_back_at_its_last_snapshot(serve):
-    daemon = serve()
-    net = gpud.learner(list, name="net", keep=True, recover=0)
-    net.append("recovered")
-    eventually(lambda: (info := gpud.info(net)).disk.time == info.recovery.snapshot_time)
-    reboot(daemon)
-    with pytest.raises(gpud.WorkerDied, match="it was running when"):
-        net[0]
-    assert gpud.park(net) and net[0] == "recovered"
-
-
-SETBACK = """
-    import contextlib
-
-    def read(items):
-        return RATE, TABLE, list(items)
-
-    def hear(use):
-        try:
-            print(use(), flush=True)
-        except gpud.Error as error:
-            print(type(error).__name__, "gpud.attach" in error.hint, flush=True)
-
-    RATE, TABLE = 1, [1]
-    net = gpud.learner(list, name="net", keep=True, recover={recover})
-    gpud.apply(net, lambda items: items.append(read))
-    gpud.park(net)
-    while not gpud.info(net).disk.saved:
-        pass
-    {pause}
-    RATE, TABLE[0] = 2, 2
-    use = lambda: gpud.apply(net, lambda items: items[0]([]))
-    use()
-    if {recover}:
-        with contextlib.suppress(gpud.DaemonError):
-            gpud.park(net)
-        use()
-    {pause}
-    hear(use), hear(use), hear(use)
-    net = gpud.attach("net")
-    hear(use)
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("recover", [None, "1h"])
-def test_a_client_that_is_ahead_of_the_disk_is_refused_until_it_attaches_again(
-    serve, folder, fifo, background, recover
-):
-    daemon = serve()
-    pause = f"open({str(fifo)!r}).read(), open({str(fifo)!r} + '2').read()"
-    os.mkfifo(go_on := Path(f"{fifo}2"))
-    client = background(script, SETBACK.format(recover=repr(recover), pause=pause))
-    fifo.write_text("")
-    # The disk notes that it runs again, and can take no newer snapshot.
-    place, id = kept_folder(), learner("net")["id"]
-    (place / f"{id}.{'b' if (place / f'{id}.a').exists() else 'a'}").mkdir()
-    go_on.write_text("")
-    fifo.write_text("")
-    reboot(daemon)
-    go_on.write_text("")
-    first = "WorkerDied False" if recover else "DaemonError True"
-    refused = "DaemonError True"
-    assert client.result(PATIENCE).splitlines() == [first, refused, refused, "(2, [2], [])"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("is_in_snapshot", [False, True])
-def test_a_second_client_hears_of_a_setback_and_its_call_is_not_sent_again(
-    serve, folder, fifo, background, monkeypatch, is_in_snapshot
-):
-    def once(_):
-        with open(folder / "runs", "a") as runs:
-            runs.write("ran\n")
-        if (folder / "runs").read_text() == "ran\n":
-            fifo.write_text("begun")
-            time.sleep(1000)
-
-    daemon = serve()
-    script('gpud.learner(list, ["saved"], name="net", keep=True)')
-    if is_in_snapshot:
-        gpud.attach("net")
-    park("net")
-    net, is_told = gpud.attach("net"), threading.Event()
-    # This client is slow to notice, so another is told first, and parks the learner again.
-    wake = Parking.wake
-    len(net)
-    monkeypatch.setattr(Parking, "wake", lambda *args: (is_told.wait(PATIENCE), wake(*args))[1])
-    call = background(gpud.apply, net, once)
-    fifo.read_text()
-    reboot(daemon)
-    script("""
-        try:
-            gpud.attach("net")[0]
-        except gpud.DaemonError:
-            gpud.park(net := gpud.attach("net")), len(net), gpud.park(net)
-    """)
-    is_told.set()
-    with pytest.raises(gpud.DaemonError, match="has gone back to an earlier snapshot") as told:
-        call.result(PATIENCE)
-    assert told.value.reason == "set back" and (folder / "runs").read_text() == "ran\n"
-    assert gpud.attach("net")[0] == "saved"
-
-
 def test_a_learner_comes_back_without_the_files_that_a_reboot_removes(serve):
     def make(place):
         (place / "table").write_bytes(b"t" * 17 * MIB)
@@ -281,42 +116,6 @@ def test_a_learner_comes_back_without_the_files_that_a_reboot_removes(serve):
 
 
 @pytest.mark.slow
-def test_a_folder_that_a_restarted_daemon_cannot_open_brings_back_nothing_outdated(serve):
-    daemon = serve()
-    net = keep("net", "old")
-    keep("destroyed")
-    park("net"), park("destroyed")
-    (lock := kept_folder() / "lock").unlink()
-    lock.mkdir()
-    restart(daemon)
-    with pytest.raises(gpud.NotAdmitted, match="its disk cannot note that it runs again"):
-        net[0] = "new"
-    assert gpud.fetch(net) == ["old"]
-    cli("destroy", "destroyed")
-    lock.rmdir()
-    eventually(lambda: status()["disk_warnings"] == [])
-    assert names() == ["net"] and net[0] == "old"
-
-
-@pytest.mark.slow
-def test_files_from_before_the_disk_was_turned_off_are_not_passed_off_as_current(serve, folder):
-    daemon = serve("--config", configure(folder, ""))
-    net = keep("net", "old")
-    park("net")
-    place, (holder,) = kept_folder(), daemon.holders()
-    configure(folder, "[disk]\nenabled = false")
-    restart(daemon)
-    assert f"{place} has files that are no longer kept up to date" in cli("status").stdout
-    net[0] = "new"
-    configure(folder, "")
-    kill_everything(daemon)
-    holder.kill()
-    wait_for_exit(holder.pid)
-    daemon.start()
-    assert "has lost all since then" in learner("net")["setback"]
-
-
-@pytest.mark.slow
 def test_uses_of_a_handle_that_come_together_after_a_reboot_read_it_once(serve, folder, background):
     daemon = serve()
     handle = put(folder, bytes(size := 32 * MIB))
@@ -339,20 +138,6 @@ def test_files_that_were_cleaned_away_are_written_again_for_a_shutdown(serve, fo
     shut_down(daemon)
     daemon.start()
     assert (first_item("net"), get(folder, handle)) == ("a week", b"data")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("is_submitted", [False, True])
-def test_a_call_that_is_cut_off_by_a_setback_says_so(serve, fifo, background, is_submitted):
-    daemon = serve()
-    net = keep("net", "saved")
-    park("net")
-    start = gpud.submit if is_submitted else background
-    call = start(gpud.apply, net, lambda _: (fifo.write_text("begun"), time.sleep(1000)))
-    fifo.read_text()
-    reboot(daemon)
-    with pytest.raises(gpud.Error, match="has lost all since then"):
-        call.result(PATIENCE)
 
 
 def test_a_shutdown_parks_the_idle_and_a_restart_does_not(serve, fifo, background):
@@ -419,42 +204,6 @@ def test_a_daemon_on_demand_finds_its_own_after_its_socket_is_wiped(on_demand, f
     assert not moved.exists() and cli("stop").stdout == "no daemon is running\n"
 
 
-def test_a_damaged_or_newer_file_is_reported_and_never_deleted(serve, folder):
-    daemon = serve()
-    keep("net", bytes(MIB))
-    park("net")
-    flipped, cut, garbled, newer, whole = (put(folder, b"%d" % n * 100) for n in range(5))
-    place, net = kept_folder(), learner("net")["id"]
-    kill_everything(daemon)
-    edits = {
-        f"{net}.a": lambda data: data[:-1] + bytes([data[-1] ^ 1]),
-        f"{flipped}.a": lambda data: b"x" + data[1:],
-        f"{cut}.a": lambda data: data[:50],
-        f"{garbled}.current": lambda data: data.replace(b"upload", b"uplaod"),
-        f"{newer}.current": lambda data: data.replace(b"gpud-kept 1", b"gpud-kept 2"),
-    }
-    for name, edit in edits.items():
-        (place / name).chmod(0o600)
-        (place / name).write_bytes(edit((place / name).read_bytes()))
-    leftovers = [place / f"{whole}.b", place / "h-0000000000.a", place / f"{whole}.draft"]
-    for path in [*leftovers, place / "notes.a"]:
-        path.touch()
-
-    daemon.start()
-    shown = cli("status").stdout
-    assert f"{cut}.a: it has 50 bytes of 100" in shown
-    assert f"{garbled}.current: it is damaged" in shown
-    assert f"{newer}.current: its format is 2, and this release reads 1" in shown
-    assert "checksum is wrong" in cli("get", flipped, "-o", "-", check=False).stderr
-    with pytest.raises(gpud.DaemonError, match=f"{net}.a is damaged"):
-        gpud.attach("net")[0]
-    assert learner("net")["state"] == "parked" and get(folder, whole) == b"4" * 100
-    assert not any(map(Path.exists, leftovers))
-    daemon.stop()
-    assert {each.stem for each in place.iterdir()} == {cut, garbled, newer, "lock", "notes"}
-    assert len(list(place.glob("h-*"))) == 6
-
-
 def test_every_released_format_comes_back(serve, folder):
     daemon = serve()
     place = kept_folder()
@@ -483,73 +232,6 @@ def test_what_was_kept_under_another_host_name_is_pointed_out_and_not_taken(serv
     assert any(other.glob("h-*.a"))
 
 
-def test_a_quota_of_disk_is_a_clear_error_and_frees_that_of_memory(serve, folder):
-    # A snapshot also has a few MiB for the test modules that pytest has imported.
-    rules = '[quota]\nhandle_bytes = "42M"\ndisk_bytes = "{}"'
-    daemon = serve("--config", configure(folder, rules.format("36M")))
-    first, second = keep("first", bytes(24 * MIB)), keep("second", bytes(24 * MIB))
-    # Its old file does not count against its new one.
-    for _ in range(2):
-        len(first)
-        park("first")
-    gpud.share(bytes(30 * MIB)).release()
-
-    (folder / "big").write_bytes(bytes(18 * MIB))
-    assert "cannot keep the upload: it needs" in cli("put", folder / "big", check=False).stderr
-    with pytest.raises(gpud.DaemonError, match=r"a reboot would lose it: .* quota of 36") as error:
-        gpud.park(second)
-    assert error.value.reason == "storage full" and status()["handles"] == []
-    assert "not on disk yet" in (shown := cli("status").stdout) and "a reboot would lose" in shown
-    with pytest.raises(gpud.Error, match="your quota is"):
-        gpud.share(bytes(30 * MIB))
-
-    configure(folder, rules.format("unlimited"))
-    reload(daemon)
-    eventually(lambda: learner("second")["disk"]["saved"])
-    assert len(second[0]) == 24 * MIB
-
-
-@pytest.fixture
-def disk(folder, monkeypatch):
-    with small_disk(folder / "disk", 16) as disk:
-        monkeypatch.setenv("XDG_STATE_HOME", str(disk))
-        yield disk
-
-
-@pytest.mark.slow
-def test_a_full_disk_loses_nothing_and_passes_off_no_older_state(disk, serve):
-    daemon = serve()
-    net = keep("net", "old")
-    keep("waits", "in memory")
-    park("net")
-    with filled(disk):
-        assert "a reboot would lose it" in cli("park", "waits", check=False).stderr
-    eventually(lambda: learner("waits")["disk"]["saved"])
-    with filled(disk):
-        net[0] = "new"
-        assert "a reboot would lose it" in cli("park", "net", check=False).stderr
-        assert net[0] == "new"
-        reboot(daemon)
-        assert "has lost all since then" in learner("net")["setback"]
-        with pytest.raises(gpud.DaemonError, match="has lost all since then"):
-            gpud.attach("net")[0]
-        assert (first_item("net"), first_item("waits")) == ("old", "in memory")
-
-
-@pytest.mark.slow
-def test_a_learner_whose_disk_takes_no_change_does_not_run_and_can_be_fetched(serve):
-    serve()
-    net = keep("net", "rescued")
-    park("net")
-    # No rename can replace a directory with a file.
-    (obstacle := kept_folder() / f"{learner('net')['id']}.behind").mkdir()
-    with pytest.raises(gpud.NotAdmitted, match="its disk cannot note that it runs again"):
-        net[0]
-    assert gpud.fetch(net) == ["rescued"]
-    obstacle.rmdir()
-    assert net[0] == "rescued"
-
-
 @pytest.mark.slow
 def test_a_killed_learner_leaves_no_file_unless_the_daemon_is_ended_with_it(serve):
     daemon = serve()
@@ -565,26 +247,6 @@ def test_a_killed_learner_leaves_no_file_unless_the_daemon_is_ended_with_it(serv
     eventually(lambda: names() == [])
     restart(daemon)
     assert names() == ["shut down"] and "has lost all since then" in learner("shut down")["setback"]
-
-
-@pytest.mark.slow
-def test_a_hung_disk_holds_up_no_destroy_and_nothing_destroyed_comes_back(disk, serve):
-    daemon = serve()
-    keep("destroyed")
-    keep("slow", "written late")
-    park("destroyed")
-    place = kept_folder()
-    with frozen(disk):
-        assert "not on disk yet" in cli("park", "slow").stdout
-        cli("destroy", "destroyed")
-        assert names() == ["slow"] and any(place.glob("*.current"))
-        # Its threads cannot end before the disk answers, but they do nothing more.
-        daemon.process.kill()
-    daemon.process.wait()
-    daemon.start()
-    assert names() == ["slow"]
-    eventually(lambda: learner("slow")["disk"]["saved"])
-    eventually(lambda: {each.stem for each in place.iterdir()} == {"lock", learner("slow")["id"]})
 
 
 @pytest.mark.slow
@@ -620,63 +282,3 @@ def test_a_worker_that_outlives_the_daemon_and_the_holder_is_listed_and_can_be_e
     assert "its worker ran on" in losses()["net"] and net[0] == "alive"
     cli("destroy", "net")
     wait_for_exit(worker)
-
-
-@needs_root
-@pytest.mark.slow
-def test_root_trusts_no_folder_or_record_that_a_user_can_write(serve, folder, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
-    daemon = serve()
-    mine, theirs = put(folder, b"root's"), put(folder, b"planted")
-    place = kept_folder()
-    kill_everything(daemon)
-    os.chown(place / f"{theirs}.current", NOBODY, NOBODY)
-    os.chown(folder / "state", NOBODY, NOBODY)
-    daemon.start()
-    assert status()["handles"] == [] and "root does not trust it" in cli("status").stdout
-    cli("put", folder / "upload")
-    assert "a reboot would lose" in cli("status").stdout
-
-    # It needs no restart.
-    os.chown(folder / "state", 0, 0)
-    eventually(lambda: [each["disk"]["saved"] for each in status()["handles"]] == [True, True])
-    assert get(folder, mine) == b"root's"
-    assert "only the daemon's user can write" in cli("status").stdout
-
-
-@needs_root
-@pytest.mark.slow
-def test_a_system_daemon_keeps_each_users_own_and_private(serve, folder, monkeypatch):
-    folder.chmod(0o755)
-    (site := folder / "site").mkdir()
-    python = users.install(site)
-    monkeypatch.setenv("CUDA_SIM", "")
-    alice, bob = (users.User(uid, [], site, python, folder) for uid in (61001, 61002))
-    daemon = serve("--system", "--no-cgroup", "--config", "/dev/null")
-    source = """
-        gpud.park(gpud.learner(list, [os.getuid()], name="net", keep=True))
-        gpud.learner(list, name="running", keep=True)
-    """
-    finish(alice.script(source))
-    eventually(lambda: learner("net")["disk"]["saved"] and has_record("running"))
-    assert {each.stat().st_uid for each in kept_folder().iterdir()} == {0}
-    reboot(daemon)
-    source = 'print(gpud.apply(gpud.attach("net"), lambda items: (items, os.getuid())))'
-    assert finish(alice.script(source)) == "([61001], 61001)\n"
-    assert "it was running" in alice.cli("status") and "it was running" not in bob.cli("status")
-    bob.cli("destroy", status()["lost"][0]["id"], succeeds=False)
-
-
-@needs_root
-@pytest.mark.slow
-def test_a_user_of_a_system_daemon_leaves_half_the_room_until_a_shutdown(disk, serve, folder):
-    daemon = serve("--system", "--no-cgroup", "--config", configure(folder, ""))
-    put(folder, bytes(4 * MIB))
-    assert "half of the disk's room" in cli("put", folder / "upload", check=False).stderr
-    keep("net", "saved", bytes(3 * MIB))
-    assert "half of the disk's room" in cli("park", "net", check=False).stderr
-    shut_down(daemon)
-    configure(folder, '[quota]\ndisk_bytes = "unlimited"')
-    daemon.start()
-    assert first_item("net") == "saved"
-    put(folder, bytes(MIB))
