@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import errno
 import os
-import secrets
-import stat
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
 from gpud._system.datagrams import Fd
-from gpud._system.errors import DaemonError, InvalidRequest
+from gpud._system.errors import InvalidRequest
+from gpud._system.whole_files import Draft
 from gpud._training import checkpoint
 from gpud._training.evaluation import Evaluation
 from gpud._training.learner import Learner
@@ -32,7 +29,7 @@ def check_paths(recipe: Recipe) -> None:
         message = "the checkpoint and the best weights would be the same file"
         raise InvalidRequest(message, "give each its own")
     for path in paths:
-        with _draft(path):
+        with Draft(path):
             pass
 
 
@@ -105,38 +102,7 @@ class Saver:
 
     def _write(self, path: str, with_optimizer: bool) -> None:
         kind = _FORMATS.get(os.path.splitext(path)[1].lower(), "safetensors")
-        with _draft(path) as file:
-            checkpoint.export(self._learner, with_optimizer, kind, file)
-            file.flush()
-            os.fsync(file.fileno())
-            os.replace(file.name, os.path.realpath(path))
-
-
-@contextlib.contextmanager
-def _draft(path: str) -> Iterator[BinaryIO]:
-    """A new file beside `path`, which is removed unless the block has renamed it."""
-    real = os.path.realpath(path)
-    name = os.path.join(os.path.dirname(real), f".gpud-{secrets.token_hex(6)}")
-    try:
-        old = os.stat(real) if os.path.lexists(real) else None
-        if path.endswith("/") or (old and not stat.S_ISREG(old.st_mode)):
-            raise OSError(errno.EINVAL, "it is not a plain file")
-        # A rename ignores the file's own permissions, and `access` lets root write anything.
-        if old and not (old.st_mode & 0o222 and os.access(real, os.W_OK)):
-            raise OSError(errno.EACCES, "it is read-only")
-        with open(name, "xb") as file:
-            try:
-                if old:
-                    with contextlib.suppress(OSError):
-                        os.fchown(file.fileno(), -1, old.st_gid)
-                    os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
-                yield file
-            finally:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(name)
-    except OSError as error:
-        raise DaemonError(
-            f"cannot write {path}: {error.strerror}",
-            "name a file in a directory that exists, has room, and that you can write; "
-            "the learner is intact",
-        ) from None
+        with Draft(path) as draft, draft.explaining():
+            with open(draft.fd.fileno(), "wb", closefd=False) as file:
+                checkpoint.export(self._learner, with_optimizer, kind, file)
+            draft.commit()

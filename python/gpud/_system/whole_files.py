@@ -52,14 +52,18 @@ class Draft(contextlib.AbstractContextManager["Draft"]):
         self._temporary = self._prefix + os.urandom(6).hex()
         self._is_named = False
         with self.explaining():
-            mode = _mode_to_keep(path)
+            old = _file_to_replace(path)
             self._folder = Fd(os.open(folder, os.O_PATH | os.O_DIRECTORY))
             self._remove_abandoned()
-            self.fd = self._create(0o666 if mode is None else 0o600)
+            self.fd = self._create(0o666 if old is None else 0o600)
             with contextlib.suppress(OSError):
                 fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if mode is not None:
-                    os.fchmod(self.fd.fileno(), mode)
+            if old is not None:
+                # The mode's bits for a group were meant for this one.
+                with contextlib.suppress(OSError):
+                    os.fchown(self.fd.fileno(), -1, old.st_gid)
+                with contextlib.suppress(OSError):
+                    os.fchmod(self.fd.fileno(), stat.S_IMODE(old.st_mode))
 
     def _create(self, mode: int) -> Fd:
         folder = self._folder.fileno()
@@ -119,16 +123,17 @@ class Draft(contextlib.AbstractContextManager["Draft"]):
             ) from None
 
 
-def _mode_to_keep(path: str) -> int | None:
-    """That of the file to replace. Renaming would also replace what must not be written."""
+def _file_to_replace(path: str) -> os.stat_result | None:
+    """Refuses what must not be written, since renaming would replace that too."""
     if path.endswith("/"):
         raise OSError(errno.EISDIR, "it names a folder")
     try:
-        mode = os.stat(path).st_mode
+        old = os.stat(path)
     except FileNotFoundError:
         return None
-    if not stat.S_ISREG(mode):
+    if not stat.S_ISREG(old.st_mode):
         raise OSError(errno.EEXIST, "it is not a regular file")
-    if not os.access(path, os.W_OK):
+    # `access` lets root write anything.
+    if not (old.st_mode & 0o222 and os.access(path, os.W_OK)):
         raise OSError(errno.EACCES, "it is read-only")
-    return stat.S_IMODE(mode)
+    return old
