@@ -1,22 +1,31 @@
-"""Copies bytes into a memfd. Most of the cost is allocating pages, which threads can share."""
+"""Copies bytes into a memfd.
+
+Most of the cost is the kernel's work for each page: to allocate it, to map it in a reader, and to
+free it. Huge pages save nearly all of that, and threads share the rest.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import mmap
+import errno
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from gpud._system import memory
 from gpud._system.datagrams import Fd
-from gpud._system.memory import libc
+from gpud._system.memory import HUGE_PAGE_BYTES, libc
 
 #: Short enough that Ctrl-C is noticed, and that the threads end together.
 _SLICE_BYTES = 8 << 20
-_SHARED_FROM_BYTES = 128 << 20
-_MOST_HELPERS = 3
-_MADV_POPULATE_WRITE = 23
+_THREADED_FROM_BYTES = 32 << 20
+_MOST_THREADS = 4
+#: Since Linux 5.14 and 6.1. The second works even where shared memory gets no huge pages by itself.
+_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
+
+#: The pieces that make up one slice of a file, each with its place in the file.
+_Slice = list[tuple[int, memoryview]]
 
 
 def write_at(fd: Fd, left: memoryview, at: int) -> None:
@@ -26,43 +35,96 @@ def write_at(fd: Fd, left: memoryview, at: int) -> None:
         left, at = left[written:], at + written
 
 
-def write_with_threads(fd: Fd, data: memoryview, at: int) -> None:
-    """Appends the data. The kernel runs one write at a time, so helpers use mappings."""
-    count = min(len(os.sched_getaffinity(0)) - 1, _MOST_HELPERS)
-    if len(data) < _SHARED_FROM_BYTES or not count:
-        write_at(fd, data, at)
-        return
-    os.ftruncate(fd.fileno(), at + len(data))
-    starts = range(0, len(data), _SLICE_BYTES)
-    waiting, done = iter(starts), set[int]()
-    helpers = []
-    try:
-        with contextlib.suppress(RuntimeError):
-            for _ in range(count):
-                # Each thread gets its own descriptor, since a second Ctrl-C can leave it running.
-                own = Fd(os.dup(fd.fileno()))
-                helper = threading.Thread(target=_help, args=(own, data, at, waiting, done))
-                helper.start()
-                helpers.append(helper)
-        for start in waiting:
-            write_at(fd, data[start : start + _SLICE_BYTES], at + start)
-            done.add(start)
-    finally:
-        list(waiting)
-        for helper in helpers:
-            helper.join()
-    for start in set(starts) - done:
-        write_at(fd, data[start : start + _SLICE_BYTES], at + start)
+def write_with_threads(fd: Fd, parts: Iterable[memoryview], nbytes: int) -> None:
+    """Fills an empty memfd with these parts, which have `nbytes` in all."""
+    left = _slices(parts)
+    if nbytes >= _THREADED_FROM_BYTES:
+        os.ftruncate(fd.fileno(), nbytes)
+        _Team(left).work(fd)
+    # Whatever stopped a thread happens again here, where it is raised.
+    for pieces in list(left.values()):
+        _write(fd, pieces)
 
 
-def _help(fd: Fd, data: memoryview, at: int, waiting: Iterator[int], done: set[int]) -> None:
-    """Copies slices until anything fails, as on a lack of memory or a kernel before 5.14."""
-    with contextlib.suppress(OSError, MemoryError), contextlib.closing(fd):
-        for start in waiting:
-            piece, lead = data[start : start + _SLICE_BYTES], (at + start) % mmap.PAGESIZE
-            with mmap.mmap(fd.fileno(), lead + len(piece), offset=at + start - lead) as pages:
-                address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(pages)))
-                if libc.madvise(address, ctypes.c_size_t(len(pages)), _MADV_POPULATE_WRITE):
-                    return
-                pages[lead:] = piece
-            done.add(start)
+def _slices(parts: Iterable[memoryview]) -> dict[int, _Slice]:
+    """The file's slices, by where they start."""
+    slices: dict[int, _Slice] = {}
+    at = 0
+    for part in parts:
+        while part:
+            lead = at % _SLICE_BYTES
+            piece, part = part[: _SLICE_BYTES - lead], part[_SLICE_BYTES - lead :]
+            slices.setdefault(at - lead, []).append((at, piece))
+            at += len(piece)
+    return slices
+
+
+def _write(fd: Fd, pieces: _Slice) -> None:
+    for at, piece in pieces:
+        write_at(fd, piece, at)
+
+
+class _Team:
+    """Threads that write slices, and remove each from `left` once it is whole.
+
+    The caller only waits for them, so no Ctrl-C can leave a mapping behind.
+    """
+
+    def __init__(self, left: dict[int, _Slice]) -> None:
+        self._left = left
+        self._starts: Iterator[int] = iter(list(left))
+        self._has_huge_pages = True
+
+    def work(self, fd: Fd) -> None:
+        threads = []
+        try:
+            with contextlib.suppress(RuntimeError):
+                for number in range(min(len(os.sched_getaffinity(0)), _MOST_THREADS)):
+                    # Each gets its own descriptor, since a second Ctrl-C can leave it running.
+                    own = Fd(os.dup(fd.fileno()))
+                    thread = threading.Thread(target=self._take_slices, args=(own, number == 0))
+                    thread.start()
+                    threads.append(thread)
+            for thread in threads:
+                thread.join()
+        finally:
+            list(self._starts)
+            for thread in threads:
+                thread.join()
+
+    def _take_slices(self, fd: Fd, is_first: bool) -> None:
+        """Goes on until anything fails, as on a lack of memory or a kernel before 5.14."""
+        with contextlib.suppress(OSError, MemoryError), contextlib.closing(fd):
+            for start in self._starts:
+                # Small pages fill faster by `pwrite`, but the kernel runs only one at a time.
+                if is_first and not self._has_huge_pages:
+                    _write(fd, self._left[start])
+                else:
+                    self._copy(fd, start, self._left[start])
+                del self._left[start]
+
+    def _copy(self, fd: Fd, start: int, pieces: _Slice) -> None:
+        length = pieces[-1][0] + len(pieces[-1][1]) - start
+        with memory.map_file(fd.fileno(), length, start, is_shared=True) as pages:
+            address = memory.address(pages)
+            if self._has_huge_pages and length >= HUGE_PAGE_BYTES:
+                self._make_huge(fd, start, address, length - length % HUGE_PAGE_BYTES)
+            # This fails on a lack of memory, where the copy would get SIGBUS.
+            if code := _advise(address, length, _MADV_POPULATE_WRITE):
+                raise OSError(code, os.strerror(code))
+            for at, piece in pieces:
+                ctypes.memmove(address + at - start, memory.address(piece), len(piece))
+
+    def _make_huge(self, fd: Fd, start: int, address: int, length: int) -> None:
+        # The kernel collapses no stretch that is empty.
+        for at in range(start, start + length, HUGE_PAGE_BYTES):
+            os.pwrite(fd.fileno(), b"\0", at)
+        # A refusal can follow a long search through fragmented memory, so one is enough.
+        if _advise(address, length, _MADV_COLLAPSE) not in (0, errno.EAGAIN):
+            self._has_huge_pages = False
+
+
+def _advise(address: int, length: int, advice: int) -> int:
+    """The error's number, or 0."""
+    failed = libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), advice)
+    return (ctypes.get_errno() or errno.EINVAL) if failed else 0

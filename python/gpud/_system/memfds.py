@@ -10,11 +10,14 @@ import ctypes
 import errno
 import fcntl
 import os
+import resource
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from gpud._system import filling, memory
 from gpud._system.datagrams import Fd
+from gpud._system.errors import FILE_SIZE_LIMIT, HostMemoryError
+from gpud._system.units import format_bytes
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
@@ -67,14 +70,32 @@ def writing(name: str = "gpud", nbytes: int | None = None) -> Iterator[Fd]:
         written = os.fstat(memfd.fileno()).st_size
         # A traceback that the user keeps must not keep what was written so far.
         memfd.close()
-        if isinstance(error, OSError) and error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EFBIG):
-            raise memory.shortage(nbytes or written, str(error.strerror)) from None
+        code = error.errno if isinstance(error, OSError) else None
+        if code == errno.EFBIG:
+            raise _over_the_file_size_limit(nbytes) from None
+        if code in (errno.ENOMEM, errno.ENOSPC):
+            raise memory.shortage(nbytes or written, os.strerror(code)) from None
         raise
 
 
+def _over_the_file_size_limit(nbytes: int | None) -> HostMemoryError:
+    limit = format_bytes(resource.getrlimit(resource.RLIMIT_FSIZE)[0])
+    error = HostMemoryError(
+        f"`ulimit -f` limits a file to {limit}, even one in memory, "
+        f"and {format_bytes(nbytes) if nbytes else 'more'} is needed",
+        "raise `ulimit -f` before you start the program",
+        FILE_SIZE_LIMIT,
+    )
+    error.needed_bytes = nbytes or 0
+    return error
+
+
 def write_with_threads(parts: Sequence[Bytes], nbytes: int) -> Fd:
+    memory.require(nbytes)
     try:
-        return write(parts, nbytes, copy=filling.write_with_threads)
+        with writing(nbytes=nbytes) as memfd:
+            filling.write_with_threads(memfd, map(memoryview, parts), nbytes)
+        return memfd
     except OSError as error:
         # Another thread forked while the memfd was mapped, which forbids the seal.
         if error.errno != errno.EBUSY:
