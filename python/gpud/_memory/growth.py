@@ -62,7 +62,7 @@ class Growth:
 
         count = functools.partial(census.take, on_gpu=self._on_gpu, capacity=self._gauge.capacity())
         began = time.monotonic()
-        taken = survey.look(self._roots(), count, self._libraries, _PATIENCE_SECONDS)
+        taken = survey.look(self._roots(), count, self._libraries, _PATIENCE_SECONDS, weighs=True)
         level = self._previous = self._lowest = self._gauge.level()
         self._rises, self._censuses = 0, self._censuses + 1
         if self._censuses >= _FREE_CENSUSES:

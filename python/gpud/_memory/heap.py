@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import collections
 import gc
+import itertools
 import sys
 import threading
 import time
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,7 @@ UNREACHED = "<no reference: garbage that awaits gc.collect(), or held by native 
 
 _LARGE_BYTES = 256 << 10
 _SMALL = {id(each) for each in (str, int, float, complex)}
+_CODE = types.CodeType
 _EMPTY = (
     *(type(None), bool, range, types.CodeType, weakref.ref, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
@@ -45,6 +47,7 @@ _MACHINERY = (
     "gpud._memory.",
     "gpud._remote.operations",
     "gpud._mirror.sent_copies",
+    "gpud._snapshot.baseline",
 )
 
 
@@ -67,29 +70,51 @@ class TooSlow(Exception):
 
 
 class Heap:
-    def __init__(self, roots: Roots, torch: Torch | None, libraries: bool, seconds: float) -> None:
+    def __init__(
+        self, roots: Roots, torch: Torch | None, libraries: bool, seconds: float, weighs: bool
+    ) -> None:
         """Without `libraries`, skips libraries' globals, which take nearly all of the time."""
-        self.torch = torch
+        self.torch, self._weighs = torch, weighs
         self.objects: list[Any] = []
         self.kinds: list[int] = []
+        #: The classes of the tensors, by id.
+        self.tensor_classes: dict[int, type] = {}
         #: The first to refer to each object, or -1 for a root.
         self.parents: list[int] = []
         self.other_parents: dict[int, list[int]] = collections.defaultdict(list)
         self.root_names: dict[int, str] = {}
         #: The labels of the references that Python's GC does not know, by parent and child.
         self.labels: dict[tuple[int, int], list[str]] = {}
-        #: The size of the strings and numbers that each object holds.
+        #: The size of the strings and numbers that each object holds, if it `weighs` them.
         self.small_bytes: dict[int, int] = {}
         #: Each object's number, by id. A module has -1 until it is added as a root.
         self.numbers: dict[int, int] = {}
         #: The numbers of what only libraries hold.
         self.of_libraries = range(0)
         self._kinds: dict[int, int] = {}
+        #: By kind, what gives the references that Python's GC does not know.
+        self._hidden: dict[int, Callable[[Any], list[tuple[str, object]]]] = {
+            ARRAY: storages.held_by_array
+        }
+        if torch:
+            self._hidden[TENSOR], self._hidden[NODE] = torch.held_by_tensor, torch.held_by_node
+            self._hidden[SCRIPT] = torch.held_by_script
         self._deadline = time.monotonic() + seconds
         self._now, self._later, self._graphs = (collections.deque[int]() for _ in range(3))
+        #: By kind, where a new object waits for its turn.
+        self._queues = [self._now if kind < CLASS else self._later for kind in range(ORIGIN)]
+        self._queues[NODE] = self._graphs
         self._library_classes: list[type] | None = []
         self._users: set[str] = set()
         self._walk(roots, libraries)
+        self._kind_bytes = bytes(self.kinds)
+
+    def of_kind(self, kind: int) -> list[int]:
+        """The numbers of the objects of one kind."""
+        if kind not in self._kind_bytes:
+            return []
+        is_of_it = self._kind_bytes.translate(bytes(each == kind for each in range(256)))
+        return list(itertools.compress(itertools.count(), is_of_it))
 
     def _walk(self, roots: Roots, libraries: bool) -> None:
         # List the tensors first, since the walk makes Python objects for tensors that had none.
@@ -187,26 +212,24 @@ class Heap:
 
     def _drain(self, graphs: bool = False) -> None:
         now, later, objects, kinds = self._now, self._later, self.objects, self.kinds
+        link, get_referents = self._link, gc.get_referents
         while queue := now or later or (self._graphs if graphs else None):
             number = queue.popleft()
             if not number & 1023 and time.monotonic() > self._deadline:
                 raise TooSlow
             value, kind = objects[number], kinds[number]
-            held = gc.get_referents(value)
-            if type(value) is list or type(value) is tuple:
-                held.reverse()  # `get_referents` gives their last item first
+            held = get_referents(value)
+            if kind == PLAIN:
+                if type(value) is tuple or type(value) is list:
+                    held.reverse()  # `get_referents` gives their last item first
             elif kind == FUNCTION and (cells := value.__closure__):
                 held = [each for each in held if each is not cells]
-                held += [each for _, each in inspection.closure(value)]
-            self._link(number, held)
-            if kind == ARRAY:
-                self._link_labelled(number, storages.held_by_array(value))
-            elif kind == TENSOR and self.torch:
-                self._link_labelled(number, self.torch.held_by_tensor(value))
-            elif kind == SCRIPT and self.torch:
-                self._link_labelled(number, self.torch.held_by_script(value))
-            elif kind == NODE and self.torch:
-                self._link_labelled(number, self.torch.held_by_node(value))
+                # Each cell's contents, and nothing for one that is empty.
+                held += get_referents(*cells)
+            if held:
+                link(number, held)
+            if kind in self._hidden and (hidden := self._hidden[kind](value)):
+                self._link_labelled(number, hidden)
 
     def _link_labelled(self, parent: int, held: list[tuple[str, object]]) -> None:
         if held:
@@ -216,31 +239,46 @@ class Heap:
                     self.labels.setdefault((parent, number), []).append(label)
 
     def _link(self, parent: int, held: Iterable[Any]) -> None:
-        numbers, parents, known, small = self.numbers, self.parents, self._kinds, 0
+        """The innermost loop, which sees over a million references of torch's alone."""
+        numbers, known, weighs, small = self.numbers, self._kinds, self._weighs, 0
         for value in held:
-            kind = known.get(id(type(value)))
-            if kind is None:
-                kind = self._kind_of(type(value))
-            if kind <= BYTES:
-                if kind == IGNORED:
-                    continue
-                if kind == SMALL or len(value) < _LARGE_BYTES:
+            # The commonest cases come first, and need no look-up.
+            if (cls := type(value)) is str:
+                if weighs:
                     small += value.__sizeof__()
+                continue
+            if value is None or cls is _CODE:
+                continue
+            if cls is dict or cls is tuple:
+                kind = PLAIN
+            else:
+                try:
+                    kind = known[id(cls)]
+                except KeyError:
+                    kind = self._kind_of(cls)
+                if kind <= BYTES and (kind != BYTES or len(value) < _LARGE_BYTES):
+                    if weighs and kind != IGNORED:
+                        small += value.__sizeof__()
                     continue
-            number = numbers.get(id(value))
-            if number is None and kind == CLASS:
+            if (number := numbers.get(key := id(value))) is not None:
+                if number >= 0 and (first := self.parents[number]) >= 0 and first != parent:
+                    self.other_parents[number].append(parent)
+            elif kind == CLASS:
                 self._add_class(value)
-            elif number is None:
-                number = numbers[id(value)] = self._add(value, kind, parent)
-                queue = self._now if kind < CLASS else self._graphs if kind == NODE else self._later
-                queue.append(number)
-            elif number >= 0 and parents[number] not in (-1, parent):
-                self.other_parents[number].append(parent)
+            else:
+                # As `_add` does, without the call.
+                number = numbers[key] = len(self.objects)
+                self.objects.append(value)
+                self.kinds.append(kind)
+                self.parents.append(parent)
+                self._queues[kind].append(number)
         if small > 256:
             self.small_bytes[parent] = small
 
     def _kind_of(self, cls: type) -> int:
         kind = self._kinds[id(cls)] = classify(cls)
+        if kind == TENSOR:
+            self.tensor_classes[id(cls)] = cls
         return kind
 
 

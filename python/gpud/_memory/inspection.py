@@ -60,6 +60,8 @@ def native(value: object, name: str) -> Any:
 
 
 def attributes(value: object) -> dict[Any, Any]:
+    if type(value) is types.ModuleType:
+        return value.__dict__
     found = native(value, "__dict__")
     return found if issubclass(type(found), dict) else {}
 

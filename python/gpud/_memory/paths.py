@@ -17,6 +17,7 @@ from gpud._system import origins
 
 MOST_PATHS = 16
 _LONGEST = 240
+_LONG_LIST = 100
 #: Like NAMESPACE, for a torch module, whose children are attributes only by its `__getattr__`.
 _MODULE_NAMESPACE = "\1"
 _MARKS = NAMESPACE + _MODULE_NAMESPACE
@@ -52,6 +53,7 @@ class Paths:
         self._first = dict(heap.root_names)
         self._all = {number: [name] for number, name in heap.root_names.items()}
         self._labels: dict[int, dict[int, list[Any]]] = {}
+        self._lists: dict[int, tuple[str, dict[int, int]]] = {}
 
     def name(self, number: int) -> str:
         return self._first_path(number).rstrip(_MARKS)
@@ -63,10 +65,36 @@ class Paths:
         """An object's paths: one through each direct holder, then the holders' other paths."""
         if number in self._heap.root_names:
             return [self.name(number)]
+        if (path := self._only_path(number)) is not None:
+            return [path]
         for holder in self._holders(number):
             for each in self._missing(holder, self._all):
                 self._all[each] = self._extend(each)
         return self._extend(number)
+
+    def _only_path(self, number: int) -> str | None:
+        """A shortcut for the usual item of a long list, which nothing else refers to."""
+        heap = self._heap
+        if number in heap.other_parents:
+            return None
+        if (parent := heap.parents[number]) not in self._lists:
+            self._lists[parent] = self._places(parent)
+        path, places = self._lists[parent]
+        at = places.get(id(heap.objects[number]))
+        return None if at is None else f"{path}[{at}]"
+
+    def _places(self, number: int) -> tuple[str, dict[int, int]]:
+        """A long list's one path, and its items' places by id. No places if it is not so simple."""
+        value = self._heap.objects[number]
+        if type(value) is list and len(value) >= _LONG_LIST:
+            for each in self._missing(number, self._all):
+                self._all[each] = self._extend(each)
+            (path, *others), items = self._all[number], value.copy()
+            places = dict(zip(map(id, items), itertools.count()))
+            is_plain = path[-1] not in _MARKS and len(f"{path}[{len(items)}]") <= _LONGEST
+            if is_plain and not others and len(places) == len(items):
+                return path, places
+        return "", {}
 
     def _first_path(self, number: int) -> str:
         if number not in self._first:
@@ -157,6 +185,8 @@ def _references(value: Any, kind: int) -> Iterator[tuple[str | tuple[object], ob
         yield from _locals(value)
     else:
         yield from _items(value)
+    if cls is dict or cls is list or cls is tuple:
+        return
     yield from ((f".{name}", each) for name, each in inspection.fields(value))
     if attributes := inspection.attributes(value):
         module = loaded("torch.nn", "Module")

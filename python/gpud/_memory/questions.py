@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import pickle
 from typing import TYPE_CHECKING, Any
 
+from gpud._links.messages import without_collections
 from gpud._memory import host, survey
-from gpud._memory.report import GROUPS, Holder, LastCall, MemoryReport, Sample
+from gpud._memory.report import GROUPS, Holder, LastCall, Listing, MemoryReport, Sample, whole
 from gpud._memory.survey import Block, Survey
 from gpud._system import overhead
+from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError, InvalidRequest
 from gpud._system.out_of_memory import is_about_the_host
 from gpud._system.units import format_bytes
@@ -19,8 +22,6 @@ from gpud._wire.job import Job
 
 if TYPE_CHECKING:
     from gpud._memory.watch import Watch
-    from gpud._system import overhead
-from gpud._system.datagrams import Fd
 
 _LISTED, _HOLDERS = 20, 5
 _PATIENCE_SECONDS = 20
@@ -46,13 +47,26 @@ def report(
     watch: Watch, facts: dict[str, Any], top: int | None, libraries: bool = True
 ) -> MemoryReport:
     """Builds the report. `facts` is the daemon's description of this learner."""
+    with without_collections():
+        return whole(*_report(watch, facts, top, libraries))
+
+
+def pickled_report(watch: Watch, facts: dict[str, Any], top: int | None, libraries: bool) -> bytes:
+    """The pickle of the report without its tensors, and of their `Listing`."""
+    with without_collections():
+        return pickle.dumps(_report(watch, facts, top, libraries))
+
+
+def _report(
+    watch: Watch, facts: dict[str, Any], top: int | None, libraries: bool
+) -> tuple[MemoryReport, Listing]:
     watch.catch_up()
     cuda, level = watch.cuda, watch.start_afresh()
     # What malloc can give back is the host's counterpart of torch's cache.
     overhead.trim()
     free_in_malloc = 0 if cuda else max(level - watch.host.level(), 0)
 
-    def compile(found: Survey) -> MemoryReport:
+    def compile(found: Survey) -> tuple[MemoryReport, Listing]:
         here, elsewhere = _split(found, cuda is not None)
         groups = dict.fromkeys(GROUPS, 0)
         for block in here:
@@ -78,10 +92,10 @@ def report(
             notes.append("libraries were not searched; what only they hold is in the rest")
         if found.heap.torch and found.heap.torch.hides_saved:
             notes.append("this torch does not show what graphs have saved; that is in the rest")
-        return MemoryReport(
+        made = MemoryReport(
             learner=facts["name"] or facts["id"],
             device=",".join(device["name"] for device in facts["devices"]) or "cpu",
-            tensors=[found.describe(block) for block in found.blocks[:top]],
+            tensors=[],
             tensor_count=len(found.blocks),
             holders=found.holders(here, _HOLDERS * 2),
             groups=groups,
@@ -95,6 +109,7 @@ def report(
             history=[Sample(*each) for each in watch.history],
             notes=notes,
         )
+        return made, found.describe(found.blocks[:top])
 
     return survey.look(watch.roots(), compile, libraries)
 

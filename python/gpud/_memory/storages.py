@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import itertools
+import operator
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpud._memory import inspection
 
 GRAD, SCRIPT_PARAMETER = ".grad", ".<parameter "
+#: Tensors are read this many at a time. An unusual one slows only its own batch.
+_BATCH = 256
 _RAW = "_raw_saved_"
 _COMPRESSED_ROWS = ("values", "crow_indices", "col_indices")
 _COMPRESSED_COLUMNS = ("values", "ccol_indices", "row_indices")
@@ -47,6 +52,9 @@ class Torch:
         # Read tensors through their C base class, since a subclass may override anything.
         self._base = self._torch.Tensor.__base__
         self._saved: dict[int, list[tuple[str, Any]]] = {}
+        self._grad_fn, self._grad = self._base.grad_fn.__get__, self._base.grad.__get__
+        # Tensors that look alike share these values.
+        self._name, self._shape = functools.cache(_name), functools.cache(tuple)
         #: Whether a graph was met whose saved tensors this release cannot show.
         self.hides_saved = False
 
@@ -58,14 +66,15 @@ class Torch:
             yield
 
     def held_by_tensor(self, tensor: object) -> list[tuple[str, object]]:
-        base, held = self._base, []
-        # A view that was changed in place can refuse to give its grad_fn.
-        with contextlib.suppress(RuntimeError):
-            if (node := base.grad_fn.__get__(tensor)) is not None:
+        held = []
+        try:
+            if (node := self._grad_fn(tensor)) is not None:
                 held.append((".grad_fn", node))
-            may_have_one = node is None or base.retains_grad.__get__(tensor)
-            if may_have_one and (grad := base.grad.__get__(tensor)) is not None:
+            may_have_one = node is None or self._base.retains_grad.__get__(tensor)
+            if may_have_one and (grad := self._grad(tensor)) is not None:
                 held.append((GRAD, grad))
+        except RuntimeError:  # a view that was changed in place can refuse to give its grad_fn
+            pass
         return held
 
     def held_by_node(self, node: object) -> list[tuple[str, object]]:
@@ -103,6 +112,41 @@ class Torch:
             for name, tensor in getattr(native, view)(module).items()
         ]
 
+    def spans_of_all(self, tensors: list[Any], keys: list[int]) -> tuple[list[Span], list[int]]:
+        """The spans of many tensors, and for each span the key of its tensor."""
+        spans, owners = list[Span](), list[int]()
+        for at in range(0, len(tensors), _BATCH):
+            batch, own_keys = tensors[at : at + _BATCH], keys[at : at + _BATCH]
+            if found := self._ordinary(batch):
+                spans += found
+                owners += own_keys
+                continue
+            for tensor, key in zip(batch, own_keys, strict=True):
+                spans += (found := self.spans(tensor))
+                owners += [key] * len(found)
+        return spans, owners
+
+    def _ordinary(self, tensors: Sequence[object]) -> list[Span]:
+        """A span for each if all are dense and have memory, else none. No loop runs in Python."""
+        base, storage = self._base, self._torch._C.StorageBase
+        try:
+            if set(map(base.layout.__get__, tensors)) != {self._torch.strided}:
+                return []
+            wholes = list(map(base.untyped_storage, tensors))
+            devices = list(map(self._name, map(storage.device.__get__, wholes)))
+            sizes = list(map(storage.nbytes, wholes))
+            if "meta" in devices or not all(sizes) or any(map(base.is_nested.__get__, tensors)):
+                return []
+            if not all(addresses := list(map(storage.data_ptr, wholes))):
+                return []
+            shapes = map(self._shape, map(base.size, tensors))
+            dtypes = map(self._name, map(base.dtype.__get__, tensors))
+            seen = map(operator.mul, map(base.numel, tensors), map(base.element_size, tensors))
+            rows = zip(devices, addresses, sizes, shapes, dtypes, seen, strict=True)
+            return list(map(tuple.__new__, itertools.repeat(Span), rows))
+        except (RuntimeError, AttributeError):
+            return []
+
     def spans(self, tensor: object) -> list[Span]:
         """A tensor's memory. Empty for a meta tensor, and for a wrapper around other tensors."""
         base = self._base
@@ -139,7 +183,11 @@ class Torch:
         base = self._base
         is_ragged = base.is_nested.__get__(tensor)
         shape = (base.numel(tensor),) if is_ragged else tuple(base.size(tensor))
-        return shape, sys.intern(str(base.dtype.__get__(tensor)).removeprefix("torch."))
+        return shape, self._name(base.dtype.__get__(tensor))
+
+
+def _name(device_or_dtype: object) -> str:
+    return str(device_or_dtype).removeprefix("torch.")
 
 
 def array_spans(array: Any, torch: Torch | None) -> list[Span]:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
+import itertools
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from gpud._links.messages import without_collections
 from gpud._memory import heap as kinds
 from gpud._memory import inspection, storages
 from gpud._memory.heap import UNREACHED, Heap, Roots
 from gpud._memory.paths import MOST_PATHS, Paths
-from gpud._memory.report import Holder, TensorInfo
+from gpud._memory.report import Holder, Listing
 from gpud._memory.storages import Span, Torch, loaded
 from gpud._system import overhead
 
@@ -26,7 +29,7 @@ _LIBRARY_TABLE_BYTES = 1 << 20
 _NEARLY_ALL = 0.9
 
 
-@dataclass
+@dataclass(slots=True)
 class Block:
     """A stretch of memory, and the numbers of the tensors and arrays that use it, in order."""
 
@@ -36,26 +39,31 @@ class Block:
 
 
 def look(
-    roots: Roots, question: Callable[[Survey], T], libraries: bool, seconds: float = math.inf
+    roots: Roots,
+    question: Callable[[Survey], T],
+    libraries: bool,
+    seconds: float = math.inf,
+    weighs: bool = False,
 ) -> T:
-    """Surveys the heap and returns `question`'s result, which must hold none of its objects."""
+    """Surveys the heap and returns `question`'s result, which must hold none of its objects.
+
+    If it `weighs`, the heap also has the sizes of strings and numbers.
+    """
     with contextlib.ExitStack() as stack:
         stack.enter_context(overhead.uncharged())
         # A collection would run finalizers, and free what is being asked about.
-        if gc.isenabled():
-            gc.disable()
-            stack.callback(gc.enable)
+        stack.enter_context(without_collections())
         torch = Torch() if loaded("torch", "Tensor") else None
         if torch:
             stack.enter_context(torch.unobserved())
-        return question(Survey(Heap(roots, torch, libraries, seconds)))
+        return question(Survey(Heap(roots, torch, libraries, seconds, weighs)))
 
 
 class Survey:
     def __init__(self, heap: Heap) -> None:
         self.heap, self.paths = heap, Paths(heap)
         #: Largest first.
-        self.blocks = _merge(list(self._spans()))
+        self.blocks = _merge(*self._spans())
         self._gradients = {c for (_, c), labels in heap.labels.items() if storages.GRAD in labels}
         #: The ids of parameters that may be plain tensors.
         self._optimized = {
@@ -64,9 +72,8 @@ class Survey:
             if labels[0].startswith(storages.SCRIPT_PARAMETER)
         }
         self._state: set[int] = set()
-        for number, kind in enumerate(heap.kinds):
-            if kind == kinds.OPTIMIZER:
-                self._read_optimizer(heap.objects[number])
+        for number in heap.of_kind(kinds.OPTIMIZER):
+            self._read_optimizer(heap.objects[number])
         #: For each object, whether it was found through a graph, and whether through no reference.
         self.in_graph, self._unreached = bytearray(len(heap.kinds)), bytearray(len(heap.kinds))
         for number in range(heap.of_libraries.stop, len(heap.kinds)):
@@ -75,26 +82,27 @@ class Survey:
             else:
                 self.in_graph[number] = self.in_graph[parent] or heap.kinds[parent] == kinds.NODE
                 self._unreached[number] = self._unreached[parent]
-        self._parameter = loaded("torch.nn", "Parameter")
-        for block in self.blocks:
-            block.group = self._group(block)
+        self._put_in_groups()
 
-    def _spans(self) -> Iterator[tuple[Span, int]]:
+    def _spans(self) -> tuple[list[Span], list[int]]:
+        """Every span, and the number of the object that has each."""
         heap, torch = self.heap, self.heap.torch
-        for number, kind in enumerate(heap.kinds):
-            if kind == kinds.TENSOR and torch:
-                spans = torch.spans(heap.objects[number])
-            elif kind == kinds.STORAGE and torch:
-                spans = torch.storage_spans(heap.objects[number])
-            elif kind == kinds.BYTES:
-                spans = storages.bytes_spans(heap.objects[number])
-            elif kind == kinds.ARRAY:
-                spans = storages.array_spans(heap.objects[number], torch)
-                if number in heap.of_libraries:
-                    spans = [each for each in spans if each.nbytes >= _LIBRARY_TABLE_BYTES]
-            else:
-                continue
-            yield from ((span, number) for span in spans)
+        tensors = heap.of_kind(kinds.TENSOR)
+        objects = list(map(heap.objects.__getitem__, tensors))
+        spans, numbers = torch.spans_of_all(objects, tensors) if torch else ([], [])
+        for kind in (kinds.STORAGE, kinds.BYTES, kinds.ARRAY):
+            for number in heap.of_kind(kind):
+                if kind == kinds.STORAGE:
+                    found = torch.storage_spans(heap.objects[number]) if torch else []
+                elif kind == kinds.BYTES:
+                    found = storages.bytes_spans(heap.objects[number])
+                else:
+                    found = storages.array_spans(heap.objects[number], torch)
+                    if number in heap.of_libraries:
+                        found = [each for each in found if each.nbytes >= _LIBRARY_TABLE_BYTES]
+                spans += found
+                numbers += [number] * len(found)
+        return spans, numbers
 
     def _read_optimizer(self, optimizer: object) -> None:
         state: Any = dict.get(inspection.attributes(optimizer), "state")
@@ -107,32 +115,51 @@ class Survey:
                     if issubclass(type(value), dict | list | tuple | collections.deque):
                         pending += gc.get_referents(value)
 
-    def _group(self, block: Block) -> str:
-        heap, parameter = self.heap, self._parameter
-        tensors = [heap.objects[n] for n in block.users if heap.kinds[n] == kinds.TENSOR]
-        if any(issubclass(type(t), parameter) or id(t) in self._optimized for t in tensors):
-            return "parameters"
-        if not self._gradients.isdisjoint(block.users):
-            return "gradients"
-        if not self._state.isdisjoint(map(id, tensors)):
-            return "optimizer state"
-        return "graphs" if self.in_graph[block.users[0]] else "other"
+    def _put_in_groups(self) -> None:
+        heap, parameter = self.heap, loaded("torch.nn", "Parameter")
+        parameters, state = set(), set()
+        is_parameter = {key: issubclass(cls, parameter) for key, cls in heap.tensor_classes.items()}
+        for number in heap.of_kind(kinds.TENSOR):
+            if (
+                is_parameter[id(type(tensor := heap.objects[number]))]
+                or id(tensor) in self._optimized
+            ):
+                parameters.add(number)
+            elif id(tensor) in self._state:
+                state.add(number)
+        # A later group outranks an earlier one.
+        for block in self.blocks:
+            if self.in_graph[block.users[0]]:
+                block.group = "graphs"
+        for group, members in (
+            ("optimizer state", state),
+            ("gradients", self._gradients),
+            ("parameters", parameters),
+        ):
+            for block in self.blocks if members else ():
+                if not members.isdisjoint(block.users):
+                    block.group = group
 
-    def describe(self, block: Block) -> TensorInfo:
+    def describe(self, blocks: list[Block]) -> Listing:
+        spans = [block.span for block in blocks]
+        return Listing(
+            nbytes=[span.nbytes for span in spans],
+            shape=[span.shape for span in spans],
+            dtype=[span.dtype for span in spans],
+            device=[span.device for span in spans],
+            group=[block.group for block in blocks],
+            paths=[self._paths_of(block.users) for block in blocks],
+            is_view=[0 < span.seen_bytes < span.nbytes for span in spans],
+        )
+
+    def _paths_of(self, users: list[int]) -> list[str]:
+        if len(users) == 1:
+            return self.paths.every(users[0])
         # Skip unreached users: torch keeps a view's base alive, but that is no further path.
-        users = [n for n in block.users if not self._unreached[n]] or block.users
+        users = [n for n in users if not self._unreached[n]] or users
         ways = [self.paths.every(number) for number in users[:MOST_PATHS]]
         paths = [each[0] for each in ways] + [path for each in ways for path in each[1:]]
-        span = block.span
-        return TensorInfo(
-            nbytes=span.nbytes,
-            shape=span.shape,
-            dtype=span.dtype,
-            device=span.device,
-            group=block.group,
-            paths=list(dict.fromkeys(paths))[:MOST_PATHS],
-            is_view=0 < span.seen_bytes < span.nbytes,
-        )
+        return list(dict.fromkeys(paths))[:MOST_PATHS]
 
     def weights(self, blocks: list[Block]) -> tuple[list[int], list[int]]:
         """The bytes and the storages below each object. A storage is below its first holder."""
@@ -141,8 +168,9 @@ class Survey:
         for block in blocks:
             nbytes[block.users[0]] += block.span.nbytes
             counts[block.users[0]] += 1
-        for number in range(len(parents) - 1, -1, -1):
-            if counts[number] and (parent := parents[number]) >= 0:
+        # `compress` reads each count as it comes to it, by when the object's children are in it.
+        for number in itertools.compress(reversed(range(len(parents))), reversed(counts)):
+            if (parent := parents[number]) >= 0:
                 nbytes[parent] += nbytes[number]
                 counts[parent] += counts[number]
         return nbytes, counts
@@ -151,9 +179,8 @@ class Survey:
         """The attributes, globals and variables that hold the most."""
         heap, (nbytes, counts) = self.heap, self.weights(blocks)
         children = collections.defaultdict(list)
-        for number, count in enumerate(counts):
-            if count:
-                children[heap.parents[number]].append(number)
+        for number in itertools.compress(range(len(counts)), counts):
+            children[heap.parents[number]].append(number)
         found, pending = [], children[-1].copy()
         while pending:
             number = pending.pop()
@@ -162,7 +189,8 @@ class Survey:
             else:
                 found.append(number)
         # Weights and optimiser state are not narrowed down to a layer. Only other tensors are.
-        loose, _ = self.weights([each for each in blocks if each.group in ("graphs", "other")])
+        others = [each for each in blocks if each.group in ("graphs", "other")]
+        loose = nbytes if len(others) == len(blocks) else self.weights(others)[0]
         holders = []
         for number in sorted(found, key=lambda number: -nbytes[number])[:most]:
             whole = nbytes[number]
@@ -186,23 +214,29 @@ class Survey:
         return (is_root and not is_large) or self.paths.is_namespace(number)
 
 
-def _merge(spans: list[tuple[Span, int]]) -> list[Block]:
+def _merge(spans: list[Span], numbers: list[int]) -> list[Block]:
     """Joins spans that overlap in address, as storages made from one array or buffer do."""
+    # Several stable sorts by plain keys take a fraction of the time of one by tuples.
+    order = sorted(range(len(spans)), key=numbers.__getitem__)
+    for field in ("address", "device"):
+        order.sort(key=list(map(operator.attrgetter(field), spans)).__getitem__)
     blocks: list[Block] = []
-    spans.sort(key=lambda each: each[0][:2])
-    for span, number in spans:
-        last = blocks[-1].span if blocks else None
-        if last is None or last.device != span.device or span.address >= last.address + last.nbytes:
+    device, end = "", 0
+    for at in order:
+        span, number = spans[at], numbers[at]
+        if span.address >= end or span.device != device:
             blocks.append(Block(span, [number]))
+            device, end = span.device, span.address + span.nbytes
             continue
-        users = blocks[-1].users
+        last, users = blocks[-1].span, blocks[-1].users
         # The largest view gives the shape and dtype. Among equals, the first found does.
         is_better = (span.seen_bytes, -number) > (last.seen_bytes, -users[0])
-        nbytes = max(last.nbytes, span.address + span.nbytes - last.address)
-        blocks[-1].span = Span(
-            last.device, last.address, nbytes, *(span if is_better else last)[3:]
-        )
+        end = max(end, span.address + span.nbytes)
+        looks = (span if is_better else last)[3:]
+        blocks[-1].span = Span(device, last.address, end - last.address, *looks)
         users.append(number)
-    for block in blocks:
+    for block in blocks if len(blocks) < len(spans) else ():
         block.users.sort()
-    return sorted(blocks, key=lambda block: (-block.span.nbytes, block.users[0]))
+    blocks.sort(key=lambda block: block.users[0])
+    blocks.sort(key=operator.attrgetter("span.nbytes"), reverse=True)
+    return blocks
