@@ -69,14 +69,15 @@ def learners(rig: Rig) -> Iterator[Line]:
         return {"New learner": create, "Destroy": destroy, "Empty call": call}
 
     def watch_the_daemon() -> None:
-        daemon, seconds = daemon_pid(), rig.choose(10, 0.1)
+        # As long as the daemon's slowest round, in which it measures each idle learner once.
+        daemon, seconds = daemon_pid(), rig.choose(15, 0.1)
         rig.rest(1)
         before = procs.cpu_seconds(daemon)
         time.sleep(seconds)
         idle.append(100 * (procs.cpu_seconds(daemon) - before) / seconds)
 
     watch_the_daemon()
-    target, unit = [at_most(0.1, "0.1%")], "% of a core"
+    target, unit = [at_most(0.05, "0.05%")], "% of a core"
     yield Line(
         "Idle daemon, with no learner", {"gpud": [idle.pop()]}, target, unit=unit, table="Growth"
     )

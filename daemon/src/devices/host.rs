@@ -5,23 +5,35 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::io::Read;
 
 use super::Memory;
 
+/// A file of /proc, in the fewest system calls. It has no size to ask for, as `fs::read` would.
+fn read(path: &str) -> String {
+    let mut bytes = Vec::with_capacity(8 << 10);
+    let _ = fs::File::open(path).and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
+    String::from_utf8(bytes).unwrap_or_else(|odd| String::from_utf8_lossy(odd.as_bytes()).into())
+}
+
 /// The `Name: 123 kB` lines of a file in /proc, in bytes.
 fn sizes(path: &str) -> HashMap<String, u64> {
-    let text = fs::read(path).unwrap_or_default();
     let size = |line: &str| {
         let (name, value) = line.strip_suffix(" kB")?.split_once(':')?;
         Some((name.to_owned(), value.trim().parse::<u64>().ok()? << 10))
     };
-    String::from_utf8_lossy(&text).lines().filter_map(size).collect()
+    read(path).lines().filter_map(size).collect()
 }
 
 pub fn memory() -> Option<Memory> {
     let info = sizes("/proc/meminfo");
     let (total, free) = (*info.get("MemTotal")?, *info.get("MemAvailable")?);
     Some(Memory { total, used: total.saturating_sub(free), free })
+}
+
+/// How many processes the kernel has killed for a lack of memory since it started.
+pub fn oom_kills() -> Option<u64> {
+    read("/proc/vmstat").split_once("\noom_kill ")?.1.lines().next()?.parse().ok()
 }
 
 /// A process's resident memory that no file backs, whether or not others share it.
@@ -36,9 +48,11 @@ pub type Mark = (u64, u64, u64);
 
 /// Much cheaper than measuring its memory. `None` in sandboxes that count no faults.
 pub fn mark(pid: u32) -> Option<Mark> {
-    let stat: procfs::process::Stat =
-        procfs::FromRead::from_file(format!("/proc/{pid}/stat")).ok()?;
-    (stat.minflt > 0).then_some((stat.minflt, stat.majflt, stat.rss))
+    let stat = read(&format!("/proc/{pid}/stat"));
+    // These are fields 10, 12 and 24 of proc_pid_stat(5). The second, a name, may hold anything.
+    let mut fields = stat.rsplit_once(')')?.1.split_ascii_whitespace();
+    let mut after = |skipped| fields.nth(skipped)?.parse().ok();
+    Some((after(7)?, after(1)?, after(11)?)).filter(|&(minor_faults, ..)| minor_faults > 0)
 }
 
 /// The memory that only this process maps, without handles and files, which outlive it.
@@ -68,4 +82,20 @@ pub fn has_opened_cuda(pid: u32) -> bool {
     let fds = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().take(1024);
     let mut targets = fds.filter_map(|fd| fs::read_link(fd.path()).ok());
     targets.any(|path| path.ends_with("nvidia-uvm") || path.ends_with("dev/dxg"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_quick_readers_agree_with_procfs() {
+        let whole = || {
+            let stat = procfs::process::Process::myself().unwrap().stat().unwrap();
+            let kills = procfs::vmstat().unwrap().get("oom_kill").map(|&count| count as u64);
+            (Some((stat.minflt, stat.majflt, stat.rss)), kills)
+        };
+        // Other tests' threads move the figures, but not for ever.
+        assert!((0..100_000).any(|_| (mark(std::process::id()), oom_kills()) == whole()));
+    }
 }

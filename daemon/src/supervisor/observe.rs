@@ -1,7 +1,7 @@
 //! Measures running workers for the ledger: on request, and once a second while there are any.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
@@ -25,6 +25,11 @@ impl Supervisor {
     pub fn learners_with_workers(&mut self) -> Vec<LearnerWithWorker> {
         self.note_activity();
         self.ledger.learners().into_iter().map(|learner| self.with_worker(learner)).collect()
+    }
+
+    /// The live learner with this id.
+    pub fn learner(&self, id: &str) -> Option<pb::Learner> {
+        Some(self.slots.get(id)?.view.borrow().clone())
     }
 
     pub fn with_worker(&self, learner: pb::Learner) -> LearnerWithWorker {
@@ -53,6 +58,7 @@ impl Supervisor {
 
     /// Tells the ledger what the devices last held.
     pub(super) fn measure(&mut self) {
+        self.owes_measurement = false;
         self.report(Event::Measured(self.measurement()));
     }
 
@@ -104,8 +110,8 @@ impl Supervisor {
         let single_process = survey.gpus.iter().filter_map(|gpu| {
             Some((gpu.uuid.clone(), space::single_process(gpu.reading.as_ref().ok()?, &keepers)?))
         });
-        let capped =
-            self.slots.iter().filter(|(_, slot)| slot.worker.iter().any(|each| each.is_capped()));
+        let is_capped = |each: &Arc<Worker>| !lock(&each.meters).is_empty() && each.is_capped();
+        let capped = self.slots.iter().filter(|(_, slot)| slot.worker.iter().any(is_capped));
         let on_gpus =
             self.slots.iter().filter(|(_, slot)| slot.worker.iter().any(|each| each.is_on_a_gpu()));
         Measurement {
@@ -129,7 +135,7 @@ impl Supervisor {
             let learner = slot.view.borrow();
             gpus.extend(learner.offered.iter().map(|device| device.id.clone()));
             let waits = learner.state() == pb::State::Queued || learner.wait.is_some();
-            let terms = self.ledger.terms(id).filter(|_| waits);
+            let terms = waits.then(|| self.ledger.terms(id)).flatten();
             for device in terms.map_or(&learner.devices[..], |terms| terms.want.among().1) {
                 if device.id != CPU {
                     gpus.insert(device.id.clone());
@@ -142,16 +148,29 @@ impl Supervisor {
     }
 
     /// Measures, and adds the idle times from which the ledger decides what to park.
-    fn review(&mut self) {
+    ///
+    /// With nothing watched, queued or due for parking, no figure can make the ledger act. Then the
+    /// measurement waits for the ledger's next event.
+    fn review(&mut self, is_watching: bool) {
         self.note_activity();
-        let policy = self.context.policy();
-        let parks = policy.idle_timeout.or(policy.idle_timeout_when_wanted).is_some();
-        let idle = self.slots.iter().filter(|_| parks).filter_map(|(id, slot)| {
+        let (policy, has_queue) = (self.context.policy(), self.ledger.has_queue());
+        let when_wanted = policy.idle_timeout_when_wanted.filter(|_| has_queue);
+        let timeout = policy.idle_timeout.into_iter().chain(when_wanted).min();
+        let idle = timeout.map(|timeout| self.idle_for_at_least(timeout)).unwrap_or_default();
+        self.owes_measurement = !is_watching && !has_queue && idle.is_empty();
+        if !self.owes_measurement {
+            self.report(Event::Measured(Measurement { idle, ..self.measurement() }));
+        }
+    }
+
+    /// The ready learners that can be parked and have had no call for so long, with their times.
+    fn idle_for_at_least(&self, timeout: Duration) -> BTreeMap<String, Duration> {
+        let idle = self.slots.iter().filter_map(|(id, slot)| {
             let is_ready = slot.view.borrow().state() == pb::State::Ready;
-            Some((id.clone(), slot.worker.as_ref().filter(|_| is_ready)?.idle_for()?))
+            let idle = slot.worker.as_ref().filter(|_| is_ready)?.idle_for()?;
+            (idle >= timeout && self.ledger.terms(id)?.can_park).then(|| (id.clone(), idle))
         });
-        let idle = idle.collect();
-        self.report(Event::Measured(Measurement { idle, ..self.measurement() }));
+        idle.collect()
     }
 }
 
@@ -196,6 +215,13 @@ impl Context {
     }
 }
 
+/// Waits for the next whole second. All that happens once a second thus shares one wake-up.
+pub async fn next_tick() {
+    static FIRST: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let next = *FIRST + Duration::from_secs(FIRST.elapsed().as_secs()) + TICK;
+    tokio::time::sleep_until(next.into()).await;
+}
+
 /// Measures once a second. Limits, the queue, idle parking and the diagnosis of a crash all depend
 /// on these figures. It sleeps while there is no learner, or only parked ones.
 pub async fn tick(
@@ -203,15 +229,30 @@ pub async fn tick(
     supervisor: SupervisorHandle,
     mut load: watch::Receiver<Load>,
 ) -> Result<(), Fault> {
+    // The supervisor's count of changes when there was last nothing to watch.
+    let mut nothing_as_of = None;
     while load.wait_for(|load| *load == Load::Learners).await.is_ok() {
-        tokio::time::sleep(TICK).await;
+        next_tick().await;
         lock(&context.oom).sample();
-        let (gpus, limited) = supervisor.ask(|supervisor| Ok(supervisor.watched())).await?;
-        if !gpus.is_empty() {
-            let _ = context.monitor.read(Some(gpus.into_iter().collect()), TICK).await;
+        let watched = supervisor.ask(move |supervisor| {
+            let is_same = nothing_as_of == Some(supervisor.changes);
+            let (gpus, limited) = if is_same { Default::default() } else { supervisor.watched() };
+            let nothing_as_of =
+                (gpus.is_empty() && limited.is_empty()).then_some(supervisor.changes);
+            if nothing_as_of.is_some() {
+                supervisor.review(false);
+            }
+            Ok((nothing_as_of, gpus, limited))
+        });
+        let (as_of, gpus, limited) = watched.await?;
+        nothing_as_of = as_of;
+        if as_of.is_none() {
+            if !gpus.is_empty() {
+                let _ = context.monitor.read(Some(gpus.into_iter().collect()), TICK).await;
+            }
+            join_all(limited.iter().map(|worker| worker.host_bytes(TICK))).await;
+            supervisor.tell(|supervisor| supervisor.review(true));
         }
-        join_all(limited.iter().map(|worker| worker.host_bytes(TICK))).await;
-        supervisor.tell(Supervisor::review);
     }
     Ok(())
 }

@@ -11,10 +11,11 @@ use tokio::sync::watch;
 use super::History;
 use super::rows::Row;
 use crate::devices::Survey;
-use crate::supervisor::{Load, SupervisorHandle};
+use crate::supervisor::{Load, SupervisorHandle, next_tick};
 use crate::workers::Context;
 
-const STEP: Duration = Duration::from_secs(1);
+/// How old a reading of a GPU may be.
+const GPU_WITHIN: Duration = Duration::from_secs(5);
 /// The most that a SIGKILL of the daemon can lose.
 const WRITE_EVERY: Duration = Duration::from_secs(60);
 /// Host memory is measured by walking page tables, so an old or idle learner's is measured seldom.
@@ -26,6 +27,18 @@ struct Gauge {
     bytes: u64,
     first_seen: Instant,
     due: Instant,
+    /// Its charge for one second.
+    rate: Option<Row>,
+}
+
+/// A gauge for each learner that holds memory.
+#[derive(Default)]
+struct Gauges {
+    by_id: BTreeMap<String, Gauge>,
+    /// The supervisor's count of changes when all of the learners were last read.
+    as_of: Option<u64>,
+    /// When all are next due. Measuring them together costs less than a few in each second.
+    next_round: Option<Instant>,
 }
 
 pub async fn record(
@@ -36,16 +49,17 @@ pub async fn record(
 ) -> Result<(), Fault> {
     while load.wait_for(|load| *load == Load::Learners).await.is_ok() {
         let (mut charged, mut written) = (Instant::now(), Instant::now());
-        let mut gauges = BTreeMap::new();
+        let mut gauges = Gauges::default();
         loop {
-            tokio::time::sleep(STEP).await;
-            let learners = match history.is_enabled() {
-                true => measure(&context, &supervisor, &mut gauges).await?,
-                false => Vec::new(),
-            };
+            next_tick().await;
+            match history.is_enabled() {
+                true => gauges.update(&context, &supervisor).await?,
+                false => gauges = Gauges::default(),
+            }
             let seconds = std::mem::replace(&mut charged, Instant::now()).elapsed().as_secs_f64();
-            let (end, survey) = (crate::base::now(), context.monitor.latest());
-            history.add(learners.iter().filter_map(|each| charge(each, &survey, end, seconds)));
+            let end = crate::base::now();
+            let rates = gauges.by_id.values().filter_map(|gauge| gauge.rate.as_ref());
+            history.add(rates.map(|rate| rate.lasting(seconds, end)));
 
             let is_last = *load.borrow() != Load::Learners;
             if is_last || written.elapsed() >= WRITE_EVERY {
@@ -61,37 +75,59 @@ pub async fn record(
     Ok(())
 }
 
-/// It asks nothing of the driver: the supervisor's own tick reads the GPUs that have learners.
-async fn measure(
-    context: &Context,
-    supervisor: &SupervisorHandle,
-    gauges: &mut BTreeMap<String, Gauge>,
-) -> Result<Vec<pb::Learner>, Fault> {
-    let now = Instant::now();
-    let fresh: BTreeSet<_> =
-        gauges.iter().filter(|(_, gauge)| gauge.due > now).map(|(id, _)| id.clone()).collect();
-    let (mut learners, with_workers) = (supervisor.ask(move |supervisor| {
-        let learners = supervisor.ledger.learners();
-        let due = learners.iter().filter(|learner| !fresh.contains(&learner.id));
-        let with_workers = due.map(|learner| supervisor.with_worker(learner.clone())).collect();
-        Ok((learners, with_workers))
-    }))
-    .await?;
-    let holders: BTreeSet<_> = learners.iter().filter(|l| holds_memory(l)).map(|l| &l.id).collect();
-    gauges.retain(|id, _| holders.contains(id));
-    for learner in context.measure(with_workers, now.checked_sub(5 * STEP).unwrap_or(now)).await {
-        let new = Gauge { bytes: 0, first_seen: now, due: now };
-        let gauge = gauges.entry(learner.id.clone()).or_insert(new);
-        gauge.bytes = learner.used_bytes.unwrap_or(gauge.bytes);
-        if is_on_cpu(&learner) {
-            let idle = Duration::from_secs_f64(learner.idle_seconds());
-            gauge.due = now + HOST_EVERY.min((gauge.first_seen.elapsed() / 8).max(4 * idle));
+impl Gauges {
+    /// Measures the learners that are due. The others are read only if something has changed.
+    ///
+    /// It asks nothing of the driver: the supervisor's own tick reads the GPUs that have learners.
+    async fn update(
+        &mut self,
+        context: &Context,
+        supervisor: &SupervisorHandle,
+    ) -> Result<(), Fault> {
+        let (now, as_of) = (Instant::now(), self.as_of);
+        self.next_round.take_if(|round| *round <= now);
+        // Early by half a tick, so that it is never just missed.
+        let next_round =
+            *self.next_round.get_or_insert(now + HOST_EVERY - Duration::from_millis(500));
+        let due = self.by_id.iter().filter(|(_, gauge)| gauge.due <= now);
+        let due: Vec<_> = due.map(|(id, _)| id.clone()).collect();
+        let (changes, learners) = (supervisor.ask(move |supervisor| {
+            let learners = match as_of == Some(supervisor.changes) {
+                true => due.iter().filter_map(|id| supervisor.learner(id)).collect(),
+                false => supervisor.ledger.learners(),
+            };
+            let holders = learners.into_iter().filter(holds_memory);
+            let holders: Vec<_> = holders.map(|learner| supervisor.with_worker(learner)).collect();
+            Ok((supervisor.changes, holders))
+        }))
+        .await?;
+        if self.as_of.replace(changes) != Some(changes) {
+            let holders: BTreeSet<_> = learners.iter().map(|(learner, _)| &learner.id).collect();
+            self.by_id.retain(|id, _| holders.contains(id));
         }
+        if learners.is_empty() {
+            return Ok(());
+        }
+        let (due, fresh): (Vec<_>, Vec<_>) = learners.into_iter().partition(|(learner, _)| {
+            self.by_id.get(&learner.id).is_none_or(|gauge| gauge.due <= now)
+        });
+        let measured = context.measure(due, now.checked_sub(GPU_WITHIN).unwrap_or(now)).await;
+        let survey = context.monitor.latest();
+        for learner in measured.into_iter().chain(fresh.into_iter().map(|(learner, _)| learner)) {
+            let new = Gauge { bytes: 0, first_seen: now, due: now, rate: None };
+            let gauge = self.by_id.entry(learner.id.clone()).or_insert(new);
+            if gauge.due <= now {
+                gauge.bytes = learner.used_bytes.unwrap_or(gauge.bytes);
+                if is_on_cpu(&learner) {
+                    let idle = Duration::from_secs_f64(learner.idle_seconds());
+                    let pause = (gauge.first_seen.elapsed() / 8).max(4 * idle);
+                    gauge.due = next_round.min(now + pause.min(HOST_EVERY));
+                }
+            }
+            gauge.rate = charge(&pb::Learner { used_bytes: Some(gauge.bytes), ..learner }, &survey);
+        }
+        Ok(())
     }
-    for learner in &mut learners {
-        learner.used_bytes = gauges.get(&learner.id).map(|gauge| gauge.bytes);
-    }
-    Ok(learners)
 }
 
 pub fn holds_memory(learner: &pb::Learner) -> bool {
@@ -107,17 +143,13 @@ pub fn reserved(learner: &pb::Learner, device: &pb::Assignment, capacity: Option
     capacity.filter(|_| learner.exclusive && device.id != CPU).or(device.limit_bytes).unwrap_or(0)
 }
 
-pub(super) fn charge(
-    learner: &pb::Learner,
-    survey: &Survey,
-    end: f64,
-    seconds: f64,
-) -> Option<Row> {
+/// What a learner is charged for one second.
+pub(super) fn charge(learner: &pb::Learner, survey: &Survey) -> Option<Row> {
     let capacity = |id| Some(survey.reading(id).ok()?.memory?.total);
     let reserved = learner.devices.iter().map(|each| reserved(learner, each, capacity(&each.id)));
     let bytes = reserved.sum::<u64>().max(learner.used_bytes.unwrap_or(0));
-    let amount = bytes as f64 / GIB * seconds;
-    let row = Row { uid: learner.uid, start: end - seconds, end, ..Row::default() };
+    let amount = bytes as f64 / GIB;
+    let row = Row { uid: learner.uid, ..Row::default() };
     (holds_memory(learner) && bytes > 0).then(|| match (is_on_cpu(learner), learner.state()) {
         (true, _) => Row { cpu: amount, ..row },
         (false, State::Ready) => Row { gpu: amount, idle_gpu: amount, ..row },

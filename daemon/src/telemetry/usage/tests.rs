@@ -105,7 +105,7 @@ fn a_learner_is_charged_for_what_it_keeps_from_others() {
         let devices = vec![pb::Assignment { id: device.into(), limit_bytes, name: String::new() }];
         let (state, used_bytes) = (state.into(), Some(2 << 30));
         let learner = pb::Learner { state, devices, used_bytes, exclusive, ..Default::default() };
-        charge(&learner, &survey, NEW_YEAR, 1.0).map(|row| [row.gpu, row.idle_gpu, row.cpu])
+        charge(&learner, &survey).map(|row| [row.gpu, row.idle_gpu, row.cpu])
     };
     assert_eq!(charged(State::Busy, "GPU-0", None, false), Some([2.0, 0.0, 0.0]));
     assert_eq!(charged(State::Ready, "GPU-0", Some(8), false), Some([8.0, 8.0, 0.0]));
