@@ -23,6 +23,7 @@ ROWS = {
     "share": "transfers.share",
     "argument": "transfers.plain_tensor",
     "destroy": "transfers.destroy",
+    "report": "reports.memory_report",
     "checkpoint": "checkpoints.checkpoint",
     "kernel": "in_kernel.kernel",
     "learners": "growth.learners",

@@ -26,7 +26,8 @@ impl Supervisor {
     pub fn apply(&mut self, event: Event) -> Result<(), Fault> {
         // These events can admit a learner, so the ledger first needs the latest figures.
         let makes_room = matches!(event, Event::Reclaimed { .. } | Event::Recovered { .. });
-        if matches!(event, Event::Create { .. }) || (makes_room && self.ledger.has_queue()) {
+        let admits = matches!(event, Event::Create { .. }) || makes_room && self.ledger.has_queue();
+        if admits || (self.owes_measurement && !matches!(event, Event::Activity { .. })) {
             self.measure();
         }
         if matches!(event, Event::Stop) {
@@ -50,6 +51,7 @@ impl Supervisor {
     }
 
     pub(super) fn carry_out(&mut self, effect: Effect) {
+        self.changes += 1;
         match effect {
             Effect::Launch(id) => self.launch(&id),
             Effect::Answer(id, outcome) => self.answer_claimants(&id, outcome),
@@ -147,6 +149,7 @@ impl Supervisor {
     pub(super) fn record_worker(&mut self, id: &str, worker: Arc<Worker>) {
         let Some((plan, slot)) = self.plan(id).zip(self.slots.get_mut(id)) else { return };
         slot.worker = Some(worker.clone());
+        self.changes += 1;
         for (gpu, meter) in crate::base::lock(&worker.meters).iter_mut() {
             meter.outside = meter.outside.or(self.ledger.outside(gpu));
         }

@@ -36,6 +36,7 @@ use crate::workers::worker::Worker;
 use crate::workers::{Context, Program};
 
 pub use keeping::is_going_down;
+pub use observe::next_tick;
 pub use parking::Loss;
 pub use recovery::Asker;
 pub use sessions::{InUse, is_kept_session};
@@ -136,6 +137,10 @@ pub struct Supervisor {
     load: watch::Sender<Load>,
     /// How many snapshots have been asked for.
     attempts: u64,
+    /// Rises whenever a learner changes or gets a worker, and at some other times.
+    pub changes: u64,
+    /// Whether the last tick left the ledger's figures as they were.
+    owes_measurement: bool,
     has_retired: bool,
 }
 
@@ -191,6 +196,8 @@ impl Supervisor {
             events: broadcast::Sender::new(EVENT_BACKLOG),
             load,
             attempts: 0,
+            changes: 0,
+            owes_measurement: false,
             has_retired: false,
         };
         tokio::spawn(async move {

@@ -33,10 +33,10 @@ pub struct Exhausted {
 impl OomWatch {
     /// Reads the count. Call this when a worker starts, and often while any runs.
     pub fn sample(&mut self) {
-        let Some(&count) = procfs::vmstat().unwrap_or_default().get("oom_kill") else { return };
-        if let Some((before, at)) = self.last.replace((count as u64, Instant::now())) {
-            self.rises.extend((before..count as u64).take(64).map(|_| at));
-            if before != count as u64 {
+        let Some(count) = crate::devices::host::oom_kills() else { return };
+        if let Some((before, at)) = self.last.replace((count, Instant::now())) {
+            self.rises.extend((before..count).take(64).map(|_| at));
+            if before != count {
                 self.sample_cgroups();
             }
         }

@@ -12,7 +12,8 @@ from gpud._client import session
 from gpud._client.api import NOTEBOOK, target_of
 from gpud._client.learner import Learner
 from gpud._client.parking import Parked
-from gpud._memory.report import MemoryReport
+from gpud._links.messages import without_collections
+from gpud._memory.report import MemoryReport, whole
 from gpud._reclaim import methods
 from gpud._remote.proxy import Proxy
 from gpud._runtime import wishes
@@ -56,8 +57,8 @@ def memory(
     _call_unless_parked(own, key)
     facts = own.describe()
     pickled = _call_unless_parked(own, key, facts, top, bool(libraries))
-    report: MemoryReport = pickle.loads(pickled)
-    return report
+    with without_collections():
+        return whole(*pickle.loads(pickled))
 
 
 def predict(
@@ -158,7 +159,7 @@ def _ask(_: object, *question: Any) -> bytes | None:
     watch.current.catch_up()
     watch.current.is_asking = True
     # As bytes, or each object in the report would be checked for whether it needs a proxy.
-    return pickle.dumps(questions.report(watch.current, *question)) if question else None
+    return questions.pickled_report(watch.current, *question) if question else None
 
 
 def _predict(target: object, data: object, batch_size: int | None, inputs: Any = None) -> object:

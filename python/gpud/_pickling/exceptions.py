@@ -37,9 +37,12 @@ def take_apart(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def rebuild(cls: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
-    base = builtin_base(cls)
-    error = base.__new__(cls, *arguments)
-    base.__init__(error, *arguments)
+    # Of several bases, only the one that lays out the object may make it.
+    maker: Any = cls
+    while maker.__module__ != "builtins":
+        maker = maker.__base__
+    error: BaseException = maker.__new__(cls, *arguments)
+    builtin_base(cls).__init__(error, *arguments)
     return error
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
-from gpud._snapshot import checksums, header, reopening, whole_files
-from gpud._system import filling, memfds, memory
+from gpud._snapshot import checksums, header, reopening
+from gpud._system import filling, memfds, memory, whole_files
 from gpud._system.datagrams import Fd
 from gpud._system.memfds import Bytes
 

@@ -20,10 +20,10 @@ from gpud._snapshot import (
     notebook,
     refusals,
     restoring,
-    whole_files,
 )
 from gpud._snapshot.archive import Form, Reader
 from gpud._snapshot.live import Attempt
+from gpud._system import whole_files
 from gpud._system.errors import DaemonError, Error
 from gpud._wire import faults
 

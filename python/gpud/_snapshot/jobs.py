@@ -13,6 +13,7 @@ from gpud._snapshot.archive import Form, Reader
 from gpud._snapshot.trial import Trial
 from gpud._system.datagrams import Fd
 from gpud._system.errors import (
+    FILE_SIZE_LIMIT,
     DaemonError,
     HostMemoryError,
     InvalidRequest,
@@ -88,7 +89,9 @@ def fault_of_loading(error: BaseException) -> faults.Fault:
 
 
 def _fault(task: str, outcome: str, error: BaseException) -> faults.Fault:
-    if isinstance(error, HostMemoryError):
+    if isinstance(error, HostMemoryError) and error.reason == FILE_SIZE_LIMIT:
+        error = DaemonError(f"cannot {task}: {without_hint(error)}", f"{outcome}; {error.hint}")
+    elif isinstance(error, HostMemoryError):
         message = f"cannot {task}: {without_hint(error)}"
         error = DaemonError(message, f"{outcome}; free some host memory", "host memory")
     elif not isinstance(error, DaemonError | InvalidRequest | TransferError):

@@ -146,6 +146,10 @@ class HandleReleased(Error):
     """A handle was used after it had been released."""
 
 
+#: The `reason` of a `HostMemoryError` that comes from `ulimit -f`, which no free memory cures.
+FILE_SIZE_LIMIT = "file size limit"
+
+
 class HostMemoryError(Error, MemoryError):
     """A value does not fit in host memory, or in your quota for handles. Nothing was stored.
 

@@ -20,6 +20,8 @@ libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
+#: With pages of 4 KiB.
+HUGE_PAGE_BYTES = 2 << 20
 _MAP_NORESERVE = 0x4000
 #: The size of CPython's `Py_buffer`, and its `PyBUF_FULL_RO`.
 _BUFFER_WORDS, _ANY_LAYOUT = 10, 0x11C
@@ -83,9 +85,19 @@ def map_file(
     access = mmap.PROT_READ | mmap.PROT_WRITE
     flags = mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE | _MAP_NORESERVE
     flags |= mmap.MAP_ANONYMOUS if fd < 0 else 0
-    if (start := libc.mmap(None, length, access, flags, fd, offset)) == -1:
+    hint = _aligned_room(length) if fd >= 0 and length >= HUGE_PAGE_BYTES else None
+    if (start := libc.mmap(hint, length, access, flags, fd, offset)) == -1:
         raise shortage(length, os.strerror(ctypes.get_errno()))
     return view(start, length, _Mapping(start, length, keeps))
+
+
+def _aligned_room(length: int) -> int | None:
+    """A free address at which a memfd's huge pages can be mapped whole."""
+    length += HUGE_PAGE_BYTES
+    if (start := libc.mmap(None, length, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)) == -1:
+        return None
+    libc.munmap(start, length)
+    return int(start + -start % HUGE_PAGE_BYTES)
 
 
 def require(nbytes: int) -> None:

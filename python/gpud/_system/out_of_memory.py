@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from gpud._system.errors import FILE_SIZE_LIMIT, HostMemoryError
+
 #: The attribute in which an error carries the worker's list of holders to the client.
 HOLDERS = "_gpud_holders"
 
@@ -43,6 +45,8 @@ def _says(text: str, phrases: tuple[str, ...]) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, HostMemoryError):
+        return error.reason != FILE_SIZE_LIMIT
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     try:

@@ -52,7 +52,7 @@ def run_job(root: list[object], order: dict[str, Any], fds: list[Fd]) -> str | N
             return {"code": faults.ABORTED, "message": fault["message"], "hint": hint}
         if fault["code"] == faults.RESOURCE_EXHAUSTED:
             _adapters.free_memory()
-        if job.kind == "predict" and isinstance(error, HostMemoryError):
+        if job.kind == "predict" and isinstance(error, HostMemoryError) and not error.reason:
             fault["message"] = f"out of memory: {without_hint(error)}"
             fault["hint"] = "predictions are held in host memory, so predict the data in parts"
         return fault

@@ -7,7 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpud._system import origins
-from gpud._system.errors import Error, InvalidRequest, without_hint
+from gpud._system.errors import (
+    FILE_SIZE_LIMIT,
+    Error,
+    HostMemoryError,
+    InvalidRequest,
+    without_hint,
+)
 from gpud._system.out_of_memory import is_out_of_memory
 
 #: The JSON form of the daemon's `Fault`.
@@ -23,7 +29,9 @@ _MOST_BYTES = 1200
 
 def describe(error: BaseException, holders: str | None = None) -> Fault:
     reason = None
-    if isinstance(error, Error) and not isinstance(error, MemoryError):
+    if isinstance(error, HostMemoryError) and error.reason == FILE_SIZE_LIMIT:
+        code, message, hint = RESOURCE_EXHAUSTED, without_hint(error), error.hint
+    elif isinstance(error, Error) and not isinstance(error, MemoryError):
         reason, message, hint = error.reason, without_hint(error), error.hint
         usual = INVALID_ARGUMENT if isinstance(error, InvalidRequest) else FAILED_PRECONDITION
         code = _CODES.get(reason or "", usual)

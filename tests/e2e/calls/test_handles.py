@@ -2,8 +2,10 @@
 
 import mmap
 import os
+import resource
 import signal
 import subprocess
+import threading
 import types
 
 import gpud
@@ -127,23 +129,69 @@ def test_a_value_larger_than_the_cgroups_room_is_refused(small_cgroup):
     assert out == "True b'ok'\n"
 
 
-def test_a_large_value_arrives_whole_if_a_fork_forbids_its_seal_or_a_helper_fails(monkeypatch):
+def test_a_large_value_arrives_whole_whatever_the_kernel_refuses(monkeypatch):
     from gpud._system import filling
 
-    values = np.arange((150 << 20) // 8 + 3)
-    populate, children = filling.libc.madvise, []
+    # Its parts begin and end inside the slices that threads take.
+    values = np.arange((20 << 20) // 8 + 3)
+    parts = [values[:5], values, -values, values[:0], values[7:300_000] * 2]
+    advise, children = filling.libc.madvise, []
+
+    def without_huge_pages(address, length, advice):
+        return -1 if advice == filling._MADV_COLLAPSE else advise(address, length, advice)
 
     def fork_once(*arguments):
-        if not children:
-            children.append(os.fork() or signal.pause())
-        return populate(*arguments)
+        """The child has the mapping too, which forbids the seal."""
+        with forking:
+            if not children:
+                children.append(os.fork() or signal.pause())
+        return advise(*arguments)
 
-    for madvise in (populate, lambda *_: -1, fork_once):
+    forking = threading.Lock()
+    for madvise in (advise, without_huge_pages, lambda *_: -1, fork_once):
         monkeypatch.setattr(filling, "libc", types.SimpleNamespace(madvise=madvise))
         try:
-            assert np.array_equal(gpud.share((values[:5], values)).get()[1], values)
+            arrived = gpud.share([each.copy() for each in parts]).get()
+            assert all(np.array_equal(*pair) for pair in zip(arrived, parts, strict=True))
         finally:
             for child in children:
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)
-    assert children or len(os.sched_getaffinity(0)) == 1
+    assert children
+
+
+def test_a_large_handle_is_read_by_huge_pages_and_a_write_to_one_stays_private():
+    with mmap.mmap(-1, 4 * MIB, flags=mmap.MAP_PRIVATE) as probe:
+        probe.write(b"x" * len(probe))
+        try:
+            probe.madvise(25)  # MADV_COLLAPSE
+        except OSError:
+            pytest.skip("this kernel gives no huge pages now")
+
+    def read_and_write(values):
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        total = int(values.sum())
+        faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+        values[len(values) // 2] = 5
+        return total, faults
+
+    data, box = gpud.share(np.ones(8 * MIB, np.int64)), gpud.learner(Box)
+    for _ in range(2):
+        total, faults = gpud.apply(box, lambda _, values: read_and_write(values), data)
+        assert total == 8 * MIB
+    # Small pages would take over 1,000.
+    assert faults < 500
+
+
+def test_a_limit_on_file_size_is_named_and_not_taken_for_a_lack_of_memory():
+    def limit(_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (16 * MIB, -1))
+
+    box = gpud.learner(Box)
+    gpud.apply(box, limit)
+    for nbytes in (20 * MIB, 40 * MIB):
+        with pytest.raises(gpud.HostMemoryError, match=r"file to 16.* MiB.*\n.*raise `ulimit -f`"):
+            gpud.apply(box, lambda _, nbytes: np.ones(nbytes, np.uint8), nbytes)
+    gpud.apply(box, lambda box: setattr(box, "held", np.ones(20 * MIB, np.uint8)))
+    with pytest.raises(gpud.DaemonError, match="the learner is as it was; raise `ulimit -f`"):
+        gpud.park(box)

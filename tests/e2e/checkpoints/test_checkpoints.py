@@ -13,7 +13,7 @@ from pathlib import Path
 
 import gpud
 import pytest
-from gpud._snapshot import whole_files
+from gpud._system import whole_files
 from support import PATIENCE, cli, finish, script, start_script, wait_for_exit
 from workloads import MIB, Box
 
@@ -222,6 +222,18 @@ def test_where_files_need_a_name_a_killed_writers_draft_is_removed_later(monkeyp
         with whole_files.Draft("run"):
             assert name not in os.listdir()
     assert os.listdir() == ["run"] and Path("run").read_bytes() == b"whole"
+
+
+def test_a_draft_keeps_the_files_group_and_replaces_none_that_is_read_only():
+    (file := Path("run")).write_bytes(b"old")
+    group = 4321 if os.geteuid() == 0 else max(os.getgroups(), default=os.getegid())
+    os.chown(file, -1, group)
+    with whole_files.Draft("run") as draft:
+        draft.commit()
+    assert file.stat().st_gid == group
+    file.chmod(0o444)
+    with pytest.raises(gpud.DaemonError, match="it is read-only"):
+        whole_files.Draft("run")
 
 
 def test_a_file_that_the_learner_reads_and_writes_is_never_overwritten():

@@ -264,6 +264,21 @@ def test_a_hundred_thousand_tensors_and_a_graph_as_deep():
     assert len(str(report).splitlines()) < 60
 
 
+def test_unusual_items_of_long_lists_keep_their_paths_and_sizes():
+    def prepare(box):
+        box.plain, box.twice, box.aliased = ([torch.ones(3) for _ in range(300)] for _ in range(3))
+        box.plain[1:4] = torch.ones(9, device="meta"), torch.ones(0), torch.ones(5).to_sparse()
+        box.best, box.other = box.plain[299], box.aliased
+        box.twice.append(box.twice[7])
+
+    found = collections.Counter()
+    for each in report_after(prepare).tensors:
+        found[" ".join(sorted(path.removeprefix("learner.") for path in each.paths))] += each.nbytes
+    expected = {"plain[0]": 12, "plain[1]": 0, "plain[2]": 0, "plain[3]": 60, "plain[298]": 12}
+    expected |= {"best plain[299]": 12, "twice[300] twice[7]": 12, "aliased[5] other[5]": 12}
+    assert {paths: found[paths] for paths in expected} == expected
+
+
 def test_the_report_prints_and_shows_in_a_notebook():
     learn = gpud.learner(Trainer, name="net")
     gpud.apply(learn, lambda trainer: setattr(trainer, "odd", {"<b>": block(3)}))
