@@ -33,6 +33,7 @@ from gpud._wire import channel, faults, frames, greeting, submitting
 from gpud._wire.frames import Frame
 from gpud._wire.greeting import Greeting
 from gpud._wire.job import Job
+from gpud._wire.spinning import Spinner
 from gpud._worker import cap, finishing, protection
 from gpud._worker.activity import Activity
 from gpud._worker.calls import HUNG_UP, Calls, apply_left_changes, next_frame
@@ -65,8 +66,11 @@ class Worker:
         """Returns when no one is left who could call: no daemon, and no client."""
         control: int | None = self._control.fileno()
         self._poll.register(self._control, select.POLLIN)
+        spinner = Spinner(self._poll)
         while control is not None or self._clients:
-            for fd, _ in self._poll.poll():
+            events = spinner.begin() or self._poll.poll()
+            spinner.end()
+            for fd, _ in events:
                 if fd != control:
                     self._hear(self._clients[fd])
                     continue
