@@ -5,8 +5,13 @@ from collections.abc import Iterator
 
 import gpud
 import subjects
+import torch
 from figures import Line, at_least, faster_than_ray, timed, typical
 from rig import Rig
+
+_HERE = "in this process"
+#: A step of this width takes about 2 ms on one core.
+_STEP_WIDTH = 384
 
 
 def empty_call(rig: Rig) -> Iterator[Line]:
@@ -19,7 +24,7 @@ def empty_call(rig: Rig) -> Iterator[Line]:
         samples = rig.compare(
             15, lambda column: typical(repeats, workers[column].call, "empty"), "gpud ray base"
         )
-    yield Line("Empty method call", samples, [faster_than_ray(6)], "multiprocessing pipe")
+    yield Line("Empty method call", samples, [faster_than_ray(10)], "multiprocessing pipe")
 
 
 def training(rig: Rig, device: str = "cpu", width: int = 256) -> Iterator[Line]:
@@ -33,11 +38,19 @@ def training(rig: Rig, device: str = "cpu", width: int = 256) -> Iterator[Line]:
         def in_one_call(column: str) -> float:
             return float(steps / timed(trainers[column].fit, steps)[0])
 
-        def call_by_call(column: str) -> float:
-            return 1 / typical(steps, trainers[column].fit, 1)
-
-        base, unit = "in this process", "steps/s"
         samples = rig.compare(21, in_one_call, "gpud base")
-        yield Line("Training", samples, [at_least(0.98)], base, unit)
-        samples = rig.compare(7, call_by_call, "gpud base")
-        yield Line("Training, with a call for each step", samples, [], base, unit)
+    yield Line("Training", samples, [at_least(0.98)], _HERE, "steps/s")
+    yield _step_by_step(rig, device, max(width, _STEP_WIDTH))
+
+
+def _step_by_step(rig: Rig, device: str, width: int) -> Line:
+    """Each call takes a batch as a tensor, and returns the loss."""
+    batch, steps = torch.randn(64, width), rig.choose(100, 2)
+    with gpud.learner(subjects.Trainer, device, width, device=device) as remote:
+        trainers = {"gpud": remote, "base": subjects.Trainer(device, width)}
+        for trainer in trainers.values():
+            typical(rig.choose(20, 1), trainer.step, batch)
+        samples = rig.compare(
+            15, lambda c: 1 / typical(steps, trainers[c].step, batch), "gpud base"
+        )
+    return Line("Training, with a call for each step", samples, [at_least(0.9)], _HERE, "steps/s")

@@ -65,11 +65,19 @@ class Trainer:
 
     def fit(self, steps: int) -> float:
         for _ in range(steps):
-            self.optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(self.model(self.inputs), self.labels)
-            loss.backward()
-            self.optimizer.step()
+            loss = self._step(self.inputs)
         return loss.item()
+
+    def step(self, inputs: torch.Tensor) -> float:
+        """One step on a batch that comes from the host."""
+        return self._step(inputs.to(self.inputs.device)).item()
+
+    def _step(self, inputs: torch.Tensor) -> torch.Tensor:
+        self.optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(self.model(inputs), self.labels)
+        loss.backward()
+        self.optimizer.step()
+        return loss
 
     def weight_sum(self) -> float:
         return sum(each.sum().item() for each in self.model.parameters())

@@ -98,6 +98,11 @@ class Printing(_Config):
     #: numpy's own name stands for its adapter's settings.
     module = "numpy.lib"
 
+    def _state(self, library: Any) -> Any:
+        # numpy 2.1 and later keep the options here, and `get_printoptions` would copy them.
+        home = sys.modules.get("numpy._core.printoptions")
+        return self._read(library) if home is None else home.format_options.get()
+
     def _read(self, library: Any) -> dict[str, Any]:
         return dict(sys.modules["numpy"].get_printoptions())
 
@@ -109,6 +114,10 @@ class Printing(_Config):
 class Decimal(_Config):
     module = "decimal"
     _NAMES = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"
+    _values = operator.attrgetter(*_NAMES)
+
+    def _state(self, library: Any) -> Any:
+        return Decimal._values(library.getcontext())
 
     def _read(self, library: Any) -> dict[str, Any]:
         context = library.getcontext()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import array
 import ctypes
+import functools
 import importlib
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from gpud._system import memory, writes
 
@@ -21,6 +22,28 @@ class Contents:
 
     #: The fields that say where it is, and not what it is.
     places: tuple[str, ...] = ()
+    #: The top-level package, if it has plain arrays, and what `fields` gives for one.
+    library = ""
+    plain_fields: ClassVar[dict[str, Any]] = {}
+
+    def as_plain(self, obj: Any) -> tuple[Any, int, int] | None:
+        """Its layout, address and size, if it is nothing but a run of values in private memory."""
+        return None
+
+    def blank(self, layout: Any) -> tuple[Any, int]:
+        """A new plain array to be filled, and its address."""
+        raise NotImplementedError
+
+    def from_bytes(self, layout: Any, data: bytes) -> Any:
+        """A new plain array, made by operations that a caller's tracer or mode can follow."""
+        raise NotImplementedError
+
+    def form(self, obj: Any) -> tuple[object, bool]:
+        """For one that `blank` has made: all that `stamp` shows but its bytes, with their address.
+
+        And whether it still has `plain_fields`.
+        """
+        raise NotImplementedError
 
     def is_followed(self, obj: Any) -> bool:
         """False if the two processes have the same memory anyway."""
@@ -148,7 +171,11 @@ def for_type(cls: type) -> Contents | None:
         return _FOREIGN
     for base in cls.__mro__:
         if base.__name__ in ("ndarray", "Tensor") and base.__module__ in _MODULES:
-            module = importlib.import_module(f"gpud._adapters.{_MODULES[base.__module__]}")
-            found: Contents = module.CONTENTS
-            return found
+            return of_library(base.__module__)
     return None
+
+
+@functools.cache
+def of_library(library: str) -> Contents:
+    found: Contents = importlib.import_module(f"gpud._adapters.{_MODULES[library]}").CONTENTS
+    return found

@@ -55,14 +55,14 @@ def _look_up(owner: Any, address: int, nbytes: int, pickler: Pickler) -> Mapped 
     if known is None or (known is not owner and known.start <= address <= known.end - nbytes):
         return known
     if __name__ not in pickler.scratch:
-        if not _may_be_a_files(address):
+        if not may_be_a_files(address):
             return None
         pickler.scratch[__name__] = _shared_mappings()
     found: list[Mapped] = pickler.scratch[__name__]
     return next((each for each in found if each.start <= address <= each.end - nbytes), None)
 
 
-def _may_be_a_files(address: int) -> bool:
+def may_be_a_files(address: int) -> bool:
     # The kernel describes only a page that is in memory.
     memory.view(address, 1, None)[0]
     try:

@@ -32,6 +32,27 @@ def _view(base: Any, shape: Any, dtype: Any, offset: int, strides: Any, is_writa
 
 
 class Arrays(Contents):
+    library = "numpy"
+
+    def as_plain(self, obj: Any) -> tuple[Any, int, int] | None:
+        if type(obj) is not np.ndarray or obj.dtype.isbuiltin != 1 or obj.dtype.kind not in "biufc":
+            return None
+        flags, base = obj.flags, obj.base
+        is_private = base is None or (type(base) is np.ndarray and base.flags.owndata)
+        if not (is_private and flags.c_contiguous and flags.writeable and obj.size):
+            return None
+        return (obj.dtype.char, obj.shape), obj.ctypes.data, obj.nbytes
+
+    def blank(self, layout: Any) -> tuple[Any, int]:
+        made = np.empty(layout[1], layout[0])
+        return made, made.ctypes.data
+
+    def from_bytes(self, layout: Any, data: bytes) -> Any:
+        return np.frombuffer(data, layout[0]).reshape(layout[1]).copy()
+
+    def form(self, obj: Any) -> tuple[object, bool]:
+        return (obj.ctypes.data, obj.shape, obj.strides, obj.dtype), True
+
     def is_followed(self, obj: Any) -> bool:
         while isinstance(obj, np.ndarray):
             if isinstance(obj, np.memmap) and obj.filename is not None and obj.mode != "c":

@@ -20,10 +20,12 @@ from typing import TYPE_CHECKING, Any, Protocol, TextIO
 from gpud._client.handle import Handles
 from gpud._system import datagrams, signals
 from gpud._system.datagrams import Fd
-from gpud._system.errors import Error, HandleReleased
+from gpud._system.errors import Error, HandleReleased, HostMemoryError
 from gpud._wire import channel, frames, greeting, payload, submitting
 from gpud._wire.frames import Frame
 from gpud._wire.payload import Payload
+from gpud._wire.spinning import Spinner
+from gpud._wire.tray import Tray
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -105,6 +107,10 @@ class Connection:
             body = payload.pack([pickle.dumps(tuple(hello))], [])
             frames.send(sock, frames.HELLO, greeting.VERSION, body, fds=[bell])
         self.sock = sock
+        self._tray: Tray | None = None
+        readable = select.poll()
+        readable.register(sock, select.POLLIN)
+        self._spinner = Spinner(readable)
 
     def reconnect(self, sock: socket.socket, leases: Sequence[Lease]) -> None:
         """Connects to a restored worker, which keeps only the objects of these leases."""
@@ -133,15 +139,24 @@ class Connection:
         return self.sock.fileno() >= 0
 
     def call(
-        self, preludes: list[Payload], body: Payload, on_second_interrupt: Callable[[], None]
+        self,
+        preludes: list[Payload],
+        body: Payload,
+        on_second_interrupt: Callable[[], None],
+        tray: Tray | None = None,
+        meanwhile: Callable[[], object] = tuple,
     ) -> Frame:
-        """Sends a call and returns its reply."""
+        """Sends a call, runs `meanwhile`, and returns the call's reply."""
         with self.lock:
             self._number = number = self._number + 1
             try:
                 self.in_call = True
-                self._send_call(number, preludes, body)
-                return self._await(number, (frames.RESULT, frames.RAISED), self.on_wait)
+                self._send_call(number, preludes, body, tray.unsent if tray else ())
+                meanwhile()
+                reply = self._await(number, (frames.RESULT, frames.RAISED), self.on_wait)
+                if tray is not None and reply.kind == frames.RESULT:
+                    tray.unsent.clear()
+                return reply
             except KeyboardInterrupt:
                 if (reply := self._interrupt(number, on_second_interrupt)) is not None:
                     return reply
@@ -155,6 +170,13 @@ class Connection:
                 raise
             finally:
                 self.in_call = False
+
+    def tray(self) -> Tray | None:
+        """None if the process's limits allow none."""
+        if self._tray is None:
+            with contextlib.suppress(OSError, HostMemoryError):
+                self._tray = Tray.create()
+        return self._tray
 
     @property
     def last_number(self) -> int:
@@ -221,16 +243,19 @@ class Connection:
         self.is_ready = False
         self.sock.close()
         self._bell.close()
+        self._tray = None
 
     def send_releases(self) -> None:
         while self._released:
             self.send(frames.RELEASE, 0, struct.pack("<QQ", *self._released.pop()))
 
-    def _send_call(self, number: int, preludes: list[Payload], body: Payload) -> None:
+    def _send_call(
+        self, number: int, preludes: list[Payload], body: Payload, fds: Sequence[Fd]
+    ) -> None:
         self.send_releases()
         for prelude in preludes:
             self.send(frames.CONTEXT, 0, prelude)
-        self.send(frames.CALL, number, body)
+        self.send(frames.CALL, number, body, 0, fds)
         if isinstance(body, Fd):
             body.close()
 
@@ -267,13 +292,18 @@ class Connection:
     def _await(
         self, number: int, kinds: tuple[int, ...], waiting: Callable[[], object] = tuple
     ) -> Frame:
+        # Several threads that spin would keep taking the GIL from the one that has work.
+        may_spin = threading.get_ident() == threading.main_thread().ident
         while True:
+            if may_spin:
+                self._spinner.begin()
             if self.has_links and datagrams.peek(self.sock, waiting) in _OF_LINKS:
                 with signals.interrupts_deferred():
                     self.drain(1)
                 continue
             if (frame := frames.receive(self.sock, True, waiting)) is None:
                 raise HungUp
+            self._spinner.end()
             if frame.number == number and frame.kind in kinds:
                 return frame
             self._deal_with(frame)

@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Iterator
+from pickle import dumps
 from typing import Any
 
 from gpud._client.handle import Handle
 from gpud._links import absent
 from gpud._links.client_side import Sharing, turn
+from gpud._links.direct import Direct
 from gpud._links.link import changeable
 from gpud._links.outgoing import Outgoing
+from gpud._links.tail import has_other_threads
 from gpud._mirror import notebook
 from gpud._mirror.context import Context
 from gpud._mirror.patches import Patch
@@ -22,7 +25,9 @@ from gpud._remote.objects import Objects
 from gpud._remote.protocols import READS, is_factory
 from gpud._system import origins
 from gpud._system.errors import TransferError, without_hint
+from gpud._wire import payload
 from gpud._wire.payload import Payload
+from gpud._wire.tray import Tray
 
 _UNSENDABLE = "create it inside the worker instead, or leave it out of what is sent"
 
@@ -37,8 +42,16 @@ def label_of(model: object) -> str:
 
 class Request:
     def __init__(
-        self, context: Context, destination: object, title: str, follows: bool, *message: Any
+        self,
+        context: Context,
+        destination: object,
+        title: str,
+        follows: bool,
+        *message: Any,
+        get_tray: Callable[[], Tray | None] | None = None,
     ) -> None:
+        """Only a call that is waited for may use a tray, since the next fills it again."""
+        self._get_tray = get_tray
         self._context, self._destination = context, destination
         self._title, self._message = title, message
         self._edits = context.copies.take_edits()
@@ -67,6 +80,9 @@ class Request:
         #: Each of those, once for every proxy of it.
         self.loans: list[object] = []
         self._handles: list[object] = []
+        self._direct: Direct | None = None
+        #: The tray that has the call's arrays.
+        self.tray: Tray | None = None
         side, message = self._context.side, self._message
         side.overtaken = set()
         ahead = self._pack_ahead(outgoing := self._outgoing())
@@ -82,8 +98,26 @@ class Request:
         pickle = functools.partial(self._pickle, lambda: _named(message[1:]))
         for each in passed.newly_named():
             ahead.append(outgoing.ahead(each.placing(), [each.value], pickle))
-        self.payload = plain or outgoing.call(message, arguments, copied, pickle)
+        self.payload = (
+            plain
+            or self._pack_direct(arguments)
+            or outgoing.call(message, arguments, copied, pickle)
+        )
         return ahead
+
+    def _pack_direct(self, arguments: list[Any]) -> bytes | None:
+        side, message = self._context.side, self._message
+        if message[0] != "method" or side.sharing is not Sharing.LASTING or side.pulled[0]:
+            return None
+        direct = Direct(side)
+        if packed := self._get_tray and direct.pack(message, arguments, self._get_tray):
+            self._direct, self.tray = direct, direct.tray
+        return packed
+
+    def after_sending(self) -> None:
+        """Does what can wait until the worker is busy."""
+        if self._direct is not None and (self._lent or has_other_threads()):
+            self._direct.note_contents()
 
     def _outgoing(self) -> Outgoing:
         context = self._context
@@ -93,8 +127,8 @@ class Request:
         """The answer to a running call that asks for a global, and the objects that it lends."""
         pickle, lent = functools.partial(self._pickle, tuple), len(self.loans)
         with turn:
-            payload = self._outgoing().asked_for(name, pickle)
-        return payload or Pickler().pickle(None).pack(), self.loans[lent:]
+            packed = self._outgoing().asked_for(name, pickle)
+        return packed or Pickler().pickle(None).pack(), self.loans[lent:]
 
     def handle_ids(self) -> set[str]:
         return {each.id for each in self._handles if isinstance(each, Handle)}
@@ -158,6 +192,9 @@ def _arguments(message: tuple[Any, ...]) -> list[Any]:
 
 
 def _pack_news(news: dict[str, Any]) -> Payload:
+    if news.keys() == {"states"}:
+        # They are of built-in types, and come with every call of a program that draws.
+        return payload.pack([dumps(news, 5)], [])
     return Pickler().pickle(news).pack()
 
 

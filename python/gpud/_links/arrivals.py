@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from gpud._adapters import contents
 from gpud._adapters.protocols import loading
 from gpud._links.changes import Change
 from gpud._links.messages import BUILT_IN, FIRST, Tail
@@ -57,6 +58,16 @@ def bind(offers: list[tuple[str, Any, int]]) -> dict[str, Any]:
 def finish(value: Any, changes: list[Change], are_pushed: bool, tail: Tail) -> Any:
     """Ends the loading of a message, and gives its value."""
     side().take(changes, are_pushed, tail)
+    return value
+
+
+def from_tray(library: str, layout: Any, place: int, nbytes: int) -> Any:
+    return side().take_array(contents.of_library(library), layout, place, nbytes)
+
+
+def finish_direct(value: Any, serial: int, first_number: int, objects: list[Any]) -> Any:
+    """Ends the loading of a call that `direct` has packed."""
+    side().take_direct(serial, first_number, objects)
     return value
 
 

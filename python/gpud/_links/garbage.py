@@ -74,6 +74,16 @@ class Collector:
             self._suspect_parts(link)
             self._links.drop(link)
 
+    def drop_unheld(self, links: list[Link]) -> list[Link]:
+        """For new links, holders first: drops those that nothing else holds, and gives the rest."""
+        left = []
+        for link in links:
+            if sys.getrefcount(link.obj) > _ALONE:
+                left.append(link)
+            else:
+                self._links.drop(link)
+        return left
+
     def _suspect_parts(self, link: Link) -> None:
         parts = () if link.role & INERT else changeable(children(link.obj, link.kind))
         self._suspects += filter(None, map(self._links.by_id.get, map(id, [*parts, *_noted(link)])))

@@ -37,19 +37,28 @@ class Members:
     def note(self, cls: type) -> None:
         self._classes[cls] = _Noted(cls)
 
+    def changed(self) -> list[type]:
+        """The classes that have been assigned to since they were noted."""
+        found = []
+        for reference in self._classes.keyrefs():
+            if (cls := reference()) is not None:
+                noted = self._classes[cls].ids
+                if list(map(id, vars(cls).values())) != list(noted.values()):
+                    found.append(cls)
+        return found
+
     def take_changes(self) -> list[tuple[type, str, Any]]:
         """Each class, name and value that has been assigned since last time, or MISSING."""
         found = []
-        for cls, before in list(self._classes.items()) if self._classes else ():
-            now = vars(cls)
-            if list(map(id, now.values())) != list(before.ids.values()):
-                found += [
-                    (cls, name, each)
-                    for name, each in now.items()
-                    if before.ids.get(name) != id(each) and name != "__slotnames__"
-                ]
-                found += [(cls, name, MISSING) for name in before.ids if name not in now]
-                self.note(cls)
+        for cls in self.changed():
+            now, before = vars(cls), self._classes[cls]
+            found += [
+                (cls, name, each)
+                for name, each in now.items()
+                if before.ids.get(name) != id(each) and name != "__slotnames__"
+            ]
+            found += [(cls, name, MISSING) for name in before.ids if name not in now]
+            self.note(cls)
         return found
 
     def put_back(self, cls: type, name: str) -> None:

@@ -68,14 +68,20 @@ class Owners:
             home.variables[name] = home.clients[name] = new
         return True
 
+    def assigned(self) -> list[str]:
+        """The followed globals that no longer have the client's value."""
+        if not self.followed:
+            return []
+        home = self._home()
+        variables, clients = home.variables, home.clients
+        return [n for n in self.followed if variables.get(n, MISSING) is not clients.get(n, self)]
+
     def take_assigned(self, is_last: bool) -> dict[str, Any]:
         """The globals that a call has assigned, and that go back to the client."""
         if not self.followed:
             return {}
         variables, clients, found = self._home().variables, self._home().clients, {}
-        for name in [
-            n for n in self.followed if variables.get(n, MISSING) is not clients.get(n, self)
-        ]:
+        for name in self.assigned():
             if (value := variables.get(name, MISSING)) is MISSING:
                 self.followed.discard(name)
                 clients.pop(name, None)

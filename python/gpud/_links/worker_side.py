@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpud._links import generators, kinds, messages, namespace
+from gpud._adapters.contents import Contents
+from gpud._links import changes, generators, kinds, messages, namespace
 from gpud._links.changes import Change
 from gpud._links.garbage import Collector
-from gpud._links.link import GLOBAL, INERT, MODEL, TRAINED, Link, children
+from gpud._links.link import DATA, GLOBAL, INERT, MISSING, MODEL, TRAINED, Link, children
 from gpud._links.members import Members
 from gpud._links.messages import NewLinks, Report, Tail
 from gpud._links.namespace import Namespace
@@ -24,6 +25,7 @@ from gpud._remote.protocols import READS
 from gpud._system.errors import Conflict, InvalidRequest
 from gpud._wire import greeting
 from gpud._wire.payload import Payload
+from gpud._wire.tray import Tray
 
 
 @dataclass
@@ -38,6 +40,10 @@ class _Call:
     pulled: tuple[list[str], bool] = ([], False)
     dropped: list[int] = field(default_factory=list)
     touched: list[int] = field(default_factory=list)
+    #: For a call that `direct` has packed: its serial, and the links that nothing watches yet.
+    direct: tuple[int, list[Link]] | None = None
+    #: By id, how each of its arrays arrived: its form, its place on the tray, address and size.
+    arrays: dict[int, tuple[object, int, int, int]] = field(default_factory=dict)
 
 
 class WorkerSide:
@@ -55,6 +61,7 @@ class WorkerSide:
         #: Why a change of the client's could not be made.
         self._failure: str | None = None
         self._lagging: set[int] = set()
+        self.tray: Tray | None = None
 
     @property
     def namespace(self) -> Namespace:
@@ -104,6 +111,50 @@ class WorkerSide:
             if link.kind.array is not None and link.role & MODEL and not link.role & TRAINED:
                 link.original = link.kind.array.alias(link.obj)
         call.loaded.append(tail.serial)
+
+    def take_array(self, array: Contents, layout: Any, place: int, nbytes: int) -> Any:
+        assert self.tray is not None
+        made, address = array.blank(layout)
+        self.tray.take(place, address, nbytes)
+        self.call.arrays[id(made)] = array.form(made)[0], place, address, nbytes
+        return made
+
+    def take_direct(self, serial: int, first_number: int, objects: list[Any]) -> None:
+        links = [Link(obj, kinds.of(type(obj)), DATA) for obj in objects]
+        for number, link in enumerate(links, first_number):
+            link.number = number
+            if link.kind.array is None:
+                link.note_parts()
+            else:
+                link.attributes = dict(link.kind.array.plain_fields)
+        self.call.direct = serial, links
+        self.links.add(links)
+
+    def _settle_direct(self, may_drop: bool) -> None:
+        """Forgets arguments that are as they came and that nothing holds, and adopts any others."""
+        call = self.call
+        assert call.direct is not None
+        (serial, links), call.direct, written = call.direct, None, []
+        for link in links:
+            if (array := link.kind.array) is None:
+                may_drop = may_drop and changes.are_same(link.obj, link.items)
+                continue
+            (before, *span), (now, is_bare) = call.arrays[id(link.obj)], array.form(link.obj)
+            if now != before or not (self.tray and self.tray.has(*span)):
+                written.append(link)
+            may_drop = may_drop and is_bare and not written
+        call.arrays.clear()
+        left = self._collector.drop_unheld(links) if may_drop else links
+        # The client drops the links of a message that no report names.
+        if left:
+            call.loaded.append(serial)
+            call.new += links
+            call.dropped += [link.number for link in links if link.obj is None]
+            # An interrupt may have cut `take_direct` short.
+            self.links.add(left)
+            self._adopt(left)
+            for link in written:
+                link.content = MISSING
 
     def _converted(self, *lists: list[Change]) -> tuple[list[Change], ...]:
         """The client's changes, naming a model's present buffers and not those that it sent."""
@@ -169,7 +220,10 @@ class WorkerSide:
     ) -> tuple[Payload | None, Report | None]:
         """The pickled `WriteBack` and the `Report`, each if there is anything to say."""
         call, owners = self.call, self.owners
-        if not (call.loaded or self.links.by_id or owners.followed or owners.news or self.members):
+        if call.direct is not None:
+            self._settle_direct(may_drop=True)
+        has_links = call.loaded or self.links.by_id
+        if not (has_links or owners.news or owners.assigned() or self.members.changed()):
             return None, None
         payload, failure = None, None
         if operation not in READS or call.pulled[0]:
@@ -272,6 +326,8 @@ class WorkerSide:
     def describe(self, needed: set[str]) -> dict[str, Any]:
         """The links for a snapshot, without those that only needless globals hold."""
         owners, variables = self.owners, self.namespace.variables
+        if self.call.direct is not None:
+            self._settle_direct(may_drop=False)
         self.links.follow_conversions(owners.models.parts.values())
         # The namespace refers to each twice.
         spare = [id(variables.get(name)) for name in owners.followed - needed] * 2

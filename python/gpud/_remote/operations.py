@@ -122,7 +122,7 @@ class Operations:
 
     def _export(self, result: object, copy_records: bool = True) -> Payload:
         # Containers skip the fast path, since the caller may have a proxy for this one.
-        if type(result) not in (tuple, list, dict) and (plain := pack_plain(result)):
+        if type(result) not in (tuple, list, dict) and (plain := self._pack_plain(result)):
             self._handles = []
             return plain
         data: list[object] = []
@@ -153,6 +153,12 @@ class Operations:
         payload = self._pickle(result, "result", make_pickler, around).parts.pack()
         self.objects.hold(sent.values())
         return payload
+
+    def _pack_plain(self, result: object) -> bytes | None:
+        if plain := pack_plain(result):
+            return plain
+        is_copied = self.home and not (id(result) in self.linked[0] or self.objects.holds(result))
+        return self.objects.views.pack_plain(result) if is_copied else None
 
     def _pickle(
         self,

@@ -8,15 +8,19 @@ All references here are weak, so a client's copy keeps nothing alive in the work
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import itertools
 import os
+import pickle
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gpud import _adapters
+from gpud._adapters import contents
+from gpud._adapters.contents import SMALL_BYTES
 from gpud._adapters.protocols import loading
 
 #: Which table, and which of its entries. A restored worker has other tables.
@@ -44,6 +48,7 @@ def library_of(value: object) -> str | None:
     return name if name in _LIBRARIES else None
 
 
+@functools.cache
 def module(library: str) -> Any:
     return importlib.import_module(_LIBRARIES[library])
 
@@ -70,6 +75,18 @@ class Views:
                 with contextlib.suppress(TypeError):
                     found.append((value, self._token(place[0]), library, place[1]))
         return _adapters.Recipe(_deliver, (result, found)) if found else result
+
+    def pack_plain(self, result: Any) -> bytes | None:
+        """Pickles a small plain array, such as a loss, without a `Pickler`. None for any other."""
+        array = contents.for_type(type(result))
+        if array is None or (plain := array.as_plain(result)) is None:
+            return None
+        layout, address, nbytes = plain
+        if nbytes > SMALL_BYTES or (place := module(array.library).locate(result)) is None:
+            return None
+        view = self._token(place[0]), array.library, place[1]
+        arguments = layout, ctypes.string_at(address, nbytes), view
+        return pickle.dumps(_adapters.Recipe(_deliver_plain, arguments), 5)
 
     def news(self) -> News | None:
         """Call it after each call, once its result has been dropped."""
@@ -109,3 +126,8 @@ def _deliver(result: object, found: list[Any]) -> object:
     if follow := getattr(loading.receiver, "follow_views", None):
         follow([(value, View(*view)) for value, *view in found])
     return result
+
+
+def _deliver_plain(layout: Any, data: bytes, view: tuple[Any, ...]) -> object:
+    made = contents.of_library(view[1]).from_bytes(layout, data)
+    return _deliver(made, [(made, *view)])

@@ -51,6 +51,9 @@ class _Forwarder(logging.Handler):
 def apply(changes: dict[str, Any], caller: Caller) -> None:
     global cell
     surroundings.enter(caller)
+    if changes.keys() == {"states"}:
+        # All that comes with most calls of a program that draws random numbers.
+        return _apply_after_imports(changes, caller)
     if "attach" in changes and state.root:
         surroundings.adopt(*changes["attach"])
     apply_environment(changes)

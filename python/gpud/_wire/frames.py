@@ -18,7 +18,7 @@ STDOUT, STDERR = 1, 2
 # From the client.
 HELLO = 3  # with the pipe on which it writes the number of a call to interrupt
 CONTEXT = 4  # changes to its directory, path, environment and the like
-CALL = 5
+CALL = 5  # with the memfd of a new tray, if it uses one
 RELEASE = 6  # proxies that it has dropped
 # In both directions: the worker answers a SYNC with a SYNC, once all earlier frames are handled.
 SYNC = 7

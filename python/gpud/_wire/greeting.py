@@ -13,7 +13,7 @@ from gpud._system.errors import UPGRADED
 #: Raise it when a client and a worker of different releases could misread each other, as they do
 #: after a rename of anything that a call's pickle names. It is the number of the HELLO frame, and
 #: the body of each answer to SYNC. The first release has 0 and no body.
-VERSION = 2
+VERSION = 3
 ANSWER = str(VERSION).encode()
 
 #: A process's pid namespace, its id there, and when it started.

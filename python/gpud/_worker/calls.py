@@ -32,6 +32,7 @@ from gpud._system.out_of_memory import means_too_large
 from gpud._wire import frames
 from gpud._wire.frames import Frame
 from gpud._wire.payload import Payload
+from gpud._wire.tray import Tray
 from gpud._worker import submitted
 from gpud._worker.activity import Activity
 from gpud._worker.protection import Protection
@@ -140,6 +141,8 @@ class Calls:
     def _run(self, client: Caller, frame: Frame) -> Payload:
         assert client.interrupt_pipe is not None
         self._operation = None
+        if frame.fds:
+            client.side.tray = Tray(frame.fds.pop())
         surroundings.enter(client)
         _catch_up(client)
         self._interrupts.begin(client.interrupt_pipe, frame.number)
@@ -220,7 +223,7 @@ def _report_effects(client: Caller, has_raised: bool) -> None:
         for action in cleanup.after_call:
             action()
         if client.stream is not None and (states := client.stream.news()):
-            notices.send("random", states)
+            notices.send("random", states, is_built_in=True)
     except Exception:
         traceback.print_exc()
 

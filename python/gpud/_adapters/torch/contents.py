@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
+from gpud._adapters import mapped_files
 from gpud._adapters.contents import SMALL_BYTES, Contents, merge_elements
 from gpud._adapters.protocols import gpus_of_receiver
-from gpud._adapters.torch import gradients, marks, tensors
+from gpud._adapters.torch import crossing, gradients, marks, tensors
 from gpud._system import memory, writes
 
 _torch: Any = torch
@@ -22,6 +24,7 @@ _torch: Any = torch
 _PLACE = "its device"
 #: A GPU sums the rows and columns of a larger tensor's words, laid out this wide.
 _WIDTH, _ROWS = 4096, 512
+_CPU = torch.device("cpu")
 _MODELS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _outline = operator.attrgetter("_version", "requires_grad", "__class__")
 
@@ -87,8 +90,75 @@ def _are_alike(*some: Any) -> bool:
     return all(map(tensors.is_dense, some)) and len({(t.shape, t.dtype) for t in some}) == 1
 
 
+@functools.cache
+def _plain_keys() -> tuple[int, ...]:
+    """The dispatch keys of a dense tensor on the host, in and out of inference mode.
+
+    Any other layout or device has others, as has a conjugate view or a wrapper of `torch.func`.
+    """
+    try:
+        of_set, key = _torch._C.DispatchKeySet, _torch._C.DispatchKey
+        inference = of_set(key.CPU) | of_set(key.AutocastCPU)
+        usual = inference | of_set(key.ADInplaceOrView) | of_set(key.AutogradCPU)
+        return usual.raw_repr(), inference.raw_repr()
+    except AttributeError:  # this torch names them otherwise, so every tensor goes the long way
+        return ()
+
+
+def _may_be_mapped(storage: Any, address: int) -> bool:
+    # A loader's processes send each batch in shared memory, which has no name.
+    is_batch = storage.is_shared() and not storage.filename
+    return not is_batch and mapped_files.may_be_a_files(address)
+
+
 class Tensors(Contents):
     places = (_PLACE,)
+    library = "torch"
+    plain_fields: ClassVar[dict[str, Any]] = {_PLACE: None, "requires_grad": False, "grad": None}
+
+    def as_plain(self, obj: Any) -> tuple[Any, int, int] | None:
+        if type(obj) is not torch.Tensor or obj.__dict__ or crossing.is_tracing():
+            return None
+        with _torch._C.DisableTorchFunction():
+            keys = _plain_keys()
+            if (
+                not keys
+                or _torch._C._dispatch_keys(obj).raw_repr() not in keys
+                or obj.requires_grad
+            ):
+                return None
+            if obj.grad is not None or not obj.is_contiguous() or not (nbytes := obj.nbytes):
+                return None
+            address, storage = obj.data_ptr(), obj.untyped_storage()
+            # FSDP frees a tensor's memory by resizing its storage.
+            if address + nbytes > storage.data_ptr() + storage.nbytes():
+                return None
+            if not storage.resizable() and _may_be_mapped(storage, address):
+                return None
+            return (str(obj.dtype)[6:], tuple(obj.shape), obj.stride()), address, nbytes
+
+    def blank(self, layout: Any) -> tuple[Any, int]:
+        dtype, shape, stride = layout
+        # A mode that a call has left on could make one that has no memory.
+        with _torch._C.DisableTorchFunction(), _torch._C._DisableTorchDispatch():
+            made = torch.empty_strided(shape, stride, dtype=getattr(torch, dtype), device=_CPU)
+            return made, made.data_ptr()
+
+    def from_bytes(self, layout: Any, data: bytes) -> Any:
+        dtype, shape, stride = layout
+        with _torch._C.DisableTorchFunction():
+            flat = torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype))
+            return flat.as_strided(shape, stride).clone()
+
+    def form(self, obj: Any) -> tuple[object, bool]:
+        with _torch._C.DisableTorchFunction():
+            try:
+                version = None if obj.is_inference() else obj._version
+                form = version, obj.data_ptr(), obj.shape, obj.stride(), obj.dtype
+                is_bare = not (obj.requires_grad or obj.__dict__) and obj.grad is None
+            except RuntimeError:  # it has been swapped for another kind of tensor
+                return None, False
+            return form, is_bare and type(obj) is torch.Tensor
 
     def stamp(self, obj: Any) -> object:
         with _torch._C.DisableTorchFunction():
@@ -211,8 +281,9 @@ class Tensors(Contents):
 
     def owner(self, obj: Any) -> Any:
         with _torch._C.DisableTorchFunction():
-            base = obj._base if tensors.is_dense(obj) else None
-            is_whole = base is not None and (base.dtype, base.numel()) == (obj.dtype, obj.numel())
+            if (base := obj._base) is None or not tensors.is_dense(obj):
+                return obj
+            is_whole = (base.dtype, base.numel()) == (obj.dtype, obj.numel())
             return base if is_whole and obj.is_contiguous() else obj
 
     def is_conversion(self, old: Any, new: Any) -> bool:

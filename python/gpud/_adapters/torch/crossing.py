@@ -47,6 +47,12 @@ class Crossed(torch.autograd.Function):
         refuse()
 
 
+def is_tracing() -> bool:
+    """Whether `check_untraced` may raise."""
+    is_forward = _torch.autograd.forward_ad._current_level >= 0
+    return bool(is_forward or _torch._C._get_tracing_state() is not None)
+
+
 def check_untraced(tensor: torch.Tensor) -> None:
     """A tracer would take the result of a call for a constant, and forward mode for no tangent."""
     forward_ad = _torch.autograd.forward_ad

@@ -1,0 +1,134 @@
+"""Sends a call of plain arguments by a shorter way, as a training step's batch mostly is.
+
+Plain are numbers, short texts, tuples, lists, dicts, and small arrays that are nothing but their
+values. They get links as any argument does. But nothing is hashed, since the tray still has what
+crossed, and the worker forgets the links at once if the call has neither changed nor kept them.
+"""
+
+from __future__ import annotations
+
+import io
+import itertools
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from gpud._adapters import Recipe
+from gpud._links import addresses, arrivals, changes, kinds
+from gpud._links.client_side import ClientSide, Sent
+from gpud._links.link import DATA, MISSING, Link
+from gpud._system.datagrams import INLINE_BYTES
+from gpud._wire import tray
+from gpud._wire.tray import Tray
+
+_MOST_PARTS = 128
+
+
+class Direct:
+    """One call's arguments, in a client."""
+
+    def __init__(self, side: ClientSide) -> None:
+        self._side = side
+        #: By id, holders before their parts.
+        self._links: dict[int, Link] = {}
+        #: For each array's link: its layout, its place on the tray, its address and its size.
+        self._arrays: dict[Link, tuple[Any, int, int, int]] = {}
+        self._filled = 0
+        self._sent: Sent | None = None
+        self.tray: Tray | None = None
+
+    def pack(
+        self, message: object, arguments: list[Any], get_tray: Callable[[], Tray | None]
+    ) -> bytes | None:
+        """None, with nothing done, unless the arguments are plain and new to the worker."""
+        if not self._find(arguments) or (len(self._arrays) > 1 and self._overlap()):
+            return None
+        side, links = self._side, list(self._links.values())
+        containers = [link for link in links if link.items is not None]
+        if containers and addresses.tables(containers, side.links.by_id):
+            return None
+        if self._arrays and (found := get_tray()) is None:
+            return None
+        sent = Sent(next(side.serials), True, links, list(links), list(links))
+        sent.numbers = range(side.next_number, side.next_number + len(links))
+        data = self._pickle((message, sent.serial, side.next_number, [e.obj for e in links]))
+        # Another thread may have put something else in a container meanwhile.
+        if data is None or not all(changes.are_same(e.obj, e.items) for e in containers):
+            return None
+        for _, place, address, nbytes in self._arrays.values():
+            assert found is not None
+            found.put(place, address, nbytes)
+            self.tray = found
+        for number, link in zip(sent.numbers, links, strict=True):
+            link.number = number
+        side.next_number += len(links)
+        side.sent.append(sent)
+        side.links.add(links)
+        self._sent = sent
+        return data
+
+    def _find(self, arguments: list[Any]) -> bool:
+        pending, linked = list(arguments), self._side.links.by_id
+        for each in pending:
+            cls = type(each)
+            if cls is int or cls is float or cls is bool or each is None or id(each) in self._links:
+                continue
+            if cls is str or cls is bytes:
+                if len(each) > INLINE_BYTES:
+                    return False
+            elif cls is tuple or cls is list or cls is dict:
+                if len(pending) + len(each) > _MOST_PARTS or id(each) in linked:
+                    return False
+                if cls is not tuple:
+                    link = self._links[id(each)] = Link(each, kinds.of(cls), DATA)
+                    link.note_parts()
+                    each = link.items
+                pending += [*each, *each.values()] if cls is dict else each
+            elif id(each) in linked or not self._add_array(each):
+                return False
+        return True
+
+    def _add_array(self, obj: Any) -> bool:
+        kind, table = kinds.of(type(obj)), self._side.links
+        if kind.array is None or (plain := kind.array.as_plain(obj)) is None:
+            return False
+        layout, address, nbytes = plain
+        if self._filled + nbytes > tray.CAPACITY:
+            return False
+        # It must become a view of the worker's copy.
+        if table.by_id and (view := kind.array.view_of(obj)) and table.of_memory(view[0]):
+            return False
+        link = self._links[id(obj)] = Link(obj, kind, DATA)
+        link.attributes = dict(kind.array.plain_fields)
+        self._arrays[link] = layout, self._filled, address, nbytes
+        self._filled += nbytes
+        return True
+
+    def _overlap(self) -> bool:
+        spans = sorted(each[2:] for each in self._arrays.values())
+        return any(start + size > later for (start, size), (later, _) in itertools.pairwise(spans))
+
+    def _pickle(self, arguments: tuple[Any, ...]) -> bytes | None:
+        ways = {
+            id(link.obj): (arrivals.from_tray, (link.kind.array.library, layout, place, nbytes))  # type: ignore[union-attr]
+            for link, (layout, place, _, nbytes) in self._arrays.items()
+        }
+        pickler = pickle.Pickler(file := io.BytesIO(), 5)
+        types = [type(link.obj) for link in self._arrays]
+        pickler.dispatch_table = dict.fromkeys(types, lambda array: ways[id(array)])
+        try:
+            pickler.dump(Recipe(arrivals.finish_direct, arguments))
+        except Exception:
+            return None
+        return file.getvalue() if file.tell() <= INLINE_BYTES else None
+
+    def note_contents(self) -> None:
+        """Notes the arrays as they were sent, so that another thread's write shows as a change."""
+        assert self._sent is not None
+        for link, (layout, place, address, nbytes) in self._arrays.items():
+            assert self.tray is not None and link.kind.array is not None
+            self._side.links.note_content(link)
+            is_in_place = link.kind.array.as_plain(link.obj) == (layout, address, nbytes)
+            if not (is_in_place and self.tray.has(place, address, nbytes)):
+                link.content = MISSING
+            self._sent.unnoted.remove(link)
