@@ -32,6 +32,7 @@ from gpud._system.receipt import Receipt
 from gpud._wire import frames
 from gpud._wire.frames import Frame
 from gpud._wire.payload import Payload
+from gpud._wire.tray import Tray
 
 
 class Learner(Lifetime, Handles):
@@ -59,6 +60,7 @@ class Learner(Lifetime, Handles):
             if not fds:
                 self.connection.close()
             self.connection.on_frame = functools.partial(on_frame, weakref.ref(self))
+            self._get_tray: Callable[[], Tray | None] | None = self.connection.tray
             self.connection.on_wait = functools.partial(on_wait, weakref.ref(self))
             self._watch_for_drop(is_owned=op == "create" and not facts.get("kept"))
         idle_output.watch(self.connection)
@@ -152,7 +154,8 @@ class Learner(Lifetime, Handles):
     def follow_views(self, found: list[Any]) -> None:
         with self.connection.lock:
             self._context.copies.follow_views(found)
-            self.tidy_when_idle()
+            if self._context.copies:
+                self.tidy_when_idle()
 
     def tidy_when_idle(self) -> None:
         """Copies and links hold the user's objects, and proxies that keep this learner alive."""
@@ -209,10 +212,16 @@ class Learner(Lifetime, Handles):
                 self.call("root")
             self.recovery.before_request(self.connection)
             follows = self._context.reserve_generators()
+            # A signal handler's call must leave the tray to the call that it has cut into.
+            get_tray, message = self._get_tray, (operation, *arguments)
             try:
-                request = Request(self._context, self, self.title, follows, operation, *arguments)
+                self._get_tray = None
+                request = Request(
+                    self._context, self, self.title, follows, *message, get_tray=get_tray
+                )
                 return self.exchange(request, wake)
             finally:
+                self._get_tray = get_tray
                 self._context.release_generators(follows)
 
     def _catch_up(self) -> None:
@@ -297,7 +306,13 @@ class Learner(Lifetime, Handles):
         self.server.hold(request.loans)
         try:
             self.server.request = request
-            return self.connection.call(request.preludes, request.payload, self._give_up)
+            return self.connection.call(
+                request.preludes,
+                request.payload,
+                self._give_up,
+                request.tray,
+                request.after_sending,
+            )
         except HungUp:
             return None
         finally:
