@@ -8,9 +8,11 @@ UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/p
 # The release that tests/compat upgrades from, and where its package and binary are kept.
 RELEASE := b13b1907b533bbd1e823daf0a9fd93470da8ae83
 RELEASED := $(abspath $(or $(CARGO_TARGET_DIR),target))/released/$(RELEASE)
-e2e = $(wildcard $(patsubst %,tests/e2e/*/test_%.py,$(1)))
+# What `make dist` builds for. torch's own wheels need this glibc too.
+ARCHS ?= x86_64 aarch64
+MANYLINUX := manylinux_2_28
 
-.PHONY: lab demo check test test-slow released test-browser test-newest-torch test-oldest-torch test-pretrained test-notebooks test-cluster test-vm fuzz bench peers soak lint reference wheel install develop clean
+.PHONY: lab demo check test test-slow released test-browser test-matrix test-oldest test-newest test-dist test-pretrained test-notebooks test-cluster test-vm fuzz bench peers soak lint reference wheel dist install develop clean
 
 # Opens JupyterLab on a notebook that uses the gpud kernel. `SIMULATE=1` simulates GPUs.
 lab: $(VENV)/.lab install
@@ -27,7 +29,7 @@ check: lint
 
 test: $(VENV)/.dev $(VENV)/.colab install released
 	cargo test --locked --workspace
-	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses 2 --dist loadfile -m "not slow" --ignore tests/browser --ignore tests/gpu --ignore tests/notebooks --ignore tests/pretrained --ignore tests/vm
+	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses 2 --dist loadfile -m "not slow" --ignore tests/browser --ignore tests/dist --ignore tests/gpu --ignore tests/notebooks --ignore tests/pretrained --ignore tests/vm
 	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses auto tests/gpu
 
 test-slow: $(VENV)/.dev $(VENV)/.colab install released
@@ -45,22 +47,23 @@ $(RELEASED)/gpud:
 	mv $(@D)/source/python $(@D)/build/debug/gpud $(@D)
 	rm -rf $(@D)/source $(@D)/build
 
-# fastai holds the main environment to an older torch.
-test-newest-torch: wheel
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-newest
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)-newest --upgrade \
-		--reinstall-package gpud dist/*.whl torch jax matplotlib psutil pytest pytest-timeout scikit-learn
-	$(VENV)-newest/bin/pytest --timeout 300 \
-		$(call e2e,values marks handles proxies failures workers like_local)
-
-# OLDEST_PYTHON may be a version or a path.
+# The core tests at both ends of what is supported. Each end has an environment of some 7 GB, with
+# the dependency group of its name. A Python may be a version, which uv fetches, or a path.
 OLDEST_PYTHON ?= 3.10
-test-oldest-torch: wheel
-	$(BIN)/uv venv --quiet --allow-existing --python $(OLDEST_PYTHON) $(VENV)-oldest
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)-oldest \
-		--reinstall-package gpud dist/*.whl --group oldest
-	$(VENV)-oldest/bin/pytest --timeout 300 -k "not fastai" $(call e2e,\
-		values marks handles proxies failures workers like_local training parking memory predict sizing)
+NEWEST_PYTHON ?= 3.15
+CORE ?= $(addprefix tests/e2e/,calls checkpoints kernel memory parking training workers)
+test-matrix: test-oldest test-newest
+test-oldest: END_PYTHON = $(OLDEST_PYTHON)
+test-newest: END_PYTHON = $(NEWEST_PYTHON)
+test-oldest test-newest: test-%: wheel
+	$(BIN)/uv venv --quiet --allow-existing --python $(END_PYTHON) $(VENV)-$*
+	$(BIN)/uv pip install --quiet --python $(VENV)-$* --upgrade --reinstall-package gpud \
+		dist/*.whl --group $*
+	$(VENV)-$*/bin/pytest --timeout 300 --numprocesses 2 --dist loadfile -m "not slow" $(CORE) $(ARGS)
+
+# It needs micromamba, and qemu-user for the other processor.
+test-dist: $(VENV)/.dist dist
+	$(BIN)/pytest --timeout 1800 tests/dist $(ARGS)
 
 # It needs Chromium on the PATH. `ARGS="--picture docs/kernel.png"` also takes the README's picture.
 test-browser: $(VENV)/.dev $(VENV)/.browser install
@@ -109,9 +112,23 @@ reference: $(VENV)/.dev install
 	$(BIN)/python docs/reference/generate.py
 	$(BIN)/python docs/reference/from_binary.py
 
+# For this machine only.
 wheel: $(BIN)/maturin
-	rm -rf dist
+	rm -f dist/*.whl
 	$(BIN)/maturin build --release --out dist
+
+# What a release publishes. zig links against the old glibc, and for the other processor.
+dist: $(VENV)/.dist
+	@for target in $(ARCHS:=-unknown-linux-gnu); do \
+		test -d "$$(rustc --print target-libdir --target $$target)" || \
+		{ echo "Rust cannot build for $$target yet: run \`rustup target add $$target\`" >&2; exit 1; }; \
+	done
+	rm -rf dist/release
+	$(BIN)/maturin sdist --out dist/release
+	for target in $(ARCHS:=-unknown-linux-gnu); do \
+		PATH="$(BIN):$$PATH" maturin build --release --zig --target $$target \
+			--compatibility $(MANYLINUX) --out dist/release || exit; \
+	done
 
 # Tests and the demo run from the wheel, as users do.
 install: wheel
@@ -125,7 +142,7 @@ $(BIN)/maturin:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv maturin
 
-$(addprefix $(VENV)/.,bench browser demo dev lab): $(VENV)/.%: pyproject.toml | $(BIN)/maturin
+$(addprefix $(VENV)/.,bench browser demo dev dist lab): $(VENV)/.%: pyproject.toml | $(BIN)/maturin
 	$(UV_INSTALL) --group $*
 	touch $@
 
@@ -135,4 +152,4 @@ $(VENV)/.colab: pyproject.toml | $(BIN)/maturin
 	touch $@
 
 clean:
-	rm -rf $(VENV) dist target
+	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest dist target
