@@ -30,10 +30,11 @@ check: lint
 test: $(VENV)/.dev $(VENV)/.colab install released
 	cargo test --locked --workspace
 	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses 2 --dist loadfile -m "not slow" --ignore tests/browser --ignore tests/dist --ignore tests/gpu --ignore tests/notebooks --ignore tests/pretrained --ignore tests/vm
-	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses auto tests/gpu
+	$(BIN)/pytest --timeout 300 --durations 10 --numprocesses auto -m "not slow" tests/gpu
 
 test-slow: $(VENV)/.dev $(VENV)/.colab install released
 	$(BIN)/pytest --timeout 600 --numprocesses 2 --dist loadfile -m slow tests/e2e tests/compat $(ARGS)
+	$(BIN)/pytest --timeout 600 --numprocesses auto -m slow tests/gpu $(ARGS) || test $$? = 5  # none chosen
 
 # A source archive has no history to build it from. The upgrade tests then skip, except in CI.
 released: $(if $(shell git rev-parse --quiet --verify '$(RELEASE)^{commit}' 2>/dev/null),$(RELEASED)/gpud)
