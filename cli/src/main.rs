@@ -202,6 +202,9 @@ enum Command {
         /// The device to test [default: the GPU with the most free memory, or cpu]
         #[arg(long)]
         device: Option<String>,
+        /// Print all that a bug report needs; on a GPU, also test parking and limits
+        #[arg(long)]
+        report: bool,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -339,7 +342,10 @@ fn run(Arguments { socket, command }: Arguments) -> Result<ExitCode, Fault> {
         Command::Wait(options) => until_signalled(work::wait(&target()?, options)),
         Command::Cancel(options) => block_on(work::cancel(&target()?, options)),
         Command::Logs { learner, follow } => block_on(learners::logs(&target()?, &learner, follow)),
-        Command::Doctor { device, json } => block_on(doctor::run(&target()?, device, json)),
+        Command::Doctor { device, report: true, json } => {
+            block_on(doctor::report::run(target(), device, json))
+        }
+        Command::Doctor { device, json, .. } => block_on(doctor::run(&target()?, device, json)),
         Command::Stop { force, json } => block_on(daemon::stop(&target()?, force, json)),
         Command::Completions { shell } => {
             let mut script = Vec::new();

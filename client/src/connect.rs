@@ -209,7 +209,7 @@ async fn start(target: &Target) -> Result<bool, Fault> {
     let (stdout, stderr) = report.map_err(|error| {
         Fault::precondition(
             format!("cannot run {}: {error}", program.display()),
-            "install gpud: `pip install gpud`",
+            "run `pip install` with the path of gpud's wheel or source, and check GPUD_BINARY if it is set",
         )
     })?;
     match serde_json::from_slice::<Result<(), Fault>>(&stdout) {

@@ -100,7 +100,7 @@ impl Target {
         self.program.clone().or(named).or_else(on_path).ok_or_else(|| {
             Fault::precondition(
                 "no daemon is running, and PATH has no gpud executable that can start one",
-                "install it with `pip install gpud`, or set GPUD_BINARY to its path",
+                "run `pip install` with the path of gpud's wheel or source, or set GPUD_BINARY to the executable",
             )
         })
     }

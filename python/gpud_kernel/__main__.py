@@ -6,7 +6,7 @@ import argparse
 import importlib.util
 import sys
 
-_MISSING = "gpud's kernel needs ipykernel 7 or later: install gpud with its extra, `gpud[kernel]`"
+_MISSING = "gpud's kernel needs ipykernel 7 or later: run `pip install 'ipykernel>=7'`"
 
 
 def main() -> None:

@@ -25,6 +25,7 @@ LAYERS = [
     "_snapshot",
     "_worker",
     "_client",
+    "_self_test",
     "_sizing",
     "_notebook",
 ]

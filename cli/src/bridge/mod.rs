@@ -112,7 +112,7 @@ impl Bridge {
             format!("the gpud package and {} are of incompatible versions", own_path().display());
         Err(Fault::precondition(
             message,
-            "reinstall both together, and restart Python: `pip install --force-reinstall gpud`",
+            "reinstall both with `pip install --force-reinstall` and the path of gpud's wheel or source, and restart Python",
         ))
     }
 

@@ -150,7 +150,9 @@ fn is_ours(folder: &Path, hint: &str) -> Result<bool, Fault> {
 }
 
 fn check_interpreter(python: &str) -> Result<(), Fault> {
-    let hint = format!("run `{python} -m pip install 'gpud[kernel]'`, or give another --python");
+    let hint = format!(
+        "run `{python} -m pip install 'PATH[kernel]'` with the path of gpud's wheel or source, or give another --python"
+    );
     // From elsewhere, so that the present directory's modules do not count.
     let output = Command::new(python).args(["-c", FIND_MISSING]).current_dir("/").output();
     let Some(output) = output.ok().filter(|output| output.status.success()) else {

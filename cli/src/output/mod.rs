@@ -3,3 +3,4 @@
 pub mod disk;
 pub mod progress;
 pub mod render;
+pub mod settings;

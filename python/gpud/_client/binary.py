@@ -9,6 +9,8 @@ from pathlib import Path
 from gpud._system.errors import DaemonError
 from gpud._system.origins import SITE_FOLDERS
 
+REINSTALL = "run `pip install --force-reinstall` with the path of gpud's wheel or source"
+
 
 def find_binary() -> str:
     """The binary's path. PATH is not searched: an unrelated GPU monitor has the same name."""
@@ -22,5 +24,5 @@ def find_binary() -> str:
             return str(directory / "gpud")
     raise DaemonError(
         f"the gpud executable is missing from the installation at {site}",
-        "run `pip install --force-reinstall gpud`, or set GPUD_BINARY to its path",
+        f"{REINSTALL}, or set GPUD_BINARY to the executable",
     )

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpud._client import endings, idle_output, queueing
-from gpud._client.binary import find_binary
+from gpud._client.binary import REINSTALL, find_binary
 from gpud._runtime import wishes
 from gpud._system import datagrams
 from gpud._system.datagrams import Fd
@@ -159,7 +159,7 @@ class Session:
             )
         except OSError as error:
             ours.close()
-            hint = "run `pip install --force-reinstall gpud`, and check GPUD_BINARY if it is set"
+            hint = f"{REINSTALL}, and check GPUD_BINARY if it is set"
             raise DaemonError(f"cannot run {command[0]}: {error.strerror}", hint) from None
         finally:
             theirs.close()

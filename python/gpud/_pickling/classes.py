@@ -107,7 +107,7 @@ def _parts(cls: Any, registered_with: list[type]) -> tuple[tuple[Any, ...], tupl
     if not anatomy.is_written_in_python(cls):
         raise TypeError("its module cannot be imported again")
     members = dict(vars(cls))
-    made = [k for k, v in members.items() if type(v) in _DESCRIPTORS and v.__objclass__ is cls]
+    made = [name for name, member in members.items() if _is_of_layout(cls, name, member)]
     start = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     slots = [name for name in made if name not in ("__dict__", "__weakref__")]
     if "__slots__" in members and (slots or "__dict__" not in made):
@@ -120,6 +120,13 @@ def _parts(cls: Any, registered_with: list[type]) -> tuple[tuple[Any, ...], tupl
     # By this token, a class that a client sends again is known to be the same one.
     token = _cloudpickle._get_or_create_tracker_id(cls)
     return (type(cls), cls.__name__, cls.__bases__, start, token), (contents, pairs)
+
+
+def _is_of_layout(cls: type, name: str, member: Any) -> bool:
+    """Whether Python made this descriptor with the class."""
+    # From Python 3.15 all classes share these two, which say that they are `object`'s.
+    owners = (cls, object) if name in ("__dict__", "__weakref__") else (cls,)
+    return type(member) in _DESCRIPTORS and any(member.__objclass__ is each for each in owners)
 
 
 def _class(meta: Any, name: str, bases: tuple[type, ...], start: Any, token: str) -> Any:

@@ -37,7 +37,9 @@ impl Gpud for Service {
             true => {
                 "run `gpud stop` once its learners are finished; a current daemon then starts by itself"
             }
-            false => "upgrade the client: `pip install --upgrade gpud`",
+            false => {
+                "upgrade the client: run `pip install` with the path of the daemon's wheel or source"
+            }
         };
         Err(Fault::precondition(message, hint).into())
     }
