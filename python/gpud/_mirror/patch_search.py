@@ -25,6 +25,17 @@ _DEPTH = 2
 _NOTES = ("_", "last_type", "last_value", "last_exc", "__orig_bases__")
 #: An object with more parts than this is not a wrapper.
 _FEW = 16
+#: Most of a library's values are of these types, which hold nobody's code. By id, since a metaclass
+#: can make a class unhashable.
+_INERT = frozenset(
+    map(
+        id,
+        (
+            *(str, int, bool, float, type(None), list, dict),
+            *(types.BuiltinFunctionType, types.MethodDescriptorType, types.GetSetDescriptorType),
+        ),
+    )
+)
 
 
 def author(value: Any, looks_inside: bool = False) -> dict[str, Any] | None:
@@ -58,7 +69,8 @@ def _is_users(file: str) -> bool:
 
 def _is_table(value: object) -> bool:
     if type(value) is types.FunctionType:
-        return "registry" in value.__dict__ and "dispatch" in value.__dict__
+        # To read `__dict__` would give every function one.
+        return hasattr(value, "registry") and hasattr(value, "dispatch")
     return type(value).__name__ == "Function" and type(value).__module__.startswith("plum")
 
 
@@ -102,6 +114,10 @@ class Finder:
         self._known: dict[int, tuple[Any, list[object], list[Patch], list[str]]] = {}
         #: By id: the version of the owner's dict, and what that was at the last look.
         self._versions: dict[int, tuple[memoryview | None, bytes]] = {}
+        #: All of those versions, live and as they were, unless an owner has none.
+        self._all: tuple[list[memoryview], bytes] | None = None
+        #: What `_known` has of the owners that have patches or tables.
+        self._fruitful: list[tuple[Any, list[object], list[Patch], list[str]]] = []
 
     def find(self) -> list[Patch]:
         values = list(origins.main().values())
@@ -112,16 +128,12 @@ class Finder:
             self._roots = roots
             self._known = {id(o): self._known.get(id(o)) or (o, [], [], []) for o in _owners()}
             self._versions = {k: v for k, v in self._versions.items() if k in self._known}
+            self._all = None
+        # Skip unchanged dicts: every learner and cell searches, and `torch` has 40,000 values.
+        if self._all is None or b"".join(self._all[0]) != self._all[1]:
+            self._search_changed()
         found: list[Patch] = []
-        for key, (owner, before, patches, tables) in self._known.items():
-            # Skip unchanged dicts: every learner and cell searches, and `torch` has 40,000 values.
-            version, seen = self._versions.get(key, (None, b""))
-            if version is None or version.tobytes() != seen:
-                version = watch.version_of(vars(owner))
-                seen, now = b"" if version is None else version.tobytes(), vars(owner).values()
-                if len(now) != len(before) or not all(map(operator.is_, now, before)):
-                    _, _, patches, tables = self._known[key] = self._search(owner)
-                self._versions[key] = version, seen
+        for owner, _, patches, tables in self._fruitful:
             found += patches
             for name in tables:
                 entries = list(_entries(vars(owner)[name]))
@@ -132,9 +144,23 @@ class Finder:
                 ]
         return found
 
+    def _search_changed(self) -> None:
+        for key, (owner, before, _, _) in self._known.items():
+            version, seen = self._versions.get(key, (None, b""))
+            if version is None or version.tobytes() != seen:
+                version = watch.version_of(vars(owner))
+                seen, now = b"" if version is None else version.tobytes(), vars(owner).values()
+                if len(now) != len(before) or not all(map(operator.is_, now, before)):
+                    self._known[key] = self._search(owner)
+                self._versions[key] = version, seen
+        self._fruitful = [each for each in self._known.values() if each[2] or each[3]]
+        live = [version for version, _ in self._versions.values() if version is not None]
+        marks = b"".join(seen for _, seen in self._versions.values())
+        self._all = (live, marks) if len(live) == len(self._known) else None
+
     def tables(self) -> Iterator[Any]:
         """The dicts of the singledispatch tables that the last search found."""
-        for owner, _, _, names in self._known.values():
+        for owner, _, _, names in self._fruitful:
             for name in names:
                 if (registry := attributes(vars(owner).get(name)).get("registry")) is not None:
                     yield registry
@@ -144,10 +170,11 @@ class Finder:
         home = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
         is_library = not origins.is_users(getattr(home, "__dict__", {}))
         patches, tables = [], []
+        main, looks_inside = origins.main(), is_library and isinstance(owner, type)
         for name, value in members.items():
-            if name in _NOTES:
+            if id(type(value)) in _INERT or name in _NOTES:
                 continue
-            if (found := author(value, is_library and isinstance(owner, type))) is origins.main():
+            if (found := author(value, looks_inside)) is main:
                 patches.append(Patch("assign", owner, name, value, value))
             elif found is not None and is_library:
                 # A module of the user's made this patch, and will again when it is imported.

@@ -48,7 +48,7 @@ def confine(asked: str, grant: str, uuids: str) -> str:
 
 
 def install() -> None:
-    first = dict(os.environ)
+    first = {name: os.environ.get(name, "") for name in ("GPUD_GRANT", "GPUD_GPUS", "PYTHONPATH")}
     environ: Any = type(os.environ)
     set_item, del_item, put, unset = (
         environ.__setitem__,
@@ -59,7 +59,7 @@ def install() -> None:
 
     def own(name: str) -> str:
         # A fork server's children get grants of their own, and a script may clear its variables.
-        return os.environ.get(name, first.get(name, ""))
+        return os.environ.get(name, first[name])
 
     def is_fixed_order(name: Any) -> bool:
         # A grant uses nvidia-smi's numbers, which in another order would mean other GPUs.
@@ -68,7 +68,7 @@ def install() -> None:
     def confined(name: Any, value: Any) -> Any:
         if is_fixed_order(name):
             return _BY_BUS if isinstance(value, str) else _BY_BUS.encode()
-        if name in ("PYTHONPATH", b"PYTHONPATH") and _HERE in first.get("PYTHONPATH", ""):
+        if name in ("PYTHONPATH", b"PYTHONPATH") and _HERE in first["PYTHONPATH"]:
             folders = os.fsdecode(value).split(os.pathsep) if value else []
             text = os.pathsep.join(folders if _HERE in folders else [_HERE, *folders])
             return text if isinstance(value, str) else os.fsencode(text)

@@ -9,12 +9,12 @@ import socket
 import sys
 from typing import NoReturn
 
-from gpud._runtime import handles, shared_memory, streams
+from gpud._runtime import cleanup, handles, shared_memory, streams
 from gpud._startup import sitecustomize
 from gpud._system import grant
 from gpud._system.datagrams import Fd
 from gpud._wire import channel
-from gpud._worker import claim, forking, own_code, ranks
+from gpud._worker import claim, forking, own_code, page_faults, ranks
 from gpud._worker.fork_safety import Inheritance
 from gpud._worker.loop import Worker
 
@@ -65,6 +65,8 @@ def _work(control: socket.socket, inheritance: Inheritance | None) -> NoReturn:
     grant.first_environment.update(os.environb)
     ranks.install()
     claim.install()
+    if not page_faults.are_known():
+        cleanup.after_call.append(page_faults.note)
     if front is None:
         worker = Worker(control, activity)
     else:
@@ -96,11 +98,12 @@ def _enter(
         # What the server's imports set must not replace the grant.
         own = map(os.fsdecode, grant.OWN_VARIABLES)
         env = env | inheritance.exported | {name: env[name] for name in own if name in env}
-    for name in os.environ.keys() - env.keys():
+    present = dict(os.environ)
+    for name in present.keys() - env.keys():
         del os.environ[name]
     # Set the grant first: a client inside a learner passes on `sitecustomize`, which reads it. A
     # system daemon may be older than this package, and then gives only the GPUs' UUIDs.
     granted = dict.fromkeys(("GPUD_GRANT", "GPUD_GPUS"), env.get("CUDA_VISIBLE_DEVICES", ""))
-    os.environ.update(granted | env)
+    os.environ.update({k: v for k, v in (granted | env).items() if present.get(k) != v})
     sys.path[:] = path or sys.path
     return None

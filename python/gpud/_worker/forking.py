@@ -11,10 +11,11 @@ import socket
 from typing import NoReturn
 
 from gpud import _adapters
+from gpud._runtime import cleanup
 from gpud._system.datagrams import Fd
 from gpud._system.memory import libc
 from gpud._wire import channel
-from gpud._worker import fork_safety, huge_pages, warmup
+from gpud._worker import fork_safety, huge_pages, page_faults, warmup
 from gpud._worker.fork_safety import Inheritance
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -32,6 +33,7 @@ def serve(control: socket.socket) -> tuple[socket.socket, Inheritance]:
         order, fds = channel.receive(control)
         if order is None:
             os._exit(0)
+        page_faults.learn()
         if os.fork() == 0:
             control.close()
             return _split(*fds), inheritance
@@ -59,6 +61,7 @@ def _preload(control: socket.socket, modules: list[str]) -> Inheritance:
         warmup.warm_up()
     if modules:
         warmup.prepare_parking(modules)
+    cleanup.disarm_finalizers()
     if hazard := fork_safety.fork_hazard():
         give_up(hazard)
     inheritance = Inheritance(dict(os.environ.items() - before.items()))
@@ -66,6 +69,7 @@ def _preload(control: socket.socket, modules: list[str]) -> Inheritance:
     gc.collect()
     gc.freeze()
     huge_pages.collapse()
+    page_faults.prepare()
     channel.send(control, {"op": "ready", "reads": sorted(reads), "exported": inheritance.exported})
     return inheritance
 
@@ -87,5 +91,8 @@ def _split(keepers: Fd, workers: Fd, gpud: Fd) -> socket.socket:
     for adapter in _adapters.active():
         adapter.reseed()
     control = workers.into_socket()
-    warmup.warm_up(unless_called=control)
+    if page_faults.are_known():
+        page_faults.take(unless_called=control)
+    else:
+        warmup.warm_up(unless_called=control)
     return control

@@ -1,7 +1,7 @@
 """Warms up the code that every worker runs before the user's, by running it to no effect.
 
-In a fork server, this fills caches once for all workers. In a spare worker, it takes the page
-faults that would otherwise delay the first reply.
+In a fork server, this fills caches once for all workers. In a spare worker, it takes many of the
+page faults that would otherwise delay the first reply, until `page_faults` knows them all.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ import re
 import select
 import socket
 import warnings
-import weakref
 from collections.abc import Iterator
 
 from gpud import _adapters
@@ -53,10 +52,6 @@ def _steps(is_spare: bool) -> Iterator[None]:
         yield
         with surroundings.unchanged():
             os.environ.update(os.environ)
-        yield
-        # A worker disarms each of these.
-        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-            finalizer.peek()
 
 
 def warm_up(unless_called: socket.socket | None = None) -> None:
@@ -80,3 +75,5 @@ def prepare_parking(preloaded: list[str]) -> None:
 
         paths.constants()
         baseline.make(preloaded)
+    # That has filled a cache with every class. A worker that emptied it would copy all their pages.
+    warm_up()

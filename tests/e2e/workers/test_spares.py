@@ -1,0 +1,39 @@
+"""What a worker that was forked ahead of need does while it waits."""
+
+import gpud
+import psutil
+import pytest
+from gpud._worker import page_faults
+from support import eventually
+from test_workers import fork_server
+from workloads import Box
+
+
+def faults(pid):
+    with open(f"/proc/{pid}/stat") as file:
+        return int(file.read().rpartition(")")[2].split()[7])
+
+
+def faults_of_a_start(server):
+    """Those that the next learner takes once it is asked for."""
+
+    def waiting():
+        workers = [each for keeper in server.children() for each in keeper.children()]
+        asleep = [each.pid for each in workers if each.status() == psutil.STATUS_SLEEPING]
+        return len(asleep) == 2 and {pid: faults(pid) for pid in asleep}
+
+    before = eventually(waiting)
+    with gpud.learner(Box) as learn:
+        pid = gpud.info(learn).pid
+        return faults(pid) - before[pid]
+
+
+def test_later_workers_have_the_pages_that_the_first_one_needed(serve):
+    if page_faults._madvise(0, 0, page_faults._MADV_POPULATE_WRITE):
+        pytest.skip("this kernel cannot take page faults ahead")
+    serve()
+    with gpud.learner(Box) as first:
+        server = fork_server(first)
+    # The first two of these were forked before that one had answered.
+    early, _, late = (faults_of_a_start(server) for _ in range(3))
+    assert late < early / 2
