@@ -1,11 +1,14 @@
 """What a worker that was forked ahead of need does while it waits."""
 
+import os
+import sys
+
 import gpud
 import psutil
 import pytest
 from gpud._worker import page_faults
 from support import eventually
-from test_workers import fork_server
+from test_workers import fork_server, preload  # noqa: F401
 from workloads import Box
 
 
@@ -37,3 +40,9 @@ def test_later_workers_have_the_pages_that_the_first_one_needed(serve):
     # The first two of these were forked before that one had answered.
     early, _, late = (faults_of_a_start(server) for _ in range(3))
     assert late < early / 2
+
+
+def test_a_workers_end_leaves_what_its_servers_finalizers_would_remove(preload):  # noqa: F811
+    preload("import tempfile\nFOLDER = tempfile.TemporaryDirectory()")
+    path = gpud.isolated(lambda: sys.modules["heavy"].FOLDER.name)()
+    os.rmdir(path)
