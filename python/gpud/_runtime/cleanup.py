@@ -45,9 +45,12 @@ def install(when_saved: Callable[[int], None]) -> None:
     _modules_at_start, _when_saved = len(sys.modules), when_saved
     # Python does not say which hooks it has, so note them as they come.
     atexit.register, atexit.unregister = register, unregister
-    # These are the fork server's, and clean up what its other workers still use.
-    for inherited in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        inherited.atexit = False
+
+
+def disarm_finalizers() -> None:
+    """In a fork server, whose finalizers would clean up what its other workers still use."""
+    for each in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        each.atexit = False
 
 
 def register(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:

@@ -27,6 +27,10 @@ kernelapp, ipkernel, compiler, debugger, history, interactiveshell = (
         "IPython.core.interactiveshell",
     )
 )
+# Every shell imports these as it starts, so a fork server does it for them.
+for _name in "pdb", "sqlite3", "IPython.core.debugger", "IPython.core.oinspect":
+    with contextlib.suppress(ImportError):
+        importlib.import_module(_name)
 _App: Any = kernelapp.IPKernelApp
 _Kernel: Any = ipkernel.IPythonKernel
 

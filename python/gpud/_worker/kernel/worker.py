@@ -28,6 +28,7 @@ from gpud._system.receipt import Receipt
 from gpud._wire import channel, faults, frames, greeting, waiting
 from gpud._wire.job import Job
 from gpud._wire.kernel import is_quiet
+from gpud._worker import page_faults
 from gpud._worker.kernel import activity, app, saving
 from gpud._worker.kernel.parking import Parking, ParkJob
 from gpud._worker.kernel.preloaded import Preloaded
@@ -210,6 +211,7 @@ class KernelWorker(Worker):
     def _after_cell(self, error: BaseException | None, result: object) -> dict[str, Any] | None:
         self._watch.after_call()
         self._preloaded.after_cell()
+        page_faults.note(page_faults.NOTEBOOK_BYTES)
         wished, wishes.current = wishes.current, wishes.Wishes()
         assert wished is not None
         shown = result.kept if type(result) is Receipt else ()
