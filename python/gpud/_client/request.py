@@ -85,7 +85,8 @@ class Request:
         self.tray: Tray | None = None
         side, message = self._context.side, self._message
         side.overtaken = set()
-        ahead = self._pack_ahead(outgoing := self._outgoing())
+        has_changes = self._patches or self._members or self._edits or not side.is_as_told()
+        ahead = self._pack_ahead(self._outgoing()) if has_changes else []
         arguments = _arguments(message)
         objects = changeable(arguments)
         plain = None if side.pulled[0] or objects else pack_plain(message)
@@ -94,14 +95,13 @@ class Request:
             copied, *arguments = arguments
         elif objects:
             for each in passed.among(objects):
-                ahead.append(outgoing.join(each.value, each.paths, each.finding))
-        pickle = functools.partial(self._pickle, lambda: _named(message[1:]))
+                ahead.append(self._outgoing().join(each.value, each.paths, each.finding))
         for each in passed.newly_named():
-            ahead.append(outgoing.ahead(each.placing(), [each.value], pickle))
+            ahead.append(self._outgoing().ahead(each.placing(), [each.value], self._pickle_call))
         self.payload = (
             plain
             or self._pack_direct(arguments)
-            or outgoing.call(message, arguments, copied, pickle)
+            or self._outgoing().call(message, arguments, copied, self._pickle_call)
         )
         return ahead
 
@@ -109,7 +109,7 @@ class Request:
         side, message = self._context.side, self._message
         if message[0] != "method" or side.sharing is not Sharing.LASTING or side.pulled[0]:
             return None
-        direct = Direct(side)
+        direct = Direct(side, _reduce_handle)
         if packed := self._get_tray and direct.pack(message, arguments, self._get_tray):
             self._direct, self.tray = direct, direct.tray
         return packed
@@ -169,6 +169,9 @@ class Request:
         side, main = self._context.side, origins.main()
         return [(name, main[name]) for name in side.pushed or side.globals.changed()]
 
+    def _pickle_call(self, value: object, make_pickler: Callable[[], Pickler]) -> Pickler:
+        return self._pickle(lambda: _named(self._message[1:]), value, make_pickler)
+
     def _pickle(self, parts: Any, value: object, make_pickler: Callable[[], Pickler]) -> Pickler:
         pickler = diagnosis.pickle_or_explain(value, make_pickler, parts, _UNSENDABLE)
         diagnosis.warn_of_large_captures(pickler, lambda part: self._pickler().pickle(part))
@@ -189,6 +192,10 @@ def _arguments(message: tuple[Any, ...]) -> list[Any]:
     """A call's function and arguments. The dict of its keywords is no object of the user's."""
     _, *found = message
     return [*found[:-1], *found[-1].values()] if found and type(found[-1]) is dict else found
+
+
+def _reduce_handle(obj: object) -> tuple[Any, ...] | None:
+    return obj._plain_reduce() if type(obj) is Handle else None
 
 
 def _pack_news(news: dict[str, Any]) -> Payload:

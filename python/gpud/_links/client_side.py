@@ -111,6 +111,12 @@ class ClientSide:
         """Whether the worker may have something to report of the next call."""
         return bool(self.sent or self.links.by_id or self.globals or self.members)
 
+    def is_as_told(self) -> bool:
+        """Whether it is plain at a glance that the worker needs no news of links or globals."""
+        if self.links.by_id or self.dropped or self.pushed or self.gradients.are_held:
+            return False
+        return self.globals.are_as_agreed()
+
     def take_finder(self) -> Callable[[Any], object] | None:
         """How to load a result that may hold the caller's own objects."""
         if self._returned:
@@ -138,8 +144,9 @@ class ClientSide:
 
     def discard_sent(self) -> None:
         """Forgets the messages that the worker has not loaded, or has kept nothing of."""
-        for link in (link for each in self.sent for link in each.links):
-            self.links.drop(link)
+        for each in self.sent:
+            for link in each.links:
+                self.links.drop(link)
         self.sent = []
 
     def assume_loaded(self) -> None:
@@ -212,8 +219,10 @@ class ClientSide:
             del self.dropped[: self.told]
             self.told = 0
             # Every message ahead of a call gets a report, unless it could not be loaded.
-            for failed in [each for each in self.sent if not each.is_call][:1]:
-                self.unloadable.update(failed.globals, (d.link.number for d in failed.differences))
+            for each in self.sent:
+                if not each.is_call:
+                    self.unloadable.update(each.globals, (d.link.number for d in each.differences))
+                    break
         else:
             self._returned = {}
         self.overtaken = None if was_answered else self.overtaken

@@ -1,8 +1,8 @@
 """Sends a call of plain arguments by a shorter way, as a training step's batch mostly is.
 
-Plain are numbers, short texts, tuples, lists, dicts, and small arrays that are nothing but their
-values. They get links as any argument does. But nothing is hashed, since the tray still has what
-crossed, and the worker forgets the links at once if the call has neither changed nor kept them.
+Plain are numbers, short texts, tuples, lists, dicts, handles of data, and small arrays that are
+nothing but their values. They get links as any argument does. But nothing is hashed, since the tray
+still has what crossed, and the worker forgets at once what the call has neither changed nor kept.
 """
 
 from __future__ import annotations
@@ -27,8 +27,13 @@ _MOST_PARTS = 128
 class Direct:
     """One call's arguments, in a client."""
 
-    def __init__(self, side: ClientSide) -> None:
-        self._side = side
+    def __init__(self, side: ClientSide, reduce_handle: Callable[[object], Any]) -> None:
+        """`reduce_handle` gives None for any but a handle that is only its id."""
+        self._side, self._reduce_handle = side, reduce_handle
+        #: By id, how to pickle each array and handle, and their classes.
+        self._ways: dict[int, Any] = {}
+        self._classes: set[type] = set()
+        self._has_handles = False
         #: By id, holders before their parts.
         self._links: dict[int, Link] = {}
         #: For each array's link: its layout, its place on the tray, its address and its size.
@@ -45,7 +50,8 @@ class Direct:
             return None
         side, links = self._side, list(self._links.values())
         containers = [link for link in links if link.items is not None]
-        if containers and addresses.tables(containers, side.links.by_id):
+        # A container's link would need one for a handle in it.
+        if containers and (self._has_handles or addresses.tables(containers, side.links.by_id)):
             return None
         if self._arrays and (found := get_tray()) is None:
             return None
@@ -84,8 +90,15 @@ class Direct:
                     link.note_parts()
                     each = link.items
                 pending += [*each, *each.values()] if cls is dict else each
-            elif id(each) in linked or not self._add_array(each):
+            elif id(each) in linked or not (self._add_array(each) or self._add_handle(each)):
                 return False
+        return True
+
+    def _add_handle(self, obj: object) -> bool:
+        if (way := self._reduce_handle(obj)) is None:
+            return False
+        self._ways[id(obj)], self._has_handles = way, True
+        self._classes.add(type(obj))
         return True
 
     def _add_array(self, obj: Any) -> bool:
@@ -101,6 +114,8 @@ class Direct:
         link = self._links[id(obj)] = Link(obj, kind, DATA)
         link.attributes = dict(kind.array.plain_fields)
         self._arrays[link] = layout, self._filled, address, nbytes
+        self._ways[id(obj)] = arrivals.from_tray, (kind.array.library, layout, self._filled, nbytes)
+        self._classes.add(type(obj))
         self._filled += nbytes
         return True
 
@@ -109,13 +124,8 @@ class Direct:
         return any(start + size > later for (start, size), (later, _) in itertools.pairwise(spans))
 
     def _pickle(self, arguments: tuple[Any, ...]) -> bytes | None:
-        ways = {
-            id(link.obj): (arrivals.from_tray, (link.kind.array.library, layout, place, nbytes))  # type: ignore[union-attr]
-            for link, (layout, place, _, nbytes) in self._arrays.items()
-        }
-        pickler = pickle.Pickler(file := io.BytesIO(), 5)
-        types = [type(link.obj) for link in self._arrays]
-        pickler.dispatch_table = dict.fromkeys(types, lambda array: ways[id(array)])
+        pickler, ways = pickle.Pickler(file := io.BytesIO(), 5), self._ways
+        pickler.dispatch_table = dict.fromkeys(self._classes, lambda obj: ways[id(obj)])
         try:
             pickler.dump(Recipe(arrivals.finish_direct, arguments))
         except Exception:

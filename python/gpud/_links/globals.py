@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import traceback
 from collections.abc import Container, Sequence
 from typing import Any
@@ -24,6 +26,13 @@ class Globals:
 
     def __bool__(self) -> bool:
         return bool(self.agreed)
+
+    def are_as_agreed(self) -> bool:
+        """Whether each name has the very object that was sent, and none needs a digest."""
+        if not self.agreed:
+            return True
+        now = map(origins.main().get, self.agreed, itertools.repeat(MISSING))
+        return not self._digests and all(map(operator.is_, now, self.agreed.values()))
 
     def changed(self) -> list[str]:
         if not self.agreed:

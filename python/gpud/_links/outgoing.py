@@ -53,8 +53,6 @@ class Outgoing:
     def changes(self, pickle: Pickle) -> list[Payload]:
         """The messages that bring the worker up to date. Each global has one to itself."""
         side, main, packed = self._side, origins.main(), []
-        if not (side.links.by_id or side.globals or side.dropped or side.pushed):
-            return []
         side.tidy()
         if side.dropped:
             side.told = len(side.dropped)

@@ -32,6 +32,10 @@ class Gradients:
     def release_all(self) -> None:
         self._holds, self.in_modules = {}, {}
 
+    @property
+    def are_held(self) -> bool:
+        return bool(self._holds)
+
     def cleared(self) -> dict[int, str]:
         """By the number of its weight, how each gradient has been cleared here."""
         if not self._holds:

@@ -75,6 +75,11 @@ def test_only_plain_arguments_take_the_short_way_and_all_arrive_as_they_were():
         assert look(*args) == (True, state(args))
     for each in others:
         assert look(each) == (False, state((each,)))
+    with gpud.share(ramp(3)) as handle:
+        assert look(handle, ramp(2)) == (True, state([ramp(3), ramp(2)]))
+        assert look([handle]) == (False, state([[ramp(3)]]))
+    with pytest.raises(gpud.HandleReleased):
+        look(handle)
 
 
 def test_whatever_a_call_does_to_them_comes_back():
