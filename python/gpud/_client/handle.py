@@ -106,6 +106,11 @@ class Handle(Generic[T]):
             return pickling.with_classes, (self._classes, Recipe(*reduced))
         return reduced
 
+    def _plain_reduce(self) -> tuple[Any, ...] | None:
+        """What `_gpud_reduce_` gives for a value that needs none of this process's definitions."""
+        is_plain = not (self._released or self._functions or self._classes)
+        return (pickling.handle_value, (self.id,)) if is_plain else None
+
     def _check(self) -> None:
         if self._released:
             raise HandleReleased(f"handle {self.id} has been released", "share the value again")
