@@ -8,6 +8,26 @@ It may connect to servers and read from them, and is refused if it may change wh
 The guards stand at the calls by which Python reaches the kernel, and only during the run. Whatever
 goes round them, such as native code, is stopped by a tracer, and the import is refused. Where
 nothing can follow the run, or it would hand work to an older thread, it is refused too.
+
+In detail:
+
+- Making a folder that exists does nothing. Native code that removes or renames gets an error.
+- A change to a file's contents that cannot be drafted is refused: one from native code, a library's
+  subprocess or SQLite, or in a file over 64 MiB that is not mapped. So is a mapped file that has
+  shrunk. A write to another module's memmap goes to private memory.
+- A command runs again, but its changes to existing files and to servers fail. If it still runs 2 s
+  after the import, it is ended and the import is refused.
+- Reading is allowed by HTTP/1 and from PostgreSQL, MySQL, Redis and MongoDB, also through Python's
+  `ssl`. SQL may call only well-known functions. What native code encrypts is refused.
+- The import waits up to 2 s for a thread that it has started to end or to go idle, and these rules
+  hold for that thread until then. Logging and printing may use older threads, and a
+  `ThreadPoolExecutor`'s tasks run on new ones.
+- A learner that the run makes or attaches to is a placeholder. Using it, or making an isolated
+  call, is refused.
+- Libraries' imports and caches are exempt. So are name lookups, NTP, logs, drivers, displays,
+  gpud's daemon and a server in the worker itself.
+- Under the seccomp filter that replaces `ptrace` (Linux 5.9), the run's child processes can neither
+  make files nor send to a server.
 """
 
 from __future__ import annotations
