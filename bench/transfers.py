@@ -55,9 +55,10 @@ def share(rig: Rig) -> Iterator[Line]:
         return seconds
 
     def after_a_release(column: str) -> float:
-        # It must be recent: some virtual machines give free memory to their host within seconds.
-        sample(column, "read_ends")
-        rig.rest()
+        # As in a loop. Some virtual machines give free memory to their host within seconds.
+        for _ in range(2):
+            sample(column, "read_ends")
+            rig.rest(0.1)
         return sample(column, "read_all")
 
     every, targets = "gpud ray base", [faster_than_ray(1), within(1.15)]

@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import math
 import os
 import threading
+import time
 from collections.abc import Iterable, Iterator
 
 from gpud._system import memory
@@ -23,9 +25,17 @@ _THREADED_FROM_BYTES = 32 << 20
 _MOST_THREADS = 4
 #: Since Linux 5.14 and 6.1. The second works even where shared memory gets no huge pages by itself.
 _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
+#: A huge page takes a tenth of this, unless the kernel must compact memory for it, or a virtual
+#: machine must get it back from its host. Small pages are then quicker.
+_SLOW_SECONDS, _MOST_SLOW_SLICES = 0.002, 2
+#: Files that follow each other this closely reuse the same huge pages, which are slow only once.
+_IN_A_ROW_SECONDS = 0.5
 
 #: The pieces that make up one slice of a file, each with its place in the file.
 _Slice = list[tuple[int, memoryview]]
+
+#: When threads last finished a file.
+_last_filled = -math.inf
 
 
 def write_at(fd: Fd, left: memoryview, at: int) -> None:
@@ -37,10 +47,13 @@ def write_at(fd: Fd, left: memoryview, at: int) -> None:
 
 def write_with_threads(fd: Fd, parts: Iterable[memoryview], nbytes: int) -> None:
     """Fills an empty memfd with these parts, which have `nbytes` in all."""
+    global _last_filled
     left = _slices(parts)
     if nbytes >= _THREADED_FROM_BYTES:
         os.ftruncate(fd.fileno(), nbytes)
-        _Team(left).work(fd)
+        is_in_a_row = time.monotonic() - _last_filled < _IN_A_ROW_SECONDS
+        _Team(left, math.inf if is_in_a_row else _MOST_SLOW_SLICES).work(fd)
+        _last_filled = time.monotonic()
     # Whatever stopped a thread happens again here, where it is raised.
     for pieces in list(left.values()):
         _write(fd, pieces)
@@ -70,10 +83,11 @@ class _Team:
     The caller only waits for them, so no Ctrl-C can leave a mapping behind.
     """
 
-    def __init__(self, left: dict[int, _Slice]) -> None:
+    def __init__(self, left: dict[int, _Slice], patience: float) -> None:
         self._left = left
         self._starts: Iterator[int] = iter(list(left))
-        self._has_huge_pages = True
+        #: How many more slices may be slow to get huge pages, before the rest take small ones.
+        self._patience = patience
 
     def work(self, fd: Fd) -> None:
         threads = []
@@ -97,7 +111,7 @@ class _Team:
         with contextlib.suppress(OSError, MemoryError), contextlib.closing(fd):
             for start in self._starts:
                 # Small pages fill faster by `pwrite`, but the kernel runs only one at a time.
-                if is_first and not self._has_huge_pages:
+                if is_first and self._patience <= 0:
                     _write(fd, self._left[start])
                 else:
                     self._copy(fd, start, self._left[start])
@@ -107,7 +121,7 @@ class _Team:
         length = pieces[-1][0] + len(pieces[-1][1]) - start
         with memory.map_file(fd.fileno(), length, start, is_shared=True) as pages:
             address = memory.address(pages)
-            if self._has_huge_pages and length >= HUGE_PAGE_BYTES:
+            if self._patience > 0 and length >= HUGE_PAGE_BYTES:
                 self._make_huge(fd, start, address, length - length % HUGE_PAGE_BYTES)
             # This fails on a lack of memory, where the copy would get SIGBUS.
             if code := _advise(address, length, _MADV_POPULATE_WRITE):
@@ -119,9 +133,12 @@ class _Team:
         # The kernel collapses no stretch that is empty.
         for at in range(start, start + length, HUGE_PAGE_BYTES):
             os.pwrite(fd.fileno(), b"\0", at)
+        began = time.thread_time()
         # A refusal can follow a long search through fragmented memory, so one is enough.
         if _advise(address, length, _MADV_COLLAPSE) not in (0, errno.EAGAIN):
-            self._has_huge_pages = False
+            self._patience = 0
+        elif time.thread_time() - began > _SLOW_SECONDS * length / HUGE_PAGE_BYTES:
+            self._patience -= 1
 
 
 def _advise(address: int, length: int, advice: int) -> int:
