@@ -160,7 +160,10 @@ def test_a_large_value_arrives_whole_whatever_the_kernel_refuses(monkeypatch):
     assert children
 
 
-def test_a_large_handle_is_read_by_huge_pages_and_a_write_to_one_stays_private():
+def test_a_large_handle_is_read_by_huge_pages_and_a_write_to_one_stays_private(monkeypatch):
+    from gpud._system import filling
+
+    monkeypatch.setattr(filling, "_SLOW_SECONDS", 60)
     with mmap.mmap(-1, 4 * MIB, flags=mmap.MAP_PRIVATE) as probe:
         probe.write(b"x" * len(probe))
         try:
@@ -181,6 +184,28 @@ def test_a_large_handle_is_read_by_huge_pages_and_a_write_to_one_stays_private()
         assert total == 8 * MIB
     # Small pages would take over 1,000.
     assert faults < 500
+
+
+def test_slow_huge_pages_are_given_up_unless_values_come_in_a_row(monkeypatch):
+    from gpud._system import filling
+
+    advise, asked = filling.libc.madvise, []
+
+    def madvise(address, length, advice):
+        if advice == filling._MADV_COLLAPSE:
+            return asked.append(advice) or 0
+        return advise(address, length, advice)
+
+    monkeypatch.setattr(filling, "libc", types.SimpleNamespace(madvise=madvise))
+    monkeypatch.setattr(filling, "_SLOW_SECONDS", -1)
+    counts = []
+    for in_a_row in (0, 60):
+        monkeypatch.setattr(filling, "_IN_A_ROW_SECONDS", in_a_row)
+        assert gpud.share(np.ones(8 * MIB, np.int64)).get().sum() == 8 * MIB
+        counts.append(len(asked))
+        asked.clear()
+    # Of eight slices, two are slow, and each further thread may have begun one.
+    assert counts[0] <= 5 and counts[1] == 8
 
 
 def test_a_limit_on_file_size_is_named_and_not_taken_for_a_lack_of_memory():
