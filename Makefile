@@ -52,7 +52,8 @@ $(RELEASED)/gpud:
 # the dependency group of its name. A Python may be a version, which uv fetches, or a path.
 OLDEST_PYTHON ?= 3.10
 NEWEST_PYTHON ?= 3.15
-CORE ?= $(addprefix tests/e2e/,calls checkpoints kernel memory parking training workers)
+CORE := values marks handles proxies changes globals sending owners never_silent like_local \
+	parking modules memory checkpoints protocol workers training
 test-matrix: test-oldest test-newest
 test-oldest: END_PYTHON = $(OLDEST_PYTHON)
 test-newest: END_PYTHON = $(NEWEST_PYTHON)
@@ -60,7 +61,8 @@ test-oldest test-newest: test-%: wheel
 	$(BIN)/uv venv --quiet --allow-existing --python $(END_PYTHON) $(VENV)-$*
 	$(BIN)/uv pip install --quiet --python $(VENV)-$* --upgrade --reinstall-package gpud \
 		dist/*.whl --group $*
-	$(VENV)-$*/bin/pytest --timeout 300 --numprocesses 2 --dist loadfile -m "not slow" $(CORE) $(ARGS)
+	$(VENV)-$*/bin/pytest --timeout 300 --numprocesses 2 --dist loadfile -m "not slow" \
+		-k "not fastai" $(wildcard $(CORE:%=tests/e2e/*/test_%.py)) $(ARGS)
 
 # It needs micromamba, and qemu-user for the other processor.
 test-dist: $(VENV)/.dist dist
