@@ -22,10 +22,12 @@ def short_folder():
     shutil.rmtree(folder)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def shared_daemon():
-    with short_folder() as folder:
+    with short_folder() as folder, pytest.MonkeyPatch.context() as patch:
         daemon = Daemon(folder / "s")
+        # A module's fixture comes before `own_session`, and must not reach the user's own daemon.
+        patch.setenv("GPUD_SOCKET", str(daemon.socket))
         yield daemon
         daemon.stop()
 

@@ -364,7 +364,9 @@ def a_class_that_holds_what_is_built_from_it(folder):
 @kind
 def values_of_the_standard_library(folder):
     match, view = re.search(r"(?P<n>\d+)", "epoch 12"), memoryview(data := bytearray(b"abc"))[1:]
-    numbers, cycle = random.Random(1), itertools.cycle("abc")
+    # From Python 3.14 a cycle hides its place, and is refused.
+    cycle = itertools.cycle("abc") if sys.version_info < (3, 14) else iter("abc" * 9)
+    numbers = random.Random(1)
     pairs, fresh = zip("abc", itertools.count(), strict=False), (n for n in range(3))
     parser, error = argparse.ArgumentParser(), KeyError("gone")
     error.detail = Thing(n=1)

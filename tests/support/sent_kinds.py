@@ -66,8 +66,8 @@ def enums(folder):
             self.density = mass / radius
 
     class Mode(str, enum.Enum):
-        FAST = "fast"
         OTHER = enum.auto()
+        FAST = "fast"
 
         @classmethod
         def _missing_(cls, value):

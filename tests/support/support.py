@@ -1,6 +1,7 @@
 """Daemons, clients and observations for the end-to-end tests."""
 
 import contextlib
+import ctypes
 import fcntl
 import functools
 import json
@@ -67,9 +68,16 @@ def is_gone(pid):
     return not os.path.exists(f"/proc/{pid}")
 
 
+def pidfd_open(pid):
+    """conda's Pythons have no `os.pidfd_open`. The call has one number on every processor."""
+    if (fd := ctypes.CDLL(None, use_errno=True).syscall(434, pid, 0)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
 def wait_for_exit(*pids):
     for pid in pids:
-        with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as pidfd:
+        with contextlib.suppress(ProcessLookupError), open(pidfd_open(pid)) as pidfd:
             assert select.select([pidfd], [], [], PATIENCE)[0], f"{pid} is still running"
 
 

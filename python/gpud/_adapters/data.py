@@ -31,7 +31,7 @@ def _checksum(obj: Any) -> int:
     return zlib.crc32(pickle.dumps(obj, 5))
 
 
-def _copies_on_write() -> bool:
+def copies_on_write() -> bool:
     pandas = sys.modules["pandas"]
     major = int(pandas.__version__.partition(".")[0])
     return major > 2 or (major == 2 and pandas.options.mode.copy_on_write is True)
@@ -55,7 +55,7 @@ class Data(Adapter):
         if not hasattr(obj, "iloc"):
             is_mutable = hasattr(obj, "putpixel") or hasattr(obj, "__setitem__")
             return _checksum(obj) if is_mutable else None
-        if obj.size <= _MOST_CELLS or not _copies_on_write():
+        if obj.size <= _MOST_CELLS or not copies_on_write():
             return obj.copy(), _labels(obj), None
         # While a shallow copy is alive, a write gives the table new parts.
         return obj.copy(deep=False), _labels(obj), _parts(obj)

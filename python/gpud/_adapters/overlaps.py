@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpud._adapters import Recipe
+from gpud._adapters import Recipe, data
 from gpud._adapters.protocols import Pickler
 from gpud._system import memory
 
@@ -102,13 +102,13 @@ def _region(group: list[_Stretch]) -> tuple[int, int, Recipe]:
     )
 
 
-def _buffer(data: Any) -> memoryview:
-    return memoryview(data)
+def _buffer(contents: Any) -> memoryview:
+    return memoryview(contents)
 
 
 def _in_tables(seen: list[Any]) -> set[int]:
-    """The arrays of pandas, which shares memory only until a write, and a copy forgets that."""
-    if "pandas" not in sys.modules:
+    """The arrays of a pandas that shares memory only until a write, which a copy forgets."""
+    if "pandas" not in sys.modules or not data.copies_on_write():
         return set()
     pending = [each for each in seen if _is_of_pandas(each)]
     found = set(map(id, pending))

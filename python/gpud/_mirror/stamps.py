@@ -109,7 +109,7 @@ def of(obj: Any, cls: type[Stamp] = Stamp) -> Stamp | None:
     # This runs inside the user's imports, which no odd object must break.
     with contextlib.suppress(Exception):
         kind = kinds.of(type(obj))
-        if kind.is_sealed and hasattr(obj, "iloc") and data._copies_on_write():
+        if kind.is_sealed and hasattr(obj, "iloc") and data.copies_on_write():
             cls = _Table
         found = _latest.get(id(obj))
         if type(found) is cls and found.find() is obj and not found.has_changed():

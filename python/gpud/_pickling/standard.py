@@ -128,12 +128,7 @@ def _generator(generator: Any) -> Way:
     state, code = inspect.getgeneratorstate(generator), generator.gi_code
     if state == inspect.GEN_CLOSED:
         return Way((_finished_generator, ()))
-    functions = [
-        each
-        for each in gc.get_referents(generator)
-        if type(each) is types.FunctionType and each.__code__ is code
-    ]
-    if state != inspect.GEN_CREATED or not functions:
+    if state != inspect.GEN_CREATED:
         raise TypeError("Python cannot save a generator that has started")
     values, names = generator.gi_frame.f_locals, iter(code.co_varnames)
     arguments = [values[name] for name in itertools.islice(names, code.co_argcount)]
@@ -142,7 +137,24 @@ def _generator(generator: Any) -> Way:
         arguments += values[next(names)]
     if code.co_flags & inspect.CO_VARKEYWORDS:
         keywords |= values[next(names)]
-    return Way((_call, (functions[0], arguments, keywords)))
+    return Way((_call, (_function_of(generator), arguments, keywords)))
+
+
+def _function_of(generator: Any) -> Any:
+    """The function that makes this generator, which has not started."""
+    frame, code = generator.gi_frame, generator.gi_code
+    for each in gc.get_referents(generator):
+        if type(each) is types.FunctionType and each.__code__ is code:
+            return each
+    # Python 3.10's frames do not hold their function. The last of their cells are its closure.
+    cells = [each for each in gc.get_referents(frame) if type(each) is types.CellType]
+    closure = tuple(cells[len(cells) - len(code.co_freevars) :])
+    # One that still exists may have a name to be saved by.
+    for each in () if closure else gc.get_referrers(code):
+        is_it = type(each) is types.FunctionType and each.__code__ is code
+        if is_it and each.__globals__ is frame.f_globals:
+            return each
+    return types.FunctionType(code, frame.f_globals, closure=closure)
 
 
 def _call(function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ import os
 import pickle
 import sys
 import types
+import warnings
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -307,7 +308,10 @@ def _digest(value: Any) -> int | None:
     pickler = pickle.Pickler(stream, 4)
     pickler.dispatch_table = _REDUCERS
     try:
-        pickler.dump(value)
+        # pickle looks each class up by its name, which may be deprecated.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            pickler.dump(value)
     except Exception:
         return None
     return zlib.crc32(stream.getbuffer())

@@ -103,7 +103,8 @@ def test_every_kind_of_reference_has_a_path():
         box.first = box.second = [torch.ones(115)]
         box.meta = torch.empty(116, device="meta")
         with warnings.catch_warnings(record=True):
-            box.script = torch.jit.trace(torch.nn.Linear(119, 2, bias=False), torch.ones(119))
+            if hasattr(torch.jit, "trace"):
+                box.script = torch.jit.trace(torch.nn.Linear(119, 2, bias=False), torch.ones(119))
         gc.disable()
         cycle = [torch.ones(117)]
         cycle.append(cycle)
@@ -128,7 +129,8 @@ def test_every_kind_of_reference_has_a_path():
     assert paths[113] == paths[226] == ["learner.sparse"]
     assert paths[114] == ["learner.objects.flat[1].inner"]
     assert sorted(paths[115]) == ["learner.first[0]", "learner.second[0]"]
-    assert re.fullmatch(r"learner\.script\..*<parameter weight>", paths[238][0])
+    if hasattr(torch.jit, "trace"):
+        assert re.fullmatch(r"learner\.script\..*<parameter weight>", paths[238][0])
     assert 116 not in paths
     assert "gc.collect()" in paths[117][0]
     assert paths[118] == ["<proxy of Box>.kept"]

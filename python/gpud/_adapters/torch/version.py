@@ -8,7 +8,7 @@ import torch
 
 from gpud._system.errors import DaemonError, Error, InvalidRequest
 
-#: `make test-oldest-torch` tests it.
+#: `make test-oldest` tests it.
 OLDEST = (2, 3)
 #: NVIDIA's builds are numbered like 2.3.0a0+6ddf5cf, which sorts before 2.3.
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
