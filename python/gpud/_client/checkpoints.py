@@ -31,7 +31,7 @@ def checkpoint(learner: Proxy, path: Path, *, with_loss: bool = False) -> None:
     Args:
         learner: Any proxy of the learner.
         path: The file, which the worker opens as you. A link is followed, and a replaced file keeps
-            its mode.
+            its mode and its group. A read-only file is refused.
         with_loss: Goes ahead without a daemon thread, a child process, random state, or an object
             that has stayed in your process, such as a `gpud.ref`. Such an object raises when the
             restored learner uses it.

@@ -153,6 +153,9 @@ FILE_SIZE_LIMIT = "file size limit"
 class HostMemoryError(Error, MemoryError):
     """A value does not fit in host memory, or in your quota for handles. Nothing was stored.
 
+    `ulimit -f` applies to the shared memory in which values travel. For a value past that limit,
+    the `reason` is `"file size limit"`.
+
     Attributes:
         needed_bytes, free_bytes: What it needs, and what there is.
     """
