@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import pickle
 from typing import TYPE_CHECKING, Any
 
-from gpud._links.messages import without_collections
 from gpud._memory import host, survey
-from gpud._memory.report import GROUPS, Holder, LastCall, Listing, MemoryReport, Sample, whole
+from gpud._memory.heap import UNREACHED
+from gpud._memory.listing import Listing, whole
+from gpud._memory.paths import MOST_PATHS, Paths
+from gpud._memory.report import GROUPS, Holder, LastCall, MemoryReport, Sample
 from gpud._memory.survey import Block, Survey
 from gpud._system import overhead
+from gpud._system.collector import without_collections
 from gpud._system.datagrams import Fd
 from gpud._system.errors import DaemonError, InvalidRequest
 from gpud._system.out_of_memory import is_about_the_host
@@ -109,9 +113,33 @@ def _report(
             history=[Sample(*each) for each in watch.history],
             notes=notes,
         )
-        return made, found.describe(found.blocks[:top])
+        return made, _describe(found.blocks[:top], found.paths)
 
     return survey.look(watch.roots(), compile, libraries)
+
+
+def _describe(blocks: list[Block], paths: Paths) -> Listing:
+    spans = [block.span for block in blocks]
+    return Listing(
+        nbytes=[span.nbytes for span in spans],
+        shape=[span.shape for span in spans],
+        dtype=[span.dtype for span in spans],
+        device=[span.device for span in spans],
+        group=[block.group for block in blocks],
+        paths=[_paths_of(block.users, paths) for block in blocks],
+        is_view=[0 < span.seen_bytes < span.nbytes for span in spans],
+    )
+
+
+def _paths_of(users: list[int], paths: Paths) -> list[str]:
+    if len(users) == 1:
+        return paths.every(users[0])
+    # Skip unreached users: torch keeps a view's base alive, but that is no further path.
+    reached = itertools.filterfalse(lambda user: paths.name(user).startswith(UNREACHED), users)
+    users = list(itertools.islice(reached, MOST_PATHS)) or users[:MOST_PATHS]
+    ways = [paths.every(user) for user in users]
+    found = [each[0] for each in ways] + [path for each in ways for path in each[1:]]
+    return list(dict.fromkeys(found))[:MOST_PATHS]
 
 
 def run_job(watch: Watch, order: dict[str, Any], fds: list[Fd]) -> None:

@@ -12,14 +12,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from gpud._links.messages import without_collections
 from gpud._memory import heap as kinds
 from gpud._memory import inspection, storages
 from gpud._memory.heap import UNREACHED, Heap, Roots
-from gpud._memory.paths import MOST_PATHS, Paths
-from gpud._memory.report import Holder, Listing
+from gpud._memory.paths import Paths
+from gpud._memory.report import Holder
 from gpud._memory.storages import Span, Torch, loaded
 from gpud._system import overhead
+from gpud._system.collector import without_collections
 
 T = TypeVar("T")
 
@@ -74,14 +74,11 @@ class Survey:
         self._state: set[int] = set()
         for number in heap.of_kind(kinds.OPTIMIZER):
             self._read_optimizer(heap.objects[number])
-        #: For each object, whether it was found through a graph, and whether through no reference.
-        self.in_graph, self._unreached = bytearray(len(heap.kinds)), bytearray(len(heap.kinds))
+        #: For each object, whether it was found through a graph.
+        self.in_graph = bytearray(len(heap.kinds))
         for number in range(heap.of_libraries.stop, len(heap.kinds)):
-            if (parent := heap.parents[number]) < 0:
-                self._unreached[number] = heap.root_names[number] == UNREACHED
-            else:
+            if (parent := heap.parents[number]) >= 0:
                 self.in_graph[number] = self.in_graph[parent] or heap.kinds[parent] == kinds.NODE
-                self._unreached[number] = self._unreached[parent]
         self._put_in_groups()
 
     def _spans(self) -> tuple[list[Span], list[int]]:
@@ -139,27 +136,6 @@ class Survey:
             for block in self.blocks if members else ():
                 if not members.isdisjoint(block.users):
                     block.group = group
-
-    def describe(self, blocks: list[Block]) -> Listing:
-        spans = [block.span for block in blocks]
-        return Listing(
-            nbytes=[span.nbytes for span in spans],
-            shape=[span.shape for span in spans],
-            dtype=[span.dtype for span in spans],
-            device=[span.device for span in spans],
-            group=[block.group for block in blocks],
-            paths=[self._paths_of(block.users) for block in blocks],
-            is_view=[0 < span.seen_bytes < span.nbytes for span in spans],
-        )
-
-    def _paths_of(self, users: list[int]) -> list[str]:
-        if len(users) == 1:
-            return self.paths.every(users[0])
-        # Skip unreached users: torch keeps a view's base alive, but that is no further path.
-        users = [n for n in users if not self._unreached[n]] or users
-        ways = [self.paths.every(number) for number in users[:MOST_PATHS]]
-        paths = [each[0] for each in ways] + [path for each in ways for path in each[1:]]
-        return list(dict.fromkeys(paths))[:MOST_PATHS]
 
     def weights(self, blocks: list[Block]) -> tuple[list[int], list[int]]:
         """The bytes and the storages below each object. A storage is below its first holder."""
