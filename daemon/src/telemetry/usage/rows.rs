@@ -21,13 +21,6 @@ pub struct Row {
 }
 
 impl Row {
-    /// The row for `seconds` up to `end`, if this is the row for one second.
-    pub fn lasting(&self, seconds: f64, end: f64) -> Self {
-        let mut row = Self { uid: self.uid, start: end - seconds, end, ..Self::default() };
-        row.add(self, seconds);
-        row
-    }
-
     fn add(&mut self, other: &Self, share: f64) {
         self.gpu += other.gpu * share;
         self.idle_gpu += other.idle_gpu * share;

@@ -59,7 +59,7 @@ pub async fn record(
             let seconds = std::mem::replace(&mut charged, Instant::now()).elapsed().as_secs_f64();
             let end = crate::base::now();
             let rates = gauges.by_id.values().filter_map(|gauge| gauge.rate.as_ref());
-            history.add(rates.map(|rate| rate.lasting(seconds, end)));
+            history.add(rates.map(|rate| lasting(rate, seconds, end)));
 
             let is_last = *load.borrow() != Load::Learners;
             if is_last || written.elapsed() >= WRITE_EVERY {
@@ -128,6 +128,12 @@ impl Gauges {
         }
         Ok(())
     }
+}
+
+/// The row for `seconds` up to `end`, from the charge for one second.
+fn lasting(rate: &Row, seconds: f64, end: f64) -> Row {
+    let [gpu, idle_gpu, cpu] = [rate.gpu, rate.idle_gpu, rate.cpu].map(|each| each * seconds);
+    Row { uid: rate.uid, start: end - seconds, end, gpu, idle_gpu, cpu }
 }
 
 pub fn holds_memory(learner: &pb::Learner) -> bool {
