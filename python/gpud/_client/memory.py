@@ -12,12 +12,13 @@ from gpud._client import session
 from gpud._client.api import NOTEBOOK, target_of
 from gpud._client.learner import Learner
 from gpud._client.parking import Parked
-from gpud._links.messages import without_collections
-from gpud._memory.report import MemoryReport, whole
+from gpud._memory.listing import whole
+from gpud._memory.report import MemoryReport
 from gpud._reclaim import methods
 from gpud._remote.proxy import Proxy
 from gpud._runtime import wishes
 from gpud._system.arguments import count
+from gpud._system.collector import without_collections
 from gpud._system.errors import DaemonError, InvalidRequest
 from gpud._system.units import format_bytes
 

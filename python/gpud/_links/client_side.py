@@ -24,6 +24,7 @@ from gpud._links.overlapping import Overlaps
 from gpud._links.table import Difference, Links
 from gpud._pickling import pickling
 from gpud._system import origins, signals
+from gpud._system.collector import without_collections
 from gpud._system.errors import Conflict, Error, TransferError, warn
 from gpud._wire import frames
 from gpud._wire.frames import Frame
@@ -135,7 +136,7 @@ class ClientSide:
         """Lets go of what the user has. Returns whether anything is left to let go of later."""
         if not (self.sent or self._assumed):
             self.globals.let_go()
-            with messages.without_collections():
+            with without_collections():
                 self.dropped += self._collector.collect(self._has_nothing_to_send)
         return bool(self.links.by_id or self.globals)
 
@@ -151,7 +152,7 @@ class ClientSide:
 
     def assume_loaded(self) -> None:
         """Lets the next call build on a submitted one that the worker has yet to come to."""
-        with turn, messages.without_collections():
+        with turn, without_collections():
             for each in self.sent:
                 self._commit(each, set())
         self._assumed += self.sent or [Sent(-1, is_call=True)]
@@ -203,7 +204,7 @@ class ClientSide:
         """Acts on what the worker has said of the last call. Returns what could not be done."""
         failure = None
         while self.inbox:
-            with signals.interrupts_deferred(), turn, messages.without_collections():
+            with signals.interrupts_deferred(), turn, without_collections():
                 if (frame := self.inbox.pop(0)).kind == frames.WRITE_BACK:
                     self._write_back = frame.body
                     continue

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gpud._adapters import Recipe, same
@@ -223,15 +222,3 @@ def without_transient(difference: Difference, pickler: Callable[[], Pickler]) ->
             }
             return difference._replace(change=change._replace(attributes=kept))
     return difference
-
-
-@contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """Python's collector would otherwise take most of the time that a million links need."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

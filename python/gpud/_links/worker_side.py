@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpud._adapters.contents import Contents
-from gpud._links import changes, generators, kinds, messages, namespace
+from gpud._links import changes, generators, kinds, namespace
 from gpud._links.changes import Change
 from gpud._links.garbage import Collector
 from gpud._links.link import DATA, GLOBAL, INERT, MISSING, MODEL, TRAINED, Link, children
@@ -22,6 +22,7 @@ from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
 from gpud._remote.objects import Objects
 from gpud._remote.protocols import READS
+from gpud._system.collector import without_collections
 from gpud._system.errors import Conflict, InvalidRequest
 from gpud._wire import greeting
 from gpud._wire.payload import Payload
@@ -93,7 +94,7 @@ class WorkerSide:
         call.pulled = names, only_data
         if tail.pulled is None:
             owners.followed, self.members = set(), Members()
-        with messages.without_collections():
+        with without_collections():
             self._adopt(new := tail.new.adopt(self.links))
         call.new += new
         call.given += filter(None, map(self.links.by_number.get, tail.given))
@@ -227,7 +228,7 @@ class WorkerSide:
             return None, None
         payload, failure = None, None
         if operation not in READS or call.pulled[0]:
-            with messages.without_collections():
+            with without_collections():
                 try:
                     payload = self._write_back(operation, make_pickler)
                     if operation != "run" and owners.models.is_argument_newly_trained():
@@ -331,7 +332,7 @@ class WorkerSide:
         self.links.follow_conversions(owners.models.parts.values())
         # The namespace refers to each twice.
         spare = [id(variables.get(name)) for name in owners.followed - needed] * 2
-        with messages.without_collections():
+        with without_collections():
             needless = set(self._collector.search(list(self.links.by_id.values()), spare)[0])
             links = [each for each in self.links.by_number.values() if each not in needless]
             lags = [self.links.lag(each) for each in map(self.links.compare, links) if each]
@@ -347,7 +348,7 @@ class WorkerSide:
 
     def adopt(self, described: dict[str, Any]) -> None:
         owners = self.owners
-        with messages.without_collections():
+        with without_collections():
             new = NewLinks(*described["links"]).adopt(self.links)
             # Also first, or a part that the client has never had would pass for a hidden one.
             self._set_lags(described["lags"])
