@@ -8,6 +8,7 @@ import importlib
 import os
 import signal
 import socket
+from collections.abc import Iterator
 from typing import NoReturn
 
 from gpud import _adapters
@@ -21,12 +22,15 @@ from gpud._worker.fork_safety import Inheritance
 _PR_SET_CHILD_SUBREAPER = 36
 #: Lets an import ask whether there is a GPU without initialising CUDA.
 _HARMLESS_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+#: New objects between two of the collector's passes, while the server imports.
+_SELDOM = 250_001
 
 
 def serve(control: socket.socket) -> tuple[socket.socket, Inheritance]:
     """Returns only in a new worker, with that worker's own channel."""
     order, _ = channel.receive(control)
-    inheritance = _preload(control, order["modules"] if order else [])
+    with _few_collections():
+        inheritance = _preload(control, order["modules"] if order else [])
     # Keepers report to the daemon, so the kernel may reap them.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
@@ -38,6 +42,17 @@ def serve(control: socket.socket) -> tuple[socket.socket, Inheritance]:
             control.close()
             return _split(*fds), inheritance
         del fds
+
+
+@contextlib.contextmanager
+def _few_collections() -> Iterator[None]:
+    """Imports leave little garbage, and looking for it takes a fifth of their time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_SELDOM)
+    yield
+    # An import may have chosen its own.
+    if gc.get_threshold()[0] == _SELDOM:
+        gc.set_threshold(usual[0])
 
 
 def _preload(control: socket.socket, modules: list[str]) -> Inheritance:

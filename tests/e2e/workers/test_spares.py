@@ -1,5 +1,6 @@
 """What a worker that was forked ahead of need does while it waits."""
 
+import gc
 import os
 import sys
 
@@ -46,3 +47,9 @@ def test_a_workers_end_leaves_what_its_servers_finalizers_would_remove(preload):
     preload("import tempfile\nFOLDER = tempfile.TemporaryDirectory()")
     path = gpud.isolated(lambda: sys.modules["heavy"].FOLDER.name)()
     os.rmdir(path)
+
+
+@pytest.mark.parametrize("source", ["", "import gc; gc.set_threshold(123)"])
+def test_a_worker_collects_garbage_as_often_as_a_new_interpreter(preload, source):  # noqa: F811
+    preload(source)
+    assert gpud.isolated(gc.get_threshold)()[0] == (123 if source else gc.get_threshold()[0])
