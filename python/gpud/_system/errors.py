@@ -65,12 +65,17 @@ class Conflict(Error):
         - Both sides have changed a figure during one call.
         - A call has written to an array that you sent after a view of it, where the two overlap.
           Send the whole array first.
+        - A call has changed a module's variable of which a lambda took a copy before the worker
+          imported that module. Use a `def` at the module's top level.
+        - A cached function's result has changed on one side, for an argument that is an object and
+          no module's variable, and the other side calls it for such an object. Use
+          `functools.cached_property`.
         - Another thread of yours has set a flag that a running loop reads, as in
-          `while not state.stop:`, or has changed a count, a list or an array that decides when the
-          loop ends. The worker would never see that, so the call is interrupted after a few
-          seconds. Use a `threading.Event` or a queue. A flag is a bool, or a text or an exception
-          in place of None. A loop that only logs a thread's measurements goes on, with the old
-          values.
+          `while not state.stop:`, or has changed any object that decides when the loop ends. The
+          worker would never see that, so the call is interrupted after a few seconds, and a second
+          more for each 50 MiB of an array. Use a `threading.Event` or a queue. A flag is a bool, or
+          a text or an exception in place of None. A loop that only logs a thread's measurements
+          goes on, with the old values.
     """
 
 
