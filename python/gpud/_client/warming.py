@@ -1,6 +1,16 @@
 """Has the first learner's fork server make its imports while this process makes its own.
 
 It only guesses at that learner's request. A wrong guess costs an unused server, which soon exits.
+
+It prints nothing, raises nothing and opens no session. Importing a large framework later starts a
+server that has it too, in the first one's place. Nothing is started:
+
+- in a learner, under `gpud run`, or in a child that `multiprocessing` or `os.fork` has made;
+- in a job of Slurm, Ray, PBS, LSF or Grid Engine;
+- in a process that would notice the helper: process 1 of a container, a subreaper, or one with a
+  `SIGCHLD` handler;
+- during a drain, or with under 2 GiB of host memory free;
+- if no daemon is running and the last one has left learners or handles.
 """
 
 from __future__ import annotations

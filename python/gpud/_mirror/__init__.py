@@ -22,6 +22,8 @@ From the caller to the worker:
     - A lambda or an inner function uses its module's variables, so that module is imported. One
       that has made a learner or a handle, or whose import has not ended, is not imported for that:
       its variables are shared as globals are.
+    - A lambda that has taken such copies raises `Conflict` if a call then imports the module and
+      changes one of those variables.
     - A module's generator stays in the caller, as an argument does.
     - What the caller's import made is the same in the worker, except values that are named for a
       device, a rank or a pid.
