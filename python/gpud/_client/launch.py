@@ -14,6 +14,7 @@ from gpud._client.request import Request
 from gpud._links import client_side
 from gpud._links.client_side import Sharing
 from gpud._mirror.context import Context, Seeds
+from gpud._system import grant
 from gpud._system.datagrams import Fd
 from gpud._system.errors import warn
 from gpud._system.receipt import Receipt
@@ -139,7 +140,10 @@ def warn_of_logout(learner: Learner) -> None:
 
 def _warn_of_own_context() -> None:
     global _has_warned_of_cuda
-    if not _has_warned_of_cuda and any(each.holds_a_context() for each in _adapters.active()):
+    # A worker's context, such as the gpud kernel's, goes when it is parked or destroyed.
+    if _has_warned_of_cuda or grant.is_in_a_learner():
+        return
+    if any(each.holds_a_context() for each in _adapters.active()):
         _has_warned_of_cuda = True
         warn(
             "this process has initialised CUDA itself, and no destroy can free that memory; "
