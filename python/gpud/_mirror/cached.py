@@ -64,6 +64,8 @@ class Cache(caches.Between):
         self.strays: set[Key] = set()
         #: For `results`, which is told when the cache is cleared.
         self.births: Any = None
+        #: For `entries`.
+        self.entries: Any = None
         self._answers: dict[int, Any] = {}
         self._is_between = False
         self._index: dict[Key, Any] | None = None
@@ -197,8 +199,12 @@ def is_in_worker() -> bool:
     return "gpud._worker.entry" in sys.modules
 
 
+def all_caches() -> list[Cache]:
+    return list(_all) if _all else []
+
+
 def all_lacking() -> Iterator[tuple[Key, Lacking]]:
-    return (each for cache in list(_all) for each in list(cache.lacking.items()))
+    return (each for cache in all_caches() for each in list(cache.lacking.items()))
 
 
 def keyed(function: Any, pairs: list[Any]) -> list[tuple[Key, Any]]:

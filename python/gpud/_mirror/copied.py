@@ -21,7 +21,7 @@ from gpud._system.errors import Conflict
 
 
 class _Variable(NamedTuple):
-    function: types.FunctionType
+    function: Any
     value: Any
     look: Look
 

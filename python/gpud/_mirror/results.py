@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -55,13 +56,16 @@ class Births:
     ) -> None:
         # An odd object must not fail the user's call. With no birth, it is simply sent.
         with cached.lock, contextlib.suppress(Exception):
-            if id(result) not in self._fresh and id(result) not in self.followed:
+            if not self.knows(result):
                 edits = [_without_copy(result, each) for each in earlier]
                 birth = Birth(result, self.look(result) if is_watched else None, again, edits)
                 self._fresh[id(result)] = birth
                 if is_watched:
                     self._watch.include(birth.look.watch)
                     self._read_values(birth.look)
+
+    def knows(self, result: object) -> bool:
+        return id(result) in self._fresh or id(result) in self.followed
 
     def _read_values(self, look: Any) -> None:
         """In an isolated call, a move to a GPU must not pass for a change."""
@@ -71,7 +75,7 @@ class Births:
     def forget_evicted(self) -> None:
         """Call it before each miss. It waits for a tenth to go, since it reads the whole cache."""
         if len(self._fresh) + len(self.followed) > 1.1 * self._cache.function.cache_info().currsize:
-            self._keep({id(result) for _, result in caches.pairs_in(self._cache.function)})
+            self._keep(set(map(id, caches.keys_and_results(self._cache.function)[1])))
 
     def _keep(self, ids: set[int]) -> None:
         with cached.lock:
@@ -100,15 +104,17 @@ class Births:
         """The results that are followed, from the least recently used on."""
         function = self._cache.function
         with cached.lock:
-            pairs = caches.pairs_in(function)
+            keys, values = caches.keys_and_results(function)
+            is_table = len(keys) > FEW
             if self._fresh or self.followed:
-                self._keep({id(result) for _, result in pairs})
+                self._keep(set(map(id, values)))
                 self.follow([e.result for e in self._fresh.values() if e.again and e.look])
                 self.find_changed()
-            is_table, fresh = len(pairs) > FEW, self._fresh
-            pairs = [each for each in pairs if id(each[1]) not in fresh] if fresh else pairs
-            if is_table and not any_can_change([result for _, result in pairs]):
+                are_old = [id(each) not in self._fresh for each in values]
+                keys, values = (list(itertools.compress(e, are_old)) for e in (keys, values))
+            if is_table and not any_can_change(values):
                 return {}
+            pairs = list(zip(keys, values, strict=True))
             found = {}
             for key, (_, _, result) in cached.keyed(function, pairs):
                 if any_can_change([result]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,9 @@ from gpud._system import memory, origins
 
 CachedFunction: Any = type(functools.cache(len))
 _OF_THE_CACHE = "cache_parameters", "cache_clear"
+#: In a worker, the attribute by which a client knows a cached function that it has sent whole.
+TOKEN = "_gpud_token"
+by_token: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 #: In a key, it comes between the arguments and the keywords.
 _SEPARATOR = next(each for each in gc.get_referents(functools.cache(len)) if type(each) is object)
 
@@ -47,14 +51,19 @@ def parts_of(function: Any) -> tuple[Any, dict[str, Any], list[Any]]:
 
 
 def pairs_in(function: Any) -> list[tuple[Any, Any]]:
-    """The cache's own keys, with their results. Only the collector can see into it."""
+    """The cache's own keys, with their results."""
+    return list(zip(*keys_and_results(function), strict=True))
+
+
+def keys_and_results(function: Any) -> tuple[list[Any], list[Any]]:
+    """Only the collector can see into the cache."""
     inside, end = _inside(function)
-    cache = inside[end - 1]
-    if function.cache_info().maxsize is None or not cache:
-        return list(cache.items())
+    if function.cache_info().maxsize is None:
+        cache = inside[end - 1].copy()
+        return list(cache), list(cache.values())
     # Each link lists its key and its result, from the least recently used on.
-    width = (end - 1) // len(cache)
-    return list(zip(inside[1 : end - 1 : width], inside[2:end:width], strict=True))
+    width = (end - 1) // max(len(inside[end - 1]), 1) or 1
+    return (inside[1 : end - 1 : width], inside[2:end:width]) if end > 2 else ([], [])
 
 
 def _inside(function: Any) -> tuple[list[Any], int]:
@@ -114,6 +123,8 @@ def fill(function: Any, attributes: dict[str, Any], results: list[Any]) -> None:
     parameters = function.cache_parameters
     vars(function).clear()
     vars(function).update(attributes, cache_parameters=parameters)
+    if TOKEN in attributes:
+        by_token.setdefault(attributes[TOKEN], function)
     primed.function = attributes["__wrapped__"]
     for arguments, keywords, result in results:
         primed.results[:] = [result]

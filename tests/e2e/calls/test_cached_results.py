@@ -28,6 +28,8 @@ def change(name):
 def look(name):
     found = table(name)
     return len(found["rows"]), found["array"][0], row(39), of(Shape(Side.LEFT)), drawn(name)[0]
+TABLES = {"a": []}
+def count(): return len(TABLES["a"])
 def in_child(name):
     read, write = os.pipe()
     if not os.fork():
@@ -57,6 +59,48 @@ print(there(lambda: store.look("late")), store.deep(400))
 @pytest.mark.usefixtures("no_torch")
 def test_a_change_to_any_result_is_seen_on_both_sides(tmp_path):
     compare(tmp_path, CHANGING, store=STORE)
+
+
+NOTEBOOK = """
+import functools, random, store
+random.seed(0)
+@functools.cache
+def table(name): return list(range(2000 if name > 0 else 2))
+@functools.cache
+def drawn(name): return [random.random() for _ in range(2000)]
+@functools.cache
+def scaled(n): return n * FACTOR
+def change(): table(0).append(1), table(name).append(2), table(-name).append(3)
+def look(): return [len(table(n)) for n in (0, name, -name)], drawn(name)[0], sum(map(scaled, ALL))
+here, name, FACTOR, ALL = lambda f: f(), 0, 1, range(40)
+table(0)
+for first, second in (here, there), (there, here), (there, alone), (alone, there):
+    name += 1
+    first(look), second(change)
+    print([call(look) for call in (alone, here, there)])
+    name == 2 and park()
+FACTOR = 2
+scaled.cache_clear(), there(lambda: table.cache_clear())
+print(there(look), look())
+
+part = store.TABLES["a"]
+for call in there, here, there, alone:
+    print(call(lambda: (part.append(1), store.count())))
+
+def add(found): return found["rows"].append(1), store.look(name)
+held = store.table(name := "global")
+print(there(lambda: add(held)), add(held), there(lambda: add(held)), alone(lambda: add(held)))
+passed = [store.table(name := "argument")]
+for _ in range(2):
+    print(add(*passed) if learn is None else gpud.apply(learn, lambda _, it: add(it), *passed))
+    print(add(*passed), there(lambda: store.look(name)))
+"""
+
+
+@pytest.mark.usefixtures("no_torch")
+@pytest.mark.slow
+def test_a_notebooks_cache_and_a_result_that_is_also_a_global_or_an_argument(tmp_path):
+    compare(tmp_path, NOTEBOOK, store=STORE)
 
 
 def test_a_result_for_an_object_that_has_no_name_is_refused_once_it_changes(no_torch, tmp_path):
@@ -125,7 +169,7 @@ def train(model):
     return look(model), [repr(each.grad) for each in model.parameters()]
 """
 USING = """
-import torch
+import functools, torch
 from models import get_model, loaded, look, train
 torch.manual_seed(0)
 here = lambda f: f()
@@ -143,9 +187,18 @@ loaded("d")
 print(there(lambda: train(loaded("d"))))
 loaded("d").zero_grad(), park()
 print(there(lambda: train(loaded("d"))))
+model = get_model("global")
+print(there(lambda: train(model)), there(lambda: look(get_model("global"))))
+apply = (lambda _, f, x: f(None, x)) if learn is None else gpud.apply
+print(apply(learn, lambda _, it: (train(it), look(get_model("passed"))), get_model("passed")))
+show(get_model, "passed", here, there)
+own = functools.cache(lambda name: torch.nn.Linear(2, 1))
+there(lambda: own and None), own(1).eval(), show(own, 1, there)
+own(1).load_state_dict(loaded("a").state_dict()), show(own, 1, there)
+print(alone(lambda: train(own(2)))), show(own, 2, here, there)
 """
 
 
 @pytest.mark.slow
 def test_a_cached_model_is_loaded_switched_and_trained(tmp_path):
-    compare(tmp_path, USING, warnings=1, models=MODELS)
+    compare(tmp_path, USING, warnings=2, models=MODELS)
