@@ -15,7 +15,7 @@ from gpud._links.direct import Direct
 from gpud._links.link import changeable
 from gpud._links.outgoing import Outgoing
 from gpud._links.tail import has_other_threads
-from gpud._mirror import notebook
+from gpud._mirror import entries, notebook
 from gpud._mirror.context import Context
 from gpud._mirror.patches import Patch
 from gpud._pickling import diagnosis, functions
@@ -96,6 +96,9 @@ class Request:
         elif objects:
             for each in passed.among(objects):
                 ahead.append(self._outgoing().join(each.value, each.paths, each.finding))
+            for value, placing in self._context.patches.aliases.results.among(objects):
+                placed = {"placed": placing}
+                ahead.append(self._outgoing().ahead(placed, [value], self._pickle_call))
         for each in passed.newly_named():
             ahead.append(self._outgoing().ahead(each.placing(), [each.value], self._pickle_call))
         self.payload = (
@@ -184,7 +187,8 @@ class Request:
         pickler.destination, pickler.keep_devices = self._destination, True
         pickler.imported = self._context.patches.copied.imported
         pickler.lend = functools.partial(_lend, self._lent, self.loans)
-        pickler.twin = None if self._context.side.sharing is Sharing.NONE else twins.reduce
+        if self._context.side.sharing is not Sharing.NONE:
+            pickler.twin, pickler.share_cache = twins.reduce, entries.reduce
         return pickler
 
 

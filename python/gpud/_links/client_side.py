@@ -18,7 +18,7 @@ from gpud._links.exchanged import Exchanged
 from gpud._links.garbage import Collector
 from gpud._links.globals import Globals
 from gpud._links.link import INERT, LIBRARYS, MODEL, UNKNOWN, Link
-from gpud._links.members import Members
+from gpud._links.members import Members, Table
 from gpud._links.messages import Report, WriteBack
 from gpud._links.overlapping import Overlaps
 from gpud._links.table import Difference, Links
@@ -55,6 +55,7 @@ class Sent:
     differences: list[Difference] = field(default_factory=list)
     globals: dict[str, Any] = field(default_factory=dict)
     classes: list[type] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
     numbers: range = range(0)
     #: The links of the weights whose gradients it clears.
     cleared: list[int] = field(default_factory=list)
@@ -280,6 +281,7 @@ class ClientSide:
             self.exchanged[0].note((each.change for each in sent.differences), sent.globals)
         self.gradients.release(self._links_of(sent.cleared))
         list(map(self.members.note, sent.classes))
+        list(map(self.members.note, sent.tables))
 
     def _write(self, back: WriteBack, receiver: Receiver) -> Error | None:
         new = back.new.adopt(self.links)

@@ -8,50 +8,74 @@ from typing import Any
 
 from gpud._links.link import MISSING
 
+#: In a pickler's scratch, the tables that it has sent.
+SENT = __name__, "sent"
+
+
+class Table:
+    """Has members as a class does, under any keys. This one has none, and takes none."""
+
+    def held(self) -> list[Any]:
+        """All that is sent with it."""
+        return []
+
+    def members(self) -> dict[Any, Any]:
+        return {}
+
+    def assign(self, name: Any, value: Any) -> None:
+        pass
+
+
+Owner = type | Table
+
+
+def _members(owner: Owner) -> Any:
+    return owner.members() if isinstance(owner, Table) else vars(owner)
+
 
 class _Noted:
     """Which objects a class had as members, noted in a way that does not keep the class alive."""
 
-    def __init__(self, cls: type) -> None:
-        ids = self.ids = {name: id(each) for name, each in vars(cls).items()}
+    def __init__(self, cls: Owner) -> None:
+        ids = self.ids = {name: id(each) for name, each in _members(cls).items()}
         #: So that no id passes to another object unnoticed. Methods may refer to their class.
         self.held = [
             weakref.ref(each, lambda _, name=name: ids.update({name: 0}))  # type: ignore[misc]
             if type(each) is types.FunctionType
             else each
-            for name, each in vars(cls).items()
+            for name, each in _members(cls).items()
             if type(each) not in (types.GetSetDescriptorType, types.MemberDescriptorType)
         ]
 
 
 class Members:
     def __init__(self) -> None:
-        self._classes: weakref.WeakKeyDictionary[type, _Noted] = weakref.WeakKeyDictionary()
+        self._classes: weakref.WeakKeyDictionary[Owner, _Noted] = weakref.WeakKeyDictionary()
 
-    def __contains__(self, cls: type) -> bool:
+    def __contains__(self, cls: Owner) -> bool:
         return cls in self._classes
 
     def __bool__(self) -> bool:
         return bool(self._classes)
 
-    def note(self, cls: type) -> None:
+    def note(self, cls: Owner) -> None:
         self._classes[cls] = _Noted(cls)
 
-    def changed(self) -> list[type]:
+    def changed(self) -> list[Owner]:
         """The classes that have been assigned to since they were noted."""
         found = []
         for reference in self._classes.keyrefs():
             if (cls := reference()) is not None:
                 noted = self._classes[cls].ids
-                if list(map(id, vars(cls).values())) != list(noted.values()):
+                if list(map(id, _members(cls).values())) != list(noted.values()):
                     found.append(cls)
         return found
 
-    def take_changes(self) -> list[tuple[type, str, Any]]:
+    def take_changes(self) -> list[tuple[Owner, Any, Any]]:
         """Each class, name and value that has been assigned since last time, or MISSING."""
         found = []
         for cls in self.changed():
-            now, before = vars(cls), self._classes[cls]
+            now, before = _members(cls), self._classes[cls]
             found += [
                 (cls, name, each)
                 for name, each in now.items()
@@ -61,24 +85,26 @@ class Members:
             self.note(cls)
         return found
 
-    def put_back(self, cls: type, name: str) -> None:
+    def put_back(self, cls: Owner, name: Any) -> None:
         """Undoes `take_changes` for a change that did not arrive."""
         self._classes[cls].ids[name] = 0
 
-    def mark(self) -> list[tuple[weakref.ref[type], dict[str, int], _Noted]]:
+    def mark(self) -> list[tuple[weakref.ref[Owner], dict[Any, int], _Noted]]:
         return [(weakref.ref(cls), dict(each.ids), each) for cls, each in self._classes.items()]
 
-    def rewind(self, mark: list[tuple[weakref.ref[type], dict[str, int], _Noted]]) -> None:
+    def rewind(self, mark: list[tuple[weakref.ref[Owner], dict[Any, int], _Noted]]) -> None:
         """Makes all that has been assigned since `mark` count as a change again."""
         for reference, ids, noted in mark:
             if (cls := reference()) is not None:
                 noted.ids, self._classes[cls] = dict(ids), noted
 
-    def assign(self, cls: type, name: str, value: object) -> None:
+    def assign(self, cls: Owner, name: Any, value: object) -> None:
         """Makes the other side's change, which must not be sent back."""
-        if value is not MISSING:
+        if isinstance(cls, Table):
+            cls.assign(name, value)
+        elif value is not MISSING:
             setattr(cls, name, value)
-        elif name in vars(cls):
+        elif name in _members(cls):
             delattr(cls, name)
         if (noted := self._classes.get(cls)) is not None:
             noted.ids[name] = id(value)

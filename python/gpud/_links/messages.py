@@ -77,8 +77,8 @@ class WriteBack(NamedTuple):
     #: Whole states, which replace the client's own.
     pulled: list[Change]
     globals: dict[str, Any]
-    #: A class, a name and a value.
-    members: list[tuple[type, str, Any]]
+    #: A class or a table, a name and a value.
+    members: list[tuple[Any, Any, Any]]
     new: NewLinks
     #: Why a change is missing, for each that is.
     missing: list[str]

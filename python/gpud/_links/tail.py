@@ -12,6 +12,7 @@ from gpud._links import generators, messages
 from gpud._links.client_side import ClientSide, Sent, Sharing
 from gpud._links.kinds import Way
 from gpud._links.link import HAS_GLOBALS, INERT, MODEL, VARIABLE, Link
+from gpud._links.members import SENT
 from gpud._links.messages import Later, NewLinks, References, Tail
 from gpud._links.table import Difference
 from gpud._links.walk import Walk
@@ -49,6 +50,8 @@ class TailFinder:
         # An enum fills its tables as its members are loaded.
         for cls in (each for each in message.classes if not issubclass(each, enum.Enum)):
             shared += [v for n, v in vars(cls).items() if n[:2] != "__" and not _is_code(v)]
+        message.tables = pickler.scratch.get(SENT, [])
+        shared += [each for table in message.tables for each in table.held()]
         walk.add(shared + ([] if is_lasting else pickler.functions))
         for each in self._differences:
             walk.add(each.change.values(), each.link.role & ~INERT)

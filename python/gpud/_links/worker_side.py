@@ -11,7 +11,7 @@ from gpud._links import changes, generators, kinds, namespace
 from gpud._links.changes import Change
 from gpud._links.garbage import Collector
 from gpud._links.link import DATA, GLOBAL, INERT, MISSING, MODEL, TRAINED, Link, children
-from gpud._links.members import Members
+from gpud._links.members import Members, Owner, Table
 from gpud._links.messages import NewLinks, Report, Tail
 from gpud._links.namespace import Namespace
 from gpud._links.owners import Owners
@@ -45,6 +45,8 @@ class _Call:
     direct: tuple[int, list[Link]] | None = None
     #: By id, how each of its arrays arrived: its form, its place on the tray, address and size.
     arrays: dict[int, tuple[object, int, int, int]] = field(default_factory=dict)
+    #: Those that the present message brings. They are noted once their members have links.
+    tables: list[Table] = field(default_factory=list)
 
 
 class WorkerSide:
@@ -97,6 +99,9 @@ class WorkerSide:
         with without_collections():
             self._adopt(new := tail.new.adopt(self.links))
         call.new += new
+        while call.tables:
+            if (table := call.tables.pop()) not in self.members and tail.pulled is not None:
+                self.members.note(table)
         call.given += filter(None, map(self.links.by_number.get, tail.given))
         owners.models.follow(filter(None, map(self.links.by_number.get, tail.followed)))
         if incoming or late:
@@ -273,7 +278,7 @@ class WorkerSide:
             [*owners.without_training(scanned), *map(_without_moves, passed)],
             whole,
             owners.take_assigned(is_last) | pulled,
-            [each for each in self.members.take_changes() if self._goes_back(*each[1:])],
+            [each for each in self.members.take_changes() if self._goes_back(*each)],
         )
         owners.models.agree(link for link in (*given, *reached) if link.role & TRAINED)
         if not any(found):
@@ -308,8 +313,10 @@ class WorkerSide:
             n: v for n, v in found.items() if not (only_data and self._objects.staying(v, True))
         }
 
-    def _goes_back(self, name: str, value: object) -> bool:
+    def _goes_back(self, owner: Owner, name: Any, value: object) -> bool:
         """Whether the client gets a class's new attribute. Python keeps notes in special ones."""
+        if isinstance(owner, Table):
+            return True
         return not (name.startswith("__") or callable(value) or self.owners.holds_model(value))
 
     def _note(self, differences: list[Difference], new: list[Link]) -> None:

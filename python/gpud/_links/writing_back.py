@@ -21,7 +21,7 @@ class Found(NamedTuple):
     differences: list[Difference]
     pulled: list[Difference]
     globals: dict[str, Any]
-    members: list[tuple[type, str, Any]]
+    members: list[tuple[Any, Any, Any]]
 
 
 def pickle_write_back(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 import weakref
 from typing import Any
@@ -11,13 +10,14 @@ from gpud._adapters import Recipe
 from gpud._links import absent, kinds
 from gpud._links.client_side import ClientSide
 from gpud._links.kinds import Way
-from gpud._links.link import UNKNOWN, changeable, children
-from gpud._mirror import own_modules, packed_edits, passed, stamps, variables
+from gpud._links.link import UNKNOWN
+from gpud._mirror import holders, own_modules, packed_edits, passed, variables
 from gpud._mirror.copied import Copied
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.passed import Passed
+from gpud._mirror.placed_results import PlacedResults
 from gpud._mirror.sights import Sight
-from gpud._mirror.variables import Edit
+from gpud._mirror.variables import Edit, Path
 from gpud._mirror.watch import base_of
 from gpud._system import origins
 
@@ -29,8 +29,8 @@ class Aliases:
 
     def __init__(self, side: ClientSide) -> None:
         self._sent, self.passed, self.gradients = side.globals, Passed(side), side.gradients
-        self.copied = Copied(side)
-        self._homes: dict[str, tuple[OwnModule, str]] = {}
+        self.copied, self.results = Copied(side), PlacedResults(side)
+        self._homes: dict[str, tuple[OwnModule, Path]] = {}
         #: By name: each model that takes its module's place in the worker, and whether it has.
         self._models: dict[str, tuple[weakref.ref[Any], bool]] = {}
         #: The ids of their parts, and the sights of the modules that they were found in.
@@ -40,18 +40,21 @@ class Aliases:
         """What to pickle for a global."""
         self._homes.pop(name, None)
         if kinds.of(type(value)).way in (Way.OPEN, Way.ARRAY, Way.CLOSED):
+            holding = self.passed.holding(value)
             for own in list(own_modules.known.values()):
-                if (variable := _shared_as(own, value)) is not None:
-                    self._homes[name] = own, variable
-                    return Recipe(packed_edits.find, ((own.name, (variable,)),))
+                if (path := _shared_as(own, value, holding)) is not None:
+                    self._homes[name] = own, path
+                    return Recipe(packed_edits.find, ((own.name, path),))
             if type(value).__weakrefoffset__ and (places := _places_of_model(value)):
                 self._models[name] = weakref.ref(value), False
                 return Recipe(_take_places, (name, value, places))
+            for _, placing in self.results.among([value]):
+                return placing
         return value
 
     def is_linked(self, own: OwnModule, edit: Edit) -> bool:
         """Whether the edit is to an argument, or to such a model, which links follow."""
-        if self.passed.is_linked(own, edit):
+        if self.passed.is_linked(own, edit) or self.results.is_linked(own, edit):
             return True
         if not self._models:
             return False
@@ -61,28 +64,18 @@ class Aliases:
                 self._models[name], self._parts = (model, True), (set(), [])
         if seen != self._parts[1]:
             models = [model() for model, has_arrived in self._models.values() if has_arrived]
-            self._parts = set(_parts_of(models)), seen
+            self._parts = set(holders.parts_of(models)), seen
         path = edit.path[:-1] if edit.how in ("set", "delete") else edit.path
         return id(variables.look_up(own.module, path)) in self._parts[0]
 
     def check(self) -> None:
         """Has a global sent as a copy once its module has let go of it, as at a reload."""
         self.passed.check()
-        for name, (own, variable) in list(self._homes.items()):
-            if vars(own.module).get(variable) is not origins.main().get(name):
+        for name, (own, path) in list(self._homes.items()):
+            if variables.look_up(own.module, path) is not origins.main().get(name):
                 del self._homes[name]
                 if name in self._sent.agreed:
                     self._sent.agreed[name] = UNKNOWN
-
-
-def _parts_of(roots: list[Any], most: float = math.inf) -> dict[int, Any]:
-    found: dict[int, Any] = {}
-    pending = changeable(roots)
-    for obj in pending:
-        if id(obj) not in found and len(found) < most:
-            found[id(obj)] = obj
-            pending += changeable(children(obj, kinds.of(type(obj))))
-    return found
 
 
 def _places_of_model(value: Any) -> list[tuple[str, str, Any]]:
@@ -91,11 +84,11 @@ def _places_of_model(value: Any) -> list[tuple[str, str, Any]]:
     held = [(own, name, part.obj) for own in known for name, part in own.now.parts.items()]
     if not any(obj is value and not own.is_librarys(name, obj) for own, name, obj in held):
         return []
-    models = {key for key, each in _parts_of([value]).items() if kinds.is_model(each)}
+    models = {key for key, each in holders.parts_of([value]).items() if kinds.is_model(each)}
     sharing = [
         (own, name, obj)
         for own, name, obj in (held if models else ())
-        if not models.isdisjoint(_parts_of([obj], _MOST_SEARCHED))
+        if not models.isdisjoint(holders.parts_of([obj], _MOST_SEARCHED))
     ]
     is_used = any(own.uses(name) for own, name, _ in sharing)
     return [(own.name, name, obj) for own, name, obj in sharing] if is_used else []
@@ -104,7 +97,7 @@ def _places_of_model(value: Any) -> list[tuple[str, str, Any]]:
 def _take_places(name: str, model: Any, places: list[tuple[str, str, Any]]) -> Any:
     """In a worker: puts a global in its modules, unless theirs has been trained by now."""
     home, variable = next(each[:2] for each in places if each[2] is model)
-    if _weights(own := packed_edits.find((home, (variable,)))) != _weights(model):
+    if holders.weights(own := packed_edits.find((home, (variable,)))) != holders.weights(model):
         return absent.Absent(
             f"`{name}` is your {home}.{variable}, and the learner's differs from it",
             f"write {home}.{variable} in the function that you send",
@@ -116,21 +109,19 @@ def _take_places(name: str, model: Any, places: list[tuple[str, str, Any]]) -> A
     return model
 
 
-def _weights(model: Any) -> list[object]:
-    arrays = (each for each in _parts_of([model]).values() if kinds.of(type(each)).array)
-    return [stamp and stamp.fingerprint for stamp in map(stamps.of, filter(kinds.is_model, arrays))]
-
-
-def _shared_as(own: OwnModule, value: Any) -> str | None:
-    """The variable in which the import made it, if the module's functions use that."""
-    if id(value) not in map(id, list(vars(own.module).values())):
-        return None
-    for name, sight in own.now.parts.items():
-        first = own.first.parts.get(name)
-        if sight.obj is value and first is not None and first.obj is value and own.uses(name):
-            parts = sight, *(part for _, part in sight.walk())
-            is_followed = all(map(_is_followed, parts)) and not own.is_librarys(name, value)
-            return name if is_followed else None
+def _shared_as(own: OwnModule, value: Any, holding: list[tuple[str, str]]) -> Path | None:
+    """Where in a variable the import made it, if the module's functions use that variable."""
+    for name in (name for module, name in holding if module == own.name):
+        if (whole := own.now.parts.get(name)) is None or not own.uses(name):
+            continue
+        for path, sight in ((name,), whole), *whole.walk((name,)):
+            if sight.obj is value and (first := own.first.at(path)) and first.obj is value:
+                # A part of a model, or of a library's object, travels in other ways.
+                above = (own.now.at(path[:at]) for at in range(1, len(path)))
+                is_plain = not any(each.is_librarys or each.history for each in above if each)
+                parts = sight, *(part for _, part in sight.walk())
+                is_open = is_plain and not holders.holds_model(whole.obj) if path[1:] else True
+                return path if is_open and all(map(_is_followed, parts)) else None
     return None
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpud._links import kinds
 from gpud._links.kinds import Way
+from gpud._links.link import changeable
 from gpud._mirror import cached, stamps, variables
 from gpud._mirror.holders import items_of
 from gpud._mirror.sights import Look, Sight
@@ -58,7 +59,11 @@ def _of_cache(now: Sight, before: Sight, path: Path) -> Iterator[Edit]:
             yield from edits(part, earlier, at)
     for step in before.parts.keys() - now.parts.keys():
         # A table still has the constants that were followed while they were few.
-        if not new.is_table or step[0] not in cached.of(now.obj).results():
+        if (
+            not new.is_table
+            or before.parts[step].obj is ABSENT
+            or changeable([before.parts[step].obj])
+        ):
             yield Edit((*path, step), "delete")
     for key in new.strays - (old.strays if new.clears == old.clears else set()):
         yield Edit((*path, (key,)), "lack", int(cached.Again.UNCHANGED))

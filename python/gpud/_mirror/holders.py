@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from gpud._links import kinds
 from gpud._links.kinds import Way
 from gpud._links.link import changeable, children
-from gpud._mirror import variables
+from gpud._mirror import stamps, variables
 from gpud._mirror.watch import Watch, base_of
 from gpud._system import origins
 
@@ -74,3 +75,19 @@ def holds_model(value: object, known: Collection[int] = ()) -> bool:
             seen.add(id(obj))
             pending += changeable(children(obj, kinds.of(type(obj))))
     return False
+
+
+def parts_of(roots: list[Any], most: float = math.inf) -> dict[int, Any]:
+    found: dict[int, Any] = {}
+    pending = changeable(roots)
+    for obj in pending:
+        if id(obj) not in found and len(found) < most:
+            found[id(obj)] = obj
+            pending += changeable(children(obj, kinds.of(type(obj))))
+    return found
+
+
+def weights(model: Any) -> list[object]:
+    """Checksums of them, which are alike in any process and on any device."""
+    arrays = (each for each in parts_of([model]).values() if kinds.of(type(each)).array)
+    return [stamp and stamp.fingerprint for stamp in map(stamps.of, filter(kinds.is_model, arrays))]

@@ -86,6 +86,12 @@ class Passed:
                     self._copied.add((module, name))
                     self._copied_at = 0 if paths else self._copied_at
 
+    def holding(self, value: object) -> list[tuple[str, str]]:
+        """The module and the name of each variable that is this object, or has it as a part."""
+        with survey.lock:
+            self._index()
+        return [place for place, (_, parts) in self._parts.items() if id(value) in parts]
+
     def newly_named(self) -> Iterator[Variable]:
         """The variables that a function names, and of which the worker has kept a copy."""
         self._placed.clear()

@@ -8,6 +8,7 @@ import inspect
 from typing import Any, Literal, NamedTuple
 
 from gpud._links.link import MISSING
+from gpud._links.members import Table
 from gpud._mirror import variables
 from gpud._pickling import definitions
 from gpud._pickling.state import state
@@ -52,6 +53,8 @@ class Patch(NamedTuple):
         elif self.how == "subclass":
             state.patches[self.key] = self
             abc.ABCMeta.register(self.owner, self.value)
+        elif isinstance(self.owner, Table):
+            self.owner.assign(self.name, self.value)
         elif self.how == "undo":
             self._undo()
         else:

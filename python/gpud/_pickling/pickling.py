@@ -90,6 +90,8 @@ class Pickler(cloudpickle.Pickler):
     refer: Callable[[object], Any]
     #: How to send a definition of the notebook's, if the receiver has a `__main__` to put it in.
     define: Callable[[Any, Pickler], Any] | None = None
+    #: How to send a cached function whose results both sides will go on sharing.
+    share_cache: Callable[[Any, Pickler], Any] | None = None
     #: If the value moves to the receiver, what the sender must then do to give it up.
     after_move: list[Callable[[], object]] | None = None
     #: Whether an exception takes its cause, its context and its traceback's lines along.

@@ -195,7 +195,10 @@ def _variable_at(places: Any) -> Any:
 def _cached_function(function: Any, pickler: Pickler) -> Any:
     if classes.home_of(function, getattr(function, "__qualname__", "<locals>")):
         return NotImplemented
+    if pickler.share_cache and (shared := pickler.share_cache(function, pickler)):
+        return shared
     make, attributes, results = caches.parts_of(function)
+    attributes.pop(caches.TOKEN, None)
     # A result that cannot be sent is computed again.
     return *make, (attributes, Optional(results) if results else ()), None, None, _fill_cache
 

@@ -18,7 +18,8 @@ from typing import Any
 
 from gpud._adapters.protocols import loading
 from gpud._adapters.standard import STANDARD
-from gpud._mirror import misses, packed_edits, passed, variables
+from gpud._links.client_side import Sharing
+from gpud._mirror import entries, misses, packed_edits, passed, variables
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.variables import ABSENT, Edit
 from gpud._runtime import (
@@ -39,6 +40,7 @@ _given: dict[str, tuple[Source, bytes]] = {}
 module_changes.names = _given.keys()
 passed.of_the_caller = module_changes.of_the_caller
 misses.find_caller = lambda: asking.caller
+entries.is_in_learner = lambda: module_changes.sharing is Sharing.LASTING
 #: By module and variable: the edits that wait for its import.
 _waiting: dict[str, dict[str, Packed]] = {}
 #: By module and path: an edit that has been made, and what it has replaced.

@@ -13,7 +13,7 @@ from typing import Any
 
 from gpud import _adapters
 from gpud._links import namespace as namespaces
-from gpud._mirror import misses, randomness
+from gpud._mirror import entries, misses, randomness
 from gpud._mirror.patches import Patch
 from gpud._pickling import anatomy
 from gpud._pickling.state import state
@@ -94,6 +94,7 @@ def adopt(reader: Reader, loaded: Any) -> list[Caller]:
         spare = described.get("optional_objects", {})
         described["objects"] |= {key: kept[0] for key, kept in spare.items() if kept}
         caller.adopt(described)
+    entries.restore([caller.side for caller, _ in contents["callers"]])
     lasting_keys.adopt({key: kept[0] for key, kept in contents.get("keys", {}).items() if kept})
     for deferred in contents["deferred"]:
         context.defer(*deferred)
