@@ -158,8 +158,8 @@ class Connection:
                     tray.unsent.clear()
                 return reply
             except KeyboardInterrupt:
-                if (reply := self._interrupt(number, on_second_interrupt)) is not None:
-                    return reply
+                if (handled := self._interrupt(number, on_second_interrupt)) is not None:
+                    return handled
                 raise
             except HungUp:
                 self.close()
