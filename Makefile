@@ -62,7 +62,9 @@ test-oldest test-newest: test-%: wheel
 	$(BIN)/uv pip install --quiet --python $(VENV)-$* --upgrade --reinstall-package gpud \
 		dist/*.whl --group $*
 	$(VENV)-$*/bin/pytest --timeout 300 --numprocesses 2 --dist loadfile -m "not slow" \
-		-k "not fastai" $(wildcard $(CORE:%=tests/e2e/*/test_%.py)) $(ARGS)
+		-k "not fastai" $(wildcard $(CORE:%=tests/e2e/*/test_%.py)) tests/unit/test_open_loops.py \
+		'tests/e2e/parking/test_fidelity.py::test_torchs_objects_go_on_as_they_would_have[Everyday]' \
+		$(ARGS)
 
 # It needs micromamba, and qemu-user for the other processor.
 test-dist: $(VENV)/.dist dist
