@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from gpud._pickling.way import Way
+from gpud._snapshot import open_loops
 
 _data: Any = torch.utils.data
 #: How many indices `RandomSampler` draws at a time, with replacement.
@@ -44,9 +45,12 @@ def way(started: Any) -> Way | None:
     sampler, drawn = variables.get("self"), started.gi_yieldfrom
     inside = gc.get_referents(started)
     loops = [e for e in inside if hasattr(type(e), "__next__") and type(e) is not zip]
+    if type(drawn) is list:
+        drawn = open_loops.rest(started, drawn)
     if code is _data.BatchSampler.__iter__.__code__:
         return Way((_batches, (loops[0], sampler.batch_size, sampler.drop_last)))
     if code is _data.SubsetRandomSampler.__iter__.__code__:
+        loops = loops or [open_loops.rest(started, e) for e in inside if type(e) is list]
         return Way((map, (sampler.indices.__getitem__, loops[0])))
     if code is _data.WeightedRandomSampler.__iter__.__code__:
         return Way((_Chain, (drawn,)))
