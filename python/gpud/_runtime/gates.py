@@ -16,6 +16,7 @@ from gpud._runtime.second_run import (
     as_part_of,
     current,
     entry,
+    frames,
     is_users_call,
     runs,
 )
@@ -87,7 +88,11 @@ def _link(run: Run, call: Any, src: Any, dst: Any, *rest: Any, **named: Any) -> 
 def _thread(run: Run, call: Any, thread: threading.Thread) -> Any:
     runs[thread] = run
     if run.tracing and run.tracing.follows():
-        run.leftovers.threads.append(thread)
+        # A pool of processes has threads for its housekeeping.
+        modules = (str(each.f_globals.get("__name__")) for each in frames())
+        starter = next((each for each in modules if not each.startswith("gpud.")), "")
+        is_housekeeping = starter.startswith(("multiprocessing.", "concurrent.futures.process"))
+        run.leftovers.started.threads[thread] = is_users_call() and not is_housekeeping
     return call(thread)
 
 
@@ -96,8 +101,20 @@ def _task(run: Run, call: Any, pool: Any, task: Any, /, *given: Any, **named: An
     if any(runs.get(each) is not run for each in list(pool._threads)) and not pool._shutdown:
         pool = run.leftovers.twin_of(pool)
     future = as_part_of(run, call, pool, task, *given, **named)
-    run.leftovers.tasks.append(future)
+    if is_users_call():
+        run.leftovers.started.tasks.append(future)
     return future
+
+
+def _process(run: Run, call: Any, process: Any) -> None:
+    as_part_of(run, call, process)
+    if is_users_call():
+        run.leftovers.processes.append(process.pid)
+
+
+def _os_write(run: Run, call: Any, fd: int, data: Any) -> Any:
+    hand_offs.check_write(run, fd)
+    return call(fd, data)
 
 
 def _command(at: int, run: Run, call: Any, /, *given: Any, **named: Any) -> Any:
@@ -177,6 +194,7 @@ GATES: dict[str, dict[str, Rule]] = {
     "bz2": {"_builtin_open": _open},
     "os": {
         "open": _os_open,
+        "write": _os_write,
         "truncate": _truncate,
         "mkdir": _mkdir,
         "system": functools.partial(_command, 0),
@@ -195,6 +213,7 @@ GATES: dict[str, dict[str, Rule]] = {
     "_frozen_importlib": {"_find_and_load": _import},
     "threading": {"Thread.start": _thread},
     "concurrent.futures.thread": {"ThreadPoolExecutor.submit": _task},
+    "multiprocessing.process": {"BaseProcess.start": _process},
     "subprocess": {"Popen._execute_child": functools.partial(_command, 1)},
     "sqlite3": dict.fromkeys(("connect", "dbapi2.connect"), _database),
     "socket": {

@@ -14,7 +14,7 @@ from gpud._runtime.second_run import Run, active, as_part_of, current
 from gpud._system import import_hooks
 
 #: Libraries import these for the user's code, which does not name them.
-_INDIRECT = frozenset({"socket", "ssl", "sqlite3", "concurrent"})
+_INDIRECT = frozenset({"socket", "ssl", "sqlite3", "concurrent", "multiprocessing"})
 _lock = threading.RLock()
 #: The guards that stand, by owner's id and name, with what each has replaced.
 _standing: dict[tuple[int, str], tuple[Any, _Guard, Any]] = {}

@@ -1,8 +1,8 @@
-"""Stops a repeated run before it hands work to one of Python's older threads.
+"""Stops a repeated run before it hands work to an older thread or child process.
 
 Such a thread has work of its own, which guards would spoil, and may act after the run has ended.
 So the run may not change what the thread waits on: a queue, an event, or what its loop reads.
-A worker without such threads pays nothing.
+Nor may it use `outlets`. A worker without such threads and children pays nothing.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dis
-import functools
 import inspect
 import queue
 import sys
@@ -20,7 +19,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from gpud._runtime.second_run import Run, Stopped, current, runs
+from gpud._runtime import outlets
+from gpud._runtime.second_run import Run, Stopped, as_part_of, current, frames, runs
 from gpud._system import origins, sources
 
 _INBOXES = (collections.deque, queue.Queue, queue.SimpleQueue, threading.Event, threading.Condition)
@@ -30,27 +30,46 @@ _GIVING = frozenset({
     "put", "put_nowait", "append", "appendleft", "extend", "extendleft", "insert", "add", "update",
     "setdefault", "set", "notify", "notify_all",
 })
+_SENDING = frozenset({"write", "writelines", "send", "sendall", "sendmsg", "_send_bytes", "put"})
 # fmt: on
+#: These tell a helper process what to clean up, or to start a process.
+_HOUSEKEEPING = ("resource_tracker", "forkserver")
+_OF_GATES = (".gates", ".guards", ".hand_offs", ".requests", ".second_run")
+_CHILD, _NATIVE = "a child process", "a native library's thread"
 #: Each process logs and prints for itself.
 _OUTPUT = ("logging", "loguru", "gpud", "ipykernel", "IPython")
 _DEPTH, _MOST_PARTS = 4, 200
 _LOADS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")
-_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL")
+_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
+#: Whether it is in an item, then the target: a variable, or None for the module, and attributes.
+Store = tuple[Any, ...]
 
 
 class _Watch:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, has_calls: bool) -> None:
         self._run = run
-        #: By id, what a thread waits on, and that thread's name.
+        #: By id, what a thread or a process waits on, and how to name that.
         self.inboxes: dict[int, tuple[Any, str]] = {}
         #: The names that the loops in the user's threads have.
         self.polled: set[str] = set()
-        tops = sys._current_frames()
+        self._stores: dict[int, tuple[CodeType, dict[int, list[Store]]]] = {}
+        tops = sys._current_frames() if threading.active_count() > 1 else {}
         for thread in threading.enumerate():
             is_older = runs.get(thread) is not run and thread is not threading.current_thread()
             if is_older and not thread.name.startswith("gpud") and thread.ident in tops:
                 for frame, _ in traceback.walk_stack(tops[thread.ident]):
-                    self._look_at(frame, thread.name)
+                    self._look_at(frame, f"the thread {thread.name!r}")
+        tracer = run.tracing.pid if run.tracing else None
+        self.pipes = outlets.to_children(tracer) if has_calls else set()
+        for each in _in_modules() if self.pipes else ():
+            if type(each).__module__ == "multiprocessing.synchronize":
+                self.inboxes[id(each)] = each, _CHILD
+        #: By id, the objects that may queue a request with any of their methods.
+        self.clients: dict[int, Any] = {}
+        has_clients = has_calls and outlets.has_native_client()
+        for each in filter(outlets.is_librarys, _in_modules() if has_clients else ()):
+            if any(map(outlets.is_handle, [each, *_parts(each, None)])):
+                self.clients[id(each)] = each
 
     def _look_at(self, frame: FrameType, thread: str) -> None:
         if (package := _package(frame)) == "gpud":
@@ -68,42 +87,79 @@ class _Watch:
             self.polled |= words
 
     def on_call(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "c_call" and function.__name__ in _GIVING:
-            self._check(frame, function.__self__)
-        elif event == "call" and frame.f_code.co_name in _GIVING:
-            self._check(frame, frame.f_locals.get("self"))
-        elif event == "return" and self._run.is_over:
-            sys.setprofile(None)
+        if event == "c_call":
+            name, owner = function.__name__, function.__self__
+        elif event == "call":
+            name = frame.f_code.co_name
+            is_giving = name in _GIVING or name in _SENDING or name in outlets.QUEUEING
+            if not (is_giving or self.clients):
+                return
+            owner = frame.f_locals.get("self")
+        else:
+            return sys.setprofile(None) if self._run.is_over else None
+        if name in _GIVING:
+            self._check(frame, owner)
+        if name in _SENDING and self.pipes:
+            # A queue of `multiprocessing` leaves the writing to a thread.
+            self.check_write(frame, inspect.getattr_static(owner, "_writer", owner))
+        if name in outlets.QUEUEING and outlets.is_handle(owner):
+            self._refuse(frame, _NATIVE)
+        if id(owner) in self.clients and not name.startswith(("__getattr", "__hash", "__repr")):
+            self._refuse(frame, _NATIVE)
+
+    def check_write(self, frame: FrameType, file: Any) -> None:
+        if self.pipes and outlets.identity(file) in self.pipes:
+            modules = (
+                str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame)
+            )
+            if not any(each.endswith(_HOUSEKEEPING) for each in modules):
+                self._refuse(frame, _CHILD)
+
+    def on_frame(self, frame: FrameType, *_: Any) -> Any:
+        """Has the lines followed that may store in what a thread reads."""
+        if self._run.is_over:
+            return None
+        # A code object is slow to hash.
+        if (known := self._stores.get(id(code := frame.f_code))) is None:
+            found = _stores(code, self.polled) if _is_users(frame) else {}
+            known = self._stores[id(code)] = code, found
+        return self.on_line if known[1] else None
 
     def on_line(self, frame: FrameType, event: str, _: Any) -> Any:
-        if self._run.is_over or not _is_users(frame):
-            return None
-        steps = _storing_lines(frame.f_code).get(frame.f_lineno, []) if event == "line" else []
-        loaded: dict[int, list[Any]] = {}
-        for at, step in enumerate(steps):
-            if step.opname == "LOAD_ATTR" and at - 1 in loaded:
-                loaded[at] = [inspect.getattr_static(loaded[at - 1][-1], step.argval, None)]
-            elif step.opname.startswith(_LOADS):
-                # One step may load two variables.
-                names = step.argval if type(step.argval) is tuple else [step.argval]
-                loaded[at] = [frame.f_locals.get(e, frame.f_globals.get(e)) for e in names]
-            elif step.opname in _STORES:
-                # Where the target is computed, it may be part of anything that the line names.
-                named = [each for values in loaded.values() for each in values]
-                targets = loaded.get(_target_of(steps[: at + 1]), named)
-                if step.opname == "STORE_GLOBAL":
-                    targets = [sys.modules.get(frame.f_globals["__name__"])]
-                if step.arg is None:
-                    self._check(frame, *(e for e in targets if hasattr(type(e), "__setitem__")))
-                elif step.argval in self.polled:
-                    self._check(frame, *targets)
-        return self.on_line
+        for is_item, name, *attributes in self._stores[id(frame.f_code)][1].get(frame.f_lineno, ()):
+            if name is None:
+                target = sys.modules.get(frame.f_globals["__name__"])
+            else:
+                target = frame.f_locals.get(name, frame.f_globals.get(name))
+            for each in attributes:
+                target = inspect.getattr_static(target, each, None)
+            is_inbox = id(target) in self.inboxes and event == "line"
+            if is_inbox and (not is_item or hasattr(type(target), "__setitem__")):
+                self._check(frame, target)
+        return None if self._run.is_over else self.on_line
 
     def _check(self, frame: FrameType, *targets: Any) -> None:
-        for _, thread in (self.inboxes[id(e)] for e in targets if id(e) in self.inboxes):
-            if current() is self._run and not _is_output(frame):
-                self._run.handed = f"what it hands to the thread {thread!r}, which gpud cannot see"
-                raise Stopped(self._run.handed)
+        for _, taker in (self.inboxes[id(e)] for e in targets if id(e) in self.inboxes):
+            self._refuse(frame, taker)
+
+    def _refuse(self, frame: FrameType, taker: str) -> None:
+        if current() is self._run and not _is_output(frame):
+            self._run.handed = f"what it hands to {taker}, which gpud cannot see"
+            raise Stopped(self._run.handed)
+
+
+def check_write(run: Run, file: Any) -> None:
+    """For a gate, since the watch takes what that calls for gpud's own doing."""
+    if type(watch := getattr(sys.getprofile(), "__self__", None)) is _Watch and watch.pipes:
+        callers = (e for e in frames() if not str(e.f_globals.get("__name__")).endswith(_OF_GATES))
+        as_part_of(run, watch.check_write, next(callers), file)
+
+
+def _in_modules() -> list[Any]:
+    """What the variables of the user's modules hold."""
+    modules = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
+    users = [origins.main(), *filter(origins.is_users, modules)]
+    return _reached([value for each in users for value in list(each.values())], None)
 
 
 def _globals(variables: Any, words: set[str]) -> list[Any]:
@@ -151,12 +207,32 @@ def _target_of(steps: list[dis.Instruction]) -> int:
     return at if keys == 0 else -1
 
 
-@functools.lru_cache(256)
-def _storing_lines(code: CodeType) -> dict[int, list[dis.Instruction]]:
+def _stores(code: CodeType, polled: set[str]) -> dict[int, list[Store]]:
+    """By line, those in an item, or in an attribute or a global with one of these names."""
     lines, starts, line = collections.defaultdict(list), dict(dis.findlinestarts(code)), 0
     for step in dis.get_instructions(code):
         lines[line := starts.get(step.offset, line)].append(step)
-    return {at: steps for at, steps in lines.items() if any(e.opname in _STORES for e in steps)}
+    return {at: found for at, steps in lines.items() if (found := _stores_of_line(steps, polled))}
+
+
+def _stores_of_line(steps: list[dis.Instruction], polled: set[str]) -> list[Store]:
+    found: list[Store] = []
+    loaded: dict[int, list[tuple[Any, ...]]] = {}
+    for at, step in enumerate(steps):
+        if step.opname == "LOAD_ATTR" and at - 1 in loaded:
+            loaded[at] = [(*loaded[at - 1][-1], step.argval)]
+        elif step.opname.startswith(_LOADS):
+            # One step may load two variables.
+            names = step.argval if type(step.argval) is tuple else [step.argval]
+            loaded[at] = [(each,) for each in names]
+        elif step.opname == "STORE_GLOBAL" and step.argval in polled:
+            found.append((False, None))
+        elif step.opname in _STORES and (step.arg is None or step.argval in polled):
+            # Where the target is computed, it may be part of anything that the line names.
+            named = [each for paths in loaded.values() for each in paths]
+            targets = loaded.get(_target_of(steps[: at + 1]), named)
+            found += [(step.arg is None, *each) for each in targets]
+    return found
 
 
 def _package(frame: FrameType) -> str:
@@ -178,13 +254,17 @@ def _is_output(frame: FrameType) -> bool:
 
 
 @contextlib.contextmanager
-def refused(run: Run) -> Iterator[None]:
-    """Raises `Stopped` where the code in the block would hand something over."""
-    if threading.active_count() == 1 or not (watch := _Watch(run)).inboxes:
+def refused(run: Run, names: set[str], has_calls: bool) -> Iterator[None]:
+    """Raises `Stopped` where the block, whose code has these names, would hand something over."""
+    with unwatched():
+        watch = as_part_of(None, _Watch, run, has_calls)
+    if not (
+        watch.inboxes or watch.pipes or watch.clients or (has_calls and outlets.may_queue(names))
+    ):
         yield
         return
     with contextlib.ExitStack() as undo:
-        hooks = {"profile": watch.on_call} | ({"trace": watch.on_line} if watch.polled else {})
+        hooks = {"profile": watch.on_call} | ({"trace": watch.on_frame} if watch.polled else {})
         for owner in threading, sys:
             for kind, hook in hooks.items():
                 undo.callback(getattr(owner, f"set{kind}"), getattr(owner, f"get{kind}")())

@@ -5,28 +5,27 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
-from gpud._system import peers, proc
+from gpud._runtime import late_threads
+from gpud._system import peers, proc, thread_states
 
 _PATIENCE_SECONDS, _POLL_SECONDS = 2, 0.002
-#: A thread that is in one of these modules, or in code with one of these names, waits for work.
-_WAITING_MODULES = ("threading", "concurrent.futures.thread", "selectors")
-_WAITING_NAMES = frozenset({"sleep", "get", "accept", "recv", "poll", "select", "acquire"})
+#: A native client gathers messages for a few milliseconds before it sends them.
+_LINGER_SECONDS = 0.02
 
 
 class Leftovers:
     def __init__(self) -> None:
-        self.threads: list[threading.Thread] = []
-        #: The futures of what has been submitted to pools.
-        self.tasks: list[Any] = []
+        self.started = late_threads.Started()
+        self._native = thread_states.native()
         self._twins: dict[Any, Any] = {}
         self._commands: set[int] = set()
+        #: What the user's code has started with `multiprocessing`. These may stay to wait for work.
+        self.processes: list[int] = []
         #: The keeper's children before the first command. It adopts what a shell leaves running.
         self._siblings: set[int] | None = None
 
@@ -46,15 +45,13 @@ class Leftovers:
             self._twins[pool] = twin
         return self._twins[pool]
 
-    def wait_for_threads(self) -> None:
-        """Gives them time to do, under the guards, what they were started for."""
-        if self.threads:
-            # One that has just been given work needs the GIL to show it.
-            time.sleep(_POLL_SECONDS)
-        _wait_while(lambda: not all(e.done() for e in self.tasks) or any(map(_works, self.threads)))
-        for twin in self._twins.values():
-            twin.shutdown(wait=False)
-        self._twins.clear()
+    def wait_for_native_threads(self) -> None:
+        """Gives the new ones time to send, under the guards, what the run has queued."""
+        for _ in range(2):
+            new = thread_states.native() - self._native
+            if not any(thread_states.polled_by(e) or thread_states.of(e).is_running for e in new):
+                break
+            time.sleep(_LINGER_SECONDS)
 
     @contextlib.contextmanager
     def commanding(self) -> Iterator[None]:
@@ -70,9 +67,13 @@ class Leftovers:
 
     def end(self) -> bool:
         """Ends the commands that do not soon end by themselves. Returns whether there were any."""
-        self.threads, self.tasks, self._twins = [], [], {}
-        if not self.has_commands:
+        while self._twins:
+            self._twins.popitem()[1].shutdown(wait=False)
+        self.started = late_threads.Started()
+        if not (self.has_commands or self.processes):
             return False
+        # Work may be on its way to a process that seems idle.
+        time.sleep(_LINGER_SECONDS if self.processes else 0)
         _wait_while(self._running)
         left = self._running()
         for pid in [each for command in left for each in peers.family(command)]:
@@ -81,25 +82,13 @@ class Leftovers:
         return bool(left)
 
     def _running(self) -> list[int]:
+        busy = list(filter(thread_states.is_busy, self.processes))
+        if self._siblings is None:
+            return busy
         own = self._commands.intersection(peers.children(os.getpid()))
-        orphans = set(peers.children(os.getppid())).difference(self._siblings or ())
+        orphans = set(peers.children(os.getppid())).difference(self._siblings)
         alive = (pid for pid in own | orphans if (e := proc.process(pid)) and not e.is_zombie)
-        return [pid for pid in alive if not peers.is_bridge(pid)]
-
-
-def _works(thread: threading.Thread) -> bool:
-    if not thread.is_alive() or thread is threading.current_thread():
-        return False
-    with contextlib.suppress(OSError):
-        status = Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes()
-        if status.rpartition(b")")[2].split()[0] != b"S":
-            return True
-    if (frame := sys._current_frames().get(thread.ident or 0)) is None:
-        return False
-    if frame.f_globals.get("__name__") in _WAITING_MODULES:
-        # It may not have come to its target yet.
-        return frame.f_code.co_name in ("_bootstrap_inner", "set", "notify", "notify_all", "run")
-    return not (thread.daemon and _WAITING_NAMES.intersection(frame.f_code.co_names))
+        return busy + [pid for pid in alive if not peers.is_bridge(pid)]
 
 
 def _wait_while(is_busy: Callable[[], object]) -> None:

@@ -8,6 +8,7 @@ import weakref
 from socket import AF_INET, AF_INET6, AF_UNIX
 from typing import Any
 
+from gpud._runtime import hand_offs
 from gpud._runtime.second_run import Run, Stopped, frames
 from gpud._system import origins, peers, server_changes
 
@@ -27,6 +28,7 @@ def send_to(run: Run, call: Any, connection: Any, data: Any, *rest: Any) -> Any:
 
 
 def _judge(run: Run, connection: Any, data: Any, to: Any) -> None:
+    hand_offs.check_write(run, connection)
     with memoryview(data) as view, view.cast("B") as flat:
         start, size = flat[: server_changes.BYTES_READ].tobytes(), len(flat)
     is_from_memory = run.encrypts and server_changes.is_encrypted(start)

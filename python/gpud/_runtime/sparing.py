@@ -7,7 +7,7 @@ It may connect to servers and read from them, and is refused if it may change wh
 
 The guards stand at the calls by which Python reaches the kernel, and only during the run. Whatever
 goes round them, such as native code, is stopped by a tracer, and the import is refused. Where
-nothing can follow the run, or it would hand work to an older thread, it is refused too.
+nothing can follow the run, or it would hand work to an older thread or process, it is refused too.
 
 In detail:
 
@@ -19,15 +19,15 @@ In detail:
   after the import, it is ended and the import is refused.
 - Reading is allowed by HTTP/1 and from PostgreSQL, MySQL, Redis and MongoDB, also through Python's
   `ssl`. SQL may call only well-known functions. What native code encrypts is refused.
-- The import waits up to 2 s for a thread that it has started to end or to go idle, and these rules
-  hold for that thread until then. Logging and printing may use older threads, and a
+- A thread that it starts must finish under these rules or wait for work, as `late_threads` says. So
+  must a process of `multiprocessing`, within 2 s. Logging and printing may use older threads, and a
   `ThreadPoolExecutor`'s tasks run on new ones.
 - A learner that the run makes or attaches to is a placeholder. Using it, or making an isolated
   call, is refused.
 - Libraries' imports and caches are exempt. So are name lookups, NTP, logs, drivers, displays,
   gpud's daemon and a server in the worker itself.
-- Under the seccomp filter that replaces `ptrace` (Linux 5.9), the run's child processes can neither
-  make files nor send to a server.
+- Under the seccomp filter that replaces `ptrace` (Linux 5.9), a program that the run starts can
+  neither make files nor send to a server. A forked child can.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import inspect
+import signal
 import threading
 import types
 from collections.abc import Iterable, Iterator
@@ -100,15 +101,38 @@ def files(code: types.CodeType) -> Iterator[None]:
             as_part_of(None, run.drafts.cover_mappings, run.spares)
         try:
             is_active = _calls(code) or (reaches_a_module and _changes_an_item(code))
-            with _traced(run, code.co_filename) if is_active else contextlib.nullcontext():
-                with hand_offs.refused(run):
-                    yield
-                if outer is None:
-                    run.leftovers.wait_for_threads()
+            with (
+                hand_offs.refused(run, names, is_active),
+                _traced(run, code.co_filename) if is_active else contextlib.nullcontext(),
+                _without_late_threads(run, outer is None),
+            ):
+                yield
         except Stopped as request:
             raise refusal(f"would repeat {request}", code.co_filename) from None
         finally:
             run.module = outer
+
+
+@contextlib.contextmanager
+def _without_late_threads(run: Run, is_outermost: bool) -> Iterator[None]:
+    started = run.leftovers.started
+    earlier = set(started.threads)
+    try:
+        try:
+            yield
+        except (Exception, Stopped, SystemExit):
+            started.settle(earlier)
+            raise
+        with hand_offs.unwatched():
+            # It may also have given work to a thread that a module which it imports has started.
+            late = started.settle(set() if is_outermost else earlier)
+            if run.tracing and is_outermost:
+                run.leftovers.wait_for_native_threads()
+    except KeyboardInterrupt:
+        started.stop(earlier)
+        raise
+    if late:
+        raise Stopped(f"what its thread {late!r} does later")
 
 
 def _names_a_module(names: set[str]) -> bool:
@@ -119,11 +143,9 @@ def _names_a_module(names: set[str]) -> bool:
 
 @contextlib.contextmanager
 def _traced(run: Run, module: str) -> Iterator[None]:
-    tracing = run.traced()
-    try:
-        with tracing.following(True):
-            yield
-    finally:
+    tracing, faults = run.traced(), list[str]()
+
+    def look() -> None:
         for how, what in tracing.stopped():
             # The user's own command fails, and the module can see that.
             is_seen = how.isupper() and run.leftovers.has_commands and not run.has_librarys_command
@@ -131,7 +153,26 @@ def _traced(run: Run, module: str) -> Iterator[None]:
             run.hindered.append(what if is_sent else f"a change to {what}")
             # A library may hide the failure, and go on without its file.
             if how.lower() != system_calls.REMOVED and not is_seen:
-                raise refusal(f"would {'repeat' if is_sent else 'change'} {what}", module)
+                faults.append(f"would {'repeat' if is_sent else 'change'} {what}")
+
+    def give_up(*_: object) -> None:
+        """The listener has stopped a child, which the import might wait for without end."""
+        if not faults:
+            look()
+            if faults:
+                raise Stopped
+
+    is_told = tracing.is_listening and threading.current_thread() is threading.main_thread()
+    before = signal.signal(system_calls.RESUME, give_up) if is_told else None
+    try:
+        with tracing.following(True):
+            yield
+    finally:
+        if is_told:
+            signal.signal(system_calls.RESUME, before or signal.SIG_DFL)
+        look()
+        if faults:
+            raise refusal(faults[0], module)
 
 
 def _calls(code: types.CodeType) -> bool:

@@ -11,9 +11,10 @@ import socket
 import struct
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 
-from gpud._system import datagrams, memfds, origins, system_calls
+from gpud._system import datagrams, memfds, origins, system_calls, thread_states
 from gpud._system.datagrams import Fd
 from gpud._system.memory import libc
 
@@ -22,6 +23,7 @@ _FIND_PROGRAMS = f"import sys; sys.path.append({os.path.dirname(system_calls.__f
 #: The connection to this process's listener, once it has one.
 _listeners: list[Fd] = []
 _lock = threading.Lock()
+_tracings: weakref.WeakSet[Tracing] = weakref.WeakSet()
 
 
 class Tracing:
@@ -32,7 +34,8 @@ class Tracing:
         self._read = 0
         #: A thread that begins meanwhile is followed from the start.
         self._paused = {threading.get_ident()}
-        self._pid: int | None = None
+        #: The tracer.
+        self.pid: int | None = None
         #: By their addresses, the files that have been mapped privately, in place of shared.
         self.mapped: dict[int, str] = {}
         #: An import may go on in a thread, after the one that started it has ended.
@@ -41,6 +44,7 @@ class Tracing:
         self._ending: int | None = None
         #: False where the system allows neither program.
         self.is_on = False
+        _tracings.add(self)
         try:
             with contextlib.suppress(OSError):
                 self._start()
@@ -54,9 +58,7 @@ class Tracing:
 
     def _start(self) -> None:
         # A library may hand a write to its pool of threads. `hand_offs` sees to Python's.
-        pythons = {each.native_id for each in threading.enumerate()} | {threading.get_native_id()}
-        others = set(map(int, os.listdir("/proc/self/task"))) - pythons
-        threads = " ".join(map(str, [threading.get_native_id(), *others]))
+        threads = " ".join(map(str, [threading.get_native_id(), *thread_states.native()]))
         arguments = [str(os.getpid()), threads, *_free()]
         if system_calls.IS_SUPPORTED and not _listeners:
             self._start_tracer(arguments)
@@ -68,8 +70,8 @@ class Tracing:
         with open(ready, "rb", 0) as answers:
             try:
                 places = {0: wait, 1: answer, 3: self._news, 4: self._report}
-                self._pid = _spawn("tracer", arguments, places)
-                ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_long(self._pid), 0, 0, 0)
+                self.pid = _spawn("tracer", arguments, places)
+                ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_long(self.pid), 0, 0, 0)
             finally:
                 list(map(os.close, (wait, go, answer)))
             self.is_on = bool(answers.read(1))
@@ -142,11 +144,11 @@ class Tracing:
             self._follow(True)
             _say(system_calls.END)
         self.is_on = False
-        if self._pid is not None:
+        if self.pid is not None:
             # The user's code may have reaped it.
             with contextlib.suppress(ChildProcessError, ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
-                os.waitpid(self._pid, 0)
+                os.kill(self.pid, signal.SIGKILL)
+                os.waitpid(self.pid, 0)
         self.stopped()
         self._is_over = True
         os.close(self._news)
@@ -179,17 +181,34 @@ def _start_listener() -> None:
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", questions.fileno())
             ours.sendmsg([b"!"], [rights], call_filter.UNFILTERED)
             _listeners.append(Fd(ours.detach()))
+            os.register_at_fork(after_in_child=_show_memory)
+
+
+def _show_memory() -> None:
+    """Lets the listener read the paths and requests of a child that an import has forked."""
+    from gpud._system import call_filter
+
+    with contextlib.suppress(OSError):
+        if any(each.is_listening and each.follows() for each in _tracings):
+            memory = Fd(os.open("/proc/self/mem", os.O_RDONLY))
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", memory.fileno())
+            with Fd(os.dup(_listeners[0].fileno())).into_socket() as to:
+                to.sendmsg([b"%d" % os.getpid()], [rights], call_filter.UNFILTERED)
 
 
 def _connections() -> Iterator[str]:
     """News of each connected socket, since /proc does not show the peer of a Unix socket."""
-    address = ctypes.create_string_buffer(128)
     for fd in map(int, os.listdir("/proc/self/fd")):
-        size = ctypes.c_uint(len(address))
-        if libc.getpeername(fd, address, ctypes.byref(size)) == 0:
+        if (peer := peer_address(fd)) is not None:
             with contextlib.suppress(OSError):
-                peer = address.raw[: size.value].hex()
-                yield f"{system_calls.CONNECTED}socket:[{os.fstat(fd).st_ino}] {peer}"
+                yield f"{system_calls.CONNECTED}socket:[{os.fstat(fd).st_ino}] {peer.hex()}"
+
+
+def peer_address(fd: int) -> bytes | None:
+    """The `sockaddr`, if it is a connected socket."""
+    address, size = ctypes.create_string_buffer(128), ctypes.c_uint(128)
+    is_connected = libc.getpeername(fd, address, ctypes.byref(size)) == 0
+    return address.raw[: size.value] if is_connected else None
 
 
 def _say(word: int) -> None:

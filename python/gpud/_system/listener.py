@@ -32,9 +32,11 @@ class _Run:
 
     def __init__(self, message: bytes, fds: list[int]) -> None:
         self.fds = fds
-        #: Only the process itself may open its memory. It writes to `ending` when the run is over.
-        self.memory, news, report, self.ending, ready = fds
+        #: It writes to `ending` when the run is over.
+        memory, news, report, self.ending, ready = fds
         self.watch = watch = system_calls.Watch(os.fsdecode(message).split("\0"), news, report)
+        #: By process. Each must open its own, as the worker and its forked children do.
+        self.memories = {watch.process: memory}
         self._tasks = f"/proc/{watch.process}/task"
         older = filter(str.isdigit, [*os.listdir("/proc"), *os.listdir(self._tasks)])
         self._is_followed = dict.fromkeys(map(int, older), False)
@@ -72,6 +74,14 @@ def _status(thread: int, field: str) -> int:
         return int(status.read().partition(f"\n{field}:")[2].split()[0])
 
 
+def _is_in_an_epoll(thread: int, fd: int) -> bool:
+    for each in os.listdir(folder := f"/proc/{thread}/fdinfo"):
+        with contextlib.suppress(OSError), open(f"{folder}/{each}") as about:
+            if any(line.split()[:2] == ["tfd:", str(fd)] for line in about):
+                return True
+    return False
+
+
 class _Call(system_calls.Call):
     def __init__(self, run: _Run, listener: int, question: tuple[int, ...]) -> None:
         super().__init__(run.watch, question[1], question[6:])
@@ -80,15 +90,28 @@ class _Call(system_calls.Call):
         self.reply = 0, 0, _CONTINUE
 
     def read(self, address: int, size: int) -> bytes:
+        memory = self._run.memories.get(_status(self.thread, "Tgid"))
+        # After an `exec`, it reads as empty.
+        if memory is None or not (found := os.pread(memory, size, address)):
+            if size:
+                raise PermissionError
+            return b""
+        return found
+
+    def tell(self, why: str, path: str) -> None:
+        super().tell(why, path)
+        # The import may be waiting for what the child now fails to send.
         if not self.is_of_the_process():
-            raise PermissionError
-        return os.pread(self._run.memory, size, address)
+            os.kill(self.watch.process, system_calls.RESUME)
 
     def fail(self, at: int) -> None:
         self.reply = 0, -errno.EPERM, 0
 
     def hang_up(self, at: int) -> None:
         self.reply = 0, -errno.EPIPE, 0
+        # One that waits with epoll heeds the error, and would miss the socket that it knows.
+        if self.is_of_the_process() and _is_in_an_epoll(self.thread, self.integer(at)):
+            return
         dead, other = socket.socketpair()
         with dead:
             other.close()
@@ -124,8 +147,15 @@ def _answer(listener: int, runs: list[_Run], paused: dict[int, _Run]) -> None:
         fcntl.ioctl(listener, _ANSWER, _REPLY.pack(question[0], *reply))
 
 
+def _take_memory(runs: list[_Run], child: int, memory: int) -> None:
+    if (run := next((each for each in reversed(runs) if each.follows(child)), None)) is None:
+        return os.close(memory)
+    run.fds.append(memory)
+    run.memories[child] = memory
+
+
 def main() -> None:
-    """Descriptor 0 brings the filter's descriptor, and then a message for each run."""
+    """Descriptor 0 brings the filter's descriptor, and then a message for each run or fork."""
     # As the keeper's child, it is not among those that the user's code waits for.
     if os.fork():
         return
@@ -151,13 +181,17 @@ def _serve(listener: int, control: socket.socket) -> None:
         if control.fileno() in events:
             message, fds, *_ = socket.recv_fds(control, _MOST_BYTES, 5)
             try:
-                if message:
+                if len(fds) == 1:
+                    _take_memory(runs, int(message), fds[0])
+                elif message:
                     runs.append(_Run(message, fds))
                     poll.register(runs[-1].ending, select.POLLIN)
                 else:
                     poll.unregister(control)
             except (OSError, ValueError):  # its process has ended
                 list(map(os.close, fds))
+            # Another child's memory may be next, and its call may be the one that waits.
+            continue
         # Without this program the worker could write nothing, so no error may end it.
         with contextlib.suppress(Exception):
             if listener in events:

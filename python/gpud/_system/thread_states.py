@@ -1,0 +1,85 @@
+"""Reads from /proc what the threads of this process, or its children, are waiting for."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import struct
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+from gpud._system import proc
+from gpud._system.system_calls import IS_ARM
+
+_FUTEX = 98 if IS_ARM else 202
+_SLEEPS = (101, 115) if IS_ARM else (35, 230)
+_POLLS, _EPOLLS = ((73,), (22, 441)) if IS_ARM else ((7, 271), (232, 281, 441))
+#: `select`, which is also how Python 3.10 sleeps.
+_SELECTS = (72,) if IS_ARM else (23, 270)
+_MOST_POLLED = 1024
+
+
+class State(NamedTuple):
+    is_running: bool
+    #: The system call that it is in, if that is known, and its arguments.
+    call: int = -1
+    arguments: tuple[int, ...] = (0,) * 6
+
+    @property
+    def is_known(self) -> bool:
+        return self.call >= 0
+
+    @property
+    def waits_for_a_lock(self) -> bool:
+        """With no time limit. A wait for the GIL has one."""
+        return self.call == _FUTEX and not self.arguments[3]
+
+    @property
+    def is_sleeping(self) -> bool:
+        """Whether it waits for time to pass, rather than for a peer or a lock."""
+        is_pause = self.call in _SELECTS and not self.arguments[0]
+        is_timed = is_pause or self.call in (-1, _FUTEX, *_SLEEPS, *_EPOLLS)
+        return is_timed and not (self.is_running or self.waits_for_a_lock)
+
+
+def of(thread: int | None) -> State:
+    state = State(False)
+    with contextlib.suppress(OSError, ValueError):
+        status = Path(f"/proc/{thread}/task/{thread}/stat").read_bytes()
+        state = State(status.rpartition(b")")[2].split()[0] != b"S")
+        # Some sandboxes lack this file.
+        words = Path(f"/proc/{thread}/task/{thread}/syscall").read_text().split()
+        if len(words) < 7 or state.is_running:
+            return State(True)
+        state = State(False, int(words[0]), tuple(int(each, 16) for each in words[1:7]))
+    return state
+
+
+def is_busy(process: int) -> bool:
+    """Whether a child runs or lets time pass, rather than waiting for work."""
+    if (found := proc.process(process)) is None or found.is_zombie:
+        return False
+    state = of(process)
+    return state.is_running or state.is_sleeping
+
+
+def native() -> set[int]:
+    """The threads that Python has not started."""
+    pythons = {each.native_id for each in threading.enumerate()} | {threading.get_native_id()}
+    return set(map(int, os.listdir("/proc/self/task"))) - pythons
+
+
+def polled_by(thread: int) -> list[int]:
+    """The descriptors that it waits for."""
+    _, call, (place, count, *_) = of(thread)
+    with contextlib.suppress(OSError, struct.error):
+        if call in _EPOLLS:
+            about = Path(f"/proc/self/fdinfo/{place}").read_text()
+            return list(map(int, re.findall(r"tfd: *(\d+)", about)))
+        if call in _POLLS:
+            with open("/proc/self/mem", "rb", 0) as memory:
+                entries = os.pread(memory.fileno(), 8 * min(count, _MOST_POLLED), place)
+            return [fd for fd, _ in struct.iter_unpack("ii", entries)]
+    return []
