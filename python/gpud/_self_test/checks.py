@@ -36,7 +36,8 @@ def _learner(gpu: Gpu, factory: object = dict, limit: int = _LIMIT_BYTES) -> Ite
 @functools.cache
 def _torch(gpu: Gpu) -> tuple[bool, str]:
     with _learner(gpu) as learn:
-        return api.apply(learn, subjects.describe_torch)
+        found: tuple[bool, str] = api.apply(learn, subjects.describe_torch)
+    return found
 
 
 def check_torch(gpu: Gpu) -> str:
