@@ -6,7 +6,10 @@ The daemon is killed only in the first half, so that the second can show one dae
 Meanwhile clients, workers, keepers, fork servers, the holder and the daemon are killed or stopped,
 one at a time, and the simulated driver hangs, frees late or loses a device. At the end no process,
 descriptor, cgroup or reservation may be left, and the daemon's memory may not have risen by 3 MiB
-since 60% of the lives.
+since 60% of the lives. Every reply is compared with that of a twin in the client.
+
+The figures in docs/guarantees.md are from `cgroup --seed 11`, from `no-cgroup`, `user` and `system`
+with `--seed 12`, and from `cgroup --seed 13 --torch --lifecycles 200`.
 """
 
 import argparse

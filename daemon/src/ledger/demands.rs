@@ -8,6 +8,10 @@
 //!
 //! A learner that has no GPU yet shows "on demand" as its device, and its receipt is for `cpu`. If
 //! it is parked, it can come back even during a drain.
+//!
+//! A demand may get any of the learner's candidate GPUs. It waits for the one that was offered if
+//! the learner has a child process or has initialised the driver, as a backward pass on the CPU
+//! does. Where the driver hides processes, one that has only done that may pass for using its GPU.
 
 use gpud_proto::{Fault, v1 as pb};
 

@@ -1,7 +1,9 @@
 //! Gives a name to a new learner without losing the old one if the new one fails.
 //!
 //! The old one is parked, which frees its memory. If it cannot be, it runs on beside the new one.
-//! It ends only when the new one is confirmed.
+//! It ends only when the new one is confirmed as built: by the daemon for a model or a command, and
+//! by Python's client for a factory. Until then the new one is provisional, and ends with whoever
+//! is building it, so that the next daemon adopts no half-built learner.
 
 use gpud_proto::v1::{self as pb, Cause};
 

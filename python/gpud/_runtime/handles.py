@@ -1,6 +1,7 @@
 """Fetches a handle's memfd straight from the daemon, in a third of the time of asking the client.
 
 It is only a shortcut. After any failure the worker asks the client, which can wait and explain.
+Each use asks anew, so that a released handle never works.
 """
 
 from __future__ import annotations

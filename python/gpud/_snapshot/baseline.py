@@ -2,6 +2,9 @@
 
 A worker and its trial worker mostly come from one fork server, and so begin with the very same
 objects. The server lists them once. A parking then outlines only those that either has changed.
+
+The server holds all that the listed objects refer to, so no address in the list is used again.
+Everything is outlined after a cold start, or if the two workers have different servers.
 """
 
 from __future__ import annotations

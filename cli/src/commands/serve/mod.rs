@@ -35,7 +35,7 @@ pub struct Options {
     /// How long a destroy waits before it reports memory as not freed [default: 10s]
     #[arg(long, env = "GPUD_RECLAIM_TIMEOUT", value_name = "DURATION", value_parser = duration)]
     reclaim_timeout: Option<Duration>,
-    /// Do not put workers into cgroups; keepers alone then end their trees
+    /// Do not put workers into cgroups; a destroy then finds their processes by parentage alone
     #[arg(long, env = "GPUD_NO_CGROUP", value_parser = clap::builder::FalseyValueParser::new())]
     no_cgroup: bool,
     /// Detach, and report the start as JSON on standard output

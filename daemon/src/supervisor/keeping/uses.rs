@@ -69,7 +69,8 @@ impl SupervisorHandle {
         }
     }
 
-    /// A handle for its owner to read. One that is only on the disk comes into host memory first.
+    /// A handle for its owner to read. One that is only on the disk comes into host memory first,
+    /// since a snapshot may come to refer to its bytes, and a release removes its file.
     pub async fn use_handle(
         &self,
         id: String,
