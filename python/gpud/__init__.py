@@ -21,10 +21,10 @@ Environment variables:
         default is numpy and torch where they are installed, and what you have imported of fastai,
         Lightning, transformers, torchvision, timm, Optuna and scikit-learn.
     GPUD_WARM: `off` or `0` turns off warming, if it is set before torch and gpud have both been
-        imported. Otherwise, a program that imports both gpud and torch has those modules imported
-        in the background, so that its first learner need not wait for them. What is started for
-        that exits after 5 min if nothing uses it. Nothing is started in a worker or a forked
-        process, in a scheduler's job, or with under 2 GiB of host memory free.
+        imported. With warming, a program that imports both starts a background server that imports
+        the modules of `GPUD_PRELOAD`, so that its first learner need not wait for them. The server
+        exits after 5 min if nothing uses it. Nothing is started in a worker or a forked process, in
+        a scheduler's job, or with under 2 GiB of host memory free.
     GPUD_BINARY: The `gpud` executable, if it is not the one that was installed with the package.
     GPUD_VISIBLE_DEVICES: Set by `gpud.hide_gpus`. It is the `CUDA_VISIBLE_DEVICES` for workers, or
         `all`.

@@ -21,8 +21,8 @@ class Disk:
         is_full: Whether that is a full disk or quota.
 
     What is written:
-        - A kept learner is written when it is parked, and a kept handle when it is stored. Those
-          wait a second at most, and a longer write goes on afterwards. With `recover`, each
+        - A kept learner is written when it is parked, and a kept handle when it is stored. The call
+          waits a second at most, and a longer write goes on in the background. With `recover`, each
           snapshot is written too, at most one every 5 s.
         - A snapshot on disk takes no host memory, and no longer counts against
           `quota.handle_bytes`. A handle stays in memory beside its file.
@@ -30,10 +30,11 @@ class Disk:
           after 3 s, and goes with its session. It stays in memory if the disk is not a local one,
           or if its owner would then hold over half of their quota or more than the disk has free.
         - With no room, a learner is parked in memory and its older file stays. `gpud status` warns
-          of it, and the daemon writes it as soon as there is room. A lack of room that shows only
-          after the first second is in the status alone.
-        - A learner's file stays while it runs again, and the disk notes that first. If the disk
-          cannot, the learner stays parked, and `gpud.fetch` and `gpud export` still reach it.
+          of it, and the daemon writes it as soon as there is room. If the room runs out only after
+          the call has returned, the status is the only warning.
+        - A learner's file stays when it is brought back, and is first marked as out of date. If
+          that mark cannot be written, the learner stays parked, and `gpud.fetch` and `gpud export`
+          still reach it.
         - A destroy or a release waits up to 2 s for the record to leave the disk, and the removal
           then goes on. So what was destroyed can come back only if the disk hangs or fails until a
           power cut or a `gpud stop`.
@@ -48,10 +49,10 @@ class Disk:
           stays parked.
         - If it is back at an older snapshot, its first use raises `DaemonError` with the `reason`
           `"set back"`, or `WorkerDied` if it has `recover`.
-        - A process that has outlived the learner's worker is told of that too. Its proxies raise
-          the error until `gpud.attach` gives it a new one, since the snapshot may lack what it has
-          sent. With `recover` they go on, unless the process has seen a newer snapshot than the
-          disk had.
+        - A process that was using the learner before it was set back gets that error too. Its
+          proxies raise the error until `gpud.attach` gives it a new one, since the snapshot may
+          lack what it has sent. With `recover` they go on, unless the process has seen a newer
+          snapshot than the disk had.
     """
 
     saved: bool

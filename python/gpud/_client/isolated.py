@@ -158,10 +158,10 @@ def isolated(
     the call changes in your arguments, globals and modules comes back, models included. A second
     Ctrl-C destroys the worker.
 
-    Calls may run side by side from threads. Each then gets a stream of its own from a global random
-    generator, and leaves yours as it was. Their appends, and their writes to different keys or
-    elements, all arrive. If two change the same value, `Conflict` is raised. In a library's object,
-    other than its arrays, the last change stands.
+    Calls may run side by side from threads. If they draw from a random generator in a global
+    variable, each gets a stream of its own, and your generator stays as it was. Their appends, and
+    their writes to different keys or elements, all arrive. If two change the same value, `Conflict`
+    is raised. In a library's object, other than its arrays, the last change stands.
 
     Args:
         function: The function to isolate.

@@ -74,7 +74,9 @@ def predict(
         outputs = gpud.predict(learn, torch.randn(10_000, 1024), batch_size=256)
 
     The model runs in eval mode without autograd, and each module's mode is restored afterwards.
-    Each batch's output moves to the host at once.
+    Each batch's output moves to the host at once. The command `gpud predict` and gRPC's `Predict`
+    run the same code, and name several outputs by their keys and positions, such as `logits` and
+    `extra.0`.
 
     Args:
         learner: The model is the learner if that is a module, else its `model`, else its only

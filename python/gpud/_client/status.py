@@ -58,11 +58,11 @@ class Recovery:
         crashes: How often it has gone back to a snapshot.
 
     Taking snapshots:
-        - A call returns once the daemon holds its snapshot, which so outlives a restart of the
-          daemon. With `recover=0` every call takes one, and some tenths of a second longer, unless
-          it only reads an attribute.
-        - They are also taken between submitted calls, and between the steps of `gpud train`, in at
-          most a fifth of its time.
+        - A call returns only once the daemon holds its snapshot, so the snapshot survives a restart
+          of the daemon. With `recover=0` every call takes one, which adds some tenths of a second.
+          Reading an attribute takes none.
+        - Snapshots are also taken between submitted calls, and between the steps of `gpud train`,
+          where they take at most a fifth of the time.
         - A snapshot waits for a thread or child that the call has left at work: for a twentieth of
           `recover`, but at least 0.5 s and at most 60 s.
         - If the new learner cannot be saved, `gpud.learner` raises and names the part.
@@ -74,8 +74,8 @@ class Recovery:
 
     After a crash:
         - The running call raises `WorkerDied`. If none was running, the next one raises it and does
-          not run. That holds for each connected client, and for the next to attach if none was
-          told.
+          not run. Each connected process is told in that way. If none was, the next one to attach
+          is.
         - The learner, and what it has made its own, are as in the snapshot. The globals, arguments,
           modules and settings that you share with it are as you have them.
         - A proxy of an object in the snapshot works, even if you got it later. That covers the

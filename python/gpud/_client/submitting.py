@@ -57,8 +57,8 @@ def submit(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
 
     Waiting:
         - An ordinary call, such as reading `learn.model`, waits for the submitted ones, and says so
-          after 3 s. Naming a method of a proxy that you had when the queue was last empty does not
-          wait.
+          after 3 s. Writing `learn.fit` to submit a method does not wait, provided that you already
+          had the proxy when the queue was last empty.
         - `submit` itself waits while the learner runs another client's work, and while about 150 of
           your calls are queued. After 32 calls with objects in their arguments, it lets the queue
           run empty once, to free those.
@@ -75,8 +75,9 @@ def submit(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
           lives, and raises `gpud.Error` afterwards.
         - A global whose name is computed, and that the learner lacks, raises `TransferError`. Send
           it first with `gpud.push`.
-        - Once your process has gone, the first import of a module of yours that makes other arrays
-          each time raises `TransferError`. Use the module in an ordinary call first.
+        - If a module of yours makes different arrays at each import, such as random ones, the
+          worker must get yours. So its first import of that module raises `TransferError` once your
+          process has gone. Use the module in an ordinary call first.
         - Log records and what a notebook displays go to your process while it lives. A wait shows
           them as text, with fastai's table of metrics.
         - A kept or attached learner appends to your log files itself, as of
@@ -156,8 +157,8 @@ def wait(learner: Proxy | str) -> Any:
 
         result = gpud.wait("net")  # in any process of yours
 
-    A wait covers all the work since the last that someone waited for, or whose future was read.
-    Waiting again gives the same, until more is submitted. Ctrl-C stops only the wait.
+    A wait covers every call after the last one that someone has waited for, or whose future has
+    been read. Waiting again gives the same, until more is submitted. Ctrl-C stops only the wait.
 
     It leaves out the output that this process has shown already. The last 256 KiB of output are
     kept, and it says if there was more. The learner keeps a copy of the last result in host memory.
@@ -176,9 +177,9 @@ def wait(learner: Proxy | str) -> Any:
         concurrent.futures.CancelledError: The work was cancelled.
         WorkerDied: The worker was lost, or a command's status was not 0. With `recover`, waits
             report a crash until more is submitted.
-        DaemonError: There is no such work. A learner that has gone back to a snapshot cannot tell
-            what was submitted after that, so until more is submitted the error says how the last
-            work before the snapshot ended.
+        DaemonError: There is no such work. Or the learner has gone back to a snapshot, and no
+            longer knows what was submitted after that. The error then says how the last work before
+            the snapshot ended.
         NoSuchLearner: There is no such learner.
 
     After the learner has ended:

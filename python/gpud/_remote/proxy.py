@@ -101,8 +101,9 @@ class Proxy:
         - Lists, tuples, dicts, sets, deques, their subclasses and fastcore's `L` keep their type,
           and come element by element. So does a dataclass or `SimpleNamespace` that a call returns.
         - Anything else is a proxy.
-        - Where a result has a container or an array that you passed, you get your own, unless it
-          holds a model, a handle or another object that you would get a proxy for.
+        - If a result includes a container or an array that you passed in, you get your original
+          back. The exception is a container that holds a model, a handle or another object that you
+          would get a proxy for.
 
     Changing a copy:
         - A change to a list, dict or set that you have read through an attribute or an item is sent

@@ -67,15 +67,15 @@ class Conflict(Error):
           Send the whole array first.
         - A call has changed a module's variable of which a lambda took a copy before the worker
           imported that module. Use a `def` at the module's top level.
-        - A cached function's result has changed on one side, for an argument that is an object and
-          no module's variable, and the other side calls it for such an object. Use
-          `functools.cached_property`.
+        - A `functools.cache` function takes an object that is not a module's variable, as a cached
+          method takes `self`. One side has changed such a result in place, and the other then calls
+          the function for such an object. Use `functools.cached_property`.
         - Another thread of yours has set a flag that a running loop reads, as in
           `while not state.stop:`, or has changed any object that decides when the loop ends. The
           worker would never see that, so the call is interrupted after a few seconds, and a second
           more for each 50 MiB of an array. Use a `threading.Event` or a queue. A flag is a bool, or
-          a text or an exception in place of None. A loop that only logs a thread's measurements
-          goes on, with the old values.
+          a variable that goes from None to a string or an exception. A loop that only logs a
+          thread's measurements goes on, with the old values.
     """
 
 
