@@ -56,10 +56,13 @@ def _flow(code: CodeType, steps: list[dis.Instruction]) -> tuple[_Graph, _Graph]
         usual[step.offset] = [after.offset] if after and goes_on else []
         usual[step.offset] += [step.argval] * is_jump
     every = {at: list(targets) for at, targets in usual.items()}
-    # Python 3.10 has jumps in place of this table.
-    for entry in getattr(dis.Bytecode(code), "exception_entries", ()):
-        for at in every.keys() & range(entry.start, entry.end):
-            every[at].append(entry.target)
+    table = getattr(dis.Bytecode(code), "exception_entries", ())
+    guarded = [(each.start, each.end, each.target) for each in table]
+    # Python 3.10 has no table. A `try` names its handler, which follows its block.
+    guarded += [(s.offset, s.argval, s.argval) for s in steps if s.opname == "SETUP_FINALLY"]
+    for start, end, handler in guarded:
+        for at in every.keys() & range(start, end):
+            every[at].append(handler)
     return usual, every
 
 

@@ -1,8 +1,10 @@
 """Each global has one owner, and a change on both sides is refused."""
 
+import importlib.metadata
 import subprocess
 import sys
 
+import pytest
 from support import HERE, PATIENCE, script
 
 REFUSED = """
@@ -195,6 +197,8 @@ def test_a_global_model_is_shared_until_it_is_trained_and_its_mode_even_then():
 
 
 def test_a_global_generator_never_repeats():
+    if importlib.metadata.version("torch").startswith("2.3."):
+        pytest.skip("torch 2.3 cannot pickle a generator, so sending one is refused")
     source = """
         import numpy as np, random, torch
         from concurrent.futures import ThreadPoolExecutor
