@@ -22,20 +22,47 @@ from gpud._system.memory import HUGE_PAGE_BYTES, libc
 #: Short enough that Ctrl-C is noticed, and that the threads end together.
 _SLICE_BYTES = 8 << 20
 _THREADED_FROM_BYTES = 32 << 20
+#: Small pages cost more through a mapping than by `pwrite`, so threads gain on them only from here.
+_SMALL_PAGES_THREADED_FROM_BYTES = 128 << 20
 _MOST_THREADS = 4
+#: A shorter piece is copied sooner than the GIL is handed over.
+_UNLOCKED_FROM_BYTES = 256 << 10
 #: Since Linux 5.14 and 6.1. The second works even where shared memory gets no huge pages by itself.
 _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
-#: A huge page takes a tenth of this, unless the kernel must compact memory for it, or a virtual
-#: machine must get it back from its host. Small pages are then quicker.
-_SLOW_SECONDS, _MOST_SLOW_SLICES = 0.002, 2
-#: Files that follow each other this closely reuse the same huge pages, which are slow only once.
+#: About what a huge page saves over small ones. Getting one takes a fifth of this, or several times
+#: this if the kernel must compact memory, or a virtual machine must get it back from its host.
+_SAVED_SECONDS = 0.001
+#: What a file may lose to slow huge pages, before the rest of it takes small ones.
+_STAKE_SECONDS = 0.001
+#: With this much saved, a whole slice's huge pages are asked for in one call, which costs less.
+_AMPLE_SECONDS = 0.008
+#: Files that follow each other this closely may be those of a loop.
 _IN_A_ROW_SECONDS = 0.5
 
 #: The pieces that make up one slice of a file, each with its place in the file.
 _Slice = list[tuple[int, memoryview]]
 
-#: When threads last finished a file.
-_last_filled = -math.inf
+
+class _Row:
+    """Files that follow each other closely.
+
+    A loop that releases its values reuses their huge pages, which are thus slow only once. So a
+    file of a row takes them at any cost, unless that has not paid: its values may all be kept.
+    """
+
+    def __init__(self) -> None:
+        self._ended = -math.inf
+        #: The seconds that huge pages have saved since the row's first file.
+        self._saved = 0.0
+
+    def fill(self, fd: Fd, left: dict[int, _Slice]) -> None:
+        goes_on = time.monotonic() - self._ended < _IN_A_ROW_SECONDS
+        team = _Team(left, math.inf if goes_on and self._saved >= 0 else _STAKE_SECONDS)
+        team.work(fd)
+        self._ended, self._saved = time.monotonic(), self._saved + team.saved if goes_on else 0
+
+
+_row = _Row()
 
 
 def write_at(fd: Fd, left: memoryview, at: int) -> None:
@@ -47,13 +74,10 @@ def write_at(fd: Fd, left: memoryview, at: int) -> None:
 
 def write_with_threads(fd: Fd, parts: Iterable[memoryview], nbytes: int) -> None:
     """Fills an empty memfd with these parts, which have `nbytes` in all."""
-    global _last_filled
     left = _slices(parts)
     if nbytes >= _THREADED_FROM_BYTES:
         os.ftruncate(fd.fileno(), nbytes)
-        is_in_a_row = time.monotonic() - _last_filled < _IN_A_ROW_SECONDS
-        _Team(left, math.inf if is_in_a_row else _MOST_SLOW_SLICES).work(fd)
-        _last_filled = time.monotonic()
+        _row.fill(fd, left)
     # Whatever stopped a thread happens again here, where it is raised.
     for pieces in list(left.values()):
         _write(fd, pieces)
@@ -83,16 +107,23 @@ class _Team:
     The caller only waits for them, so no Ctrl-C can leave a mapping behind.
     """
 
-    def __init__(self, left: dict[int, _Slice], patience: float) -> None:
+    def __init__(self, left: dict[int, _Slice], stake: float) -> None:
         self._left = left
         self._starts: Iterator[int] = iter(list(left))
-        #: How many more slices may be slow to get huge pages, before the rest take small ones.
-        self._patience = patience
+        self._stake = stake
+        self._is_large = len(left) * _SLICE_BYTES >= _SMALL_PAGES_THREADED_FROM_BYTES
+        #: The seconds that huge pages have saved so far, which slow ones make negative.
+        self.saved = 0.0
+
+    @property
+    def _credit(self) -> float:
+        """Huge pages are taken while this is positive."""
+        return self._stake + self.saved
 
     def work(self, fd: Fd) -> None:
         threads = []
         try:
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(RuntimeError, OSError):
                 for number in range(min(len(os.sched_getaffinity(0)), _MOST_THREADS)):
                     # Each gets its own descriptor, since a second Ctrl-C can leave it running.
                     own = Fd(os.dup(fd.fileno()))
@@ -110,35 +141,50 @@ class _Team:
         """Goes on until anything fails, as on a lack of memory or a kernel before 5.14."""
         with contextlib.suppress(OSError, MemoryError), contextlib.closing(fd):
             for start in self._starts:
-                # Small pages fill faster by `pwrite`, but the kernel runs only one at a time.
-                if is_first and self._patience <= 0:
-                    _write(fd, self._left[start])
-                else:
-                    self._copy(fd, start, self._left[start])
+                # The kernel runs only one `pwrite` at a time, so other threads need a mapping.
+                maps_small_pages = self._is_large and not is_first
+                pieces = self._left[start]
+                if not self._copy(fd, start, pieces, maps_small_pages):
+                    _write(fd, pieces)
                 del self._left[start]
+                if self._credit <= 0 and not (is_first or self._is_large):
+                    break
 
-    def _copy(self, fd: Fd, start: int, pieces: _Slice) -> None:
+    def _copy(self, fd: Fd, start: int, pieces: _Slice, maps_small_pages: bool) -> bool:
+        """Writes a slice through a mapping. False if it leaves the slice to `pwrite`."""
+        if self._credit <= 0 and not maps_small_pages:
+            return False
         length = pieces[-1][0] + len(pieces[-1][1]) - start
         with memory.map_file(fd.fileno(), length, start, is_shared=True) as pages:
             address = memory.address(pages)
-            if self._patience > 0 and length >= HUGE_PAGE_BYTES:
-                self._make_huge(fd, start, address, length - length % HUGE_PAGE_BYTES)
+            self._make_huge(fd, start, address, length - length % HUGE_PAGE_BYTES)
+            if self._credit <= 0 and not maps_small_pages:
+                return False
             # This fails on a lack of memory, where the copy would get SIGBUS.
             if code := _advise(address, length, _MADV_POPULATE_WRITE):
                 raise OSError(code, os.strerror(code))
             for at, piece in pieces:
-                ctypes.memmove(address + at - start, memory.address(piece), len(piece))
+                if len(piece) < _UNLOCKED_FROM_BYTES:
+                    pages[at - start : at - start + len(piece)] = piece
+                else:
+                    ctypes.memmove(address + at - start, memory.address(piece), len(piece))
+        return True
 
     def _make_huge(self, fd: Fd, start: int, address: int, length: int) -> None:
-        # The kernel collapses no stretch that is empty.
-        for at in range(start, start + length, HUGE_PAGE_BYTES):
-            os.pwrite(fd.fileno(), b"\0", at)
-        began = time.thread_time()
-        # A refusal can follow a long search through fragmented memory, so one is enough.
-        if _advise(address, length, _MADV_COLLAPSE) not in (0, errno.EAGAIN):
-            self._patience = 0
-        elif time.thread_time() - began > _SLOW_SECONDS * length / HUGE_PAGE_BYTES:
-            self._patience -= 1
+        done = 0
+        while done < length and self._credit > 0:
+            step = length - done if self._credit > _AMPLE_SECONDS else HUGE_PAGE_BYTES
+            places = range(start + done, start + done + step, HUGE_PAGE_BYTES)
+            # The kernel collapses no stretch that is empty.
+            for at in places:
+                os.pwrite(fd.fileno(), b"\0", at)
+            began = time.thread_time()
+            # A refusal can follow a long search through fragmented memory, so one is enough.
+            if _advise(address + done, step, _MADV_COLLAPSE) not in (0, errno.EAGAIN):
+                self._stake = -math.inf
+            gain = len(places) * _SAVED_SECONDS - (time.thread_time() - began)
+            self.saved += gain
+            done += step
 
 
 def _advise(address: int, length: int, advice: int) -> int:

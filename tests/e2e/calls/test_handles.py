@@ -148,6 +148,7 @@ def test_a_large_value_arrives_whole_whatever_the_kernel_refuses(monkeypatch):
         return advise(*arguments)
 
     forking = threading.Lock()
+    monkeypatch.setattr(filling, "_SMALL_PAGES_THREADED_FROM_BYTES", 0)
     for madvise in (advise, without_huge_pages, lambda *_: -1, fork_once):
         monkeypatch.setattr(filling, "libc", types.SimpleNamespace(madvise=madvise))
         try:
@@ -163,7 +164,7 @@ def test_a_large_value_arrives_whole_whatever_the_kernel_refuses(monkeypatch):
 def test_a_large_handle_is_read_by_huge_pages_and_a_write_to_one_stays_private(monkeypatch):
     from gpud._system import filling
 
-    monkeypatch.setattr(filling, "_SLOW_SECONDS", 60)
+    monkeypatch.setattr(filling, "_STAKE_SECONDS", 60)
     with mmap.mmap(-1, 4 * MIB, flags=mmap.MAP_PRIVATE) as probe:
         probe.write(b"x" * len(probe))
         try:
@@ -186,26 +187,27 @@ def test_a_large_handle_is_read_by_huge_pages_and_a_write_to_one_stays_private(m
     assert faults < 500
 
 
-def test_slow_huge_pages_are_given_up_unless_values_come_in_a_row(monkeypatch):
+def test_only_one_value_of_a_row_waits_for_slow_huge_pages(monkeypatch):
     from gpud._system import filling
 
     advise, asked = filling.libc.madvise, []
 
     def madvise(address, length, advice):
         if advice == filling._MADV_COLLAPSE:
-            return asked.append(advice) or 0
+            return asked.append(length.value // MIB) or 0
         return advise(address, length, advice)
 
     monkeypatch.setattr(filling, "libc", types.SimpleNamespace(madvise=madvise))
-    monkeypatch.setattr(filling, "_SLOW_SECONDS", -1)
-    counts = []
-    for in_a_row in (0, 60):
-        monkeypatch.setattr(filling, "_IN_A_ROW_SECONDS", in_a_row)
-        assert gpud.share(np.ones(8 * MIB, np.int64)).get().sum() == 8 * MIB
-        counts.append(len(asked))
+    monkeypatch.setattr(filling, "_SAVED_SECONDS", -1)
+    monkeypatch.setattr(filling, "_IN_A_ROW_SECONDS", 600)
+    monkeypatch.setattr(filling, "_row", filling._Row())
+    huge_mib = []
+    for _ in range(3):
+        assert gpud.share(np.ones(5 * MIB, np.int64)).get().sum() == 5 * MIB
+        huge_mib.append(sum(asked))
         asked.clear()
-    # Of eight slices, two are slow, and each further thread may have begun one.
-    assert counts[0] <= 5 and counts[1] == 8
+    # Each of up to four threads may try one page.
+    assert huge_mib[0] <= 8 and huge_mib[1] == 40 and huge_mib[2] <= 8
 
 
 def test_a_limit_on_file_size_is_named_and_not_taken_for_a_lack_of_memory():
