@@ -5,8 +5,11 @@ from typing import Any
 
 import gpud
 import torch
-from figures import Line, at_most, timed
+from figures import Line, timed, within
 from rig import Rig
+
+#: Four times as fast as release b13b190, which took 24 times as long as the loop.
+_TARGET = within(24 / 4)
 
 
 def _many(count: int) -> list[torch.Tensor]:
@@ -38,6 +41,6 @@ def memory_report(rig: Rig) -> Iterator[Line]:
     with gpud.learner(_many, count, device="cpu") as learner:
         if not rig.quick:
             samples = rig.compare(5, lambda column: sample(column, True), "gpud base")
-            yield Line(f"Memory report of {count:,} tensors", samples, [at_most(2, "2 s")], floor)
+            yield Line(f"Memory report of {count:,} tensors", samples, [_TARGET], floor)
         samples = rig.compare(5, lambda column: sample(column, False), "gpud base")
         yield Line(f"Memory report of {count:,} tensors, without libraries", samples, [], floor)

@@ -68,7 +68,7 @@ def share(rig: Rig) -> Iterator[Line]:
         yield Line(f"Share {rig.size} and read its ends in a worker", samples, targets, _WRITE)
         held.clear()
         samples = rig.compare(5, after_a_release, every)
-        label = f"Share {rig.size} again after a release, and sum it"
+        label = f"Share {rig.size} and sum it, the third time in a loop that releases it"
         yield Line(label, samples, [_NEAR_RAY, within(1.15)], "a memfd, written, mapped and summed")
 
         handles = {column: put(column) for column in workers if column != "base"}
