@@ -62,6 +62,13 @@ impl Supervisor {
         self.report(Event::Measured(self.measurement()));
     }
 
+    /// Takes the measurement that the last tick left out, before the ledger's figures are shown.
+    pub fn measure_if_owed(&mut self) {
+        if self.owes_measurement {
+            self.measure();
+        }
+    }
+
     /// A quota may be a share of host memory, which the ledger must then know.
     pub fn measure_for_quota(&mut self, uid: u32) {
         if matches!(self.context.policy().quota_of(uid).handle_bytes, Some(Size::Percent(_))) {
@@ -150,7 +157,7 @@ impl Supervisor {
     /// Measures, and adds the idle times from which the ledger decides what to park.
     ///
     /// With nothing watched, queued or due for parking, no figure can make the ledger act. Then the
-    /// measurement waits for the ledger's next event.
+    /// measurement waits for the ledger's next event, or for someone who asks about the devices.
     fn review(&mut self, is_watching: bool) {
         self.note_activity();
         let (policy, has_queue) = (self.context.policy(), self.ledger.has_queue());
