@@ -9,7 +9,6 @@ mod fork_server;
 pub mod jobs;
 pub mod logout;
 pub mod oom;
-pub mod page;
 pub mod pool;
 pub mod reclaim;
 pub mod slices;

@@ -16,10 +16,9 @@ use gpud_wire::messages::{CommandFacts, FromWorker, ToKeeper, ToWorker};
 use gpud_wire::mps::Mps;
 use gpud_wire::{Channel, Identity, RunAs};
 
-use super::page::Page;
 use super::snapshot::Snapshot;
 use super::tree::Tree;
-use super::worker::Worker;
+use super::worker::{Worker, activity_page};
 use super::{
     Context, Kind, MOST_WORKER_BYTES, Program, death, environment, python_argv, user_scopes,
 };
@@ -124,7 +123,7 @@ async fn begin(
     let meter = |gpu| Meter::new(tree.worker.pid(), survey.reading(gpu).ok());
     let meters = request.gpus.iter().map(|gpu| (gpu.clone(), meter(gpu)));
     let worker = slot.insert(Arc::new(Worker {
-        activity: matches!(kind, Kind::Python(_)).then(Page::new).transpose()?,
+        activity: matches!(kind, Kind::Python(_)).then(activity_page).transpose()?,
         meters: Mutex::new(meters.collect()),
         inherited: if cold { 0 } else { host::anonymous_bytes(tree.worker.pid()).unwrap_or(0) },
         began: Instant::now(),

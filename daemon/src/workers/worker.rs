@@ -1,6 +1,7 @@
 //! Reads what a running worker is doing, and how much memory it holds.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
@@ -9,10 +10,10 @@ use std::time::{Duration, Instant};
 
 use gpud_wire::Channel;
 use gpud_wire::messages::{ToKeeper, ToWorker};
+use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::Context;
-use super::page::Page;
 use super::tree::Tree;
 use crate::base::lock;
 use crate::devices::meter::{Meter, TreeState};
@@ -38,7 +39,7 @@ pub struct Worker {
     pub tree: Tree,
     /// For a Python worker, a page that says what it is doing. A message for each call would
     /// wake the daemon and more than double the cost of a short one.
-    pub activity: Option<Page>,
+    pub activity: Option<File>,
     /// One for each of its GPUs, by id. With none, its device is `cpu`.
     pub meters: Mutex<BTreeMap<String, Meter>>,
     /// The host memory that it shared with its fork server at the start.
@@ -55,6 +56,18 @@ pub struct Worker {
     pub has_lent_streams: bool,
 }
 
+/// The daemon reads this page and never maps it. No seal keeps the worker from freeing the page,
+/// and a read of a mapping would then kill or stall the daemon if memory is short.
+pub fn activity_page() -> io::Result<File> {
+    let page = File::from(rustix::fs::memfd_create(
+        "gpud-activity",
+        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+    )?);
+    page.set_len(4096)?;
+    rustix::fs::fcntl_add_seals(&page, SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
+    Ok(page)
+}
+
 impl Worker {
     pub fn gpus(&self) -> Vec<String> {
         lock(&self.meters).keys().cloned().collect()
@@ -66,11 +79,14 @@ impl Worker {
     }
 
     fn flag(&self, at: u64) -> Option<u8> {
-        Some(self.activity.as_ref()?.byte(at))
+        let mut flag = [0];
+        Some(self.activity.as_ref()?.read_exact_at(&mut flag, at).map_or(0, |()| flag[0]))
     }
 
     fn number(&self, at: u64) -> Option<u64> {
-        Some(self.activity.as_ref()?.number(at))
+        let mut bytes = [0; 8];
+        self.activity.as_ref()?.read_exact_at(&mut bytes, at).ok()?;
+        Some(u64::from_ne_bytes(bytes))
     }
 
     pub fn is_busy(&self) -> bool {

@@ -181,6 +181,7 @@ impl Service {
     async fn devices(&self, survey: &Survey) -> Result<Vec<pb::Device>, Fault> {
         let survey = survey.clone();
         let devices = self.supervisor.ask(move |supervisor| {
+            supervisor.measure_if_owed();
             let mut devices = report::devices(&survey, &supervisor.keepers());
             for device in &mut devices {
                 device.reserved_bytes = supervisor.ledger.reserved(&device.id);
