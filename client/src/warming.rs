@@ -5,19 +5,21 @@ use std::time::Duration;
 use std::{env, fs};
 
 use gpud_proto::{Code, Fault, v1 as pb};
-use gpud_wire::{Allowance, Process, mounts};
+use gpud_wire::{Allowance, mounts};
 use rustix::process::{getegid, getgroups};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use crate::connect::PATIENCE;
 use crate::{Client, Target};
 
 /// Prefixes of the variables that a daemon reads, or the libraries that it loads.
 const READ_BY_A_DAEMON: [&str; 5] = ["CUDA_MPS_", "GPUD_", "HOME", "LD_", "XDG_"];
 /// `gpud.hide_gpus` sets this after the import, and it means nothing to a daemon.
 const HIDDEN: &str = "GPUD_VISIBLE_DEVICES";
-/// A daemon on standby has nothing else to do, so it answers at once.
-const STANDBY_PATIENCE: Duration = Duration::from_secs(2);
+/// The lines of `/proc/self/status` that a daemon inherits, and passes on to every worker.
+const INHERITED: [&str; 6] =
+    ["Umask:", "Cap", "NoNewPrivs:", "Seccomp", "Cpus_allowed:", "Mems_allowed:"];
+/// A daemon on standby has nothing else to do, so it answers as soon as it has started.
+const STANDBY_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Client {
     /// Starts the fork server for this request, and does not wait for its imports.
@@ -30,16 +32,20 @@ impl Client {
         Ok(())
     }
 
-    /// Ends the daemon on this socket if it was started only by [`Client::warm_up`].
-    pub async fn dismiss_standby(target: &Target) {
-        let leaving = async {
-            let daemon = Process::open(Self::greet(target, None).await.ok()??.daemon().pid).ok()?;
-            let refusal = Self::greet(target, Some("by hand".into())).await.err()?;
-            (refusal.code() == Code::Unavailable).then_some(daemon)
+    /// For a socket that a daemon holds: ends that daemon if it was started only by
+    /// [`Client::warm_up`], and says whether to try for the socket again.
+    pub async fn dismiss_standby(target: &Target) -> bool {
+        let answer = timeout(STANDBY_PATIENCE, Self::greet(target, Some("by hand".into()))).await;
+        let may_leave = match answer {
+            // One that is starting or exiting has the lock, and does not listen.
+            Ok(Ok(client)) => client.is_none(),
+            Ok(Err(refusal)) => refusal.code() == Code::Unavailable,
+            Err(_) => false,
         };
-        if let Ok(Some(daemon)) = timeout(STANDBY_PATIENCE, leaving).await {
-            let _ = timeout(PATIENCE, daemon.exited()).await;
+        if may_leave {
+            sleep(Duration::from_millis(20)).await;
         }
+        may_leave
     }
 }
 
@@ -53,10 +59,14 @@ impl Target {
             env::vars_os().filter(|(name, _)| is_read(&name.to_string_lossy())).collect();
         variables.sort();
         let installed = self.program.as_ref().and_then(|it| fs::metadata(it).ok()?.modified().ok());
-        let place = (fs::read("/proc/self/cgroup").ok(), ["mnt", "net"].map(mounts::namespace));
+        let namespaces = ["mnt", "net", "pid", "user", "ipc"].map(mounts::namespace);
+        let place = (fs::read("/proc/self/cgroup").ok(), namespaces);
+        let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let is_inherited = |line: &&str| INHERITED.iter().any(|name| line.starts_with(name));
+        let inherited: Vec<_> = status.lines().filter(is_inherited).collect();
         let rights = format!("{:?}", (Allowance::of(std::process::id()), getegid(), getgroups()));
         let mut hasher = DefaultHasher::new();
-        (variables, &self.program, installed, place, rights).hash(&mut hasher);
+        (variables, &self.program, installed, place, inherited, rights).hash(&mut hasher);
         format!("{:016x}", hasher.finish())
     }
 }

@@ -37,7 +37,15 @@ impl Standby {
     pub fn claim(&self, wanted: &str) -> Result<(), Fault> {
         let is_alike = matches!(&*self.0.borrow(), State::Unclaimed { settings, source, config }
             if settings == wanted && source.contents() == *config);
-        self.settle(if is_alike { State::Claimed } else { State::Leaving });
+        if !is_alike {
+            self.settle(State::Leaving);
+        }
+        self.keep()
+    }
+
+    /// For a client that begins to rely on this daemon, whether or not it has sent settings.
+    pub fn keep(&self) -> Result<(), Fault> {
+        self.settle(State::Claimed);
         match *self.0.borrow() {
             State::Leaving => Err(Fault::unavailable("the daemon is making way for another")),
             _ => Ok(()),
@@ -49,13 +57,18 @@ impl Standby {
         self.0.send_modify(|_| {});
     }
 
+    /// Returns once the daemon is an ordinary one.
+    pub async fn claimed(&self) {
+        let _ = self.0.subscribe().wait_for(|state| matches!(state, State::Claimed)).await;
+    }
+
     /// Returns when the daemon is to exit.
     pub async fn over(&self, mut load: watch::Receiver<Load>) {
         let mut state = self.0.subscribe();
         while matches!(*state.borrow_and_update(), State::Unclaimed { .. }) {
             tokio::select! {
                 biased;
-                // A client of another make sends no settings.
+                // Such as a drain, which needs no session.
                 _ = load.wait_for(|load| *load != Load::Nothing) => self.settle(State::Claimed),
                 _ = state.changed() => {}
                 () = sleep(UNUSED_EXIT) => self.settle(State::Leaving),

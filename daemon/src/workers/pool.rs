@@ -16,12 +16,14 @@ use crate::base::lock;
 const MOST_SERVERS: usize = 32;
 const MOST_OF_A_USER: usize = 4;
 
-/// Prefixes of variables that the loader, the interpreter or C libraries read once, at start-up.
-/// Those that Python code reads while it is imported are observed by the fork server instead.
+/// Prefixes of variables that the loader, the interpreter, `.pth` files or C libraries read once, at
+/// start-up. Those that Python code reads while it is imported are observed by the fork server.
 const FIXED_AT_START: &[&str] = &[
     "ATEN_",
     "BLIS_",
     "C10_",
+    "COVERAGE_",
+    "COV_CORE_",
     "CUBLAS",
     "CUDA_MODULE_",
     "CUDNN_",

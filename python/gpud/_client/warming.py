@@ -6,6 +6,7 @@ It prints nothing, raises nothing and opens no session. Importing a large framew
 server that has it too, in the first one's place. Nothing is started:
 
 - in a learner, under `gpud run`, or in a child that `multiprocessing` or `os.fork` has made;
+- in an application that is frozen or embeds Python, whose `sys.executable` is no interpreter;
 - in a job of Slurm, Ray, PBS, LSF or Grid Engine;
 - in a process that would notice the helper: process 1 of a container, a subreaper, or one with a
   `SIGCHLD` handler;
@@ -17,20 +18,20 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import importlib.util
 import json
 import os
 import signal
 import subprocess
 import sys
-from importlib.machinery import ModuleSpec, SourceFileLoader
+import threading
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 from gpud._client.binary import find_binary
 from gpud._mirror import imports
 from gpud._mirror.environment import Environment
-from gpud._system import memfds
+from gpud._system import import_hooks, memfds
 from gpud._system.memory import libc
 from gpud._version import PROTOCOL
 
@@ -41,55 +42,57 @@ _PR_GET_CHILD_SUBREAPER = 37
 _PATIENCE_SECONDS = 1
 
 
-class _Finder:
-    """Finds no module itself, but warms around each outermost import of a watched one."""
+class _WatchedSpec(ModuleSpec):
+    """Hears from importlib when its module's code begins and ends.
+
+    Wrapping the loader would add a frame, which the module's warnings would name in place of the
+    line that imports it.
+    """
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and value:
+            _finder.begin(self.name)
+        elif name == "_initializing":
+            self.__class__ = ModuleSpec  # type: ignore[assignment]
+            _finder.end(self.name)
+
+
+class _Finder(import_hooks.Watcher):
+    """Warms around each thread's outermost import of a watched module."""
 
     def __init__(self) -> None:
+        super().__init__()
         #: The process that warms, until it asks for a learner. Its forks do not.
         self.pid: int | None = None
-        self._is_nested = False
+        #: By thread: its outermost import.
+        self._importing: dict[int, str] = {}
         self._asked: tuple[object, ...] = ()
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if self._is_nested or self.pid is None or name.partition(".")[0] not in _WATCHED:
-            return None
-        if name in sys.modules:
-            return None
-        self._is_nested = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_nested = False
+    def wants(self, name: str) -> bool:
+        is_watched = self.pid is not None and name.partition(".")[0] in _WATCHED
+        return is_watched and threading.get_ident() not in self._importing
+
+    def watch(self, spec: ModuleSpec) -> None:
         # Libraries look for torch without importing it, so only its execution counts.
-        if spec is not None and type(spec.loader) is SourceFileLoader:
-            self._wrap(spec.loader)
-        return spec
+        if type(spec) is ModuleSpec:
+            spec.__class__ = _WatchedSpec
 
-    def _wrap(self, loader: Any) -> None:
-        earlier, execute = dict(vars(loader)), loader.exec_module
-
-        def execute_and_warm(module: ModuleType) -> None:
-            # Another hook may have wrapped this one since, and then removes both.
-            if loader.exec_module is execute_and_warm:
-                del loader.exec_module
-                vars(loader).update(earlier)
-            if self._is_nested:
-                return execute(module)  # type: ignore[no-any-return]
-            if module.__name__ == "torch":
-                self.warm()
-            self._is_nested = True
-            try:
-                execute(module)
-            finally:
-                self._is_nested = False
+    def begin(self, name: str) -> None:
+        self._importing.setdefault(threading.get_ident(), name)
+        if name == "torch":
             self.warm()
 
-        loader.exec_module = execute_and_warm
+    def end(self, name: str) -> None:
+        if self._importing.get(threading.get_ident()) == name:
+            del self._importing[threading.get_ident()]
+            if _has_torch():
+                self.warm()
 
     def warm(self) -> None:
         # What fails here fails again for the first learner, which reports it.
         with contextlib.suppress(Exception):
-            if self.pid == os.getpid() and "torch" in sys.modules and _is_wanted() and _is_unseen():
+            if self.pid == os.getpid() and _is_wanted() and _is_unseen():
                 request = Environment().request
                 imports.forget_preload()
                 if (asked := (request["python"], request["env"])) != self._asked:
@@ -102,10 +105,12 @@ _finder = _Finder()
 
 def install() -> None:
     """Warms now if torch has been imported, and otherwise when it is."""
-    if _is_wanted():
-        _finder.pid = os.getpid()
-        sys.meta_path.insert(0, _finder)
-        _finder.warm()
+    with contextlib.suppress(Exception):
+        if _is_wanted() and _finder not in sys.meta_path:
+            _finder.pid = os.getpid()
+            sys.meta_path.insert(0, _finder)
+            if _has_torch():
+                _finder.warm()
 
 
 def stop() -> None:
@@ -113,9 +118,17 @@ def stop() -> None:
     _finder.pid = None
 
 
+def _has_torch() -> bool:
+    """A mock, a module that is yet to be loaded lazily, and None do not count."""
+    return type(sys.modules.get("torch")) is ModuleType
+
+
 def _is_wanted() -> bool:
     # The daemon sets GPUD_GRANT for every fork server, worker and command.
     if os.environ.get("GPUD_WARM") in ("off", "0") or "GPUD_GRANT" in os.environ:
+        return False
+    # The daemon runs `sys.executable`, which in a frozen application would start that again.
+    if not os.path.basename(sys.executable).startswith("python"):
         return False
     # A DataLoader's or a pool's child imports the program again, and seldom makes a learner.
     process = sys.modules.get("multiprocessing.process")

@@ -5,6 +5,7 @@ Only the name of torch matters here, so most tests put a small package in its pl
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,7 @@ import gpud
 import psutil
 import pytest
 from support import GPUD, PATIENCE, Daemon, cli, eventually, wait_for_exit
+from training import Api, stubs  # noqa: F401
 
 LEARN = """
 import os, psutil
@@ -108,7 +110,7 @@ def test_the_program_is_left_with_no_child_thread_or_descriptor_and_has_no_sessi
         before = os.listdir("/proc/self/fd")
         import torch
         assert os.listdir("/proc/self/fd") == before and psutil.Process().num_threads() == 1
-        assert "exec_module" not in vars(torch.__loader__)
+        assert type(torch.__spec__) is type(os.__spec__)
         try:
             os.wait()
         except ChildProcessError:
@@ -134,6 +136,61 @@ def test_a_later_import_replaces_the_guess_and_stop_ends_it(site):
     wait_for_exit(second)
 
 
+def test_a_framework_is_imported_as_it_would_be_without_gpud(site, monkeypatch):
+    monkeypatch.delenv("GPUD_PRELOAD")
+    library = site.folder / "site-packages"
+    (library / "timm/old.py").write_text("import warnings; warnings.warn('old', stacklevel=2)")
+    (library / "timm/broken.py").write_text("1 / 0")
+    for name in "optuna", "numpy", "lazy":
+        (library / f"{name}.py").write_text("print('loaded')")
+    source = """
+        import gpud, importlib.util, sys, traceback, warnings
+
+        for name in "optuna", "numpy", "lazy":
+            spec = importlib.util.find_spec(name)
+            spec.loader = importlib.util.LazyLoader(spec.loader)
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
+        del spec
+
+        class Proxy:
+            __class__ = property(lambda self: print("touched"))
+
+        sys.modules["proxy"] = Proxy()
+        import torch
+        del sys.modules["proxy"]
+        with warnings.catch_warnings(record=True) as caught:
+            import timm.old
+        print([each.filename == __file__ for each in caught])
+        try:
+            import timm.broken
+        except ZeroDivisionError as error:
+            print(len(traceback.extract_tb(error.__traceback__)))
+    """
+    assert site.run(source) == "[True]\n2\n"
+    site.daemon()
+
+
+@pytest.mark.parametrize("package, part", [("timm", "layers"), ("fastai", "learner")])
+def test_threads_that_import_one_package_do_not_block_each_other(site, package, part):
+    """A finder has the interpreter's import lock, and so must not wait for another's import."""
+    library = site.folder / "site-packages"
+    (library / package).mkdir(exist_ok=True)
+    waits = "import __main__ as m, {0}\nm.began.set()\nm.may_end.wait({1})\nimport colorsys"
+    (library / package / "__init__.py").write_text(waits.format(package, 0.5))
+    (library / package / f"{part}.py").write_text("class Learner: pass")
+    (library / "optuna.py").write_text("import __main__ as m\nm.other.start()\nm.began.wait()")
+    site.run(f"""
+        import faulthandler, gpud, threading
+        faulthandler.dump_traceback_later({PATIENCE / 2}, exit=True)
+        began, may_end = threading.Event(), threading.Event()
+        other = threading.Thread(target=__import__, args=["{package}"])
+        import optuna
+        import {package}.{part}
+        may_end.set()
+    """)
+
+
 def test_nothing_is_started_where_it_is_not_wanted(site):
     site.run("""
         import ctypes, importlib.util, multiprocessing, os, signal, sys
@@ -156,6 +213,9 @@ def test_nothing_is_started_where_it_is_not_wanted(site):
             os.environ["GPUD_WARM"] = "off"
             again()
             del os.environ["GPUD_WARM"]
+            python, sys.executable = sys.executable, "/bin/true"  # as in a frozen application
+            again()
+            sys.executable = python
             signal.signal(signal.SIGCHLD, print)
             again()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -164,6 +224,7 @@ def test_nothing_is_started_where_it_is_not_wanted(site):
         else:
             import torch
     """)
+    site.run("import sys; sys.modules['torch'] = None; import gpud")
     assert site.asked() == 0
 
 
@@ -200,13 +261,14 @@ def test_the_import_says_nothing_of_a_failure(site, env):
     assert site.run("import torch, gpud", **env) == ""
 
 
-@pytest.mark.parametrize("change", ["variable", "limit", "config", "by hand"])
+@pytest.mark.parametrize("change", ["variable", "limit", "rights", "config", "by hand"])
 def test_an_import_does_not_decide_the_daemons_settings(site, change, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(site.folder))
     (site.folder / "gpud-supervisor").mkdir(0o700)
     changes = {
         "variable": "os.environ['GPUD_NO_CGROUP'] = '1'",
         "limit": "os.nice(1)",
+        "rights": "os.umask(os.umask(0) ^ 0o004)",
         "config": f"open('{site.folder}/gpud-supervisor/config.toml', 'w').close()",
     }
     last = f"{changes[change]}\ngpud.status()" if change in changes else ""
@@ -217,6 +279,49 @@ def test_an_import_does_not_decide_the_daemons_settings(site, change, monkeypatc
     if change == "by hand":
         Daemon(site.socket).stop()
     wait_for_exit(first.pid)
+
+
+def test_a_daemon_does_not_make_way_once_any_client_has_a_session(site, stubs, monkeypatch):  # noqa: F811
+    monkeypatch.syspath_prepend(stubs)
+    site.run("import gpud, torch")
+    first = site.daemon()
+    api = Api(site.socket)
+    site.run("import gpud; gpud.status()", GPUD_NO_CGROUP="1")
+    sessions = api.stub.GetStatus(api.pb.GetStatusRequest()).sessions
+    assert len(sessions) == 1 and site.daemon() == first
+
+
+def test_serve_by_hand_wins_against_a_daemon_that_is_still_starting(site):
+    site.run("import gpud, torch")
+    first = site.daemon()
+    # As while it starts: it has the lock, and nothing listens yet.
+    site.socket.unlink()
+    with socket.socket(socket.AF_UNIX) as stale:
+        stale.bind(str(site.socket))
+    with subprocess.Popen([GPUD, "serve"], stderr=subprocess.PIPE, text=True) as own:
+        try:
+            with pytest.raises(subprocess.TimeoutExpired):
+                own.wait(0.5)
+            site.socket.unlink()
+            assert any(" serving " in line for line in own.stderr)
+            wait_for_exit(first.pid)
+        finally:
+            own.terminate()
+            site.socket.unlink(missing_ok=True)
+
+
+@pytest.mark.slow
+def test_an_import_does_not_bring_back_a_kept_learner(site):
+    site.run("import gpud; gpud.learner(dict, name='kept', keep=True)")
+    (daemon := site.daemon()).terminate()
+    wait_for_exit(daemon.pid)
+    site.run("import gpud, torch")
+    command = [str(GPUD), "warm"]
+    helpers = [
+        e for e in psutil.process_iter(["cmdline"]) if (e.info["cmdline"] or [])[:2] == command
+    ]
+    psutil.wait_procs(helpers, timeout=PATIENCE)
+    assert site.asked() == 1 and not site.socket.exists()
 
 
 def test_a_guess_leaves_a_running_daemon_and_its_servers_alone(site, monkeypatch):
