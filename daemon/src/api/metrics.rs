@@ -40,6 +40,8 @@ struct Scraper {
 
 /// Listens wherever the config says, and follows its reloads.
 pub async fn serve(service: Service, mut config: watch::Receiver<Config>) {
+    // The port may be meant for a daemon on another socket, which an import must not keep from it.
+    service.standby.claimed().await;
     let scraper = Scraper { service, last: Arc::default() };
     loop {
         let address = config.borrow().metrics;

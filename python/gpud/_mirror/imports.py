@@ -51,11 +51,13 @@ class _Loaded:
     def refresh(self) -> _Loaded:
         if self._count != len(sys.modules):
             self._count = len(sys.modules)
-            modules = {n: vars(m) for n, m in list(sys.modules.items()) if isinstance(m, type(sys))}
-            # Packages first, since a submodule's import can depend on its package being complete.
+            # Asking a lazy module for anything would load it.
             heavy = [
-                n for n, m in modules.items() if n.partition(".")[0] in HEAVY and m.get("__file__")
+                name
+                for name, module in list(sys.modules.items())
+                if name.partition(".")[0] in HEAVY and attributes(module).get("__file__")
             ]
+            # Packages first, since a submodule's import can depend on its package being complete.
             self.heavy = sorted(heavy, key=lambda name: ("." in name, name))
         return self
 
@@ -188,7 +190,9 @@ def _absolute(entry: str) -> str:
 def _home(package: str) -> str | None:
     """The entry of sys.path on which a package is found. Nothing is imported to find it."""
     try:
-        spec = importlib.util.find_spec(package)
+        # For a lazy module, `find_spec` would load it.
+        known = attributes(sys.modules.get(package)).get("__spec__")
+        spec = known or importlib.util.find_spec(package)
     except (ImportError, ValueError):
         return None
     if spec is None or spec.origin is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -12,21 +11,43 @@ from typing import Any
 _waiting: dict[str, dict[object, Callable[[], None]]] = {}
 
 
-class _Finder:
-    """Finds no module itself, but wraps the real loader to run the actions after the import."""
+class Watcher:
+    """A finder that finds no module itself, but sees what the others find for those it wants."""
 
     def __init__(self) -> None:
         self._finding: set[str] = set()
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name in self._finding or not any(name in (each, _package(each)) for each in _waiting):
+    def wants(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def watch(self, spec: ModuleSpec) -> None:
+        raise NotImplementedError
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name in self._finding or not self.wants(name):
             return None
         self._finding.add(name)
         try:
-            spec = importlib.util.find_spec(name)
+            # `importlib.util.find_spec` would wait for a thread that is importing the package, and
+            # that thread for the interpreter's import lock, which this one holds.
+            for finder in list(sys.meta_path):
+                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                    self.watch(spec)
+                    return spec
         finally:
             self._finding.discard(name)
-        loader: Any = spec and spec.loader
+        return None
+
+
+class _Finder(Watcher):
+    """Wraps the real loader to run the actions after the import."""
+
+    def wants(self, name: str) -> bool:
+        return any(name in (each, _package(each)) for each in list(_waiting))
+
+    def watch(self, spec: ModuleSpec) -> None:
+        name = spec.name
+        loader: Any = spec.loader
         if loader is not None and hasattr(loader, "__dict__"):
             execute = loader.exec_module
 
@@ -43,7 +64,6 @@ class _Finder:
                     _run_actions(_package(name))
 
             loader.exec_module = execute_then_apply
-        return spec
 
 
 _finder = _Finder()

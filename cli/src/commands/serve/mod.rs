@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpud_client::{Client, Code, Fault, Target, units};
 use gpud_daemon::Server;
@@ -19,6 +19,9 @@ use crate::context::process::{block_on, ignore_scheduler_warnings};
 use gpud_wire::scheduler::Job;
 
 use nix::unistd::{ForkResult, fork};
+
+/// How long a daemon that makes way may take to start and to exit.
+const MAKING_WAY: Duration = Duration::from_secs(12);
 
 /// A daemon that starts on demand takes these from its first client's environment.
 #[derive(clap::Args)]
@@ -102,21 +105,28 @@ pub fn run(socket: Option<PathBuf>, options: &Options) -> Result<ExitCode, Fault
     }
     let to_journal = log::start();
     let flags = config::Daemon { idle_exit, reclaim_timeout, cgroups: no_cgroup.then_some(false) };
-    let standby = options.standby.clone();
-    let options = gpud_daemon::Options {
-        socket: socket.clone(),
-        passed,
-        on_demand,
-        standby,
-        job,
-        source,
-        flags,
+    let (is_by_hand, mut passed) = (!on_demand && passed.is_none(), passed);
+    let mut bind = || {
+        Server::bind(gpud_daemon::Options {
+            socket: socket.clone(),
+            passed: passed.take(),
+            on_demand,
+            standby: options.standby.clone(),
+            job: job.clone(),
+            source: source.clone(),
+            flags,
+        })
     };
     block_on(async {
-        if !on_demand && options.passed.is_none() {
-            Client::dismiss_standby(&target).await;
+        let (mut server, began) = (bind().await, Instant::now());
+        // The program that runs this may have just imported gpud, and so started a daemon too.
+        while is_by_hand
+            && server.as_ref().is_err_and(|fault| fault.code() == Code::AlreadyExists)
+            && began.elapsed() < MAKING_WAY
+            && Client::dismiss_standby(&target).await
+        {
+            server = bind().await;
         }
-        let server = Server::bind(options).await;
         if on_demand {
             let _ = serde_json::to_writer(io::stdout(), &server.as_ref().map(drop));
             let _ = io::stdout().flush();

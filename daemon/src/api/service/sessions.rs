@@ -20,6 +20,7 @@ impl Service {
     ) -> Result<pb::Session, Fault> {
         let (uid, pid) = (caller.uid, caller.peer.pid);
         let lease_seconds = lease(&request)?;
+        self.standby.keep()?;
         let process = match request.tie() {
             Tie::Kept => return self.supervisor.ask(move |s| s.kept_session(uid)).await,
             Tie::Detached => None,
