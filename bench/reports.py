@@ -6,10 +6,11 @@ from typing import Any
 import gpud
 import torch
 from figures import Line, timed, within
+from gpud._system.collector import without_collections
 from rig import Rig
 
-#: Four times as fast as release b13b190, which took 24 times as long as the loop.
-_TARGET = within(24 / 4)
+#: Four times as fast as release b13b190, which took 30 times as long as the loop.
+_TARGET = within(30 / 4)
 
 
 def _many(count: int) -> list[torch.Tensor]:
@@ -32,7 +33,9 @@ def memory_report(rig: Rig) -> Iterator[Line]:
 
     def sample(column: str, libraries: bool) -> float:
         if column == "base":
-            return timed(_list, here)[0]
+            # A full collection would double some samples, and so flatter the report.
+            with without_collections():
+                return timed(_list, here)[0]
         seconds, report = timed(lambda: gpud.memory(learner, libraries=libraries))
         assert len(report.tensors) >= count
         return seconds
