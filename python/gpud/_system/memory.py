@@ -85,9 +85,14 @@ def map_file(
     access = mmap.PROT_READ | mmap.PROT_WRITE
     flags = mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE | _MAP_NORESERVE
     flags |= mmap.MAP_ANONYMOUS if fd < 0 else 0
-    hint = _aligned_room(length) if fd >= 0 and length >= HUGE_PAGE_BYTES else None
-    if (start := libc.mmap(hint, length, access, flags, fd, offset)) == -1:
-        raise shortage(length, os.strerror(ctypes.get_errno()))
+    # Another thread may take the aligned room first.
+    for retries in reversed(range(4)):
+        hint = _aligned_room(length) if fd >= 0 and length >= HUGE_PAGE_BYTES else None
+        if (start := libc.mmap(hint, length, access, flags, fd, offset)) == -1:
+            raise shortage(length, os.strerror(ctypes.get_errno()))
+        if hint is None or start % HUGE_PAGE_BYTES == 0 or not retries:
+            break
+        libc.munmap(start, length)
     return view(start, length, _Mapping(start, length, keeps))
 
 

@@ -187,6 +187,25 @@ def test_a_large_handle_is_read_by_huge_pages_and_a_write_to_one_stays_private(m
     assert faults < 500
 
 
+def test_a_mapping_suits_huge_pages_though_another_thread_takes_its_room(monkeypatch):
+    from gpud._system import memfds, memory
+
+    find, rivals = memory._aligned_room, []
+
+    def find_and_lose_once(length):
+        room = find(length)
+        if not rivals:
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            rivals.append(memory.libc.mmap(room, mmap.PAGESIZE, 0, flags, -1, 0))
+        return room
+
+    monkeypatch.setattr(memory, "_aligned_room", find_and_lose_once)
+    file = memfds.write([bytes(3 * MIB + 1)])
+    address = memory.address(memory.map_file(file.fileno(), 3 * MIB + 1))
+    memory.libc.munmap(rivals[0], mmap.PAGESIZE)
+    assert address % memory.HUGE_PAGE_BYTES == 0
+
+
 def test_only_one_value_of_a_row_waits_for_slow_huge_pages(monkeypatch):
     from gpud._system import filling
 
