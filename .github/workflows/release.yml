@@ -18,9 +18,13 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - name: Check that the tag is the version
+      # A published file can never be replaced.
+      - name: Check that the tag is the version, and that the changelog has it
         if: github.event_name == 'push'
-        run: grep --fixed-strings --line-regexp "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
+        run: |
+          version="${GITHUB_REF_NAME#v}"
+          grep --fixed-strings --line-regexp "version = \"$version\"" Cargo.toml
+          grep --max-count 1 '^## ' CHANGELOG.md | grep --fixed-strings --word-regexp "$version"
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
@@ -78,6 +82,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - name: Make room for torch and three builds
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
+      - name: Let tests make namespaces without root
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
 
   # The package index must list this workflow and its environment as a trusted publisher.
