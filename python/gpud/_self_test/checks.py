@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -33,18 +32,12 @@ def _learner(gpu: Gpu, factory: object = dict, limit: int = _LIMIT_BYTES) -> Ite
         api.destroy(learn)
 
 
-@functools.cache
-def _torch(gpu: Gpu) -> tuple[bool, str]:
-    with _learner(gpu) as learn:
-        found: tuple[bool, str] = api.apply(learn, subjects.describe_torch)
-    return found
-
-
 def check_torch(gpu: Gpu) -> str:
-    is_usable, text = _torch(gpu)
+    with _learner(gpu) as learn:
+        is_usable, text = api.apply(learn, subjects.describe_torch)
     if not is_usable:
         raise Unchecked(text)
-    return text
+    return str(text)
 
 
 def _require_limits(gpu: Gpu) -> None:
@@ -64,7 +57,6 @@ def check_destroy(gpu: Gpu) -> str:
 
 
 def check_park(gpu: Gpu) -> str:
-    check_torch(gpu)
     with _learner(gpu, subjects.Trainer) as unbroken:
         expected = unbroken.fit(), unbroken.fit()
     with _learner(gpu, subjects.Trainer) as learn:
@@ -88,7 +80,6 @@ def check_park(gpu: Gpu) -> str:
 
 def check_cap(gpu: Gpu) -> str:
     _require_limits(gpu)
-    check_torch(gpu)
     limit = format_bytes(_LIMIT_BYTES)
     with _learner(gpu) as learn:
         # Twice, since the learner must outlive the error and have its memory again.
@@ -128,3 +119,5 @@ CHECKS: dict[str, Callable[[Gpu], str]] = {
     "cap": check_cap,
     "limit": check_limit,
 }
+#: These are not tried unless the check of torch has passed.
+NEED_TORCH = "park", "cap"

@@ -16,11 +16,16 @@ def describe_torch(_: object) -> tuple[bool, str]:
     """Whether torch can use the GPU, and which torch it is or why not."""
     try:
         import torch
-    except ModuleNotFoundError:
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
         return False, "torch is not installed"
     if torch.version.cuda is None:
         return False, f"torch {torch.__version__} was built without CUDA"
-    torch.ones(1, device="cuda").item()
+    # A product also needs cuBLAS, whose faults must not be blamed on parking.
+    ones = torch.ones(8, 8, device="cuda")
+    if (total := (ones @ ones).sum().item()) != 8**3:
+        raise ArithmeticError(f"a product of matrices sums to {total}, and not {8**3}")
     return True, f"torch {torch.__version__} with CUDA {torch.version.cuda} computes on the GPU"
 
 
@@ -33,7 +38,8 @@ class Trainer:
 
         self.model = nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.3), nn.Linear(64, 64)).cuda()
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.01)
-        self.ballast = torch.empty(BALLAST_BYTES, dtype=torch.uint8, device="cuda")
+        # Some drivers give the pages only once they are written.
+        self.ballast = torch.ones(BALLAST_BYTES, dtype=torch.uint8, device="cuda")
 
     def fit(self) -> list[float]:
         import torch

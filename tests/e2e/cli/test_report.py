@@ -6,12 +6,14 @@ torch is hidden here. tests/gpu/test_self_test.py has the checks that need it.
 import json
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import gpud
+import psutil
 import pytest
-from support import cli, script, status, wait_for_exit
+from support import cli, eventually, script, status, wait_for_exit
 from workloads import Box
 
 GIB = 1 << 30
@@ -40,7 +42,9 @@ def test_it_has_the_log_of_a_daemon_that_crashed_and_no_secret(on_demand, folder
     wait_for_exit(crashed)
     assert SECRET in Path(f"{on_demand}.log").read_text()
     secrets = dict.fromkeys(("HF_TOKEN", "GPUD_TOKEN", "CUDA_TOKEN"), SECRET)
-    done = cli("doctor", "--report", env=os.environ | secrets | {"HOME": str(folder)})
+    secrets["LD_LIBRARY_PATH"] = f"/home/{SECRET}/lib"
+    (folder / "platform.py").write_text("raise SystemExit('a project file was run')")
+    done = cli("doctor", "--report", env=os.environ | secrets | {"HOME": str(folder)}, cwd=folder)
     for words in (
         f"gpud    {gpud.__version__} at ",
         f"Linux {os.uname().release}, {os.uname().machine}, {os.confstr('CS_GNU_LIBC_VERSION')}, ",
@@ -55,14 +59,23 @@ def test_it_has_the_log_of_a_daemon_that_crashed_and_no_secret(on_demand, folder
     assert SECRET not in done.stdout + done.stderr and str(folder) not in done.stdout
 
 
-def test_it_goes_on_without_a_daemon(on_demand, folder):
+@pytest.mark.parametrize("line", [f'timeout = "{SECRET}"', f"timeout = {SECRET}", f"{SECRET} = 1"])
+def test_it_goes_on_without_a_daemon(on_demand, folder, line):
     (config := folder / "gpud-supervisor/config.toml").parent.mkdir(mode=0o700)
-    config.write_text(f'[idle]\ntimeout = "{SECRET}"\n')
+    config.write_text(f"[idle]\n{line}\n")
     os.mkfifo(f"{on_demand}.log")
     verdicts, text = report(XDG_CONFIG_HOME=str(folder))
     assert verdicts == {"config": "failed", "daemon": "failed"}
     assert "glibc" in text and "config.toml, line 2" in text and SECRET not in text
     assert report("--socket", "/" + "s" * 200)[0] == {"daemon": "failed"}
+
+
+def test_it_says_that_a_drain_is_in_the_way_but_not_its_reason(on_demand):
+    status()
+    cli("drain", "--reason", SECRET)
+    verdicts, text = report()
+    assert verdicts == {"probe": "unchecked"} and "probe the daemon is drained" in text
+    assert SECRET not in text
 
 
 def test_it_leaves_those_on_a_gpu_alone_and_does_not_name_them(gpus, folder):
@@ -104,6 +117,44 @@ def test_its_verdicts_follow_the_machine(gpus, setting, expected):
         expected = expected | dict.fromkeys(("torch", "park", "cap"), "unchecked")
     assert verdicts == expected, text
     assert status()["learners"] == []
+
+
+@pytest.mark.slow
+def test_a_total_that_hidden_neighbours_may_have_moved_fails_nothing(gpus):
+    for setting in ("count", 1), ("hide_pids",), ("foreign", 8 * GIB), ("late",):
+        gpus.set(*setting)
+    gpus.serve()
+    verdicts, text = report(**gpus.env)
+    assert verdicts == {"probe": "unchecked"} and "not seen to come back" in text
+
+
+@pytest.mark.slow
+def test_a_broken_torch_fails_and_is_not_blamed_on_the_other_checks(gpus, tmp_path):
+    (tmp_path / "torch.py").write_text("import its_dependency")
+    gpus.serve()
+    verdicts, text = report(**gpus.env)
+    expected = {"torch": "failed", "park": "unchecked", "cap": "unchecked"}
+    assert verdicts == expected | dict.fromkeys(("probe", "destroy", "limit"), "ok"), text
+    assert "No module named 'its_dependency'" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kill", [os.killpg, os.kill], ids=["ctrl-c", "the doctor alone"])
+def test_an_interrupted_report_leaves_nothing(gpus, tmp_path, kill):
+    # The check of torch hangs, in a worker.
+    (tmp_path / "torch.py").write_text(
+        f"import time; open({str(tmp_path / 'began')!r}, 'w'); time.sleep(600)"
+    )
+    gpus.serve()
+    command = [sys.executable, "-m", "gpud", "doctor", "--report"]
+    env = os.environ | gpus.env | {"GPUD_PRELOAD": ""}
+    with subprocess.Popen(command, env=env, start_new_session=True) as doctor:
+        eventually((tmp_path / "began").exists)
+        children = psutil.Process(doctor.pid).children(recursive=True)
+        kill(doctor.pid, signal.SIGINT)
+    for child in children:
+        wait_for_exit(child.pid)
+    eventually(lambda: status()["learners"] == [])
 
 
 def test_a_receipt_that_the_driver_contradicts_fails(gpus):

@@ -12,7 +12,7 @@ use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use tokio::process::Command;
 use tokio::time::timeout;
 
-use super::privacy::without_quoted;
+use super::privacy::without_users_text;
 
 const LINES: usize = 20;
 const MOST_BYTES: u64 = 1 << 20;
@@ -29,7 +29,7 @@ pub async fn tail(socket: &Path) -> Vec<String> {
         None => String::new(),
     };
     let lines: Vec<_> = text.lines().collect();
-    let shown = |line: &&str| without_quoted(line).chars().take(LINE_CHARACTERS).collect();
+    let shown = |line: &&str| without_users_text(line).chars().take(LINE_CHARACTERS).collect();
     lines[lines.len().saturating_sub(LINES)..].iter().map(shown).collect()
 }
 

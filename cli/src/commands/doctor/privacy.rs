@@ -5,9 +5,23 @@ use std::env;
 use gpud_daemon::platform::users;
 use gpud_wire::paths;
 
+/// An error or a line of the log, without the text that a user wrote.
+pub fn without_users_text(text: &str) -> String {
+    without_quoted(text).lines().map(without_config).collect::<Vec<_>>().join("\n")
+}
+
+/// An error in the config is `PATH, line N: WHY`, where `WHY` may repeat a key or the whole line.
+fn without_config(line: &str) -> String {
+    let cut = line.split_once(", line ").and_then(|(path, rest)| {
+        let number: u64 = rest.split_once(':')?.0.parse().ok()?;
+        Some(format!("{path}, line {number} has an error, which `gpud config check` shows"))
+    });
+    cut.unwrap_or_else(|| line.into())
+}
+
 /// Empties all double quotes. The daemon's log and its errors put a user's text in those, with
-/// escapes: a learner's name, a reason, an exception's message, a value from the config.
-pub fn without_quoted(text: &str) -> String {
+/// escapes: a learner's name, a reason, an exception's message.
+fn without_quoted(text: &str) -> String {
     let (mut kept, mut rest) = (String::new(), text.chars());
     while let Some(next) = rest.next() {
         kept.push(next);
@@ -23,7 +37,7 @@ pub fn without_quoted(text: &str) -> String {
     kept
 }
 
-/// Hides who the user is, which paths would show.
+/// Hides the users' names that paths would show.
 pub struct Mask(Vec<(String, &'static str)>);
 
 impl Mask {
@@ -41,15 +55,24 @@ impl Mask {
     }
 
     pub fn apply(&self, text: &str) -> String {
-        self.0.iter().fold(text.into(), |text, (private, stand_in)| {
+        let text = self.0.iter().fold(text.into(), |text: String, (private, stand_in)| {
             let mut pieces = text.split(private.as_str());
             let first = pieces.next().unwrap_or_default().to_owned();
             pieces.fold(first, |shown, after| {
                 let is_longer_name = after.starts_with(char::is_alphanumeric);
                 shown + if is_longer_name { private } else { stand_in } + after
             })
-        })
+        });
+        without_homes(&text)
     }
+}
+
+/// People use each other's environments, and under `sudo` even their own home is another's.
+fn without_homes(text: &str) -> String {
+    let is_in_name = |it: char| it.is_alphanumeric() || "._-@$".contains(it);
+    let mut pieces = text.split("/home/");
+    let first = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(first, |shown, after| shown + "/home/..." + after.trim_start_matches(is_in_name))
 }
 
 #[cfg(test)]
@@ -72,6 +95,7 @@ mod tests {
             mask.apply("/home/gpu/env/bin/gpud:/scratch/gpu/lib on a gpu in /home/gpu"),
             "~/env/bin/gpud:/scratch/$USER/lib on a gpu in ~"
         );
-        assert_eq!(Mask::new(Some("/"), Some("root")).apply("/root/a"), "/root/a");
+        let root = Mask::new(Some("/"), Some("root"));
+        assert_eq!(root.apply("/root/a:/home/j.doe/lib"), "/root/a:/home/.../lib");
     }
 }

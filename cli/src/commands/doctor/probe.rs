@@ -76,7 +76,8 @@ async fn holds_memory(client: &Client, id: &str) -> bool {
 /// Says what has been shown to hold, or fails.
 pub async fn judge(client: &Client, Proof { receipt, during }: &Proof) -> Result<String, Fault> {
     match receipt.outcome() {
-        pb::Outcome::Verified if receipt.freed_bytes < Some(probe::BYTES as u64) => {
+        // A driver that is slow just before the kill leaves a verified receipt without a figure.
+        pb::Outcome::Verified if receipt.freed_bytes.is_some_and(|it| it < probe::BYTES as u64) => {
             let message = format!(
                 "the probe took {}, but the receipt shows {}",
                 bytes(Some(probe::BYTES as u64)),

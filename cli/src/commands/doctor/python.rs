@@ -28,7 +28,8 @@ print(platform.python_version() + old + ' at ' + sys.executable, *map(version, s
 fn python() -> Command {
     let python = gpud_wire::paths::default_python(&own_path());
     let mut command = Command::new(python.unwrap_or("python3".into()));
-    command.stdin(Stdio::null()).kill_on_drop(true);
+    // Python would import the present directory's modules before its own.
+    command.current_dir("/").stdin(Stdio::null()).kill_on_drop(true);
     command
 }
 
@@ -45,8 +46,9 @@ pub async fn describe(packages: &[&str]) -> Result<String, String> {
 /// Adds a row for each check of `python/gpud/_self_test`. Its learners end with its process.
 pub async fn self_test(sheet: &mut Sheet, socket: &str, gpu: &str, sharing: Sharing) {
     let mut command = python();
-    // From elsewhere, so that the present directory's modules do not count.
-    command.args(["-m", "gpud._self_test", gpu]).env("GPUD_SOCKET", socket).current_dir("/");
+    command.args(["-m", "gpud._self_test", gpu]).env("GPUD_SOCKET", socket);
+    // The checks' limits have no room for a context that loads all of torch's kernels at once.
+    command.env_remove("CUDA_MODULE_LOADING");
     command.args(match sharing {
         Sharing::Idle => None,
         Sharing::Shared => Some("--shared"),

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use gpud_client::{Client, Fault, Target, v1 as pb};
 use gpud_wire::paths;
 
-use super::room::{self, NO_ROOM, Room, Sharing};
+use super::room::{self, Room, Sharing};
 use super::sheet::{Sheet, Verdict};
 use super::{facts, log, probe, python};
 use crate::context::process::own_path;
@@ -18,6 +18,8 @@ use crate::output::render;
 const PACKAGES: [&str; 5] = ["gpud", "torch", "cloudpickle", "numpy", "ipykernel"];
 /// The probe's gibibyte and its context.
 const PROBE_MEMORY: &str = "2560MiB";
+const IN_DOUBT: &str = "its memory was not seen to come back, but others may have taken as much \
+    meanwhile; try again when the GPU is idle";
 
 pub async fn run(
     target: Result<Target, Fault>,
@@ -41,7 +43,7 @@ pub async fn run(
     match reached {
         Ok(client) => match check(&mut sheet, &client, device, has_package).await {
             Err(fault) if room::is_refusal(&fault) => {
-                sheet.check("probe", Verdict::Unchecked, NO_ROOM)
+                sheet.check("probe", Verdict::Unchecked, room::why_refused(&client).await)
             }
             Err(fault) => sheet.fault("probe", &fault),
             Ok(()) => {}
@@ -100,15 +102,16 @@ async fn check(
     has_package: bool,
 ) -> Result<(), Fault> {
     match room::find(client, device).await? {
-        Room::None => sheet.check("probe", Verdict::Unchecked, NO_ROOM),
+        Room::None => sheet.check("probe", Verdict::Unchecked, room::why_refused(client).await),
         Room::Cpu => {
             run_probe(sheet, client, "cpu", None).await?;
             sheet.fact("gpu", "none was used, so its self-test did not run");
         }
         Room::Gpu(gpu, sharing) => {
-            let memory = (sharing != Sharing::Unmetered).then_some(PROBE_MEMORY);
-            // If this fails, more checks could only leave more memory behind.
-            run_probe(sheet, client, &gpu, memory).await?;
+            // Unless this passes, more checks could only leave more memory behind.
+            if !run_probe(sheet, client, &gpu, Some(sharing)).await? {
+                return Ok(());
+            }
             match has_package {
                 true => python::self_test(sheet, &client.daemon().socket, &gpu, sharing).await,
                 false => sheet.check(
@@ -122,16 +125,25 @@ async fn check(
     Ok(())
 }
 
+/// Whether it has passed. `sharing` is `None` for `cpu`.
 async fn run_probe(
     sheet: &mut Sheet,
     client: &Client,
     device: &str,
-    memory: Option<&str>,
-) -> Result<(), Fault> {
+    sharing: Option<Sharing>,
+) -> Result<bool, Fault> {
     let mut request = probe::request(client, "probe", Some(device.into())).await?;
-    (request.memory, request.queue_timeout) = (memory.map(Into::into), Some("0".into()));
+    request.memory = sharing.filter(|&it| it != Sharing::Unmetered).map(|_| PROBE_MEMORY.into());
+    request.queue_timeout = Some("0".into());
     let proof = probe::prove(client, request).await?;
     sheet.fact("probe", render::receipt(&proof.receipt));
-    sheet.check("probe", Verdict::Ok, probe::judge(client, &proof).await?);
-    Ok(())
+    // An unknown receipt is judged by the device's total, which others may have raised meanwhile.
+    let is_in_doubt =
+        sharing == Some(Sharing::Shared) && proof.receipt.outcome() == pb::Outcome::Unknown;
+    let (verdict, text) = match probe::judge(client, &proof).await {
+        Err(_) if is_in_doubt => (Verdict::Unchecked, IN_DOUBT.into()),
+        passed => (Verdict::Ok, passed?),
+    };
+    sheet.check("probe", verdict, text);
+    Ok(verdict == Verdict::Ok)
 }

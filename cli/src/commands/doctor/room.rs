@@ -12,7 +12,7 @@ const MOST: &str = "3GiB";
 /// Beside other work, as much again stays free.
 const TWICE: &str = "6GiB";
 
-pub const NO_ROOM: &str = "the checks need 3 GiB on an idle GPU, or 6 GiB on one that is in use, \
+const NO_ROOM: &str = "the checks need 3 GiB on an idle GPU, or 6 GiB on one that is in use, \
     within your quota; try again later, or choose another GPU with --device";
 
 pub enum Room {
@@ -25,7 +25,7 @@ pub enum Room {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sharing {
     Idle,
-    /// Others' allocations move its total.
+    /// Others' allocations move its total, if only those of a desktop.
     Shared,
     /// It is idle, and has no memory figures, so nothing can be reserved.
     Unmetered,
@@ -42,11 +42,14 @@ pub async fn find(client: &Client, device: Option<String>) -> Result<Room, Fault
     if id == "cpu" {
         return Ok(Room::Cpu);
     }
-    if is_idle_and_unmetered(&client.status().await?, &id) {
+    let status = client.status().await?;
+    if is_idle_and_unmetered(&status, &id) {
         return Ok(Room::Gpu(id, Sharing::Unmetered));
     }
     if let Some(id) = admit(Some(MOST), true).await? {
-        return Ok(Room::Gpu(id, Sharing::Idle));
+        // An exclusive learner is admitted beside a desktop.
+        let has_desktop = status.devices.iter().any(|it| it.id == id && !it.unmanaged.is_empty());
+        return Ok(Room::Gpu(id, if has_desktop { Sharing::Shared } else { Sharing::Idle }));
     }
     Ok(admit(Some(TWICE), false).await?.map_or(Room::None, |id| Room::Gpu(id, Sharing::Shared)))
 }
@@ -69,6 +72,14 @@ async fn admitted(
         }
         Err(fault) if is_refusal(&fault) => Ok(None),
         Err(fault) => Err(fault),
+    }
+}
+
+/// Why the checks were refused, in words that name nobody.
+pub async fn why_refused(client: &Client) -> &'static str {
+    match client.status().await.ok().and_then(|status| status.daemon?.drain_reason) {
+        Some(_) => "the daemon is drained; try again after `gpud drain --cancel`",
+        None => NO_ROOM,
     }
 }
 

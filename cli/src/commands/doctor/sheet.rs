@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use gpud_client::Fault;
 use serde::{Deserialize, Serialize};
 
-use super::privacy::{Mask, without_quoted};
+use super::privacy::{Mask, without_users_text};
 use crate::output::render::{self, plain, say};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -59,7 +59,7 @@ impl Sheet {
     }
 
     pub fn fault(&mut self, topic: &str, fault: &Fault) {
-        let parts = [&fault.message, &fault.hint].map(|part| without_quoted(part));
+        let parts = [&fault.message, &fault.hint].map(|part| without_users_text(part));
         self.check(topic, Verdict::Failed, parts.join("\n").trim_end());
     }
 
