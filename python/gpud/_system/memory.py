@@ -29,6 +29,8 @@ _BUFFER_WORDS, _ANY_LAYOUT = 10, 0x11C
 _CHECKED_BYTES = 16 << 20
 #: More than a process takes between two of `watching`'s readings.
 _MARGIN_BYTES, _WATCH_SECONDS = 32 << 20, 0.01
+#: Pickle may hold a text's UTF-8, which can be twice its size, and a copy of that.
+_MOST_COPIES = 4
 
 
 class _Region(ctypes.Array[ctypes.c_ubyte]):
@@ -117,9 +119,11 @@ def watching(check: Callable[[], None]) -> Iterator[Callable[[], None]]:
 
     The work must often call what this gives in place of `check`. A single step, such as pickle's
     copy of a text, may take all that is left. So the process is also limited to that, which makes
-    such an allocation fail where the OOM killer would come.
+    such an allocation fail where the OOM killer would come. The limit also counts addresses that
+    are only reserved, and holds for all threads, so it is set only while a copy might not fit.
     """
     due, limits = 0.0, resource.getrlimit(resource.RLIMIT_DATA)
+    imposed: set[int] = set()
 
     def check_both() -> None:
         nonlocal due
@@ -127,10 +131,14 @@ def watching(check: Callable[[], None]) -> Iterator[Callable[[], None]]:
         if time.monotonic() > due and (free := min(headrooms(), default=None)) is not None:
             if free < _MARGIN_BYTES:
                 raise _stopped(free)
-            [used] = proc.sizes("self/status", "VmData")
+            used, *held = proc.sizes("self/status", "VmData", "RssAnon", "VmSwap")
             most = used + free - _MARGIN_BYTES // 4
-            if used and (limits[0] == resource.RLIM_INFINITY or most < limits[0]):
+            is_lower = limits[0] == resource.RLIM_INFINITY or most < limits[0]
+            if is_lower and free < _MOST_COPIES * sum(held):
+                imposed.add(most)
                 resource.setrlimit(resource.RLIMIT_DATA, (most, limits[1]))
+            elif imposed:
+                resource.setrlimit(resource.RLIMIT_DATA, limits)
             due = time.monotonic() + _WATCH_SECONDS
 
     try:
@@ -141,7 +149,21 @@ def watching(check: Callable[[], None]) -> Iterator[Callable[[], None]]:
             raise
         raise _stopped(min(headrooms(), default=None)) from None
     finally:
-        resource.setrlimit(resource.RLIMIT_DATA, limits)
+        if imposed:
+            resource.setrlimit(resource.RLIMIT_DATA, limits)
+            _lift_below(os.getpid(), imposed, limits)
+
+
+def _lift_below(pid: int, imposed: set[int], limits: tuple[int, int]) -> None:
+    """A process that was started under one of those limits would keep it for life."""
+    with contextlib.suppress(OSError):
+        for listed in list(Path(f"/proc/{pid}/task").glob("*/children")):
+            with contextlib.suppress(OSError):
+                for child in map(int, listed.read_text().split()):
+                    with contextlib.suppress(OSError):
+                        if resource.prlimit(child, resource.RLIMIT_DATA)[0] in imposed:
+                            resource.prlimit(child, resource.RLIMIT_DATA, limits)
+                    _lift_below(child, imposed, limits)
 
 
 def _stopped(free: int | None) -> HostMemoryError:
