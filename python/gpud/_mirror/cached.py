@@ -24,6 +24,7 @@ Key = tuple[tuple[Any, ...], tuple[tuple[str, Any], ...], tuple[str, ...]]
 _VARIABLE = "a variable"
 #: The same for one that another process could not name. It is given as the name of its class.
 _STRANGER = "an object"
+_MOST_IN_VAIN = 10_000
 #: `misses` sets it.
 on_miss: Callable[[Cache, tuple[Any, ...], dict[str, Any]], Any] | None = None
 _all: weakref.WeakSet[Cache] = weakref.WeakSet()
@@ -62,6 +63,12 @@ class Cache(caches.Between):
         self.lacking: dict[Key, Lacking] = {}
         #: The keys with strangers under which a result has been changed, here or elsewhere.
         self.strays: set[Key] = set()
+        #: The checksums of results that another process has made and kept, by the names of
+        #: their keys. And the module and the path of the function, once there are any.
+        self.theirs: dict[bytes, Any] = {}
+        self.home: tuple[str, tuple[Any, ...]] = "", ()
+        #: How many misses in a row have been for none of those.
+        self.in_vain = 0
         #: For `results`, which is told when the cache is cleared.
         self.births: Any = None
         #: For `entries`.
@@ -86,7 +93,7 @@ class Cache(caches.Between):
     def clear(self) -> None:
         with lock:
             self.clears += 1
-            self.lacking, self.strays, self._index = {}, set(), None
+            self.lacking, self.theirs, self.strays, self._index = {}, {}, set(), None
             caches.CachedFunction.cache_clear(self.function)
             if self.births is not None:
                 self.births.clear()
@@ -146,6 +153,20 @@ class Cache(caches.Between):
         found.again = max(found.again, again)
         self.stand_between()
         return found
+
+    def note_theirs(self, module: str, path: tuple[Any, ...], sums: dict[bytes, Any]) -> None:
+        """None is for a result that has been evicted."""
+        with lock:
+            self.home, self.in_vain = (module, path), 0
+            for name, each in sums.items():
+                self.theirs.pop(name, None)
+                self.theirs.update({name: each} if each else {})
+            if self.theirs:
+                self.stand_between()
+
+    def is_comparing(self) -> bool:
+        """A hot table gives up on the checksums, since each miss would take many times as long."""
+        return bool(self.theirs) and self.in_vain < _MOST_IN_VAIN
 
     def _entries(self) -> list[tuple[Key, Any]]:
         return keyed(self.function, caches.pairs_in(self.function))

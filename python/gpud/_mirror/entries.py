@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import pickle
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -27,6 +28,8 @@ from gpud._system.errors import warn
 is_in_learner: Callable[[], bool] = lambda: False  # noqa: E731
 #: The member that says how often the cache has been cleared.
 _CLEARS = "clears"
+#: Those with the pickled checksums of the client's results, and of a worker's.
+_SUMS = "the caller's sums", "a worker's sums"
 _numbers = itertools.count()
 
 
@@ -43,6 +46,9 @@ class Entries(Table):
     def _gpud_reduce_(self, pickler: object) -> Any:
         return _find, (self.token,)
 
+    def is_message(self, name: Any) -> bool:
+        return bool(name == _SUMS[not cached.is_in_worker()])
+
     def held(self) -> list[Any]:
         return caches.keys_and_results(self._function)[1]
 
@@ -54,6 +60,8 @@ class Entries(Table):
             if new.is_table and old and old.clears == new.clears:
                 # It still has the constants that were followed while they were few.
                 found |= {k: v for k, v in self._members.items() if not changeable([v])}
+            name, is_same = _SUMS[cached.is_in_worker()], old and old.sums == new.sums
+            found[name] = self._members[name] if is_same else pickle.dumps(new.sums)
             found |= {k: Again.ANOTHER if self._stays(v) else v for k, v in new.chosen.items()}
             self._members = found | dict.fromkeys(new.strays, Again.UNCHANGED)
         return self._members
@@ -68,6 +76,11 @@ class Entries(Table):
             if value != cache.clears:
                 cache.clear()
                 cache.clears = value
+        elif name in _SUMS:
+            if self._function.cache_info().maxsize is not None:
+                # Any other has been evicted.
+                cache.theirs = {}
+            cache.note_theirs("__main__", (self._function.__qualname__,), pickle.loads(value))
         elif type(value) is Again:
             self._note_lacking(name, value)
         elif self._members.get(name) is Again.ANOTHER and name in cache.results():

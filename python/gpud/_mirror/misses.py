@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import sys
 import threading
 import types
@@ -11,10 +12,20 @@ from collections.abc import Callable
 from typing import Any
 
 from gpud._adapters.protocols import loading
-from gpud._mirror import cached, holders, own_modules, packed_edits, randomness, results, variables
+from gpud._mirror import (
+    cached,
+    checksums,
+    holders,
+    own_modules,
+    packed_edits,
+    randomness,
+    results,
+    variables,
+)
 from gpud._mirror.cached import Again, Cache, Key, Lacking
 from gpud._mirror.packed_edits import Packed, Unsent
 from gpud._mirror.variables import ABSENT, Edit, Path
+from gpud._pickling import caches
 from gpud._system.errors import Conflict, Error, TransferError, warn
 
 #: In a worker: gives the client that is calling, if one is.
@@ -50,24 +61,60 @@ def _on_miss(cache: Cache, given: tuple[Any, ...], named: dict[str, Any]) -> Any
         return cache.compute(*given, **named)
     if births is not None:
         births.forget_evicted()
-    key = cached.key_of(given, named) if cache.lacking else None
+    key = cached.key_of(given, named) if cache.lacking or cache.theirs else None
     lacking = cache.lacking.get(key) if key else None
     if key and lacking and lacking.again and (result := _theirs(key, lacking)) is not ABSENT:
         cache.lacking.pop(key, None)
         return result if births is None else _born(cache, given, named, result, Again.ALIKE)
+    expected = cache.theirs.get(checksums.name_of(key)) if cache.theirs else None
+    cache.in_vain = 0 if expected else cache.in_vain + 1
     marks = _marks()
     _running.add(run)
     try:
         result = cache.compute(*given, **named)
+    except OSError:
+        # Its file may have gone since.
+        if not (key and expected) or (result := _from_caller(cache, key)) is ABSENT:
+            raise
+        expected = None
     finally:
         _running.discard(run)
+        if cache.is_comparing():
+            cache.stand_between()
     again = Again.ALIKE if marks == _marks() else Again.ANOTHER
+    if key and expected and checksums.differ(expected, checksums.of(result)):
+        result = _in_place_of_another(cache, key)
+    if key and cache.theirs:
+        cache.theirs.pop(checksums.name_of(key), None)
     # In the client, a learner's changes come after the birth, so that other workers get them too.
     if key and lacking and cached.is_in_worker():
         result = _like_theirs(cache, key, result)
     if births is not None:
         _born(cache, given, named, result, again)
     return _like_theirs(cache, key, result) if key else result
+
+
+def _from_caller(cache: Cache, key: Key) -> Any:
+    """The client's result with its changes, or ABSENT if it cannot be had."""
+    token = cache.entries.token if cache.home[0] == "__main__" else None
+    with contextlib.suppress(TransferError):
+        if (result := _theirs(key, Lacking(*cache.home), token)) is not ABSENT:
+            cache.lacking.pop(key, None)
+        return result
+    return ABSENT
+
+
+def _in_place_of_another(cache: Cache, key: Key) -> Any:
+    """For a function that has given another result here than in the process that called first."""
+    if (result := _from_caller(cache, key)) is not ABSENT:
+        return result
+    name = _name(key, Lacking(*cache.home))
+    other = "the caller" if cached.is_in_worker() else "a worker"
+    raise Conflict(
+        f"{name} gives another result here than the one that {other} has cached",
+        f"have one process return its result to the other, or call "
+        f"`{variables.name_of(*cache.home)}.cache_clear()` to compute it anew",
+    )
 
 
 def _marks() -> list[object]:
@@ -78,14 +125,14 @@ def _born(cache: Cache, given: Any, named: Any, result: Any, again: Again) -> An
     is_table = cache.function.cache_info().currsize >= results.FEW
     if not results.any_can_change([result]):
         # A hot table runs at full speed from here on.
-        if is_table and not cache.lacking:
+        if is_table and not (cache.lacking or cache.is_comparing()):
             cache.stand_between(False)
     elif cached.has_stranger(key := cached.key_of(given, named)):
         # No one else can ask for it if only this worker has the object, such as its data set.
         own = cached.local_objects(key, given, named) if cached.is_in_worker() else ()
         cache.births.add(result, Again.ALIKE, is_watched=all(map(_is_linked, own)))
     elif is_table or not results.is_sent_at_once(cache.function, key, result):
-        cache.births.add(result, again)
+        cache.births.add(result, again, key=key)
     return result
 
 
@@ -93,8 +140,11 @@ def _is_linked(obj: object) -> bool:
     return (caller := find_caller()) is not None and id(obj) in caller.side.links.by_id
 
 
-def _theirs(key: Key, lacking: Lacking) -> Any:
-    """The client's result, or ABSENT if this process may compute one."""
+def _theirs(key: Key, lacking: Lacking, token: Any = None) -> Any:
+    """The client's result, or ABSENT if this process may compute one.
+
+    `token` names a function that was sent whole.
+    """
     path, name = (*lacking.path, (key,)), _name(key, lacking)
     if cached.has_stranger(key):
         raise Conflict(
@@ -107,7 +157,7 @@ def _theirs(key: Key, lacking: Lacking) -> Any:
     packed, caller = None, find_caller() or _fork.caller
     # The client may have gone.
     with contextlib.suppress(Error):
-        packed = caller and caller.call("ask", _pack, lacking.module, path)
+        packed = caller and caller.call("ask", _pack, lacking.module, path, token)
     if packed is None:
         raise TransferError(
             f"the result of {name} is in the caller, which is not calling",
@@ -125,10 +175,14 @@ def _theirs(key: Key, lacking: Lacking) -> Any:
     return ABSENT
 
 
-def _pack(module: str, path: Path) -> Packed | tuple[()]:
+def _pack(module: str, path: Path, token: Any = None) -> Packed | tuple[()]:
     """In the client. Nothing if it has no such result by now."""
-    own = own_modules.known.get(module)
-    if own is None or (result := variables.look_up(own.module, path)) is ABSENT:
+    if token is not None:
+        result = variables.look_up(caches.by_token.get(token), path[-1:])
+    else:
+        own = own_modules.known.get(module)
+        result = variables.look_up(own.module, path) if own else ABSENT
+    if result is ABSENT:
         return ()
     pickler, edit = packed_edits.make_pickler({}), Edit(path, "set")
     pickler.keep_devices = True
@@ -165,6 +219,9 @@ def save() -> list[tuple[Any, ...]]:
         path = *lacking.path, (key,)
         found.append((lacking.module, path, "lack", int(lacking.again)))
         found += [(lacking.module, (*path, *at), *rest) for at, *rest in lacking.edits.values()]
+    for cache in cached.all_caches():
+        if cache.theirs and cache.home[0] != "__main__":
+            found.append((*cache.home, "sums", pickle.dumps(cache.theirs)))
     return found
 
 

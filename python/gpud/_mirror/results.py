@@ -2,7 +2,8 @@
 
 A few small results are, from the start. Any other is watched from its birth, which is when the
 function returns it, and is followed once it changes. Until then it costs no transfer, since the
-other process can compute its own. A result whose birth was not seen is always followed.
+other process can compute its own, and gets a checksum to compare that with. A result whose birth
+was not seen is always followed.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 from gpud._links import kinds
 from gpud._links.kinds import Way
 from gpud._links.link import changeable, children
-from gpud._mirror import cached, stamps, variables
+from gpud._mirror import cached, checksums, stamps, variables
 from gpud._mirror.cached import Again, Cache, Key
 from gpud._mirror.variables import ABSENT, MOST_PARTS, Edit, Path
 from gpud._mirror.watch import Watch
@@ -25,6 +26,8 @@ from gpud._system import sources
 
 #: A cache of more is a table, whose results cost less to compute again than to send.
 FEW = 32
+#: Of a table's constants, only the latest get checksums at each call. A hot one has millions.
+_MOST_SUMMED = 1000
 
 
 class Birth(NamedTuple):
@@ -34,6 +37,8 @@ class Birth(NamedTuple):
     again: Again
     #: The changes that an isolated call had made to it by then.
     earlier: list[Edit]
+    #: The name of its key and its checksum, if another process could compute it.
+    summed: tuple[bytes, Any] | None
 
 
 class Births:
@@ -50,19 +55,49 @@ class Births:
         self._fresh: dict[int, Birth] = {}
         self.followed: dict[int, Birth] = {}
         self._watch = Watch()
+        #: By the id of the cache's own key: that key, and any name and checksum for a constant.
+        self._constants: dict[int, tuple[Any, tuple[bytes, Any] | None]] = {}
 
     def add(
-        self, result: Any, again: Again, earlier: Iterable[Edit] = (), is_watched: bool = True
+        self,
+        result: Any,
+        again: Again,
+        earlier: Iterable[Edit] = (),
+        is_watched: bool = True,
+        key: Key | None = None,
     ) -> None:
         # An odd object must not fail the user's call. With no birth, it is simply sent.
         with cached.lock, contextlib.suppress(Exception):
             if not self.knows(result):
                 edits = [_without_copy(result, each) for each in earlier]
-                birth = Birth(result, self.look(result) if is_watched else None, again, edits)
+                look = self.look(result) if is_watched else None
+                summed = self._summed(key, result) if key and not again else None
+                birth = Birth(result, look, again, edits, summed)
                 self._fresh[id(result)] = birth
                 if is_watched:
                     self._watch.include(birth.look.watch)
                     self._read_values(birth.look)
+
+    def _summed(self, key: Key, result: Any) -> tuple[bytes, Any] | None:
+        if cached.has_stranger(key) or _is_of_the_process(self._cache.function, result):
+            return None
+        return checksums.name_of(key), checksums.of(result)
+
+    def sums(self, chosen: dict[Key, Any]) -> dict[bytes, Any]:
+        """The checksums of the results that another process would compute again."""
+        function = self._cache.function
+        with cached.lock:
+            keys, values = (each[-_MOST_SUMMED:] for each in caches.keys_and_results(function))
+            known, self._constants = self._constants, {}
+            for pair in zip(keys, values, strict=True):
+                if (found := known.get(id(pair[0]))) is None:
+                    entries = [] if any_can_change([pair[1]]) else cached.keyed(function, [pair])
+                    unsent = (self._summed(k, pair[1]) for k, _ in entries if k not in chosen)
+                    found = pair[0], next(unsent, None)
+                self._constants[id(pair[0])] = found
+            births = itertools.chain(self._fresh.values(), self.followed.values())
+            every = *(e.summed for e in births), *(e for _, e in self._constants.values())
+            return dict(filter(None, every))
 
     def knows(self, result: object) -> bool:
         return id(result) in self._fresh or id(result) in self.followed
@@ -147,11 +182,14 @@ def any_can_change(level: list[Any]) -> bool:
 
 def is_sent_at_once(function: Any, key: Key, result: Any) -> bool:
     """For one of a cache's few results."""
-    # A flag says what this process has done or found.
-    is_own = result is None or type(result).__name__ in ("bool", "device", "dtype")
-    is_own = is_own or variables.is_per_process(function.__name__, result)
     is_named = variables.is_atom(key) and not cached.has_stranger(key)
-    return is_named and not is_own and _is_small(result)
+    return is_named and not _is_of_the_process(function, result) and _is_small(result)
+
+
+def _is_of_the_process(function: Any, result: Any) -> bool:
+    # A flag says what this process has done or found.
+    is_flag = result is None or type(result).__name__ in ("bool", "device", "dtype")
+    return is_flag or variables.is_per_process(function.__name__, result)
 
 
 def _is_small(value: Any) -> bool:
@@ -212,10 +250,17 @@ class History:
         }
         self.clears, self.strays = cache.clears, frozenset(cache.strays)
         _, _, most, size = function.cache_info()
-        self.is_table = size > FEW
+        self.is_table, self._is_full = size > FEW, size == most
+        self.sums = self._births.sums(self.chosen)
         #: The keys, if their order decides which result goes next.
         self.order = list(self.chosen) if most is not None and most <= FEW else []
         self._marks = counts, *self._read()[1:]
+
+    def sums_since(self, old: History) -> dict[bytes, Any]:
+        """The new checksums, and None for each result that has been evicted."""
+        before = old.sums if old.clears == self.clears else {}
+        evicted = dict.fromkeys(before.keys() - self.sums.keys() if self._is_full else ())
+        return evicted | dict(self.sums.items() - before.items())
 
     def _read(self) -> tuple[object, ...]:
         ids = [id(e) for _, e in caches.pairs_in(self._cache.function)] if self.order else None

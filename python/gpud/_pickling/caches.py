@@ -130,6 +130,9 @@ def fill(function: Any, attributes: dict[str, Any], results: list[Any]) -> None:
         primed.results[:] = [result]
         function(*arguments, **keywords)
     primed.results.clear()
+    # Its frames would count towards the limit on recursion.
+    if callee(function) is primed:
+        set_callee(function, primed.function)
 
 
 WAYS: dict[type, Callable[[Any], Way | None]] = {

@@ -130,7 +130,7 @@ def test_an_unchanged_result_goes_nowhere_and_an_evicted_one_is_freed(no_torch, 
     data = """
         import functools, os, weakref, array
         @functools.cache
-        def load(name): return [os.getpid()] * 2000
+        def load(name): return print('load', name) or [0] * 2000
         @functools.cache
         def square(n): return n * n
         @functools.lru_cache(1)
@@ -143,11 +143,104 @@ def test_an_unchanged_result_goes_nowhere_and_an_evicted_one_is_freed(no_torch, 
     source = """
         import data
         learn, _ = gpud.learner(dict), data.load("here")
-        print(gpud.apply(learn, lambda _: data.load("here")[0] == os.getpid()))
+        gpud.apply(learn, lambda _: data.load("here")[0])
         print(gpud.apply(learn, data.fill)[2], data.alive() <= 2)
         print(data.load.cache_info().currsize, data.square.cache_info().currsize)
     """
-    assert run(tmp_path, source, data=data) == ["True", "True True", "1 0"]
+    assert run(tmp_path, source, data=data) == [
+        *["load here"] * 2,
+        "load there",
+        "True True",
+        "1 0",
+    ]
+
+
+CHANGEABLE = """
+import functools, os, pathlib, random
+@functools.cache
+def read(name): return {"text": pathlib.Path(name).read_text(), "rows": list(range(2000))}
+@functools.cache
+def draw(n): return random.Random().random()
+@functools.lru_cache(40)
+def recent(n): return random.Random().random()
+@functools.cache
+def words(_): return {str(n) for n in range(2000)}, {"device": os.getpid()}
+@functools.cache
+def deep(n): return n and deep(n - 1) + 1
+"""
+
+
+@pytest.mark.parametrize(
+    "start", ["from files import *", pytest.param(CHANGEABLE, id="cell", marks=pytest.mark.slow)]
+)
+def test_a_result_that_comes_out_differently_is_fetched_or_refused(no_torch, tmp_path, start):
+    source = """
+learn = gpud.learner(dict)
+def there(f): return gpud.apply(learn, lambda _: f())
+def text(name): return read(name)["text"]
+def conflict(*call): return "cache_clear" in refused(*call, kind=gpud.Conflict)
+def write(text): [pathlib.Path(name).write_text(text) for name in "abcd"]
+there(lambda: (text, draw, recent, words, deep) and None)
+write("old"), text("a"), text("b"), there(lambda: (text("c"), len(words(0)), deep(300)))
+write("new"), os.remove("b")
+print(there(lambda: (text("a"), text("b"))), conflict(text, "c"))
+ours = [*map(draw, range(50))]
+print(there(lambda: [*map(draw, range(60))])[:50] == ours, conflict(draw, 59))
+there(lambda: [*map(recent, range(40))]), there(lambda: [*map(recent, range(40, 80))])
+print(recent(39) < 1, len(words(0)[0]), deep(300))
+[*map(draw, range(100, 11_000))]
+print(gpud._pickling.caches.callee(draw) is draw.__wrapped__)
+read.cache_clear()
+print(text("c"))
+"""
+    assert run(tmp_path, start + source, files=CHANGEABLE) == [
+        "('old', 'old') True",
+        "True True",
+        "True 2000 300",
+        "True",
+        "new",
+    ]
+
+
+@pytest.mark.slow
+def test_a_model_made_at_first_use_is_not_replaced_by_the_callers(tmp_path):
+    lazy = """
+        import torch
+        _model, _by_name, _by_type, make = None, {}, {}, torch.nn.Linear
+        def load():
+            model = make(1, 1)
+            torch.nn.init.ones_(model.weight), torch.nn.init.zeros_(model.bias)
+            return model
+        def plain():
+            global _model
+            _model = _model or load()
+            return _model
+        def named(name="a"): return _by_name.get(name) or _by_name.setdefault(name, load())
+        def typed(): return _by_type.get(torch.half) or _by_type.setdefault(torch.half, load())
+        def bias(_, get): return get().bias.item()
+        def train(_, get): get().bias.data += 1
+    """
+    source = """
+        import copy, lazy, torch
+        learn = gpud.learner(dict)
+        def conflict(get):
+            return "each made" in refused(gpud.apply, learn, lazy.bias, get, kind=gpud.Conflict)
+        for get in lazy.plain, lazy.named, lazy.typed:
+            gpud.apply(learn, lazy.train, get)
+            get is lazy.named and gpud.park(learn)
+            get()
+            print(conflict(get), gpud.apply(learn, lazy.bias, get))
+        lazy._model = copy.deepcopy(lazy._model)
+        print(gpud.apply(learn, lazy.bias, lazy.plain))
+        gpud.apply(learn, lambda own: own.update(kept=lazy.named("b").half()))
+        lazy.named("b")
+        print(gpud.apply(learn, lambda own: own["kept"] is lazy.named("b")))
+        class Net(torch.nn.Linear): pass
+        lazy.make, get = Net, lambda: lazy.named("c")
+        gpud.apply(learn, lazy.train, get), get()
+        print(conflict(get), gpud.apply(learn, lazy.bias, get))
+    """
+    assert run(tmp_path, source, lazy=lazy) == [*["True 1.0"] * 3, "0.0", "True", "True 1.0"]
 
 
 MODELS = """
