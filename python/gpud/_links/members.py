@@ -15,6 +15,10 @@ SENT = __name__, "sent"
 class Table:
     """Has members as a class does, under any keys. This one has none, and takes none."""
 
+    def is_message(self, name: Any) -> bool:
+        """Whether the other side's member of this name is only read here, and not kept."""
+        return False
+
     def held(self) -> list[Any]:
         """All that is sent with it."""
         return []
@@ -102,6 +106,8 @@ class Members:
         """Makes the other side's change, which must not be sent back."""
         if isinstance(cls, Table):
             cls.assign(name, value)
+            if cls.is_message(name):
+                return
         elif value is not MISSING:
             setattr(cls, name, value)
         elif name in _members(cls):

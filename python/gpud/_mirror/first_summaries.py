@@ -8,7 +8,7 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
-from gpud._mirror import first_values, own_modules
+from gpud._mirror import outlines, own_modules
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.survey import survey
 from gpud._mirror.variables import ABSENT, Path
@@ -39,7 +39,7 @@ def _summary(own: OwnModule) -> bytes | None:
         outline: dict[Path, object] = {}
         for root, how, _ in pickle.loads(own.packed_start):
             if how == "compare" and (sight := own.first.at(root)):
-                outline |= first_values.outline(sight, root)
+                outline |= outlines.of(sight, root)
         return pickle.dumps((fingerprints, outline)) if fingerprints or outline else None
     except Exception:
         return _UNKNOWN

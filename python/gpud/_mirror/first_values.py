@@ -6,7 +6,15 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from gpud._mirror import differences, holders, own_modules, packed_edits, stamps, variables
+from gpud._mirror import (
+    differences,
+    holders,
+    outlines,
+    own_modules,
+    packed_edits,
+    stamps,
+    variables,
+)
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.sights import Sight
 from gpud._mirror.survey import survey
@@ -37,29 +45,6 @@ def _differing(first: Sight, fingerprints: dict[Path, Any]) -> Iterator[Edit]:
                 yield Edit(path, "fill", items)
 
 
-def outline(sight: Sight, path: Path) -> dict[Path, object]:
-    """What each part of an object is, other than for the contents of arrays."""
-    return {at: _label(part) for at, part in ((path, sight), *sight.walk(path))}
-
-
-def _label(sight: Sight) -> object:
-    if variables.is_atom(obj := sight.obj):
-        return repr(obj)
-    size = len(sight.large.items or ()) if sight.large else len(sight.members or ())
-    items = [(k, part) for k, part in sight.parts.items() if type(k) is tuple and base_of(obj)]
-    keys = [None if _is_hook(step, part) else repr(step) for step, part in items]
-    return (
-        type(obj).__qualname__,
-        (size, keys),
-        sight.stamp and sight.stamp.fields.get("requires_grad"),
-    )
-
-
-def _is_hook(step: Any, part: Sight) -> bool:
-    """Each process numbers its hooks for itself."""
-    return type(step) is tuple and type(step[0]) is int and callable(part.obj)
-
-
 def parts(module: str, roots: list[Path], theirs: dict[Path, object]) -> list[Packed]:
     """The edits that give the objects at `roots` the outline that they first had here."""
     with survey.lock:
@@ -84,13 +69,13 @@ def parts(module: str, roots: list[Path], theirs: dict[Path, object]) -> list[Pa
 
 
 def _mend(sight: Sight, path: Path, theirs: dict[Path, Any]) -> Iterator[Edit]:
-    ours: Any = _label(sight)
+    ours: Any = outlines.label(sight)
     other, obj = theirs.get(path), sight.obj
     if obj is ABSENT or sight.is_foreign or variables.is_per_process(path[-1], obj):
         return
     if ours == other:
         for step, part in sight.indexed():
-            yield from () if _is_hook(step, part) else _mend(part, (*path, step), theirs)
+            yield from () if outlines.is_hook(step, part) else _mend(part, (*path, step), theirs)
     elif type(ours) is not tuple or type(other) is not tuple or ours[0] != other[0]:
         yield Edit(path, "set", obj)
     elif ours[1] == other[1]:

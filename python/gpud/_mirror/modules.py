@@ -132,7 +132,8 @@ class Modules:
                     own.look()
                     for edit in differences.edits(own.now, told):
                         was = told.at(edit.path) if edit.how == "set" else None
-                        found.append((own, edit, was.obj if was else variables.ABSENT))
+                        if edit.how != "sums":
+                            found.append((own, edit, was.obj if was else variables.ABSENT))
         return found
 
     def _compare(self) -> None:

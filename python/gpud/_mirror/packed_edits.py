@@ -28,6 +28,8 @@ def place_of(module: str, edit: Edit) -> str:
     name = variables.name_of(module, edit.path)
     if edit.how in ("add", "mark"):
         return f"{name}[{edit.value if edit.how == 'add' else sorted(edit.value)!r}]"
+    if edit.how == "sums":
+        return f"{name} sums {hash(edit.value)}"
     if edit.how in ("follow", "empty", "order", "lack"):
         return f"{name} {'followed' if edit.how == 'follow' else edit.how}"
     return name + {"fill": "[:]", "write": "[...]", "reseed": " seed", "clear": ".grad"}.get(

@@ -118,7 +118,7 @@ def _overlap(one: Edit, other: Edit) -> bool:
     if outer.path != inner.path[: len(outer.path)] or outer.how in ("empty", "order"):
         return False
     # Each may make a result. What counts is how they then change it.
-    if {one.how, other.how} & {"lack", "offer"}:
+    if {one.how, other.how} & {"lack", "offer", "sums"}:
         return False
     if outer.how == "extend" and type(outer.value) is dict:
         if inner.path != outer.path:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import pathlib
+import pickle
 import re
 import sys
 import types
@@ -36,6 +37,7 @@ class Edit(NamedTuple):
     #: goes through the owner's own `__setattr__`. "reset" puts back the module's own definition.
     #: "extend" adds many to any container. "write" replaces the content of an array or the like,
     #: "mark" sets a tensor's fields, and "reseed" gives a generator a stream of its own.
+    #: "sums" has the pickled checksums of cached results that do not travel.
     #: "compare" has a worker that imports the module ask how the caller's object differs.
     #: "clear" removes or zeroes a weight's gradient. "follow" asks for a call's changes to a place.
     #: "empty" clears a function's cache, and "order" says which of its results were used last.
@@ -43,7 +45,7 @@ class Edit(NamedTuple):
     how: (
         Literal["set", "fill", "add", "configure", "reset", "delete"]
         | Literal["extend", "write", "mark", "reseed", "compare", "clear", "follow"]
-        | Literal["empty", "order", "lack", "offer"]
+        | Literal["empty", "order", "lack", "offer", "sums"]
     )
     value: Any = None
 
@@ -151,6 +153,9 @@ def apply(module: types.ModuleType, edit: Edit) -> None:
     elif edit.how in ("lack", "offer"):
         if edit.how == "offer" and cached.is_followed(owner):
             cached.of(owner).offer(step[0], edit.value)
+    elif edit.how == "sums":
+        if cached.is_followed(now):
+            cached.of(now).note_theirs(module.__name__, edit.path, pickle.loads(edit.value))
     elif edit.how == "reseed":
         stamps.reseed(now, edit.value)
     elif owner is ABSENT or (now is ABSENT if edit.how == "delete" else is_same(now, edit.value)):

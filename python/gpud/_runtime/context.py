@@ -13,7 +13,7 @@ import warnings
 from typing import Any
 
 from gpud._links.client_side import Sharing
-from gpud._mirror import log_files, randomness, settings
+from gpud._mirror import lazy_models, log_files, randomness, settings
 from gpud._pickling import old_names
 from gpud._pickling.state import state
 from gpud._remote import edits
@@ -66,6 +66,7 @@ def apply(changes: dict[str, Any], caller: Caller) -> None:
     # An import that fails is reported once the rest has been applied, since none is sent again.
     with contextlib.ExitStack() as steps:
         if "modules" in changes or "patch" in changes:
+            steps.callback(lazy_models.check)
             steps.enter_context(module_changes.of_the_caller())
         steps.callback(_apply_after_imports, changes, caller)
         for module, host in reversed(changes.get("plugins", ())):

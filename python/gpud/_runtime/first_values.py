@@ -12,6 +12,7 @@ from gpud._mirror import (
     first_summaries,
     first_values,
     holders,
+    outlines,
     packed_edits,
     relays,
     sights,
@@ -67,7 +68,7 @@ def _pickled(members: Any) -> bytes | None:
 def _compare(module: types.ModuleType, roots: list[Path]) -> None:
     name, outline = module.__name__, dict[Path, object]()
     for root in roots:
-        outline |= first_values.outline(Look(variables.look_up(module, root), name).sight, root)
+        outline |= outlines.of(Look(variables.look_up(module, root), name).sight, root)
     packed = _ask(first_values.parts, name, roots, outline) if roots else []
     for edit in [packed_edits.load(name, each) for each in packed]:
         if type(edit.value) is not packed_edits.Unsent:

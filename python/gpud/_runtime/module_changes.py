@@ -9,9 +9,17 @@ import types
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from gpud._links import absent
+from gpud._links import absent, kinds
 from gpud._links.client_side import Sharing
-from gpud._mirror import differences, holders, packed_edits, returned, stamps, variables
+from gpud._mirror import (
+    differences,
+    holders,
+    lazy_models,
+    packed_edits,
+    returned,
+    stamps,
+    variables,
+)
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.sights import Sight
@@ -234,9 +242,13 @@ def _without_staying(own: OwnModule, changes: list[_Change]) -> Iterator[Packed]
     for edit, before, packed in changes:
         is_private = edit.path[0].startswith("_")
         if packed is None:
-            is_cache = is_private and (before is None or before.obj is None)
-            if not is_cache and holders.holds_model(edit.value):
-                _tell_of_model(own, edit.path)
+            if holders.holds_model(edit.value):
+                was_empty = before is None or before.obj is None
+                if was_empty or edit.how == "extend":
+                    lazy_models.note(own.name, edit)
+                # The caller loads the same for itself, unless this one has been trained.
+                if not (is_private and was_empty) or _has_gradients(edit.value):
+                    _tell_of_model(own, edit.path)
             continue
         if len(edit.path) == 1:
             is_along = any(edit.path[0] in each for each in together)
@@ -244,6 +256,11 @@ def _without_staying(own: OwnModule, changes: list[_Change]) -> Iterator[Packed]
             is_along = edit.path[:-1] in owners and (is_private or type(edit.path[-1]) is str)
         if not (is_along and edit.how == "set") or type(edit.value) in (int, float):
             yield packed
+
+
+def _has_gradients(model: object) -> bool:
+    weights = filter(kinds.is_model, holders.parts_of([model]).values())
+    return any(kinds.of(type(each)).array and each.grad is not None for each in weights)
 
 
 def _tell_of_model(own: OwnModule, path: Path) -> None:
