@@ -70,6 +70,12 @@ class Conflict(Error):
         - A `functools.cache` function takes an object that is not a module's variable, as a cached
           method takes `self`. One side has changed such a result in place, and the other then calls
           the function for such an object. Use `functools.cached_property`.
+        - Your process has computed a large cached result again, and it differs from the learner's,
+          as when a file has changed. A worker whose result differs takes yours instead. A result
+          that has been changed, or that drew from a global random generator, is always sent.
+        - A learner has made a module's model at first use, as with `if _model is None`, and the
+          same code has made you a different one. Each side keeps its own, and your next call raises
+          this once, before it runs.
         - Another thread of yours has set a flag that a running loop reads, as in
           `while not state.stop:`, or has changed any object that decides when the loop ends. The
           worker would never see that, so the call is interrupted after a few seconds, and a second
