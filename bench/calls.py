@@ -15,6 +15,7 @@ _STEP_WIDTH = 384
 
 
 def empty_call(rig: Rig) -> Iterator[Line]:
+    """A method that does nothing, with torch and numpy loaded on both sides."""
     # Its settings and generator are then checked at every call, as torch's are.
     with contextlib.suppress(ImportError):
         import numpy.random  # noqa: F401
@@ -28,6 +29,11 @@ def empty_call(rig: Rig) -> Iterator[Line]:
 
 
 def training(rig: Rig, device: str = "cpu", width: int = 256) -> Iterator[Line]:
+    """A perceptron with Adam, beside the same loop in the caller.
+
+    First it trains for a quarter of a second in one call. Then a wider one, whose step takes about
+    2 ms, has a call for each step: a tensor goes in, and the loss comes out as a float.
+    """
     with gpud.learner(subjects.Trainer, device, width, device=device) as remote:
         trainers = {"gpud": remote, "base": subjects.Trainer(device, width)}
         for trainer in trainers.values():

@@ -39,6 +39,10 @@ def _evict(path: Path) -> None:
 
 
 def checkpoint(rig: Rig) -> Iterator[Line]:
+    """`gpud.checkpoint` with its trial, then `gpud.restore` once the file has left the page cache.
+
+    The floor is a write with fsync, and a read from the disk into a new tensor.
+    """
     rig.require_memory(4 * rig.nbytes)
     data, path = subjects.ones(rig.nbytes), rig.folder / "checkpoint"
     with gpud.learner(subjects.Small, device="cpu") as learn:

@@ -15,7 +15,10 @@ def _records(count: int) -> list[dict[str, int]]:
 
 
 def kept_values(rig: Rig) -> Iterator[Line]:
-    """A global that the worker uses costs the same as an argument that it keeps."""
+    """Calls to a learner that has kept a value which the caller still holds.
+
+    A global that the worker uses costs the same.
+    """
     rig.require_memory(2 * rig.choose(GIB, 8 << 20))
     count, repeats = rig.choose(10_000, 100), rig.choose(100, 5)
     values: dict[str, Callable[[], Any]] = {

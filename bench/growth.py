@@ -53,6 +53,7 @@ def _grow(
 
 
 def learners(rig: Rig) -> Iterator[Line]:
+    """Each operation with few alive, then ten times as many, then few again."""
     sizes = rig.choose((10, 100), (1, 2))
     rig.require_memory(sizes[1] * 40 * procs.MIB)
     idle: Samples = []

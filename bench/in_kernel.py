@@ -48,6 +48,12 @@ class Kernel:
 
 
 def kernel(rig: Rig) -> Iterator[Line]:
+    """Both kernels, through `jupyter_client` and on `cpu`.
+
+    It times a cell of 100 training steps; `pass`; `%gpud park` with its trial, and the next cell;
+    and a restart, up to the reply to `import torch`. In place of the parking, the plain kernel
+    clones the tensor twice. Only torch is imported.
+    """
     if importlib.util.find_spec("ipykernel") is None:
         raise Skipped("ipykernel is not installed")
     rig.require_memory(5 * rig.nbytes)

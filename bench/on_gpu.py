@@ -43,6 +43,7 @@ def _verified(receipt: gpud.Receipt) -> None:
 
 
 def first_step(rig: Rig) -> Iterator[Line]:
+    """To the end of the first CUDA step, and from a destroy to its verified receipt."""
     device = _device(rig)
     source = f"import subjects; print(subjects.Trainer({device!r}, {_WIDTH}).fit(1), flush=True)"
 
@@ -73,6 +74,7 @@ def first_step(rig: Rig) -> Iterator[Line]:
 
 
 def park(rig: Rig) -> Iterator[Line]:
+    """`gpud.park`, and the next call, which restores the learner."""
     device = _device(rig)
     rig.require_memory(3 * rig.nbytes)
     restores: Samples = []
@@ -94,5 +96,6 @@ def park(rig: Rig) -> Iterator[Line]:
 
 
 def training(rig: Rig) -> Iterator[Line]:
+    """As the row `training`, with a wider model."""
     for line in calls.training(rig, _device(rig), _WIDTH):
         yield _placed(rig, line)

@@ -1,6 +1,8 @@
 """What isolation costs with gpud, beside Ray and beside the bare operating system.
 
-It starts a daemon of its own, and needs only gpud and torch. docs/performance.md has the method.
+It starts a daemon of its own, and needs only gpud and torch. docs/performance.md has the method,
+and each row's function says what it times. The exit status is 1 if a row failed to run. A missed
+target is only reported, and a row that lacks memory or a GPU is left out with the reason.
 """
 
 import argparse

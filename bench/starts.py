@@ -38,6 +38,8 @@ def _newcomer(rig: Rig, *arguments: str) -> Iterator[tuple[float, int]]:
 
 
 def connect(rig: Rig) -> Iterator[Line]:
+    """In a new interpreter, the import and `gpud.status()` or `ray.init()`."""
+
     def sample(column: str) -> float:
         with _newcomer(rig, column, str(rig.folder)) as (seconds, _):
             return seconds
@@ -47,6 +49,8 @@ def connect(rig: Rig) -> Iterator[Line]:
 
 
 def first_learner(rig: Rig) -> Iterator[Line]:
+    """In a new interpreter with nothing running: both imports, a pause, then the timed learner."""
+
     def sample(order: list[str], column: str) -> float:
         arguments = ["learner", str(pause), *order] if column == "gpud" else ["torch"]
         with _newcomer(rig, *arguments) as (seconds, _):
@@ -60,6 +64,12 @@ def first_learner(rig: Rig) -> Iterator[Line]:
 
 
 def new_learner(rig: Rig) -> Iterator[Line]:
+    """Makes a linear layer with Adam in a new process, and calls it once.
+
+    The floor is a `multiprocessing` fork server. Both servers have already imported the same
+    modules. Ray's figure in a row is of 3 actors, since each imports torch.
+    """
+
     def in_a_row(column: str, count: int, overlap: bool) -> float:
         """Seconds for each. Without `overlap`, each is destroyed before the next is made."""
         # Every actor of Ray's imports torch anew, so that twenty would take minutes.
@@ -89,6 +99,11 @@ def new_learner(rig: Rig) -> Iterator[Line]:
 
 
 def idle_memory(rig: Rig) -> Iterator[Line]:
+    """Proportional set size, which divides each shared page among its users.
+
+    Ray's total has no torch in it, and gpud's has the fork server's.
+    """
+
     def line(label: str, pids: list[int], limit: int = 0) -> Line:
         resident = sum(procs.mebibytes(pid, "Rss") for pid in pids)
         samples = {"gpud": [sum(map(procs.mebibytes, pids))]}

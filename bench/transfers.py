@@ -26,6 +26,11 @@ def _write_memfd(tensor: torch.Tensor) -> IO[bytes]:
 
 
 def share(rig: Rig) -> Iterator[Line]:
+    """Shares a tensor, and reads it in a worker.
+
+    Ray gets it as a numpy array, which it does not copy again. Ray's store keeps the pages of
+    released values, so fresh and reused pages have a line each.
+    """
     rig.require_memory(7 * rig.nbytes)
     data = subjects.ones(rig.nbytes)
     expected = {"read_ends": 2, "read_all": len(data)}
@@ -54,8 +59,8 @@ def share(rig: Rig) -> Iterator[Line]:
             held.append(shared)
         return seconds
 
-    def after_a_release(column: str) -> float:
-        # As in a loop. Some virtual machines give free memory to their host within seconds.
+    def in_a_loop(column: str) -> float:
+        # Some virtual machines give free memory to their host within seconds.
         for _ in range(2):
             sample(column, "read_ends")
             rig.rest(0.1)
@@ -67,9 +72,11 @@ def share(rig: Rig) -> Iterator[Line]:
         samples = rig.compare(7, lambda c: sample(c, "read_ends", keep=True), every, ray_runs=3)
         yield Line(f"Share {rig.size} and read its ends in a worker", samples, targets, _WRITE)
         held.clear()
-        samples = rig.compare(5, after_a_release, every)
-        label = f"Share {rig.size} and sum it, the third time in a loop that releases it"
-        yield Line(label, samples, [_NEAR_RAY, within(1.15)], "a memfd, written, mapped and summed")
+        targets, base = [_NEAR_RAY, within(1.15)], "a memfd, written, mapped and summed"
+        samples = rig.compare(5, lambda c: sample(c, "read_all"), every)
+        yield Line(f"Share {rig.size} again after a release, and sum it", samples, targets, base)
+        samples = rig.compare(5, in_a_loop, every)
+        yield Line("The same, as the third turn of a loop", samples, targets, base)
 
         handles = {column: put(column) for column in workers if column != "base"}
 
@@ -105,6 +112,7 @@ def peak_growth(action: Callable[[], object]) -> int:
 
 
 def plain_tensor(rig: Rig) -> Iterator[Line]:
+    """A tensor as a plain argument, and as a result that the learner still holds."""
     rig.require_memory(4 * rig.nbytes)
     data = subjects.ones(rig.nbytes)
     with rig.workers("gpud") as workers:
@@ -129,6 +137,7 @@ def plain_tensor(rig: Rig) -> Iterator[Line]:
 
 
 def destroy(rig: Rig) -> Iterator[Line]:
+    """From the request until the process has exited."""
     rig.require_memory(2 * rig.nbytes)
 
     def sample(column: str) -> float:

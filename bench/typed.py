@@ -36,6 +36,11 @@ def _train(steps: int) -> float:
 
 
 def training(rig: Rig) -> Iterator[Line]:
+    """`gpud train` on a DataLoader of 64 by 64 images, from its first step to its last.
+
+    The model is a small convolutional network with Adam. The second line is the worker's peak
+    resident memory at ten times the data.
+    """
     model, steps = typed_subject.build(), rig.choose(30, 2)
     optimizer = torch.optim.Adam(model.parameters(), _RATE)
 
