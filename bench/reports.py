@@ -28,7 +28,7 @@ def _list(tensors: list[torch.Tensor]) -> list[Any]:
 
 
 def memory_report(rig: Rig) -> Iterator[Line]:
-    """`gpud.memory` of a list of 100,000 tensors, beside a loop that only reads each one's facts."""
+    """`gpud.memory` of a list of 100,000 tensors, beside a loop that only reads their facts."""
     count = rig.choose(100_000, 100)
     here = _many(count)
 
