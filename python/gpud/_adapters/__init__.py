@@ -8,6 +8,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from gpud._adapters.protocols import Generator, Pickler
@@ -105,6 +106,17 @@ class Adapter:
     def apply_settings(self, changed: dict[str, Any]) -> None:
         """Applies in a worker the settings that the caller has changed."""
 
+    def is_tracing(self) -> bool:
+        """Whether `check_untraced` may raise."""
+        return False
+
+    def check_untraced(self, obj: Any) -> None:
+        """Raises if it is an array that a tracer here would have to follow into a worker."""
+
+    def leave_blocks(self) -> AbstractContextManager[object] | None:
+        """Suspends any block of the caller's that would alter the objects which a worker loads."""
+        return None
+
     def generator(self) -> Generator | None:
         """The library's global random generator."""
         return None
@@ -188,6 +200,14 @@ def active() -> list[Adapter]:
 def _is_imported(package: str) -> bool:
     module = sys.modules[package]
     return module is not None and not getattr(module.__spec__, "_initializing", False)
+
+
+def outside_blocks() -> AbstractContextManager[object]:
+    """Wraps a worker's loading of what its caller has sent."""
+    for adapter in active():
+        if (found := adapter.leave_blocks()) is not None:
+            return found
+    return nullcontext()
 
 
 def registered() -> set[str]:

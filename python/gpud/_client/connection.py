@@ -144,15 +144,13 @@ class Connection:
         body: Payload,
         on_second_interrupt: Callable[[], None],
         tray: Tray | None = None,
-        meanwhile: Callable[[], object] = tuple,
     ) -> Frame:
-        """Sends a call, runs `meanwhile`, and returns the call's reply."""
+        """Sends a call, and returns its reply."""
         with self.lock:
             self._number = number = self._number + 1
             try:
                 self.in_call = True
                 self._send_call(number, preludes, body, tray.unsent if tray else ())
-                meanwhile()
                 reply = self._await(number, (frames.RESULT, frames.RAISED), self.on_wait)
                 if tray is not None and reply.kind == frames.RESULT:
                     tray.unsent.clear()

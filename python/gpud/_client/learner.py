@@ -258,6 +258,7 @@ class Learner(Lifetime, Handles):
                 failure = self._context.patches.settle(self.title) or failure
                 if failure is not None and reply is None:
                     self.owe(failure)
+                side.note_arguments()
             self._is_behind = False
             self._context.delivered()
             self.recovery.after_call(self.title)
@@ -307,11 +308,7 @@ class Learner(Lifetime, Handles):
         try:
             self.server.request = request
             return self.connection.call(
-                request.preludes,
-                request.payload,
-                self._give_up,
-                request.tray,
-                request.after_sending,
+                request.preludes, request.payload, self._give_up, request.tray
             )
         except HungUp:
             return None

@@ -14,7 +14,6 @@ from gpud._links.client_side import Sharing, turn
 from gpud._links.direct import Direct
 from gpud._links.link import changeable
 from gpud._links.outgoing import Outgoing
-from gpud._links.tail import has_other_threads
 from gpud._mirror import entries, notebook
 from gpud._mirror.context import Context
 from gpud._mirror.patches import Patch
@@ -80,7 +79,6 @@ class Request:
         #: Each of those, once for every proxy of it.
         self.loans: list[object] = []
         self._handles: list[object] = []
-        self._direct: Direct | None = None
         #: The tray that has the call's arrays.
         self.tray: Tray | None = None
         side, message = self._context.side, self._message
@@ -114,13 +112,8 @@ class Request:
             return None
         direct = Direct(side, _reduce_handle)
         if packed := self._get_tray and direct.pack(message, arguments, self._get_tray):
-            self._direct, self.tray = direct, direct.tray
+            self.tray = direct.tray
         return packed
-
-    def after_sending(self) -> None:
-        """Does what can wait until the worker is busy."""
-        if self._direct is not None and (self._lent or has_other_threads()):
-            self._direct.note_contents()
 
     def _outgoing(self) -> Outgoing:
         context = self._context

@@ -17,7 +17,7 @@ from gpud._links.changes import Change
 from gpud._links.exchanged import Exchanged
 from gpud._links.garbage import Collector
 from gpud._links.globals import Globals
-from gpud._links.link import INERT, LIBRARYS, MODEL, UNKNOWN, Link
+from gpud._links.link import INERT, LIBRARYS, MISSING, MODEL, UNKNOWN, Link
 from gpud._links.members import Members, Table
 from gpud._links.messages import Report, WriteBack
 from gpud._links.overlapping import Overlaps
@@ -59,6 +59,8 @@ class Sent:
     numbers: range = range(0)
     #: The links of the weights whose gradients it clears.
     cleared: list[int] = field(default_factory=list)
+    #: If its arrays are still on a tray: gives one as it was sent, if it has changed here since.
+    as_sent: Callable[[Link], Any] | None = None
 
 
 _sides: weakref.WeakSet[ClientSide] = weakref.WeakSet()
@@ -90,7 +92,7 @@ class ClientSide:
         #: For the next call: the globals to send whole, and those to bring back.
         self.pushed: list[str] = []
         self.pulled: tuple[list[str], bool] = [], False
-        #: During a call: the links to whose objects another worker's changes have been written,
+        #: During a call: the links whose objects have been written to here, as for another worker,
         #: and the names of such globals, and of such modules with a dot.
         self.overtaken: set[int | str] | None = None
         #: What the worker has sent since the last `settle`.
@@ -150,6 +152,15 @@ class ClientSide:
             for link in each.links:
                 self.links.drop(link)
         self.sent = []
+
+    def note_arguments(self) -> None:
+        """Call it before the user's code runs here while a call is unanswered: it may write."""
+        for each in self.sent:
+            if each.as_sent is None:
+                for link in each.unnoted:
+                    if not link.role & MODEL:
+                        self.links.note_content(link)
+                each.unnoted = [link for link in each.unnoted if link.role & MODEL]
 
     def assume_loaded(self) -> None:
         """Lets the next call build on a submitted one that the worker has yet to come to."""
@@ -240,6 +251,7 @@ class ClientSide:
         if self.sharing is Sharing.LASTING:
             for each in loaded:
                 self._commit(each, dropped)
+        rewritten = self._find_rewritten(loaded)
         self.globals.follow_report(report.own, report.forgotten, report.known)
         self._returned = {link.number: link.obj for link in self._links_of(report.returned)}
         self.gradients.release(self._links_of(report.fresh))
@@ -254,6 +266,8 @@ class ClientSide:
                 self._collector.drop(report.touched)
                 self.dropped += report.touched
                 failure = _not_back(repr(error))
+        for link in rewritten:
+            link.original = None
         self._collector.drop(report.dropped)
         self.gradients.hold(self._links_of(report.gradients))
         for link in self._links_of(report.optimizers):
@@ -264,6 +278,22 @@ class ClientSide:
                 if link.kind.array is None:
                     self.links.note_content(link)
         return failure
+
+    def _find_rewritten(self, loaded: list[Sent]) -> list[Link]:
+        """The arguments that were written to here during the call. Those writes must still go."""
+        found = []
+        for each in loaded:
+            for link in each.links:
+                if (
+                    each.as_sent
+                    and link.obj is not None
+                    and (old := each.as_sent(link)) is not None
+                ):
+                    link.content, link.original = MISSING, old
+                    found.append(link)
+        if found:
+            self.overtaken = {*(self.overtaken or ()), *(link.number for link in found)}
+        return found
 
     def _commit(self, sent: Sent, dropped: set[int]) -> None:
         with self._collector.noting([each.link for each in sent.differences]):

@@ -16,7 +16,7 @@ from typing import Any
 from gpud._adapters import Recipe
 from gpud._links import addresses, arrivals, changes, kinds
 from gpud._links.client_side import ClientSide, Sent
-from gpud._links.link import DATA, MISSING, Link
+from gpud._links.link import DATA, Link
 from gpud._system.datagrams import INLINE_BYTES
 from gpud._wire import tray
 from gpud._wire.tray import Tray
@@ -39,7 +39,6 @@ class Direct:
         #: For each array's link: its layout, its place on the tray, its address and its size.
         self._arrays: dict[Link, tuple[Any, int, int, int]] = {}
         self._filled = 0
-        self._sent: Sent | None = None
         self.tray: Tray | None = None
 
     def pack(
@@ -68,9 +67,9 @@ class Direct:
         for number, link in zip(sent.numbers, links, strict=True):
             link.number = number
         side.next_number += len(links)
+        sent.as_sent = self._as_sent
         side.sent.append(sent)
         side.links.add(links)
-        self._sent = sent
         return data
 
     def _find(self, arguments: list[Any]) -> bool:
@@ -132,13 +131,14 @@ class Direct:
             return None
         return file.getvalue() if file.tell() <= INLINE_BYTES else None
 
-    def note_contents(self) -> None:
-        """Notes the arrays as they were sent, so that another thread's write shows as a change."""
-        assert self._sent is not None
-        for link, (layout, place, address, nbytes) in self._arrays.items():
-            assert self.tray is not None and link.kind.array is not None
-            self._side.links.note_content(link)
-            is_in_place = link.kind.array.as_plain(link.obj) == (layout, address, nbytes)
-            if not (is_in_place and self.tray.has(place, address, nbytes)):
-                link.content = MISSING
-            self._sent.unnoted.remove(link)
+    def _as_sent(self, link: Link) -> Any:
+        """A copy of an array as it crossed, if it has been changed here since. Otherwise None."""
+        if (array := link.kind.array) is None or self.tray is None:
+            return None
+        layout, place, address, nbytes = self._arrays[link]
+        is_in_place = array.as_plain(link.obj) == (layout, address, nbytes)
+        if is_in_place and self.tray.has(place, address, nbytes):
+            return None
+        made, address = array.blank(layout)
+        self.tray.take(place, address, nbytes)
+        return made

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gpud._adapters import Recipe, same
+from gpud._adapters import Adapter, Recipe, active, same
 from gpud._links import absent, addresses, kinds
 from gpud._links.changes import Change
 from gpud._links.kinds import Way
@@ -138,11 +138,15 @@ class References:
         self._whole: object = MISSING
         #: By id, how to make each array that lies on a linked one's memory.
         self._views: dict[int, Any] = {}
+        self._tracers: list[Adapter] = []
 
     def install(self, pickler: Pickler) -> None:
         self._whole = MISSING
         if self._by_id or self._otherwise:
             views = self._views = {}
+            self._tracers = [
+                each for each in active() if pickler.keep_devices and each.is_tracing()
+            ]
             pickler.referenced, pickler.refer = views, lambda obj: views.pop(id(obj))
             pickler.persistent_id = self._find  # type: ignore[method-assign]
 
@@ -151,7 +155,12 @@ class References:
             return None
         if obj is self._whole:
             return None
-        if (link := self._by_id.get(id(obj))) is None:
+        link = self._by_id.get(id(obj))
+        # The pickler checks only the arrays that it copies.
+        for tracer in self._tracers:
+            for each in [e.obj for e in self._links.reach([obj])] if link else [obj]:
+                tracer.check_untraced(each)
+        if link is None:
             self._note_view(obj)
             return self._otherwise and self._otherwise(obj)
         return None if link.kind.way is Way.STAND_IN else link.number

@@ -156,7 +156,7 @@ class TailFinder:
         # Most arguments are not kept, and reading a large one would be wasted. But a change that
         # is made here during the call shows only against what was noted before it.
         arguments = message.links[self._eager :]
-        may_change = bool(arguments and (self._lent or has_other_threads()))
+        may_change = bool(arguments and (self._lent or _has_other_threads()))
         for at, link in enumerate(message.links):
             if at < self._eager or (may_change and not link.role & MODEL):
                 side.links.note_content(link)
@@ -170,7 +170,7 @@ def _pickled(pickler: Pickler) -> tuple[Container[int], dict[int, list[Any]]]:
     return pickler.memo.copy(), copies_by_function(pickler)
 
 
-def has_other_threads() -> bool:
+def _has_other_threads() -> bool:
     """Whether the program has one. Those of a notebook's kernel and the like do not count."""
     for thread in threading.enumerate():
         target = getattr(thread, "_target", None)

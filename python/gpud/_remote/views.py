@@ -96,7 +96,9 @@ class Views:
         return list(new), freed
 
     def _token(self, owner: object) -> Token:
-        if (token := self._tokens.get(key := id(owner))) is None:
+        token = self._tokens.get(key := id(owner))
+        # An interrupt may have cut `_forget` short, and the id is another object's by now.
+        if token is None or self._owners[token]() is not owner:
             token, table = (self._id, next(self._numbers)), weakref.ref(self)
             self._owners[token] = weakref.ref(owner, functools.partial(_forget, table, key))
             self._tokens[key] = token

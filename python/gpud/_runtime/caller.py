@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from gpud import _adapters
 from gpud._links import messages
 from gpud._links.worker_side import WorkerSide
 from gpud._mirror import randomness
@@ -96,7 +97,9 @@ class Caller:
 
     def load(self, body: Payload) -> Any:
         """Loads a call, or a message ahead of one."""
-        return pickling.load(body, self, find=self._find_link if self.side.links.by_id else None)
+        find = self._find_link if self.side.links.by_id else None
+        with _adapters.outside_blocks():
+            return pickling.load(body, self, find=find)
 
     def resolve(self, *reference: Any) -> object:
         if len(reference) == 1:

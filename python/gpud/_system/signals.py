@@ -6,19 +6,24 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from types import FrameType
 
 
 @contextlib.contextmanager
 def interrupts_deferred() -> Iterator[None]:
+    """Also defers an alarm, whose handler mostly raises a timeout."""
     is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or not callable(handler := signal.getsignal(signal.SIGINT)):
-        yield
-        return
-    frames: list[object] = []
-    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
+    numbers = (signal.SIGINT, signal.SIGALRM) if is_main else ()
+    handlers = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
+    arrived: dict[int, FrameType | None] = {}
     try:
+        for number in handlers:
+            signal.signal(number, arrived.setdefault)
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if frames:
-            handler(signal.SIGINT, frames[0])  # type: ignore[arg-type]
+        # A handler that is back may raise, and the other must still come back.
+        with contextlib.ExitStack() as stack:
+            for number, handler in handlers.items():
+                stack.callback(signal.signal, number, handler)
+        for each, frame in arrived.items():
+            handlers[signal.Signals(each)](each, frame)

@@ -1,9 +1,11 @@
 """A call of plain arguments goes by a shorter way, and still does what it would locally."""
 
+import contextlib
 import copy
 import functools
 import os
 import random
+import signal
 import sys
 import threading
 
@@ -189,11 +191,98 @@ def test_another_threads_write_during_the_call_arrives_with_the_next(tmp_path):
     assert learn.kept.tolist() == [7, 1]
 
 
+class Holder:
+    """Keeps its argument, and then lets the caller's code run."""
+
+    def keep(self, x, writes=None):
+        self.x = x
+        if writes is not None:
+            x[writes] = 5
+        self.then()
+
+    def values(self):
+        return self.x.flatten().tolist()
+
+
+def strided():
+    return torch.zeros(2, 2)[:, 0]
+
+
+def test_what_a_callback_from_an_earlier_call_writes_to_an_argument_is_not_lost():
+    learn, held = gpud.learner(Holder), []
+    learn.then = gpud.ref(lambda: held[0].__setitem__(0, 7))
+    for x, writes, expected in [
+        (torch.zeros(2), None, [7, 0]),
+        (strided(), None, [7, 0]),
+        (torch.zeros(2), 1, [7, 5]),
+        (np.zeros(2), 1, [7, 5]),
+    ]:
+        held[:] = [x]
+        learn.keep(x, writes)
+        assert learn.values() == x.tolist() == expected
+    held[:] = [torch.zeros(2)]
+    with pytest.raises(gpud.Conflict):
+        learn.keep(held[0], 0)
+
+
+def test_a_write_after_a_call_was_given_up_reaches_what_that_call_kept():
+    def give_up(*_):
+        raise TimeoutError
+
+    def wait_for_interrupt(pid):
+        os.kill(pid, signal.SIGUSR1)
+        threading.Event().wait()
+
+    learn = gpud.learner(Holder)
+    learn.then = functools.partial(wait_for_interrupt, os.getpid())
+    before = signal.signal(signal.SIGUSR1, give_up)
+    try:
+        for x in torch.zeros(2), strided():
+            with pytest.raises(TimeoutError):
+                learn.keep(x)
+            x += 1
+            assert learn.values() == [1, 1]
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_what_is_sent_in_inference_mode_can_be_trained_on_later():
+    learn, model = gpud.learner(lambda: Box(kept=[])), torch.nn.Linear(2, 1)
+    keep = gpud.apply(learn, lambda box: lambda each: box.kept.append(each))
+    sent = model, torch.ones(2), strided()
+    with torch.inference_mode():
+        for each in sent:
+            keep(each)
+        assert learn.run(torch.is_inference_mode_enabled)
+
+    def train(box):
+        model, x, y = box.kept
+        model(x.add_(1)).add(model(y)).backward()
+        return model.weight.grad.tolist()
+
+    assert gpud.apply(learn, train) == [[2, 2]]
+
+
+def test_a_tensor_whose_memory_is_freed_crashes_neither_side():
+    learn, kept = gpud.learner(Holder), ramp(100_000)
+    learn.then = tuple
+    free = gpud.apply(learn, lambda _: lambda x: x.untyped_storage().resize_(0).nbytes())
+    with contextlib.suppress(gpud.TransferError):
+        free(ramp(3))
+    learn.keep(kept)
+    kept.untyped_storage().resize_(0)
+    with contextlib.suppress(gpud.Error):
+        learn.values()
+    assert gpud.apply(learn, lambda _: 1) == 1
+
+
 def test_a_small_result_is_a_copy_of_its_own_and_follows_what_the_learner_holds():
     learn = gpud.learner(lambda: Box(bias=torch.zeros(2), table=np.zeros(2)))
     total = there(learn, lambda x: x.sum())
     first, second = total(ramp(3)), total(ramp(4))
     assert state([first, second]) == state([torch.tensor(3.0), torch.tensor(6.0)])
+    packed = there(learn, lambda: torch.ones(2, dtype=torch.uint8).view(torch.uint4))()
+    assert packed.dtype == torch.uint4 and packed.view(torch.uint8).tolist() == [1, 1]
     bias, table = gpud.apply(learn, lambda box: box.bias[1:]), learn.table
     bias += 1
     table += 2

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 
 def test_native_code_gets_no_address_and_no_storage_from_a_parameters_proxy():
@@ -38,6 +39,21 @@ def test_tangents_and_traces_do_not_cross():
     with pytest.raises(gpud.TransferError, match=r"torch\.jit\.trace, x"):
         torch.jit.trace(lambda x: model(x) + 0, x)
     assert gpud.apply(model, torch.jit.trace, x)(x * 2).equal((x * 2).tanh())
+    for pre_dispatch in (False, True):
+        with pytest.raises(gpud.TransferError, match="make_fx cannot follow"):
+            make_fx(lambda x: model(x) + 0, pre_dispatch=pre_dispatch)(x)
+    assert gpud.apply(model, lambda model: make_fx(model)(x))(x * 2).equal((x * 2).tanh())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_nor_do_they_cross_with_a_tensor_that_the_learner_holds():
+    learn, x = gpud.learner(dict), torch.ones(2)
+    learn["batch"] = batch = [x]
+    for passed in x, batch, x[1:]:
+        with pytest.raises(gpud.TransferError, match=r"torch\.jit\.trace, x"):
+            torch.jit.trace(lambda _: learn.get("other", passed)[0] + 0, x)  # noqa: B023
+    with forward_ad.dual_level(), pytest.raises(gpud.TransferError, match=r"torch\.func\.jvp"):
+        learn.get("other", forward_ad.make_dual(x, x))
 
 
 def test_grad_leaves_out_no_path_through_a_tensor_that_the_learner_kept():

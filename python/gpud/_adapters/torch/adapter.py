@@ -12,7 +12,16 @@ import torch
 
 from gpud._adapters import Adapter
 from gpud._adapters.protocols import Generator, Pickler
-from gpud._adapters.torch import assignment, contents, devices, hidden, marks, settings, tensors
+from gpud._adapters.torch import (
+    assignment,
+    contents,
+    crossing,
+    devices,
+    hidden,
+    marks,
+    settings,
+    tensors,
+)
 
 _FROM_CUDA = re.compile(
     r"cuda|cublas|cudnn|cusolver|cusparse|cufft|nccl|device-side", re.IGNORECASE
@@ -86,6 +95,17 @@ class Torch(Adapter):
 
     def apply_settings(self, changed: dict[str, Any]) -> None:
         settings.apply(changed)
+
+    def is_tracing(self) -> bool:
+        return crossing.is_tracing()
+
+    def check_untraced(self, obj: Any) -> None:
+        if isinstance(obj, torch.Tensor):
+            crossing.check_untraced(obj)
+
+    def leave_blocks(self) -> contextlib.AbstractContextManager[object] | None:
+        # A tensor that is made in inference mode can never be trained on, or changed outside it.
+        return torch.inference_mode(False) if torch.is_inference_mode_enabled() else None
 
     def generator(self) -> Generator:
         return settings.GENERATOR

@@ -26,6 +26,14 @@ _PLACE = "its device"
 _WIDTH, _ROWS = 4096, 512
 _CPU = torch.device("cpu")
 _MODELS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+#: By dtype, its name. torch cannot copy some of the others, such as `uint4`.
+_PLAIN_DTYPES = {
+    getattr(torch, name): name
+    for name in (
+        *("bool", "uint8", "int8", "int16", "int32", "int64"),
+        *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    )
+}
 _outline = operator.attrgetter("_version", "requires_grad", "__class__")
 
 
@@ -52,6 +60,12 @@ def _span(tensor: Any) -> Any:
     raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     start, length = tensor.storage_offset() * size, tensors.extent(tensor) * size
     return raw.set_(tensor.untyped_storage(), start, (length,), (1,))
+
+
+def _has_lost_memory(tensor: Any) -> bool:
+    """FSDP frees a tensor's memory by resizing its storage. To read it then would crash."""
+    end = (tensor.storage_offset() + tensors.extent(tensor)) * tensor.element_size()
+    return bool(tensor.numel() and end > tensor.untyped_storage().nbytes())
 
 
 def _device_name(tensor: Any) -> str:
@@ -120,22 +134,19 @@ class Tensors(Contents):
         if type(obj) is not torch.Tensor or obj.__dict__ or crossing.is_tracing():
             return None
         with _torch._C.DisableTorchFunction():
-            keys = _plain_keys()
-            if (
-                not keys
-                or _torch._C._dispatch_keys(obj).raw_repr() not in keys
-                or obj.requires_grad
-            ):
+            if not (keys := _plain_keys()) or _torch._C._dispatch_keys(obj).raw_repr() not in keys:
+                return None
+            if obj.requires_grad or (dtype := _PLAIN_DTYPES.get(obj.dtype)) is None:
                 return None
             if obj.grad is not None or not obj.is_contiguous() or not (nbytes := obj.nbytes):
                 return None
             address, storage = obj.data_ptr(), obj.untyped_storage()
-            # FSDP frees a tensor's memory by resizing its storage.
+            # `_has_lost_memory`, for a contiguous one.
             if address + nbytes > storage.data_ptr() + storage.nbytes():
                 return None
             if not storage.resizable() and _may_be_mapped(storage, address):
                 return None
-            return (str(obj.dtype)[6:], tuple(obj.shape), obj.stride()), address, nbytes
+            return (dtype, tuple(obj.shape), obj.stride()), address, nbytes
 
     def blank(self, layout: Any) -> tuple[Any, int]:
         dtype, shape, stride = layout
@@ -168,7 +179,9 @@ class Tensors(Contents):
                 return None
             # The version also shows a write of the same values, such as a reset of the weights.
             version = None if obj.is_inference() else obj._version
-            if not obj.is_cpu:
+            if _has_lost_memory(obj):
+                values = None
+            elif not obj.is_cpu:
                 values = _stamp_on_device(obj)
             else:
                 is_gapless = obj.is_contiguous() or tensors.extent(obj) <= obj.numel()
@@ -180,7 +193,7 @@ class Tensors(Contents):
     def is_small(self, obj: Any) -> bool:
         with _torch._C.DisableTorchFunction():
             is_plain = tensors.is_dense(obj) and not obj.is_inference() and not obj.requires_grad
-            is_bare = is_plain and not obj.__dict__ and obj.grad is None
+            is_bare = is_plain and not (obj.__dict__ or _has_lost_memory(obj)) and obj.grad is None
             return bool(is_bare and tensors.extent(obj) * obj.element_size() <= SMALL_BYTES)
 
     def stamp_many(self, small: list[Any], notes: list[Any]) -> object:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
@@ -50,7 +51,17 @@ class Crossed(torch.autograd.Function):
 def is_tracing() -> bool:
     """Whether `check_untraced` may raise."""
     is_forward = _torch.autograd.forward_ad._current_level >= 0
-    return bool(is_forward or _torch._C._get_tracing_state() is not None)
+    return bool(is_forward or _torch._C._get_tracing_state() is not None or _is_making_fx())
+
+
+def _is_making_fx() -> bool:
+    """Whether `make_fx` is tracing in this thread, before or after dispatch."""
+    if "torch.fx.experimental.proxy_tensor" not in sys.modules:
+        return False
+    key = _torch._C._TorchDispatchModeKey.PROXY
+    if _torch._C._dispatch_tls_is_dispatch_key_included(_torch._C.DispatchKey.PreDispatch):
+        return _torch._ops._get_dispatch_mode_pre_dispatch(key) is not None
+    return _torch._C._get_dispatch_mode(key) is not None
 
 
 def check_untraced(tensor: torch.Tensor) -> None:
@@ -60,6 +71,11 @@ def check_untraced(tensor: torch.Tensor) -> None:
         raise TransferError(
             "torch.jit.trace cannot follow a tensor into a learner",
             "trace there: gpud.apply(model, torch.jit.trace, x)",
+        )
+    if _is_making_fx():
+        raise TransferError(
+            "make_fx cannot follow a tensor into a learner",
+            "trace there: gpud.apply(model, lambda model: make_fx(model)(x))",
         )
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         raise TransferError(
