@@ -87,6 +87,9 @@ def _link(run: Run, call: Any, src: Any, dst: Any, *rest: Any, **named: Any) -> 
 
 def _thread(run: Run, call: Any, thread: threading.Thread) -> Any:
     runs[thread] = run
+    if run.module is not None:
+        # A library may start one as it is imported, and be given a job afterwards.
+        run.leftovers.started.threads[thread] = False
     if run.tracing and run.tracing.follows():
         # A pool of processes has threads for its housekeeping.
         modules = (str(each.f_globals.get("__name__")) for each in frames())

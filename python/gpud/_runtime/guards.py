@@ -49,6 +49,10 @@ class _Guard:
         return functools.partial, (self.__wrapped__,)
 
 
+def original(obj: Any) -> Any:
+    return obj.__wrapped__ if type(obj) is _Guard else obj
+
+
 def _guard(module: str) -> None:
     with _lock:
         for parents, name, rule in _places(module) if active else ():

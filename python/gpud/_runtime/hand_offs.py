@@ -10,7 +10,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import dis
+import functools
 import inspect
+import io
 import queue
 import sys
 import threading
@@ -38,6 +40,7 @@ _OF_GATES = (".gates", ".guards", ".hand_offs", ".requests", ".second_run")
 _CHILD, _NATIVE = "a child process", "a native library's thread"
 #: Each process logs and prints for itself.
 _OUTPUT = ("logging", "loguru", "gpud", "ipykernel", "IPython")
+_BUFFERED = io.TextIOWrapper, io.BufferedWriter
 _DEPTH, _MOST_PARTS = 4, 200
 _LOADS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
@@ -61,7 +64,13 @@ class _Watch:
                     self._look_at(frame, f"the thread {thread.name!r}")
         tracer = run.tracing.pid if run.tracing else None
         self.pipes = outlets.to_children(tracer) if has_calls else set()
+        if run.tracing is None:
+            run.outlets = outlets.names_of(self.pipes)
+        #: Those of the pipes' files that keep what they are given, and may write it after the run.
+        self.buffers: list[Any] = []
         for each in _in_modules() if self.pipes else ():
+            if type(each) in _BUFFERED and outlets.identity(each) in self.pipes:
+                self.buffers.append(each)
             if type(each).__module__ == "multiprocessing.synchronize":
                 self.inboxes[id(each)] = each, _CHILD
         #: By id, the objects that may queue a request with any of their methods.
@@ -108,12 +117,19 @@ class _Watch:
             self._refuse(frame, _NATIVE)
 
     def check_write(self, frame: FrameType, file: Any) -> None:
-        if self.pipes and outlets.identity(file) in self.pipes:
-            modules = (
-                str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame)
-            )
-            if not any(each.endswith(_HOUSEKEEPING) for each in modules):
+        if self.pipes and (pipe := outlets.identity(file)) in self.pipes:
+            if not any(_is_housekeeping(each) for each, _ in traceback.walk_stack(frame)):
                 self._refuse(frame, _CHILD)
+            # The tracer would stop it, as it does a write from native code.
+            if self._run.tracing:
+                self._run.made |= {f"pipe:[{pipe[1]}]", f"socket:[{pipe[1]}]"}
+                as_part_of(None, self._run.tracing.tell)
+
+    def write(self, file: Any, data: Any) -> Any:
+        """Stands for a file's method, since no hook sees `print` or `pickle.dump` call that."""
+        if current() is self._run:
+            self.check_write(sys._getframe(1), file)
+        return type(file).write(file, data)
 
     def on_frame(self, frame: FrameType, *_: Any) -> Any:
         """Has the lines followed that may store in what a thread reads."""
@@ -243,6 +259,13 @@ def _is_users(frame: FrameType) -> bool:
     return _package(frame) == "__main__" or origins.is_users(frame.f_globals)
 
 
+def _is_housekeeping(frame: FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    # A queue's thread sends only what has been allowed in, such as a log's records.
+    is_feeder = (module, frame.f_code.co_name) == ("multiprocessing.queues", "_feed")
+    return is_feeder or module.endswith(_HOUSEKEEPING)
+
+
 def _is_output(frame: FrameType) -> bool:
     writers = [getattr(e.write, "__code__", None) for e in (sys.stdout, sys.stderr) if e]
     for each, _ in traceback.walk_stack(frame):
@@ -269,6 +292,9 @@ def refused(run: Run, names: set[str], has_calls: bool) -> Iterator[None]:
             for kind, hook in hooks.items():
                 undo.callback(getattr(owner, f"set{kind}"), getattr(owner, f"get{kind}")())
                 getattr(owner, f"set{kind}")(hook)
+        for file in (each for each in watch.buffers if "write" not in vars(each)):
+            file.write = functools.partial(watch.write, file)
+            undo.callback(delattr, file, "write")
         yield
     # A thread of the run's may have been stopped, and the import has not heard of that.
     if run.handed:

@@ -2,7 +2,8 @@
 
 A thread that waits for work may stay, since the worker will give it work of its own. Any other that
 runs the user's code would do what its twin in the caller does. It has some time to finish under the
-guards. Then it is stopped, and the import is refused. Libraries' threads are exempt.
+guards. Then it is stopped, and the import is refused. The same holds for a library's thread that
+will wake by itself, or on a change to a file, and has one of the user's `jobs`.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import sys
 import threading
 import time
 import traceback
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from gpud._system import origins, thread_states
@@ -29,10 +30,17 @@ _WAITING_MODULES = frozenset({
 # fmt: on
 #: These end by themselves, when other work does.
 _FINITE_WAITS = frozenset({"join", "run_until_complete"})
+#: Their code holds locks that the whole process needs.
+_LOCKING_PACKAGES = frozenset({"logging", "loguru", "importlib", "_frozen_importlib", "gpud"})
+#: The names of the threads that this process has stopped.
+stopped: list[str] = []
 
 
 class _Frozen(BaseException):
-    """Python makes the exception in the thread that it is raised in, before any handler runs."""
+    """Halts for good a thread that would catch `SystemExit`, or act in a `finally` block.
+
+    Python makes an exception in the thread that it is raised in, before any handler runs.
+    """
 
     def __init__(self) -> None:
         threading.Event().wait()
@@ -46,13 +54,17 @@ class Started:
         self.threads: dict[threading.Thread, bool] = {}
         #: The futures of what the user's code has submitted to pools.
         self.tasks: list[Any] = []
+        #: The code of the user's modules that have run.
+        self.modules: list[CodeType] = []
+        #: Whether a library has lost a thread, which it may not start again.
+        self.has_stopped_a_librarys = False
 
     def settle(self, earlier: set[threading.Thread]) -> str | None:
-        """Waits for all but those. Returns the name of one that has had to be stopped."""
+        """Waits for all but the `earlier`. Returns the name of one that has had to be stopped."""
         if self.threads.keys() <= earlier:
             return None
         start = last = time.monotonic()
-        slept, was_calm = 0.0, False
+        slept, calm_looks = 0.0, 0
         while True:
             # One that has just been given work needs the GIL to show it.
             time.sleep(_POLL_SECONDS)
@@ -61,8 +73,8 @@ class Started:
             now = time.monotonic()
             is_starting = now - start < _SLEEP_SECONDS and any(map(_runs, threads))
             # Work may pass from one thread to another between two looks.
-            was_calm, is_over = (calm := not late and not is_starting), calm and was_calm
-            if is_over:
+            calm_looks = 0 if late or is_starting else calm_looks + 1
+            if calm_looks == 2:
                 return None
             if late and all(thread_states.of(each.native_id).is_sleeping for each in late):
                 slept += now - last
@@ -76,21 +88,33 @@ class Started:
         for task in self.tasks if late else ():
             task.cancel()
         for thread in late:
-            del self.threads[thread]
-            _stop(thread)
+            is_users = self.threads.pop(thread)
+            if is_users or not self._withdraw_jobs(thread):
+                self.has_stopped_a_librarys |= not is_users
+                _stop(thread)
         return late[0].name if late else None
+
+    def _withdraw_jobs(self, thread: threading.Thread) -> bool:
+        from gpud._runtime import jobs
+
+        stack = _stack(thread)
+        return not _users(stack) and jobs.withdraw(stack, self.modules)
 
     def _would_act(self, thread: threading.Thread) -> bool:
         if thread is threading.current_thread() or not (stack := _stack(thread)):
             return False
-        users = [each for each in stack if origins.is_users(each.f_globals)]
-        if not (users or self.threads[thread]) or _waits_for_work(thread, stack):
+        users, is_librarys = _users(stack), not self.threads.get(thread)
+        # A watcher of files waits for work, but the same changes would give it to both processes.
+        may_watch = is_librarys and not users and thread_states.are_files_watched()
+        if _waits_for_work(thread, stack) and not may_watch:
             return False
         # Most threads never come here, and `ast` is slow to import.
-        from gpud._runtime import quiet_code
+        from gpud._runtime import jobs, quiet_code
 
         if users:
             return not all(map(quiet_code.is_quiet_from, users))
+        if is_librarys:
+            return jobs.has_any(stack, self.modules)
         return not (isinstance(thread, threading.Timer) and quiet_code.is_quiet(thread.function))
 
 
@@ -98,6 +122,10 @@ def _stack(thread: threading.Thread) -> list[FrameType]:
     """From the innermost frame outwards."""
     top = sys._current_frames().get(thread.ident or 0) if thread.is_alive() else None
     return [frame for frame, _ in traceback.walk_stack(top)] if top else []
+
+
+def _users(stack: list[FrameType]) -> list[FrameType]:
+    return [each for each in stack if origins.is_users(each.f_globals)]
 
 
 def _runs(thread: threading.Thread) -> bool:
@@ -124,13 +152,35 @@ def _waits_for_work(thread: threading.Thread, stack: list[FrameType]) -> bool:
     return is_taking and (state.waits_for_a_lock or (not state.is_known and bool(inner)))
 
 
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_pythons(frame: FrameType) -> bool:
+    return _package(frame) in sys.stdlib_module_names or _package(frame) == "gpud"
+
+
+def _may_be_frozen(thread: threading.Thread) -> bool:
+    """First waits a while for a moment at which it holds no lock that others will need."""
+    deadline = time.monotonic() + _SLEEP_SECONDS
+    while packages := _LOCKING_PACKAGES.intersection(map(_package, _stack(thread))):
+        if time.monotonic() > deadline:
+            # It is blocked. In an import, it would also block each later import of that module.
+            return packages.isdisjoint({"importlib", "_frozen_importlib"})
+        time.sleep(_POLL_SECONDS)
+    return True
+
+
 def _stop(thread: threading.Thread) -> None:
     """It runs none of the user's code after this, although it may sleep on."""
     from gpud._runtime import quiet_code
 
-    users = [each for each in _stack(thread) if origins.is_users(each.f_globals)]
-    how = _Frozen if any(map(quiet_code.outlives_an_exit, users)) else SystemExit
+    stopped.append(thread.name)
+    # Python's own handlers only release what the thread holds.
+    frames = [each for each in _stack(thread) if not _is_pythons(each)]
     ident = ctypes.c_ulong(thread.ident or 0)
+    outlives = any(map(quiet_code.outlives_an_exit, frames))
+    how = _Frozen if outlives and _may_be_frozen(thread) else SystemExit
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(how))
     if isinstance(thread, threading.Timer):
         thread.cancel()

@@ -86,6 +86,11 @@ def note_import(name: str) -> None:
     _found.imported.append(name)
 
 
+def forget_import(name: str) -> None:
+    _found.imported[:] = [each for each in _found.imported if each != name]
+    _followed.pop(name, None)
+
+
 def _watch_all() -> None:
     global _watch
     _watch = Watch(own.watch for own in _followed.values())

@@ -25,6 +25,7 @@ from gpud._mirror.variables import ABSENT, Edit
 from gpud._runtime import (
     asking,
     first_values,
+    late_threads,
     library_changes,
     module_changes,
     reloading,
@@ -212,14 +213,31 @@ def _without_additions() -> Iterator[list[str]]:
         if edit.how == "fill" or undo.how == "delete":
             variables.apply(sys.modules[name], undo)
     imported = sources.repeating.modules = list[str]()
+    stops = len(late_threads.stopped)
     try:
         with surroundings.unchanged():
             yield imported
             _edit(imported)
+    except BaseException:
+        # The thread may be any of theirs. Their next import starts another.
+        if len(late_threads.stopped) > stops:
+            _unimport(imported)
+        raise
     finally:
         sources.repeating.modules = None
         for name, edit, _ in standing:
             variables.apply(sys.modules[name], edit)
+
+
+def _unimport(names: list[str]) -> None:
+    for name in names:
+        module = sys.modules.pop(name, None)
+        sources.imported.pop(name, None)
+        module_changes.forget_import(name)
+        package, _, last = name.rpartition(".")
+        members = getattr(sys.modules.get(package), "__dict__", {})
+        if module is not None and members.get(last) is module:
+            del members[last]
 
 
 def _adds(module: types.ModuleType, edit: Edit) -> bool:

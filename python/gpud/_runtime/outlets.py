@@ -30,6 +30,16 @@ def to_children(tracer: int | None) -> set[tuple[int, int]]:
     return {each for each in found - {identity(1), identity(2)} if each}
 
 
+def names_of(pipes: set[tuple[int, int]]) -> set[str]:
+    """Leaves out those that do not block, as the ones do by which a loop wakes itself."""
+    found = set()
+    for fd in map(int, os.listdir("/proc/self/fd")) if pipes else ():
+        with contextlib.suppress(OSError):
+            if identity(fd) in pipes and os.get_blocking(fd):
+                found.add(os.readlink(f"/proc/self/fd/{fd}"))
+    return found
+
+
 def identity(file: Any) -> tuple[int, int] | None:
     """Of a descriptor, or of a standard object that has one."""
     if type(file).__module__ not in ("builtins", "_io", "socket", "multiprocessing.connection"):
@@ -67,8 +77,8 @@ def has_native_client() -> bool:
         peer, found = _peer(fd), identity(fd)
         if isinstance(peer, str) and peers.is_server(os.getpid(), peer):
             return True
-        name = f"socket:[{found and found[1]}]"
-        if isinstance(peer, int) and peers.leads_to_a_server(os.getpid(), name, peer):
+        socket = f"socket:[{found and found[1]}]"
+        if isinstance(peer, int) and peers.leads_to_a_server(os.getpid(), socket, peer):
             return True
     return False
 

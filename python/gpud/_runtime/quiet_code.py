@@ -12,6 +12,7 @@ import functools
 import inspect
 import linecache
 import queue
+import sys
 import threading
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -33,6 +34,7 @@ _PURE = (
 _PLAIN = (str, list, dict, set, collections.deque, collections.Counter, collections.defaultdict)
 _QUEUES = queue.Queue, queue.SimpleQueue
 _LOOKING = ("wait", "is_set", "empty", "qsize", "task_done")
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef
 _LEAVING = ast.Continue | ast.Break | ast.Return
 
 
@@ -49,7 +51,8 @@ def is_quiet(function: Any, seen: set[CodeType] | None = None) -> bool:
     if type(function) is MethodType:
         owner, function = function.__self__, function.__func__
     if type(function) is not FunctionType or not origins.is_users(function.__globals__):
-        return any(function is each for each in _PURE) or _measures(function)
+        pause = getattr(sys.modules.get("asyncio"), "sleep", print)
+        return any(function is each for each in (*_PURE, pause)) or _measures(function)
     code = function.__code__
     known = dict(zip(code.co_varnames, [] if owner is None else [owner], strict=False))
     return code in seen or _Function(code, function.__globals__, known, seen).is_quiet()
@@ -67,10 +70,10 @@ def outlives_an_exit(frame: FrameType) -> bool:
 
 
 @functools.lru_cache(32)
-def _definition(code: CodeType) -> ast.FunctionDef | None:
+def _definition(code: CodeType) -> _Definition | None:
     with contextlib.suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
-            if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
+            if not isinstance(node, _Definition) or node.name != code.co_name:
                 continue
             first: Any = [*node.decorator_list, node][0]
             if first.lineno == code.co_firstlineno:

@@ -45,11 +45,15 @@ class Run:
         self.has_librarys_command = False
         #: How to name what it would have handed to an older thread.
         self.handed: str | None = None
+        #: By their names in /proc, the pipes and sockets that lead to older children.
+        self.outlets: set[str] = set()
+        #: Why a module has been refused. The one that imports it may catch that.
+        self.refusal: TransferError | None = None
         self.is_over = False
 
     def traced(self) -> Tracing:
         """Raises if the system has no way to follow it."""
-        self.tracing = self.tracing or as_part_of(None, Tracing, self.made)
+        self.tracing = self.tracing or as_part_of(None, Tracing, self.made, self.outlets)
         if not self.tracing.is_on:
             raise refusal("cannot be watched, since ptrace and seccomp are forbidden", self.module)
         return self.tracing

@@ -21,7 +21,8 @@ In detail:
   `ssl`. SQL may call only well-known functions. What native code encrypts is refused.
 - A thread that it starts must finish under these rules or wait for work, as `late_threads` says. So
   must a process of `multiprocessing`, within 2 s. Logging and printing may use older threads, and a
-  `ThreadPoolExecutor`'s tasks run on new ones.
+  `ThreadPoolExecutor`'s tasks run on new ones. No job may stay with a library's thread, and no
+  alarm may stay set.
 - A learner that the run makes or attaches to is a placeholder. Using it, or making an isolated
   call, is refused.
 - Libraries' imports and caches are exempt. So are name lookups, NTP, logs, drivers, displays,
@@ -46,6 +47,9 @@ from gpud._runtime.gates import GATES
 from gpud._runtime.second_run import Run, Stopped, active, as_part_of, current, refusal, runs
 from gpud._system import sources, system_calls
 from gpud._system.errors import TransferError
+
+#: By a module's code, the refusal that has cost a library its thread. It could pass without that.
+_final: dict[types.CodeType, TransferError] = {}
 
 
 @contextlib.contextmanager
@@ -93,10 +97,13 @@ def existing_files(
 @contextlib.contextmanager
 def files(code: types.CodeType) -> Iterator[None]:
     """Runs around a module's code."""
+    if _final and code in _final:
+        raise _final[code].with_traceback(None)
     names = {name for each in sources.nested(code) for name in each.co_names}
     with existing_files(names, code.co_filename):
         run: Any = current()
         outer, run.module = run.module, code.co_filename
+        run.leftovers.started.modules.append(code)
         if reaches_a_module := _names_a_module(names):
             as_part_of(None, run.drafts.cover_mappings, run.spares)
         try:
@@ -105,12 +112,34 @@ def files(code: types.CodeType) -> Iterator[None]:
                 hand_offs.refused(run, names, is_active),
                 _traced(run, code.co_filename) if is_active else contextlib.nullcontext(),
                 _without_late_threads(run, outer is None),
+                _without_an_alarm(),
             ):
                 yield
+            if run.refusal:
+                raise run.refusal
         except Stopped as request:
-            raise refusal(f"would repeat {request}", code.co_filename) from None
+            run.refusal = refusal(f"would repeat {request}", code.co_filename)
+            if run.leftovers.started.has_stopped_a_librarys:
+                _final[code] = run.refusal
+            raise run.refusal from None
+        except TransferError as error:
+            run.refusal = error
+            raise
         finally:
             run.module = outer
+            if outer is None:
+                run.refusal = None
+
+
+@contextlib.contextmanager
+def _without_an_alarm() -> Iterator[None]:
+    was_set = any(signal.getitimer(signal.ITIMER_REAL))
+    try:
+        yield
+    finally:
+        is_left = not was_set and any(signal.setitimer(signal.ITIMER_REAL, 0))
+    if is_left:
+        raise Stopped("what its alarm does later")
 
 
 @contextlib.contextmanager
@@ -156,13 +185,14 @@ def _traced(run: Run, module: str) -> Iterator[None]:
                 faults.append(f"would {'repeat' if is_sent else 'change'} {what}")
 
     def give_up(*_: object) -> None:
-        """The listener has stopped a child, which the import might wait for without end."""
+        """A child or a write to one has been stopped, so the import might wait without end."""
         if not faults:
             look()
             if faults:
                 raise Stopped
 
-    is_told = tracing.is_listening and threading.current_thread() is threading.main_thread()
+    is_main = threading.current_thread() is threading.main_thread()
+    is_told = is_main and (tracing.is_listening or bool(run.outlets))
     before = signal.signal(system_calls.RESUME, give_up) if is_told else None
     try:
         with tracing.following(True):

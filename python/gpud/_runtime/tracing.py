@@ -27,11 +27,15 @@ _tracings: weakref.WeakSet[Tracing] = weakref.WeakSet()
 
 
 class Tracing:
-    def __init__(self, made: set[str]) -> None:
-        """`made` has the paths that this process has made, and goes on to make."""
+    def __init__(self, made: set[str], outlets: set[str]) -> None:
+        """`made` has the paths that this process has made, and goes on to make.
+
+        It may not write to `outlets`, unless they are added to `made`.
+        """
         self._made, self._told = made, set[str]()
         self._news, self._report = (memfds.create(each).detach() for each in ("news", "report"))
         self._read = 0
+        os.write(self._news, "".join(f"{system_calls.OUTLET}{e}\0" for e in outlets).encode())
         #: A thread that begins meanwhile is followed from the start.
         self._paused = {threading.get_ident()}
         #: The tracer.

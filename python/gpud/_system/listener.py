@@ -102,7 +102,10 @@ class _Call(system_calls.Call):
         super().tell(why, path)
         # The import may be waiting for what the child now fails to send.
         if not self.is_of_the_process():
-            os.kill(self.watch.process, system_calls.RESUME)
+            self.interrupt()
+
+    def interrupt(self) -> None:
+        os.kill(self.watch.process, system_calls.RESUME)
 
     def fail(self, at: int) -> None:
         self.reply = 0, -errno.EPERM, 0

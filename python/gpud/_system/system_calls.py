@@ -24,6 +24,8 @@ RESUME = 23
 WRITTEN, REMOVED, MAPPED, SENT = "w", "r", "m", "s"
 #: An item of news is a path that has been made, or this, a socket, a space and its peer's address.
 CONNECTED = "="
+#: Or it is this, and a pipe or a socket that leads to an older child process.
+OUTLET = "|"
 
 IS_ARM = os.uname().machine == "aarch64"
 IS_SUPPORTED = IS_ARM or os.uname().machine == "x86_64"
@@ -69,12 +71,14 @@ class Watch:
         #: Also the sockets that need no more judging.
         self.made: set[str] = set()
         self.opened: set[str] = set()
+        self.outlets: set[str] = set()
         self.conversations: dict[str, Conversation] = {}
         #: By socket, the `sockaddr` that it has been connected to.
         self.addresses: dict[str, bytes] = {}
         #: The native threads that ran before and that the run has not woken, each with the futex
         #: that it waits for. What they send on the older sockets is their own.
         self.asleep = dict.fromkeys(others, 0)
+        self.older_threads = frozenset(others)
         self.older: set[str] = set()
         for fd in os.listdir(folder := f"/proc/{self.process}/fd") if others else ():
             self.older.add(os.path.basename(os.path.realpath(f"{folder}/{fd}")))
@@ -87,6 +91,8 @@ class Watch:
             if item.startswith(CONNECTED):
                 socket, _, address = item[1:].partition(" ")
                 self.addresses[socket] = bytes.fromhex(address)
+            elif item.startswith(OUTLET):
+                self.outlets.add(item[1:])
             else:
                 self.made.add(item)
 
@@ -127,6 +133,10 @@ class Call:
 
     def hang_up(self, at: int) -> None:
         """Also ends the connection. After a mere error, libpq would wait for an answer."""
+        raise NotImplementedError
+
+    def interrupt(self) -> None:
+        """Has the import give up, since it may go on to wait for an answer."""
         raise NotImplementedError
 
     def map_privately(self, path: str) -> None:
@@ -216,6 +226,8 @@ class Call:
     def write(self, at: int, parts: list[tuple[int, int]] | None = None) -> None:
         """`parts` has the address and the size of each piece, if those are known."""
         watch, path = self.watch, self._file(at)
+        if self._stop_if_to_a_child(at):
+            return
         is_output = self.integer(at) in (1, 2)
         # An event loop is woken through a pipe, a pair of sockets or an eventfd.
         is_signal = path.startswith(("pipe:", "anon_inode:")) and path in watch.older
@@ -230,6 +242,22 @@ class Call:
             is_log = (flags & os.O_APPEND or is_output) and path not in watch.opened
             if not is_log or (_UNSEEN in watch.opened and not self.is_of_the_process()):
                 self.stop(at, WRITTEN, path)
+
+    def _stop_if_to_a_child(self, at: int) -> bool:
+        watch, path = self.watch, self._file(at)
+        if path not in watch.outlets or self.thread in watch.older_threads:
+            return False
+        # A new child also writes to `multiprocessing`'s helper, but not by its standard output.
+        if not self.is_of_the_process() and self.integer(at) not in (1, 2):
+            return False
+        # Python tells of the writes that it allows, such as a log's.
+        watch.take_news()
+        if path in watch.made:
+            return False
+        self.fail(at)
+        watch.tell(SENT, "what it hands to a child process")
+        self.interrupt()
+        return True
 
     def connect(self) -> None:
         self.watch.addresses[self._file(0)] = self._memory(1)[: self.integer(2)]
@@ -255,6 +283,8 @@ class Call:
     def _send(
         self, at: int, parts: list[tuple[int, int]] | None, to: int = 0, to_size: int = 0
     ) -> None:
+        if self._stop_if_to_a_child(at):
+            return
         # It is beside this file, and slow to import.
         import server_changes  # type: ignore[import-not-found]
 

@@ -71,6 +71,12 @@ def native() -> set[int]:
     return set(map(int, os.listdir("/proc/self/task"))) - pythons
 
 
+def are_files_watched() -> bool:
+    """Whether this process has asked to be told of changes to files."""
+    names = (os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
+    return any(each.endswith("anon_inode:inotify") for each in names)
+
+
 def polled_by(thread: int) -> list[int]:
     """The descriptors that it waits for."""
     _, call, (place, count, *_) = of(thread)

@@ -27,7 +27,7 @@ _IS_ARM = system_calls.IS_ARM
 #: Which registers hold a call's arguments, its number and its result.
 _ARGUMENTS, _NUMBER, _RESULT = (range(6), 8, 0) if _IS_ARM else ((14, 13, 12, 7, 9, 8), 15, 10)
 _SHUTDOWN, _SHUT_RDWR, _EPIPE, _ENOSYS = 210 if _IS_ARM else 48, 2, 32, 38
-_ARM_SYSTEM_CALL = 0x404
+_ARM_SYSTEM_CALL, _TGKILL = 0x404, 131 if _IS_ARM else 234
 _ptrace = ctypes.CDLL(None).ptrace
 _ptrace.argtypes = [ctypes.c_long] * 4
 
@@ -87,6 +87,10 @@ class _Thread(system_calls.Call):
             _ptrace(_SETREGSET, self.thread, _ARM_SYSTEM_CALL, ctypes.addressof(vector))
         else:
             self._set(_NUMBER, _SHUTDOWN)
+
+    def interrupt(self) -> None:
+        process = self.watch.process
+        ctypes.CDLL(None).syscall(_TGKILL, process, self.watch.first, system_calls.RESUME)
 
     def map_privately(self, path: str) -> None:
         self._mapped = path

@@ -1,0 +1,231 @@
+"""A worker's import leaves no job with a library's thread, and none with an older child."""
+
+import textwrap
+
+import pytest
+from support import script
+
+pytestmark = pytest.mark.slow
+
+START = """
+import os, time, watchers
+sys.path.append(os.path.abspath("site-packages"))
+learn = watchers.learner(sys.argv[1])
+def load(name):
+    try:
+        gpud.apply(learn, lambda _: bool(__import__(name)))
+    except gpud.TransferError as error:
+        return "refused" if name + ".py again" in str(error) else str(error)
+    return "passed"
+"""
+LIBRARY = """
+import asyncio, functools, logging, sched, threading, time
+def start(target, *given): threading.Thread(target=target, args=given, daemon=True).start()
+def every(job, *given):
+    def again(): job(*given), plan.enter(0.05, 0, again)
+    (plan := sched.scheduler()).enter(0.05, 0, again), start(plan.run)
+class Periodic:
+    def __init__(self): self.log = logging.getLogger("library"); start(self.run)
+    def run(self):
+        while True: time.sleep(0.05), self.tick()
+    def tick(self): pass
+@functools.cache
+def loop():
+    start((found := asyncio.new_event_loop()).run_forever)
+    return found
+def answer(): return asyncio.run_coroutine_threadsafe(asyncio.sleep(0.01, 42), loop()).result(20)
+"""
+REGISTRY = """
+import threading, time
+JOBS = []
+def run_all():
+    for job in JOBS: job()
+def serve():
+    while True: time.sleep(0.05), run_all()
+threading.Thread(target=serve, daemon=True).start()
+"""
+JOB = """
+import asyncio, functools, library, logging, os, signal, subprocess
+COMMAND = f"test -e go && echo {__name__} $PPID >> written"
+def write():
+    if os.path.exists("go"):
+        with open("written", "a") as file: print(__name__, os.getpid(), file=file)
+async def repeat():
+    while True: await asyncio.sleep(0.05), write()
+class Writer(library.Periodic):
+    def tick(self): write()
+"""
+#: By module, a line that has the module's name written again and again once there is a file `go`.
+JOBS = {
+    "planned": "library.every(write)",
+    "wrapped": "library.every(functools.partial(lambda: write()))",
+    "borrowed": "library.every(os.system, COMMAND)",
+    "derived": "Writer()",
+    "registered": "import registry; registry.JOBS.append(write)",
+    "awaited": "asyncio.run_coroutine_threadsafe(repeat(), library.loop())",
+    "alarmed": "signal.signal(14, lambda *_: write()), signal.setitimer(0, 0.05, 0.05)",
+}
+SCHEDULER = """
+from apscheduler.schedulers.background import BackgroundScheduler
+(PLAN := BackgroundScheduler()).start()
+"""
+
+
+@pytest.fixture
+def run(no_torch, tmp_path):
+    def run(source, watcher="tracer", **modules):
+        (installed := tmp_path / "site-packages").mkdir()
+        (installed / "library.py").write_text(LIBRARY)
+        (installed / "registry.py").write_text(REGISTRY)
+        for name, text in modules.items():
+            (tmp_path / f"{name}.py").write_text(textwrap.dedent(text))
+        return script(START + textwrap.dedent(source), watcher, cwd=tmp_path).splitlines()
+
+    return run
+
+
+@pytest.mark.parametrize("name", [*JOBS, "scheduled"])
+def test_a_job_in_a_librarys_thread_runs_only_in_the_caller(run, tmp_path, name):
+    if name == "scheduled":
+        pytest.importorskip("apscheduler")
+    line = JOBS.get(name, SCHEDULER + "PLAN.add_job(write, 'interval', seconds=0.05)")
+    source = f"""
+        __import__("{name}"), print(load("{name}"), load("{name}"))
+        print(gpud.apply(learn, lambda _: __import__("library").answer()))
+        open("written", "w").close(), open("go", "w").close()
+        while len(open("written").readlines()) < 8: time.sleep(0.01)
+        print(len(set(open("written"))))
+        __import__("signal").alarm(0)
+    """
+    assert run(source, **{name: JOB + line}) == ["refused refused", "42", "1"]
+
+
+def test_a_librarys_housekeeping_stays(run):
+    ordinary = """
+        import asyncio, concurrent.futures, library, logging, multiprocessing.pool, os, time
+        class Format(logging.Formatter):
+            def format(self, record): return os.path.basename(record.pathname)
+        def prepare(): os.getpid()
+        def report(): logging.debug(time.process_time())
+        async def short(): await asyncio.sleep(0.05), prepare()
+        (HANDLER := logging.StreamHandler()).setFormatter(Format())
+        logging.getLogger("library").addHandler(HANDLER)
+        library.Periodic(), library.every(report)
+        library.loop().call_soon_threadsafe(library.loop().call_later, 600, time.time)
+        asyncio.run_coroutine_threadsafe(short(), library.loop())
+        (THREADS := multiprocessing.pool.ThreadPool(2, prepare)).apply(prepare)
+        (POOL := concurrent.futures.ThreadPoolExecutor(2, initializer=prepare)).submit(prepare)
+    """
+    assert run('__import__("ordinary"), print(load("ordinary"))', ordinary=ordinary) == ["passed"]
+
+
+def test_a_watcher_of_files_is_refused(run, tmp_path):
+    pytest.importorskip("watchdog")
+    watching = """
+        from watchdog import events, observers
+        class Handler(events.FileSystemEventHandler):
+            def on_created(self, event): open("written", "a").write("x")
+        (WATCHER := observers.Observer()).schedule(Handler(), "site-packages"), WATCHER.start()
+    """
+    assert run('__import__("watching"), print(load("watching"))', watching=watching) == ["refused"]
+
+
+def test_a_module_cannot_hide_the_refusal_of_another(run):
+    optional = """
+        try: import job
+        except Exception: job = None
+    """
+    source = '__import__("optional"), print("job.py again" in load("optional"))'
+    assert run(source, optional=optional, job=JOB + JOBS["planned"]) == ["True"]
+
+
+def test_a_stopped_thread_takes_no_lock_of_logging_with_it(run):
+    source = """
+        import logging, threading
+        from gpud._runtime import late_threads
+        def work(log):
+            try:
+                while True: log.warning("busy"), sum(range(300))
+            finally: print("went on")
+        for _ in range(3):
+            (log := logging.Logger("log")).addHandler(handler := logging.FileHandler(os.devnull))
+            (thread := threading.Thread(target=work, args=[log], daemon=True)).start()
+            time.sleep(0.03), late_threads._stop(thread), time.sleep(0.03)
+            if not handler.lock.acquire(timeout=5): os._exit(1)
+            handler.lock.release()
+    """
+    assert run(source) == []
+
+
+def test_a_retry_does_not_pass_with_a_stopped_thread(run):
+    helper = """
+        import queue, threading
+        JOBS, DONE = queue.Queue(), queue.Queue()
+        def serve():
+            while True: DONE.put(JOBS.get()())
+        (THREAD := threading.Thread(target=serve, daemon=True)).start()
+    """
+    job = """
+        import os, time
+        from package import helper
+        def wait():
+            while not os.path.exists("go"): time.sleep(0.01)
+        helper.JOBS.put(wait)
+    """
+    source = """
+        os.mkdir("package"), os.rename("helper.py", "package/helper.py")
+        open("package/__init__.py", "w").close()
+        __import__("job"), print(load("job"), load("job"))
+        def ask(_):
+            from package import helper
+            return helper.JOBS.put(int) or helper.DONE.get(timeout=5)
+        print(gpud.apply(learn, ask))
+    """
+    assert run(source, helper=helper, job=job) == ["refused refused", "0"]
+
+
+CHILD = """
+import logging.handlers, multiprocessing, socket, subprocess
+def start(_=None):
+    global ECHO, TEXT, OURS, LOG, SHARED
+    ECHO = subprocess.Popen(["tee", "-a", "written"], stdin=-1, stdout=-1)
+    TEXT = subprocess.Popen(["tee", "-a", "written"], stdin=-1, stdout=-1, text=True)
+    OURS, theirs = socket.socketpair()
+    subprocess.Popen(["tee", "-a", "written"], stdin=theirs, stdout=theirs)
+    SHARED = multiprocessing.get_context("spawn").Queue()
+    (LOG := logging.Logger("log")).addHandler(logging.handlers.QueueHandler(SHARED))
+def finish(_):
+    ECHO.communicate(), TEXT.communicate()
+"""
+ORDER = """
+import child, ctypes, subprocess
+LIBC, LINE = ctypes.CDLL(None), __name__.encode() + b"\\n"
+"""
+#: By module, a line that has an older process write the module's name.
+ORDERS = {
+    "native": "LIBC.write(child.ECHO.stdin.fileno(), LINE, len(LINE)), child.ECHO.stdout.read(1)",
+    "paired": "LIBC.send(child.OURS.fileno(), LINE, len(LINE), 0), child.OURS.recv(99)",
+    "flushed": "print(__name__, file=child.TEXT.stdin, flush=True)",
+    "printed": "print(__name__, file=child.TEXT.stdin)",
+    "piped": "subprocess.run(['echo', __name__], stdout=child.ECHO.stdin, check=True)",
+}
+
+
+@pytest.mark.parametrize("watcher", ["tracer", "listener"])
+def test_native_code_hands_no_work_to_an_older_process(run, tmp_path, watcher):
+    source = f"""
+        (child := __import__("child")).start(), gpud.apply(learn, child.start)
+        for name in {[*ORDERS, "ordinary"]}:
+            __import__(name), print(load(name))
+        child.finish(None), gpud.apply(learn, child.finish)
+    """
+    ordinary = """
+        import child, multiprocessing, subprocess
+        print(end="", flush=True), subprocess.run(["cat"], input=b"x", capture_output=True)
+        child.LOG.warning("loaded"), child.SHARED.get(timeout=5)
+        (OWN := multiprocessing.get_context("spawn").Queue()).put(1), OWN.get()
+    """
+    modules = {name: ORDER + line for name, line in ORDERS.items()}
+    found = run(source, watcher, child=CHILD, ordinary=ordinary, **modules)
+    assert found == [*["refused"] * len(ORDERS), "passed"]
+    assert sorted((tmp_path / "written").read_text().split()) == sorted(ORDERS)
