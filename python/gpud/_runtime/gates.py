@@ -87,6 +87,7 @@ def _link(run: Run, call: Any, src: Any, dst: Any, *rest: Any, **named: Any) -> 
 
 def _thread(run: Run, call: Any, thread: threading.Thread) -> Any:
     runs[thread] = run
+    run.threads.add(thread)
     if run.module is not None:
         # A library may start one as it is imported, and be given a job afterwards.
         run.leftovers.started.threads[thread] = False

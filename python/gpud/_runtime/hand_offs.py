@@ -22,7 +22,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from gpud._runtime import outlets
-from gpud._runtime.second_run import Run, Stopped, as_part_of, current, frames, runs
+from gpud._runtime.second_run import Run, Stopped, as_part_of, current, frames
 from gpud._system import origins, sources
 
 _INBOXES = (collections.deque, queue.Queue, queue.SimpleQueue, threading.Event, threading.Condition)
@@ -58,7 +58,8 @@ class _Watch:
         self._stores: dict[int, tuple[CodeType, dict[int, list[Store]]]] = {}
         tops = sys._current_frames() if threading.active_count() > 1 else {}
         for thread in threading.enumerate():
-            is_older = runs.get(thread) is not run and thread is not threading.current_thread()
+            # `runs` cannot tell, since a thread is part of none while it is in a gate.
+            is_older = thread not in run.threads
             if is_older and not thread.name.startswith("gpud") and thread.ident in tops:
                 for frame, _ in traceback.walk_stack(tops[thread.ident]):
                     self._look_at(frame, f"the thread {thread.name!r}")

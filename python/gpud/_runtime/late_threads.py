@@ -8,6 +8,7 @@ will wake by itself, or on a change to a file, and has one of the user's `jobs`.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import sys
@@ -31,7 +32,7 @@ _WAITING_MODULES = frozenset({
 #: These end by themselves, when other work does.
 _FINITE_WAITS = frozenset({"join", "run_until_complete"})
 #: Their code holds locks that the whole process needs.
-_LOCKING_PACKAGES = frozenset({"logging", "loguru", "importlib", "_frozen_importlib", "gpud"})
+_LOCKING_PACKAGES = frozenset({"loguru", "importlib", "_frozen_importlib", "gpud"})
 #: The names of the threads that this process has stopped.
 stopped: list[str] = []
 
@@ -43,6 +44,14 @@ class _Frozen(BaseException):
     """
 
     def __init__(self) -> None:
+        # A thread that logs without a pause is nearly always stopped while it holds these.
+        if logging := sys.modules.get("logging"):
+            handlers = (reference() for reference in list(logging._handlerList))
+            for lock in logging._lock, *(getattr(each, "lock", None) for each in handlers):
+                # It may hold one several times. A release fails once it does not.
+                with contextlib.suppress(RuntimeError):
+                    while lock and type(lock) is type(logging._lock):
+                        lock.release()
         threading.Event().wait()
 
 

@@ -31,6 +31,8 @@ class Run:
         #: The paths that it has made itself, and may do as it likes with.
         self.made: set[str] = set()
         self.pid, self.drafts = os.getpid(), Drafts(self.made)
+        #: The thread that it has begun in, and those that it has started.
+        self.threads = {threading.current_thread()}
         self.tracing: Tracing | None = None
         #: The commands, statements and calls that were kept from changing anything.
         self.hindered: list[str] = []

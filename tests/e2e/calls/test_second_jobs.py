@@ -157,6 +157,24 @@ def test_a_stopped_thread_takes_no_lock_of_logging_with_it(run):
     assert run(source) == []
 
 
+def test_a_thread_may_wake_the_import_that_is_still_starting_it(run):
+    first = """
+        import threading
+        BEGUN = threading.Event()
+        (THREAD := threading.Thread(target=__import__, args=["second"])).start()
+        assert BEGUN.wait(10)
+    """
+    source = """
+        def slow_down(_):
+            import threading
+            start = threading.Thread.start
+            threading.Thread.start = lambda self: start(self) or time.sleep(0.5)
+        __import__("first").THREAD.join(), gpud.apply(learn, slow_down), print(load("first"))
+    """
+    second = "import sys; sys.modules['first'].BEGUN.set()"
+    assert run(source, first=first, second=second) == ["passed"]
+
+
 def test_a_retry_does_not_pass_with_a_stopped_thread(run):
     helper = """
         import queue, threading
