@@ -14,6 +14,7 @@ import functools
 import inspect
 import io
 import queue
+import signal
 import sys
 import threading
 import traceback
@@ -23,7 +24,7 @@ from typing import Any
 
 from gpud._runtime import outlets
 from gpud._runtime.second_run import Run, Stopped, as_part_of, current, frames
-from gpud._system import origins, sources
+from gpud._system import origins, sources, system_calls
 
 _INBOXES = (collections.deque, queue.Queue, queue.SimpleQueue, threading.Event, threading.Condition)
 # fmt: off
@@ -162,6 +163,10 @@ class _Watch:
     def _refuse(self, frame: FrameType, taker: str) -> None:
         if current() is self._run and not _is_output(frame):
             self._run.handed = f"what it hands to {taker}, which gpud cannot see"
+            # The import may be waiting for this thread.
+            main: Any = threading.main_thread()
+            if main in self._run.threads and main is not threading.current_thread():
+                signal.pthread_kill(main.ident, system_calls.RESUME)
             raise Stopped(self._run.handed)
 
 

@@ -31,13 +31,16 @@ def to_children(tracer: int | None) -> set[tuple[int, int]]:
 
 
 def names_of(pipes: set[tuple[int, int]]) -> set[str]:
-    """Leaves out those that do not block, as the ones do by which a loop wakes itself."""
-    found = set()
+    """Leaves out those by which a loop wakes itself, which do not block and have both ends here."""
+    names, blocking = list[str](), set[str]()
     for fd in map(int, os.listdir("/proc/self/fd")) if pipes else ():
         with contextlib.suppress(OSError):
-            if identity(fd) in pipes and os.get_blocking(fd):
-                found.add(os.readlink(f"/proc/self/fd/{fd}"))
-    return found
+            if identity(fd) in pipes:
+                names.append(name := os.readlink(f"/proc/self/fd/{fd}"))
+                if os.get_blocking(fd):
+                    blocking.add(name)
+    # The two ends of a pipe have one name. Nothing shows where a socket's other end is.
+    return blocking | {e for e in names if e.startswith("pipe:") and names.count(e) == 1}
 
 
 def identity(file: Any) -> tuple[int, int] | None:

@@ -185,14 +185,15 @@ def _traced(run: Run, module: str) -> Iterator[None]:
                 faults.append(f"would {'repeat' if is_sent else 'change'} {what}")
 
     def give_up(*_: object) -> None:
-        """A child or a write to one has been stopped, so the import might wait without end."""
+        """A child, a thread or a write has been stopped, so the import might wait without end."""
+        if run.handed:
+            raise Stopped(run.handed)
         if not faults:
             look()
             if faults:
                 raise Stopped
 
-    is_main = threading.current_thread() is threading.main_thread()
-    is_told = is_main and (tracing.is_listening or bool(run.outlets))
+    is_told = threading.current_thread() is threading.main_thread()
     before = signal.signal(system_calls.RESUME, give_up) if is_told else None
     try:
         with tracing.following(True):

@@ -175,6 +175,20 @@ def test_a_thread_may_wake_the_import_that_is_still_starting_it(run):
     assert run(source, first=first, second=second) == ["passed"]
 
 
+def test_an_import_does_not_wait_for_a_thread_that_has_been_refused(run):
+    helper = """
+        import queue, threading
+        threading.Thread(target=(JOBS := queue.Queue()).get, daemon=True).start()
+    """
+    job = """
+        import helper, threading
+        DONE = threading.Event()
+        threading.Thread(target=lambda: (helper.JOBS.put(1), DONE.set())).start(), DONE.wait()
+    """
+    source = '__import__("helper"), load("helper"), __import__("job"), print(load("job"))'
+    assert run(source, helper=helper, job=job) == ["refused"]
+
+
 def test_a_retry_does_not_pass_with_a_stopped_thread(run):
     helper = """
         import queue, threading
@@ -203,11 +217,12 @@ def test_a_retry_does_not_pass_with_a_stopped_thread(run):
 
 
 CHILD = """
-import logging.handlers, multiprocessing, socket, subprocess
+import logging.handlers, multiprocessing, os, socket, subprocess
 def start(_=None):
     global ECHO, TEXT, OURS, LOG, SHARED
     ECHO = subprocess.Popen(["tee", "-a", "written"], stdin=-1, stdout=-1)
     TEXT = subprocess.Popen(["tee", "-a", "written"], stdin=-1, stdout=-1, text=True)
+    os.set_blocking(ECHO.stdin.fileno(), False)
     OURS, theirs = socket.socketpair()
     subprocess.Popen(["tee", "-a", "written"], stdin=theirs, stdout=theirs)
     SHARED = multiprocessing.get_context("spawn").Queue()
