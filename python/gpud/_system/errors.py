@@ -82,6 +82,12 @@ class Conflict(Error):
           more for each 50 MiB of an array. Use a `threading.Event` or a queue. A flag is a bool, or
           a variable that goes from None to a string or an exception. A loop that only logs a
           thread's measurements goes on, with the old values.
+
+    Of cached results that both sides compute, gpud compares a model's weights, a library object's
+    arrays, and each call's latest 1,000 numbers and strings. It does not compare other GPU tensors,
+    results of two dtypes, those of an import or of a recursive function's inner calls, or those for
+    an argument that the other process cannot name. Nor does it compare two workers' results. It
+    stops comparing after 10,000 misses in a row that the other side has not computed.
     """
 
 
