@@ -132,7 +132,7 @@ def test_children_count_toward_their_learner_and_strangers_are_left_alone(gpus, 
         (other.pid, 3 * GIB, os.getuid()),
         (5000000, 4 * GIB, None),
     ]
-    assert "5000000    cuda:0  4.0 GiB  unknown  unknown" in cli("status").stdout
+    assert "5000000 cuda:0 4.0 GiB unknown unknown" in " ".join(cli("status").stdout.split())
     receipt = learn.destroy()
     assert (receipt.freed_bytes, receipt.devices[0].processes, receipt.verified) == (
         3 * GIB,

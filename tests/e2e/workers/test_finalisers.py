@@ -1,5 +1,6 @@
 """A normal end runs the finalisers that plain Python would, in its order, also after a parking."""
 
+import dbm.dumb
 import gc
 import logging.handlers
 import os
@@ -38,7 +39,8 @@ def kinds():
         return made
 
     def shelf():
-        made = shelve.open("out", writeback=True)  # noqa: SIM115
+        # Some Pythons would choose a native database, which cannot be parked.
+        made = shelve.Shelf(dbm.dumb.open("out"), writeback=True)  # noqa: SIM115
         made["steps"] = []
         made["steps"].append("done")
         return made
