@@ -40,7 +40,8 @@ def test_later_workers_have_the_pages_that_the_first_one_needed(serve):
         server = fork_server(first)
     # The first two of these were forked before that one had answered.
     early, _, late = (faults_of_a_start(server) for _ in range(3))
-    assert late < early / 2
+    # About 850 are saved. Both also pay for whatever this process's imports make a worker do.
+    assert late < early - 400
 
 
 def test_a_workers_end_leaves_what_its_servers_finalizers_would_remove(preload):  # noqa: F811
