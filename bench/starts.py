@@ -91,7 +91,7 @@ def new_learner(rig: Rig) -> Iterator[Line]:
     with rig.workers("gpud", "base"):
         rig.rest(5)
         samples = rig.compare(21, lambda c: in_a_row(c, 1, True), "gpud ray base", ray_runs=3)
-        yield Line("New learner, to its first reply", samples, targets, base)
+        yield Line("New learner, to its first reply", samples, [targets[0], within(0.5)], base)
         samples = rig.compare(5, lambda c: in_a_row(c, count, True), "gpud ray base", ray_runs=1)
         yield Line(f"Each of {count} in a row", samples, targets, base)
         samples = rig.compare(5, lambda c: in_a_row(c, count, False), "gpud base")

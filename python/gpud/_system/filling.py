@@ -36,33 +36,9 @@ _SAVED_SECONDS = 0.001
 _STAKE_SECONDS = 0.001
 #: With this much saved, a whole slice's huge pages are asked for in one call, which costs less.
 _AMPLE_SECONDS = 0.008
-#: Files that follow each other this closely may be those of a loop.
-_IN_A_ROW_SECONDS = 0.5
 
 #: The pieces that make up one slice of a file, each with its place in the file.
 _Slice = list[tuple[int, memoryview]]
-
-
-class _Row:
-    """Files that follow each other closely.
-
-    A loop that releases its values reuses their huge pages, which are thus slow only once. So a
-    file of a row takes them at any cost, unless that has not paid: its values may all be kept.
-    """
-
-    def __init__(self) -> None:
-        self._ended = -math.inf
-        #: The seconds that huge pages have saved since the row's first file.
-        self._saved = 0.0
-
-    def fill(self, fd: Fd, left: dict[int, _Slice]) -> None:
-        goes_on = time.monotonic() - self._ended < _IN_A_ROW_SECONDS
-        team = _Team(left, math.inf if goes_on and self._saved >= 0 else _STAKE_SECONDS)
-        team.work(fd)
-        self._ended, self._saved = time.monotonic(), self._saved + team.saved if goes_on else 0
-
-
-_row = _Row()
 
 
 def write_at(fd: Fd, left: memoryview, at: int) -> None:
@@ -77,7 +53,7 @@ def write_with_threads(fd: Fd, parts: Iterable[memoryview], nbytes: int) -> None
     left = _slices(parts)
     if nbytes >= _THREADED_FROM_BYTES:
         os.ftruncate(fd.fileno(), nbytes)
-        _row.fill(fd, left)
+        _Team(left).work(fd)
     # Whatever stopped a thread happens again here, where it is raised.
     for pieces in list(left.values()):
         _write(fd, pieces)
@@ -107,18 +83,18 @@ class _Team:
     The caller only waits for them, so no Ctrl-C can leave a mapping behind.
     """
 
-    def __init__(self, left: dict[int, _Slice], stake: float) -> None:
+    def __init__(self, left: dict[int, _Slice]) -> None:
         self._left = left
         self._starts: Iterator[int] = iter(list(left))
-        self._stake = stake
+        self._stake = _STAKE_SECONDS
         self._is_large = len(left) * _SLICE_BYTES >= _SMALL_PAGES_THREADED_FROM_BYTES
         #: The seconds that huge pages have saved so far, which slow ones make negative.
-        self.saved = 0.0
+        self._saved = 0.0
 
     @property
     def _credit(self) -> float:
         """Huge pages are taken while this is positive."""
-        return self._stake + self.saved
+        return self._stake + self._saved
 
     def work(self, fd: Fd) -> None:
         threads = []
@@ -183,7 +159,7 @@ class _Team:
             if _advise(address + done, step, _MADV_COLLAPSE) not in (0, errno.EAGAIN):
                 self._stake = -math.inf
             gain = len(places) * _SAVED_SECONDS - (time.thread_time() - began)
-            self.saved += gain
+            self._saved += gain
             done += step
 
 

@@ -206,7 +206,7 @@ def test_a_mapping_suits_huge_pages_though_another_thread_takes_its_room(monkeyp
     assert address % memory.HUGE_PAGE_BYTES == 0
 
 
-def test_only_one_value_of_a_row_waits_for_slow_huge_pages(monkeypatch):
+def test_no_value_waits_for_slow_huge_pages(monkeypatch):
     from gpud._system import filling
 
     advise, asked = filling.libc.madvise, []
@@ -218,15 +218,13 @@ def test_only_one_value_of_a_row_waits_for_slow_huge_pages(monkeypatch):
 
     monkeypatch.setattr(filling, "libc", types.SimpleNamespace(madvise=madvise))
     monkeypatch.setattr(filling, "_SAVED_SECONDS", -1)
-    monkeypatch.setattr(filling, "_IN_A_ROW_SECONDS", 600)
-    monkeypatch.setattr(filling, "_row", filling._Row())
     huge_mib = []
     for _ in range(3):
         assert gpud.share(np.ones(5 * MIB, np.int64)).get().sum() == 5 * MIB
         huge_mib.append(sum(asked))
         asked.clear()
     # Each of up to four threads may try one page.
-    assert huge_mib[0] <= 8 and huge_mib[1] == 40 and huge_mib[2] <= 8
+    assert all(0 < each <= 8 for each in huge_mib)
 
 
 def test_a_limit_on_file_size_is_named_and_not_taken_for_a_lack_of_memory():
