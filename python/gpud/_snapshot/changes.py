@@ -103,6 +103,10 @@ class Changes:
         if module in self._view.standard:
             yield from self._patches(pair, different) if len(lineage) == 1 else ()
             return
+        library: Any = pair.parent and pair.parent.obj
+        if is_native := issubclass(type(library), ctypes.CDLL):
+            # A pointer, though in Debian's and Ubuntu's Python too low to look like one.
+            different = {name: each for name, each in different.items() if name != "_handle"}
         is_users = modules.is_users(pair)
         theirs = self._fresh[pair.number][1] or {}
         if STATE in different:
@@ -126,8 +130,7 @@ class Changes:
         for name, value in different.items():
             if type(obj) is Namespace and compiled.ADDED.match(name):
                 continue
-            library: Any = pair.parent and pair.parent.obj
-            if foreign_functions.is_one(value) and issubclass(type(library), ctypes.CDLL):
+            if is_native and foreign_functions.is_one(value):
                 value = foreign_functions.recipe(library, value)
             if name != UNNAMED and not self._is_gpuds(value, theirs.get(name)):
                 yield Change(pair, name, keys.get(name), value, is_users)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextvars
 import copyreg
-import ctypes
 import functools
 import io
 import itertools
@@ -184,9 +183,6 @@ class Modules(outline.View):
         if foreign_functions.is_one(obj):
             return {(ATTRIBUTE, k): v for k, v in foreign_functions.settings(obj).items()}
         if (found := super().entries(obj)) is not None:
-            if issubclass(cls, ctypes.CDLL):
-                # A pointer, though in Debian's and Ubuntu's Python too low to look like one.
-                found.pop((ATTRIBUTE, "_handle"), None)
             return found
         if standard.is_file(obj) or _adapters.summary(obj, is_exact=False) is not None:
             return None

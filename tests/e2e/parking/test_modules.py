@@ -235,6 +235,7 @@ def test_a_native_library_keeps_its_own_handle_however_low_that_is(no_torch, tmp
     source = "import ctypes, os\nC = ctypes.CDLL(None)\nC._handle = 16 * os.getpid()\n"
     (folder / "native.py").write_text(source)
     output = script(f"""
+        import os
         sys.path.append({str(folder)!r})
         learn = gpud.learner(lambda: [__import__("native").__name__])
         gpud.park(learn)
