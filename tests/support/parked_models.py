@@ -146,11 +146,14 @@ class Everyday:
         self.array, self.tensor = np.zeros((3, 4), order="F"), torch.zeros(6)
         self.of_array, self.of_tensor = torch.from_numpy(self.array[:, 1]), self.tensor[2:].numpy()
         self.backwards, self.masked = self.array[::-1], np.ma.masked_less(np.arange(3), 1)
-        self.compiled = torch.compile(nn.Linear(2, 2), backend="eager", dynamic=True)
+        # gpud refuses to park what the oldest torch has compiled.
+        compile = torch.compile if torch.__version__ >= "2.4" else lambda model, **_: model
+        self.compiled = compile(nn.Linear(2, 2), backend="eager", dynamic=True)
         self.compiled.register_forward_hook(lambda module, inputs, output: output + 1)
-        self.function = torch.compile(lambda x: x * self.tensor[3], backend="eager")
+        self.function = compile(lambda x: x * self.tensor[3], backend="eager")
         self.in_place = nn.Linear(2, 2)
-        self.in_place.compile(backend="eager")
+        if compile is torch.compile:
+            self.in_place.compile(backend="eager")
         quantized = torch.ao.nn.quantized
         self.quantized = nn.Sequential(
             quantized.Quantize(0.1, 0, torch.quint8),

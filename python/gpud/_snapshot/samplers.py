@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import gc
 import operator
+import sys
 from typing import Any
 
 import torch
@@ -43,12 +44,13 @@ class _Chain:
 def way(started: Any) -> Way | None:
     variables, code = started.gi_frame.f_locals, started.gi_code
     sampler, drawn = variables.get("self"), started.gi_yieldfrom
-    inside = gc.get_referents(started)
+    inside = gc.get_referents(started if sys.version_info >= (3, 11) else started.gi_frame)
     loops = [e for e in inside if hasattr(type(e), "__next__") and type(e) is not zip]
     if type(drawn) is list:
         drawn = open_loops.rest(started, drawn)
     if code is _data.BatchSampler.__iter__.__code__:
-        return Way((_batches, (loops[0], sampler.batch_size, sampler.drop_last)))
+        indices = variables["sampler_iter"] if "sampler_iter" in variables else loops[0]
+        return Way((_batches, (indices, sampler.batch_size, sampler.drop_last)))
     if code is _data.SubsetRandomSampler.__iter__.__code__:
         loops = loops or [open_loops.rest(started, e) for e in inside if type(e) is list]
         return Way((map, (sampler.indices.__getitem__, loops[0])))
