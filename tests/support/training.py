@@ -123,6 +123,7 @@ def losses(*args):
 
 
 _VARYING = {
+    r"addmm: ": "",
     r"\b([hl])-[0-9a-f]{10}\b": r"\1-ID",
     r"in [\d.]+ s\b": "in T s",
     r"freed [\d.]+ \w+": "freed SIZE",

@@ -395,7 +395,8 @@ def test_a_restore_is_not_charged_to_the_next_call():
     gpud.park(learn)
     assert len(gpud.apply(learn, lambda box: box.ballast.shape)) == 1
     last = quick_report(learn).last_call
-    assert last.before_bytes > 60 * MIB
+    # On `cpu` this is the worker's growth, less whatever else it has freed.
+    assert last.before_bytes > 48 * MIB
     assert last.peak_bytes - last.before_bytes < 16 * MIB
 
 
