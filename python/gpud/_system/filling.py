@@ -86,15 +86,9 @@ class _Team:
     def __init__(self, left: dict[int, _Slice]) -> None:
         self._left = left
         self._starts: Iterator[int] = iter(list(left))
-        self._stake = _STAKE_SECONDS
         self._is_large = len(left) * _SLICE_BYTES >= _SMALL_PAGES_THREADED_FROM_BYTES
-        #: The seconds that huge pages have saved so far, which slow ones make negative.
-        self._saved = 0.0
-
-    @property
-    def _credit(self) -> float:
-        """Huge pages are taken while this is positive."""
-        return self._stake + self._saved
+        #: The stake, plus the seconds that huge pages have saved. They are taken while it lasts.
+        self._credit = _STAKE_SECONDS
 
     def work(self, fd: Fd) -> None:
         threads = []
@@ -157,9 +151,9 @@ class _Team:
             began = time.thread_time()
             # A refusal can follow a long search through fragmented memory, so one is enough.
             if _advise(address + done, step, _MADV_COLLAPSE) not in (0, errno.EAGAIN):
-                self._stake = -math.inf
+                self._credit = -math.inf
             gain = len(places) * _SAVED_SECONDS - (time.thread_time() - began)
-            self._saved += gain
+            self._credit += gain
             done += step
 
 
