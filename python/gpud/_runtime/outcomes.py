@@ -30,14 +30,15 @@ _SHOWN = ("title", "cancelled", "error", "value", "training", "call")
 def begin(title: str) -> None:
     kept = state.outcomes
     if kept.get("is_collected", True):
-        kept.update(failures=[], is_collected=False, output_from=streams.written() or 0)
-    elif kept["last"]:
-        # A wait would have shown it as a part of the result.
-        streams.note(kept["last"].get("last_line", ""))
-    kept["last"] = None
+        kept.update(failures=[], last=None, is_collected=False, output_from=streams.written() or 0)
+    earlier, kept["last"] = kept["last"], None
     board.name(title)
-    board.show_submitted(True)
     _show()
+    # Before any output, since a wait leaves out what comes while no submitted work runs.
+    board.show_submitted(True)
+    if earlier:
+        # A wait would have shown it as a part of the result.
+        streams.note(earlier.get("last_line", ""))
 
 
 def end(outcome: Outcome, is_seen: bool = False) -> None:
