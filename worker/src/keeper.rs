@@ -90,7 +90,7 @@ pub fn run(worker: Option<u32>) -> io::Result<()> {
 fn spawn_launcher() -> io::Result<u32> {
     use std::os::unix::process::CommandExt;
     let channel = io::stdout().as_fd().try_clone_to_owned()?;
-    rustix::stdio::dup2_stdout(std::fs::File::create("/dev/null")?)?;
+    rustix::stdio::dup2_stdout(std::fs::File::options().write(true).open("/dev/null")?)?;
     let mut command = Command::new("/proc/self/exe");
     Ok(command
         .arg0("gpud")

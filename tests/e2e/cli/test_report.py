@@ -57,6 +57,8 @@ def test_it_has_the_log_of_a_daemon_that_crashed_and_no_secret(on_demand, folder
     ):
         assert words in done.stdout
     assert SECRET not in done.stdout + done.stderr and str(folder) not in done.stdout
+    # That report has started a daemon.
+    assert f"pid={crashed} " in Path(f"{on_demand}.log").read_text()
 
 
 @pytest.mark.parametrize("line", [f'timeout = "{SECRET}"', f"timeout = {SECRET}", f"{SECRET} = 1"])

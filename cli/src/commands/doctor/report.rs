@@ -55,7 +55,7 @@ pub async fn run(
 
 /// Connects to the daemon, and describes it.
 async fn reach(sheet: &mut Sheet, target: &Target) -> Result<Client, Fault> {
-    // First, since a daemon that starts empties the log of the one that crashed.
+    // First, since a daemon that starts may empty the log of the one that crashed.
     let tail = log::tail(target.socket()).await;
     let client = Client::connect(target).await;
     let is_usual_for_all = target.socket() == Path::new(paths::SYSTEM_SOCKET);

@@ -169,12 +169,18 @@ fn detach(leaves_tree: bool) -> io::Result<bool> {
     Ok(true)
 }
 
+/// Earlier daemons' lines are kept up to this size, since one of them may have crashed.
+const KEPT_LOG_BYTES: u64 = 1 << 20;
+
 /// Closes the pipes on which the starter waits, and logs to a file from now on, or in a job nowhere.
 fn release_starter(socket: &Path) -> io::Result<()> {
     let mut options = File::options();
-    options.write(true).create(true).truncate(true).mode(0o600).custom_flags(nix::libc::O_NOFOLLOW);
+    options.append(true).create(true).mode(0o600).custom_flags(nix::libc::O_NOFOLLOW);
     let log = (!paths::is_abstract(socket)).then(|| options.open(paths::log(socket)).ok());
-    let log = log.flatten().map_or_else(|| File::create("/dev/null"), Ok)?;
+    let log = log.flatten().map_or_else(|| File::options().write(true).open("/dev/null"), Ok)?;
+    if log.metadata()?.len() > KEPT_LOG_BYTES {
+        log.set_len(0)?;
+    }
     rustix::stdio::dup2_stdout(&log)?;
     Ok(rustix::stdio::dup2_stderr(&log)?)
 }
