@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 
 from gpud._system import memory
 from gpud._system.datagrams import Fd
-from gpud._system.memory import HUGE_PAGE_BYTES, libc
+from gpud._system.memory import HUGE_PAGE_BYTES
 
 #: Short enough that Ctrl-C is noticed, and that the threads end together.
 _SLICE_BYTES = 8 << 20
@@ -27,8 +27,6 @@ _SMALL_PAGES_THREADED_FROM_BYTES = 128 << 20
 _MOST_THREADS = 4
 #: A shorter piece is copied sooner than the GIL is handed over.
 _UNLOCKED_FROM_BYTES = 256 << 10
-#: Since Linux 5.14 and 6.1. The second works even where shared memory gets no huge pages by itself.
-_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
 #: About what a huge page saves over small ones. Getting one takes a fifth of this, or several times
 #: this if the kernel must compact memory, or a virtual machine must get it back from its host.
 _SAVED_SECONDS = 0.001
@@ -131,7 +129,7 @@ class _Team:
             if self._credit <= 0 and not maps_small_pages:
                 return False
             # This fails on a lack of memory, where the copy would get SIGBUS.
-            if code := _advise(address, length, _MADV_POPULATE_WRITE):
+            if code := memory.advise(address, length, memory.MADV_POPULATE_WRITE):
                 raise OSError(code, os.strerror(code))
             for at, piece in pieces:
                 if len(piece) < _UNLOCKED_FROM_BYTES:
@@ -149,15 +147,10 @@ class _Team:
             for at in places:
                 os.pwrite(fd.fileno(), b"\0", at)
             began = time.thread_time()
+            # This works even where shared memory gets no huge pages by itself.
             # A refusal can follow a long search through fragmented memory, so one is enough.
-            if _advise(address + done, step, _MADV_COLLAPSE) not in (0, errno.EAGAIN):
+            if memory.advise(address + done, step, memory.MADV_COLLAPSE) not in (0, errno.EAGAIN):
                 self._credit = -math.inf
             gain = len(places) * _SAVED_SECONDS - (time.thread_time() - began)
             self._credit += gain
             done += step
-
-
-def _advise(address: int, length: int, advice: int) -> int:
-    """The error's number, or 0."""
-    failed = libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), advice)
-    return (ctypes.get_errno() or errno.EINVAL) if failed else 0

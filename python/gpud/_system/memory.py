@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import resource
@@ -19,7 +20,10 @@ libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
+#: Since Linux 5.14 and 6.1. Python's `mmap` has no names for them.
+MADV_POPULATE_READ, MADV_POPULATE_WRITE, MADV_COLLAPSE = 22, 23, 25
 #: With pages of 4 KiB.
 HUGE_PAGE_BYTES = 2 << 20
 _MAP_NORESERVE = 0x4000
@@ -64,6 +68,11 @@ def address(view: memoryview) -> int:
     found: int = buffer[0]
     ctypes.pythonapi.PyBuffer_Release(buffer)
     return found
+
+
+def advise(address: int, length: int, advice: int) -> int:
+    """Calls `madvise`. Returns the error's number, or 0."""
+    return (ctypes.get_errno() or errno.EINVAL) if libc.madvise(address, length, advice) else 0
 
 
 def is_mapped(address: int) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import ctypes
 import io
 import itertools
 import mmap
@@ -141,6 +140,4 @@ class Sink(io.RawIOBase):
         start, end = address + -address % mmap.PAGESIZE, address + nbytes
         end -= end % mmap.PAGESIZE
         if start < end and any(start in each and end in each for each in self._spent):
-            memory.libc.madvise(
-                ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED
-            )
+            memory.advise(start, end - start, mmap.MADV_DONTNEED)

@@ -12,12 +12,9 @@ import ctypes
 import mmap
 from collections.abc import Iterator
 
-from gpud._system import proc
-from gpud._system.memory import libc
+from gpud._system import memory, proc
 
-#: Since Linux 6.1. Unlike MADV_HUGEPAGE, it leaves no advice behind for a worker to inherit.
-_MADV_COLLAPSE = 25
-_HUGE = 2 << 20
+_HUGE = memory.HUGE_PAGE_BYTES
 _PAGES = _HUGE // mmap.PAGESIZE
 
 
@@ -32,8 +29,9 @@ def collapse() -> None:
     """Asks the kernel for huge pages. Where it cannot give them, nothing changes."""
     resident, length = ctypes.create_string_buffer(_PAGES), ctypes.c_size_t(_HUGE)
     with contextlib.suppress(OSError):
-        for address in map(ctypes.c_void_p, _anonymous_stretches()):
-            is_mapped = libc.mincore(address, length, resident) == 0
+        for address in _anonymous_stretches():
+            is_mapped = memory.libc.mincore(ctypes.c_void_p(address), length, resident) == 0
             # A stretch that is mostly untouched, such as a thread's stack, would grow.
             if is_mapped and resident.raw.count(0) <= _PAGES // 8:
-                libc.madvise(address, length, _MADV_COLLAPSE)
+                # Unlike MADV_HUGEPAGE, this leaves no advice behind for a worker to inherit.
+                memory.advise(address, _HUGE, memory.MADV_COLLAPSE)

@@ -8,18 +8,14 @@ has, and later ones ask the kernel for those ahead. That changes no byte of thei
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import mmap
 import os
 import re
 import select
 import socket
 
-from gpud._system import proc
-from gpud._system.memory import libc
+from gpud._system import memory, proc
 
-#: Since Linux 5.14.
-_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 #: From the last byte of a page's entry in /proc/self/pagemap to its mark. That byte has 128 if the
 #: page is there, 32 if it is a file's, and 1 if no other process maps it.
 _IF_WRITTEN = bytes(byte & 0b10100001 == 0b10000001 for byte in range(256))
@@ -35,14 +31,11 @@ _marks: mmap.mmap | None = None
 #: The arguments of each `madvise`.
 _advice: list[tuple[int, int, int]] = []
 
-_madvise = libc["madvise"]
-_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
 
 def prepare() -> None:
     """In a fork server that has finished its imports."""
     global _marks
-    if _madvise(0, 0, _MADV_POPULATE_WRITE) != 0:
+    if memory.advise(0, 0, memory.MADV_POPULATE_WRITE) != 0:
         return
     with contextlib.suppress(OSError):
         for start, end, access, _, inode, _ in proc.mappings():
@@ -59,7 +52,7 @@ def learn() -> None:
     with _marks:
         _marks.seek(1)
         for start, pages, is_writable in _spans:
-            how = _MADV_POPULATE_WRITE if is_writable else _MADV_POPULATE_READ
+            how = memory.MADV_POPULATE_WRITE if is_writable else memory.MADV_POPULATE_READ
             for first, end in (run.span() for run in re.finditer(b"\1+", _marks.read(pages))):
                 _advice.append((start + first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE, how))
     _marks = None
@@ -99,4 +92,4 @@ def take(unless_called: socket.socket) -> None:
     for count, arguments in enumerate(_advice):
         if count % 64 == 0 and calling.poll(0):
             return
-        _madvise(*arguments)
+        memory.advise(*arguments)

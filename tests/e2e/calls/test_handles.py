@@ -1,12 +1,12 @@
 """Handles: copied once, mapped everywhere, and private to each reader's writes."""
 
+import errno
 import mmap
 import os
 import resource
 import signal
 import subprocess
 import threading
-import types
 
 import gpud
 import numpy as np
@@ -130,15 +130,15 @@ def test_a_value_larger_than_the_cgroups_room_is_refused(small_cgroup):
 
 
 def test_a_large_value_arrives_whole_whatever_the_kernel_refuses(monkeypatch):
-    from gpud._system import filling
+    from gpud._system import filling, memory
 
     # Its parts begin and end inside the slices that threads take.
     values = np.arange((20 << 20) // 8 + 3)
     parts = [values[:5], values, -values, values[:0], values[7:300_000] * 2]
-    advise, children = filling.libc.madvise, []
+    advise, children = memory.advise, []
 
     def without_huge_pages(address, length, advice):
-        return -1 if advice == filling._MADV_COLLAPSE else advise(address, length, advice)
+        return errno.EINVAL if advice == memory.MADV_COLLAPSE else advise(address, length, advice)
 
     def fork_once(*arguments):
         """The child has the mapping too, which forbids the seal."""
@@ -149,8 +149,8 @@ def test_a_large_value_arrives_whole_whatever_the_kernel_refuses(monkeypatch):
 
     forking = threading.Lock()
     monkeypatch.setattr(filling, "_SMALL_PAGES_THREADED_FROM_BYTES", 0)
-    for madvise in (advise, without_huge_pages, lambda *_: -1, fork_once):
-        monkeypatch.setattr(filling, "libc", types.SimpleNamespace(madvise=madvise))
+    for madvise in (advise, without_huge_pages, lambda *_: errno.EINVAL, fork_once):
+        monkeypatch.setattr(memory, "advise", madvise)
         try:
             arrived = gpud.share([each.copy() for each in parts]).get()
             assert all(np.array_equal(*pair) for pair in zip(arrived, parts, strict=True))
@@ -207,16 +207,16 @@ def test_a_mapping_suits_huge_pages_though_another_thread_takes_its_room(monkeyp
 
 
 def test_no_value_waits_for_slow_huge_pages(monkeypatch):
-    from gpud._system import filling
+    from gpud._system import filling, memory
 
-    advise, asked = filling.libc.madvise, []
+    advise, asked = memory.advise, []
 
     def madvise(address, length, advice):
-        if advice == filling._MADV_COLLAPSE:
-            return asked.append(length.value // MIB) or 0
+        if advice == memory.MADV_COLLAPSE:
+            return asked.append(length // MIB) or 0
         return advise(address, length, advice)
 
-    monkeypatch.setattr(filling, "libc", types.SimpleNamespace(madvise=madvise))
+    monkeypatch.setattr(memory, "advise", madvise)
     monkeypatch.setattr(filling, "_SAVED_SECONDS", -1)
     huge_mib = []
     for _ in range(3):

@@ -7,7 +7,7 @@ import sys
 import gpud
 import psutil
 import pytest
-from gpud._worker import page_faults
+from gpud._system import memory
 from support import eventually
 from test_workers import fork_server, preload  # noqa: F401
 from workloads import Box
@@ -33,7 +33,7 @@ def faults_of_a_start(server):
 
 
 def test_later_workers_have_the_pages_that_the_first_one_needed(serve):
-    if page_faults._madvise(0, 0, page_faults._MADV_POPULATE_WRITE):
+    if memory.advise(0, 0, memory.MADV_POPULATE_WRITE):
         pytest.skip("this kernel cannot take page faults ahead")
     serve()
     with gpud.learner(Box) as first:
