@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpud._runtime import hand_offs, requests
+from gpud._runtime import hand_offs, late_threads, requests
 from gpud._runtime.second_run import (
     Run,
     as_part_of,
@@ -87,16 +87,21 @@ def _link(run: Run, call: Any, src: Any, dst: Any, *rest: Any, **named: Any) -> 
 
 def _thread(run: Run, call: Any, thread: threading.Thread) -> Any:
     runs[thread] = run
-    run.threads.add(thread)
-    if run.module is not None:
-        # A library may start one as it is imported, and be given a job afterwards.
-        run.leftovers.started.threads[thread] = False
-    if run.tracing and run.tracing.follows():
+    # One that no tracer has from its start counts as older, and may be given no work.
+    if run.tracing or run.module is None:
+        run.threads.add(thread)
+    # A library may start one as it is imported, and be given a job afterwards.
+    if run.module is not None and run.tracing and not thread.name.startswith("gpud"):
+        from gpud._runtime import guards
+
+        guards.put_up_for_good()
+        late_threads.members[thread] = late_threads.Member(run.module)
         # A pool of processes has threads for its housekeeping.
         modules = (str(each.f_globals.get("__name__")) for each in frames())
         starter = next((each for each in modules if not each.startswith("gpud.")), "")
         is_housekeeping = starter.startswith(("multiprocessing.", "concurrent.futures.process"))
-        run.leftovers.started.threads[thread] = is_users_call() and not is_housekeeping
+        is_users = run.tracing.follows() and is_users_call() and not is_housekeeping
+        run.leftovers.started.threads[thread] = is_users
     return call(thread)
 
 
@@ -104,10 +109,11 @@ def _task(run: Run, call: Any, pool: Any, task: Any, /, *given: Any, **named: An
     """The pool's threads may be older than the run, and those are not followed."""
     if any(runs.get(each) is not run for each in list(pool._threads)) and not pool._shutdown:
         pool = run.leftovers.twin_of(pool)
-    future = as_part_of(run, call, pool, task, *given, **named)
-    if is_users_call():
-        run.leftovers.started.tasks.append(future)
-    return future
+    if run.module is not None:
+        from gpud._runtime import guards
+
+        guards.put_up_for_good()
+    return as_part_of(run, call, pool, task, *given, **named)
 
 
 def _process(run: Run, call: Any, process: Any) -> None:

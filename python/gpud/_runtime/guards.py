@@ -49,10 +49,6 @@ class _Guard:
         return functools.partial, (self.__wrapped__,)
 
 
-def original(obj: Any) -> Any:
-    return obj.__wrapped__ if type(obj) is _Guard else obj
-
-
 def _guard(module: str) -> None:
     with _lock:
         for parents, name, rule in _places(module) if active else ():
@@ -79,6 +75,39 @@ def put_up(expected: Iterable[str]) -> None:
             _guard(module)
         elif module.partition(".")[0] in packages:
             import_hooks.when_imported(module, functools.partial(_guard, module), _guard)
+
+
+@functools.cache
+def put_up_for_good() -> None:
+    """The gates of `late_work`."""
+    from gpud._runtime import late_work
+
+    for module, rules in late_work.GATES.items():
+        action = functools.partial(_keep, module, rules)
+        import_hooks.when_imported(module, action, _keep)
+
+
+def _keep(module: str, rules: dict[str, Rule]) -> None:
+    with _lock:
+        for place, rule in rules.items():
+            cls, name = place.split(".")
+            if (owner := getattr(sys.modules[module], cls, None)) is None:
+                continue
+            # It goes under a guard, which will be taken down.
+            if standing := _standing.get(key := (id(owner), name)):
+                guard = standing[1]
+                guard.__wrapped__ = gate = _gate(rule, guard.__wrapped__)
+                _standing[key] = owner, guard, gate
+            elif hasattr(owner, name):
+                setattr(owner, name, _gate(rule, getattr(owner, name)))
+
+
+def _gate(rule: Rule, method: Any) -> Any:
+    @functools.wraps(method)
+    def gate(*given: Any, **named: Any) -> Any:
+        return rule(method, *given, **named)
+
+    return gate
 
 
 def end(run: Run) -> None:

@@ -38,6 +38,7 @@ _SENDING = frozenset({"write", "writelines", "send", "sendall", "sendmsg", "_sen
 #: These tell a helper process what to clean up, or to start a process.
 _HOUSEKEEPING = ("resource_tracker", "forkserver")
 _OF_GATES = (".gates", ".guards", ".hand_offs", ".requests", ".second_run")
+_LASTING_GATES = "gpud._runtime.late_work"
 _CHILD, _NATIVE = "a child process", "a native library's thread"
 #: Each process logs and prints for itself.
 _OUTPUT = ("logging", "loguru", "gpud", "ipykernel", "IPython")
@@ -275,6 +276,8 @@ def _is_housekeeping(frame: FrameType) -> bool:
 def _is_output(frame: FrameType) -> bool:
     writers = [getattr(e.write, "__code__", None) for e in (sys.stdout, sys.stderr) if e]
     for each, _ in traceback.walk_stack(frame):
+        if each.f_code.co_name == "gate" or each.f_globals.get("__name__") == _LASTING_GATES:
+            continue
         if _package(each) in _OUTPUT or each.f_code in writers:
             return True
         if _is_users(each):

@@ -1,200 +1,242 @@
-"""Keeps a thread that a repeated run has started from acting by itself once the guards are down.
+"""Keeps the threads and processes that a repeated run leaves from repeating what their twins do.
 
-A thread that waits for work may stay, since the worker will give it work of its own. Any other that
-runs the user's code would do what its twin in the caller does. It has some time to finish under the
-guards. Then it is stopped, and the import is refused. The same holds for a library's thread that
-will wake by itself, or on a change to a file, and has one of the user's `jobs`.
+If all of them rest, as `waits` defines that, nothing can happen until the worker gives them work,
+and they are let go. Otherwise the tracer stays, and follows each that can wake by itself, each that
+one of those starts, and each that one of those wakes from its rest. These are the *late threads*.
+
+A late thread may compute, measure, print and log, and write to what the run has made. Any other
+change to a file, request to a server or signal to another program fails before it happens, and the
+learner's next call raises. A repeat of that call runs, so the learner's state stays within reach.
+
+A thread is let go while it does the worker's own work, as `late_work` says. If it gets work in any
+other way, that cannot be told from what it does by itself, and is refused as well.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import itertools
+import os
 import sys
 import threading
-import time
-import traceback
-from types import CodeType, FrameType
-from typing import Any
+import weakref
+from collections.abc import Iterator
 
-from gpud._system import origins, thread_states
+from gpud._runtime.tracing import Tracing, addresses
+from gpud._system import peers, system_calls, waits
+from gpud._system.errors import TransferError
 
-#: How long an import waits for threads that sleep, and for those that work.
-_SLEEP_SECONDS, _WORK_SECONDS, _POLL_SECONDS = 2, 30, 0.002
-# fmt: off
-#: Through these a thread waits for work. In any other library it waits for that library's results.
-_WAITING_MODULES = frozenset({
-    "threading", "queue", "selectors", "socket", "socketserver", "asyncio.base_events",
-    "multiprocessing.queues", "multiprocessing.connection", "multiprocessing.synchronize",
-})
-# fmt: on
-#: These end by themselves, when other work does.
-_FINITE_WAITS = frozenset({"join", "run_until_complete"})
-#: Their code holds locks that the whole process needs.
-_LOCKING_PACKAGES = frozenset({"loguru", "importlib", "_frozen_importlib", "gpud"})
-#: The names of the threads that this process has stopped.
-stopped: list[str] = []
+_HINT = 'start it in a function, or under `if __name__ == "__main__":`'
+#: How the names begin of the threads that CUDA's driver and jemalloc keep for themselves.
+#: Assumed: the driver names its threads `cuda-EvtHandlr` and `cuda` with a number, as `top -H`
+#: shows them.
+_HOUSEKEEPERS = ("cuda", "jemalloc")
+_PATIENCE_SECONDS = 2
 
 
-class _Frozen(BaseException):
-    """Halts for good a thread that would catch `SystemExit`, or act in a `finally` block.
+class Member:
+    """A thread of Python's that a run has started, or that a late thread has."""
 
-    Python makes an exception in the thread that it is raised in, before any handler runs.
-    """
+    def __init__(self, module: str | None, late: Late | None = None) -> None:
+        self.module, self.late = module, late
+        #: Whether what it does now is the run's doing, rather than the worker's.
+        self._is_followed = True
+        self.wakes_itself = True
+        #: The ids of the queues that it has waited on, and of the one that its work has come from.
+        self.awaited: set[int] = set()
+        self.source: int | None = None
+        #: It holds this while it is let go for a moment, which the run's end must not come into.
+        self.lock = threading.RLock()
 
-    def __init__(self) -> None:
-        # A thread that logs without a pause is nearly always stopped while it holds these.
-        if logging := sys.modules.get("logging"):
-            handlers = (reference() for reference in list(logging._handlerList))
-            for lock in logging._lock, *(getattr(each, "lock", None) for each in handlers):
-                # It may hold one several times. A release fails once it does not.
-                with contextlib.suppress(RuntimeError):
-                    while lock and type(lock) is type(logging._lock):
-                        lock.release()
-        threading.Event().wait()
-
-
-class Started:
-    """The threads that one run has started."""
-
-    def __init__(self) -> None:
-        #: Each with whether the user's code has asked for it.
-        self.threads: dict[threading.Thread, bool] = {}
-        #: The futures of what the user's code has submitted to pools.
-        self.tasks: list[Any] = []
-        #: The code of the user's modules that have run.
-        self.modules: list[CodeType] = []
-        #: Whether a library has lost a thread, which it may not start again.
-        self.has_stopped_a_librarys = False
-
-    def settle(self, earlier: set[threading.Thread]) -> str | None:
-        """Waits for all but the `earlier`. Returns the name of one that has had to be stopped."""
-        if self.threads.keys() <= earlier:
-            return None
-        start = last = time.monotonic()
-        slept, calm_looks = 0.0, 0
-        while True:
-            # One that has just been given work needs the GIL to show it.
-            time.sleep(_POLL_SECONDS)
-            threads = [each for each in list(self.threads) if each not in earlier]
-            late = [each for each in threads if self._would_act(each)]
-            now = time.monotonic()
-            is_starting = now - start < _SLEEP_SECONDS and any(map(_runs, threads))
-            # Work may pass from one thread to another between two looks.
-            calm_looks = 0 if late or is_starting else calm_looks + 1
-            if calm_looks == 2:
-                return None
-            if late and all(thread_states.of(each.native_id).is_sleeping for each in late):
-                slept += now - last
-            last = now
-            if late and (slept > _SLEEP_SECONDS or now - start > _WORK_SECONDS):
-                return self.stop(earlier) or late[0].name
-
-    def stop(self, earlier: set[threading.Thread]) -> str | None:
-        """Stops those that would act, and returns the name of one."""
-        late = [e for e in list(self.threads) if e not in earlier and self._would_act(e)]
-        for task in self.tasks if late else ():
-            task.cancel()
-        for thread in late:
-            is_users = self.threads.pop(thread)
-            if is_users or not self._withdraw_jobs(thread):
-                self.has_stopped_a_librarys |= not is_users
-                _stop(thread)
-        return late[0].name if late else None
-
-    def _withdraw_jobs(self, thread: threading.Thread) -> bool:
-        from gpud._runtime import jobs
-
-        stack = _stack(thread)
-        return not _users(stack) and jobs.withdraw(stack, self.modules)
-
-    def _would_act(self, thread: threading.Thread) -> bool:
-        if thread is threading.current_thread() or not (stack := _stack(thread)):
+    @property
+    def is_followed(self) -> bool:
+        if self.late is None:
             return False
-        users, is_librarys = _users(stack), not self.threads.get(thread)
-        # A watcher of files waits for work, but the same changes would give it to both processes.
-        may_watch = is_librarys and not users and thread_states.are_files_watched()
-        if _waits_for_work(thread, stack) and not may_watch:
-            return False
-        # Most threads never come here, and `ast` is slow to import.
-        from gpud._runtime import jobs, quiet_code
+        if not self.wakes_itself:
+            self.late.hear()
+        return self._is_followed and not self.late.is_over
 
-        if users:
-            return not all(map(quiet_code.is_quiet_from, users))
-        if is_librarys:
-            return jobs.has_any(stack, self.modules)
-        return not (isinstance(thread, threading.Timer) and quiet_code.is_quiet(thread.function))
+    def follow(self, is_followed: bool) -> None:
+        """Only its own thread may ask."""
+        with self.lock:
+            if self.late is not None and not self.late.is_over and is_followed != self.is_followed:
+                self._is_followed = is_followed
+                self.late.tracing.resume() if is_followed else self.late.tracing.let_go()
 
-
-def _stack(thread: threading.Thread) -> list[FrameType]:
-    """From the innermost frame outwards."""
-    top = sys._current_frames().get(thread.ident or 0) if thread.is_alive() else None
-    return [frame for frame, _ in traceback.walk_stack(top)] if top else []
-
-
-def _users(stack: list[FrameType]) -> list[FrameType]:
-    return [each for each in stack if origins.is_users(each.f_globals)]
+    @contextlib.contextmanager
+    def let_go(self) -> Iterator[None]:
+        with self.lock:
+            was_followed = self.is_followed
+            self.follow(False)
+            try:
+                yield
+            finally:
+                self.follow(was_followed)
 
 
-def _runs(thread: threading.Thread) -> bool:
-    is_other = thread.is_alive() and thread is not threading.current_thread()
-    return is_other and thread_states.of(thread.native_id).is_running
+members: weakref.WeakKeyDictionary[threading.Thread, Member] = weakref.WeakKeyDictionary()
 
 
-def _waits_for_work(thread: threading.Thread, stack: list[FrameType]) -> bool:
-    state, top = thread_states.of(thread.native_id), stack[0]
-    inner = list(itertools.takewhile(lambda each: not origins.is_users(each.f_globals), stack))
-    names, modules = {e.f_code.co_name for e in inner}, [e.f_globals.get("__name__") for e in inner]
-    is_for_results = len(inner) < len(stack) and not _WAITING_MODULES.issuperset(modules)
-    if state.is_running or is_for_results or names & _FINITE_WAITS:
+class Late:
+    """The late threads of one run."""
+
+    def __init__(self, tracing: Tracing, module: str | None) -> None:
+        self.tracing, self._module = tracing, module
+        self.is_over = False
+        self._lock = threading.RLock()
+
+    def hear(self) -> None:
+        """Takes what the tracer has said since this was last called."""
+        with self._lock:
+            for how, text in self.tracing.stopped():
+                number, _, what = text.partition(" ")
+                # What was stopped just before the tracer stayed has no thread's id.
+                what = what if number.isdigit() else text
+                own = (each for each in threading.enumerate() if each in members)
+                thread = next((each for each in own if str(each.native_id) == number), None)
+                if how != system_calls.WOKEN:
+                    is_sent = how.lower() == system_calls.SENT
+                    self.note(thread, what if is_sent else f"a change to {what}")
+                elif thread is not None:
+                    members[thread]._is_followed = True
+
+    def note(self, thread: threading.Thread | None, what: str) -> None:
+        module = (thread and members[thread].module) or self._module
+        who = f"the thread {thread.name!r}" if thread else "a thread or process"
+        _faults.setdefault(f"importing {module} again has started {who}", what)
+
+    def look(self) -> None:
+        self.hear()
+        if (status := self.tracing.exit_status()) is not None:
+            with self._lock:
+                self.hear()
+                self.is_over = True
+                self.tracing.end()
+            _lates.remove(self)
+            if status:
+                _faults[f"importing {self._module} again has started a thread"] = ""
+
+
+_lates: list[Late] = []
+#: By who has tried it, the first thing that has been stopped since the last refusal.
+_faults: dict[str, str] = {}
+_has_just_refused = False
+
+
+def tracers() -> set[int | None]:
+    """The processes that have stayed."""
+    return {each.tracing.pid for each in _lates}
+
+
+def everything() -> set[int]:
+    """The threads of the worker and of its descendants, also those that the keeper has adopted."""
+    found: set[int] = set()
+    for process in {os.getpid(), *peers.family(os.getpid()), *_orphans()}:
+        with contextlib.suppress(OSError):
+            found.update(map(int, os.listdir(f"/proc/{process}/task")))
+    return found
+
+
+def _orphans() -> list[int]:
+    with contextlib.suppress(OSError), open(f"/proc/{os.getppid()}/cmdline", "rb") as line:
+        if line.read().split(b"\0")[1:2] == [b"keeper"]:
+            return peers.family(os.getppid())[1:]
+    return []
+
+
+def _is_left(thread: int, tracing: Tracing) -> bool:
+    """Whether a new thread is the run's. A library's import may start a process of its own."""
+    try:
+        with open(f"/proc/{thread}/status", errors="replace") as status:
+            fields = {k: v.strip() for k, _, v in (line.partition(":") for line in status)}
+    except OSError:
         return False
-    match top.f_globals.get("__name__"):
-        case "selectors":
-            # A server wakes now and then, but only to see whether it is to stop.
-            return top.f_locals.get("timeout", 0) in (None, -1) or "serve_forever" in names
-        case "socket" | "multiprocessing.connection":
-            return top.f_code.co_name in ("accept", "_recv")
-        case "threading" if top.f_locals.get("timeout", 0) is not None:
-            return False
-    is_taking = bool({"get", "acquire"}.intersection(top.f_code.co_names))
-    return is_taking and (state.waits_for_a_lock or (not state.is_known and bool(inner)))
+    is_followed = tracing.is_listening or fields["TracerPid"] == str(tracing.pid)
+    is_helper = fields["Name"].startswith(_HOUSEKEEPERS) and fields["Tgid"] != str(thread)
+    is_alive = not fields["State"].startswith(("Z", "X"))
+    return is_followed and is_alive and not (is_helper or peers.is_bridge(thread))
 
 
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+def left_by(tracing: Tracing, older: set[int], own: list[threading.Thread]) -> dict[int, bool]:
+    """A run's threads, each with whether it rests. `own` has those that are Python's."""
+    others = {each.native_id for each in threading.enumerate() if each not in own}
+
+    def look() -> dict[int, set[str]]:
+        new = [each for each in everything() - older - others if _is_left(each, tracing)]
+        known = addresses() if new else {}
+        return {each: waits.wakers(each, known) for each in new}
+
+    # One may wake another that has been looked at already.
+    second = look() if (first := look()) else {}
+    return {key: bool(each) and each == first.get(key) for key, each in second.items()}
 
 
-def _is_pythons(frame: FrameType) -> bool:
-    return _package(frame) in sys.stdlib_module_names or _package(frame) == "gpud"
+def keep(
+    tracing: Tracing,
+    left: dict[int, bool],
+    older: set[int],
+    threads: list[threading.Thread],
+    module: str | None,
+) -> None:
+    """Has the tracer stay with what `left_by` has found."""
+    late, pythons = Late(tracing, module), threading.enumerate()
+    own = {each: members[each] for each in threads if each.native_id not in older}
+    for thread, member in own.items():
+        member._is_followed = member.wakes_itself = not left.get(thread.native_id or 0)
+        if member.wakes_itself and not member.awaited:
+            do_not_wait_for(thread)
+    # One that is none of these has been started since the look, so it is followed.
+    foreign = older | {e.native_id or 0 for e in pythons if e not in own}
+    foreign |= {each for each in everything() - left.keys() if not _is_left(each, tracing)}
+    with contextlib.ExitStack() as held:
+        for member in own.values():
+            if member.lock.acquire(timeout=_PATIENCE_SECONDS):
+                held.callback(member.lock.release)
+            member.late = late
+        tracing.stay(foreign, [key for key, is_resting in left.items() if is_resting])
+    _lates.append(late)
 
 
-def _may_be_frozen(thread: threading.Thread) -> bool:
-    """First waits a while for a moment at which it holds no lock that others will need."""
-    deadline = time.monotonic() + _SLEEP_SECONDS
-    while packages := _LOCKING_PACKAGES.intersection(map(_package, _stack(thread))):
-        if time.monotonic() > deadline:
-            # It is blocked. In an import, it would also block each later import of that module.
-            return packages.isdisjoint({"importlib", "_frozen_importlib"})
-        time.sleep(_POLL_SECONDS)
-    return True
+def do_not_wait_for(thread: threading.Thread) -> None:
+    """Whatever ends its twin would not end it, so the worker's end must not depend on it."""
+    vars(thread)["_daemonic"] = True
+    vars(threading).get("_shutdown_locks", set()).discard(vars(thread).get("_tstate_lock"))
 
 
-def _stop(thread: threading.Thread) -> None:
-    """It runs none of the user's code after this, although it may sleep on."""
-    from gpud._runtime import quiet_code
+def _refusal() -> TransferError | None:
+    """For what has been stopped since the last one."""
+    for late in list(_lates):
+        late.look()
+    if not _faults:
+        return None
+    who, what = next(iter(_faults.items()))
+    del _faults[who]
+    if not what:
+        return TransferError(f"{who}, and the process that watched it has been killed", _HINT)
+    stopped = f"gpud has stopped {what}, since it cannot tell that from a repeat of what yours does"
+    return TransferError(f"{who}; {stopped}", _HINT)
 
-    stopped.append(thread.name)
-    # Python's own handlers only release what the thread holds.
-    frames = [each for each in _stack(thread) if not _is_pythons(each)]
-    ident = ctypes.c_ulong(thread.ident or 0)
-    outlives = any(map(quiet_code.outlives_an_exit, frames))
-    how = _Frozen if outlives and _may_be_frozen(thread) else SystemExit
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(how))
-    if isinstance(thread, threading.Timer):
-        thread.cancel()
-    # The worker's end must not wait for it, and a parking loses nothing with it.
-    internals = vars(threading)
-    internals.get("_shutdown_locks", set()).discard(vars(thread).get("_tstate_lock"))
-    if how is _Frozen:
-        internals["_active"].pop(thread.ident, None)
+
+def check() -> None:
+    """Comes before each call that may change something."""
+    global _has_just_refused
+    if _has_just_refused:
+        _has_just_refused = False
+    elif (_lates or _faults) and (error := _refusal()):
+        _has_just_refused = True
+        raise error
+
+
+def tell() -> None:
+    """Where no call follows that could raise."""
+    if (_lates or _faults) and (error := _refusal()):
+        print(f"gpud: {error}", file=sys.stderr, flush=True)
+
+
+def _after_fork() -> None:
+    """If a late thread has forked, the tracer follows the child with no help."""
+    members.clear()
+    _lates.clear()
+    _faults.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpud._runtime import late_threads
+from gpud._runtime import late_threads, settling
+from gpud._runtime.tracing import Tracing
 from gpud._system import peers, proc, thread_states
 
 _PATIENCE_SECONDS, _POLL_SECONDS = 2, 0.002
@@ -20,7 +21,10 @@ _LINGER_SECONDS = 0.02
 
 class Leftovers:
     def __init__(self) -> None:
-        self.started = late_threads.Started()
+        self.started = settling.Started()
+        #: The threads of all processes as the tracing began, and the first module that it followed.
+        self.older: set[int] = set()
+        self.module: str | None = None
         self._native = thread_states.native()
         self._twins: dict[Any, Any] = {}
         self._commands: set[int] = set()
@@ -36,13 +40,7 @@ class Leftovers:
     def twin_of(self, pool: Any) -> Any:
         """A `ThreadPoolExecutor` that takes the run's tasks, with threads of its own."""
         if pool not in self._twins:
-            from concurrent.futures import ThreadPoolExecutor
-
-            twin = ThreadPoolExecutor(pool._max_workers)
-            # Where a pool keeps its initialiser depends on Python's version.
-            for name in vars(pool).keys() & {"_initializer", "_initargs", "_create_worker_context"}:
-                setattr(twin, name, getattr(pool, name))
-            self._twins[pool] = twin
+            self._twins[pool] = twin_of(pool)
         return self._twins[pool]
 
     def wait_for_native_threads(self) -> None:
@@ -69,7 +67,6 @@ class Leftovers:
         """Ends the commands that do not soon end by themselves. Returns whether there were any."""
         while self._twins:
             self._twins.popitem()[1].shutdown(wait=False)
-        self.started = late_threads.Started()
         if not (self.has_commands or self.processes):
             return False
         # Work may be on its way to a process that seems idle.
@@ -81,6 +78,17 @@ class Leftovers:
                 os.kill(pid, signal.SIGKILL)
         return bool(left)
 
+    def end_tracing(self, tracing: Tracing) -> None:
+        """The tracer stays if anything that is left can wake by itself."""
+        own, self.started = list(self.started.threads), settling.Started()
+        try:
+            left = late_threads.left_by(tracing, self.older, own) if tracing.is_on else {}
+            if not all(left.values()):
+                late_threads.keep(tracing, left, self.older, own, self.module)
+        finally:
+            if not tracing.is_late:
+                tracing.end()
+
     def _running(self) -> list[int]:
         busy = list(filter(thread_states.is_busy, self.processes))
         if self._siblings is None:
@@ -89,6 +97,17 @@ class Leftovers:
         orphans = set(peers.children(os.getppid())).difference(self._siblings)
         alive = (pid for pid in own | orphans if (e := proc.process(pid)) and not e.is_zombie)
         return busy + [pid for pid in alive if not peers.is_bridge(pid)]
+
+
+def twin_of(pool: Any) -> Any:
+    """A `ThreadPoolExecutor` like it, which has no threads yet."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    twin = ThreadPoolExecutor(pool._max_workers)
+    # Where a pool keeps its initialiser depends on Python's version.
+    for name in vars(pool).keys() & {"_initializer", "_initargs", "_create_worker_context"}:
+        setattr(twin, name, getattr(pool, name))
+    return twin
 
 
 def _wait_while(is_busy: Callable[[], object]) -> None:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import stat
 import sys
+import threading
 from typing import Any
 
-from gpud._runtime import tracing
+from gpud._runtime import late_threads, tracing
 from gpud._system import origins, peers, thread_states
 
 #: Their objects are no connections, and may be costly to look into.
@@ -24,23 +26,42 @@ _QUEUEING_LIBRARIES = ("zmq", "confluent_kafka", "pulsar")
 
 def to_children(tracer: int | None) -> set[tuple[int, int]]:
     """By `identity`, the pipes and pairs of sockets that may lead to a child process."""
-    if all(each == tracer or peers.is_bridge(each) for each in peers.children(os.getpid())):
+    tracers = {tracer, *late_threads.tracers()}
+    if all(each in tracers or peers.is_bridge(each) for each in peers.children(os.getpid())):
         return set()
     found = {identity(fd) for fd in map(int, os.listdir("/proc/self/fd")) if _is_pipe(fd)}
     return {each for each in found - {identity(1), identity(2)} if each}
 
 
 def names_of(pipes: set[tuple[int, int]]) -> set[str]:
-    """Leaves out those by which a loop wakes itself, which do not block and have both ends here."""
-    names, blocking = list[str](), set[str]()
-    for fd in map(int, os.listdir("/proc/self/fd")) if pipes else ():
+    """Leaves out the pipes that no child has, and the one to which signals are written."""
+    if not pipes:
+        return set()
+    names, wanted = set(), pipes - {identity(_signals_fd())}
+    for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
-            if identity(fd) in pipes:
-                names.append(name := os.readlink(f"/proc/self/fd/{fd}"))
-                if os.get_blocking(fd):
-                    blocking.add(name)
+            if identity(fd) in wanted:
+                names.add(os.readlink(f"/proc/self/fd/{fd}"))
+    held = set[str]()
+    for child in peers.family(os.getpid())[1:]:
+        try:
+            fds = os.listdir(folder := f"/proc/{child}/fd")
+        except PermissionError:
+            return names
+        except OSError:  # it has ended
+            continue
+        held.update(os.path.basename(os.path.realpath(f"{folder}/{each}")) for each in fds)
     # The two ends of a pipe have one name. Nothing shows where a socket's other end is.
-    return blocking | {e for e in names if e.startswith("pipe:") and names.count(e) == 1}
+    return {each for each in names if each in held or each.startswith("socket:")}
+
+
+def _signals_fd() -> int:
+    """An event loop has Python write each signal to this. Python only says it when it is set."""
+    if threading.current_thread() is not threading.main_thread():
+        return -1
+    with contextlib.suppress(OSError, ValueError):
+        signal.set_wakeup_fd(fd := signal.set_wakeup_fd(-1))
+    return fd
 
 
 def identity(file: Any) -> tuple[int, int] | None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from gpud._runtime import late_threads
 from gpud._runtime.drafts import Drafts
 from gpud._runtime.leftovers import Leftovers
 from gpud._runtime.tracing import Tracing
@@ -55,7 +56,10 @@ class Run:
 
     def traced(self) -> Tracing:
         """Raises if the system has no way to follow it."""
-        self.tracing = self.tracing or as_part_of(None, Tracing, self.made, self.outlets)
+        if self.tracing is None:
+            self.tracing = as_part_of(None, Tracing, self.made, self.outlets)
+            self.leftovers.older = as_part_of(None, late_threads.everything)
+        self.leftovers.module = self.leftovers.module or self.module
         if not self.tracing.is_on:
             raise refusal("cannot be watched, since ptrace and seccomp are forbidden", self.module)
         return self.tracing
@@ -69,6 +73,10 @@ class Run:
         while path not in self.made and path != os.sep:
             path = os.path.dirname(path)
         return path == os.sep
+
+    def maps_a_file(self) -> bool:
+        """Whether a write to memory will reach one of the user's files once the run is over."""
+        return bool(self.tracing and self.tracing.mapped) or self.drafts.has_mappings()
 
     def refuse(self, path: str) -> TransferError:
         self.hindered.append(f"opening {path}")

@@ -12,7 +12,7 @@ import struct
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gpud._system import datagrams, memfds, origins, system_calls, thread_states
 from gpud._system.datagrams import Fd
@@ -48,6 +48,8 @@ class Tracing:
         self._ending: int | None = None
         #: False where the system allows neither program.
         self.is_on = False
+        #: Whether the run is over, and the program has stayed for its late threads.
+        self.is_late = False
         _tracings.add(self)
         try:
             with contextlib.suppress(OSError):
@@ -116,9 +118,27 @@ class Tracing:
         if not is_followed:
             return _say(system_calls.PAUSE)
         self.tell()
+        self.resume()
+
+    def resume(self) -> None:
+        """Has this thread followed again."""
         if self.is_listening:
             return _say(system_calls.FOLLOW)
-        signal.pthread_kill(thread, system_calls.RESUME)
+        signal.pthread_kill(threading.get_ident(), system_calls.RESUME)
+
+    def let_go(self) -> None:
+        """For a late thread."""
+        _say(system_calls.LET_GO)
+
+    def stay(self, foreign: Iterable[int], resting: Iterable[int]) -> None:
+        """In place of `end`. It goes on to follow all but these threads."""
+        self.tell()
+        items = [f"{system_calls.FOREIGN}{each}\0" for each in foreign]
+        items += [f"{system_calls.RESTING}{each}\0" for each in resting]
+        os.write(self._news, "".join(items).encode())
+        self._follow(True)
+        self.is_on, self.is_late = False, True
+        _say(system_calls.STAY)
 
     def tell(self) -> None:
         """Passes on what has been added to `made`, and where the sockets lead."""
@@ -131,13 +151,26 @@ class Tracing:
         """What the tracer has stopped since this was last asked: how, and the path."""
         if self._is_over:
             return []
-        report = os.pread(self._report, os.fstat(self._report).st_size - self._read, self._read)
+        if not (size := os.fstat(self._report).st_size - self._read):
+            return []
+        report = os.pread(self._report, size, self._read)
         self._read += len(report)
         mapped = system_calls.MAPPED
         found = [(each[0], each[1:]) for each in os.fsdecode(report).split("\0")[:-1]]
         for address, path in (rest.split(" ", 1) for how, rest in found if how == mapped):
             self.mapped[int(address)] = path
         return [each for each in found if each[0] != mapped]
+
+    def exit_status(self) -> int | None:
+        """That of a tracer which has stayed, once it has ended."""
+        if self.is_listening or self.pid is None:
+            return None
+        try:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+        except ChildProcessError:  # the user's code has reaped it
+            pid, status = self.pid, 0
+        self.pid = None if pid else self.pid
+        return status if pid else None
 
     def end(self) -> None:
         if self._ending is not None:
@@ -202,10 +235,17 @@ def _show_memory() -> None:
 
 def _connections() -> Iterator[str]:
     """News of each connected socket, since /proc does not show the peer of a Unix socket."""
+    return (f"{system_calls.CONNECTED}{name} {peer.hex()}" for name, peer in addresses().items())
+
+
+def addresses() -> dict[str, bytes]:
+    """By each connected socket's name in /proc, the `sockaddr` of its peer."""
+    found = {}
     for fd in map(int, os.listdir("/proc/self/fd")):
         if (peer := peer_address(fd)) is not None:
             with contextlib.suppress(OSError):
-                yield f"{system_calls.CONNECTED}socket:[{os.fstat(fd).st_ino}] {peer.hex()}"
+                found[f"socket:[{os.fstat(fd).st_ino}]"] = peer
+    return found
 
 
 def peer_address(fd: int) -> bytes | None:

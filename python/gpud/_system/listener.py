@@ -1,7 +1,8 @@
 """A program that takes the tracer's place where ptrace is forbidden, or a debugger is attached.
 
 The kernel asks it about each call that `call_filter` names. A filter cannot be lifted, so it lasts
-as long as the worker, and lets every call pass that is not part of a repeated run.
+as long as the worker, and lets every call pass that is not part of a repeated run or of its late
+threads. It does not see who wakes a thread by a lock, so it follows those that rest on one too.
 """
 
 from __future__ import annotations
@@ -41,6 +42,8 @@ class _Run:
         older = filter(str.isdigit, [*os.listdir("/proc"), *os.listdir(self._tasks)])
         self._is_followed = dict.fromkeys(map(int, older), False)
         self._is_followed |= dict.fromkeys(watch.asleep, True)
+        #: Whether the thread that last made another was followed.
+        self._is_parent_followed = True
         self._adopter = _status(watch.process, "PPid")
         os.write(ready, b"!")
 
@@ -50,9 +53,26 @@ class _Run:
         self._is_followed[thread] = is_followed
         self.watch.take_news()
 
+    def stay(self) -> None:
+        (watch := self.watch).stay()
+        self.note_births()
+        for thread, wakers in list(watch.resting.items()):
+            if any(each.startswith("futex") for each in wakers):
+                del watch.resting[thread]
+                watch.tell(system_calls.WOKEN, f"{thread} ")
+        self._is_followed |= dict.fromkeys([*watch.foreign, *watch.resting], False)
+
+    def note_births(self, parent: int | None = None) -> None:
+        """/proc does not say who has started a thread. So this is asked before each is started."""
+        known = self._is_followed.items()
+        self._is_followed = {key: each for key, each in known if os.path.exists(f"/proc/{key}")}
+        for thread in map(int, os.listdir(self._tasks)):
+            self._is_followed.setdefault(thread, self._is_parent_followed)
+        self._is_parent_followed = parent is not None and self.follows(parent)
+
     def has(self, thread: int) -> bool:
         """Whether the run has the thread, although that may be let go for now."""
-        return thread == self.watch.first or self.follows(thread)
+        return (thread == self.watch.first and not self.watch.is_late) or self.follows(thread)
 
     def follows(self, thread: int) -> bool:
         if thread not in self._is_followed:
@@ -62,9 +82,11 @@ class _Run:
     def _is_new_and_followed(self, thread: int) -> bool:
         process, own = _status(thread, "Tgid"), self.watch.process
         if process != thread:
-            return process == own or self.follows(process)
+            return self._is_parent_followed if process == own else self.follows(process)
         if (parent := _status(thread, "PPid")) != own:
-            return parent == self._adopter or (parent > 0 and self.follows(parent))
+            if parent == self._adopter:
+                return self._is_parent_followed
+            return parent > 0 and self.follows(parent)
         threads = map(int, os.listdir(self._tasks))
         return all(self.follows(e) for e in threads if thread in peers.children(own, e))
 
@@ -101,8 +123,11 @@ class _Call(system_calls.Call):
     def tell(self, why: str, path: str) -> None:
         super().tell(why, path)
         # The import may be waiting for what the child now fails to send.
-        if not self.is_of_the_process():
+        if not (self.is_of_the_process() or self.watch.is_late):
             self.interrupt()
+
+    def rouse(self, thread: int) -> None:
+        self._run.follow(thread, True)
 
     def interrupt(self) -> None:
         os.kill(self.watch.process, system_calls.RESUME)
@@ -139,15 +164,31 @@ def _answer(listener: int, runs: list[_Run], paused: dict[int, _Run]) -> None:
         if system_calls.CALLS[number] == ("close",):
             found = (run for run in reversed(runs) if run.has(thread) or paused.get(thread) is run)
             word, run = question[6] & 0xFFFFFFFF, next(found, None)
-            if run and word in (system_calls.PAUSE, system_calls.FOLLOW):
-                paused[thread] = run
-                run.follow(thread, word == system_calls.FOLLOW)
+            if run:
+                _obey(run, thread, word, paused)
+        elif system_calls.CALLS[number] == ("clone",):
+            for each in (each for each in runs if each.watch.is_late):
+                each.note_births(thread)
         elif run := next((each for each in reversed(runs) if each.follows(thread)), None):
             reply = 0, -errno.EPERM, 0
             (call := _Call(run, listener, question)).judge(number)
             reply = call.reply
     finally:
         fcntl.ioctl(listener, _ANSWER, _REPLY.pack(question[0], *reply))
+
+
+def _obey(run: _Run, thread: int, word: int, paused: dict[int, _Run]) -> None:
+    pause = system_calls.LET_GO if run.watch.is_late else system_calls.PAUSE
+    if word in (pause, system_calls.FOLLOW):
+        paused[thread] = run
+        run.follow(thread, word == system_calls.FOLLOW)
+    elif word == system_calls.STAY:
+        # One that is importing a library has been let go for that.
+        for each in [key for key, its in paused.items() if its is run]:
+            run.follow(each, True)
+        run.stay()
+        paused.pop(thread, None)
+        paused |= dict.fromkeys(run.watch.resting, run)
 
 
 def _take_memory(runs: list[_Run], child: int, memory: int) -> None:

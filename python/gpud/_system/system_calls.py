@@ -2,6 +2,8 @@
 
 `tracer` and `listener` are the two programs that stop a process at its calls. They import this
 file by itself, and it imports little, so that they start quickly.
+
+After the run they may stay with its late threads, which `_runtime.late_threads` describes.
 """
 
 from __future__ import annotations
@@ -17,21 +19,29 @@ if TYPE_CHECKING:
 #: A thread closes these descriptors to be let go for a while, to end the tracing, and to be
 #: followed by the listener.
 PAUSE, END, FOLLOW = 0x7FFFFF01, 0x7FFFFF02, 0x7FFFFF03
+#: It closes these to have the program stay after the run, and as a late thread, to be let go.
+STAY, LET_GO = 0x7FFFFF04, 0x7FFFFF05
 #: It sends itself SIGURG to be followed by the tracer, which does nothing if there is none.
 RESUME = 23
 #: A report's records are one of these, and a path. An address and a space precede a mapped one.
 #: A request has its description in place of a path. The letter is a capital for another process.
 WRITTEN, REMOVED, MAPPED, SENT = "w", "r", "m", "s"
+#: After the run, a thread's id and a space follow the letter. This one says that it has been woken.
+WOKEN = "k"
 #: An item of news is a path that has been made, or this, a socket, a space and its peer's address.
 CONNECTED = "="
 #: Or it is this, and a pipe or a socket that leads to an older child process.
 OUTLET = "|"
+#: Or it is one of these, and a thread that is not the run's, or one that rests as the run ends.
+FOREIGN, RESTING = "-", "~"
 
 IS_ARM = os.uname().machine == "aarch64"
 IS_SUPPORTED = IS_ARM or os.uname().machine == "x86_64"
 PROT_WRITE, MAP_SHARED, MAP_ANONYMOUS = 2, 1, 0x20
 OPENS_TO_WRITE = os.O_ACCMODE | os.O_TRUNC | os.O_CREAT
 _AT_FDCWD, _PAGE, _MOST_PARTS, _FUTEX_WAITS = -100, 4096, 1024, (0, 9)
+_FUTEX_PRIVATE = 128
+_HANDED = "what it hands to a child process"
 _UNSEEN = "a file that one of its programs uses"
 # fmt: off
 #: A call's numbers on x86-64 and ARM, what it does, and the arguments that say to what. A path has
@@ -49,7 +59,7 @@ _TABLE = (
     (40, 71, "write", 0), (326, 285, "write", 2), (275, 76, "write", 2), (9, 222, "map"),
     (44, 206, "send_to"), (46, 211, "send_message"), (307, 269, "send_message"),
     (42, 203, "connect"), (425, 425, "ring"), (202, 98, "futex"), (219, 128, "wait"),
-    (3, 57, "close"),
+    (3, 57, "close"), (62, 129, "kill"), (56, 220, "clone"), (435, 435, "clone"),
 )
 # fmt: on
 CALLS = {number: each[2:] for each in _TABLE if isinstance(number := each[IS_ARM], int)}
@@ -80,6 +90,11 @@ class Watch:
         self.asleep = dict.fromkeys(others, 0)
         self.older_threads = frozenset(others)
         self.older: set[str] = set()
+        #: Whether the run is over.
+        self.is_late = False
+        self.foreign: set[int] = set()
+        #: The threads that rested at its end, each with what it waited for.
+        self.resting: dict[int, set[str]] = {}
         for fd in os.listdir(folder := f"/proc/{self.process}/fd") if others else ():
             self.older.add(os.path.basename(os.path.realpath(f"{folder}/{fd}")))
 
@@ -93,8 +108,27 @@ class Watch:
                 self.addresses[socket] = bytes.fromhex(address)
             elif item.startswith(OUTLET):
                 self.outlets.add(item[1:])
+            elif item.startswith(FOREIGN):
+                self.foreign.add(int(item[1:]))
+            elif item.startswith(RESTING):
+                self.resting[int(item[1:])] = set()
             else:
                 self.made.add(item)
+
+    def stay(self) -> None:
+        """Goes on after the run."""
+        import waits  # type: ignore[import-not-found]
+
+        self.take_news()
+        self.is_late, self.asleep, self.older_threads = True, {}, frozenset()
+        # What Python encrypts from now on has not been judged.
+        self.made = {each for each in self.made if each.startswith("/")}
+        self.outlets = {each for each in self.outlets if each.startswith("pipe:")}
+        for thread in list(self.resting):
+            self.resting[thread] = waits.wakers(thread, self.addresses)
+            if not self.resting[thread]:
+                del self.resting[thread]
+                self.tell(WOKEN, f"{thread} ")
 
     def tell(self, what: str, path: str) -> None:
         os.write(self._report, os.fsencode(f"{what}{path}\0"))
@@ -103,9 +137,13 @@ class Watch:
         # SQLite's changes count once they are in these.
         if path.endswith(("-wal", "-journal")) and os.path.isfile(path.rpartition("-")[0]):
             path = path.rpartition("-")[0]
+        return os.path.lexists(path) and self.is_users(path)
+
+    def is_users(self, path: str) -> bool:
+        """Whether it is neither a library's, nor in what the run has made."""
         if path.startswith(self._free) or is_lock(path) or "/__pycache__/" in path:
             return False
-        if not path.startswith("/") or not os.path.lexists(path):
+        if not path.startswith("/"):
             return False
         while path not in self.made and path != "/":
             path = os.path.dirname(path)
@@ -139,6 +177,10 @@ class Call:
         """Has the import give up, since it may go on to wait for an answer."""
         raise NotImplementedError
 
+    def rouse(self, thread: int) -> None:
+        """Follows a thread that has rested."""
+        raise NotImplementedError
+
     def map_privately(self, path: str) -> None:
         self.stop(4, WRITTEN, path)
 
@@ -164,11 +206,44 @@ class Call:
         """What goes through io_uring makes no call. Libraries do without it."""
         self.fail(1)
 
+    def clone(self) -> None:
+        """The listener learns here whose a new thread is."""
+
+    def kill(self) -> None:
+        if self.watch.is_late and self.integer(1):
+            import peers  # type: ignore[import-not-found]
+
+            if abs(self.integer(0)) not in (0, *peers.family(self.watch.process)):
+                self.stop(1, SENT, "a signal to another process")
+
     def futex(self) -> None:
         if self.integer(1) & 0x7F in _FUTEX_WAITS:
             self.wait()
+        elif self.watch.resting:
+            self._wake_by_futex()
         elif self.thread not in (asleep := self.watch.asleep):
             self.watch.asleep = {k: v for k, v in asleep.items() if v != self.arguments[0]}
+
+    def _wake_by_futex(self) -> None:
+        import waits
+
+        name, is_private = waits.futex(self.arguments[0]), self.integer(1) & _FUTEX_PRIVATE
+        for thread in [key for key, each in self.watch.resting.items() if name in each]:
+            is_near = not is_private or os.path.exists(f"/proc/{self.thread}/task/{thread}")
+            # The address may be another lock's by now.
+            if is_near and waits.wakers(thread, {}) == {name}:
+                self._wake(thread)
+
+    def _wake_by_channel(self, at: int) -> None:
+        import waits
+
+        name = waits.channel(self.thread, self.integer(at), self.watch.addresses)
+        for thread in [key for key, each in self.watch.resting.items() if name in each]:
+            self._wake(thread)
+
+    def _wake(self, thread: int) -> None:
+        self.watch.tell(WOKEN, f"{thread} ")
+        self.rouse(thread)
 
     def wait(self) -> None:
         if self.thread in self.watch.asleep:
@@ -186,7 +261,8 @@ class Call:
             return self.open_nothing(name) if flags & (os.O_TRUNC | os.O_CREAT) else None
         self.watch.opened.add(path)
         if not os.path.lexists(path):
-            self.watch.made.add(path)
+            if flags & os.O_CREAT:
+                self._make(name, path)
         elif flags & os.O_TRUNC and not flags & os.O_EXCL and self._has_content(path):
             self.stop(name, WRITTEN, path)
 
@@ -200,6 +276,13 @@ class Call:
 
     def make(self, folder: int | None, name: int) -> None:
         if not os.path.lexists(path := self._path(folder, name)):
+            self._make(name, path)
+
+    def _make(self, name: int, path: str) -> None:
+        """A late thread's twin makes its files at about the same time."""
+        if self.watch.is_late and self.watch.is_users(path):
+            self.stop(name, WRITTEN, path)
+        else:
             self.watch.made.add(path)
 
     def remove(self, folder: int | None, name: int) -> bool:
@@ -235,11 +318,14 @@ class Call:
             watch.asleep = {}
         if path.startswith("socket:"):
             self._send(at, parts)
+        elif watch.resting and not path.startswith("/"):
+            self._wake_by_channel(at)
         elif self._has_content(path):
             with open(f"/proc/{self.thread}/fdinfo/{self.integer(at)}") as about:
                 flags = int(about.read().partition("flags:")[2].split()[0], 8)
-            # Each process adds to a log that it has open.
-            is_log = (flags & os.O_APPEND or is_output) and path not in watch.opened
+            # Each process adds to a log that it has open. A late thread is let go for that.
+            is_added = flags & os.O_APPEND and not watch.is_late
+            is_log = (is_added or is_output) and path not in watch.opened
             if not is_log or (_UNSEEN in watch.opened and not self.is_of_the_process()):
                 self.stop(at, WRITTEN, path)
 
@@ -255,8 +341,11 @@ class Call:
         if path in watch.made:
             return False
         self.fail(at)
-        watch.tell(SENT, "what it hands to a child process")
-        self.interrupt()
+        if watch.is_late:
+            self.tell(SENT, _HANDED)
+        else:
+            watch.tell(SENT, _HANDED)
+            self.interrupt()
         return True
 
     def connect(self) -> None:
@@ -285,6 +374,8 @@ class Call:
     ) -> None:
         if self._stop_if_to_a_child(at):
             return
+        if self.watch.resting:
+            self._wake_by_channel(at)
         # It is beside this file, and slow to import.
         import server_changes  # type: ignore[import-not-found]
 
@@ -334,7 +425,8 @@ class Call:
         flags = self.integer(3)
         is_shared = flags & MAP_SHARED and not flags & MAP_ANONYMOUS
         if is_shared and self.integer(2) & PROT_WRITE and self._has_content(path := self._file(4)):
-            self.map_privately(path) if self.is_of_the_process() else self.stop(4, WRITTEN, path)
+            can_wait = self.is_of_the_process() and not self.watch.is_late
+            self.map_privately(path) if can_wait else self.stop(4, WRITTEN, path)
 
     def is_of_the_process(self) -> bool:
         return os.path.exists(f"/proc/{self.watch.process}/task/{self.thread}")
@@ -344,6 +436,8 @@ class Call:
         self.tell(why, path)
 
     def tell(self, why: str, path: str) -> None:
+        if self.watch.is_late:
+            return self.watch.tell(why, f"{self.thread} {path}")
         self.watch.tell(why if self.is_of_the_process() else why.upper(), path)
 
     def integer(self, at: int) -> int:

@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
-import struct
 import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from gpud._system import proc
+from gpud._system import proc, waits
 from gpud._system.system_calls import IS_ARM
 
-_FUTEX = 98 if IS_ARM else 202
 _SLEEPS = (101, 115) if IS_ARM else (35, 230)
-_POLLS, _EPOLLS = ((73,), (22, 441)) if IS_ARM else ((7, 271), (232, 281, 441))
 #: `select`, which is also how Python 3.10 sleeps.
 _SELECTS = (72,) if IS_ARM else (23, 270)
-_MOST_POLLED = 1024
 
 
 class State(NamedTuple):
@@ -28,19 +23,15 @@ class State(NamedTuple):
     arguments: tuple[int, ...] = (0,) * 6
 
     @property
-    def is_known(self) -> bool:
-        return self.call >= 0
-
-    @property
     def waits_for_a_lock(self) -> bool:
         """With no time limit. A wait for the GIL has one."""
-        return self.call == _FUTEX and not self.arguments[3]
+        return self.call == waits.FUTEX and not self.arguments[3]
 
     @property
     def is_sleeping(self) -> bool:
         """Whether it waits for time to pass, rather than for a peer or a lock."""
         is_pause = self.call in _SELECTS and not self.arguments[0]
-        is_timed = is_pause or self.call in (-1, _FUTEX, *_SLEEPS, *_EPOLLS)
+        is_timed = is_pause or self.call in (-1, waits.FUTEX, *_SLEEPS, *waits.EPOLLS)
         return is_timed and not (self.is_running or self.waits_for_a_lock)
 
 
@@ -71,21 +62,7 @@ def native() -> set[int]:
     return set(map(int, os.listdir("/proc/self/task"))) - pythons
 
 
-def are_files_watched() -> bool:
-    """Whether this process has asked to be told of changes to files."""
-    names = (os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
-    return any(each.endswith("anon_inode:inotify") for each in names)
-
-
 def polled_by(thread: int) -> list[int]:
-    """The descriptors that it waits for."""
-    _, call, (place, count, *_) = of(thread)
-    with contextlib.suppress(OSError, struct.error):
-        if call in _EPOLLS:
-            about = Path(f"/proc/self/fdinfo/{place}").read_text()
-            return list(map(int, re.findall(r"tfd: *(\d+)", about)))
-        if call in _POLLS:
-            with open("/proc/self/mem", "rb", 0) as memory:
-                entries = os.pread(memory.fileno(), 8 * min(count, _MOST_POLLED), place)
-            return [fd for fd, _ in struct.iter_unpack("ii", entries)]
-    return []
+    """The descriptors that it polls."""
+    call = waits.call_of(thread)
+    return [] if call and call[0] in waits.READS else waits.descriptors(thread, call)

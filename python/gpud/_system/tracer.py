@@ -1,7 +1,8 @@
 """A program that follows a process with ptrace, and has `system_calls` judge what it does.
 
 It leaves no trace once it has ended, while Landlock and seccomp bind a process for good. It is a
-process of its own, since native code may hold the GIL.
+process of its own, since native code may hold the GIL. If the run leaves late threads, it lets go
+of all others, and ends with the last of them.
 
 Binding only a thread of the import's own would break what the import ties to its thread, such as an
 SQLite connection.
@@ -19,8 +20,9 @@ else:
     import system_calls  # type: ignore[import-not-found,no-redef]
 
 _CONT, _SYSCALL, _SETOPTIONS, _GETREGSET, _SETREGSET = 7, 24, 0x4200, 0x4204, 0x4205
-_SEIZE, _INTERRUPT, _LISTEN = 0x4206, 0x4207, 0x4208
-_THREADS, _THREADS_AND_CHILDREN = 0b1001, 0b1111
+_SEIZE, _INTERRUPT, _LISTEN, _DETACH = 0x4206, 0x4207, 0x4208, 17
+_ALONE, _THREADS, _THREADS_AND_CHILDREN = 0b1, 0b1001, 0b1111
+_GETEVENTMSG, _BIRTHS = 0x4201, (1, 2, 3)
 _ALL, _EVENT_STOP, _SIGTRAP = 0x40000000, 128, 5
 _MAP_PRIVATE, _MAP_NORESERVE = 2, 0x4000
 _IS_ARM = system_calls.IS_ARM
@@ -38,6 +40,8 @@ class _Thread(system_calls.Call):
     def __init__(self, watch: system_calls.Watch, thread: int) -> None:
         super().__init__(watch, thread, ())
         self.is_followed = False
+        #: Whether it is to be followed from its next stop on, since it can be changed only then.
+        self.wish: bool | None = None
         self._registers = (ctypes.c_long * 34)()
         self._vector = (ctypes.c_long * 2)(ctypes.addressof(self._registers), 34 * 8)
         #: The arguments that were changed for this call. The file that it maps.
@@ -46,8 +50,29 @@ class _Thread(system_calls.Call):
         self._is_hanging_up = False
 
     def follow(self, is_followed: bool) -> None:
-        self.is_followed = is_followed
-        _ptrace(_SETOPTIONS, self.thread, 0, _THREADS_AND_CHILDREN if is_followed else _THREADS)
+        self.is_followed, self.wish = is_followed, None
+        others = _ALONE if self.watch.is_late else _THREADS
+        _ptrace(_SETOPTIONS, self.thread, 0, _THREADS_AND_CHILDREN if is_followed else others)
+
+    def rouse(self, thread: int) -> None:
+        if (other := _threads.get(thread)) is not None:
+            other.wish = True
+            other.is_followed or _ptrace(_INTERRUPT, thread, 0, 0)
+
+    def _stay(self) -> None:
+        (watch := self.watch).stay()
+        watch.foreign.intersection_update(_threads)
+        for number, thread in _threads.items():
+            if number in watch.foreign:
+                _ptrace(_INTERRUPT, number, 0, 0)
+            elif number in watch.resting:
+                thread.wish = False
+            else:
+                self.rouse(number)
+
+    @property
+    def is_in_a_changed_call(self) -> bool:
+        return bool(self._changed)
 
     def at_call(self) -> None:
         registers = self._registers
@@ -67,10 +92,16 @@ class _Thread(system_calls.Call):
             self.judge(registers[_NUMBER])
 
     def close(self) -> None:
-        if self.integer(0) == system_calls.END:
+        word = self.integer(0)
+        if self.watch.is_late:
+            if word == system_calls.LET_GO:
+                self.follow(False)
+        elif word == system_calls.END:
             os._exit(0)
-        if self.integer(0) == system_calls.PAUSE:
+        elif word == system_calls.PAUSE:
             self.follow(False)
+        elif word == system_calls.STAY:
+            self._stay()
 
     def fail(self, at: int) -> None:
         """The kernel refuses -1 both as a descriptor and as an address."""
@@ -105,6 +136,24 @@ class _Thread(system_calls.Call):
         _ptrace(_SETREGSET, self.thread, 1, ctypes.addressof(self._vector))
 
 
+_threads: dict[int, _Thread] = {}
+
+
+def _note_birth(parent: _Thread) -> None:
+    """The parent may end before its child first stops, and the tracer must not end with it."""
+    _ptrace(_GETEVENTMSG, parent.thread, 0, ctypes.addressof(child := ctypes.c_ulong()))
+    if child.value not in _threads and os.path.exists(f"/proc/{child.value}"):
+        _threads[child.value] = _Thread(parent.watch, child.value)
+        _threads[child.value].wish = True
+
+
+def _is_needed(watch: system_calls.Watch) -> bool:
+    if not watch.is_late:
+        return watch.first in _threads
+    followed = (e.is_followed if e.wish is None else e.wish for e in _threads.values())
+    return not _threads.keys() <= watch.resting.keys() or any(followed)
+
+
 def _can_read(process: int) -> bool:
     try:
         os.close(os.open(f"/proc/{process}/mem", os.O_RDONLY))
@@ -121,18 +170,23 @@ def main() -> None:
         return
     for each in watch.asleep:
         _ptrace(_SEIZE, each, 0, _THREADS) or _ptrace(_INTERRUPT, each, 0, 0)
-    threads = {watch.first: _Thread(watch, watch.first)}
+    _threads[watch.first] = _Thread(watch, watch.first)
     os.write(1, b"!")
-    while watch.first in threads:
+    while _is_needed(watch):
         number, status = os.waitpid(-1, _ALL)
         if not os.WIFSTOPPED(status):
-            threads.pop(number, None)
+            _threads.pop(number, None)
+            watch.resting.pop(number, None)
             continue
-        if (thread := threads.get(number)) is None:
-            thread = threads[number] = _Thread(watch, number)
+        if (thread := _threads.get(number)) is None:
+            thread = _threads[number] = _Thread(watch, number)
             thread.follow(True)
+        elif thread.wish is not None:
+            thread.follow(thread.wish)
         signal, event, passed_on = os.WSTOPSIG(status), status >> 16, 0
-        if signal == _SIGTRAP | 0x80:
+        if event in _BIRTHS:
+            _note_birth(thread)
+        elif signal == _SIGTRAP | 0x80:
             thread.at_call()
         elif event == _EVENT_STOP and signal != _SIGTRAP:
             _ptrace(_LISTEN, number, 0, 0)
@@ -142,4 +196,8 @@ def main() -> None:
             thread.follow(True)
         elif not event:
             passed_on = signal
-        _ptrace(_SYSCALL if thread.is_followed else _CONT, number, 0, passed_on)
+        if watch.is_late and number in watch.foreign and not thread.is_in_a_changed_call:
+            _ptrace(_DETACH, number, 0, passed_on)
+            watch.foreign.remove(_threads.pop(number).thread)
+        else:
+            _ptrace(_SYSCALL if thread.is_followed else _CONT, number, 0, passed_on)

@@ -74,66 +74,14 @@ def test_no_work_is_handed_to_an_older_thread(run, tmp_path):
     assert (tmp_path / "written").read_text().split() == list(HAND_OFFS)
 
 
-LATE = """
-import multiprocessing, os, queue, threading, time
-from concurrent.futures import ThreadPoolExecutor
-def write():
-    with open("written", "a") as file: print(__name__, os.getpid(), file=file)
-def later():
-    while not os.path.exists("go"): time.sleep(0.01)
-    write()
-def stubborn():
-    try:
-        while not os.path.exists("go"):
-            try: time.sleep(0.01)
-            except: pass
-    finally: write()
-def taking(jobs):
-    while True:
-        try: job = jobs.get(timeout=0.01)
-        except queue.Empty: continue
-        return job()
-def idling(jobs=queue.Queue()):
-    while True:
-        try: jobs.get(timeout=0.01)
-        except queue.Empty:
-            if os.path.exists("go"): return write()
-"""
-#: By module, a line that has something write the module's name once there is a file `go`.
-LATECOMERS = {
-    "sleeping": "(LATE := threading.Thread(target=later)).start()",
-    "stubborn": "(LATE := threading.Thread(target=stubborn)).start()",
-    "idling": "(LATE := threading.Thread(target=idling, daemon=True)).start()",
-    "given": "(Q := queue.Queue()).put(later), threading.Thread(target=taking, args=[Q]).start()",
-    "timed": "(LATE := threading.Timer(3, later)).start()",
-    "pooled": "ThreadPoolExecutor().submit(later)",
-    "failing": "threading.Thread(target=later).start(); assert str(os.getpid()) == os.getenv('P')",
-    "forked": "multiprocessing.get_context('fork').Process(target=later).start()",
-}
-
-
-@pytest.mark.parametrize(
-    "names",
-    [["sleeping"], pytest.param(list(LATECOMERS)[1:], marks=pytest.mark.slow)],
-    ids=["one", "others"],
-)
-def test_what_an_import_starts_does_not_act_after_it(run, tmp_path, names):
-    source = f"""
-        import time
-        os.environ["P"] = str(os.getpid())
-        open("written", "w").close()
-        for name in {names}:
-            __import__(name)
-            try: print(name + ".py again" in (said := load(name)) and "__main__" in said or said)
-            except AssertionError: print(name == "failing")
-        open("go", "w").close()
-        while len(open("written").readlines()) < {len(names)}: time.sleep(0.01)
-        # A worker's normal end waits for its threads and children.
-        gpud.destroy(learn)
+@pytest.mark.slow
+def test_a_process_that_does_not_finish_is_refused(run):
+    job = """
+        import multiprocessing, time
+        fork = multiprocessing.get_context("fork")
+        fork.Process(target=time.sleep, args=[99], daemon=True).start()
     """
-    found = run(source, **{name: LATE + LATECOMERS[name] for name in names})
-    assert found == ["True"] * len(names)
-    assert sorted((tmp_path / "written").read_text().split()[::2]) == sorted(names)
+    assert run('__import__("job"), print("again" in load("job"))', job=job) == ["True"]
 
 
 def test_a_thread_that_only_waits_for_work_or_logs_stays(run, tmp_path):

@@ -1,4 +1,4 @@
-"""A worker's import leaves no job with a library's thread, and none with an older child."""
+"""A worker's import lets a library keep house, and leaves no job with an older child."""
 
 import textwrap
 
@@ -35,40 +35,7 @@ def loop():
     return found
 def answer(): return asyncio.run_coroutine_threadsafe(asyncio.sleep(0.01, 42), loop()).result(20)
 """
-REGISTRY = """
-import threading, time
-JOBS = []
-def run_all():
-    for job in JOBS: job()
-def serve():
-    while True: time.sleep(0.05), run_all()
-threading.Thread(target=serve, daemon=True).start()
-"""
-JOB = """
-import asyncio, functools, library, logging, os, signal, subprocess
-COMMAND = f"test -e go && echo {__name__} $PPID >> written"
-def write():
-    if os.path.exists("go"):
-        with open("written", "a") as file: print(__name__, os.getpid(), file=file)
-async def repeat():
-    while True: await asyncio.sleep(0.05), write()
-class Writer(library.Periodic):
-    def tick(self): write()
-"""
-#: By module, a line that has the module's name written again and again once there is a file `go`.
-JOBS = {
-    "planned": "library.every(write)",
-    "wrapped": "library.every(functools.partial(lambda: write()))",
-    "borrowed": "library.every(os.system, COMMAND)",
-    "derived": "Writer()",
-    "registered": "import registry; registry.JOBS.append(write)",
-    "awaited": "asyncio.run_coroutine_threadsafe(repeat(), library.loop())",
-    "alarmed": "signal.signal(14, lambda *_: write()), signal.setitimer(0, 0.05, 0.05)",
-}
-SCHEDULER = """
-from apscheduler.schedulers.background import BackgroundScheduler
-(PLAN := BackgroundScheduler()).start()
-"""
+ALARM = "import signal; signal.signal(14, lambda *_: None), signal.setitimer(0, 600)"
 
 
 @pytest.fixture
@@ -76,7 +43,6 @@ def run(no_torch, tmp_path):
     def run(source, watcher="tracer", **modules):
         (installed := tmp_path / "site-packages").mkdir()
         (installed / "library.py").write_text(LIBRARY)
-        (installed / "registry.py").write_text(REGISTRY)
         for name, text in modules.items():
             (tmp_path / f"{name}.py").write_text(textwrap.dedent(text))
         return script(START + textwrap.dedent(source), watcher, cwd=tmp_path).splitlines()
@@ -84,20 +50,8 @@ def run(no_torch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("name", [*JOBS, "scheduled"])
-def test_a_job_in_a_librarys_thread_runs_only_in_the_caller(run, tmp_path, name):
-    if name == "scheduled":
-        pytest.importorskip("apscheduler")
-    line = JOBS.get(name, SCHEDULER + "PLAN.add_job(write, 'interval', seconds=0.05)")
-    source = f"""
-        __import__("{name}"), print(load("{name}"), load("{name}"))
-        print(gpud.apply(learn, lambda _: __import__("library").answer()))
-        open("written", "w").close(), open("go", "w").close()
-        while len(open("written").readlines()) < 8: time.sleep(0.01)
-        print(len(set(open("written"))))
-        __import__("signal").alarm(0)
-    """
-    assert run(source, **{name: JOB + line}) == ["refused refused", "42", "1"]
+def test_an_alarm_is_refused(run):
+    assert run('__import__("job"), print(load("job"))', job=ALARM) == ["refused"]
 
 
 def test_a_librarys_housekeeping_stays(run):
@@ -119,30 +73,19 @@ def test_a_librarys_housekeeping_stays(run):
     assert run('__import__("ordinary"), print(load("ordinary"))', ordinary=ordinary) == ["passed"]
 
 
-def test_a_watcher_of_files_is_refused(run, tmp_path):
-    pytest.importorskip("watchdog")
-    watching = """
-        from watchdog import events, observers
-        class Handler(events.FileSystemEventHandler):
-            def on_created(self, event): open("written", "a").write("x")
-        (WATCHER := observers.Observer()).schedule(Handler(), "site-packages"), WATCHER.start()
-    """
-    assert run('__import__("watching"), print(load("watching"))', watching=watching) == ["refused"]
-
-
 def test_a_module_cannot_hide_the_refusal_of_another(run):
     optional = """
         try: import job
         except Exception: job = None
     """
     source = '__import__("optional"), print("job.py again" in load("optional"))'
-    assert run(source, optional=optional, job=JOB + JOBS["planned"]) == ["True"]
+    assert run(source, optional=optional, job=ALARM) == ["True"]
 
 
 def test_a_stopped_thread_takes_no_lock_of_logging_with_it(run):
     source = """
         import logging, threading
-        from gpud._runtime import late_threads
+        from gpud._runtime import settling
         def work(log):
             try:
                 while True: log.warning("busy"), sum(range(300))
@@ -150,7 +93,7 @@ def test_a_stopped_thread_takes_no_lock_of_logging_with_it(run):
         for _ in range(3):
             (log := logging.Logger("log")).addHandler(handler := logging.FileHandler(os.devnull))
             (thread := threading.Thread(target=work, args=[log], daemon=True)).start()
-            time.sleep(0.03), late_threads._stop(thread), time.sleep(0.03)
+            time.sleep(0.03), settling._stop(thread), time.sleep(0.03)
             if not handler.lock.acquire(timeout=5): os._exit(1)
             handler.lock.release()
     """
@@ -198,15 +141,16 @@ def test_a_retry_does_not_pass_with_a_stopped_thread(run):
         (THREAD := threading.Thread(target=serve, daemon=True)).start()
     """
     job = """
-        import os, time
+        import mmap, os, time
         from package import helper
+        MAP = mmap.mmap(os.open("mapped", os.O_RDWR), 1)
         def wait():
             while not os.path.exists("go"): time.sleep(0.01)
         helper.JOBS.put(wait)
     """
     source = """
         os.mkdir("package"), os.rename("helper.py", "package/helper.py")
-        open("package/__init__.py", "w").close()
+        open("package/__init__.py", "w").close(), open("mapped", "w").write("x")
         __import__("job"), print(load("job"), load("job"))
         def ask(_):
             from package import helper
@@ -217,16 +161,21 @@ def test_a_retry_does_not_pass_with_a_stopped_thread(run):
 
 
 CHILD = """
-import logging.handlers, multiprocessing, os, socket, subprocess
+import logging.handlers, multiprocessing, os, select, socket, subprocess
 def start(_=None):
-    global ECHO, TEXT, OURS, LOG, SHARED
+    global ECHO, TEXT, OURS, FAST, BOTH, LOG, SHARED
     ECHO = subprocess.Popen(["tee", "-a", "written"], stdin=-1, stdout=-1)
     TEXT = subprocess.Popen(["tee", "-a", "written"], stdin=-1, stdout=-1, text=True)
     os.set_blocking(ECHO.stdin.fileno(), False)
     OURS, theirs = socket.socketpair()
     subprocess.Popen(["tee", "-a", "written"], stdin=theirs, stdout=theirs)
+    (FAST := socket.socketpair())[0].setblocking(False)
+    subprocess.Popen(["tee", "-a", "written"], stdin=FAST[1], stdout=FAST[1])
+    os.set_blocking((BOTH := os.pipe())[1], False)
+    subprocess.Popen(["tee", "-a", "written"], stdin=BOTH[0], stdout=FAST[1])
     SHARED = multiprocessing.get_context("spawn").Queue()
     (LOG := logging.Logger("log")).addHandler(logging.handlers.QueueHandler(SHARED))
+def hear(): select.select(FAST[:1], [], []), FAST[0].recv(99)
 def finish(_):
     ECHO.communicate(), TEXT.communicate()
 """
@@ -238,6 +187,8 @@ LIBC, LINE = ctypes.CDLL(None), __name__.encode() + b"\\n"
 ORDERS = {
     "native": "LIBC.write(child.ECHO.stdin.fileno(), LINE, len(LINE)), child.ECHO.stdout.read(1)",
     "paired": "LIBC.send(child.OURS.fileno(), LINE, len(LINE), 0), child.OURS.recv(99)",
+    "unblocked": "LIBC.send(child.FAST[0].fileno(), LINE, len(LINE), 0), child.hear()",
+    "both_ends": "LIBC.write(child.BOTH[1], LINE, len(LINE)), child.hear()",
     "flushed": "print(__name__, file=child.TEXT.stdin, flush=True)",
     "printed": "print(__name__, file=child.TEXT.stdin)",
     "piped": "subprocess.run(['echo', __name__], stdout=child.ECHO.stdin, check=True)",

@@ -1,0 +1,303 @@
+"""What a worker's import leaves running repeats nothing, and still does the worker's own work."""
+
+import shutil
+import socket
+import subprocess
+import textwrap
+
+import pytest
+import second_runs
+
+run = second_runs.run
+
+LIBRARY = """
+import asyncio, concurrent.futures, logging, os, queue, sched, socket, threading, time
+import weakref
+def start(target, *given): threading.Thread(target=target, args=given, daemon=True).start()
+def write(name):
+    with open("written", "a") as file: print(name, os.getpid(), file=file)
+def when_told(job, *given):
+    while not os.path.exists("go"): time.sleep(0.01)
+    try: job(*given)
+    except OSError: pass
+def beat(name): start(when_told, write, name)
+def later(job, *given): start(when_told, job, *given)
+def weakly(job, reference=weakref.ref): later(lambda found=reference(job): found()())
+def consume(jobs):
+    while True: jobs.get()()
+def loop():
+    start((found := asyncio.new_event_loop()).run_forever)
+    return found
+"""
+REGISTRY = """
+import library
+JOBS = []
+library.later(lambda: [job() for job in JOBS])
+"""
+JOB = """
+import asyncio, concurrent.futures, library, multiprocessing, os, queue, threading, time
+def write(): library.write(__name__)
+def stubborn():
+    try: library.when_told(int)
+    finally: write()
+def idle(jobs):
+    while not os.path.exists("go"):
+        try: jobs.get(timeout=0.01)
+        except queue.Empty: pass
+    write()
+async def wait():
+    while not os.path.exists("go"): await asyncio.sleep(0.01)
+    write()
+def beside(target, *given): threading.Thread(target=target, args=given).start()
+"""
+#: By module, a line that has the module's name written once there is a file `go`.
+JOBS = {
+    "given_data": "library.beat(__name__)",
+    "weak": "library.weakly(write)",
+    "sleeping": "beside(stubborn)",
+    "relayed": "library.start(library.consume, Q := queue.Queue()), library.later(Q.put, write)",
+}
+MORE_JOBS = {
+    "registered": "import registry; registry.JOBS.append(write)",
+    "awaited": "asyncio.run_coroutine_threadsafe(wait(), library.loop())",
+    "idling": "beside(idle, queue.Queue())",
+    "pooled": "concurrent.futures.ThreadPoolExecutor().submit(stubborn)",
+    "submitted": "(P := concurrent.futures.ThreadPoolExecutor(1)).submit(int).result()\n"
+    "library.later(P.submit, write)",
+    "woken": "library.later((E := threading.Event()).set), beside(lambda: (E.wait(), write()))",
+    "simple": "library.start(library.consume, Q := queue.SimpleQueue())\n"
+    "library.later(Q.put, write)",
+    "looped": "library.later(library.loop().call_soon_threadsafe, write)",
+    "started": "library.later(library.start, write)",
+    "commanded": "library.later(os.system, f'echo {__name__} $PPID >> written')",
+    "kept_open": "library.later(os.write, os.open('written', os.O_WRONLY | os.O_APPEND),"
+    "f'{__name__} {os.getpid()}\\n'.encode())",
+    "forked": "multiprocessing.get_context('fork').Process("
+    "target=lambda: (library.beat(__name__), threading.Event().wait()), daemon=True).start()",
+}
+START = """
+import time
+sys.path.append(os.path.abspath("site-packages"))
+open("written", "w").close()
+def wait_for_refusals(names):
+    deadline = time.monotonic() + 30
+    while names:
+        assert time.monotonic() < deadline, names
+        try: learn.get("state"), time.sleep(0.005)
+        except gpud.TransferError as error:
+            assert "__main__" in str(error), error
+            names = [each for each in names if f"/{each}.py again" not in str(error)]
+def wait_for_lines(count):
+    while len(lines := open("written").readlines()) < count: time.sleep(0.01)
+    return lines
+"""
+
+
+@pytest.fixture
+def late(run, tmp_path):
+    (installed := tmp_path / "site-packages").mkdir()
+    (installed / "library.py").write_text(LIBRARY)
+    (installed / "registry.py").write_text(REGISTRY)
+    return lambda source, **modules: run(START + textwrap.dedent(source), **modules)
+
+
+@pytest.mark.parametrize(
+    "jobs", [JOBS, pytest.param(MORE_JOBS, marks=pytest.mark.slow)], ids=["some", "others"]
+)
+def test_what_an_import_starts_acts_only_in_the_caller(late, jobs):
+    source = f"""
+        learn["state"] = 1
+        for name in {list(jobs)}: __import__(name), print(load(name), end="")
+        open("go", "w").close(), wait_for_refusals({list(jobs)})
+        print(*sorted(each.split()[0] for each in wait_for_lines({len(jobs)})), learn.get("state"))
+    """
+    found = late(source, **{name: JOB + line for name, line in jobs.items()})
+    assert found == [" ".join([*sorted(jobs), "1"])]
+
+
+ORDINARY = """
+import asyncio, concurrent.futures, library, logging, os, queue, threading, time
+from library import write
+def serve():
+    while True:
+        try: job = JOBS.get(timeout=0.01)
+        except queue.Empty: continue
+        write(job), JOBS.task_done()
+def watch():
+    while True: LOG.warning("%s", os.getpid()), print(end=""), time.sleep(0.01)
+async def tick():
+    while True: await asyncio.sleep(0.01)
+async def write_soon(): await asyncio.sleep(0.001), write("loop")
+JOBS, PLAIN, DONE = queue.Queue(), queue.Queue(), threading.Event()
+(LOG := logging.Logger("log")).addHandler(logging.FileHandler("log"))
+library.start(serve), library.start(watch), library.start(library.consume, PLAIN)
+asyncio.run_coroutine_threadsafe(tick(), LOOP := library.loop())
+(POOL := concurrent.futures.ThreadPoolExecutor(1)).submit(int)
+def work(_):
+    for _ in range(2): JOBS.put("timed"), JOBS.join(), time.sleep(0.03)
+    PLAIN.put(lambda: (write("plain"), DONE.set())), DONE.wait()
+    POOL.submit(write, "pool").result()
+    asyncio.run_coroutine_threadsafe(write_soon(), LOOP).result()
+    (own := threading.Thread(target=write, args=["own"])).start(), own.join()
+    os.system("echo command >> written")
+    while open("log").read().split().count(str(os.getpid())) < 30: time.sleep(0.01)
+"""
+
+
+def test_the_workers_own_work_is_done_beside_a_late_thread(late):
+    source = """
+        gpud.apply(learn, __import__("ordinary").work), learn.clear(), learn.clear()
+        print(*(each.split()[0] for each in open("written")))
+    """
+    assert late(source, ordinary=ORDINARY) == ["timed timed plain pool loop own command"]
+
+
+@pytest.mark.slow
+def test_work_that_is_stopped_is_reported_each_time(late):
+    batches = """
+        import library, threading, time
+        def flush():
+            while True:
+                try: PENDING and library.write(PENDING.pop())
+                except OSError: TRIED.release()
+                time.sleep(0.01)
+        def give(_): PENDING.append("job"), TRIED.acquire()
+        PENDING, TRIED = [], threading.Semaphore(0)
+        library.start(flush)
+    """
+    source = """
+        for _ in range(2):
+            gpud.apply(learn, __import__("batches").give)
+            try: learn.clear()
+            except gpud.TransferError as error: print("written" in str(error), learn.clear())
+    """
+    assert late(source, batches=batches) == ["True None"] * 2
+
+
+WATCHING = """
+import library, watchfiles
+def watch():
+    for _ in watchfiles.watch("watched"): library.write("seen")
+library.start(watch)
+"""
+
+
+@pytest.mark.slow
+def test_a_watcher_of_files_acts_only_in_the_caller(late):
+    pytest.importorskip("watchfiles")
+    source = """
+        os.mkdir("watched"), __import__("job"), load("job")
+        def touch():
+            while True: open("watched/file", "w").close(), time.sleep(0.2)
+        __import__("library").start(touch), wait_for_refusals(["job"])
+        print({int(each.split()[1]) for each in wait_for_lines(1)} == {os.getpid()}, flush=True)
+        os._exit(0)
+    """
+    assert late(source, job=WATCHING) == ["True"]
+
+
+TIMER = """
+#include <fcntl.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <unistd.h>
+static sem_t due;
+static void *act(void *none) {
+    sem_wait(&due), write(open("written", O_WRONLY | O_APPEND), "native\\n", 7);
+    return none;
+}
+static void *count(void *none) {
+    while (access("go", F_OK)) usleep(10000);
+    sem_post(&due);
+    return none;
+}
+void start(void) {
+    pthread_t thread;
+    sem_init(&due, 0, 0), pthread_create(&thread, 0, act, 0), pthread_create(&thread, 0, count, 0);
+}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_native_timer_acts_only_in_the_caller(late, tmp_path):
+    build = ["cc", "-w", "-shared", "-fPIC", "-pthread", "-xc", "-", "-o", tmp_path / "native.so"]
+    subprocess.run(build, input=TIMER, text=True, check=True)
+    source = """
+        __import__("job"), load("job"), open("go", "w").close(), wait_for_refusals(["job"])
+        print(wait_for_lines(1))
+    """
+    job = "import ctypes; ctypes.CDLL('./native.so').start()"
+    assert late(source, job=job) == [str(["native\n"])]
+
+
+@pytest.mark.slow
+def test_a_heartbeat_is_sent_only_by_the_caller(late):
+    with socket.socket(type=socket.SOCK_DGRAM) as server:
+        server.bind(("127.0.0.1", 0))
+        job = f"""
+            import library, socket
+            library.later(socket.socket(type=2).sendto, b"beat", {server.getsockname()})
+        """
+        source = """
+            __import__("job"), load("job"), open("go", "w").close(), wait_for_refusals(["job"])
+            [each.join() for each in __import__("threading").enumerate() if "told" in each.name]
+        """
+        late(source, job=job)
+        assert server.recv(9) == b"beat"
+        with pytest.raises(BlockingIOError):
+            server.recv(9, socket.MSG_DONTWAIT)
+
+
+@pytest.mark.slow
+def test_a_thread_that_may_write_to_a_mapped_file_is_refused(late):
+    job = """
+        import library, numpy as np
+        COUNT = np.memmap("count", mode="r+", shape=(1,))
+        def count(): COUNT[0] += 1
+        library.later(count)
+    """
+    source = """
+        open("count", "wb").write(bytes(1)), __import__("job")
+        print(*("mapped file" in load("job") for _ in range(2)))
+    """
+    assert late(source, job=job) == ["True True"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", ["tracer"], indirect=True)
+def test_the_tracer_stays_only_with_what_can_wake_by_itself(late):
+    resting = """
+        import concurrent.futures, library, queue
+        library.start(library.consume, queue.Queue()), library.loop()
+        (POOL := concurrent.futures.ThreadPoolExecutor(1)).submit(int)
+    """
+    source = """
+        def traced(_):
+            statuses = (open(f"/proc/{e}/status").read() for e in os.listdir("/proc/self/task"))
+            return sum("TracerPid:\\t0" not in each for each in statuses)
+        for name in "resting", "job":
+            __import__(name), load(name), print(gpud.apply(learn, traced))
+    """
+    assert late(source, resting=resting, job="import library; library.later(int)") == ["0", "1"]
+
+
+@pytest.mark.slow
+def test_progress_bars_and_event_writers_work_and_are_parked(late):
+    pytest.importorskip("tensorboard")
+    job = """
+        import glob, io, os, tqdm
+        from tensorboard.summary import Writer
+        list(tqdm.tqdm(range(3), file=io.StringIO()))
+        WRITER = Writer(f"runs{os.getpid()}")
+        def size(): return sum(map(os.path.getsize, glob.glob("runs*/*")))
+        def step(_):
+            before = size()
+            WRITER.add_scalar("loss", 1.0, 0), WRITER.flush()
+            return size() > before
+    """
+    source = """
+        print(gpud.apply(learn, step := __import__("job").step))
+        gpud.park(learn), print(gpud.apply(learn, step), gpud.apply(learn, step))
+    """
+    assert late(source, job=job) == ["True", "True True"]
