@@ -1,8 +1,8 @@
 """Gives the threads that a repeated run has started time to finish, while their writes are drafted.
 
-What is still there afterwards is left to `late_threads`. But a write to a mapped file makes no
-system call. So if one is mapped, a thread that can wake by itself is stopped, and the import is
-refused.
+What is still there afterwards is left to `late_threads`, which sees only system calls. So the import
+is refused if the user's `Timer` is still set, or if a file is mapped for writing and a thread can
+wake by itself.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import threading
 import time
 import traceback
 from types import FrameType
+from typing import cast
 
 from gpud._runtime import late_threads
 from gpud._system import origins, thread_states, waits
@@ -22,6 +23,7 @@ from gpud._system import origins, thread_states, waits
 _SLEEP_SECONDS, _WORK_SECONDS = 0.25, 30
 #: How long it waits for a library's thread to start, and for any to give up a lock.
 _PATIENCE_SECONDS, _POLL_SECONDS = 2, 0.002
+_MOST_LOOKS = 100
 #: Through these a thread waits for work, although it may wake now and then.
 _WAITING_MODULES = frozenset({"queue", "multiprocessing.queues", "socketserver"})
 #: Their threads run nothing of the user's.
@@ -79,13 +81,22 @@ class Started:
             if slept > _SLEEP_SECONDS or now - start > _WORK_SECONDS:
                 return self._lasting.update(busy)
 
-    def stop(self) -> str | None:
-        """Stops those that can wake by themselves, and returns the name of one."""
-        late = [each for each in self._others(set()) if self._may_act(each)]
+    def stop(self, maps_a_file: bool) -> str | None:
+        """Stops those that may not stay, and returns how to name what one would do."""
+        threads = self._others(set())
+        for timer in (timers := [e for e in threads if self._is_users_timer(e)]):
+            cast(threading.Timer, timer).cancel()
+        late = [e for e in threads if maps_a_file and e not in timers and self._may_act(e)]
         for thread in late:
             self.has_stopped_a_librarys |= not self.threads.pop(thread)
             _stop(thread)
-        return late[0].name if late else None
+        if late:
+            return f"what its thread {late[0].name!r} may write to a mapped file"
+        return "what its `Timer` does later" if timers else None
+
+    def _is_users_timer(self, thread: threading.Thread) -> bool:
+        is_set = isinstance(thread, threading.Timer) and not thread.finished.is_set()
+        return is_set and self.threads.get(thread, False)
 
     def _others(self, earlier: set[threading.Thread]) -> list[threading.Thread]:
         found = self.threads.keys() - earlier - {threading.current_thread()}
@@ -94,15 +105,17 @@ class Started:
     def _is_at_users_work(self, thread: threading.Thread) -> bool:
         stack = _stack(thread)
         has_users = any(origins.is_users(each.f_globals) for each in stack)
-        is_users = has_users or (self.threads.get(thread) and isinstance(thread, threading.Timer))
-        return bool(is_users) and not _waits_for_work(thread, stack)
+        return (has_users or self._is_users_timer(thread)) and not _waits_for_work(thread, stack)
 
     def _may_act(self, thread: threading.Thread) -> bool:
         stack = _stack(thread)
         is_own = not self.threads[thread] and not _HOUSEKEEPING.isdisjoint(map(_package, stack))
         # One that waits for work runs for a moment each time that it wakes.
-        looks = (time.sleep(_POLL_SECONDS) or _stack(thread) for _ in range(5))  # type: ignore[func-returns-value]
-        return not (is_own or any(not e or _waits_for_work(thread, e) for e in looks))
+        for _ in range(0 if is_own else _MOST_LOOKS):
+            if not (stack := _stack(thread)) or _waits_for_work(thread, stack):
+                return False
+            time.sleep(_POLL_SECONDS)
+        return not is_own
 
 
 def _stack(thread: threading.Thread) -> list[FrameType]:

@@ -406,7 +406,7 @@ class Call:
             self.hang_up(at)
 
     def _is_to_a_server(self, socket: str, to: bytes) -> bool:
-        import peers  # type: ignore[import-not-found]
+        import peers
 
         address = to or self.watch.addresses.get(socket, b"")
         if peers.is_bridge(self.thread):

@@ -36,6 +36,7 @@ def loop():
 def answer(): return asyncio.run_coroutine_threadsafe(asyncio.sleep(0.01, 42), loop()).result(20)
 """
 ALARM = "import signal; signal.signal(14, lambda *_: None), signal.setitimer(0, 600)"
+TIMER = "import threading; (LATE := threading.Timer(600, int)).daemon = True; LATE.start()"
 
 
 @pytest.fixture
@@ -50,8 +51,9 @@ def run(no_torch, tmp_path):
     return run
 
 
-def test_an_alarm_is_refused(run):
-    assert run('__import__("job"), print(load("job"))', job=ALARM) == ["refused"]
+@pytest.mark.parametrize("job", [ALARM, TIMER], ids=["alarm", "timer"])
+def test_an_alarm_or_a_timer_is_refused(run, job):
+    assert run('__import__("job"), print(load("job"))', job=job) == ["refused"]
 
 
 def test_a_librarys_housekeeping_stays(run):
