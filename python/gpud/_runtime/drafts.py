@@ -56,6 +56,11 @@ class Drafts:
                 if spares(path) and _map(each.start, each.end, True, each.offset, path, flags):
                     self._covered.append(each)
 
+    def has_mappings(self) -> bool:
+        """Whether a draft is mapped for writing, or a file has been covered."""
+        shared = (os.fsdecode(each.name) for each in proc.mappings() if each.access == b"rw-s")
+        return bool(self._covered) or not set(self.paths.values()).isdisjoint(shared)
+
     def lost_by_threads(self) -> list[str]:
         """The covered files that have been written to, if an older thread may have done that."""
         covered = self._covered or () if self._had_threads else ()

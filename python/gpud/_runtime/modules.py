@@ -25,10 +25,10 @@ from gpud._mirror.variables import ABSENT, Edit
 from gpud._runtime import (
     asking,
     first_values,
-    late_threads,
     library_changes,
     module_changes,
     reloading,
+    settling,
     sparing,
     surroundings,
 )
@@ -213,14 +213,14 @@ def _without_additions() -> Iterator[list[str]]:
         if edit.how == "fill" or undo.how == "delete":
             variables.apply(sys.modules[name], undo)
     imported = sources.repeating.modules = list[str]()
-    stops = len(late_threads.stopped)
+    stops = len(settling.stopped)
     try:
         with surroundings.unchanged():
             yield imported
             _edit(imported)
     except BaseException:
         # The thread may be any of theirs. Their next import starts another.
-        if len(late_threads.stopped) > stops:
+        if len(settling.stopped) > stops:
             _unimport(imported)
         raise
     finally:

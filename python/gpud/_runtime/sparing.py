@@ -19,10 +19,9 @@ In detail:
   after the import, it is ended and the import is refused.
 - Reading is allowed by HTTP/1 and from PostgreSQL, MySQL, Redis and MongoDB, also through Python's
   `ssl`. SQL may call only well-known functions. What native code encrypts is refused.
-- A thread that it starts must finish under these rules or wait for work, as `late_threads` says. So
-  must a process of `multiprocessing`, within 2 s. Logging and printing may use older threads, and a
-  `ThreadPoolExecutor`'s tasks run on new ones. No job may stay with a library's thread, and no
-  alarm may stay set.
+- A thread that outlasts it stays watched, as `late_threads` says. A process of `multiprocessing`
+  must finish or wait for work within 2 s. Logging and printing may use older threads, and a
+  `ThreadPoolExecutor`'s tasks run on new ones. No alarm or `Timer` may stay set.
 - A learner that the run makes or attaches to is a placeholder. Using it, or making an isolated
   call, is refused.
 - Libraries' imports and caches are exempt. So are name lookups, NTP, logs, drivers, displays,
@@ -79,7 +78,7 @@ def existing_files(
             guards.end(run)
             is_cut_short = run.leftovers.end()
             if run.tracing:
-                run.tracing.end()
+                run.leftovers.end_tracing(run.tracing)
             lost = run.drafts.lost_by_threads()
             failed = (
                 [] if is_trial else run.drafts.attach(run.tracing.mapped if run.tracing else {})
@@ -103,7 +102,6 @@ def files(code: types.CodeType) -> Iterator[None]:
     with existing_files(names, code.co_filename):
         run: Any = current()
         outer, run.module = run.module, code.co_filename
-        run.leftovers.started.modules.append(code)
         if reaches_a_module := _names_a_module(names):
             as_part_of(None, run.drafts.cover_mappings, run.spares)
         try:
@@ -147,21 +145,16 @@ def _without_late_threads(run: Run, is_outermost: bool) -> Iterator[None]:
     started = run.leftovers.started
     earlier = set(started.threads)
     try:
-        try:
-            yield
-        except (Exception, Stopped, SystemExit):
-            started.settle(earlier)
-            raise
+        yield
         with hand_offs.unwatched():
             # It may also have given work to a thread that a module which it imports has started.
-            late = started.settle(set() if is_outermost else earlier)
+            started.settle(set() if is_outermost else earlier)
             if run.tracing and is_outermost:
                 run.leftovers.wait_for_native_threads()
-    except KeyboardInterrupt:
-        started.stop(earlier)
-        raise
+    finally:
+        late = is_outermost and started.threads and started.stop(run.maps_a_file())
     if late:
-        raise Stopped(f"what its thread {late!r} does later")
+        raise Stopped(late)
 
 
 def _names_a_module(names: set[str]) -> bool:

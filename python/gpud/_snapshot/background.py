@@ -31,6 +31,7 @@ _HELPER_COMMANDS = (
     "loky.backend.resource_tracker",
     "torch_shm_manager",
     "gpud_listener.main()",
+    "gpud_tracer.main()",
     "_inductor/compile_worker",
     "debugpy/adapter",
 )

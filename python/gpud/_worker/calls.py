@@ -21,6 +21,7 @@ from gpud._runtime import (
     cleanup,
     context,
     figures,
+    late_threads,
     notices,
     streams,
     surroundings,
@@ -152,6 +153,7 @@ class Calls:
         board.name_call(operation, arguments)
         if operation not in READS:
             client.side.check()
+            late_threads.check()
         payload: Payload = getattr(client.operations, operation)(*arguments)
         figures.hand_over()
         return payload

@@ -39,7 +39,7 @@ from pathlib import PurePath
 from typing import Any
 
 from gpud._pickling import finalisers
-from gpud._runtime import cleanup, streams
+from gpud._runtime import cleanup, late_threads, streams
 from gpud._system import origins, proc
 from gpud._system.memory import libc
 
@@ -61,6 +61,7 @@ def finish(release: Callable[[], None], is_dropped: bool) -> None:
         atexit._run_exitfuncs,
         lambda: _run_finalisers(release),
         _wait_for_subprocesses,
+        late_threads.tell,
         streams.settle,
     ]
     if is_dropped:

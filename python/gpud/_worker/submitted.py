@@ -14,7 +14,7 @@ from gpud._pickling import failures, pickling
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
 from gpud._remote.operations import Operations
-from gpud._runtime import asking, board, figures, notices, outcomes, surroundings
+from gpud._runtime import asking, board, figures, late_threads, notices, outcomes, surroundings
 from gpud._runtime.caller import Caller
 from gpud._runtime.interrupts import Interrupts
 from gpud._system.errors import TransferError
@@ -104,6 +104,7 @@ class Call:
             raise TransferError(message, "submit it again")
         interrupts.begin_submitted(self, self.number)
         client.side.check()
+        late_threads.check()
         obj = client.operations.objects.get(key)
         if operation == "method":
             result = getattr(obj, function)(*args, **kwargs)

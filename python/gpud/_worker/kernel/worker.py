@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 from gpud import _adapters, _reclaim
 from gpud._pickling import failures
 from gpud._pickling.pickling import Pickler
-from gpud._runtime import notices, recovery, wishes
+from gpud._runtime import late_threads, notices, recovery, wishes
 from gpud._snapshot import notebook, refusals, restoring
 from gpud._snapshot.archive import Reader
 from gpud._system.datagrams import DONTWAIT, Fd
@@ -211,6 +211,7 @@ class KernelWorker(Worker):
     def _after_cell(self, error: BaseException | None, result: object) -> dict[str, Any] | None:
         self._watch.after_call()
         self._preloaded.after_cell()
+        late_threads.tell()
         page_faults.note(page_faults.NOTEBOOK_BYTES)
         wished, wishes.current = wishes.current, wishes.Wishes()
         assert wished is not None
