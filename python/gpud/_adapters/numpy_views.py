@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
-import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from gpud import _adapters
 from gpud._adapters import watches
-from gpud._system import writes
+from gpud._adapters.layouts import Layout
+from gpud._system import memory, writes
 
 
 def _root(array: Any) -> Any:
@@ -34,7 +35,12 @@ def locate(array: Any) -> tuple[object, Any] | None:
         owner = owner.base.untyped_storage()
     if array.dtype.hasobject or not array.flags.writeable or type(array) is _masked():
         return owner, ()
-    return owner, (_address(owner), _address(array), array.dtype, array.shape, array.strides)
+    offset = _address(array) - _address(owner)
+    return owner, (_size(owner), offset, array.dtype, array.shape, array.strides)
+
+
+def _size(owner: Any) -> int:
+    return int(owner.nbytes if isinstance(owner, np.ndarray) else owner.nbytes())
 
 
 def _masked() -> Any:
@@ -43,13 +49,70 @@ def _masked() -> Any:
 
 def view(owner: Any, layout: Any) -> Any:
     """The array that `locate` described, if that is enough to write to it."""
-    if not layout or _address(owner) != layout[0]:
+    if not layout or _size(owner) != layout[0]:
         return None
-    _, address, dtype, shape, strides = layout
-    interface = {"data": (address, False), "shape": shape, "strides": strides, "version": 3}
-    raw = types.SimpleNamespace(__array_interface__=interface | {"typestr": f"|V{dtype.itemsize}"})
-    raw.owner = owner
-    return np.asarray(raw).view(dtype)
+    _, offset, dtype, shape, strides = layout
+    return _on(owner, Layout(_address(owner) + offset, shape, strides, dtype.itemsize), dtype)
+
+
+def _on(owner: Any, layout: Layout, dtype: Any) -> Any:
+    if isinstance(owner, np.ndarray) and owner.flags.c_contiguous and owner.flags.writeable:
+        buffer, start = owner, _address(owner)
+    else:
+        start, end = layout.bounds()
+        buffer = memory.view(start, end - start, owner)
+    return np.ndarray(layout.shape, dtype, buffer, layout.start - start, layout.strides)
+
+
+def layout_of(array: Any) -> Layout | None:
+    if not issubclass(type(array), np.ndarray) or isinstance(array, _masked() or ()):
+        return None
+    if array.dtype.hasobject or not array.nbytes:
+        return None
+    return Layout(_address(array), array.shape, array.strides, array.itemsize)
+
+
+def gpu_of(array: Any) -> None:
+    return None
+
+
+def is_bare(array: Any) -> bool:
+    """Whether `lay` makes all of it."""
+    return type(array) is np.ndarray
+
+
+def form_of(array: Any) -> tuple[Any, bool]:
+    return array.dtype, array.flags.writeable
+
+
+def lay(base: Any, layout: Layout, form: tuple[Any, bool]) -> Any:
+    """An array at these addresses, which are among those of a numpy array or a tensor."""
+    if not isinstance(base, np.ndarray):
+        base = importlib.import_module("gpud._adapters.torch.views").host_bytes(base)
+        if base is None:
+            return None
+    made = _on(base, layout, form[0])
+    made.flags.writeable = form[1] and base.flags.writeable
+    return made
+
+
+def move_onto(array: Any, other: Any) -> Any:
+    """An array on the other's memory, with this one's class and attributes."""
+    made = other.view(type(array))
+    getattr(made, "__dict__", {}).update(getattr(array, "__dict__", {}))
+    return made
+
+
+def have_same_fields(one: Any, other: Any) -> bool:
+    return getattr(one, "__dict__", {}).keys() == getattr(other, "__dict__", {}).keys()
+
+
+def have_same_values(one: Any, other: Any) -> bool:
+    """By their bytes."""
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    flat = (np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in (one, other))
+    return np.array_equal(*flat)
 
 
 def checksum(array: Any) -> int:
@@ -80,6 +143,22 @@ class _Watch(watches.Watch):
         return (_read_all, value, self._before) if is_plain else super().probe(value)
 
 
+class _Locked(_Watch):
+    """For an array that has been made read-only, since it is too large to compare."""
+
+    def __init__(self, array: Any) -> None:
+        self._references = _references(array)
+
+    def has_changed(self, value: Any) -> bool:
+        return False
+
+    def probe(self, value: Any) -> watches.Probe:
+        return watches.Watch.probe(self, value)
+
+    def end(self, value: Any, is_writable: bool) -> None:
+        value.flags.writeable = is_writable
+
+
 def _references(array: Any) -> int:
     """Counts the views of an array that is itself one. Views of any other refer to it."""
     return 0 if (root := _root(array)) is array else sys.getrefcount(root)
@@ -92,4 +171,10 @@ def _read_all(held: list[Any]) -> list[bytes]:
 def watch(arrived: Sequence[Any]) -> list[watches.Watch | None]:
     # The adapter makes an array read-only if it is too large to compare.
     adapter = _adapters.for_module("numpy")
-    return [None if adapter.snapshot(each) is None else _Watch(each) for each in arrived]
+    return [_watch(each, adapter.snapshot(each)) for each in arrived]
+
+
+def _watch(value: Any, snapshot: object) -> watches.Watch | None:
+    if not isinstance(value, np.ndarray):
+        return None
+    return _Locked(value) if snapshot is None else _Watch(value)

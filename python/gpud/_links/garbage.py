@@ -2,6 +2,7 @@
 
 Lists and dicts allow no weak references. So this counts references as Python's collector does:
 an object is in use if it has more of them than the links and the objects in question account for.
+An array's link also stays while a view of its memory is in use, which `lodgers` sees to.
 """
 
 from __future__ import annotations
@@ -17,9 +18,12 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from gpud._adapters import backing
+from gpud._links import lodgers, placing
 from gpud._links.link import INERT, UNKNOWN, Link, changeable, children
 from gpud._links.table import Links
 from gpud._pickling import anatomy
+from gpud._remote import originals
 
 #: These lead to the whole process.
 _NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.CodeType)
@@ -44,6 +48,7 @@ class Collector:
         links: Links,
         others: Callable[[], Sequence[Links]] = tuple,
         is_in_use: Callable[[object], bool] = lambda _: False,
+        is_original: Callable[[Link], bool] = lambda link: link.number > 0,
     ) -> None:
         """`others` gives this process's other tables, which may hold the same objects."""
         self._links, self._others, self._is_in_use = links, others, is_in_use
@@ -51,9 +56,11 @@ class Collector:
         self._anchors: list[Link] = []
         self._anchor_counts: list[int] = []
         self._suspects: list[Link] = []
+        self._lodgers = lodgers.Lodgers(links.by_number, is_original)
 
-    def suspect(self, links: Iterable[Link]) -> None:
-        self._suspects += links
+    def suspect(self, new: list[Link]) -> None:
+        placing.note_derived(new)
+        self._suspects += new
 
     @contextlib.contextmanager
     def noting(self, changed: list[Link]) -> Iterator[None]:
@@ -65,20 +72,23 @@ class Collector:
 
     def _noted_ids(self, links: list[Link]) -> set[int]:
         parts = [each for link in links for each in _noted(link)]
-        if not {tuple, types.MethodType}.isdisjoint(map(type, parts)):
+        if not {tuple, types.MethodType, memoryview}.isdisjoint(map(type, parts)):
             parts = changeable(parts)
         return self._links.by_id.keys() & map(id, parts)
 
     def drop(self, numbers: Iterable[int]) -> None:
         for link in filter(None, map(self._links.by_number.get, numbers)):
             self._suspect_parts(link)
+            key = id(link.obj)
             self._links.drop(link)
+            if (repeat := self._links.by_id.get(key)) is not None:
+                self._suspects.append(repeat)
 
     def drop_unheld(self, links: list[Link]) -> list[Link]:
         """For new links, holders first: drops those that nothing else holds, and gives the rest."""
         left = []
         for link in links:
-            if sys.getrefcount(link.obj) > _ALONE:
+            if sys.getrefcount(link.obj) > _ALONE or _may_lodge(link):
                 left.append(link)
             else:
                 self._links.drop(link)
@@ -94,17 +104,26 @@ class Collector:
         while suspects := self._take_suspects():
             # Holders come first, so a tree that no one holds goes without a search.
             rest, is_everything = [], len(set(suspects)) == len(self._links.by_id)
+            arrays = []
             for link in suspects:
                 if link.obj is None:
                     continue
                 if sys.getrefcount(link.obj) > _ALONE or not may_drop(link):
                     rest.append(link)
                     continue
+                if _may_lodge(link):
+                    arrays.append(link)
+                    continue
                 if not is_everything:
                     self._suspect_parts(link)
                 dropped.append(link.number)
                 self._links.drop(link)
+            for link in self._without_lodgers(list(dict.fromkeys(arrays))):
+                self._suspect_parts(link)
+                dropped.append(link.number)
+                self._links.drop(link)
             dead, anchors = self.search([each for each in rest if each.obj is not None])
+            dead = self._without_lodgers(dead)
             if not all(map(may_drop, dead)):
                 spared += dead
                 dead = []
@@ -117,8 +136,25 @@ class Collector:
         self._suspects = spared
         return dropped
 
+    def needless(self, spare: Iterable[int]) -> list[Link]:
+        """The links that would go but for the references in `spare`, which is as for `search`."""
+        unheld = self.search(list(self._links.by_id.values()), spare)[0]
+        self._suspects += unheld
+        return self._without_lodgers(unheld)
+
+    def _without_lodgers(self, unheld: list[Link]) -> list[Link]:
+        if not (arrays := list(filter(_may_lodge, unheld))):
+            return unheld
+        staying = set(self._lodgers.admit(arrays, self._linked()))
+        return [each for each in unheld if each not in staying]
+
+    def _linked(self) -> lodgers.Linked:
+        return [each.by_id for each in (self._links, *self._others())]
+
     def _take_suspects(self) -> list[Link]:
         suspects, self._suspects = self._suspects, []
+        if self._lodgers:
+            suspects += self._lodgers.evict(self._linked())
         if (counts := _counts(self._anchors)) != self._anchor_counts:
             is_same = list(map(operator.eq, counts, self._anchor_counts))
             suspects += itertools.compress(self._anchors, map(operator.not_, is_same))
@@ -137,6 +173,7 @@ class Collector:
         objects, parts, own_dicts = self._explore(suspects, tables)
         counts = list(map(sys.getrefcount, objects.values()))
         explained = collections.Counter(itertools.chain(spare, *parts.values()))
+        explained.update(itertools.chain(lodgers.held(objects), originals.held(objects)))
         for table in tables:
             explained.update(filter(table.by_id.__contains__, objects))
         # `objects` holds each once, as a link does in `_ALONE`.
@@ -186,6 +223,12 @@ class Collector:
         cls = type(obj)
         is_stand_in = hasattr(cls, "_gpud_reduce_")
         return not (issubclass(cls, _NOT_ENTERED) or is_stand_in or self._is_in_use(obj))
+
+
+def _may_lodge(link: Link) -> bool:
+    if link.kind.array is None or link.is_derived or link.role & INERT:
+        return False
+    return not backing.of(link.obj).is_alone(link.obj)
 
 
 def _held_by(obj: Any) -> list[Any]:

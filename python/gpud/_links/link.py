@@ -42,8 +42,8 @@ MISSING, UNKNOWN = Mark.MISSING, Mark.UNKNOWN
 
 class Link:
     __slots__ = (
-        *("attributes", "bundle", "content", "is_closed", "items"),
-        *("kind", "number", "obj", "original", "role"),
+        *("attributes", "bundle", "content", "is_closed", "is_derived", "items"),
+        *("kind", "lodging", "number", "obj", "original", "role"),
     )
 
     def __init__(self, obj: Any, kind: Kind, role: int) -> None:
@@ -57,6 +57,10 @@ class Link:
         #: An array as it was earlier, to tell a move from a change, or to merge two changes.
         self.original: Any = None
         self.bundle: Any = None
+        #: Set while only a view of its array is in use: see `lodgers`.
+        self.lodging: Any = None
+        #: Whether its array was made on memory that is followed anyway, so that it need not lodge.
+        self.is_derived = False
 
     def note_parts(self) -> None:
         """Notes the attributes and items. `Links.note_content` does the slower rest."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from gpud._links.writing_back import Found, pickle_write_back
 from gpud._pickling import anatomy
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
+from gpud._remote import originals
 from gpud._remote.objects import Objects
 from gpud._remote.protocols import READS
 from gpud._system.collector import without_collections
@@ -47,6 +48,8 @@ class _Call:
     arrays: dict[int, tuple[object, int, int, int]] = field(default_factory=dict)
     #: Those that the present message brings. They are noted once their members have links.
     tables: list[Table] = field(default_factory=list)
+    #: By serial, the learner's object for each copy that the present message passes back, or None.
+    passed_back: dict[int, Any] = field(default_factory=dict)
 
 
 class WorkerSide:
@@ -58,7 +61,9 @@ class WorkerSide:
         self.owners = Owners(self.links, objects, lambda: self.namespace)
         self.call = _Call()
         self._objects = objects
-        self._collector = Collector(self.links, is_in_use=objects.holds)
+        self._collector = Collector(
+            self.links, is_in_use=objects.holds, is_original=lambda link: link.number < 0
+        )
         #: The worker's own links count down, and the client's up.
         self._next_number = -1
         #: Why a change of the client's could not be made.
@@ -98,6 +103,8 @@ class WorkerSide:
             owners.followed, self.members = set(), Members()
         with without_collections():
             self._adopt(new := tail.new.adopt(self.links))
+            if call.passed_back:
+                self._take_back(tail.new)
         call.new += new
         while call.tables:
             if (table := call.tables.pop()) not in self.members and tail.pulled is not None:
@@ -117,6 +124,26 @@ class WorkerSide:
             if link.kind.array is not None and link.role & MODEL and not link.role & TRAINED:
                 link.original = link.kind.array.alias(link.obj)
         call.loaded.append(tail.serial)
+
+    def _take_back(self, new: NewLinks) -> None:
+        """The client may have several copies of one object of the learner's. Each gets a link."""
+        passed_back, self.call.passed_back = self.call.passed_back, {}
+        own = {id(each) for each in passed_back.values() if each is not None}
+        self.call.new += self._adopt_repeats(new, own)
+        linked = own.intersection(map(id, new.objects))
+        for serial, each in passed_back.items():
+            self._objects.views.note_passed_back(serial, id(each) in linked)
+
+    def _adopt_repeats(self, new: NewLinks, ids: Container[int]) -> list[Link]:
+        found = []
+        for number, obj, role in zip(new.numbers, new.objects, new.roles, strict=True):
+            if number not in self.links.by_number and id(obj) in ids:
+                found.append(link := Link(obj, kinds.of(type(obj)), role))
+                link.number = number
+                link.note_parts()
+                self.links.add_repeat(link)
+        self._watch(found)
+        return found
 
     def take_array(self, array: Contents, layout: Any, place: int, nbytes: int) -> Any:
         assert self.tray is not None
@@ -182,17 +209,22 @@ class WorkerSide:
         self.owners.check()
 
     def _adopt(self, new: list[Link]) -> None:
+        self._watch(new)
+        self._collector.suspect(new)
+
+    def _watch(self, new: list[Link]) -> None:
         for link in new:
             self.links.note_content(link)
             self.owners.models.note(link)
         self.links.watch(link for link in new if not link.role & MODEL)
-        self._collector.suspect(new)
 
     def _links_of(self, incoming: list[Change]) -> list[Link]:
         return [link for each in incoming if (link := self.links.by_number.get(each.number))]
 
     def _apply(self, incoming: list[Change]) -> None:
         changed = self._links_of(incoming)
+        if self.links.has_repeats and _are_at_odds(incoming, self.links):
+            self._failure = "you have changed two copies of one of its values"
         with self._collector.noting(changed):
             failures = self.links.apply(incoming, self.owners.rebind)
         list(map(self.owners.models.note, changed))
@@ -226,6 +258,8 @@ class WorkerSide:
     ) -> tuple[Payload | None, Report | None]:
         """The pickled `WriteBack` and the `Report`, each if there is anything to say."""
         call, owners = self.call, self.owners
+        # First, since a container that the learner has dropped may hold linked objects.
+        originals.sweep()
         if call.direct is not None:
             self._settle_direct(may_drop=True)
         has_links = call.loaded or self.links.by_id
@@ -244,6 +278,8 @@ class WorkerSide:
                 if operation != "run":
                     call.dropped += self._collector.collect()
                     owners.forget(call.dropped)
+                    if call.dropped:
+                        originals.sweep()
         for link in (*call.given, *call.new):
             link.original = link.original if link.role & GLOBAL else None
         news, owners.news, self.call = owners.news, {}, _Call()
@@ -340,7 +376,7 @@ class WorkerSide:
         # The namespace refers to each twice.
         spare = [id(variables.get(name)) for name in owners.followed - needed] * 2
         with without_collections():
-            needless = set(self._collector.search(list(self.links.by_id.values()), spare)[0])
+            needless = set(self._collector.needless(spare))
             links = [each for each in self.links.by_number.values() if each not in needless]
             lags = [self.links.lag(each) for each in map(self.links.compare, links) if each]
         return {
@@ -356,10 +392,11 @@ class WorkerSide:
     def adopt(self, described: dict[str, Any]) -> None:
         owners = self.owners
         with without_collections():
-            new = NewLinks(*described["links"]).adopt(self.links)
+            new = (saved := NewLinks(*described["links"])).adopt(self.links)
             # Also first, or a part that the client has never had would pass for a hidden one.
             self._set_lags(described["lags"])
             self._adopt(new)
+            self._adopt_repeats(saved, self.links.by_id)
         self._set_lags(described["lags"])
         self._lagging = {number for number, *_ in described["lags"]}
         self._next_number = described["next"]
@@ -385,6 +422,17 @@ class WorkerSide:
     def kept(self) -> tuple[list[int], list[str]]:
         """For a client that reconnects after a restore: the links and the globals that are left."""
         return list(self.links.by_number), [*self.owners.followed, *self.owners.own]
+
+
+def _are_at_odds(incoming: list[Change], links: Links) -> bool:
+    """Whether two of these changes are to one object, and one would undo the other."""
+    earlier: dict[int, Change] = {}
+    for change in incoming:
+        if (link := links.by_number.get(change.number)) is not None:
+            other = earlier.setdefault(id(link.obj), change)
+            if other is not change and changes.clash(change, other, link):
+                return True
+    return False
 
 
 def _has_graph(link: Link) -> bool:

@@ -84,8 +84,11 @@ def _overwrite(owner: object, path: tuple[Step, ...], write: Write) -> None:
     if target is None:
         return
     if write.before is not None and write.view.library is not None:
-        now = views.module(write.view.library).checksum(target)
-        if now != write.before:
+        module = views.module(write.view.library)
+        if (now := module.checksum(target)) != write.before:
+            # A call that was passed the copy has made this very change.
+            if now == module.checksum(write.value):
+                return
             raise ValueError("it has changed there since you read it")
     adapter = _adapters.for_type(type(target))
     assert adapter is not None

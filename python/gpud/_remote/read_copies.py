@@ -3,22 +3,28 @@
 A list, dict or set that is read from a proxy arrives as an ordinary copy, as does data whose memory
 the learner still holds. It is remembered for as long as the user holds it, and a change to it is
 sent ahead of the next call. Beyond a few, the copies are checked in bulk.
+
+A copy that is passed back says where it came from, so that the call gets the learner's own object.
+A link follows it from then on.
 """
 
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 import sys
 import time
 import weakref
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
 from gpud import _adapters
 from gpud._adapters import watches
-from gpud._remote import edits, views
+from gpud._remote import edits, originals, places, views
 from gpud._remote.edits import Edit, Step, Write
+from gpud._remote.places import Place, Spans
 from gpud._remote.protocols import ROOT
 from gpud._remote.proxy import Lease, Proxy
 from gpud._remote.settled import Settled
@@ -45,6 +51,11 @@ class _Copy:
     watch: watches.Watch | None = None
     #: Whether no call has been made since this copy was read.
     is_fresh: bool = True
+    #: For a container that the learner holds: how the worker finds it, and what keeps it there.
+    ticket: originals.Ticket | None = None
+    batch: Lease | None = None
+    #: Whether it has been passed back, and the worker has yet to say what became of it.
+    is_offered: bool = False
 
 
 def _contents(value: Any) -> Any:
@@ -85,12 +96,17 @@ def _difference(now: Any, before: Any) -> tuple[str, Any] | None:
 def _has_changed(copy: _Copy) -> bool:
     if copy.watch is not None:
         return copy.watch.has_changed(copy.value)
-    return _difference(_contents(copy.value), copy.before) is not None
+    return _edit_of(copy) is not None
 
 
-def _is_held(copy: _Copy) -> bool:
+def _edit_of(copy: _Copy) -> tuple[str, Any] | None:
+    """A container that a call has returned has no path, and changes to it stay here."""
+    return None if copy.before is None else _difference(_contents(copy.value), copy.before)
+
+
+def _is_held(copy: _Copy, is_linked: bool) -> bool:
     # Lists and dicts allow no weak references, so count: `copy` and the argument make two.
-    if sys.getrefcount(copy.value) > 2:
+    if sys.getrefcount(copy.value) > 2 + is_linked:
         return True
     return copy.watch is not None and copy.watch.has_aliases(copy.value)
 
@@ -134,11 +150,16 @@ def _write(copy: _Copy) -> Write | Error:
 class ReadCopies:
     """The copies that have been read from one learner. Its connection's lock guards them."""
 
-    def __init__(self) -> None:
+    def __init__(self, linked: Container[int]) -> None:
+        """`linked` has the ids of the objects that have links to this learner."""
+        self._linked = linked
         #: Containers come before the containers in them.
         self._copies: list[_Copy] = []
-        #: Those of data, by the value's id.
-        self._data: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
+        #: Those whose originals the worker can find, by the value's id, and by serial once offered.
+        self._known: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
+        self._offered: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
+        self._serials = itertools.count()
+        self.spans: Spans[_Copy] = Spans(lambda copy: places.layout_of(copy.value))
         #: The memory that the learner still holds. A write to any other would reach no one.
         self._alive: set[views.Token] = set()
         self._unsent: list[tuple[Edit, Lease]] = []
@@ -154,6 +175,53 @@ class ReadCopies:
     def take_news(self, news: views.News) -> None:
         self._alive.update(news[0])
         self._alive.difference_update(news[1])
+        linked = set()
+        for serial, is_linked in news[2].items():
+            if (copy := self._offered.pop(serial, None)) is not None:
+                copy.is_offered = False
+                linked.update([copy] if is_linked else ())
+        if linked:
+            self._unsettle()
+            self._copies = [each for each in self._copies if each not in linked]
+        for copy in linked:
+            self.spans.discard(copy)
+            if copy.watch is not None and copy.view is not None:
+                copy.watch.end(copy.value, is_writable=bool(copy.view.layout))
+
+    def knows(self, value: object) -> bool:
+        return id(value) in self._known
+
+    def offer(self, value: object) -> tuple[int, object, Place | None] | None:
+        """For a copy that is being passed back: a serial, where it came from, and its layout."""
+        if (copy := self._known.get(id(value))) is None or self._is_orphan(copy):
+            return None
+        copy.is_offered, self._offered[serial := next(self._serials)] = True, copy
+        return serial, copy.view or copy.ticket, copy.view and self._place(value, copy)
+
+    def offer_view(self, view: Any, start: int, end: int) -> tuple[views.View, Place] | None:
+        """For an array with these bounds: the origin of the copy that it lies on, and its place."""
+        copy = self.spans.around(start, end)
+        if copy is None or copy.view is None or self._is_orphan(copy):
+            return None
+        return (place := self._place(view, copy)) and (copy.view, place)
+
+    def _place(self, view: Any, copy: _Copy) -> Place | None:
+        is_rebuilt = copy.watch is not None and copy.watch.is_rebuilt(copy.value)
+        return None if is_rebuilt else Place.of(view, copy.value)
+
+    def _is_awaited(self, copy: _Copy) -> bool:
+        """Whether its link may be taking its changes to the original, as for a submitted call."""
+        return copy.is_offered and id(copy.value) in self._linked
+
+    def follow_containers(
+        self, key: int, containers: list[Any], release: Callable[[int, int], None]
+    ) -> None:
+        """Notes which of a result's containers the worker keeps in the batch with this key."""
+        batch = Lease(key, release, 1)
+        for at, value in enumerate(containers):
+            if id(value) not in self._known and id(value) not in self._linked:
+                self._known[id(value)] = copy = _Copy(value, ticket=(key, at), batch=batch)
+                self._copies.append(copy)
 
     def follow_views(self, found: list[tuple[Any, views.View]]) -> None:
         """Follows the data of a result, as it arrives."""
@@ -165,7 +233,8 @@ class ReadCopies:
             made = _watches(library, [copy.value for copy in copies])
             for copy, watch in zip(copies, made, strict=True):
                 if watch is not None:
-                    copy.watch, self._data[id(copy.value)] = watch, copy
+                    copy.watch, self._known[id(copy.value)] = watch, copy
+                    self.spans.add(copy)
                     self._copies.append(copy)
 
     def follow(self, value: object, owner: Lease, path: tuple[Step, ...]) -> None:
@@ -177,8 +246,12 @@ class ReadCopies:
             if type(each) in _SCALARS or isinstance(each, Proxy) or id(each) in seen:
                 continue
             seen.add(id(each))
-            if (data := self._data.get(id(each))) is not None:
-                data.owner, data.path = owner, path
+            if (copy := self._known.get(id(each))) is not None:
+                copy.owner, copy.path = owner, path
+                if copy.view is None and (contents := _contents(each)) is not None:
+                    copy.before = _snapshot(contents)
+            elif id(each) in self._linked:
+                continue
             elif (contents := _contents(each)) is not None:
                 self._copies.append(_Copy(each, owner, path, _snapshot(contents)))
             members = each if isinstance(each, tuple) else _contents(each)
@@ -221,7 +294,7 @@ class ReadCopies:
 
     def _collect_writes(self) -> list[Error]:
         refusals, sent = [], set()
-        for copy in self._copies[self._settled_count :]:
+        for copy in itertools.filterfalse(self._is_awaited, self._copies[self._settled_count :]):
             if copy.watch is not None and not self._is_orphan(copy) and _has_changed(copy):
                 if isinstance(write := _write(copy), Error):
                     refusals.append(write)
@@ -235,7 +308,7 @@ class ReadCopies:
     def _collect_edits(self) -> None:
         rearranged = []
         for copy in reversed(self._copies[self._settled_count :]):
-            if copy.watch is None and (how := _difference(_contents(copy.value), copy.before)):
+            if not self._is_awaited(copy) and (how := _edit_of(copy)):
                 self._unsent.append((Edit(copy.owner.key, copy.path, *how), copy.owner))
                 copy.before = _snapshot(_contents(copy.value))
                 rearranged += [copy] if how[0] == "rearrange" else []
@@ -248,15 +321,18 @@ class ReadCopies:
         del self._copies[start:]
         while pending:
             copy = pending.popleft()
-            if not self._is_orphan(copy) and (_is_held(copy) or _has_changed(copy)):
+            is_held = _is_held(copy, id(copy.value) in self._linked)
+            if not self._is_orphan(copy) and (is_held or _has_changed(copy)):
                 self._copies.append(copy)
+            else:
+                self.spans.discard(copy)
 
     def _settle(self) -> None:
         for copy in self._copies[self._settled_count :]:
-            if copy.watch is None:
-                self._settled.add(_contents(copy.value), copy.before)
-            else:
+            if copy.watch is not None:
                 self._settled.add_probe(copy.watch.probe(copy.value))
+            elif copy.before is not None:
+                self._settled.add(_contents(copy.value), copy.before)
         self._settled_count = len(self._copies)
 
     def _unsettle(self) -> None:
@@ -270,8 +346,8 @@ class ReadCopies:
         for each in self._copies:
             if each.owner is not owner or each.path[: len(path)] != path:
                 kept.append(each)
-            elif each.view is not None:
-                each.owner, each.path = _LEARNER, ()
+            elif each.view is not None or each.ticket is not None:
+                each.owner, each.path, each.before = _LEARNER, (), None
                 kept.append(each)
         self._copies = kept
         self.follow(copy.value, owner, path)

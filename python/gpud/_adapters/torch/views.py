@@ -18,12 +18,15 @@ from typing import Any
 import torch
 
 from gpud._adapters import watches
-from gpud._adapters.torch import crossing, tensors
+from gpud._adapters.layouts import Layout
+from gpud._adapters.torch import crossing, marks, tensors
 from gpud._system import memory, writes
 
 _torch: Any = torch
 _C: Any = torch._C
 _is_flagged = getattr(_C, "_is_cow_tensor", lambda tensor: False)
+#: Unlike `data_ptr`, it does not count as asking to write.
+_address = getattr(_C, "_data_address", lambda tensor: tensor.untyped_storage().data_ptr())
 #: The layout of a tensor that is more than a view of one storage.
 _OPAQUE = ()
 #: After this many calls a mapping's writes are tracked. It is cheaper to ask, but slows reads.
@@ -62,6 +65,93 @@ def view(storage: Any, layout: Any) -> Any:
         return None
     dtype, *place = layout
     return _torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place)
+
+
+def layout_of(tensor: Any) -> Layout | None:
+    if not issubclass(type(tensor), torch.Tensor):
+        return None
+    with _C.DisableTorchFunction():
+        try:
+            if not (_is_plain(tensor) and tensor.numel() and (address := _address(tensor))):
+                return None
+        except RuntimeError:  # it has no storage, as inside `torch.func`
+            return None
+        size = tensor.element_size()
+        strides = tuple(each * size for each in tensor.stride())
+        return Layout(address + tensor.storage_offset() * size, tuple(tensor.shape), strides, size)
+
+
+def gpu_of(tensor: Any) -> str | None:
+    with _C.DisableTorchFunction():
+        return marks.gpu_of(tensor) if tensor.is_cpu else str(tensor.device)
+
+
+def is_bare(tensor: Any) -> bool:
+    """Whether `lay` makes all of it."""
+    with _C.DisableTorchFunction():
+        if marks.plain_class(tensor) is not torch.Tensor or tensor.requires_grad:
+            return False
+        return not tensor.__dict__ and tensor.grad is None
+
+
+def form_of(tensor: Any) -> tuple[Any, bool]:
+    with _C.DisableTorchFunction():
+        return tensor.dtype, tensor._base is not None
+
+
+def lay(base: Any, layout: Layout, form: tuple[Any, bool]) -> Any:
+    """A tensor at these addresses, which are among those of a tensor or a numpy array."""
+    (dtype, is_view), size = form, layout.itemsize
+    if any(each < 0 or each % size for each in layout.strides):
+        return None
+    place = layout.shape, tuple(each // size for each in layout.strides)
+    with _C.DisableTorchFunction():
+        if not isinstance(base, torch.Tensor):
+            start, end = layout.bounds()
+            if not base.flags.writeable:
+                return None
+            raw = torch.frombuffer(memory.view(start, end - start, base), dtype=torch.uint8)
+            return view(raw.untyped_storage(), (dtype, 0, *place))
+        offset, rest = divmod(layout.start - _address(base), size)
+        if rest:
+            return None
+        if dtype != base.dtype:
+            made = view(base.untyped_storage(), (dtype, offset, *place))
+        else:
+            # It shares the base's count of writes, and only a view is part of the base's graph.
+            made = (base.detach() if base.requires_grad else base).as_strided(*place, offset)
+            made = made if is_view else made.detach()
+    return marks.mark(made, marks.gpu_of(base))
+
+
+def host_bytes(tensor: Any) -> Any:
+    """All of its storage as a numpy array. None if that is on a GPU."""
+    with _C.DisableTorchFunction():
+        storage = tensor.untyped_storage()
+        whole = view(storage, (torch.uint8, 0, (storage.nbytes(),), (1,)))
+        return whole.numpy() if whole.is_cpu else None
+
+
+def move_onto(tensor: Any, other: Any) -> Any:
+    """Gives a tensor the other's memory. It keeps its class and attributes."""
+    with _C.DisableTorchFunction():
+        if tensor.device == other.device and not other.is_inference():
+            tensor.data = other
+    return tensor
+
+
+def have_same_fields(one: Any, other: Any) -> bool:
+    with _C.DisableTorchFunction():
+        return one.requires_grad == other.requires_grad and vars(one).keys() == vars(other).keys()
+
+
+def have_same_values(one: Any, other: Any) -> bool:
+    """By their bytes, and where they are."""
+    with _C.DisableTorchFunction():
+        if (one.device, one.dtype, one.shape) != (other.device, other.dtype, other.shape):
+            return False
+        flat = (each.detach().contiguous().view(-1) for each in (one, other))
+        return torch.equal(*(each.as_strided(each.shape, (1,)).view(torch.uint8) for each in flat))
 
 
 def checksum(tensor: Any) -> int:

@@ -1,0 +1,171 @@
+"""Sends an object that has no link as what the other side has of it already.
+
+A view of a linked array becomes the same view of that array's copy. A copy that was read from the
+learner becomes the learner's own object again, and a view of such a copy a view of that. Only the
+worker can tell whether a copy is out of date, so its values travel too, and stand if it is.
+"""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from gpud import _adapters
+from gpud._adapters import Recipe, backing
+from gpud._adapters.protocols import loading
+from gpud._links import kinds
+from gpud._links.digests import digest
+from gpud._links.kinds import Way
+from gpud._links.link import Link
+from gpud._pickling import anatomy
+from gpud._pickling.pickling import Pickler, dumps
+from gpud._remote import originals, places, views
+from gpud._remote.places import Place
+from gpud._remote.read_copies import ReadCopies
+from gpud._system.errors import Conflict
+
+if TYPE_CHECKING:
+    from gpud._links.table import Links
+
+#: By id, the arrays that have just been made on memory which is followed anyway.
+_derived: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class _ByValue:
+    """Pickles as the object itself does, and not as what stands for it."""
+
+    def __init__(self, obj: object, open_ids: set[int], is_end: bool = False) -> None:
+        self._obj, self._open, self._is_end = obj, open_ids, is_end
+
+    def _gpud_reduce_(self, pickler: Pickler) -> tuple[Any, ...]:
+        if self._is_end:
+            self._open.discard(id(self._obj))
+            return tuple, ()
+        self._open.add(id(self._obj))
+        return operator.getitem, ((self._obj, _ByValue(self._obj, self._open, True)), 0)
+
+
+class Placer:
+    """Serves one pickler."""
+
+    def __init__(self, links: Links, copies: ReadCopies | None, is_call: bool) -> None:
+        """In a client's call, the worker has all changes to the linked arrays by then."""
+        self._links, self._copies, self._is_call = links, copies or None, is_call
+        #: By id, each object that has been looked at, and what stands for it.
+        self._found: dict[int, tuple[object, Recipe | None]] = {}
+        self._open: set[int] = set()
+        #: By id, how to make the views whose values need not travel.
+        self.bare: dict[int, Any] = {}
+
+    def find(self, obj: Any) -> Recipe | None:
+        """A persistent id for the object, if it needs one."""
+        if (found := self._found.get(id(obj))) is not None:
+            return None if id(obj) in self._open else found[1]
+        recipe = None
+        if self._copies is not None and (offer := self._copies.offer(obj)) is not None:
+            recipe = Recipe(_own, (_ByValue(obj, self._open), *offer))
+        elif kinds.of(type(obj)).array is None:
+            return None
+        elif (layout := places.layout_of(obj)) is not None:
+            recipe = self._as_view(obj, *layout.bounds())
+        self._found[id(obj)] = obj, recipe
+        return recipe
+
+    def _as_view(self, obj: Any, start: int, end: int) -> Recipe | None:
+        links, values = self._links, _ByValue(obj, self._open)
+        # It may have been given other memory since it was linked.
+        for each in backing.of(obj).beneath(obj):
+            if (link := links.by_id.get(id(each))) is not None and link.kind.array is not None:
+                links.spans.add(link)
+        if (link := links.spans.around(start, end)) and (place := Place.of(obj, link.obj)):
+            # Only an original's copy is sure to be laid out as it is.
+            if self._is_call and link.number > 0 and places.module_of(obj).is_bare(obj):
+                self.bare[id(obj)] = _view, (link.obj, place)
+                return None
+            return Recipe(_view, (link.obj, place, values))
+        offer = self._copies.offer_view(obj, start, end) if self._copies is not None else None
+        return offer and Recipe(_view_of_own, (values, *offer))
+
+
+def note_derived(new: list[Link]) -> None:
+    for link in new if _derived else ():
+        link.is_derived = _derived.pop(id(link.obj), None) is not None
+
+
+def _view(base: Any, place: Place, copy: Any = None) -> Any:
+    if (view := place.on(base)) is None and copy is None:
+        raise Conflict(
+            "the learner has laid out its copy of an array otherwise, and cannot make your view",
+            "pass a copy of the view, such as view.clone()",
+        )
+    return copy if view is None else _in_place_of(copy, view)
+
+
+def _in_place_of(copy: Any, view: Any) -> Any:
+    module = places.module_of(view)
+    made = view if copy is None or module.is_bare(copy) else module.move_onto(copy, view)
+    _derived[id(made)] = made
+    return made
+
+
+def _own(copy: Any, serial: int, origin: Any, place: Place | None) -> Any:
+    """In a worker: what a call gets for a copy that was read from here."""
+    is_data = type(origin) is views.View
+    own = views.find_object(origin) if is_data else originals.find(origin)
+    is_own = own is not None and _are_alike(copy, own)
+    receiver: Any = loading.receiver
+    receiver.side.call.passed_back[serial] = own if is_own else None
+    if is_own:
+        return own
+    return copy if place is None else _view_of_own(copy, origin, place)
+
+
+def _view_of_own(copy: Any, origin: views.View, place: Place) -> Any:
+    try:
+        base = views.find(origin)
+    except views.Unknown:
+        return copy
+    view = None if base is None else place.on(base)
+    is_current = view is not None and places.module_of(view).have_same_values(copy, view)
+    return _in_place_of(copy, view) if is_current else copy
+
+
+def _are_alike(copy: Any, own: Any) -> bool:
+    """The parts of the copy that can change have been replaced by the learner's, if they could."""
+    if type(copy) is not type(own):
+        return False
+    if (kind := kinds.of(type(own))).way is Way.OPEN:
+        if kind.base is set:
+            return bool(set.__eq__(copy, own))
+        mine, theirs = anatomy.attributes(copy), anatomy.attributes(own)
+        return (
+            mine.keys() == theirs.keys()
+            and all(_are_same(each, theirs[name]) for name, each in mine.items())
+            and _are_all_same(anatomy.members(copy), anatomy.members(own))
+        )
+    if kind.array is None:
+        adapter = _adapters.for_type(type(own))
+        if adapter is not None and (before := adapter.snapshot(copy)) is not None:
+            return adapter.edit_since(own, before) is None
+    elif places.layout_of(own) and places.layout_of(copy):
+        module = places.module_of(own)
+        return bool(module.have_same_fields(copy, own) and module.have_same_values(copy, own))
+    return digest(copy, {}) == digest(own, {}) is not None
+
+
+def _are_all_same(some: Any, others: Any) -> bool:
+    return len(some) == len(others) and all(map(_are_same, some, others))
+
+
+def _are_same(one: Any, other: Any) -> bool:
+    """Whether no program could tell one from the other, but by `is` on a constant."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if type(one) is int or type(one) is str or (type(one) is float and one and one == other):
+        return bool(one == other)
+    if isinstance(one, frozenset):
+        return bool(one == other)
+    if (way := kinds.of(type(one)).way) is Way.FRAME:
+        return _are_all_same(anatomy.referents(one), anatomy.referents(other))
+    return way is Way.CONSTANT and dumps(one) == dumps(other)
