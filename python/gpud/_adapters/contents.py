@@ -100,17 +100,6 @@ class Contents:
     def have_same_values(self, one: Any, other: Any) -> bool:
         return False
 
-    def view_of(self, obj: Any) -> tuple[Any, Any, tuple[Any, ...]] | None:
-        """The array whose memory it is on, and how to make the same view of a copy of that.
-
-        That is a function, which takes the copy and then these arguments.
-        """
-        return None
-
-    def owner(self, obj: Any) -> Any:
-        """The array that `view_of` names for its views, if that has just the same memory."""
-        return obj
-
     def is_conversion(self, old: Any, new: Any) -> bool:
         """Whether `new` looks like `old` on another device or in another type."""
         return False

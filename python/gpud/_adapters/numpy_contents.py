@@ -25,12 +25,6 @@ def _differs(one: Any, other: Any) -> Any:
     return (_bytes_of_elements(one) != _bytes_of_elements(other)).any(axis=1).reshape(one.shape)
 
 
-def _view(base: Any, shape: Any, dtype: Any, offset: int, strides: Any, is_writable: bool) -> Any:
-    found = np.ndarray(shape, dtype, base, offset, strides)
-    found.flags.writeable = is_writable and base.flags.writeable
-    return found
-
-
 class Arrays(Contents):
     library = "numpy"
 
@@ -98,18 +92,6 @@ class Arrays(Contents):
         target._hardmask = values._hardmask
         if values._fill_value is not None:
             target.fill_value = values.fill_value
-
-    def view_of(self, obj: Any) -> tuple[Any, Any, tuple[Any, ...]] | None:
-        base = obj.base
-        is_plain = type(obj) is type(base) is np.ndarray and not obj.dtype.hasobject and obj.size
-        if not (is_plain and base.flags.c_contiguous):
-            return None
-        place = obj.ctypes.data - base.ctypes.data, obj.strides, obj.flags.writeable
-        return base, _view, (obj.shape, obj.dtype, *place)
-
-    def owner(self, obj: Any) -> Any:
-        is_whole = type(obj.base) is np.ndarray and obj.base.nbytes == obj.nbytes
-        return obj.base if is_whole and obj.flags.c_contiguous else obj
 
     def copy(self, obj: Any) -> Any:
         return obj.copy() if type(obj) is np.ndarray and not obj.dtype.hasobject else None

@@ -35,6 +35,9 @@ class Watch:
         """Takes the value as it is now for the worker's."""
         self._before = self._adapter.snapshot(value)
 
+    def end(self, value: Any, is_writable: bool) -> None:
+        """Undoes what watching has done to the value. The worker's may be read-only."""
+
     def probe(self, value: Any) -> Probe:
         return _ask_each, (self, value), False
 

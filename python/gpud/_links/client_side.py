@@ -23,6 +23,7 @@ from gpud._links.messages import Report, WriteBack
 from gpud._links.overlapping import Overlaps
 from gpud._links.table import Difference, Links
 from gpud._pickling import pickling
+from gpud._remote.read_copies import ReadCopies
 from gpud._system import origins, signals
 from gpud._system.collector import without_collections
 from gpud._system.errors import Conflict, Error, TransferError, warn
@@ -73,6 +74,7 @@ class ClientSide:
     def __init__(self, sharing: Sharing) -> None:
         self.sharing = sharing
         self.links, self.globals, self.members = Links(), Globals(), Members()
+        self.copies = ReadCopies(self.links.by_id)
         self.gradients = stale.Gradients()
         self._overlaps = Overlaps(self.links)
         #: By number, the objects that the last result refers to. Their links may have gone.

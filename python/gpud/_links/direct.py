@@ -85,6 +85,8 @@ class Direct:
                 if len(pending) + len(each) > _MOST_PARTS or id(each) in linked:
                     return False
                 if cls is not tuple:
+                    if self._side.copies and self._side.copies.knows(each):
+                        return False
                     link = self._links[id(each)] = Link(each, kinds.of(cls), DATA)
                     link.note_parts()
                     each = link.items
@@ -101,15 +103,16 @@ class Direct:
         return True
 
     def _add_array(self, obj: Any) -> bool:
-        kind, table = kinds.of(type(obj)), self._side.links
+        kind = kinds.of(type(obj))
         if kind.array is None or (plain := kind.array.as_plain(obj)) is None:
             return False
         layout, address, nbytes = plain
         if self._filled + nbytes > tray.CAPACITY:
             return False
-        # It must become a view of the worker's copy.
-        if table.by_id and (view := kind.array.view_of(obj)) and table.of_memory(view[0]):
-            return False
+        # It must become a view of what the worker has.
+        for spans in (self._side.links.spans, self._side.copies.spans):
+            if spans and spans.around(address, address + nbytes):
+                return False
         link = self._links[id(obj)] = Link(obj, kind, DATA)
         link.attributes = dict(kind.array.plain_fields)
         self._arrays[link] = layout, self._filled, address, nbytes

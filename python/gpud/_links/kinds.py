@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from gpud import _adapters
 from gpud._adapters import contents
+from gpud._adapters.backing import EXPORT
 from gpud._adapters.contents import Contents
 from gpud._pickling import anatomy, caches
 from gpud._system import origins
@@ -28,7 +29,7 @@ from gpud._system import origins
 class Way(enum.Enum):
     #: It cannot change.
     CONSTANT = enum.auto()
-    #: It cannot change, but what it holds can: a tuple, or a method.
+    #: It cannot change, but what it holds can: a tuple, a method or a memoryview.
     FRAME = enum.auto()
     #: Its attributes and items are compared one by one.
     OPEN = enum.auto()
@@ -71,7 +72,7 @@ _CONSTANTS = (
     caches.CachedFunction,
     *(str, bytes, int, float, complex, range, slice, type(None), types.EllipsisType),
 )
-_FRAMES = (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod)
+_FRAMES = (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod, memoryview, EXPORT)
 _PYTHONS_OWN = ("builtins", "collections", "types", "argparse", "array")
 
 #: By id, since a metaclass can make classes unhashable. An entry goes with its class.

@@ -12,11 +12,13 @@ from gpud._adapters import Adapter, Recipe, active, same
 from gpud._links import absent, addresses, kinds
 from gpud._links.changes import Change
 from gpud._links.kinds import Way
-from gpud._links.link import INERT, MISSING, MODEL, Link
+from gpud._links.link import MISSING, Link
+from gpud._links.placing import Placer
 from gpud._links.table import Difference, Links
 from gpud._pickling import anatomy
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.way import Optional
+from gpud._remote.read_copies import ReadCopies
 
 #: How a client's value for a global comes: for the first time, as a change, or by `gpud.push`.
 #: Or it is a built-in, for which the worker has a stand-in.
@@ -136,18 +138,20 @@ class References:
         """`otherwise` may give an object to pickle in place of one that has no link."""
         self._links, self._by_id, self._otherwise = links, links.by_id, otherwise
         self._whole: object = MISSING
-        #: By id, how to make each array that lies on a linked one's memory.
-        self._views: dict[int, Any] = {}
+        #: In a client: the copies that it has read, and whether the message is a call.
+        self.copies: ReadCopies | None = None
+        self.is_call = False
         self._tracers: list[Adapter] = []
 
     def install(self, pickler: Pickler) -> None:
         self._whole = MISSING
-        if self._by_id or self._otherwise:
-            views = self._views = {}
+        if self._by_id or self._otherwise or self.copies:
+            self._placer = Placer(self._links, self.copies, self.is_call)
+            views = self._placer.bare
             self._tracers = [
                 each for each in active() if pickler.keep_devices and each.is_tracing()
             ]
-            pickler.referenced, pickler.refer = views, lambda obj: views.pop(id(obj))
+            pickler.referenced, pickler.refer = views, lambda obj: views[id(obj)]
             pickler.persistent_id = self._find  # type: ignore[method-assign]
 
     def _find(self, obj: Any) -> object:
@@ -161,17 +165,8 @@ class References:
             for each in [e.obj for e in self._links.reach([obj])] if link else [obj]:
                 tracer.check_untraced(each)
         if link is None:
-            self._note_view(obj)
-            return self._otherwise and self._otherwise(obj)
+            return (self._otherwise and self._otherwise(obj)) or self._placer.find(obj)
         return None if link.kind.way is Way.STAND_IN else link.number
-
-    def _note_view(self, obj: Any) -> None:
-        if (array := kinds.of(type(obj)).array) and (view := array.view_of(obj)):
-            owner, make, arguments = view
-            base = self._links.of_memory(owner)
-            # The other side may have moved or trained a weight.
-            if base is not None and not base.role & (MODEL | INERT):
-                self._views[id(obj)] = make, (base.obj, *arguments)
 
     def whole(self, change: Change) -> Change:
         """A change whose content is pickled by value, although it is the linked object."""

@@ -46,6 +46,7 @@ class Outgoing:
         self._stand_in = stand_in
         self._side, self._make_pickler, self._lent = side, make_pickler, lent
         self._references = References(side.links)
+        self._references.copies = side.copies
         self._message = Sent(0, False)
         #: How each global of the present message comes.
         self._how: dict[str, int] = {}
@@ -166,6 +167,7 @@ class Outgoing:
         side = self._side
         message = self._message = Sent(next(side.serials), arguments is not None)
         message.globals = {name: each for name, each, _ in offers}
+        self._references.is_call = message.is_call
         self._how = {name: how for name, _, how in offers}
         picklers: list[Pickler] = []
 

@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from gpud._adapters.layouts import Layout
 from gpud._links import changes, kinds
 from gpud._links.bundles import Bundle
 from gpud._links.changes import Change
@@ -15,6 +16,7 @@ from gpud._links.link import (
     HAS_GLOBALS,
     INERT,
     MISSING,
+    MODEL,
     UNKNOWN,
     Link,
     Mark,
@@ -24,6 +26,8 @@ from gpud._links.link import (
     items_of,
 )
 from gpud._pickling import anatomy
+from gpud._remote import places
+from gpud._remote.places import Spans
 
 _BUNDLED = 128
 
@@ -43,12 +47,20 @@ def unbundle(link: Link) -> None:
         link.bundle.reset()
 
 
+def _layout_as_base(link: Link) -> Layout | None:
+    # The other side may have moved or trained a weight.
+    layout = None if link.role & (MODEL | INERT) else places.layout_of(link.obj)
+    return layout if layout and layout.is_gapless() else None
+
+
 class Links:
     def __init__(self) -> None:
         self.by_number: dict[int, Link] = {}
         self.by_id: dict[int, Link] = {}
-        #: The links of arrays that are a view of all of another, by that one's id.
-        self._by_owner: dict[int, Link] = {}
+        #: By id, the links that an object has besides that one: one for each further copy of it.
+        self._repeats: dict[int, list[Link]] = {}
+        #: The links of the arrays that a view can be sent as a part of.
+        self.spans: Spans[Link] = Spans(_layout_as_base)
         #: The links of functions with copied globals, by the id of those and by number.
         self._by_globals: dict[int, dict[int, Link]] = {}
         #: The links that `scan` looks at one by one, those that it has yet to sort, and the rest.
@@ -59,8 +71,8 @@ class Links:
     def add(self, links: Iterable[Link]) -> None:
         for link in links:
             self.by_number[link.number] = self.by_id[id(link.obj)] = link
-            if link.kind.array and (owner := link.kind.array.owner(link.obj)) is not link.obj:
-                self._by_owner[id(owner)] = link
+            if link.kind.array:
+                self.spans.add(link)
             elif link.role & HAS_GLOBALS and link.kind.way is Way.FUNCTION:
                 self._by_globals.setdefault(id(link.obj.__globals__), {})[link.number] = link
 
@@ -68,21 +80,30 @@ class Links:
         """A linked function that has these globals, or None."""
         return next((each.obj for each in self._by_globals.get(id(variables), {}).values()), None)
 
-    def of_memory(self, owner: Any) -> Link | None:
-        """The link of an array that has all of this one's memory."""
-        link = self.by_id.get(id(owner)) or self._by_owner.get(id(owner))
-        array = link and link.obj is not None and link.kind.array
-        return (
-            link
-            if link and array and (link.obj is owner or array.owner(link.obj) is owner)
-            else None
-        )
+    def add_repeat(self, link: Link) -> None:
+        self.by_number[link.number] = link
+        self._repeats.setdefault(id(link.obj), []).append(link)
+
+    @property
+    def has_repeats(self) -> bool:
+        return bool(self._repeats)
+
+    def _forget_id(self, link: Link) -> None:
+        if (repeats := self._repeats.get(key := id(link.obj))) is None:
+            self.by_id.pop(key, None)
+        elif link in repeats:
+            repeats.remove(link)
+        else:
+            self.by_id[key] = repeats.pop()
+        if repeats == []:
+            del self._repeats[key]
 
     def drop(self, link: Link) -> None:
         if self.by_number.pop(link.number, None) is not None:
-            self.by_id.pop(id(link.obj), None)
-            if self._by_owner and link.kind.array:
-                self._by_owner.pop(id(link.kind.array.owner(link.obj)), None)
+            self._forget_id(link)
+            self.spans.discard(link)
+            if link.lodging is not None:
+                link.lodging.end(link)
             if link.role & HAS_GLOBALS and link.kind.way is Way.FUNCTION:
                 del self._by_globals[key := id(link.obj.__globals__)][link.number]
                 self._by_globals[key] or self._by_globals.pop(key)
@@ -92,7 +113,7 @@ class Links:
             link.attributes = {}
 
     def relink(self, link: Link, obj: object) -> None:
-        del self.by_id[id(link.obj)]
+        self._forget_id(link)
         link.obj, self.by_id[id(obj)] = obj, link
         unbundle(link)
 

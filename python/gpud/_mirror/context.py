@@ -17,7 +17,6 @@ from gpud._mirror.environment import Environment, portable_filters
 from gpud._mirror.imports import Imports
 from gpud._mirror.modules import Modules
 from gpud._pickling.pickling import dumps
-from gpud._remote.read_copies import ReadCopies
 from gpud._system.errors import TransferError
 
 Seeds = dict[str, int]
@@ -70,7 +69,7 @@ class Context:
         self.environment = Environment()
         self.side = ClientSide(sharing)
         self.patches = Modules(Aliases(self.side))
-        self.copies = ReadCopies()
+        self.copies = self.side.copies
         self.stream = randomness.Stream()
         self._imports = Imports()
         self._seeds, self._is_private = seeds, seeds is not None

@@ -240,9 +240,21 @@ def _read_only(mapping: Any) -> Any:
 
 def _memory_view(view: memoryview) -> Way:
     whole = memoryview(view.obj)
+    start = memory.address(view) - memory.address(whole)
+    if (start, view.shape, view.strides, view.format) == (
+        0,
+        whole.shape,
+        whole.strides,
+        whole.format,
+    ):
+        return Way((_sliced_memory_view, (view.obj, None, (None,), view.readonly)))
+    if view.ndim == 1 and whole.c_contiguous and not view.c_contiguous:
+        first, step = start // view.itemsize, view.strides[0] // view.itemsize  # type: ignore[index]
+        stop = first + step * len(view)
+        part = first, stop if stop >= 0 else None, step
+        return Way((_sliced_memory_view, (view.obj, view.format, part, view.readonly)))
     if not (view.c_contiguous and whole.c_contiguous):
         raise TypeError("it is a strided view of memory")
-    start = memory.address(view) - memory.address(whole)
     layout = start, view.nbytes, view.format, view.shape, view.readonly
     return Way((_new_memory_view, (view.obj, *layout)))
 
@@ -252,6 +264,13 @@ def _new_memory_view(
 ) -> memoryview:
     view = memoryview(owner).cast("B")[start : start + nbytes]
     view = view.cast(item, shape) if nbytes else view
+    return view.toreadonly() if is_read_only else view
+
+
+def _sliced_memory_view(owner: Any, item: Any, part: Any, is_read_only: bool) -> memoryview:
+    """With no `item`, all of the owner as it shows itself."""
+    view = memoryview(owner)
+    view = view if item is None else view.cast("B").cast(item)[slice(*part)]
     return view.toreadonly() if is_read_only else view
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextvars
 import fcntl
 import functools
@@ -209,7 +210,9 @@ def _fill_cache(function: Any, saved: Any) -> None:
 
 
 def _memory_view(view: memoryview, pickler: Pickler) -> Any:
-    if isinstance(view.obj, bytearray) and view.c_contiguous:
+    """A view of an array goes with the array, so that writes to either reach the other side."""
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", bytearray)
+    if isinstance(view.obj, (bytearray, array.array, ndarray)):
         return _copy(view)
     data = view.tobytes()
     return _new_view, (data if view.readonly else bytearray(data), view.format, view.shape)

@@ -21,7 +21,7 @@ from typing import Any
 
 from gpud import _adapters
 from gpud._pickling import pickling
-from gpud._remote import classes, lasting_keys
+from gpud._remote import classes, lasting_keys, originals
 from gpud._remote.protocols import ROOT, SPECIAL_METHODS
 from gpud._remote.views import Views
 from gpud._system.errors import Error
@@ -44,6 +44,13 @@ def is_data(cls: type) -> bool:
         return True
     adapter = _adapters.for_type(cls)
     return adapter is not None and adapter.is_data(cls)
+
+
+def _is_container(cls: type) -> bool:
+    """For a class whose instances are copied: whether they can change, and are not data."""
+    if cls in (list, dict, bytearray):
+        return True
+    return not (issubclass(cls, tuple | frozenset) or is_data(cls))
 
 
 def _is_record(value: object) -> bool:
@@ -109,6 +116,8 @@ class Objects:
         return id(value) in self._held or self.is_root(value)
 
     def release(self, key: int, count: int) -> None:
+        if originals.is_batch(key):
+            return self.views.release(key)
         own = self._ids.get(key, key - self._offset)
         each, sent = self._held.pop(own, (None, 0))
         if sent > count:
@@ -123,8 +132,12 @@ class Objects:
         copy_records: bool,
         data: list[object] | None = None,
         is_callers: Callable[[object], bool] | None = None,
+        containers: list[object] | None = None,
     ) -> dict[int, object]:
-        """The parts of a result that become proxies, by id. `data` gets libraries' data in it."""
+        """The parts of a result that become proxies, by id.
+
+        `data` gets libraries' data in it, and `containers` the other copied parts that can change.
+        """
         found: dict[int, object] = {}
         seen: set[int] = set()
         pending = [result]
@@ -157,6 +170,8 @@ class Objects:
                 pending.extend(getattr(value, "__dict__", {}).values())
             else:
                 found[id(value)] = value
+            if containers is not None and id(value) not in found and _is_container(cls):
+                containers.append(value)
         return found
 
     def reference(self, value: object) -> Any:

@@ -88,8 +88,9 @@ class Operations:
         return self._export(function(self.objects.get(key), *args, **kwargs))
 
     def method(self, key: int, name: str, args: Arguments, kwargs: Keywords) -> Payload:
-        result = getattr(self.objects.get(key), name)(*args, **kwargs)
-        return self._export(result, copy_records=name != "__getitem__")
+        # No variable holds the result, which would look as if the learner did.
+        method = getattr(self.objects.get(key), name)
+        return self._export(method(*args, **kwargs), copy_records=name != "__getitem__")
 
     def attribute(self, key: int, name: str) -> Payload:
         owner = self.objects.get(key)
@@ -126,6 +127,7 @@ class Operations:
             self._handles = []
             return plain
         data: list[object] = []
+        containers: list[object] = []
         (linked, number_of), numbers = self.linked, {}
 
         def is_callers(value: object) -> bool:
@@ -135,7 +137,7 @@ class Operations:
 
         # What is read through an attribute or an item is followed in another way.
         check = is_callers if copy_records and linked else None
-        staying = self.objects.staying(result, copy_records, data, check)
+        staying = self.objects.staying(result, copy_records, data, check, containers)
         sent: dict[int, object] = {}
 
         def refer(value: object) -> Any:
@@ -149,7 +151,7 @@ class Operations:
                 pickler.persistent_id = lambda each: numbers.get(id(each))  # type: ignore[method-assign]
             return pickler
 
-        around = self.objects.views.around(result, data if self.home else ())
+        around = self.objects.views.around(result, data, containers) if self.home else result
         payload = self._pickle(result, "result", make_pickler, around).parts.pack()
         self.objects.hold(sent.values())
         return payload

@@ -111,9 +111,12 @@ class Proxy:
           learner still holds. A list, dict or set that a call returns is yours alone.
         - If you have made a call between reading and changing, dict writes and list appends apply,
           as does a write to a tensor or array that the worker has not changed. Other changes raise.
-        - A change to a tensor's shape raises, as does a write to what a call returned before a
-          parking. An array of over 1 MiB is read-only.
+        - A change to a tensor's shape raises. An array of over 1 MiB is read-only.
         - A copy does not show the worker's later changes, so read it again.
+        - If you pass back a copy that still equals what the learner holds, the call gets the
+          learner's own object, and from then on changes travel both ways. A view of such a copy, or
+          an entry of a `state_dict()`, is on the learner's memory. A copy that differs by then goes
+          as a separate value.
         - Each such copy that you hold is checked before every call. To keep a long log at no cost,
           copy its entries, as in `log.append(dict(learn.metrics))`.
 

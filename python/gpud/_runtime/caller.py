@@ -97,9 +97,8 @@ class Caller:
 
     def load(self, body: Payload) -> Any:
         """Loads a call, or a message ahead of one."""
-        find = self._find_link if self.side.links.by_id else None
         with _adapters.outside_blocks():
-            return pickling.load(body, self, find=find)
+            return pickling.load(body, self, find=self._find_link)
 
     def resolve(self, *reference: Any) -> object:
         if len(reference) == 1:

@@ -14,6 +14,7 @@ from gpud._adapters import Recipe
 from gpud._pickling import anatomy, diagnosis, weak
 from gpud._pickling.state import state
 from gpud._pickling.way import Optional
+from gpud._remote import views
 from gpud._runtime import cleanup
 from gpud._snapshot import (
     archive,
@@ -112,6 +113,7 @@ class Saver:
         names = {name: each for name, each in namespace.variables().items() if id(each) in code}
         attributes = ((each, anatomy.dictionary(each)) for k, each in made.items() if k not in code)
         cleanup.note_saved(made.values())
+        saved = {*made, *(id(each.owner) for each in self.storages().values())}
         torch_state = None
         if "torch" in sys.modules:
             from gpud._snapshot import torch_objects
@@ -128,6 +130,7 @@ class Saver:
             ],
             "placed_globals": placement.named_in(origins.main()),
             "torch": torch_state,
+            "views": None if self.ways.held.form.file is not None else views.remember(saved),
         }
 
     def _sets(self) -> list[Any]:

@@ -15,7 +15,7 @@ import torch
 from gpud._adapters import mapped_files
 from gpud._adapters.contents import SMALL_BYTES, Contents, merge_elements
 from gpud._adapters.protocols import gpus_of_receiver
-from gpud._adapters.torch import crossing, gradients, marks, tensors
+from gpud._adapters.torch import backing, crossing, gradients, marks, tensors
 from gpud._system import memory, writes
 
 _torch: Any = torch
@@ -94,10 +94,6 @@ def _bytes_of_elements(tensor: Any) -> Any:
 def _differs(one: Any, other: Any) -> Any:
     """By their bytes, so that NaN equals itself."""
     return (_bytes_of_elements(one) != _bytes_of_elements(other)).any(dim=1).view(one.shape)
-
-
-def _view(base: Any, offset: int, shape: Any, stride: Any) -> Any:
-    return base.as_strided(shape, stride, base.storage_offset() + offset)
 
 
 def _are_alike(*some: Any) -> bool:
@@ -200,7 +196,7 @@ class Tensors(Contents):
         with _torch._C.DisableTorchFunction():
             outline = list(map(_outline, small)), list(map(_torch.Tensor.data_ptr, small))
             if not notes:
-                spans = sorted(map(_span, small), key=_device_name)
+                spans = sorted(map(backing.discount, map(_span, small)), key=_device_name)
                 notes += outline, [list(g) for _, g in itertools.groupby(spans, _device_name)]
             if outline != notes[0] or any(map(vars, small)):
                 return object()
@@ -272,32 +268,13 @@ class Tensors(Contents):
 
     def alias(self, obj: Any) -> Any:
         with _torch._C.DisableTorchFunction():
-            return obj.detach() if tensors.is_dense(obj) and obj.is_cpu else None
+            can_move = tensors.is_dense(obj) and obj.is_cpu
+            return backing.discount(obj.detach()) if can_move else None
 
     def have_same_values(self, one: Any, other: Any) -> bool:
         with _torch._C.DisableTorchFunction():
             are_alike = _are_alike(one, other)
             return are_alike and torch.equal(_bytes_of_elements(one), _bytes_of_elements(other))
-
-    def view_of(self, obj: Any) -> tuple[Any, Any, tuple[Any, ...]] | None:
-        with _torch._C.DisableTorchFunction():
-            if (base := obj._base) is None or obj.requires_grad or not tensors.is_dense(obj):
-                return None
-            is_plain = type(obj) is type(base) and not (
-                obj.__dict__ or obj.is_conj() or obj.is_neg()
-            )
-            offset = obj.storage_offset() - base.storage_offset()
-            is_inside = 0 <= offset <= base.numel() - tensors.extent(obj)
-            if not (is_plain and is_inside and obj.dtype == base.dtype and base.is_contiguous()):
-                return None
-            return base, _view, (offset, tuple(obj.shape), obj.stride())
-
-    def owner(self, obj: Any) -> Any:
-        with _torch._C.DisableTorchFunction():
-            if (base := obj._base) is None or not tensors.is_dense(obj):
-                return obj
-            is_whole = (base.dtype, base.numel()) == (obj.dtype, obj.numel())
-            return base if is_whole and obj.is_contiguous() else obj
 
     def is_conversion(self, old: Any, new: Any) -> bool:
         with _torch._C.DisableTorchFunction():
