@@ -18,6 +18,7 @@ from gpud._mirror import (
     sights,
     variables,
 )
+from gpud._mirror.first_answers import Answer
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.sights import Look, Sight
 from gpud._mirror.variables import ABSENT, Edit, Path
@@ -32,6 +33,8 @@ def take(module: types.ModuleType, start: bytes) -> dict[str, Packed]:
     later, compared = {}, []
     for path, how, pickled in pickle.loads(start):
         now = variables.look_up(module, path)
+        if how == "answers":
+            continue
         if how == "compare":
             compared.append(path)
         elif how == "set" and variables.is_atom(now):
@@ -57,6 +60,12 @@ def take(module: types.ModuleType, start: bytes) -> dict[str, Packed]:
         for edit in _ask(first_values.contents, module.__name__, fingerprints):
             variables.apply(module, edit)
     return later
+
+
+def answers(start: bytes) -> list[Answer] | None:
+    """What the caller's import was told over HTTP. None if gpud has not seen that import."""
+    found = next((pickled for _, how, pickled in pickle.loads(start) if how == "answers"), None)
+    return None if found is None else [Answer(*each) for each in pickle.loads(found)]
 
 
 def _pickled(members: Any) -> bytes | None:
@@ -85,13 +94,10 @@ def _sights(module: types.ModuleType) -> dict[Path, Sight]:
 
 
 def _ask(function: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
-    caller: Any = asking.caller
-    if caller is None:
+    if asking.caller is None:
         return []
-    # What the import has drawn is taken back, so the caller must not hear of it.
-    stream, caller.stream = caller.stream, None
     try:
-        return list(asking.ask(function, *arguments))
+        return list(asking.ask_in_an_import(function, *arguments))
     except Error:  # the client has gone
         module, *_, found = arguments
         if (submitted := asking.submitted) is None or first_summaries.agrees(
@@ -103,5 +109,3 @@ def _ask(function: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
             "client has gone",
             "use that module in an ordinary call first, or in the learner's factory",
         ) from None
-    finally:
-        caller.stream = stream

@@ -24,6 +24,7 @@ from gpud._mirror.packed_edits import Packed
 from gpud._mirror.variables import ABSENT, Edit
 from gpud._runtime import (
     asking,
+    first_answers,
     first_values,
     library_changes,
     module_changes,
@@ -168,7 +169,8 @@ def _repeat(module: types.ModuleType) -> None:
     source, start = _given[name]
     code = _code(name, source)
     with _outermost() as imported:
-        with sparing.files(code):
+        answers = first_values.answers(start)
+        with first_answers.given(name, code.co_filename, answers), sparing.files(code):
             exec(code, vars(module))
         sources.note(module, source)
         imported.append(name)

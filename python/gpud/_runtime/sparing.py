@@ -3,7 +3,7 @@
 The first run has had its effects, and what is in those files now is the work of the program. So
 the second may make files that are missing. It writes the others to drafts, which it reads back,
 and neither removes nor renames them. What it leaves open then leads to the real files.
-It may connect to servers and read from them, and is refused if it may change what they hold.
+It may connect to servers, but sends them no request that could have an effect.
 
 The guards stand at the calls by which Python reaches the kernel, and only during the run. Whatever
 goes round them, such as native code, is stopped by a tracer, and the import is refused. Where
@@ -15,10 +15,14 @@ In detail:
 - A change to a file's contents that cannot be drafted is refused: one from native code, a library's
   subprocess or SQLite, or in a file over 64 MiB that is not mapped. So is a mapped file that has
   shrunk. A write to another module's memmap goes to private memory.
-- A command runs again, but its changes to existing files and to servers fail. If it still runs 2 s
-  after the import, it is ended and the import is refused.
-- Reading is allowed by HTTP/1 and from PostgreSQL, MySQL, Redis and MongoDB, also through Python's
-  `ssl`. SQL may call only well-known functions. What native code encrypts is refused.
+- A command runs again, but its changes to existing files and to servers fail. The import is
+  refused if it reads the output of such a request. If a command still runs 2 s after the import, it
+  is ended and the import is refused.
+- An HTTP/1 request gets the answer that the first run got, as `first_answers` says, or is refused.
+  Only a download from a host of files, such as S3 or Hugging Face's Hub, is sent again.
+- Reading is allowed from PostgreSQL, MySQL, Redis and MongoDB, also through Python's `ssl`. SQL may
+  call only well-known functions, through a view too, as `databases` says. What native code encrypts
+  is refused.
 - A thread that outlasts it stays watched, as `late_threads` says. A process of `multiprocessing`
   must finish or wait for work within 2 s. Logging and printing may use older threads, and a
   `ThreadPoolExecutor`'s tasks run on new ones. No alarm or `Timer` may stay set.
@@ -41,7 +45,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpud._runtime import guards, hand_offs
+from gpud._runtime import databases, first_answers, guards, hand_offs
 from gpud._runtime.gates import GATES
 from gpud._runtime.second_run import Run, Stopped, active, as_part_of, current, refusal, runs
 from gpud._system import sources, system_calls
@@ -106,6 +110,8 @@ def files(code: types.CodeType) -> Iterator[None]:
             as_part_of(None, run.drafts.cover_mappings, run.spares)
         try:
             is_active = _calls(code) or (reaches_a_module and _changes_an_item(code))
+            if is_active:
+                as_part_of(None, databases.look_again, run)
             with (
                 hand_offs.refused(run, names, is_active),
                 _traced(run, code.co_filename) if is_active else contextlib.nullcontext(),
@@ -115,8 +121,9 @@ def files(code: types.CodeType) -> Iterator[None]:
                 yield
             if run.refusal:
                 raise run.refusal
+            first_answers.check(code.co_filename)
         except Stopped as request:
-            run.refusal = refusal(f"would repeat {request}", code.co_filename)
+            run.refusal = run.refusal or refusal(f"would repeat {request}", code.co_filename)
             if run.leftovers.started.has_stopped_a_librarys:
                 _final[code] = run.refusal
             raise run.refusal from None
@@ -172,6 +179,8 @@ def _traced(run: Run, module: str) -> Iterator[None]:
             # The user's own command fails, and the module can see that.
             is_seen = how.isupper() and run.leftovers.has_commands and not run.has_librarys_command
             is_sent = how.lower() == system_calls.SENT
+            # But it may take the output for the server's answer.
+            is_seen &= not (is_sent and run.reads_a_command)
             run.hindered.append(what if is_sent else f"a change to {what}")
             # A library may hide the failure, and go on without its file.
             if how.lower() != system_calls.REMOVED and not is_seen:

@@ -94,14 +94,19 @@ def _rows(process: int, *tables: str) -> list[list[str]]:
     return [row for row in rows if len(row) > 6]
 
 
-def _held(process: int) -> set[str]:
-    """The inodes of its sockets."""
+def sockets(process: int) -> set[str]:
+    """As /proc names them."""
     folder = f"/proc/{process}/fd"
     try:
         names = [os.path.basename(os.path.realpath(f"{folder}/{e}")) for e in os.listdir(folder)]
     except OSError:  # it has ended
         return set()
-    return {each[8:-1] for each in names if each.startswith("socket:[")}
+    return {each for each in names if each.startswith("socket:[")}
+
+
+def _held(process: int) -> set[str]:
+    """The inodes of its sockets."""
+    return {each[8:-1] for each in sockets(process)}
 
 
 def children(process: int, thread: int | None = None) -> list[int]:

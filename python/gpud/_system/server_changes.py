@@ -1,7 +1,7 @@
 """Tells from what is sent on a connection whether it may change what a server holds.
 
 A connection passes only if it speaks a protocol that can be read here, and asks for no change.
-The tracer imports this file by itself, and then `statements` too.
+The tracer imports this file by itself, and then `http_messages` and `statements` too.
 """
 
 from __future__ import annotations
@@ -9,8 +9,9 @@ from __future__ import annotations
 import re
 
 if __package__:
-    from gpud._system import statements
+    from gpud._system import http_messages, statements
 else:
+    import http_messages  # type: ignore[import-not-found,no-redef]
     import statements  # type: ignore[import-not-found,no-redef]
 
 BYTES_READ = 1 << 16
@@ -19,17 +20,12 @@ UNKNOWN = "a request in a protocol that gpud cannot read"
 _TOO_LONG = "a request that is too long for gpud to read"
 _PREPARED = "a statement that was prepared earlier"
 
-_HTTP = re.compile(rb"([A-Z]{3,16}) ([^\s?]+)(\S* HTTP/1\.|\S{2000})")
-_READING_METHODS = (b"GET", b"HEAD", b"OPTIONS", b"CONNECT", b"PROPFIND")
-#: A download may begin by signing in, and Hugging Face's by asking about files, with any method.
-_PREPARES_TO_READ = re.compile(rb"/(token|oauth2?|login|paths-info)(/|$)")
-#: What follows one of these is in another protocol.
-_LEAVES_HTTP = re.compile(rb"^CONNECT |\r\nupgrade:", re.IGNORECASE)
 #: By protocol: what finds each command, and the commands that change nothing.
 _COMMANDS = {
     "Redis": (
-        re.compile(rb"(?:^|\r\n)\*\d+\r\n\$\d+\r\n([\w.]+)"),
-        rb"AUTH|HELLO|CLIENT|SELECT|PING|INFO|COMMAND|QUIT|P?SUBSCRIBE|EXISTS|TYPE|P?TTL|DBSIZE"
+        re.compile(rb"(?:^|\r\n)\*\d+\r\n\$\d+\r\n((?i:CLIENT)\r\n\$\d+\r\n\w+|[\w.]+)"),
+        rb"CLIENT\s+\S+\s+(SET\w+|GET\w+|ID|INFO|LIST|TRACKING|MAINT_NOTIFICATIONS)"
+        rb"|AUTH|HELLO|SELECT|PING|INFO|COMMAND|QUIT|P?SUBSCRIBE|EXISTS|TYPE|P?TTL|DBSIZE"
         rb"|(H|M|HM|JSON\.)?GET|HGETALL|H?KEYS|HVALS|HEXISTS|[HSZ]?SCAN|([HLX]|STR)LEN|LINDEX"
         rb"|[LXZ](REV)?RANGE(BYSCORE)?|[SZ]CARD|SMEMBERS|SISMEMBER|ZSCORE|ZRANK",
     ),
@@ -59,6 +55,11 @@ _TLS = re.compile(rb"[\x14-\x17]\x03[\0-\x04]")
 _TLS_DATA = 0x17
 
 
+def is_http(request: str) -> bool:
+    """For a request's name."""
+    return bool(re.match("a [A-Z]+ to ", request))
+
+
 def is_encrypted(start: bytes) -> bool:
     return bool(_TLS.match(start))
 
@@ -78,34 +79,41 @@ class Conversation:
         #: The names of PostgreSQL's prepared statements that have been read here.
         self._prepared: set[bytes] = set()
 
-    def doubt(self, start: bytes, size: int) -> str | None:
-        """How to name a request, unless it is harmless. The name leaves out the request's data."""
-        if found := _HTTP.match(start):
-            self._is_known = not _LEAVES_HTTP.search(start)
-            is_read = found[1] in _READING_METHODS or _PREPARES_TO_READ.search(found[2])
-            return None if is_read else f"a {found[1].decode()} to {found[2].decode('latin-1')}"
+    def doubt(self, start: bytes, size: int, doubtful: frozenset[str] | None = None) -> str | None:
+        """How to name a request, unless it is harmless. The name leaves out the request's data.
+
+        `doubtful` is as for `statements.doubt`.
+        """
+        if found := http_messages.REQUEST.match(start):
+            is_download = http_messages.is_download(start)
+            # What follows a request for a tunnel or an upgrade is in another protocol.
+            self._is_known = is_download and not http_messages.header(start, b"upgrade")
+            if is_download or found[1] == b"CONNECT":
+                return None
+            return f"a {found[1].decode()} to {found[2].decode('latin-1')}"
         for protocol, (pattern, reading) in _COMMANDS.items():
             if pattern.match(start):
                 self._is_known = True
                 changes = (e for e in pattern.findall(start) if not re.fullmatch(reading, e, re.I))
                 unread = _TOO_LONG if size > len(start) else None
-                return next((f"the {protocol} command {e.decode()}" for e in changes), unread)
+                names = (each.split()[0].decode() for each in changes)
+                return next((f"the {protocol} command {name}" for name in names), unread)
         # MySQL's packets have a length and a count. The two kinds of length can look alike.
         is_packet = size > 4 and int.from_bytes(start[:3], "little") == size - 4
+        if is_encrypted(start) and not is_packet:
+            return ENCRYPTED if start[0] == _TLS_DATA else None
         is_mysql = self._has_signed_in_to_mysql or (is_packet and not _is_postgres(start))
         if is_mysql and size >= 36 and start[3] in (1, 2):
             self._is_known = self._has_signed_in_to_mysql = True
         elif is_mysql and size > 4 and start[3] == 0:
-            return self._of_mysql(start, size)
+            return self._of_mysql(start, size, doubtful)
         elif not is_mysql and _POSTGRES.match(start):
-            return self._of_postgres(start, size)
-        if is_encrypted(start):
-            return ENCRYPTED if start[0] == _TLS_DATA else None
+            return self._of_postgres(start, size, doubtful)
         self._is_known |= bool(_GREETING.match(start))
         is_harmless = not start or _SOCKS.fullmatch(start) or _OF_THE_SYSTEM.match(start)
         return None if self._is_known or is_harmless else UNKNOWN
 
-    def _of_mysql(self, start: bytes, size: int) -> str | None:
+    def _of_mysql(self, start: bytes, size: int, doubtful: frozenset[str] | None) -> str | None:
         at = 0
         while at < size:
             end = at + 4 + int.from_bytes(start[at : at + 3], "little")
@@ -113,7 +121,7 @@ class Conversation:
                 return _TOO_LONG if end > BYTES_READ else UNKNOWN
             command, text = start[at + 4], start[at + 5 : end].removeprefix(b"\0\x01")
             if command in (_QUERY, _PREPARE):
-                if found := statements.doubt(text.decode("latin-1"), "MySQL"):
+                if found := statements.doubt(text.decode("latin-1"), "MySQL", doubtful):
                     return found
             elif command == _EXECUTE:
                 # Only the server's answer says which statement has this number.
@@ -124,7 +132,7 @@ class Conversation:
             at = end
         return None
 
-    def _of_postgres(self, start: bytes, size: int) -> str | None:
+    def _of_postgres(self, start: bytes, size: int, doubtful: frozenset[str] | None) -> str | None:
         at = 0
         while at < size:
             end = at + 1 + int.from_bytes(start[at + 1 : at + 5], "big")
@@ -135,7 +143,8 @@ class Conversation:
             if end < at + 5 or not _POSTGRES.match(start, at) or kind in (b"F", b"d"):
                 return UNKNOWN
             if kind in (b"Q", b"P"):
-                if found := statements.doubt(texts[kind == b"P"].decode("latin-1"), "PostgreSQL"):
+                text = texts[kind == b"P"].decode("latin-1")
+                if found := statements.doubt(text, "PostgreSQL", doubtful):
                     return found
                 self._prepared.add(texts[0] if kind == b"P" else b"")
             elif kind == b"B" and texts[1] not in self._prepared:

@@ -23,7 +23,8 @@ _READS = (
 #: The first run has made it.
 _MAKES_IF_MISSING = r"create (unique )?(table|index|schema|database|extension) if not exists "
 _CHANGES = (
-    r"(?<!for )(?<!key )\bupdate\b|\b(insert|delete|merge|into|nextval|next value|execute)\b"
+    r"\b(update|insert|delete|merge|into|nextval|next value|execute)\b"
+    r"|(?<=\bfor )(key )?share\b|\block in\b"
     r"|^(set\b.*\b(global|persist)|(commit|rollback) prepared|explain .*\b(create|refresh)\b)"
 )
 #: A name before a bracket, unless it is an alias's, a type's or a common table's.
@@ -50,16 +51,16 @@ _PURE = """
     current_\\w+ database schema user version set_config col_description obj_description format_type
     pg_backend_pid pg_get_\\w+ pg_\\w+_is_visible pg_\\w+_size pg_typeof to_reg\\w+
 """.split()  # noqa: SIM905
+#: A statement that names no table after one of these can reach no view.
+_OF_TABLES = r"\b(from|table|copy)\b"
 
 
-def doubt(text: str, dialect: str) -> str | None:
-    """How to name the part that may change something, if there is one. It leaves out all data."""
+def doubt(text: str, dialect: str, doubtful: frozenset[str] | None) -> str | None:
+    """How to name the part that may change something, if there is one. It leaves out all data.
 
-    def blank(found: re.Match[str]) -> str:
-        return re.sub(r"\W", "_", found["name"][1:-1]) + "_" if found["name"] else " "
-
-    code = re.sub(_QUOTED[dialect], blank, text, flags=re.DOTALL).lower()
-    if re.search(r"""['"`]|/\*""", code):
+    `doubtful` comes from `doubtful_names`. Without it, any table may be a view that has an effect.
+    """
+    if (code := _code(text, dialect)) is None:
         return "a statement that gpud cannot read"
     for statement in (" ".join(each.split()) for each in code.split(";")):
         if not statement or re.match(_MAKES_IF_MISSING, statement):
@@ -71,4 +72,53 @@ def doubt(text: str, dialect: str) -> str | None:
                 return f"a statement that calls {name}()"
         if found := re.search(_CHANGES, statement):
             return f"a statement with {found[0].split()[0].upper()}"
+        if doubtful is None and re.search(_OF_TABLES, statement):
+            return "a read on a connection whose views gpud could not check"
+        for word in _words(statement) if doubtful else ():
+            if _key(word) in (doubtful or ()):
+                return f"a statement that uses {word.rstrip('_')}, which may have an effect"
     return None
+
+
+def doubtful_names(definitions: list[tuple[str, str | None]], dialect: str) -> frozenset[str]:
+    """Those that a statement cannot use without the risk of an effect.
+
+    `definitions` has each name that stands for code, with the query that it runs, if that is known.
+    """
+    pending: list[str] = []
+    users: dict[str, list[str]] = {}
+    for name, query in definitions:
+        if not query or doubt(query, dialect, frozenset()):
+            pending.append(_key(name))
+        else:
+            for word in _words(_code(query, dialect) or ""):
+                users.setdefault(_key(word), []).append(_key(name))
+    for each in pending:
+        pending += users.pop(each, ())
+    return frozenset(pending)
+
+
+def _code(text: str, dialect: str) -> str | None:
+    """In lower case, without comments and strings. None if one of those does not end."""
+
+    def blank(found: re.Match[str]) -> str:
+        if not found["name"]:
+            return " "
+        # A quoted name needs no space around it, and is never a keyword.
+        is_joined = text[found.start() - 1 : found.start()] == "."
+        return " " * (not is_joined) + re.sub(r"\W", "_", found["name"][1:-1]) + "_ "
+
+    code = re.sub(_QUOTED[dialect], blank, text, flags=re.DOTALL).lower()
+    return None if re.search(r"""['"`]|/\*""", code) else code.replace("_ .", "_.")
+
+
+def _words(code: str) -> list[str]:
+    """Its names and its operators."""
+    return re.findall(r"[\w$\x80-\U0010ffff]+|[-+*/<>=~!@#%^&|?]+", code)
+
+
+def _key(word: str) -> str:
+    """The same however the name is quoted or encoded."""
+    if not re.search(r"[\w\x80-\U0010ffff]", word):
+        return word.replace(" ", "_")
+    return re.sub("[^a-z0-9]", "", word.lower()) or "_"

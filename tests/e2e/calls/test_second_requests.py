@@ -2,10 +2,12 @@
 
 import contextlib
 import http.server
+import re
 import shutil
 import socket
 import ssl
 import subprocess
+import sys
 import threading
 
 import pytest
@@ -15,37 +17,91 @@ run = second_runs.run
 
 
 class Recorder(http.server.BaseHTTPRequestHandler):
-    def answer(self):
-        self.server.seen.append(self.path)
-        self.send_response(200)
-        self.end_headers()
+    """Each answer has the count of requests for its path, so a second one would show."""
 
-    do_GET = do_POST = do_DELETE = do_put = answer
+    protocol_version = "HTTP/1.1"
+
+    def answer(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.seen.append(self.path)
+        body = str(self.server.seen.count(self.path)).encode()
+        body *= 300_000 if "large" in self.path else 1
+        if "dropped" in self.path:
+            self.close_connection = True
+            return
+        self.send_response(200)
+        self.send_header("Set-Cookie", f"user={self.path}; Path=/")
+        if "cookie" in self.path:
+            body = self.headers["Cookie"].encode()
+        if "chunked" in self.path:
+            self.send_header("Transfer-Encoding", "chunked")
+            body = b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
+        elif "endless" in self.path:
+            self.send_header("Connection", "close")
+        else:
+            self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        with contextlib.suppress(OSError):
+            self.wfile.write(body * (self.command != "HEAD"))
+
+    do_GET = do_HEAD = do_POST = do_DELETE = do_put = answer
 
     def log_message(self, *_):
         pass
 
 
 @pytest.fixture
-def server():
-    with http.server.HTTPServer(("127.0.0.1", 0), Recorder) as found:
-        found.seen = []
+def server(scheme, tmp_path):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Recorder) as found:
+        found.seen, found.url = [], f"{scheme}://127.0.0.1:{found.server_port}"
+        if scheme == "https":
+            if not shutil.which("openssl"):
+                pytest.skip("needs openssl")
+            make = "openssl req -x509 -nodes -subj /CN=test -keyout pem -out pem -newkey ed25519"
+            subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
+            (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "pem")
+            found.socket = context.wrap_socket(found.socket, server_side=True)
+        threading.Thread(target=found.serve_forever, args=[0.01]).start()
         yield found
         found.shutdown()
 
 
 REQUESTS = """
-import asyncio, concurrent.futures, ctypes, os, socket, ssl, subprocess, sys, urllib.request
-def ask(method, end=""):
-    request = urllib.request.Request(f"{URL}/{__name__}{end}", method=method)
-    return urllib.request.urlopen(request, context=ssl._create_unverified_context()).status
+import concurrent.futures, ctypes, http.client, os, socket, ssl, subprocess, sys, threading
+import urllib.request
+def open_(end="", method="GET", data=None):
+    request = urllib.request.Request(f"{URL}/{__name__}{end}", data, method=method)
+    return urllib.request.urlopen(request, context=ssl._create_unverified_context())
+def ask(*given):
+    with open_(*given) as answer: return answer.read().decode()
+def keep(value):
+    # gpud cannot give the worker the client's value in place of this one.
+    global got
+    got = lambda: value
+def or_else(*given):
+    try: return ask(*given)
+    except OSError as error: return type(error).__name__
+def kept_alive():
+    global LINE
+    secure = {"context": ssl._create_unverified_context()} if "https" in URL else {}
+    kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
+    LINE = kind(*ADDRESS, **secure)
+    return [again(each) for each in ("", "/chunked", "")]
+def again(end): return LINE.request("GET", f"/{__name__}{end}") or LINE.getresponse().read()
 def retry():
     while True:
-        try: return ask("POST")
+        try: return ask(f"?{os.getpid()}")
         except Exception: pass
+def swallow():
+    try: ask(f"?{os.getpid()}")
+    except: pass
+def in_a_thread(job): (thread := threading.Thread(target=job)).start(), thread.join()
+def first_time():
+    is_first = not os.path.exists(__name__)
+    return open(__name__, "a").close() or is_first
 def natively():
     with socket.create_connection(ADDRESS) as own:
-        line = f"POST /{__name__} HTTP/1.0\\r\\n\\r\\n".encode()
+        line = f"GET /{__name__} HTTP/1.0\\r\\n\\r\\n".encode()
         # As libpq does, it waits for an answer even if that has failed.
         ctypes.CDLL(None).send(own.fileno(), line, len(line), 0), own.recv(1)
 def unknown(send, start=b"put "):
@@ -61,61 +117,156 @@ def encrypted():
         inner = ssl._create_unverified_context()._wrap_socket(own, False)
         inner.do_handshake(), inner.write(f"POST /{__name__} HTTP/1.0\\r\\n\\r\\n".encode())
         inner.read(1)
-async def by_asyncio():
-    reader, writer = await asyncio.open_connection(*ADDRESS, ssl=ssl._create_unverified_context())
-    writer.write(f"GET /{__name__} HTTP/1.0\\r\\n\\r\\n".encode()), await reader.read(1)
+def by_asyncio(end):
+    import asyncio
+    async def get():
+        secure = ssl._create_unverified_context() if "https" in URL else None
+        reader, writer = await asyncio.open_connection(*ADDRESS, ssl=secure)
+        writer.write(f"GET /{__name__}{end} HTTP/1.0\\r\\n\\r\\n".encode())
+        whole = reader.readuntil(b"\\n0\\r\\n\\r\\n") if "chunked" in end else reader.read()
+        return (await whole).split(b"\\r\\n\\r\\n")[1]
+    return asyncio.run(get())
+def buffered():
+    file = socket.create_connection(ADDRESS).makefile("wb")
+    file.write(b"put /buffered HTTP/1.0\\n\\n")
+    # What has failed to be flushed is tried again when the file is closed.
+    sys.left = file
+    file.flush(), socket.socket(fileno=os.dup(file.fileno())).recv(1)
 def with_itself():
     with socket.create_server(("127.0.0.1", 0)) as server:
         with socket.create_connection(server.getsockname()) as own, server.accept()[0] as other:
             own.send(b"?"), by_libc(own, b"?"), other.send(b"!"), by_libc(other, b"!")
 def command():
-    code = f"import urllib.request as r; r.urlopen('{URL}/{__name__}', b'')"
-    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+    code = f"import urllib.request as r; r.urlopen('{URL}/{__name__}')"
+    subprocess.run([sys.executable, "-c", code], capture_output=True)
 """
-#: By module: its last line, and whether its import is refused.
-ASKERS = {
-    "reading": ("ask('GET')", False),
-    "signing_in": ("ask('POST', '/token')", False),
-    "posting": ("ask('POST')", True),
-    "deleting": ("ask('DELETE')", True),
-    "retrying": ("retry()", True),
-    "pooled": ("concurrent.futures.ThreadPoolExecutor().submit(ask, 'POST').result()", True),
+#: By module, what it makes of its answers.
+ANSWERED = {
+    "reading": "ask(), ask(), ask('', 'HEAD'), ask('/chunked'), ask('/endless')",
+    "changing": "ask('', 'POST', b'a'), ask('', 'POST', b'b'), ask('', 'DELETE')",
+    "large": "len(text := ask()), set(text), open_('/status').status",
+    "failing": "or_else('/dropped')",
+    "alive": "kept_alive()",
+    "pooled": "list(concurrent.futures.ThreadPoolExecutor().map(ask, '123'))",
+    "looping": "by_asyncio('/chunked'), 'https' in URL or by_asyncio('/endless')",
+    "nesting": "ask(), __import__('nested').got(), ask()",
 }
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
-def test_no_request_that_changes_a_server_is_repeated(run, tmp_path, server, scheme):
-    askers, address = dict(ASKERS), server.server_address
-    if scheme == "http":
-        askers["native"] = "natively()", True
-        askers["unknown"] = "unknown(socket.socket.sendall)", True
-        askers["unknown_native"] = "unknown(by_libc)", True
-        askers["in_parts"] = "unknown(lambda own, line: own.sendmsg([line[:2], line[2:]]))", True
-        askers["native_reading"] = "unknown(by_libc, b'GET '), with_itself()", False
-        askers["from_a_file"] = "unknown(by_sendfile)", True
-        askers["commanding"] = "command()", True
-    elif not shutil.which("openssl"):
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        pytest.skip("needs openssl")
-    else:
-        askers["encrypting"] = "encrypted()", True
-        askers["asynchronous"] = "asyncio.run(by_asyncio())", False
-        make = "openssl req -x509 -nodes -subj /CN=test -keyout pem -out pem -newkey ed25519"
-        subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
-        (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "pem")
-        server.socket = context.wrap_socket(server.socket, server_side=True)
-    threading.Thread(target=server.serve_forever, args=[0.01]).start()
-    start = f"URL, ADDRESS = '{scheme}://127.0.0.1:{address[1]}', {address}{REQUESTS}"
+def test_a_request_gets_the_answer_that_the_clients_got(run, server):
+    start = f"URL, ADDRESS = {server.url!r}, {server.server_address}{REQUESTS}"
     source = f"""
-        for name in {list(askers)}:
-            __import__(name)
-            print(name + ".py again" in (said := load(name)) and "__main__" in said)
-        print(gpud.apply(learn, lambda _: __import__("reading").ask("POST", "/later")))
+        for name in {list(ANSWERED)}:
+            here = __import__(name).got()
+            __import__("reading").ask("/between")
+            print((there := gpud.apply(learn, lambda _: __import__(name).got())) == here or there)
+            __import__("reading").ask("/between")
+        print(gpud.apply(learn, lambda _: __import__("alive").again("")))
+        import socket
+        print(socket.socket.recv)
     """
-    found = run(source, **{name: start + last for name, (last, _) in askers.items()})
-    assert found == [*(str(is_refused) for _, is_refused in askers.values()), "200"]
-    counts = [sum(path.split("/")[1] == name for path in server.seen[:-1]) for name in askers]
-    assert counts == [2 - is_refused for _, is_refused in askers.values()]
+    modules = {name: f"{start}keep(({line}))" for name, line in ANSWERED.items()}
+    *same, later, method = run(source, nested=f"{start}keep(ask())", **modules)
+    assert (same, later) == (["True"] * len(ANSWERED), "b'3'")
+    assert "_socket.socket" in method
+    marks = [at for at, path in enumerate(server.seen) if path == "/reading/between"]
+    assert marks[1::2] == [at + 1 for at in marks[::2]]
+
+
+#: By module, a line whose request the worker has no answer to.
+UNANSWERED = {
+    "different": "ask(f'?{os.getpid()}')",
+    "other_body": "ask('', 'POST', b'%d' % os.getpid())",
+    "retrying": "retry()",
+    "swallowing": "swallow()",
+    "threaded": "in_a_thread(swallow)",
+    "large_unread": "LEFT = open_()",
+    "more": "first_time() or ask(), ask()",
+}
+PLAIN = {
+    "native": "natively()",
+    "unknown": "unknown(socket.socket.sendall)",
+    "unknown_native": "unknown(by_libc)",
+    "raw": "unknown(socket.socket.sendall, b'GET ')",
+    "buffered": "buffered()",
+    "in_parts": "unknown(lambda own, line: own.sendmsg([line[:2], line[2:]]))",
+    "from_a_file": "unknown(by_sendfile)",
+    "commanding": "command()",
+}
+ENCRYPTED = {"encrypting": "encrypted()", "looping": "by_asyncio(f'?{os.getpid()}')"}
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_any_other_request_is_refused(run, server, scheme):
+    askers = UNANSWERED | PLAIN if scheme == "http" else ENCRYPTED
+    start = f"URL, ADDRESS = {server.url!r}, {server.server_address}{REQUESTS}"
+    source = f"""
+        for name in {[*askers, "fewer"]}:
+            __import__(name)
+            print(name + ".py again" in (said := load(name)) and "__main__" in said or said)
+        __import__("alone"), print(repr(load("alone")))
+        gpud.apply(learn, lambda _: bool(vars(sys).pop("left", None)))
+    """
+    lines = askers | {"fewer": "first_time() and ask(), ask()", "alone": "with_itself()"}
+    found = run(source, **{name: start + last for name, last in lines.items()})
+    assert found == [*["True"] * (len(askers) + 1), "''"]
+    assert [re.split("[/?]", each)[1] for each in server.seen] == [*askers, "fewer", "fewer"]
+
+
+@pytest.mark.parametrize("scheme", ["http"])
+def test_a_module_that_was_imported_before_gpud(no_torch, tmp_path, server, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    start = f"URL = {server.url!r}{REQUESTS}"
+    (tmp_path / "early.py").write_text(f"{start}ask()")
+    (tmp_path / "hub.py").write_text(f"{start}ask('/model/resolve/main/config.json')")
+    source = """import early, hub, gpud
+learn = gpud.learner(dict)
+gpud.apply(learn, lambda _: bool(hub.URL))
+gpud.apply(learn, lambda _: bool(early.URL))
+"""
+    ended = subprocess.run([sys.executable, "-c", source], cwd=tmp_path, capture_output=True)
+    assert b"early.py again would repeat a GET to /early" in ended.stderr
+    assert b"write `import gpud` above" in ended.stderr
+    assert [each.split("/")[1] for each in server.seen] == ["early", "hub", "hub"]
+
+
+@pytest.mark.parametrize("scheme", ["http"])
+def test_a_module_that_makes_a_learner_and_one_that_is_reloaded(run, server):
+    start = f"URL = {server.url!r}{REQUESTS}keep(ask())\n"
+    maker = """
+import gpud
+def look(_): return got()
+if not os.path.exists("made"):
+    open("made", "w").close(), print(gpud.apply(gpud.learner(dict), look))
+"""
+    source = """
+        import importlib, maker, again
+        for _ in range(2):
+            print(gpud.apply(learn, lambda _: again.got())), importlib.reload(again)
+    """
+    assert run(source, maker=start + maker, again=start) == ["1", "1", "2"]
+    assert server.seen == ["/maker", *["/again"] * 3]
+
+
+LIBRARIES = """
+import functools, pandas, requests
+SESSION = requests.Session()
+SESSION.get(f"{URL}/login")
+@functools.cache
+def load(): return requests.get(f"{URL}/config").json()
+CONFIG, table = load(), pandas.read_csv(f"{URL}/table", header=None)
+table[0] *= 2
+def look(_): return CONFIG, table[0].tolist(), SESSION.get(f"{URL}/cookie").text
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["http"])
+def test_requests_and_pandas(run, server):
+    source = 'print(gpud.apply(learn, __import__("data").look))'
+    assert run(source, data=f"URL = {server.url!r}{LIBRARIES}") == ["(1, [2], 'user=/login')"]
+    assert server.seen == ["/login", "/config", "/table", "/cookie"]
 
 
 SENDERS = """
@@ -214,7 +365,7 @@ def ask(text):
 
 @pytest.mark.parametrize("run", ["tracer", "listener"], indirect=True)
 def test_a_select_is_repeated_only_if_it_is_known_to_be_pure(run):
-    texts = {"counting": b"SELECT count(*) FROM runs", "drawing": b"SELECT nextval('runs')"}
+    texts = {"counting": b"SELECT abs(1)", "drawing": b"SELECT nextval('runs')"}
     with socket.create_server(("127.0.0.1", 0)) as server:
         start = f"ADDRESS = {server.getsockname()}{STATEMENTS}"
         source = """
