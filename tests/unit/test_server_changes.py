@@ -3,12 +3,17 @@
 import struct
 
 import pytest
+from gpud._system import statements
 from gpud._system.server_changes import ENCRYPTED, UNKNOWN, Conversation
 
 
-def last_doubt(*sent):
+def last_doubt(*sent, doubtful=frozenset()):
     said = Conversation()
-    return [said.doubt(each, len(each)) for each in sent][-1]
+    return [said.doubt(each, len(each), doubtful) for each in sent][-1]
+
+
+def http(line, host):
+    return line + b" HTTP/1.1\r\nHost: " + host + b"\r\n"
 
 
 def postgres(text, kind=b"Q"):
@@ -32,18 +37,28 @@ def mongo(command):
     [
         (b"POST /runs?key=secret HTTP/1.1\r\n", "a POST to /runs"),
         (b"PUT /tokens.txt HTTP/1.1\r\n", "a PUT to /tokens.txt"),
-        (b"GET /model HTTP/1.1\r\n", None),
-        (b"POST /api/datasets/a/b/paths-info/main HTTP/1.1\r\n", None),
+        (b"GET /ping HTTP/1.1\r\n", "a GET to /ping"),
+        (http(b"POST /token", b"example.org"), "a POST to /token"),
+        (http(b"GET /a/resolve/main/b", b"example.org"), "a GET to /a/resolve/main/b"),
+        (http(b"HEAD /a/resolve/main/b", b"huggingface.co"), None),
+        (http(b"POST /api/datasets/a/b/paths-info/main", b"huggingface.co"), None),
+        (http(b"POST /api/repos/create", b"huggingface.co"), "a POST to /api/repos/create"),
+        (http(b"GET /a", b"router.huggingface.co"), "a GET to /a"),
+        (http(b"GET /a", b"bucket.s3.eu-west-1.amazonaws.com:443"), None),
+        (http(b"PUT /a", b"bucket.s3.amazonaws.com"), "a PUT to /a"),
+        (http(b"GET /a", b"s3.execute-api.eu-west-1.amazonaws.com"), "a GET to /a"),
+        (http(b"GET /a", b"s3.amazonaws.com.example.org"), "a GET to /a"),
         (postgres(b"BEGIN; insert into t values (1)"), "the statement INSERT"),
         (postgres(b"\0UPDATE t SET n = $1", b"P"), "the statement UPDATE"),
         (postgres(b"INSERT INTO t VALUES (1) ON CONFLICT DO NOTHING"), "the statement INSERT"),
-        (postgres(b"CREATE TABLE IF NOT EXISTS t (n int); SELECT * FROM t FOR UPDATE"), None),
+        (postgres(b"CREATE TABLE IF NOT EXISTS t (n int); SELECT * FROM t"), None),
         (mysql(b"DELETE FROM t"), "the statement DELETE"),
         (mysql(b"SET NAMES utf8mb4"), None),
         (redis(b"INCRBY", b"runs", b"1"), "the Redis command INCRBY"),
         (redis(b"GET", b"a") + redis(b"EVAL", b"x"), "the Redis command EVAL"),
         (b"MKCOL /a HTTP/1.1\r\n", "a MKCOL to /a"),
         (redis(b"CLIENT", b"SETINFO"), None),
+        (redis(b"client", b"PAUSE", b"1"), "the Redis command client"),
         (mongo(b"insert"), "the MongoDB command insert"),
         (mongo(b"find"), None),
         (mongo(b"aggregate") + b"\x02$out\0", "the MongoDB command out"),
@@ -79,8 +94,10 @@ def test_a_connections_first_bytes(first, name):
 
 
 def test_what_follows_on_a_connection():
-    get, bind = b"GET / HTTP/1.1\r\n", postgres(b"\0one\0", b"B")
+    get, bind = http(b"GET /", b"huggingface.co"), postgres(b"\0one\0", b"B")
     assert last_doubt(get, b"a body") is None
+    signing_in = struct.pack("<I", 32 + (1 << 24)) + bytes(32)
+    assert last_doubt(signing_in, b"\x17\x03\x03\0\x05.....") == ENCRYPTED
     assert last_doubt(get + b"Upgrade: websocket\r\n", b"a frame") == UNKNOWN
     assert last_doubt(b"CONNECT example.org:25 HTTP/1.1\r\n", b"anything") == UNKNOWN
     assert last_doubt(postgres(b"one\0SELECT 1", b"P"), bind) is None
@@ -98,7 +115,7 @@ def test_what_follows_on_a_connection():
         b"SELECT count(*), max(n) OVER (PARTITION BY a) FROM t WHERE a IN (1) AND (b OR c)",
         b"WITH s(a, b) AS (VALUES (1, 2)) SELECT a::numeric(4, 1) FROM s, unnest(x) AS u(v)",
         b"SELECT 'f(); DELETE', 'it''s' /* g() */ FROM t -- h()",
-        b"(SELECT last_update FROM t) UNION (SELECT 1) FOR UPDATE",
+        b"(SELECT last_update FROM t) UNION (SELECT 1)",
         b"COPY (SELECT 1) TO STDOUT",
     ],
 )
@@ -119,6 +136,8 @@ def test_a_statement_that_only_reads(frame, text):
         (postgres(b"SELECT * INTO kept FROM t"), "INTO"),
         (postgres(b"WITH gone AS (DELETE FROM t RETURNING *) SELECT 1"), "DELETE"),
         (postgres(b"EXPLAIN ANALYZE UPDATE t SET n = 1"), "UPDATE"),
+        (postgres(b"SELECT * FROM t FOR UPDATE"), "UPDATE"),
+        (postgres(b"SELECT * FROM t FOR SHARE"), "SHARE"),
         (postgres(b"DO $$ BEGIN END $$"), "DO"),
         (postgres(b"NOTIFY jobs"), "NOTIFY"),
         (postgres(b"COPY t FROM STDIN"), "COPY"),
@@ -139,3 +158,31 @@ def test_no_length_is_taken_for_another_protocols(frame):
     for size in range(300):
         assert last_doubt(frame(b"SELECT 1" + b" " * size)) is None
         assert "f()" in last_doubt(frame(b"SELECT f()" + b" " * size))
+
+
+DEFINITIONS = [
+    ("outer", 'SELECT n FROM public."Next Job"'),
+    ("Next Job", "SELECT nextval('jobs') AS n"),
+    ("hidden", ""),
+    ("über", None),
+    ("===", None),
+    ("plain", "SELECT count(*) FROM t WHERE (a = 'outer'::text)"),
+    ("loop", "SELECT * FROM loop, plain"),
+]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_refused"),
+    [
+        ("SELECT * FROM OUTER", True),
+        ('SELECT*FROM"Next Job"x', True),
+        ('TABLE "public"."hidden"', True),
+        ("SELECT * FROM t, über", True),
+        ("SELECT a === b FROM t", True),
+        ("SELECT 'hidden' FROM plain JOIN loop ON a = b", False),
+    ],
+)
+def test_a_read_through_a_view(text, is_refused):
+    doubtful = statements.doubtful_names(DEFINITIONS, "PostgreSQL")
+    assert bool(last_doubt(postgres(text.encode()), doubtful=doubtful)) == is_refused
+    assert "could not check" in last_doubt(postgres(text.encode()), doubtful=None)

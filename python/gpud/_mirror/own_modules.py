@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from gpud._mirror import cached, differences, variables
+from gpud._mirror import cached, differences, first_answers, variables
 from gpud._mirror.mentions import Mentions
 from gpud._mirror.patch_search import author
 from gpud._mirror.sights import Look, Sight
@@ -179,7 +179,7 @@ class OwnModule:
     @functools.cached_property
     def packed_start(self) -> bytes:
         """The first values, as edits. A second import would make another time, seed or folder."""
-        packed = []
+        packed: list[tuple[Path, str, bytes]] = []
         for name, part in self.first.parts.items():
             for edit in self._start(part, (name,)):
                 # Apart, since loading a definition imports its module.
@@ -187,6 +187,8 @@ class OwnModule:
                     # A key may be something that has no pickle.
                     pickle.dumps(edit.path)
                     packed.append((edit.path, edit.how, pickle.dumps(edit.value)))
+        if (answers := first_answers.of(self.name)) is not None:
+            packed.append(((), "answers", pickle.dumps(list(map(tuple, answers)))))
         return pickle.dumps(packed)
 
     def _start(self, sight: Sight, path: Path) -> Iterator[Edit]:
@@ -250,6 +252,7 @@ def _note(module: types.ModuleType) -> None:
 sources.after_import.append(_note)
 sources.install()
 if "gpud._worker.entry" not in sys.modules:
+    sources.around_import = first_answers.recording
     # What the program changes from now on shows against this first sight.
     with contextlib.suppress(RuntimeError):
         refresh()

@@ -26,6 +26,16 @@ def ask(function: Callable[..., Any], *args: Any) -> Any:
     return caller.call("ask", function, *args)
 
 
+def ask_in_an_import(function: Callable[..., Any], *args: Any) -> Any:
+    """What an import has drawn is taken back, so the caller must not hear of it."""
+    client: Any = caller
+    stream, client.stream = client.stream, None
+    try:
+        return ask(function, *args)
+    finally:
+        client.stream = stream
+
+
 def _forget() -> None:
     """A forked child has figures of its own, and no standard input."""
     global caller, submitted

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpud._runtime import hand_offs, late_threads, requests
+from gpud._runtime import databases, hand_offs, late_threads, requests
 from gpud._runtime.second_run import (
     Run,
     as_part_of,
@@ -131,6 +131,7 @@ def _command(at: int, run: Run, call: Any, /, *given: Any, **named: Any) -> Any:
     if not is_users_call():
         run.has_librarys_command |= run.tracing is not None and run.tracing.follows()
         return call(*given, **named)
+    run.reads_a_command |= bool(given) and getattr(given[0], "stdout", None) is not None
     run.hindered += map(repr, given[at : at + 1])
     with run.traced().following(True), run.leftovers.commanding():
         return call(*given, **named)
@@ -226,14 +227,8 @@ GATES: dict[str, dict[str, Rule]] = {
     "multiprocessing.process": {"BaseProcess.start": _process},
     "subprocess": {"Popen._execute_child": functools.partial(_command, 1)},
     "sqlite3": dict.fromkeys(("connect", "dbapi2.connect"), _database),
-    "socket": {
-        **dict.fromkeys(("socket.send", "socket.sendall"), requests.send),
-        "socket.sendto": requests.send_to,
-    },
-    "ssl": {
-        **dict.fromkeys(("SSLSocket.send", "SSLSocket.write", "SSLObject.write"), requests.send),
-        **dict.fromkeys(("SSLSocket.do_handshake", "SSLObject.do_handshake"), requests.shake_hands),
-    },
+    **requests.GATES,
+    **databases.GATES,
     "torch": {
         "serialization._open_zipfile_writer": functools.partial(_saver, 0, "name_or_buffer"),
         "jit.RecursiveScriptModule.save": functools.partial(_saver, 1, "f"),

@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from gpud._runtime import databases
 from gpud._runtime.gates import GATES, Rule
 from gpud._runtime.second_run import Run, active, as_part_of, current
 from gpud._system import import_hooks
@@ -69,7 +70,7 @@ def _places(module: str) -> list[tuple[list[str], str, Rule]]:
 
 
 def put_up(expected: Iterable[str]) -> None:
-    packages = {name.partition(".")[0] for name in expected} | _INDIRECT
+    packages = {name.partition(".")[0] for name in (*expected, *databases.GATES)} | _INDIRECT
     for module in GATES:
         if module in sys.modules:
             _guard(module)

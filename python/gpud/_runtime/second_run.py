@@ -20,7 +20,7 @@ from gpud._system.errors import TransferError
 #: A file that is opened to be updated is copied up to this size. A larger one is usually a data
 #: set that is only read, as by `np.memmap` in its default mode.
 _COPIED_BYTES = 64 << 20
-_HINT = 'move that line into a function, or under `if __name__ == "__main__":`'
+HINT = 'move that line into a function, or under `if __name__ == "__main__":`'
 
 
 class Stopped(BaseException):
@@ -46,6 +46,8 @@ class Run:
         self.leftovers = Leftovers()
         #: Whether a library has started a program, whose failure it may hide.
         self.has_librarys_command = False
+        #: Whether the user's code takes a command's output, which may lack a server's answer.
+        self.reads_a_command = False
         #: How to name what it would have handed to an older thread.
         self.handed: str | None = None
         #: By their names in /proc, the pipes and sockets that lead to older children.
@@ -129,9 +131,9 @@ def is_users_call() -> bool:
     return False
 
 
-def refusal(what: str, module: object = None) -> TransferError:
+def refusal(what: str, module: object = None, hint: str = HINT) -> TransferError:
     users = (e.f_globals["__file__"] for e in frames() if origins.is_users(e.f_globals))
-    return TransferError(f"importing {module or next(users, 'a module')} again {what}", _HINT)
+    return TransferError(f"importing {module or next(users, 'a module')} again {what}", hint)
 
 
 runs: weakref.WeakKeyDictionary[threading.Thread, Run | None] = weakref.WeakKeyDictionary()

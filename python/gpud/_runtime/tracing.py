@@ -147,6 +147,10 @@ class Tracing:
             os.write(self._news, b"".join(os.fsencode(each) + b"\0" for each in fresh))
             self._told |= fresh
 
+    def tell_of_database(self, socket: str, doubtful: frozenset[str]) -> None:
+        if self.is_on:
+            os.write(self._news, f"{system_calls.DATABASE}{socket} {' '.join(doubtful)}\0".encode())
+
     def stopped(self) -> list[tuple[str, str]]:
         """What the tracer has stopped since this was last asked: how, and the path."""
         if self._is_over:

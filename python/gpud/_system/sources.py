@@ -44,6 +44,8 @@ imported: dict[str, Source] = {}
 _early: dict[str, tuple[bytes | None, bytes | None, bool]] = {}
 #: What to call with each of the user's modules, once its code has run.
 after_import: list[Callable[[types.ModuleType], None]] = []
+#: Gives the context in which such a module's code runs.
+around_import: Callable[[types.ModuleType], Any] = contextlib.nullcontext
 
 
 class _Repeating(threading.local):
@@ -57,7 +59,8 @@ repeating = _Repeating()
 def _run_file(loader: SourceFileLoader, module: types.ModuleType) -> None:
     code: Any = loader.get_code(module.__name__)
     text = _read(loader.path)
-    exec(code, vars(module))
+    with around_import(module):
+        exec(code, vars(module))
     logs.share_all(module)
     note(module, Source(os.path.abspath(loader.path), marshal.dumps(code), text, _folders(module)))
 

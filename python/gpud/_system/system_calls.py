@@ -34,6 +34,8 @@ CONNECTED = "="
 OUTLET = "|"
 #: Or it is one of these, and a thread that is not the run's, or one that rests as the run ends.
 FOREIGN, RESTING = "-", "~"
+#: Or it is this, a socket that leads to a database, and the names there that a read may not use.
+DATABASE = "?"
 
 IS_ARM = os.uname().machine == "aarch64"
 IS_SUPPORTED = IS_ARM or os.uname().machine == "x86_64"
@@ -83,6 +85,7 @@ class Watch:
         self.opened: set[str] = set()
         self.outlets: set[str] = set()
         self.conversations: dict[str, Conversation] = {}
+        self.doubtful: dict[str, frozenset[str]] = {}
         #: By socket, the `sockaddr` that it has been connected to.
         self.addresses: dict[str, bytes] = {}
         #: The native threads that ran before and that the run has not woken, each with the futex
@@ -106,6 +109,9 @@ class Watch:
             if item.startswith(CONNECTED):
                 socket, _, address = item[1:].partition(" ")
                 self.addresses[socket] = bytes.fromhex(address)
+            elif item.startswith(DATABASE):
+                socket, *names = item[1:].split()
+                self.doubtful[socket] = frozenset(names)
             elif item.startswith(OUTLET):
                 self.outlets.add(item[1:])
             elif item.startswith(FOREIGN):
@@ -380,6 +386,10 @@ class Call:
         import server_changes  # type: ignore[import-not-found]
 
         watch, socket = self.watch, self._file(at)
+        if self.thread in watch.asleep and socket in watch.older:
+            return
+        # Python tells of databases, and of the sockets that it has judged before encrypting.
+        watch.take_news()
         request, address = server_changes.UNKNOWN, b"?" * bool(to)
         try:
             address = self.read(to, to_size) if to else b""
@@ -389,14 +399,10 @@ class Call:
                     if wanted := min(size, server_changes.BYTES_READ - len(start)):
                         start += self.read(place, wanted)
                 said = watch.conversations.setdefault(socket, server_changes.Conversation())
-                request = said.doubt(start, sum(size for _, size in parts))
+                request = said.doubt(start, sum(n for _, n in parts), watch.doubtful.get(socket))
         except PermissionError:
             pass
         if request in (server_changes.UNKNOWN, server_changes.ENCRYPTED):
-            if self.thread in watch.asleep and socket in watch.older:
-                return
-            # Python tells of the sockets that it has judged itself, before encrypting.
-            watch.take_news()
             if socket in watch.made:
                 return
             if not self._is_to_a_server(socket, address):
