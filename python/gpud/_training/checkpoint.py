@@ -12,7 +12,7 @@ from typing import IO, Any
 import torch
 
 from gpud._system.errors import InvalidRequest
-from gpud._training import formats, randomness, safetensors, writing
+from gpud._training import attributes, formats, randomness, safetensors, writing
 from gpud._training.learner import Learner, Place
 from gpud._training.schedules import Schedule
 from gpud._wire.faults import listing
@@ -36,6 +36,10 @@ def export(learner: Learner, with_optimizer: bool, kind: str, file: IO[bytes]) -
         for name, parameter in learner.model.named_parameters():
             state = learner.optimizer.state.get(parameter, {}) if learner.optimizer else {}
             own |= {f"optimizer.{name}.{k}": v for k, v in state.items() if v is not None}
+        changed, parts = (
+            attributes.changed(learner.model, learner.built) if learner.built else ({}, [])
+        )
+        own |= {f"attributes.{number}": each for number, each in enumerate(parts)}
         tensors |= {_OWN + name: tensor for name, tensor in own.items()}
         place = asdict(learner.place)
         facts = {
@@ -46,6 +50,7 @@ def export(learner: Learner, with_optimizer: bool, kind: str, file: IO[bytes]) -
             "place": place,
             "scaler": learner.scaler and learner.scaler.state_dict(),
             "entry": learner.entry,
+            "attributes": changed,
             "prefers_own_loss": learner.prefers_own_loss,
             "schedule": learner.schedule and asdict(learner.schedule),
         }
@@ -98,6 +103,8 @@ class Checkpoint:
             learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": state})
         if learner.scaler and self._facts["scaler"]:
             learner.scaler.load_state_dict(self._facts["scaler"])
+        changed = self._facts.get("attributes", {})
+        attributes.restore(learner.model, changed, self._under("attributes."), learner.device)
         randomness.restore(self._under("random."), learner.device)
 
     def _under(self, prefix: str) -> dict[str, torch.Tensor]:

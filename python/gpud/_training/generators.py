@@ -35,6 +35,13 @@ def held_by(*roots: object) -> list[Any]:
     return found
 
 
+def behind(value: object) -> Any:
+    """What has the state, if the value is a generator."""
+    if issubclass(type(value), (*_KINDS, np.random.Generator)):
+        return next(iter(held_by(value)), None)
+    return None
+
+
 def _parts(value: Any) -> Sequence[object]:
     cls = type(value)
     if issubclass(cls, np.random.Generator):

@@ -12,7 +12,7 @@ import torch
 from gpud._adapters.torch import version
 from gpud._system import grant
 from gpud._system.errors import DaemonError, InvalidRequest
-from gpud._training import inference, losses, modes, randomness
+from gpud._training import attributes, inference, losses, modes, randomness
 from gpud._training.choices import OPTIMIZERS
 from gpud._training.schedules import Schedule
 from gpud._training.source import Source
@@ -64,6 +64,8 @@ class Learner:
     schedule: Schedule | None = None
     #: The file to which it has written its best weights. `saving` writes and reads it.
     best: dict[str, Any] | None = None
+    #: The fingerprints of the model's attributes as it was built.
+    built: dict[str, str] | None = None
 
     def __init__(
         self, source: Source, entry: str, args: dict[str, str], settings: Settings, seed: int | None
@@ -82,6 +84,7 @@ class Learner:
         )
         self.model = source.build(entry, args).to(self.device)
         modes.start_training(self.model)
+        self.built = attributes.fingerprints(self.model)
         self.optimizer = _optimizer(self.model, **settings.optimizer)
         self.scaler = None
         if settings.precision == "fp16":

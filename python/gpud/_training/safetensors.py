@@ -115,8 +115,14 @@ def write(
         yield raw_bytes(tensor)
 
 
+def is_dense(tensor: object) -> bool:
+    if not isinstance(tensor, torch.Tensor):
+        return False
+    return tensor.dtype in _NAMES and tensor.layout == torch.strided and not tensor.is_nested
+
+
 def check_dense(name: str, tensor: object) -> None:
-    if not isinstance(tensor, torch.Tensor) or tensor.dtype not in _NAMES or tensor.is_sparse:
+    if not is_dense(tensor):
         raise InvalidRequest(
             f'"{name}" is not a dense tensor of a type that this format can hold',
             "write a .pt file, or keep it out of the model's state_dict",
@@ -127,6 +133,6 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """The tensor's elements, in C order."""
     if tensor.numel() == 0:
         return memoryview(b"")
-    flat = tensor.detach().cpu().contiguous().view(-1)
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
     # One element counts as contiguous whatever its stride is.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data

@@ -11,7 +11,7 @@ import torch
 
 from gpud._system.errors import Error
 from gpud._system.out_of_memory import is_out_of_memory
-from gpud._training import randomness
+from gpud._training import randomness, undoing
 from gpud._training.buffers import Backup
 from gpud._training.nests import walk
 
@@ -22,13 +22,12 @@ def save(model: torch.nn.Module, device: torch.device) -> Callable[[], None]:
     if any(map(torch.nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
         return lambda: None
     state, buffers = randomness.save(device), Backup(model, has_all=True)
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    steps = undoing.save(model)
     buffers.save()
 
     def restore() -> None:
-        for present, saved in attributes:
-            present.clear()
-            present.update(saved)
+        for step in steps:
+            step()
         buffers.restore()
         randomness.restore(state, device)
 

@@ -1,0 +1,88 @@
+"""Undoes what a trial does to a model's attributes, in place or by assignment."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from gpud._training import safetensors
+from gpud._training.tables import TORCHS_OWN, tables_of
+
+Step = Callable[[], None]
+
+#: The smallest arrays are copied, up to this much. The rest are data, which a model only reads.
+_MOST_BYTES = 64 << 20
+
+
+def save(model: torch.nn.Module) -> list[Step]:
+    """The steps that put the attributes back as they are now."""
+    tables = [table for _, table in tables_of(model)]
+    parts = _parts([v for table in tables for k, v in table.items() if k not in TORCHS_OWN])
+    return [*_of_containers([*tables, *parts]), *_of_arrays(parts), *_of_generators(parts)]
+
+
+def _parts(values: list[Any]) -> list[Any]:
+    found = {}
+    for value in values:
+        if (cls := type(value)) not in (bool, int, float, str) and id(value) not in found:
+            found[id(value)] = value
+            if issubclass(cls, dict | list | tuple | set | collections.deque):
+                values += value.values() if issubclass(cls, dict) else value
+    return list(found.values())
+
+
+def _of_containers(parts: list[Any]) -> Iterator[Step]:
+    for each in parts:
+        if issubclass(type(each), dict | list | set | collections.deque):
+            yield functools.partial(_refill, each, _copy_of(each))
+
+
+def _copy_of(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, saved: Any) -> None:
+    now, before = ([*e, *e.values()] if isinstance(e, dict) else e for e in (container, saved))
+    if len(now) != len(before) or not all(map(operator.is_, now, before)):
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(saved)
+
+
+def _of_arrays(parts: list[Any]) -> Iterator[Step]:
+    room = _MOST_BYTES
+    for each in sorted(filter(_is_writable_array, parts), key=operator.attrgetter("nbytes")):
+        if (room := room - each.nbytes) >= 0:
+            copy = each.clone() if type(each) is torch.Tensor else each.copy()
+            yield functools.partial(_overwrite, each, copy)
+
+
+def _is_writable_array(value: Any) -> bool:
+    if type(value) is torch.Tensor:
+        is_number = safetensors.is_dense(value) and value.dtype is not safetensors.PACKED
+        return is_number and not (value.requires_grad or value.is_meta)
+    is_numpys = type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
+    return bool(is_numpys and value.flags.writeable and not value.dtype.hasobject)
+
+
+def _overwrite(target: Any, copy: Any) -> None:
+    # A NaN differs from itself, and that is no change.
+    if (
+        target.shape == copy.shape
+        and ((target != copy) & ((copy == copy) | (target == target))).any()
+    ):
+        target[...] = copy
+
+
+def _of_generators(parts: list[Any]) -> Iterator[Step]:
+    # `gpud.predict` also works where numpy is not installed.
+    if "numpy" in sys.modules:
+        from gpud._training import generators
+
+        found = list(filter(None, map(generators.behind, parts)))
+        yield functools.partial(generators.restore, found, generators.states(found))
