@@ -83,6 +83,9 @@ class Contents:
         """In a client: an object whose `clearing()` tells how the gradient has been cleared."""
         raise NotImplementedError
 
+    def set_outdated(self, obj: Any, is_outdated: bool) -> None:
+        """In a client: whether a learner has trained its copy of this weight."""
+
     def clear_gradient(self, obj: Any, how: str) -> None:
         raise NotImplementedError
 

@@ -249,6 +249,8 @@ def pull(learner: Proxy, *names: str) -> None:
     when a `%%gpud` cell assigns it. Until you pull such a model:
 
     - Your weights stay as they were, and your other changes to it still reach the learner.
+    - To call it in eval mode or without gradients, to take its `state_dict()` or to `torch.save` it
+      raises `Conflict`, until you write to its weights. `copy.deepcopy` gives you the old model.
     - Its `training` mode, its learning rate and other plain attributes still come back, so a reset
       such as `model.hidden = None` reaches the learner too.
     - Its gradients are in the learner, and `zero_grad()` here clears them there. Any other use of
@@ -325,9 +327,10 @@ def destroy(learner: object) -> Receipt:
         print(gpud.destroy(learn))  # a learner: its worker is killed
         print(gpud.destroy(model))  # a model of this process: its tensors are freed
 
-    A learner can be destroyed in every state and from any thread. Its worker is killed at once, so
-    unflushed files stay unflushed, and the call waits until the memory is back. A second destroy
-    returns the same receipt.
+    A learner can be destroyed in every state and from any thread. Its worker is killed, and the
+    call waits until the memory is back. A file from `open` keeps what finished calls have written,
+    but an archive or a compressed file is left incomplete. A second destroy returns the same
+    receipt.
 
     Args:
         learner: Any proxy of a learner, or a name or an id as for `gpud.attach`. Or a torch model,
@@ -395,10 +398,12 @@ def destroy_all() -> list[Receipt]:
 
 def _destroy_each(ids: list[str]) -> list[Receipt]:
     own = session.current()
+    here = {each.id: each for each in list(own.learners)}
     # All at once, so that the waits for their memory overlap.
     for id in ids[1:]:
+        if id in here:
+            here[id].flush()
         own.notify("destroy", id)
-    here = {each.id: each for each in list(own.learners)}
     return [
         here[id].destroy() if id in here else own_receipt(own.ask("destroy", id=id)["receipt"])
         for id in ids

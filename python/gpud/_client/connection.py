@@ -14,6 +14,7 @@ import struct
 import sys
 import termios
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TextIO
 
@@ -87,6 +88,8 @@ class Connection:
         self.callbacks: Callbacks | None = None
         #: The place in the learner's output up to which that of submitted calls has come here.
         self.output_shown = 0
+        #: When its last call ended.
+        self.answered_at = float("-inf")
         self._number = 0
         self._released: list[tuple[int, int]] = []
         #: Replies to abandoned calls. The proxies in them must still be released.
@@ -149,9 +152,10 @@ class Connection:
         with self.lock:
             self._number = number = self._number + 1
             try:
-                self.in_call = True
+                self.in_call, self.answered_at = True, float("-inf")
                 self._send_call(number, preludes, body, tray.unsent if tray else ())
                 reply = self._await(number, (frames.RESULT, frames.RAISED), self.on_wait)
+                self.answered_at = time.monotonic()
                 if tray is not None and reply.kind == frames.RESULT:
                     tray.unsent.clear()
                 return reply
@@ -230,7 +234,7 @@ class Connection:
                     self.close()
                     return None if self.chain is None else self.chain.lose()
                 if not (is_muted and frame.kind in _SHOWN):
-                    self._deal_with(frame)
+                    self.deal_with(frame)
 
     def hang_up(self) -> None:
         """Disconnects from a learner that lives on. The socket's next reader closes it."""
@@ -304,7 +308,7 @@ class Connection:
             self._spinner.end()
             if frame.number == number and frame.kind in kinds:
                 return frame
-            self._deal_with(frame)
+            self.deal_with(frame)
             waiting()
 
     def ask_about_loops(self) -> None:
@@ -341,7 +345,7 @@ class Connection:
         except (OSError, ValueError):
             return False
 
-    def _deal_with(self, frame: Frame) -> None:
+    def deal_with(self, frame: Frame) -> None:
         if frame.kind in self._decoders:
             stream = sys.stdout if frame.kind == frames.STDOUT else sys.stderr
             show(stream, self._decoders[frame.kind].decode(frame.data))

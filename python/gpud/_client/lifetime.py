@@ -10,7 +10,7 @@ import threading
 import weakref
 from typing import Any
 
-from gpud._client import endings, idle_output, session
+from gpud._client import endings, flushing, idle_output, session
 from gpud._client.connection import Connection, HungUp
 from gpud._mirror.context import Context
 from gpud._pickling.pickling import Pickler
@@ -78,7 +78,12 @@ class Lifetime:
         if not self.has_ended:
             self.facts = facts
 
+    def flush(self) -> None:
+        if self._session.pid == os.getpid() and not self.has_ended:
+            flushing.flush(self.connection)
+
     def destroy(self) -> Receipt:
+        self.flush()
         self._settle("destroy")
         return own_receipt(self.facts["receipt"])
 

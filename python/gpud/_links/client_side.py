@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpud._adapters.protocols import Receiver, loading
-from gpud._links import changes, messages, stale
+from gpud._links import changes, kinds, messages, stale
 from gpud._links.changes import Change
 from gpud._links.exchanged import Exchanged
 from gpud._links.garbage import Collector
@@ -270,6 +270,8 @@ class ClientSide:
                 failure = _not_back(repr(error))
         for link in rewritten:
             link.original = None
+        stale.set_outdated(self._links_of(report.outdated), True)
+        stale.set_outdated(self._links_of(report.fresh), False)
         self._collector.drop(report.dropped)
         self.gradients.hold(self._links_of(report.gradients))
         for link in self._links_of(report.optimizers):
@@ -364,7 +366,12 @@ class ClientSide:
             if array and can_merge and array.merge(link.obj, link.original, change.content):
                 return change._replace(content=None)
             # A library's object keeps its caches and settings. The last call's stand.
-            if array or not link.role & LIBRARYS:
+            if array or link.kind.is_sealed or not link.role & LIBRARYS:
+                clashes.append(_name(link))
+                return nothing
+        if link.kind.is_librarys and not link.role & MODEL and (arrays := _public_arrays(change)):
+            own = self.links.compare(link)
+            if own and not arrays.isdisjoint(own.change.attributes):
                 clashes.append(_name(link))
                 return nothing
         if not (array or link.role & (LIBRARYS | INERT) or change.content is not None):
@@ -373,6 +380,12 @@ class ClientSide:
                 clashes.append(_name(link))
                 return nothing
         return change
+
+
+def _public_arrays(change: Change) -> set[str]:
+    """In a library's object these are results, such as an estimator's `coef_`, and no caches."""
+    found = ((name, kinds.of(type(each))) for name, each in change.attributes.items())
+    return {n for n, kind in found if (kind.array or kind.is_sealed) and str(n)[:1] != "_"}
 
 
 def overtake(modules: set[str]) -> None:

@@ -110,6 +110,8 @@ class Report(NamedTuple):
     fresh: Sequence[int] = ()
     #: Those that the result refers to.
     returned: Sequence[int] = ()
+    #: Those of the arrays of the models that it has begun to change.
+    outdated: Sequence[int] = ()
 
 
 class Later:

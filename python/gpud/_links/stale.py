@@ -44,6 +44,12 @@ class Gradients:
         return {link.number: how for link, hold in self._holds.items() if (how := hold.clearing())}
 
 
+def set_outdated(links: Iterable[Link], is_outdated: bool) -> None:
+    for link in links:
+        if link.kind.array is not None:
+            link.kind.array.set_outdated(link.obj, is_outdated)
+
+
 def expose_resets(link: Link, tables: list[Links]) -> None:
     """Has an optimiser show a reset, in a way that no learner takes for a change."""
     if (adapter := link.kind.adapter) is None:

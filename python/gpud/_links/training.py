@@ -120,6 +120,7 @@ class Models:
         for link in filter(None, map(self.parts.get, numbers)):
             if link.kind.array is not None:
                 self._await_gradient(link)
+                self._tell("outdated", link.number)
             elif link.kind.adapter and link.kind.adapter.is_optimizer(link.obj):
                 self._tell("optimizers", link.number)
             link.role |= TRAINED

@@ -117,13 +117,20 @@ class Mentions:
 
     def _read_imports(self, steps: list[dis.Instruction], is_top: bool) -> None:
         module = ""
+        # Python 3.13 can load or store two local variables in one step.
+        local = [s.argval for s in steps if s.opname != "STORE_FAST" and "_FAST" in s.opname]
+        used = {name for each in local for name in (each if type(each) is tuple else (each,))}
         for step, after in itertools.pairwise(steps):
             if step.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
                 self._loaded.add(step.argval)
             elif step.opcode == _IMPORT_NAME:
                 module = step.argval
                 self.imported[module] = None
-            if is_top and after.opname in ("STORE_NAME", "STORE_GLOBAL"):
+            if after.opname == "STORE_FAST" and after.argval not in used:
+                if step.opcode == _IMPORT_NAME or step.opname == "IMPORT_FROM":
+                    part = f".{step.argval}" if step.opname == "IMPORT_FROM" else ""
+                    self._imports[module + part] = "_"
+            elif is_top and after.opname in ("STORE_NAME", "STORE_GLOBAL"):
                 if step.opcode == _IMPORT_NAME and after.argval in (module.split(".")[0], "_"):
                     # `import a.b` binds `a`, which says nothing of whether `b` is used.
                     self._imports[module] = "" if "." in module else after.argval

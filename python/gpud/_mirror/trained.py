@@ -18,8 +18,14 @@ def note(gradients: Gradients, own: OwnModule, path: Path) -> None:
     """Notes that the model at this path has become the learner's own."""
     if (sight := own.now.at(path)) is not None:
         for at, part in ((path, sight), *sight.walk(path)):
-            is_weight = kinds.of(type(part.obj)).array and kinds.is_model(part.obj)
-            if is_weight and part.obj.requires_grad and not part.is_skipped:
+            array = kinds.of(type(part.obj)).array
+            if (
+                array
+                and kinds.is_model(part.obj)
+                and part.obj.requires_grad
+                and not part.is_skipped
+            ):
+                array.set_outdated(part.obj, True)
                 gradients.in_modules.setdefault((own.name, at), (weakref.ref(part.obj), None))
     weights = {id(find()) for find, _ in gradients.in_modules.values()}
     for each in list(own_modules.known.values()):

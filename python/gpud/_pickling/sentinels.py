@@ -66,6 +66,17 @@ def reduce_named(obj: object) -> Any:
     return _constant, (known.token, type(obj)), anatomy.attributes(obj), None, None, _fill_once
 
 
+def is_sentinel(obj: object) -> bool:
+    """Whether the other process has this very object: it has crossed, or a module makes it."""
+    cls = type(obj)
+    if cls is object:
+        return id(obj) in _by_id or bool(places_of(obj))
+    is_bare = cls.__bases__ == (object,) and anatomy.is_written_in_python(cls)
+    if not is_bare or hasattr(cls, "__del__") or anatomy.attributes(obj):
+        return False
+    return id(obj) in _by_id or (cls.__module__ != "__main__" and id(obj) in _instances_beside(cls))
+
+
 def way(obj: object) -> Way | None:
     """For a snapshot, so that one that a client sends again is still the same."""
     if (known := _by_id.get(id(obj))) is None:

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpud import _adapters
-from gpud._pickling import pickling
+from gpud._pickling import pickling, sentinels
 from gpud._remote import classes, lasting_keys, originals
 from gpud._remote.protocols import ROOT, SPECIAL_METHODS
 from gpud._remote.views import Views
@@ -168,7 +168,7 @@ class Objects:
                 fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
                 pending.extend(getattr(value, field.name, None) for field in fields)
                 pending.extend(getattr(value, "__dict__", {}).values())
-            else:
+            elif not sentinels.is_sentinel(value):
                 found[id(value)] = value
             if containers is not None and id(value) not in found and _is_container(cls):
                 containers.append(value)

@@ -95,9 +95,9 @@ class Proxy:
     threads, and a learner runs one call at a time. docs/like-local.md has the general rules.
 
     What you get:
-        - Numbers, strings, paths, enums, dates, tensors that are not Parameters, arrays, pandas
-          objects and PIL images are copied. JAX and CuPy arrays become numpy's. A result of 1 MiB
-          or more may be mapped, so `clone()` it before a `resize_`.
+        - Numbers, strings, paths, enums, sentinels, dates, tensors that are not Parameters, arrays,
+          pandas objects and PIL images are copied. JAX and CuPy arrays become numpy's. A result of
+          1 MiB or more may be mapped, so `clone()` it before a `resize_`.
         - Lists, tuples, dicts, sets, deques, their subclasses and fastcore's `L` keep their type,
           and come element by element. So does a dataclass or `SimpleNamespace` that a call returns.
         - Anything else is a proxy.

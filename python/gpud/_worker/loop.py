@@ -34,7 +34,7 @@ from gpud._wire.frames import Frame
 from gpud._wire.greeting import Greeting
 from gpud._wire.job import Job
 from gpud._wire.spinning import Spinner
-from gpud._worker import cap, finishing, protection
+from gpud._worker import buffers, cap, finishing, protection
 from gpud._worker.activity import Activity
 from gpud._worker.calls import HUNG_UP, Calls, apply_left_changes, next_frame
 from gpud._worker.followed_jobs import Follower
@@ -54,6 +54,7 @@ class Worker:
         #: Whether its owner has dropped its last proxy.
         self._is_dropped = False
         self._poll = select.poll()
+        self._buffers = buffers.Buffers()
         self._calls = Calls(self._activity, self._watch, self._protection, self._give_up)
         pools.install()
         figures.install()
@@ -68,7 +69,7 @@ class Worker:
         self._poll.register(self._control, select.POLLIN)
         spinner = Spinner(self._poll)
         while control is not None or self._clients:
-            events = spinner.begin() or self._poll.poll()
+            events = spinner.begin() or self._poll.poll(buffers.IDLE_MS) or self._rest()
             spinner.end()
             for fd, _ in events:
                 if fd != control:
@@ -79,6 +80,10 @@ class Worker:
                     control = None
                 # A park reads from the clients, so the other events may be stale.
                 break
+
+    def _rest(self) -> list[tuple[int, int]]:
+        self._buffers.flush()
+        return self._poll.poll()
 
     def _callers(self) -> list[Caller]:
         return [*self._clients.values(), *self._absent.values()]
@@ -228,6 +233,7 @@ class Worker:
             if client.changes and client.interrupt_pipe is not None:
                 # The client gave up before it had sent their call, and must hear that they count.
                 apply_left_changes(client)
+            self._buffers.flush()
             notices.reply(client.sock, frames.SYNC, frame.number, greeting.ANSWER)
         elif frame.kind == frames.HELLO and frame.number == greeting.VERSION:
             self._greet(client, frame)

@@ -159,6 +159,7 @@ check()
 before = net.look()
 for _ in range(2):
     gpud.apply(learn, net.train), gpud.apply(learn, net.lazy)
+net.model = copy.deepcopy(net.model)
 print(net.look() == before, net._lazy)
 """
 

@@ -15,7 +15,7 @@ import torch
 from gpud._adapters import mapped_files
 from gpud._adapters.contents import SMALL_BYTES, Contents, merge_elements
 from gpud._adapters.protocols import gpus_of_receiver
-from gpud._adapters.torch import backing, crossing, gradients, marks, tensors
+from gpud._adapters.torch import backing, crossing, gradients, marks, outdated, tensors
 from gpud._system import memory, writes
 
 _torch: Any = torch
@@ -239,6 +239,12 @@ class Tensors(Contents):
 
     def hold_gradient(self, obj: Any) -> Any:
         return gradients.Hold(obj)
+
+    def set_outdated(self, obj: Any, is_outdated: bool) -> None:
+        if is_outdated:
+            outdated.note(obj)
+        else:
+            outdated.forget(id(obj))
 
     def clear_gradient(self, obj: Any, how: str) -> None:
         if how == "removed":
