@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import os
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +25,16 @@ Key = tuple[tuple[Any, ...], tuple[tuple[str, Any], ...], tuple[str, ...]]
 _VARIABLE = "a variable"
 #: The same for one that another process could not name. It is given as the name of its class.
 _STRANGER = "an object"
-_MOST_IN_VAIN = 10_000
+#: Each with its attribute that has a function.
+_WRAPPERS = {
+    property: "fget",
+    **dict.fromkeys((staticmethod, classmethod, types.MethodType), "__func__"),
+    functools.partial: "func",
+}
+#: A cache of more is a table.
+FEW = 32
+#: `ledger` sets it.
+on_news: Callable[[Cache, Any], None] = lambda cache, news: None  # noqa: E731
 #: `misses` sets it.
 on_miss: Callable[[Cache, tuple[Any, ...], dict[str, Any]], Any] | None = None
 _all: weakref.WeakSet[Cache] = weakref.WeakSet()
@@ -59,16 +69,14 @@ class Cache(caches.Between):
 
     def __init__(self, function: Any) -> None:
         self.function, self.compute = function, caches.callee(function)
-        self.clears = 0
+        self.clears = self.refills = 0
         self.lacking: dict[Key, Lacking] = {}
         #: The keys with strangers under which a result has been changed, here or elsewhere.
         self.strays: set[Key] = set()
-        #: The checksums of results that another process has made and kept, by the names of
-        #: their keys. And the module and the path of the function, once there are any.
-        self.theirs: dict[bytes, Any] = {}
+        #: The module and the path of the function, once another process has told of it.
         self.home: tuple[str, tuple[Any, ...]] = "", ()
-        #: How many misses in a row have been for none of those.
-        self.in_vain = 0
+        #: For `ledger`, which is told when the cache is cleared.
+        self.ledger: Any = None
         #: For `results`, which is told when the cache is cleared.
         self.births: Any = None
         #: For `entries`.
@@ -93,8 +101,10 @@ class Cache(caches.Between):
     def clear(self) -> None:
         with lock:
             self.clears += 1
-            self.lacking, self.theirs, self.strays, self._index = {}, {}, set(), None
+            self.lacking, self.strays, self._index = {}, set(), None
             caches.CachedFunction.cache_clear(self.function)
+            if self.ledger is not None:
+                self.ledger.clear()
             if self.births is not None:
                 self.births.clear()
                 self.stand_between()
@@ -102,7 +112,7 @@ class Cache(caches.Between):
     def counts(self) -> object:
         """It differs once the cache has other results."""
         _, misses, _, size = self.function.cache_info()
-        return misses, size, self.clears
+        return misses, size, self.clears, self.refills
 
     def results(self) -> dict[Key, Any]:
         """Those that another process can name."""
@@ -115,7 +125,7 @@ class Cache(caches.Between):
     def put(self, key: Key, result: Any) -> None:
         # This process may lack the variable that is its argument.
         with lock, contextlib.suppress(KeyError):
-            entry = *_arguments(key), result
+            entry = *arguments_of(key), result
             self.remove(key)
             index, size = self.results(), self.function.cache_info().currsize
             self._add([entry])
@@ -128,6 +138,24 @@ class Cache(caches.Between):
             self.lacking.pop(key, None)
             if has_stranger(key) or key in self.results():
                 self._refill([entry for each, entry in self._entries() if each != key])
+
+    def update(self, entries: dict[Any, Any]) -> None:
+        """Puts in these results, which are under the cache's own keys."""
+        with lock:
+            table, self._index = caches.table_of(self.function), None
+            if self.function.cache_info().maxsize is None:
+                return table.update(entries)
+            common = entries.keys() & table.keys()
+            if others := [e for e in common if not _is_same_constant(table[e], entries[e])]:
+                self.discard(others)
+            self._add(caches.with_arguments(self.function, list(entries.items())))
+
+    def discard(self, keys: list[Any]) -> None:
+        """The same for removing them."""
+        with lock:
+            gone = set(keys)
+            kept = [each for each in caches.pairs_in(self.function) if each[0] not in gone]
+            self._refill(caches.with_arguments(self.function, kept))
 
     def put_last(self, keys: list[Key]) -> None:
         """Makes these the most recently used, in this order."""
@@ -151,32 +179,25 @@ class Cache(caches.Between):
             self.strays.add(key)
         found = self.lacking.setdefault(key, Lacking(module, path))
         found.again = max(found.again, again)
+        if self.ledger is not None and not (has_stranger(key) or is_in_worker()):
+            self.ledger.note_changed(key)
         self.stand_between()
         return found
 
-    def note_theirs(self, module: str, path: tuple[Any, ...], sums: dict[bytes, Any]) -> None:
-        """None is for a result that has been evicted."""
-        with lock:
-            self.home, self.in_vain = (module, path), 0
-            for name, each in sums.items():
-                self.theirs.pop(name, None)
-                self.theirs.update({name: each} if each else {})
-            if self.theirs:
-                self.stand_between()
-
-    def is_comparing(self) -> bool:
-        """A hot table gives up on the checksums, since each miss would take many times as long."""
-        return bool(self.theirs) and self.in_vain < _MOST_IN_VAIN
+    def note_theirs(self, module: str, path: tuple[Any, ...], news: Any) -> None:
+        """Takes what another process's `Ledger` tells."""
+        self.home = module, path
+        on_news(self, news)
 
     def _entries(self) -> list[tuple[Key, Any]]:
         return keyed(self.function, caches.pairs_in(self.function))
 
-    def _refill(self, entries: list[Any]) -> None:
+    def _refill(self, entries: Iterable[Any]) -> None:
         caches.CachedFunction.cache_clear(self.function)
-        self._index = None
+        self._index, self.refills = None, self.refills + 1
         self._add(entries)
 
-    def _add(self, entries: list[Any]) -> None:
+    def _add(self, entries: Iterable[Any]) -> None:
         """A cache takes a result only from what it calls."""
         was_between, thread = self._is_between, threading.get_ident()
         self.stand_between()
@@ -201,9 +222,37 @@ class _Clear:
         return getattr, (self.cache.function, "cache_clear")
 
 
+def _is_same_constant(one: object, other: object) -> bool:
+    return type(one) is type(other) and (one == other) is True
+
+
 def is_followed(obj: Any) -> bool:
     is_users = caches.is_cached_function(obj) and caches.is_users_cached_function(obj)
-    return is_users and type(obj.__wrapped__) is types.FunctionType
+    return is_users and type(obj.__wrapped__) in (types.FunctionType, types.MethodType)
+
+
+def within(obj: Any) -> dict[str, Any]:
+    """The cached functions inside a property or a decorator's wrapper, each by the way to it."""
+    found, seen, pending = {}, {id(obj)}, list(_wrapped(obj))
+    for way, each in pending:
+        if id(each) not in seen:
+            seen.add(id(each))
+            if is_followed(each):
+                found[way] = each
+            else:
+                pending += ((f"{way}.{step}", inner) for step, inner in _wrapped(each))
+    return found
+
+
+def _wrapped(obj: Any) -> Iterator[tuple[str, Any]]:
+    cls = type(obj)
+    if cls is types.FunctionType:
+        yield from [("__wrapped__", obj.__wrapped__)] if "__wrapped__" in vars(obj) else ()
+        for at, cell in enumerate(obj.__closure__ or ()):
+            with contextlib.suppress(ValueError):
+                yield f"__closure__[{at}].cell_contents", cell.cell_contents
+    elif cls in _WRAPPERS:
+        yield _WRAPPERS[cls], getattr(obj, _WRAPPERS[cls])
 
 
 def of(function: Any) -> Cache:
@@ -241,13 +290,6 @@ def key_of(given: tuple[Any, ...], named: dict[str, Any]) -> Key:
 
 def has_stranger(key: Key) -> bool:
     return _STRANGER in key[2]
-
-
-def local_objects(key: Key, given: tuple[Any, ...], named: dict[str, Any]) -> Iterator[Any]:
-    """The strangers to which no object that is made elsewhere can be equal."""
-    for each, kind in zip((*given, *named.values()), key[2], strict=True):
-        if kind == _STRANGER and kinds.of(type(each)).way is not Way.CONSTANT:
-            yield from () if anatomy.hashes_by_value(type(each)) else (each,)
 
 
 def _has_equal_elsewhere(argument: Any) -> bool:
@@ -292,7 +334,7 @@ def _key(given: Any, named: dict[str, Any], places: dict[int, tuple[str, Any]]) 
     )
 
 
-def _arguments(key: Key) -> tuple[list[Any], dict[str, Any]]:
+def arguments_of(key: Key) -> tuple[list[Any], dict[str, Any]]:
     given, named, sorts = key
     pairs = zip((*given, *dict(named).values()), sorts, strict=True)
     values = [vars(sys.modules[e[0]])[e[1]] if kind == _VARIABLE else e for e, kind in pairs]

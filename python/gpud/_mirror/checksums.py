@@ -1,107 +1,156 @@
-"""Sums up the data in a value, so that two processes can tell whether they have made the same."""
+"""Sums up all of a value, so that two processes can tell whether they have made the same.
+
+Only what is each process's own is left out: devices, ranks, pids, addresses, hashes, and
+connections.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import enum
 import hashlib
-import zlib
+import logging
+import pickle
+import types
 from collections.abc import Iterator
 from typing import Any
 
 from gpud._links import kinds
+from gpud._links.kinds import Way
 from gpud._mirror import holders, stamps, variables
-from gpud._mirror.variables import ATOMS
-from gpud._mirror.watch import base_of
+from gpud._mirror.variables import ATOMS, MOST_PARTS
+from gpud._pickling import anatomy
+from gpud._system import sources
 
-#: One of the arrays' types and devices, and one of the data.
-Checksum = tuple[int, int]
-
-
-def name_of(key: object) -> bytes:
-    """A short stand-in for a call's arguments, which may be long texts."""
-    return hashlib.blake2b(repr(key).encode(errors="replace"), digest_size=8).digest()
+_DEFINITIONS = type, types.ModuleType, types.BuiltinFunctionType
 
 
-def differ(one: Checksum | None, other: Checksum | None) -> bool:
-    """What each has made for its own device, as in half precision, cannot be compared."""
-    return one is not None and other is not None and one[0] == other[0] and one[1] != other[1]
+def of(value: object) -> bytes | None:
+    """None if a part's content cannot be read."""
+    try:
+        return _Sum().of(value)
+    except Exception:  # an odd object must not fail the user's call
+        return None
 
 
-def of(value: object) -> Checksum | None:
-    """Of a model only the weights count, and of a library's object only the arrays.
+class _Sum:
+    def __init__(self) -> None:
+        #: By id, each object that has been met, after its number. It is kept so that the id stays.
+        self._seen: dict[int, tuple[int, object]] = {}
+        #: The ids of the parts of libraries' objects that hold no connection.
+        self._unconnected: set[int] = set()
 
-    The rest of those may tell of the process that made them.
-    """
-    if type(value) in ATOMS:
-        return 0, _of_atom(value)
-    # An odd object must not fail the user's call.
-    with contextlib.suppress(Exception):
-        forms, sums = set[str](), []
-        for part in _data(value):
-            if type(part) is int:
-                sums.append(part)
-            elif getattr(part, "is_cuda", False) and not kinds.is_model(part):
-                # A GPU rounds in its own way.
-                forms.add("on a GPU")
-            elif (stamp := stamps.of(part)) and stamp.fingerprint:
-                forms.add(stamp.fingerprint[0])
-                sums.append(stamp.fingerprint[1])
-        return stamps.checksum(sorted(forms)), stamps.checksum(sums)
-    return None
+    def of(self, value: object) -> bytes:
+        total, pending = hashlib.blake2b(digest_size=16), [value]
+        for obj in pending:
+            if type(obj) in ATOMS:
+                label = None if variables.is_per_process("", obj) else obj
+            elif id(obj) in self._seen:
+                label = "as before", self._seen[id(obj)][0]
+            else:
+                # Whether two equal constants are one object depends on how they were made.
+                if kinds.of(type(obj)).way not in (Way.CONSTANT, Way.FRAME):
+                    self._seen[id(obj)] = len(self._seen), obj
+                own, parts = self._split(obj)
+                label = type(obj).__name__ if not _is_array(obj) else "", own, len(parts)
+                pending += parts
+            total.update(_bytes_of(label))
+        return total.digest()
+
+    def _split(self, obj: Any) -> tuple[object, list[Any]]:
+        """What it has by itself, and its parts."""
+        cls, kind = type(obj), kinds.of(type(obj))
+        if _is_array(obj):
+            return (_content(obj), getattr(obj, "requires_grad", None) is True), []
+        if cls is types.FunctionType:
+            cells = [each.cell_contents for each in obj.__closure__ or ()]
+            return sources.digest(obj.__code__), [obj.__defaults__, obj.__kwdefaults__, *cells]
+        if issubclass(cls, _DEFINITIONS):
+            return obj.__name__, []
+        if issubclass(cls, enum.Enum | logging.Logger):
+            return obj.name, []
+        if cls is types.MethodType:
+            return None, [obj.__func__, obj.__self__]
+        if kind.way not in (Way.OPEN, Way.FRAME):
+            return None if cls.__name__ == "device" else _pickled(obj), []
+        members = anatomy.attributes(obj) if kind.way is Way.OPEN else {}
+        addresses = {id(obj), *map(id, members.values())}
+        members = {k: v for k, v in members.items() if type(v) is not int or v not in addresses}
+        if kind.is_librarys and self._is_connected(obj):
+            # What else it holds is about that connection.
+            arrays = [each for each in holders.parts_of([obj]).values() if _is_array(each)]
+            public = {k: v for k, v in members.items() if k[:1] != "_" and variables.is_plain(v)}
+            return None, [*_named(public), *arrays]
+        own, items = self._items(obj)
+        return own, [*_named(members), *items]
+
+    def _items(self, obj: Any) -> tuple[object, list[Any]]:
+        items = [*obj] if issubclass(type(obj), tuple) else anatomy.members(obj)
+        if issubclass(type(obj), set | frozenset):
+            return sorted(map(_of_member, items)), []
+        if len(items) > MOST_PARTS and set(map(type, items)) <= ATOMS:
+            return stamps.checksum(items), []
+        if not issubclass(type(obj), dict):
+            return None, items
+        pairs = zip(items[::2], items[1::2], strict=True)
+        kept = ((k, v) for k, v in pairs if type(k) is not str or not _is_own(k, v))
+        # Each process numbers its hooks for itself.
+        return None, [e for k, v in kept for e in ((v,) if _is_hook(k, v) else (k, v))]
+
+    def _is_connected(self, obj: Any) -> bool:
+        if id(obj) in self._unconnected or kinds.is_model(obj):
+            self._unconnected.update(
+                () if id(obj) in self._unconnected else holders.parts_of([obj])
+            )
+            return False
+        parts = holders.parts_of([obj])
+        closed = (each for each in parts.values() if kinds.of(type(each)).way is Way.CLOSED)
+        if any(not _is_array(each) and _pickled(each) is None for each in closed):
+            return True
+        self._unconnected.update(parts)
+        return False
 
 
-def _of_atom(atom: Any) -> int:
-    if type(atom) is str and variables.is_per_process("", atom):
-        return 0
-    return stamps.checksum(atom) if type(atom) is not bytes else zlib.crc32(atom)
+def _bytes_of(label: object) -> bytes:
+    if type(label) in (str, bytes) and len(label) > MOST_PARTS:  # type: ignore[arg-type]
+        label = "long", stamps.checksum(label)
+    return (hex(label) if type(label) is int else ascii(label)).encode() + b"\0"
 
 
-def _data(value: object) -> Iterator[Any]:
-    """The arrays, and checksums of the other parts."""
-    pending, seen = [value], set[int]()
-    for obj in pending:
-        if type(obj) in ATOMS:
-            yield _of_atom(obj)
-        elif id(obj) not in seen or type(obj) is tuple:
-            seen.add(id(obj))
-            base = base_of(obj)
-            if kinds.is_model(obj):
-                yield from filter(kinds.is_model, _arrays(obj))
-            elif _is_array(obj):
-                yield obj
-            elif base:
-                items = holders.items_of(obj)
-                pairs = [e for e in items.items() if _counts(e[0])] if base is dict else None
-                if pairs is not None and set(map(type, items.values())) <= ATOMS:
-                    yield _in_any_order([each for each in pairs if _counts(each[1], True)])
-                elif pairs is not None:
-                    pending += sorted(pairs, key=lambda each: repr(each[0]))
-                elif base is set:
-                    yield _in_any_order(list(filter(variables.is_atom, items)))
-                elif set(map(type, items)) <= {int, float}:
-                    yield stamps.checksum(items)
-                else:
-                    pending += items
-            elif holders.is_open(obj, ""):
-                members = variables.members_of(obj)
-                pending += [members[name] for name in sorted(members) if _counts(name)]
-            elif holders.is_librarys(obj):
-                yield from _arrays(obj)
+def _of_member(member: object) -> bytes:
+    return _bytes_of(member) if type(member) in ATOMS else _Sum().of(member)
 
 
-def _counts(atom: Any, is_value: bool = False) -> bool:
-    if is_value:
-        return not variables.is_per_process("", atom)
-    return variables.is_atom(atom) and not variables.is_per_process(atom, None)
+def _named(members: dict[str, Any]) -> Iterator[Any]:
+    for name in sorted(members):
+        if not _is_own(name, members[name]) and not name.endswith("_hash"):
+            yield from (name, members[name])
 
 
-def _in_any_order(atoms: list[Any]) -> int:
-    return sum(map(zlib.crc32, map(str.encode, map(ascii, atoms))))
+def _is_own(name: str, value: object) -> bool:
+    return variables.is_per_process(name, None) and variables.is_plain(value)
+
+
+def _is_hook(key: object, value: object) -> bool:
+    return type(key) is int and callable(value) and not kinds.is_model(value)
 
 
 def _is_array(obj: object) -> bool:
     return bool((kind := kinds.of(type(obj))).array or kind.is_sealed)
 
 
-def _arrays(owner: object) -> Iterator[Any]:
-    return filter(_is_array, holders.parts_of([owner]).values())
+def _content(array: Any) -> object:
+    """The same on any device."""
+    if getattr(array, "is_meta", False) is True:
+        return str(array.dtype), tuple(array.shape)
+    if getattr(array, "is_sparse", False) is True:
+        array = array.detach().coalesce()
+        return tuple(array.shape), _content(array.indices()), _content(array.values())
+    return stamps.Stamp(array).fingerprint or stamps.checksum(array)
+
+
+def _pickled(obj: object) -> int | None:
+    """None for what has no pickle, as a connection has not."""
+    try:
+        return stamps.checksum(obj)
+    except (TypeError, ValueError, AttributeError, RuntimeError, pickle.PicklingError):
+        return None

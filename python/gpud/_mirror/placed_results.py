@@ -11,7 +11,7 @@ from typing import Any
 
 from gpud._adapters import Recipe
 from gpud._links.client_side import ClientSide, Sharing
-from gpud._mirror import cached, holders, passed, results, variables
+from gpud._mirror import cached, holders, passed, variables
 from gpud._mirror.cached import Key
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.survey import survey
@@ -53,7 +53,7 @@ class PlacedResults:
 
 def _entries_with(cache: cached.Cache, values: dict[int, Any]) -> list[tuple[Key, Any]]:
     function = cache.function
-    is_table = function.cache_info().currsize > results.FEW
+    is_table = function.cache_info().currsize > cached.FEW
     if cache.births is None or (is_table and not any(map(cache.births.knows, values.values()))):
         return []
     if not (pairs := [each for each in caches.pairs_in(function) if id(each[1]) in values]):

@@ -1,33 +1,27 @@
 """Decides which results of a cached function are followed as parts of its module.
 
-A few small results are, from the start. Any other is watched from its birth, which is when the
-function returns it, and is followed once it changes. Until then it costs no transfer, since the
-other process can compute its own, and gets a checksum to compare that with. A result whose birth
-was not seen is always followed.
+A few small results are, from the start. Any other that can change is watched from its birth, which
+is when the function returns it, and is followed once it changes. Until then it costs no transfer,
+since the other process can compute its own, and `ledger` tells it what that must be. A result whose
+birth was not seen is always followed.
 """
 
 from __future__ import annotations
 
 import contextlib
-import gc
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from gpud._links import kinds
 from gpud._links.kinds import Way
 from gpud._links.link import changeable, children
-from gpud._mirror import cached, checksums, stamps, variables
-from gpud._mirror.cached import Again, Cache, Key
+from gpud._mirror import cached, ledger, stamps, variables
+from gpud._mirror.cached import FEW, Again, Cache, Key
+from gpud._mirror.ledger import any_can_change
 from gpud._mirror.variables import ABSENT, MOST_PARTS, Edit, Path
 from gpud._mirror.watch import Watch
-from gpud._pickling import caches
+from gpud._pickling import caches, classes
 from gpud._system import sources
-
-#: A cache of more is a table, whose results cost less to compute again than to send.
-FEW = 32
-#: Of a table's constants, only the latest get checksums at each call. A hot one has millions.
-_MOST_SUMMED = 1000
 
 
 class Birth(NamedTuple):
@@ -37,8 +31,6 @@ class Birth(NamedTuple):
     again: Again
     #: The changes that an isolated call had made to it by then.
     earlier: list[Edit]
-    #: The name of its key and its checksum, if another process could compute it.
-    summed: tuple[bytes, Any] | None
 
 
 class Births:
@@ -55,8 +47,6 @@ class Births:
         self._fresh: dict[int, Birth] = {}
         self.followed: dict[int, Birth] = {}
         self._watch = Watch()
-        #: By the id of the cache's own key: that key, and any name and checksum for a constant.
-        self._constants: dict[int, tuple[Any, tuple[bytes, Any] | None]] = {}
 
     def add(
         self,
@@ -64,43 +54,25 @@ class Births:
         again: Again,
         earlier: Iterable[Edit] = (),
         is_watched: bool = True,
-        key: Key | None = None,
     ) -> None:
         # An odd object must not fail the user's call. With no birth, it is simply sent.
         with cached.lock, contextlib.suppress(Exception):
             if not self.knows(result):
                 edits = [_without_copy(result, each) for each in earlier]
                 look = self.look(result) if is_watched else None
-                summed = self._summed(key, result) if key and not again else None
-                birth = Birth(result, look, again, edits, summed)
+                birth = Birth(result, look, again, edits)
                 self._fresh[id(result)] = birth
                 if is_watched:
                     self._watch.include(birth.look.watch)
                     self._read_values(birth.look)
 
-    def _summed(self, key: Key, result: Any) -> tuple[bytes, Any] | None:
-        if cached.has_stranger(key) or _is_of_the_process(self._cache.function, result):
-            return None
-        return checksums.name_of(key), checksums.of(result)
-
-    def sums(self, chosen: dict[Key, Any]) -> dict[bytes, Any]:
-        """The checksums of the results that another process would compute again."""
-        function = self._cache.function
-        with cached.lock:
-            keys, values = (each[-_MOST_SUMMED:] for each in caches.keys_and_results(function))
-            known, self._constants = self._constants, {}
-            for pair in zip(keys, values, strict=True):
-                if (found := known.get(id(pair[0]))) is None:
-                    entries = [] if any_can_change([pair[1]]) else cached.keyed(function, [pair])
-                    unsent = (self._summed(k, pair[1]) for k, _ in entries if k not in chosen)
-                    found = pair[0], next(unsent, None)
-                self._constants[id(pair[0])] = found
-            births = itertools.chain(self._fresh.values(), self.followed.values())
-            every = *(e.summed for e in births), *(e for _, e in self._constants.values())
-            return dict(filter(None, every))
-
     def knows(self, result: object) -> bool:
         return id(result) in self._fresh or id(result) in self.followed
+
+    def has_changed(self, result: object) -> bool:
+        """For one that is followed: whether it may differ from what the function returned."""
+        birth = self.followed.get(id(result))
+        return birth is None or birth.look is None or bool(birth.look.watch.has_changed())
 
     def _read_values(self, look: Any) -> None:
         """In an isolated call, a move to a GPU must not pass for a change."""
@@ -139,17 +111,15 @@ class Births:
         """The results that are followed, from the least recently used on."""
         function = self._cache.function
         with cached.lock:
-            keys, values = caches.keys_and_results(function)
-            is_table = len(keys) > FEW
+            is_table = function.cache_info().currsize > FEW
+            if is_table and not ledger.of(self._cache).has_objects:
+                return {}
+            pairs = ledger.of(self._cache).odd_pairs()
             if self._fresh or self.followed:
-                self._keep(set(map(id, values)))
+                self._keep({id(result) for _, result in pairs})
                 self.follow([e.result for e in self._fresh.values() if e.again and e.look])
                 self.find_changed()
-                are_old = [id(each) not in self._fresh for each in values]
-                keys, values = (list(itertools.compress(e, are_old)) for e in (keys, values))
-            if is_table and not any_can_change(values):
-                return {}
-            pairs = list(zip(keys, values, strict=True))
+                pairs = [each for each in pairs if id(each[1]) not in self._fresh]
             found = {}
             for key, (_, _, result) in cached.keyed(function, pairs):
                 if any_can_change([result]):
@@ -169,27 +139,11 @@ def _without_copy(result: Any, edit: Edit) -> Edit:
     return edit._replace(value=part if edit.how == "set" else stamps.content_of(part))
 
 
-def any_can_change(level: list[Any]) -> bool:
-    """In loops that run in C, since a table may have millions."""
-    while level:
-        ways = {cls: kinds.of(cls).way for cls in set(map(type, level))}
-        if not set(ways.values()) <= {Way.CONSTANT, Way.FRAME}:
-            return True
-        frames = {cls for cls, way in ways.items() if way is Way.FRAME}
-        level = gc.get_referents(*[e for e in level if type(e) in frames]) if frames else []
-    return False
-
-
 def is_sent_at_once(function: Any, key: Key, result: Any) -> bool:
     """For one of a cache's few results."""
     is_named = variables.is_atom(key) and not cached.has_stranger(key)
-    return is_named and not _is_of_the_process(function, result) and _is_small(result)
-
-
-def _is_of_the_process(function: Any, result: Any) -> bool:
-    # A flag says what this process has done or found.
-    is_flag = result is None or type(result).__name__ in ("bool", "device", "dtype")
-    return is_flag or variables.is_per_process(function.__name__, result)
+    is_told = ledger.are_constants([result]) or ledger.is_of_the_process(function, result)
+    return is_named and not is_told and _is_small(result)
 
 
 def _is_small(value: Any) -> bool:
@@ -209,11 +163,18 @@ def _is_small(value: Any) -> bool:
 
 
 def follow_at(module: Any, path: Path) -> None:
-    """If the path leads into a result, follows that although it has not changed here."""
+    """For a model that a learner has changed, if the path leads into a result.
+
+    This process's result is followed, although it has not changed here. If there is none, no other
+    can stand for the learner's.
+    """
     for at, step in enumerate(path):
         owner = variables.look_up(module, path[:at]) if type(step) is tuple else None
         if cached.is_followed(owner) and (births := cached.of(owner).births) is not None:
-            births.follow([variables.look_up(owner, (step,))])
+            if (result := variables.look_up(owner, (step,))) is ABSENT:
+                cached.of(owner).note_lacking(step[0], module.__name__, path[:at], Again.UNCHANGED)
+            else:
+                births.follow([result])
 
 
 def _first_births(cache: Cache, look: Callable[[Any], Any]) -> Births:
@@ -221,9 +182,9 @@ def _first_births(cache: Cache, look: Callable[[Any], Any]) -> Births:
     cache.stand_between()
     if cached.is_in_worker() and sources.repeating.modules is None:
         # They come from a snapshot, and the client may never have had them.
-        known = cached.keyed(cache.function, caches.pairs_in(cache.function))
-        for key, (_, _, result) in known:
-            is_followed = len(known) <= FEW and is_sent_at_once(cache.function, key, result)
+        is_few = cache.function.cache_info().currsize <= FEW
+        for key, (_, _, result) in cached.keyed(cache.function, ledger.of(cache).odd_pairs()):
+            is_followed = is_few and is_sent_at_once(cache.function, key, result)
             if any_can_change([result]) and not is_followed:
                 births.add(result, Again.ALIKE)
     return births
@@ -232,12 +193,18 @@ def _first_births(cache: Cache, look: Callable[[Any], Any]) -> Births:
 class History:
     """What has been done to a cache by one time. It tells whether more has been done since."""
 
-    def __init__(self, function: Any, look: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Any, look: Callable[[Any], Any], module: str) -> None:
         self._cache = cache = cached.of(function)
+        counts, self._ledger = cache.counts(), ledger.of(cache)
+        self.mark, version = self._ledger.scan(), self._ledger.version
+        #: The ledger's news goes only with the function's own module, and not with one that has
+        #: imported it, whose edits may wait until they are out of date.
+        self._tells = classes.home_of(function, function.__qualname__) in (None, module)
+        self._news: tuple[object, bytes] = (), b""
         if cache.births is None:
             cache.births = _first_births(cache, look)
         self._births: Births = cache.births
-        self._births.look, counts = look, cache.counts()
+        self._births.look = look
         #: The results to follow. `Look` takes them, so that they are not kept alive from here.
         self.chosen = self._births.chosen()
         followed = self._births.followed
@@ -250,21 +217,24 @@ class History:
         }
         self.clears, self.strays = cache.clears, frozenset(cache.strays)
         _, _, most, size = function.cache_info()
-        self.is_table, self._is_full = size > FEW, size == most
-        self.sums = self._births.sums(self.chosen)
+        self.is_table = size > FEW
+        is_ordered = most is not None and most <= FEW
+        every = cached.keyed(function, caches.pairs_in(function)) if is_ordered else []
         #: The keys, if their order decides which result goes next.
-        self.order = list(self.chosen) if most is not None and most <= FEW else []
-        self._marks = counts, *self._read()[1:]
+        self.order = [key for key, _ in every if not cached.has_stranger(key)]
+        self._marks = counts, version, *self._read()[2:]
 
-    def sums_since(self, old: History) -> dict[bytes, Any]:
-        """The new checksums, and None for each result that has been evicted."""
-        before = old.sums if old.clears == self.clears else {}
-        evicted = dict.fromkeys(before.keys() - self.sums.keys() if self._is_full else ())
-        return evicted | dict(self.sums.items() - before.items())
+    def news_since(self, old: History | None) -> bytes:
+        """The ledger's. Workers mostly need the same, so the latest is kept."""
+        mark = old.mark if old else None
+        if self._tells and self._news[0] is not mark:
+            self._news = mark, self._ledger.news(mark, self.mark)
+        return self._news[1]
 
     def _read(self) -> tuple[object, ...]:
         ids = [id(e) for _, e in caches.pairs_in(self._cache.function)] if self.order else None
-        return self._cache.counts(), self._births.count, len(self._cache.strays), ids
+        cache = self._cache
+        return cache.counts(), self._ledger.version, self._births.count, len(cache.strays), ids
 
     def has_changed(self) -> bool:
         self._births.find_changed()

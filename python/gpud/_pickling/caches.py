@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +20,10 @@ TOKEN = "_gpud_token"
 by_token: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 #: In a key, it comes between the arguments and the keywords.
 _SEPARATOR = next(each for each in gc.get_referents(functools.cache(len)) if type(each) is object)
+
+
+def separator() -> object:
+    return _SEPARATOR
 
 
 class Between:
@@ -44,10 +49,15 @@ def _cached_function(function: Any) -> Way | None:
 
 def parts_of(function: Any) -> tuple[Any, dict[str, Any], list[Any]]:
     """The user's keeps its results, which may be objects that have been trained since."""
-    parameters, is_users = function.cache_parameters(), is_users_cached_function(function)
+    pairs = pairs_in(function) if is_users_cached_function(function) else []
+    return *outside_of(function), list(with_arguments(function, pairs))
+
+
+def outside_of(function: Any) -> tuple[Any, dict[str, Any]]:
+    """What makes an empty cache like it, and its attributes."""
+    parameters = function.cache_parameters()
     attributes = {k: v for k, v in vars(function).items() if k not in _OF_THE_CACHE}
-    results = list(with_arguments(function, pairs_in(function))) if is_users else []
-    return (_new_cached_function, (parameters["maxsize"], parameters["typed"])), attributes, results
+    return (_new_cached_function, (parameters["maxsize"], parameters["typed"])), attributes
 
 
 def pairs_in(function: Any) -> list[tuple[Any, Any]]:
@@ -64,6 +74,23 @@ def keys_and_results(function: Any) -> tuple[list[Any], list[Any]]:
     # Each link lists its key and its result, from the least recently used on.
     width = (end - 1) // max(len(inside[end - 1]), 1) or 1
     return (inside[1 : end - 1 : width], inside[2:end:width]) if end > 2 else ([], [])
+
+
+def table_of(function: Any) -> dict[Any, Any]:
+    """The results by their keys. If the cache has no limit, this is its own dict."""
+    if function.cache_info().maxsize is not None:
+        return dict(zip(*keys_and_results(function), strict=True))
+    inside, end = _inside(function)
+    table: dict[Any, Any] = inside[end - 1]
+    return table
+
+
+def key_for(function: Any, given: Any, named: dict[str, Any]) -> Any:
+    """The key that the cache makes of a call's arguments."""
+    key = (*given, _SEPARATOR, *itertools.chain(*named.items())) if named else tuple(given)
+    if function.cache_parameters()["typed"]:
+        return *key, *map(type, (*given, *named.values()))
+    return key[0] if len(key) == 1 and type(key[0]) in (int, str) else key
 
 
 def _inside(function: Any) -> tuple[list[Any], int]:

@@ -151,7 +151,7 @@ def test_an_unchanged_result_goes_nowhere_and_an_evicted_one_is_freed(no_torch, 
         *["load here"] * 2,
         "load there",
         "True True",
-        "1 0",
+        "1 1000",
     ]
 
 
@@ -195,7 +195,7 @@ print(text("c"))
 """
     assert run(tmp_path, start + source, files=CHANGEABLE) == [
         "('old', 'old') True",
-        "True True",
+        "True False",
         "True 2000 300",
         "True",
         "new",
