@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 import weakref
-from typing import Any
+from typing import Any, TypeGuard
 
 from gpud._links.link import MISSING
 
@@ -18,6 +18,10 @@ class Table:
     def is_message(self, name: Any) -> bool:
         """Whether the other side's member of this name is only read here, and not kept."""
         return False
+
+    def news(self, now: Any, before: Any) -> Any:
+        """What to send for such a member. `before` is the one that it replaces, or None."""
+        return now
 
     def held(self) -> list[Any]:
         """All that is sent with it."""
@@ -37,6 +41,10 @@ def _members(owner: Owner) -> Any:
     return owner.members() if isinstance(owner, Table) else vars(owner)
 
 
+def _is_message(owner: Owner, name: Any) -> TypeGuard[Table]:
+    return isinstance(owner, Table) and owner.is_message(name)
+
+
 class _Noted:
     """Which objects a class had as members, noted in a way that does not keep the class alive."""
 
@@ -50,6 +58,9 @@ class _Noted:
             for name, each in _members(cls).items()
             if type(each) not in (types.GetSetDescriptorType, types.MemberDescriptorType)
         ]
+
+    def at(self, name: Any) -> Any:
+        return next((each for each in self.held if id(each) == self.ids.get(name)), None)
 
 
 class Members:
@@ -81,7 +92,7 @@ class Members:
         for cls in self.changed():
             now, before = _members(cls), self._classes[cls]
             found += [
-                (cls, name, each)
+                (cls, name, cls.news(each, before.at(name)) if _is_message(cls, name) else each)
                 for name, each in now.items()
                 if before.ids.get(name) != id(each) and name != "__slotnames__"
             ]

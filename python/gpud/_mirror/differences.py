@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,8 +45,8 @@ def _of_cache(now: Sight, before: Sight, path: Path) -> Iterator[Edit]:
     if new.clears != old.clears:
         yield Edit(path, "empty")
         before = Sight(now.obj)
-    if sums := new.sums_since(old):
-        yield Edit(path, "sums", pickle.dumps(sums))
+    if news := new.news_since(old):
+        yield Edit(path, "sums", news)
     for step, part in now.parts.items():
         at, earlier = (*path, step), before.parts.get(step)
         if step in new.born and not (earlier and part.is_of(earlier)):

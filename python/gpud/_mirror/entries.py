@@ -16,7 +16,7 @@ from gpud._links.absent import Absent
 from gpud._links.link import MISSING, changeable
 from gpud._links.members import SENT, Table
 from gpud._links.outgoing import PROCESS
-from gpud._mirror import cached, holders, results
+from gpud._mirror import cached, holders, ledger, results
 from gpud._mirror.cached import Again, Key
 from gpud._mirror.sights import Look
 from gpud._pickling import caches
@@ -28,8 +28,8 @@ from gpud._system.errors import warn
 is_in_learner: Callable[[], bool] = lambda: False  # noqa: E731
 #: The member that says how often the cache has been cleared.
 _CLEARS = "clears"
-#: Those with the pickled checksums of the client's results, and of a worker's.
-_SUMS = "the caller's sums", "a worker's sums"
+#: The one that has the latest `History`. The other side is sent its ledger's news.
+_NEWS = "news"
 _numbers = itertools.count()
 
 
@@ -47,24 +47,31 @@ class Entries(Table):
         return _find, (self.token,)
 
     def is_message(self, name: Any) -> bool:
-        return bool(name == _SUMS[not cached.is_in_worker()])
+        return bool(name == _NEWS)
+
+    def news(self, now: Any, before: Any) -> Any:
+        return now.news_since(before)
 
     def held(self) -> list[Any]:
-        return caches.keys_and_results(self._function)[1]
+        return [result for _, result in ledger.of(self._cache).odd_pairs()]
 
     def members(self) -> dict[Any, Any]:
         if (old := self._history) is None or old.has_changed():
             look = functools.partial(Look, module="__main__", skips_models=is_in_learner())
-            new = self._history = results.History(self._function, look)
-            found: dict[Any, Any] = {_CLEARS: new.clears}
+            new = self._history = results.History(self._function, look, "__main__")
+            found: dict[Any, Any] = {_CLEARS: new.clears, _NEWS: new}
             if new.is_table and old and old.clears == new.clears:
                 # It still has the constants that were followed while they were few.
-                found |= {k: v for k, v in self._members.items() if not changeable([v])}
-            name, is_same = _SUMS[cached.is_in_worker()], old and old.sums == new.sums
-            found[name] = self._members[name] if is_same else pickle.dumps(new.sums)
-            found |= {k: Again.ANOTHER if self._stays(v) else v for k, v in new.chosen.items()}
+                found |= {k: v for k, v in self._members.items() if _is_constant(k, v)}
+            chosen, new.chosen = new.chosen, {}
+            found |= {key: self._member(result) for key, result in chosen.items()}
             self._members = found | dict.fromkeys(new.strays, Again.UNCHANGED)
         return self._members
+
+    def _member(self, result: object) -> object:
+        if not self._stays(result):
+            return result
+        return Again.UNCHANGED if self._cache.births.has_changed(result) else Again.ANOTHER
 
     def _stays(self, result: object) -> bool:
         """Whether it holds a model that this learner has made."""
@@ -76,20 +83,22 @@ class Entries(Table):
             if value != cache.clears:
                 cache.clear()
                 cache.clears = value
-        elif name in _SUMS:
-            if self._function.cache_info().maxsize is not None:
-                # Any other has been evicted.
-                cache.theirs = {}
-            cache.note_theirs("__main__", (self._function.__qualname__,), pickle.loads(value))
+        elif name == _NEWS:
+            self.take_news(value)
         elif type(value) is Again:
             self._note_lacking(name, value)
-        elif self._members.get(name) is Again.ANOTHER and name in cache.results():
+        elif type(self._members.get(name)) is Again and name in cache.results():
             return
         # What cannot be sent is computed again.
         elif value is MISSING or type(value) is Absent:
             cache.remove(name)
         elif cache.results().get(name, MISSING) is not value:
             cache.put(name, value)
+
+    def take_news(self, news: bytes) -> None:
+        self._cache.home = "__main__", (self._function.__qualname__,)
+        if news:
+            self._cache.note_theirs(*self._cache.home, pickle.loads(news))
 
     def _note_lacking(self, key: Key, again: Again) -> None:
         title = self._function.__qualname__
@@ -102,6 +111,10 @@ class Entries(Table):
                 "from now on, and yours stays as it was; read it from the learner, as with "
                 "gpud.apply and gpud.fetch"
             )
+
+
+def _is_constant(name: Any, value: object) -> bool:
+    return name not in (_CLEARS, _NEWS) and not changeable([value])
 
 
 def _of(function: Any) -> Entries:
@@ -122,11 +135,16 @@ def reduce(function: Any, pickler: Pickler) -> Any:
     if not cached.is_followed(function):
         return None
     pickler.scratch.setdefault(SENT, []).append(entries := _of(function))
-    make, attributes, found = caches.parts_of(function)
+    make, attributes = caches.outside_of(function)
     attributes[caches.TOKEN] = entries.token
+    book, is_few = ledger.of(cached.of(function)), function.cache_info().currsize <= cached.FEW
+    mark = book.scan()
+    pairs = caches.pairs_in(function) if is_few else book.odd_pairs()
+    found = list(caches.with_arguments(function, pairs))
     # A result that cannot be sent is computed again. Trying each of a table's would be slow.
-    groups = [[each] for each in found] if len(found) <= results.FEW else [found]
-    state = attributes, list(map(Optional, groups)), cached.of(function).clears
+    groups = [[each] for each in found] if len(found) <= cached.FEW else [found]
+    news = book.news(None, mark, with_entries=not is_few)
+    state = attributes, list(map(Optional, groups)), mark.clears, news
     return _new, (entries.token, *make), state, None, None, _fill
 
 
@@ -135,10 +153,11 @@ def _new(token: tuple[bytes, int], make: Any, arguments: Any) -> Any:
 
 
 def _fill(function: Any, state: tuple[Any, ...]) -> None:
-    attributes, groups, clears = state
+    attributes, groups, clears, news = state
     if caches.TOKEN not in vars(function):
         caches.fill(function, attributes, [e for kept in groups for group in kept for e in group])
         cached.of(function).clears = clears
+        _of(function).take_news(news)
     entries = _of(function)
     entries.side = side = arrivals.side()
     side.call.is_news = True

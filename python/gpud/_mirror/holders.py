@@ -11,7 +11,7 @@ from typing import Any
 from gpud._links import kinds
 from gpud._links.kinds import Way
 from gpud._links.link import changeable, children
-from gpud._mirror import stamps, variables
+from gpud._mirror import cached, stamps, variables
 from gpud._mirror.watch import Watch, base_of
 from gpud._system import origins
 
@@ -63,7 +63,7 @@ def watch_attributes(obj: Any, watch: Watch) -> dict[str, Any]:
     members = dict(variables.members_of(obj))
     for name in members.keys() - own.keys():
         watch.add_attribute(obj, name)
-    return {name: each for name, each in members.items() if variables.is_public(name)}
+    return {k: v for k, v in members.items() if variables.is_public(k) or cached.is_followed(v)}
 
 
 def holds_model(value: object, known: Collection[int] = ()) -> bool:

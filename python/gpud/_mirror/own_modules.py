@@ -194,6 +194,8 @@ class OwnModule:
     def _start(self, sight: Sight, path: Path) -> Iterator[Edit]:
         step, obj = path[-1], sight.obj
         is_item = type(step) is tuple
+        if sight.history and (news := sight.history.news_since(None)):
+            yield Edit(path, "sums", news)
         if variables.is_per_process(step, obj):
             return
         if sight.is_librarys or cached.is_followed(obj):

@@ -150,6 +150,8 @@ class Look:
                 raise _Foreign
         elif cached.is_followed(obj):
             self._see_results(sight, obj, depth)
+        elif inner := cached.within(obj):
+            sight.parts = {way: self._see(each, depth + 1) for way, each in inner.items()}
         elif is_temporary(obj):
             sight.parts["name"] = Sight(variables.attributes(obj).get("name"))
         elif is_open(obj, self._module):
@@ -162,7 +164,7 @@ class Look:
 
     def _see_results(self, sight: Sight, function: Any, depth: int) -> None:
         look = functools.partial(Look, module=self._module, skips_models=self.skips_models)
-        self.watch.others.append(history := results.History(function, look))
+        self.watch.others.append(history := results.History(function, look, self._module))
         sight.history, chosen, history.chosen = history, history.chosen, {}
         for key, result in chosen.items():
             # Each has the room of a variable, as it had at its birth.

@@ -37,7 +37,7 @@ class Edit(NamedTuple):
     #: goes through the owner's own `__setattr__`. "reset" puts back the module's own definition.
     #: "extend" adds many to any container. "write" replaces the content of an array or the like,
     #: "mark" sets a tensor's fields, and "reseed" gives a generator a stream of its own.
-    #: "sums" has the pickled checksums of cached results that do not travel.
+    #: "sums" has what a cache's `Ledger` tells: its plain results, and checksums of the others.
     #: "compare" has a worker that imports the module ask how the caller's object differs.
     #: "clear" removes or zeroes a weight's gradient. "follow" asks for a call's changes to a place.
     #: "empty" clears a function's cache, and "order" says which of its results were used last.
@@ -97,7 +97,8 @@ def members_of(obj: Any) -> dict[str, Any]:
 def look_up(obj: Any, path: Path) -> Any:
     for step in path:
         if type(step) is not tuple:
-            obj = members_of(obj).get(step, ABSENT)
+            members = members_of(obj)
+            obj = members[step] if step in members else cached.within(obj).get(step, ABSENT)
         elif cached.is_followed(obj):
             obj = cached.of(obj).results().get(step[0], ABSENT)
         elif issubclass(type(obj), dict):

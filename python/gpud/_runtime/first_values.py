@@ -39,6 +39,8 @@ def take(module: types.ModuleType, start: bytes) -> dict[str, Packed]:
             compared.append(path)
         elif how == "set" and variables.is_atom(now):
             variables.apply(module, Edit(path, how, pickle.loads(pickled)))
+        elif how == "sums":
+            later[f"{path} sums at first"] = packed_edits.pack(Edit(path, how), pickled)
         elif now is ABSENT or (how == "fill" and _pickled(now) != pickled):
             place = f"{variables.name_of('', path)} at first"
             # A list that the worker lacks is made from what it holds.

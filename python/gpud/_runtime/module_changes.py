@@ -82,6 +82,11 @@ def start_afresh() -> None:
     _watch_all()
 
 
+def agreed_sights() -> dict[str, Sight]:
+    """By module, its variables as the caller has them."""
+    return {name: own.now for name, own in _followed.items()}
+
+
 def note_import(name: str) -> None:
     _found.imported.append(name)
 

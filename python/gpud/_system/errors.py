@@ -70,9 +70,9 @@ class Conflict(Error):
         - A `functools.cache` function takes an object that is not a module's variable, as a cached
           method takes `self`. One side has changed such a result in place, and the other then calls
           the function for such an object. Use `functools.cached_property`.
-        - Your process has computed a large cached result again, and it differs from the learner's,
-          as when a file has changed. A worker whose result differs takes yours instead. A result
-          that has been changed, or that drew from a global random generator, is always sent.
+        - A worker has cached a large result, and another process computes one that differs, as when
+          a file has changed or a model has random weights. Or a learner has changed a cached model
+          that no other process had. Have the worker return its result, or call `cache_clear()`.
         - A learner has made a module's model at first use, as with `if _model is None`, and the
           same code has made you a different one. Each side keeps its own, and your next call raises
           this once, before it runs.
@@ -82,12 +82,6 @@ class Conflict(Error):
           more for each 50 MiB of an array. Use a `threading.Event` or a queue. A flag is a bool, or
           a variable that goes from None to a string or an exception. A loop that only logs a
           thread's measurements goes on, with the old values.
-
-    Of cached results that both sides compute, gpud compares a model's weights, a library object's
-    arrays, and each call's latest 1,000 numbers and strings. It does not compare other GPU tensors,
-    results of two dtypes, those of an import or of a recursive function's inner calls, or those for
-    an argument that the other process cannot name. Nor does it compare two workers' results. It
-    stops comparing after 10,000 misses in a row that the other side has not computed.
     """
 
 
