@@ -64,7 +64,7 @@ class Placer:
             return None if id(obj) in self._open else found[1]
         recipe = None
         if self._copies is not None and (offer := self._copies.offer(obj)) is not None:
-            recipe = Recipe(_own, (_ByValue(obj, self._open), *offer))
+            recipe = Recipe(_passed_back, (_ByValue(obj, self._open), True, *offer))
         elif kinds.of(type(obj)).array is None:
             return None
         elif (layout := places.layout_of(obj)) is not None:
@@ -85,7 +85,7 @@ class Placer:
                 return None
             return Recipe(_view, (link.obj, place, values))
         offer = self._copies.offer_view(obj, start, end) if self._copies is not None else None
-        return offer and Recipe(_view_of_own, (values, *offer))
+        return offer and Recipe(_passed_back, (values, False, *offer))
 
 
 def note_derived(new: list[Link]) -> None:
@@ -109,26 +109,29 @@ def _in_place_of(copy: Any, view: Any) -> Any:
     return made
 
 
-def _own(copy: Any, serial: int, origin: Any, place: Place | None) -> Any:
-    """In a worker: what a call gets for a copy that was read from here."""
-    is_data = type(origin) is views.View
-    own = views.find_object(origin) if is_data else originals.find(origin)
-    is_own = own is not None and _are_alike(copy, own)
+def _passed_back(copy: Any, is_whole: bool, serial: int, origin: Any, place: Place | None) -> Any:
+    """In a worker: what a call gets for a copy that was read from here, or for a view of one."""
+    find = views.find_object if type(origin) is views.View else originals.find
+    if is_whole and (own := find(origin)) is not None and _are_alike(copy, own):
+        outcome, value = views.OWN, own
+    elif place is not None and (view := _current_view(copy, origin, place)) is not None:
+        outcome, value = views.SHARED, _in_place_of(copy, view)
+    else:
+        outcome, value = views.SEPARATE, copy
     receiver: Any = loading.receiver
-    receiver.side.call.passed_back[serial] = own if is_own else None
-    if is_own:
-        return own
-    return copy if place is None else _view_of_own(copy, origin, place)
+    receiver.side.call.passed_back[serial] = outcome, value
+    return value
 
 
-def _view_of_own(copy: Any, origin: views.View, place: Place) -> Any:
+def _current_view(copy: Any, origin: views.View, place: Place) -> Any:
+    """The same view of the learner's memory, if that still has these values."""
     try:
         base = views.find(origin)
     except views.Unknown:
-        return copy
+        return None
     view = None if base is None else place.on(base)
     is_current = view is not None and places.module_of(view).have_same_values(copy, view)
-    return _in_place_of(copy, view) if is_current else copy
+    return view if is_current else None
 
 
 def _are_alike(copy: Any, own: Any) -> bool:

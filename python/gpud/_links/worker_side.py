@@ -20,7 +20,7 @@ from gpud._links.writing_back import Found, pickle_write_back
 from gpud._pickling import anatomy
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
-from gpud._remote import originals
+from gpud._remote import originals, views
 from gpud._remote.objects import Objects
 from gpud._remote.protocols import READS
 from gpud._system.collector import without_collections
@@ -48,8 +48,8 @@ class _Call:
     arrays: dict[int, tuple[object, int, int, int]] = field(default_factory=dict)
     #: Those that the present message brings. They are noted once their members have links.
     tables: list[Table] = field(default_factory=list)
-    #: By serial, the learner's object for each copy that the present message passes back, or None.
-    passed_back: dict[int, Any] = field(default_factory=dict)
+    #: By serial, what has become of each copy that the present message passes back, and its value.
+    passed_back: dict[int, tuple[int, Any]] = field(default_factory=dict)
 
 
 class WorkerSide:
@@ -128,11 +128,12 @@ class WorkerSide:
     def _take_back(self, new: NewLinks) -> None:
         """The client may have several copies of one object of the learner's. Each gets a link."""
         passed_back, self.call.passed_back = self.call.passed_back, {}
-        own = {id(each) for each in passed_back.values() if each is not None}
+        own = {id(each) for outcome, each in passed_back.values() if outcome == views.OWN}
         self.call.new += self._adopt_repeats(new, own)
-        linked = own.intersection(map(id, new.objects))
-        for serial, each in passed_back.items():
-            self._objects.views.note_passed_back(serial, id(each) in linked)
+        linked = set(map(id, new.objects))
+        for serial, (outcome, each) in passed_back.items():
+            told = outcome if id(each) in linked else views.SEPARATE
+            self._objects.views.note_passed_back(serial, told)
 
     def _adopt_repeats(self, new: NewLinks, ids: Container[int]) -> list[Link]:
         found = []

@@ -27,6 +27,8 @@ class Write(NamedTuple):
     view: views.View
     #: The checksum of the contents as they were read, if the worker can compute the same.
     before: int | None
+    #: Whether a link may have brought the same change just before.
+    is_linked: bool
 
 
 def describe(path: tuple[Step, ...], value: object) -> str:
@@ -86,8 +88,7 @@ def _overwrite(owner: object, path: tuple[Step, ...], write: Write) -> None:
     if write.before is not None and write.view.library is not None:
         module = views.module(write.view.library)
         if (now := module.checksum(target)) != write.before:
-            # A call that was passed the copy has made this very change.
-            if now == module.checksum(write.value):
+            if write.is_linked and now == module.checksum(write.value):
                 return
             raise ValueError("it has changed there since you read it")
     adapter = _adapters.for_type(type(target))

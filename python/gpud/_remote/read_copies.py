@@ -16,7 +16,7 @@ import operator
 import sys
 import time
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +56,8 @@ class _Copy:
     batch: Lease | None = None
     #: Whether it has been passed back, and the worker has yet to say what became of it.
     is_offered: bool = False
+    #: The ids of its views, or its own, that have been linked to views of the learner's memory.
+    shared: frozenset[int] = frozenset()
 
 
 def _contents(value: Any) -> Any:
@@ -124,7 +126,7 @@ def _place(copy: _Copy) -> object:
     return id(owner), copy.view
 
 
-def _write(copy: _Copy) -> Write | Error:
+def _write(copy: _Copy, is_linked: bool) -> Write | Error:
     """The change to a copy of data, or why it cannot be sent."""
     assert copy.watch is not None
     assert copy.view is not None
@@ -144,7 +146,7 @@ def _write(copy: _Copy) -> Write | Error:
         )
     if copy.view.library is not None:
         value = views.module(copy.view.library).sendable(value)
-    return Write(value, copy.view, checksum)
+    return Write(value, copy.view, checksum, is_linked)
 
 
 class ReadCopies:
@@ -155,9 +157,12 @@ class ReadCopies:
         self._linked = linked
         #: Containers come before the containers in them.
         self._copies: list[_Copy] = []
-        #: Those whose originals the worker can find, by the value's id, and by serial once offered.
+        #: Those whose originals the worker can find, by the value's id.
         self._known: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
-        self._offered: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
+        #: By serial, each that is being passed back, and the id of its value or of a view of that.
+        self._offered: dict[int, tuple[weakref.ref[_Copy], int]] = {}
+        #: The copies by each id in their `shared`.
+        self._sharing: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
         self.spans: Spans[_Copy] = Spans(lambda copy: places.layout_of(copy.value))
         #: The memory that the learner still holds. A write to any other would reach no one.
@@ -176,10 +181,16 @@ class ReadCopies:
         self._alive.update(news[0])
         self._alive.difference_update(news[1])
         linked = set()
-        for serial, is_linked in news[2].items():
-            if (copy := self._offered.pop(serial, None)) is not None:
-                copy.is_offered = False
-                linked.update([copy] if is_linked else ())
+        for serial, outcome in news[2].items():
+            reference, key = self._offered.pop(serial, (lambda: None, 0))
+            if (copy := reference()) is None:
+                continue
+            copy.is_offered &= key != id(copy.value)
+            if outcome == views.OWN:
+                linked.add(copy)
+            elif outcome == views.SHARED:
+                copy.shared = frozenset((key, *filter(self._linked.__contains__, copy.shared)))
+                self._sharing[key] = copy
         if linked:
             self._unsettle()
             self._copies = [each for each in self._copies if each not in linked]
@@ -188,6 +199,16 @@ class ReadCopies:
             if copy.watch is not None and copy.view is not None:
                 copy.watch.end(copy.value, is_writable=bool(copy.view.layout))
 
+    def take_written(self, values: Iterable[Any]) -> None:
+        """For linked values that a call has changed: what the learner has already is no edit."""
+        written = map(self._sharing.get, map(id, values)) if self._sharing else ()
+        if tokens := {each.view.token for each in written if each and each.view}:
+            self._unsettle()
+            for copy in self._copies:
+                watch = copy.watch if copy.view and copy.view.token in tokens else None
+                if watch and watch.has_changed(copy.value) and not watch.is_rebuilt(copy.value):
+                    watch.reset(copy.value)
+
     def knows(self, value: object) -> bool:
         return id(value) in self._known
 
@@ -195,15 +216,21 @@ class ReadCopies:
         """For a copy that is being passed back: a serial, where it came from, and its layout."""
         if (copy := self._known.get(id(value))) is None or self._is_orphan(copy):
             return None
-        copy.is_offered, self._offered[serial := next(self._serials)] = True, copy
-        return serial, copy.view or copy.ticket, copy.view and self._place(value, copy)
+        copy.is_offered, place = True, self._place(value, copy) if copy.view else None
+        return self._serial(value, copy), copy.view or copy.ticket, place
 
-    def offer_view(self, view: Any, start: int, end: int) -> tuple[views.View, Place] | None:
-        """For an array with these bounds: the origin of the copy that it lies on, and its place."""
+    def offer_view(self, view: Any, start: int, end: int) -> tuple[int, object, Place] | None:
+        """The same for an array with these bounds, if it lies on a copy."""
         copy = self.spans.around(start, end)
-        if copy is None or copy.view is None or self._is_orphan(copy):
+        if copy is None or self._is_orphan(copy) or (place := self._place(view, copy)) is None:
             return None
-        return (place := self._place(view, copy)) and (copy.view, place)
+        return self._serial(view, copy), copy.view, place
+
+    def _serial(self, value: object, copy: _Copy) -> int:
+        self._sharing.pop(id(value), None)
+        copy.shared -= {id(value)}
+        self._offered[serial := next(self._serials)] = weakref.ref(copy), id(value)
+        return serial
 
     def _place(self, view: Any, copy: _Copy) -> Place | None:
         is_rebuilt = copy.watch is not None and copy.watch.is_rebuilt(copy.value)
@@ -288,6 +315,8 @@ class ReadCopies:
         """Lets go of the unchanged copies that no one else holds, and of the proxies in them."""
         self._unsettle()
         self._forget_from(0)
+        # The worker never hears of a message that could not be pickled.
+        self._offered = {key: each for key, each in self._offered.items() if each[0]()}
 
     def _is_orphan(self, copy: _Copy) -> bool:
         return copy.view is not None and copy.view.token not in self._alive
@@ -296,7 +325,8 @@ class ReadCopies:
         refusals, sent = [], set()
         for copy in itertools.filterfalse(self._is_awaited, self._copies[self._settled_count :]):
             if copy.watch is not None and not self._is_orphan(copy) and _has_changed(copy):
-                if isinstance(write := _write(copy), Error):
+                is_linked = any(each in self._linked for each in copy.shared)
+                if isinstance(write := _write(copy, is_linked), Error):
                     refusals.append(write)
                 elif (place := _place(copy)) not in sent:
                     sent.add(place)

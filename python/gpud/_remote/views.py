@@ -29,8 +29,10 @@ from gpud._remote import originals
 #: Which table, and which of its entries. A restored worker has other tables.
 Token = tuple[bytes, int]
 #: The owners that have outlived their call since the last news, and those that have been freed.
-#: And by its serial, whether each copy that was passed back is now linked to the learner's object.
-News = tuple[list[Token], list[Token], dict[int, bool]]
+#: And by its serial, what has become of each copy that was passed back.
+News = tuple[list[Token], list[Token], dict[int, int]]
+#: The call has got a separate value, a view of the learner's memory, or the learner's own object.
+SEPARATE, SHARED, OWN = range(3)
 
 _LIBRARIES = {"torch": "gpud._adapters.torch.views", "numpy": "gpud._adapters.numpy_views"}
 _tables: weakref.WeakValueDictionary[bytes, Views] = weakref.WeakValueDictionary()
@@ -73,7 +75,7 @@ class Views:
         self._tokens: dict[int, Token] = {}
         self._new: set[Token] = set()
         self._freed: list[Token] = []
-        self._passed_back: dict[int, bool] = {}
+        self._passed_back: dict[int, int] = {}
         #: The keys of the client's batches of `originals`.
         self._batches: set[int] = set()
         _tables[self._id] = self
@@ -85,8 +87,8 @@ class Views:
         self._batches.discard(batch)
         originals.release(batch)
 
-    def note_passed_back(self, serial: int, is_linked: bool) -> None:
-        self._passed_back[serial] = is_linked
+    def note_passed_back(self, serial: int, outcome: int) -> None:
+        self._passed_back[serial] = outcome
 
     def around(self, result: object, data: Iterable[object], containers: list[Any]) -> object:
         """What to pickle for a result that has this data and these containers in it."""

@@ -306,6 +306,20 @@ def test_a_copy_that_is_out_of_date_goes_as_it_is():
         assert not torch.equal(model.bias.detach(), start["bias"])
     gpud.apply(model, lambda _, weights: weights["bias"].zero_().shape, fresh := model.state_dict())
     assert model.bias.tolist() == fresh["bias"].tolist() == [0, 0]
+    fresh["bias"] += 1
+    assert model.bias.tolist() == [1, 1]
+
+
+def test_a_kept_view_of_the_learners_memory_shows_the_writes_of_both(learn):
+    def scenario(learn):
+        learn.run(make_all)
+        mine = learn.run(lambda keeper: keeper.kept["tensor"].detach())
+        learn.keep("detach", mine)
+        seen = learn.bump("tensor"), values(mine)
+        bump(mine)
+        return seen, learn.bump("detach"), values(mine), learn.bump("tensor")
+
+    assert scenario(learn) == scenario(Keeper())
 
 
 def test_a_copy_of_a_container_keeps_nothing_alive(learn):
