@@ -338,6 +338,7 @@ class ClientSide:
                 failures = self.links.apply(incoming, self.globals.rebind) + back.missing
         finally:
             loading.receiver = outer
+        self.copies.take_written(link.obj for link in changed)
         clashes += self.globals.assign(back.globals, self.pulled[0])
         for member in back.members:
             self.members.assign(*member)
