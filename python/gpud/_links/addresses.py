@@ -1,17 +1,32 @@
-"""Makes a list, set or dict of linked objects' ids hold those of their copies on the other side."""
+"""Makes a list, set or dict of linked objects' ids hold those of their copies on the other side.
+
+`stale_ids` deals with an id that is kept in any other way.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpud._adapters import Recipe
 from gpud._links.changes import Change
+from gpud._links.kinds import Way
 from gpud._links.link import INERT, Link
-from gpud._pickling import anatomy
+from gpud._pickling import anatomy, stale_ids
+from gpud._pickling.pickling import Pickler
 
-#: A container, and the object for each id in it.
-Table = tuple[Any, dict[int, Any]]
+
+class Table(NamedTuple):
+    """It arrives as a plain tuple."""
+
+    container: Any
+    #: The object for each id in it.
+    objects: dict[int, Any]
+
+    def _gpud_reduce_(self, pickler: Pickler) -> tuple[Any, ...]:
+        members = (each for each in anatomy.members(self.container) if type(each) is int)
+        pickler.translated += [*filter(self.objects.__contains__, members), *self.objects]
+        return tuple, (list(self),)
 
 
 def tables(new: list[Link], older: Mapping[int, Link]) -> list[Table]:
@@ -19,7 +34,7 @@ def tables(new: list[Link], older: Mapping[int, Link]) -> list[Table]:
     found = [each.obj for each in new if each.kind.base is not None and _begins_with_id(each)]
     known = {**older, **{id(each.obj): each for each in new}} if found else {}
     return [
-        (each, {n: known[n].obj for n in anatomy.members(each) if _is_id(n, known)})
+        Table(each, {n: known[n].obj for n in anatomy.members(each) if _is_id(n, known)})
         for each in found
     ]
 
@@ -35,7 +50,19 @@ def _is_id(value: object, known: Mapping[int, Link]) -> bool:
     return type(value) is int and value in known and not known[value].role & INERT
 
 
-def translate(table: Table) -> None:
+def linked(number: int, known: Mapping[int, Link]) -> Any:
+    """The object with this id, if a pickle can refer to it by its link. Otherwise None."""
+    link = known.get(number)
+    return None if link is None or link.kind.way is Way.STAND_IN else link.obj
+
+
+def are_in(data: bytes, *links: Mapping[int, Link]) -> bool:
+    """Whether a pickle has the id of one of these, which only a `Pickler` deals with."""
+    found = stale_ids.addresses_in((data,))
+    return bool(found) and any(not each.keys().isdisjoint(found) for each in links)
+
+
+def translate(table: tuple[Any, dict[int, Any]]) -> None:
     container, objects = table
     if objects:
         members = anatomy.members(container)

@@ -16,6 +16,8 @@ import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from gpud._system.heap import LOWEST_ADDRESS
+
 ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 CONTAINERS = frozenset({dict, list, set, tuple, frozenset})
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
@@ -29,7 +31,7 @@ KEEP_THEIR_DICT = (types.SimpleNamespace, threading.local)
 
 _NO_INSTANCES, _IMMUTABLE, _HEAP_TYPE = 1 << 7, 1 << 8, 1 << 9
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
-_LOWEST_ADDRESS, _ADDRESS_SPACE = 1 << 44, 1 << 48
+_ADDRESS_SPACE = 1 << 48
 
 
 class Layout(NamedTuple):
@@ -69,6 +71,10 @@ def is_written_in_python(cls: type) -> bool:
     is_mutable = cls.__flags__ & (_NO_INSTANCES | _IMMUTABLE | _HEAP_TYPE) == _HEAP_TYPE
     own_new = vars(cls).get("__new__")
     return is_mutable and getattr(own_new, "__self__", None) is not cls
+
+
+def is_on_the_heap(cls: type) -> bool:
+    return bool(cls.__flags__ & _HEAP_TYPE)
 
 
 def is_transparent(cls: type) -> bool:
@@ -150,9 +156,9 @@ def set_members(obj: Any, new: list[Any]) -> None:
 
 def is_address(value: object) -> bool:
     """Whether this could be an `id` or a pointer, which means nothing in another process."""
-    return type(value) is int and _LOWEST_ADDRESS <= value < _ADDRESS_SPACE and value % 8 == 0
+    return type(value) is int and LOWEST_ADDRESS <= value < _ADDRESS_SPACE and value % 8 == 0
 
 
 def addresses(values: Iterable[Any]) -> list[int]:
-    large = [v for v in values if type(v) is int and v >= _LOWEST_ADDRESS]
+    large = [v for v in values if type(v) is int and v >= LOWEST_ADDRESS]
     return list(filter(is_address, large))

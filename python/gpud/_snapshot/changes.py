@@ -104,9 +104,7 @@ class Changes:
             yield from self._patches(pair, different) if len(lineage) == 1 else ()
             return
         library: Any = pair.parent and pair.parent.obj
-        if is_native := issubclass(type(library), ctypes.CDLL):
-            # A pointer, though in Debian's and Ubuntu's Python too low to look like one.
-            different = {name: each for name, each in different.items() if name != "_handle"}
+        is_native = issubclass(type(library), ctypes.CDLL)
         is_users = modules.is_users(pair)
         theirs = self._fresh[pair.number][1] or {}
         if STATE in different:

@@ -126,7 +126,9 @@ class Graph:
         for part in parts:
             cls = type(part)
             if type(cls) is type and cls in anatomy.ATOMS:
-                if cls is int and anatomy.is_address(part):
+                if cls is str or cls is bytes:
+                    self._plain.small.append(part)
+                elif cls is int and anatomy.is_address(part):
                     self.addresses.append((node, part))
                 continue
             is_new = id(part) not in self.nodes

@@ -15,6 +15,7 @@ from gpud._snapshot import placement
 
 #: The search goes this many levels into a container, if that has at least this many members.
 _DEPTH, _MANY = 8, 32
+_NUMBERS = anatomy.ATOMS - {str, bytes}
 _dictionary = operator.attrgetter("__dict__")
 
 
@@ -28,13 +29,18 @@ class Plain:
         self._known: dict[int, tuple[Any, set[type]]] = {}
         #: By id, the sets that it has met.
         self.sets: dict[int, Any] = {}
+        #: The texts and the small plain containers that other objects hold.
+        self.small: list[Any] = []
 
     def classes_in(self, container: Any) -> set[type] | None:
         """The classes of the records in a built-in container. None if it is not plain."""
         self._note_sets([container])
         if len(container) < _MANY:
             inner = anatomy.referents(container)
-            return set() if set(map(type, inner)) <= anatomy.ATOMS and _is_portable(inner) else None
+            if not (set(map(type, inner)) <= anatomy.ATOMS and _is_portable(inner)):
+                return None
+            self.small.append(container)
+            return set()
         classes: set[type] = set()
         level: Collection[Any] = [container]
         large: list[Any] = []
@@ -68,13 +74,15 @@ class Plain:
         self.sets.update((id(each), each) for each in found if type(each) in (set, frozenset))
 
     def find(self, ids: set[int]) -> list[Any]:
-        """The objects with these ids in the large containers that are plain."""
-        found, level = [], [each for each, _ in self._known.values()] if ids else []
+        """The plain objects with these ids, but no numbers, whose identity pickle does not keep."""
+        found: dict[int, Any] = {}
+        level = [*self.small, *(each for each, _ in self._known.values())] if ids else []
         while level:
-            found += [each for each in level if id(each) in ids]
-            inner = {id(e): e for e in _inside(level) if type(e) not in anatomy.ATOMS}
-            level = [each for key, each in inner.items() if key not in self._known]
-        return found
+            found.update((id(each), each) for each in level if id(each) in ids)
+            holders = {id(each): each for each in level if type(each) not in anatomy.ATOMS}.values()
+            inner = itertools.chain(_inside(holders), *(e for e in holders if type(e) is dict))
+            level = [e for e in inner if type(e) not in _NUMBERS and id(e) not in self._known]
+        return list(found.values())
 
 
 def _is_portable(values: list[Any]) -> bool:
