@@ -35,6 +35,10 @@ Environment variables:
 import importlib
 from typing import TYPE_CHECKING
 
+# First, since it may start a worker's process again.
+from gpud._system import heap as _heap  # noqa: F401
+
+# isort: split
 from gpud import _reclaim
 from gpud._client import warming as _warming
 from gpud._client.api import (

@@ -9,7 +9,7 @@ from pickle import dumps
 from typing import Any
 
 from gpud._client.handle import Handle
-from gpud._links import absent
+from gpud._links import absent, addresses
 from gpud._links.client_side import Sharing, turn
 from gpud._links.direct import Direct
 from gpud._links.link import changeable
@@ -88,6 +88,8 @@ class Request:
         arguments = _arguments(message)
         objects = changeable(arguments)
         plain = None if side.pulled[0] or objects else pack_plain(message)
+        if plain and side.links.by_id and addresses.are_in(plain, side.links.by_id):
+            plain = None
         copied, passed = None, self._context.patches.aliases.passed
         if message[0] == "create" and not is_factory(message[1]):
             copied, *arguments = arguments

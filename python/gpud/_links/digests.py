@@ -21,6 +21,7 @@ class Digest:
 
 class _Digester(Pickler):
     keep_devices = copies_locks = True
+    is_loaded = False
 
     def __init__(self, obj: object, links: Mapping[int, Link]) -> None:
         self._obj, self._links = obj, links

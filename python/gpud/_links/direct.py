@@ -50,15 +50,17 @@ class Direct:
         side, links = self._side, list(self._links.values())
         containers = [link for link in links if link.items is not None]
         # A container's link would need one for a handle in it.
-        if containers and (self._has_handles or addresses.tables(containers, side.links.by_id)):
+        if containers and self._has_handles:
             return None
         if self._arrays and (found := get_tray()) is None:
             return None
         sent = Sent(next(side.serials), True, links, list(links), list(links))
         sent.numbers = range(side.next_number, side.next_number + len(links))
         data = self._pickle((message, sent.serial, side.next_number, [e.obj for e in links]))
+        if data is None or addresses.are_in(data, self._links, side.links.by_id):
+            return None
         # Another thread may have put something else in a container meanwhile.
-        if data is None or not all(changes.are_same(e.obj, e.items) for e in containers):
+        if not all(changes.are_same(e.obj, e.items) for e in containers):
             return None
         for _, place, address, nbytes in self._arrays.values():
             assert found is not None

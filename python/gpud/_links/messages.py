@@ -31,7 +31,7 @@ class NewLinks(NamedTuple):
     numbers: range
     objects: list[Any]
     roles: bytes
-    tables: Sequence[addresses.Table] = ()
+    tables: Sequence[Any] = ()
 
     @classmethod
     def of(cls, links: list[Link], first: int, step: int, older: Links) -> NewLinks:
@@ -154,6 +154,7 @@ class References:
                 each for each in active() if pickler.keep_devices and each.is_tracing()
             ]
             pickler.referenced, pickler.refer = views, lambda obj: views[id(obj)]
+            pickler.find_linked = lambda number: addresses.linked(number, self._by_id)
             pickler.persistent_id = self._find  # type: ignore[method-assign]
 
     def _find(self, obj: Any) -> object:

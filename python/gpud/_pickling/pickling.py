@@ -31,6 +31,7 @@ from gpud._pickling import (
     old_names,
     raised,
     sentinels,
+    stale_ids,
 )
 from gpud._pickling.seen import Index
 from gpud._pickling.state import state
@@ -100,6 +101,10 @@ class Pickler(cloudpickle.Pickler):
     is_optional = False
     #: Whether every lock is sent as a new one, since the object that holds it may go by reference.
     copies_locks = False
+    #: Gives the object with an id, if the receiver has a copy of it already.
+    find_linked: Callable[[int], Any] | None = None
+    #: Whether the pickle will be loaded, and not only compared.
+    is_loaded = True
     #: The bytes that are left for what classes have chosen to drop.
     _room = _DROPPED_BYTES
     # `_adapters.protocols.Pickler` describes these four, `maps_files`, `seen` and `second_passes`.
@@ -122,6 +127,9 @@ class Pickler(cloudpickle.Pickler):
         self.second_passes: set[Callable[[Any], bool]] = set()
         #: The ids of the closures' cells, which are sent empty and filled by their functions.
         self.cells: set[int] = set()
+        #: For `stale_ids`: the ids that the receiver will replace, and the classes with low ones.
+        self.translated: list[int] = []
+        self.low_classes: list[type] = []
         #: The optional values that cannot be sent, by id.
         self._refused: dict[int, object] = {}
 
@@ -142,9 +150,11 @@ class Pickler(cloudpickle.Pickler):
                 self.clear_memo()
                 self.parts.stream.clear()
                 self.parts.buffers.clear()
-                self.seen, self._room = [], _DROPPED_BYTES
+                self.seen, self.translated, self._room = [], [], _DROPPED_BYTES
                 self.scratch.pop(Index, None)
                 self.dump(value)  # type: ignore[no-untyped-call]
+            if self.is_loaded:
+                stale_ids.add_watch(self, self.parts.stream, stale_ids.named_in(self))
         finally:
             # It would keep the classes alive.
             anatomy.layouts.clear()
@@ -212,6 +222,8 @@ class Pickler(cloudpickle.Pickler):
         if cls is Recipe:
             return obj.reduced
         if cls is types.FunctionType or issubclass(cls, type):
+            if cls is not types.FunctionType and stale_ids.is_low(obj):
+                self.low_classes.append(obj)
             if self.define is not None and (defined := self.define(obj, self)) is not None:
                 return defined
             reduced = self.reduce_definition(obj)

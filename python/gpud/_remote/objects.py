@@ -35,7 +35,8 @@ _DATA = (
 )
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque, collections.UserList)
 _MAPPINGS = (dict, collections.UserDict)
-#: A key is an object's id, with a number above these bits that tells workers' ids apart.
+#: A key is an object's id plus 1, so that it is not taken for an id. A number above these bits
+#: tells workers' ids apart.
 _ID_BITS = 48
 
 
@@ -70,7 +71,7 @@ class Objects:
         #: Objects from a snapshot keep their keys: the id for each key, and the key for each id.
         self._ids: dict[int, int] = {}
         self._keys: dict[int, int] = {}
-        self._offset = 0
+        self._offset = 1
         self.views = Views()
 
     def get(self, key: int) -> Any:
@@ -91,7 +92,7 @@ class Objects:
         self._keys = {id(each): key for key, each in objects.items()}
         self._held = {id(each): (each, 1) for each in objects.values()}
         taken = {key >> _ID_BITS for key in objects}
-        self._offset = next(n for n in itertools.count(1) if n not in taken) << _ID_BITS
+        self._offset = next(n for n in itertools.count(1) if n not in taken) << _ID_BITS | 1
 
     def recount(self, leases: dict[int, int]) -> None:
         """Takes the caller's counts of references, since a parked learner gets no releases."""

@@ -140,9 +140,14 @@ class Proxy:
         - A class's `__getstate__` or `__reduce__` runs, and the attributes that it drops are put
           back. Left out are those that cannot be sent, open files, those past 4 MiB in all, and
           what a library's class replaces, such as Lightning's `trainer`.
-        - A set may have another order, and a pid, a descriptor or an `id` is only a number. But a
-          list, set or dict of the `id`s of a call's arguments and globals has those of their
-          copies.
+        - A set may have another order, and a pid, a descriptor or a pointer is only a number.
+        - A list, set or dict that begins with the `id` of one of a call's arguments or globals has
+          the `id`s of their copies. Any other `id` that travels with its object keeps its value,
+          and your code's `id` of that copy raises `TransferError`.
+        - Nothing is raised for an `id` that a library's code takes, or for that of an object which
+          allows no weak references, such as a list, a dict or a string. In a text, gpud sees an
+          `id` only as `str` or `hex` writes it, and not as a fraction's digits, in a parked
+          notebook, or in a text of over 256 KiB.
     """
 
     # Subclasses have the slots, since that of a tensor's proxy must have a tensor's layout.

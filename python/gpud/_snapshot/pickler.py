@@ -9,9 +9,9 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from gpud._adapters import Recipe
-from gpud._pickling import anatomy, classes, old_names, weak
+from gpud._pickling import anatomy, classes, old_names, stale_ids, weak
 from gpud._pickling.pickling import Parts
-from gpud._snapshot import archive, definitions, graph, paths, plain
+from gpud._snapshot import archive, definitions, graph, notebook, paths, plain
 from gpud._snapshot.graph import Node, Step
 from gpud._system.memfds import Bytes
 
@@ -79,20 +79,24 @@ class _Pickler(pickle.Pickler):
 class _Translating(_Pickler):
     """Saves the `id` of an object as that object's. It is slower, so it is used only if need be."""
 
+    by_id: dict[int, Any]
+
     def persistent_id(self, obj: Any) -> Any:
-        node = self.nodes.get(obj) if type(obj) is int else None
-        return None if node is None else (node.obj,)
+        return (self.by_id[obj],) if type(obj) is int and obj in self.by_id else None
 
 
 def dump(
     root: Node,
     nodes: dict[int, Node],
     found_again: Container[int],
-    has_ids: bool,
+    by_id: dict[int, Any],
     check: Callable[[], None],
 ) -> tuple[Parts, list[Step]]:
+    """`by_id` has the objects whose ids are kept as numbers."""
     early, steps = graph.order(root)
-    pickler = (_Translating if has_ids else _Pickler)(nodes, check)
+    pickler = (_Translating if by_id else _Pickler)(nodes, check)
+    if isinstance(pickler, _Translating):
+        pickler.by_id = by_id
     # Paths are followed first, since a change to a module may take one away.
     made = [(node, node.way.make) for node in nodes.values() if node.way and node.way.make]
     first = [n for n, make in made if id(n.obj) in found_again or make[0] is paths.find_owner]
@@ -111,7 +115,18 @@ def dump(
     except (pickle.PicklingError, RecursionError, TypeError, BufferError) as error:
         assert pickler.step is not None
         raise StepFailed(pickler.step.node, error) from None
+    _watch_stale_ids(pickler)
     return pickler.parts, steps
+
+
+def _watch_stale_ids(pickler: _Pickler) -> None:
+    """Those that have come from another process, and those in texts, which are not translated."""
+    stream = pickler.parts.stream
+    # A notebook's history has the text of every `id` that a cell has shown.
+    in_text = stale_ids.addresses_in_text(stream) if notebook.current is None else ()
+    if stale := {*stale_ids.watched, *in_text}:
+        memo = pickler.memo.copy()
+        stale_ids.add_watch(pickler, stream, [memo[each][1] for each in stale if each in memo])
 
 
 def _done(obj: Any, fill: Any = None, *arguments: Any) -> None:

@@ -65,6 +65,8 @@ class Saver:
         self.graph = Graph(self.ways.of, self.ways.found_again, self._plain, check, _is_fatal)
         self._recipes = [(each, _recipe(each)) for each in changes.found]
         self.reached: dict[int, Node] = {}
+        #: By id, the texts whose ids are kept. They never have nodes.
+        self._texts: dict[int, Any] = {}
 
     def explore(self) -> Node:
         """The root, for the ways that are left. Raises if a part that is needed has none."""
@@ -73,8 +75,13 @@ class Saver:
         self.reached = self.graph.reached(self._needed(first))
         waiting = weak.finalizers()
         # Plain data has no nodes, but a finaliser or a table may know a part of it by its id.
-        ids = {*waiting, *(address for _, address in self.graph.addresses)} - self.reached.keys()
-        known = [self.graph.explore(each).obj for each in self._plain.find(ids)]
+        kept = {address for _, address in self.graph.addresses}
+        ids = {*waiting, *kept} - self.reached.keys()
+        # An id may also be all that the learner has of a library's class or object.
+        imported = [self._changes.pairs[each].obj for each in kept & self._changes.pairs.keys()]
+        plain = self._plain.find(ids)
+        self._texts = {id(each): each for each in plain if type(each) in anatomy.ATOMS}
+        known = [self.graph.explore(e).obj for e in (*plain, *imported) if id(e) not in self._texts]
         self.reached |= self.graph.reached(self._needed(known))
         finalizers = [
             Optional(each)
@@ -202,8 +209,9 @@ class Saver:
 
     def write(self, root: Node, surroundings: dict[str, Any]) -> Written:
         nodes = self.reached
-        has_ids = any(n in nodes and id(node.obj) in nodes for node, n in self.graph.addresses)
-        parts, steps = pickler.dump(root, nodes, self.ways.found_again, has_ids, self._check)
+        kept = {number for node, number in self.graph.addresses if id(node.obj) in nodes}
+        by_id = {number: nodes[number].obj for number in kept & nodes.keys()} | self._texts
+        parts, steps = pickler.dump(root, nodes, self.ways.found_again, by_id, self._check)
         places = {}
         if stored := self.storages():
             from gpud._snapshot import storages
