@@ -6,7 +6,8 @@ import array
 import ctypes
 import functools
 import importlib
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from gpud._system import memory, writes
@@ -15,6 +16,9 @@ from gpud._system import memory, writes
 _MODULES = {"torch": "torch.contents", "numpy": "numpy_contents"}
 #: Small arrays are looked at together, since a log may hold many thousands.
 SMALL_BYTES = 16 << 10
+_NOT_ZERO = re.compile(rb"[^\0]+")
+#: How many bytes of a `bytearray` are compared at a time.
+_STRETCH = 1 << 16
 
 
 class Contents:
@@ -30,6 +34,10 @@ class Contents:
         """Its layout, address and size, if it is nothing but a run of values in private memory."""
         return None
 
+    def fields_of_plain(self, obj: Any) -> dict[str, Any]:
+        """What `fields` gives for one that `as_plain` has accepted."""
+        return dict(self.plain_fields)
+
     def blank(self, layout: Any) -> tuple[Any, int]:
         """A new plain array to be filled, and its address."""
         raise NotImplementedError
@@ -39,7 +47,7 @@ class Contents:
         raise NotImplementedError
 
     def form(self, obj: Any) -> tuple[object, bool]:
-        """For one that `blank` has made: all that `stamp` shows but its bytes, with their address.
+        """For one that `blank` has made: a stamp that has their address for its bytes.
 
         And whether it still has `plain_fields`.
         """
@@ -49,9 +57,25 @@ class Contents:
         """False if the two processes have the same memory anyway."""
         return True
 
+    def is_in_a_file(self, obj: Any) -> bool:
+        """Whether its copy maps the same file, so that a write there shows here. It is slow."""
+        return False
+
     def stamp(self, obj: Any) -> object:
         """A value that differs once the values or the shape do. None if only a pickle shows."""
         return writes.stamp(memoryview(obj).cast("B"))
+
+    def are_alike(self, stamp: Any, other: Any) -> bool:
+        """Whether two stamps show the same values, even if a neighbour has been written to."""
+        return bool(stamp == other)
+
+    def move_between(self, before: Any, now: Any) -> Any:
+        """By two stamps: how its elements have been given other places in memory, or None."""
+        return None
+
+    def move(self, target: Any, how: Any) -> None:
+        """Does the same to a copy, whose values are to be overwritten next."""
+        raise NotImplementedError
 
     def is_small(self, obj: Any) -> bool:
         """Whether `stamp_many` takes it."""
@@ -75,6 +99,16 @@ class Contents:
 
     def set_field(self, obj: Any, name: str, value: Any) -> None:
         setattr(obj, name, value)
+
+    def remove_field(self, obj: Any, name: str) -> None:
+        getattr(obj, "__dict__", {}).pop(name, None)
+
+    def is_hooks(self, name: str) -> bool:
+        """Whether the field is code that the library calls, so that its lack would not show."""
+        return False
+
+    def hook_ids(self, obj: Any) -> tuple[object, ...]:
+        return ()
 
     def has_gradient(self, obj: Any) -> bool:
         return False
@@ -101,30 +135,37 @@ class Contents:
         return None
 
     def have_same_values(self, one: Any, other: Any) -> bool:
-        return False
+        return bool(memoryview(one).cast("B") == memoryview(other).cast("B"))
 
     def is_conversion(self, old: Any, new: Any) -> bool:
         """Whether `new` looks like `old` on another device or in another type."""
         return False
 
     def copy(self, obj: Any) -> Any:
-        """A copy for `merge`, or None if it cannot be merged."""
-        return None
+        """A copy for `written`, or None if it cannot be written in part."""
+        return obj[:]
 
-    def merge(self, target: Any, original: Any, values: Any) -> bool:
-        """Writes the elements of `values` that differ from `original`, if `target` has not."""
-        return False
+    def written(self, before: Any, after: Any) -> Any:
+        """A mask of the elements whose bytes differ. None if the two cannot be compared so."""
+        if len(before) != len(after):
+            return None
+        size, spans = memoryview(before).itemsize, []
+        for first in range(0, len(before), _STRETCH):
+            old, new = (bytes(each[first : first + _STRETCH]) for each in (before, after))
+            if old != new:
+                bits = int.from_bytes(old, "big") ^ int.from_bytes(new, "big")
+                runs = (run.span() for run in _NOT_ZERO.finditer(bits.to_bytes(len(new), "big")))
+                spans += [slice(first + a // size, first - (-b // size)) for a, b in runs]
+        return spans
 
+    def agree_at(self, mask: Any, one: Any, other: Any) -> bool:
+        """Whether the two have one shape, and the same bytes in those elements."""
+        return len(one) == len(other) and all(bytes(one[e]) == bytes(other[e]) for e in mask)
 
-def merge_elements(
-    target: Any, original: Any, values: Any, differs: Callable[[Any, Any], Any]
-) -> bool:
-    """`Contents.merge` for arrays of one shape and type. `differs` gives a mask of elements."""
-    written = differs(original, values)
-    if (written & differs(original, target)).any():
-        return False
-    target[written] = values[written]
-    return True
+    def overwrite_at(self, mask: Any, target: Any, values: Any) -> None:
+        """Leaves the other elements untouched, since a thread may be writing to them."""
+        for each in mask:
+            target[each] = values[each]
 
 
 class _Foreign(Contents):
@@ -146,6 +187,15 @@ class _Foreign(Contents):
 
     def overwrite(self, target: Any, values: Any) -> None:
         _bytes_of(target)[:] = values
+
+    def have_same_values(self, one: Any, other: Any) -> bool:
+        return False
+
+    def copy(self, obj: Any) -> Any:
+        return None
+
+    def written(self, before: Any, after: Any) -> Any:
+        return None
 
 
 def _bytes_of(obj: Any) -> memoryview:

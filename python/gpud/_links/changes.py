@@ -28,6 +28,8 @@ class Change(NamedTuple):
     items: list[Any]
     #: A copy, if the object is an array whose values have changed, or is closed.
     content: Any
+    #: With an array's values: what `Contents.move` must do first.
+    move: Any = None
 
     def values(self) -> list[Any]:
         return [*self.attributes.values(), *self.items]
@@ -35,6 +37,13 @@ class Change(NamedTuple):
     def with_values(self, convert: Callable[[Any], Any]) -> Change:
         attributes = {name: convert(each) for name, each in self.attributes.items()}
         return self._replace(attributes=attributes, items=list(map(convert, self.items)))
+
+
+class Elements(NamedTuple):
+    """In place of an array's content: only those of its values that the mask picks."""
+
+    values: Any
+    mask: Any
 
 
 def are_same(now: Any, before: Any) -> bool:
@@ -101,18 +110,18 @@ def clash(one: Change, other: Change, link: Link) -> bool:
     # An array's content is only its values. Any other object's is all of it.
     if len(contents) == 2 or (contents and link.kind.array is None):
         return True
-    return _overlap(one.attributes, other.attributes) or _items_clash(one, other)
+    return overlap(one.attributes, other.attributes) or _items_clash(one, other)
 
 
 def _items_clash(one: Change, other: Change) -> bool:
     if one.how is None or other.how is None:
         return False
     if one.how == other.how == ASSIGN:
-        return _overlap(dict(_pairs(one.items)), dict(_pairs(other.items)))
+        return overlap(dict(_pairs(one.items)), dict(_pairs(other.items)))
     return REPLACE in (one.how, other.how)
 
 
-def _overlap(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
+def overlap(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
     # Equal numbers do clash, since each side may have added one to a count.
     return any(
         type(value) not in _SETTINGS or type(other[key]) is not type(value) or value != other[key]
@@ -149,7 +158,9 @@ def _assign(link: Link, name: Any, value: Any) -> None:
         return
     if kind.way is Way.FUNCTION and type(name) is int:
         obj, name = obj.__closure__[name], "cell_contents"
-    if kind.array is not None and value is not MISSING:
+    if kind.array is not None and value is MISSING:
+        kind.array.remove_field(obj, name)
+    elif kind.array is not None:
         kind.array.set_field(obj, name, value)
     elif kind.way is Way.FUNCTION or name == "__class__":
         object.__delattr__(obj, name) if value is MISSING else object.__setattr__(obj, name, value)
@@ -176,11 +187,16 @@ def _change_items(obj: Any, base: Any, change: Change) -> None:
                 base.__delitem__(obj, key)
 
 
-def apply_content(link: Link, content: Any) -> bool:
+def apply_content(link: Link, content: Any, move: Any = None) -> bool:
     """Makes the object like this copy. False if its class has no way to do that in place."""
     obj = link.obj
-    if link.kind.array is not None:
-        link.kind.array.overwrite(obj, content)
+    if (array := link.kind.array) is not None:
+        if move is not None:
+            array.move(obj, move)
+        if type(content) is Elements:
+            array.overwrite_at(content.mask, obj, content.values)
+        else:
+            array.overwrite(obj, content)
         return True
     if (taken := _steps_between(obj, content)) is not None:
         collections.deque(itertools.islice(obj, max(0, taken)), maxlen=0)

@@ -7,17 +7,17 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpud._adapters.protocols import Receiver, loading
-from gpud._links import changes, kinds, messages, stale
+from gpud._links import meanwhile, messages, stale
 from gpud._links.changes import Change
 from gpud._links.exchanged import Exchanged
 from gpud._links.garbage import Collector
 from gpud._links.globals import Globals
-from gpud._links.link import INERT, LIBRARYS, MISSING, MODEL, UNKNOWN, Link
+from gpud._links.link import MISSING, MODEL, UNKNOWN, Link
 from gpud._links.members import Members, Table
 from gpud._links.messages import Report, WriteBack
 from gpud._links.overlapping import Overlaps
@@ -50,7 +50,7 @@ class Sent:
     serial: int
     is_call: bool
     links: list[Link] = field(default_factory=list)
-    #: The links to watch from then on, and those whose content has yet to be noted.
+    #: The links to watch from then on, and those on a tray, whose content has yet to be noted.
     watched: list[Link] = field(default_factory=list)
     unnoted: list[Link] = field(default_factory=list)
     differences: list[Difference] = field(default_factory=list)
@@ -77,6 +77,7 @@ class ClientSide:
         self.copies = ReadCopies(self.links.by_id)
         self.gradients = stale.Gradients()
         self._overlaps = Overlaps(self.links)
+        self.meanwhile = meanwhile.Meanwhile(self.links)
         #: By number, the objects that the last result refers to. Their links may have gone.
         self._returned: dict[int, Any] = {}
         self.next_number = 1
@@ -143,6 +144,7 @@ class ClientSide:
             self.globals.let_go()
             with without_collections():
                 self.dropped += self._collector.collect(self._has_nothing_to_send)
+            self.meanwhile.let_go()
         return bool(self.links.by_id or self.globals)
 
     def _has_nothing_to_send(self, link: Link) -> bool:
@@ -155,18 +157,21 @@ class ClientSide:
                 self.links.drop(link)
         self.sent = []
 
-    def note_arguments(self) -> None:
-        """Call it before the user's code runs here while a call is unanswered: it may write."""
-        for each in self.sent:
-            if each.as_sent is None:
-                for link in each.unnoted:
-                    if not link.role & MODEL:
-                        self.links.note_content(link)
-                each.unnoted = [link for link in each.unnoted if link.role & MODEL]
+    def expect_writes(self, is_sure: bool = True) -> None:
+        """Call it before the user's code runs here while a call is unanswered, or may run."""
+        # The tray has its own copy of its arrays.
+        on_tray = sum(len(each.unnoted) for each in self.sent)
+        if not self.links.arrays or on_tray == len(self.links.by_id):
+            return
+        is_beside = self.sharing is Sharing.BESIDE
+        if is_sure or is_beside or meanwhile.may_be_interrupted():
+            pending = {d.link: d.content for each in self.sent for d in each.differences}
+            self.meanwhile.keep_copies(meanwhile.AMPLE if is_beside else meanwhile.LITTLE, pending)
 
     def assume_loaded(self) -> None:
         """Lets the next call build on a submitted one that the worker has yet to come to."""
         with turn, without_collections():
+            self.expect_writes()
             for each in self.sent:
                 self._commit(each, set())
         self._assumed += self.sent or [Sent(-1, is_call=True)]
@@ -192,6 +197,7 @@ class ClientSide:
         self._returned = {}
         self.gradients.release_all()
         list(map(self.links.drop, list(self.links.by_number.values())))
+        self.meanwhile.let_go()
 
     def keep_only(self, numbers: list[int], names: list[str]) -> None:
         """Forgets what a restored worker lacks, so that it is sent again when it is needed."""
@@ -253,7 +259,7 @@ class ClientSide:
         if self.sharing is Sharing.LASTING:
             for each in loaded:
                 self._commit(each, dropped)
-        rewritten = self._find_rewritten(loaded)
+        self._find_rewritten(loaded)
         self.globals.follow_report(report.own, report.forgotten, report.known)
         self._returned = {link.number: link.obj for link in self._links_of(report.returned)}
         self.gradients.release(self._links_of(report.fresh))
@@ -262,52 +268,48 @@ class ClientSide:
             failure = _not_back(report.failure)
         elif payload is not None:
             try:
+                self.meanwhile.before_loading(self._links_of(report.touched))
                 failure = self._write(pickling.load(payload, receiver, find=self.find), receiver)
             except Exception as error:
                 # The two sides now differ, so these objects must be sent afresh.
                 self._collector.drop(report.touched)
                 self.dropped += report.touched
                 failure = _not_back(repr(error))
-        for link in rewritten:
-            link.original = None
         stale.set_outdated(self._links_of(report.outdated), True)
         stale.set_outdated(self._links_of(report.fresh), False)
+        # An object whose copy did not keep a part as it came will show only in its pickle.
+        holders = [e for each in loaded for e in each.links if e.kind.array is None]
+        holders = holders if self.sharing is Sharing.LASTING and dropped else []
+        kept = [e for e in holders if e.obj is not None and e.number not in dropped]
+        written = {e for e in kept if e.is_closed and self.links.has_new_values(e)}
         self._collector.drop(report.dropped)
+        self.meanwhile.after_writing()
         self.gradients.hold(self._links_of(report.gradients))
         for link in self._links_of(report.optimizers):
             stale.expose_resets(link, [self.links, *self._other_tables()])
-        if self.sharing is Sharing.LASTING and dropped:
-            # An object whose copy did not keep a part as it came now shows only in its pickle.
-            for link in (link for each in loaded for link in each.links if link.obj is not None):
-                if link.kind.array is None:
-                    self.links.note_content(link)
+        for link in kept:
+            self.links.note_content(link)
+            link.content = MISSING if link in written else link.content
         return failure
 
-    def _find_rewritten(self, loaded: list[Sent]) -> list[Link]:
-        """The arguments that were written to here during the call. Those writes must still go."""
-        found = []
+    def _find_rewritten(self, loaded: list[Sent]) -> None:
+        """Notes the arrays of a tray that were written to here during the call."""
         for each in loaded:
-            for link in each.links:
+            for link in each.links if each.as_sent else ():
                 if (
                     each.as_sent
                     and link.obj is not None
                     and (old := each.as_sent(link)) is not None
                 ):
-                    link.content, link.original = MISSING, old
-                    found.append(link)
-        if found:
-            self.overtaken = {*(self.overtaken or ()), *(link.number for link in found)}
-        return found
+                    self.meanwhile.note_rewritten(link, old)
 
     def _commit(self, sent: Sent, dropped: set[int]) -> None:
         with self._collector.noting([each.link for each in sent.differences]):
             for each in sent.differences:
                 if each.link.obj is not None:
-                    self.links.note(each)
+                    self.links.note_as_sent(each)
         self.unloadable -= {*sent.globals, *(each.link.number for each in sent.differences)}
-        for link in sent.unnoted:
-            if link.number not in dropped:
-                self.links.note_content(link)
+        list(map(self.links.note_content, sent.unnoted))
         self.links.watch(e for e in sent.watched if e.obj is not None and e.number not in dropped)
         self._collector.suspect(sent.links)
         self.globals.note(sent.globals)
@@ -321,12 +323,7 @@ class ClientSide:
         new = back.new.adopt(self.links)
         self.has_models |= any(link.role & MODEL for link in new)
         by_number = self.links.by_number
-        clashes: list[str] = []
-        incoming = [
-            self._merged(each, by_number[each.number], clashes)
-            for each in back.changes
-            if each.number in by_number
-        ]
+        incoming, clashing = self._merged(back)
         overlap = self._overlaps.check(incoming, new) if self.sharing is Sharing.LASTING else None
         incoming += self.links.completed(back.pulled)
         changed = [by_number[each.number] for each in incoming]
@@ -339,6 +336,10 @@ class ClientSide:
         finally:
             loading.receiver = outer
         self.copies.take_written(link.obj for link in changed)
+        for link, _ in clashing:
+            # What is here is what the worker gets next.
+            link.content = link.content if link.content is None else MISSING
+        clashes = [_name(link) for link, _ in clashing]
         clashes += self.globals.assign(back.globals, self.pulled[0])
         for member in back.members:
             self.members.assign(*member)
@@ -355,38 +356,25 @@ class ClientSide:
                 other.overtaken.update(each.number for each in twins)
                 other.overtaken.update(back.globals)
         if clashes:
-            return changed_twice(clashes[0])
+            versions = [(e.obj, c.content) for e, c in clashing if c.content is not None]
+            return changed_twice(clashes[0], versions)
         return _not_back(failures[0]) if failures else overlap
 
-    def _merged(self, change: Change, link: Link, clashes: list[str]) -> Change:
-        """The part of a change that undoes nothing which was done here during the call."""
-        nothing = Change(change.number, {}, None, [], None)
-        array = link.kind.array
-        if change.content is not None and link.number in (self.overtaken or ()):
-            can_merge = link.original is not None
-            if array and can_merge and array.merge(link.obj, link.original, change.content):
-                return change._replace(content=None)
-            # A library's object keeps its caches and settings. The last call's stand.
-            if array or link.kind.is_sealed or not link.role & LIBRARYS:
-                clashes.append(_name(link))
-                return nothing
-        if link.kind.is_librarys and not link.role & MODEL and (arrays := _public_arrays(change)):
-            own = self.links.compare(link)
-            if own and not arrays.isdisjoint(own.change.attributes):
-                clashes.append(_name(link))
-                return nothing
-        if not (array or link.role & (LIBRARYS | INERT) or change.content is not None):
-            own = self.links.compare(link)
-            if own and changes.clash(change._replace(content=None), own.change, link):
-                clashes.append(_name(link))
-                return nothing
-        return change
-
-
-def _public_arrays(change: Change) -> set[str]:
-    """In a library's object these are results, such as an estimator's `coef_`, and no caches."""
-    found = ((name, kinds.of(type(each))) for name, each in change.attributes.items())
-    return {n for n, kind in found if (kind.array or kind.is_sealed) and str(n)[:1] != "_"}
+    def _merged(self, back: WriteBack) -> tuple[list[Change], list[tuple[Link, Change]]]:
+        """The changes that undo nothing which was done here during the call, and the others."""
+        incoming, clashing = [], []
+        for change in back.changes:
+            if (link := self.links.by_number.get(change.number)) is None:
+                continue
+            is_refused = change.content is not None and change.number in back.refused
+            merged = (
+                None if is_refused else self.meanwhile.merged(change, link, self.overtaken or ())
+            )
+            if merged is None:
+                clashing.append((link, change))
+            else:
+                incoming.append(merged)
+        return incoming, clashing
 
 
 def overtake(modules: set[str]) -> None:
@@ -397,12 +385,17 @@ def overtake(modules: set[str]) -> None:
                 side.overtaken.update(f"{name}." for name in modules)
 
 
-def changed_twice(name: str) -> Conflict:
-    return Conflict(
+def changed_twice(name: str, versions: Sequence[tuple[Any, Any]] = ()) -> Conflict:
+    """`versions` pairs each array or closed object that stays as it is with the call's copy."""
+    error = Conflict(
         f"{name} was changed both by this call and, meanwhile, here or by another",
         "have each call make its own, as with copy.deepcopy, and return what it finds; "
-        "or run one at a time, as with map(items, max_workers=1)",
+        "or run one at a time, as with map(items, max_workers=1)"
+        + ". `error.versions` pairs your object with the call's copy"
+        * bool(versions),
     )
+    error.versions = list(versions)  # type: ignore[attr-defined]
+    return error
 
 
 def _name(link: Link) -> str:

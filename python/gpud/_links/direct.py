@@ -116,7 +116,7 @@ class Direct:
             if spans and spans.around(address, address + nbytes):
                 return False
         link = self._links[id(obj)] = Link(obj, kind, DATA)
-        link.attributes = dict(kind.array.plain_fields)
+        link.attributes = kind.array.fields_of_plain(obj)
         self._arrays[link] = layout, self._filled, address, nbytes
         self._ways[id(obj)] = arrivals.from_tray, (kind.array.library, layout, self._filled, nbytes)
         self._classes.add(type(obj))

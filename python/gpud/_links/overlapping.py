@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from gpud._links.changes import Change
+from gpud._links.changes import Change, Elements, apply_content
 from gpud._links.digests import digest
 from gpud._links.link import INERT, MODEL, Link
 from gpud._links.table import Links
@@ -31,7 +31,7 @@ class Overlaps:
         `new` are the links that have come with them, which share memory just as they do there.
         """
         links = self._links.by_number
-        written = {e.number: e.content for e in incoming if e.content is not None}
+        written = {e.number: e.content for e in incoming if e.content is not None and not e.move}
         if not any(_is_data(links[number]) for number in written):
             return None
         fresh = {each.number for each in new}
@@ -42,12 +42,16 @@ class Overlaps:
         }
         for group in _runs(self._bounds.items()):
             # What shares memory in the learner has come back sharing it.
-            copies = _runs((n, _bounds(written[n])) for n in group if n in written)
+            copies = _runs((n, _bounds(_whole(written[n]))) for n in group if n in written)
             for copy in copies if len(group) > 1 else ():
                 others = [links[number] for number in set(group).difference(copy)]
                 if others and _reaches([(links[n], written[n]) for n in copy], others):
                     return _conflict()
         return None
+
+
+def _whole(content: Any) -> Any:
+    return content.values if type(content) is Elements else content
 
 
 def _is_data(link: Link) -> bool:
@@ -85,15 +89,15 @@ def _reaches(writes: list[tuple[Link, Any]], others: list[Link]) -> bool:
     """Whether these writes change a value of the others. Two columns have none in common."""
     before = list(map(_values, others))
     for link, content in writes:
-        if link.kind.array is not None and link.obj.shape == content.shape:
-            link.kind.array.overwrite(link.obj, content)
+        if link.obj.shape == _whole(content).shape:
+            apply_content(link, content)
     return before != list(map(_values, others))
 
 
 def _values(link: Link) -> object:
     """A stamp would also show a write to another part of a tensor's storage."""
     array: Any = link.kind.array
-    return digest(array.copy(link.obj), {})
+    return digest(link.obj if (copy := array.copy(link.obj)) is None else copy, {})
 
 
 def _conflict() -> Conflict:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -61,6 +64,13 @@ class Links:
         self._repeats: dict[int, list[Link]] = {}
         #: The links of the arrays that a view can be sent as a part of.
         self.spans: Spans[Link] = Spans(_layout_as_base)
+        #: The links of arrays that are data, by number, with the newest last.
+        self.arrays: dict[int, Link] = {}
+        self._newest = 0
+        #: In a worker: the numbers of those whose values the client has sent, and it has not taken.
+        self.refused: set[int] = set()
+        #: In a worker, by number: the tables of hooks for which a handle may exist.
+        self._pinned: dict[int, object] = {}
         #: The links of functions with copied globals, by the id of those and by number.
         self._by_globals: dict[int, dict[int, Link]] = {}
         #: The links that `scan` looks at one by one, those that it has yet to sort, and the rest.
@@ -71,6 +81,10 @@ class Links:
     def add(self, links: Iterable[Link]) -> None:
         for link in links:
             self.by_number[link.number] = self.by_id[id(link.obj)] = link
+            if link.number > self._newest:
+                self._newest = link.number
+            if link.kind.array and not link.role & (MODEL | INERT):
+                self.arrays[link.number] = link
             if link.kind.array:
                 self.spans.add(link)
             elif link.role & HAS_GLOBALS and link.kind.way is Way.FUNCTION:
@@ -104,6 +118,8 @@ class Links:
             self.spans.discard(link)
             if link.lodging is not None:
                 link.lodging.end(link)
+            self.arrays.pop(link.number, None)
+            self._pinned.pop(link.number, None)
             if link.role & HAS_GLOBALS and link.kind.way is Way.FUNCTION:
                 del self._by_globals[key := id(link.obj.__globals__)][link.number]
                 self._by_globals[key] or self._by_globals.pop(key)
@@ -111,6 +127,16 @@ class Links:
             # A bundle may hold the link for a while yet.
             link.obj = link.items = link.content = link.original = None
             link.attributes = {}
+
+    def pin_tables(self, links: Iterable[Link]) -> None:
+        """Keeps and watches tables of hooks while they have handles, which hold them only weakly.
+
+        The client's copy lives on, and `handle.remove()` must still reach it.
+        """
+        for link in links:
+            if type(link.obj) is collections.OrderedDict and weakref.getweakrefcount(link.obj):
+                self._pinned[link.number] = link.obj
+                self.watch([link])
 
     def relink(self, link: Link, obj: object) -> None:
         self._forget_id(link)
@@ -138,34 +164,61 @@ class Links:
         if type(link.obj) in CONTAINERS or link.role & INERT:
             return
         way = link.kind.way
-        link.is_closed = way is Way.CLOSED or (way is Way.OPEN and bool(self._hidden(link)))
+        link.is_closed = way is Way.CLOSED or (
+            way is Way.OPEN and bool(self._hidden(link, self.by_id))
+        )
         link.content = self.content_of(link)
 
     def note(self, difference: Difference) -> None:
         """Notes that the other side has been sent a difference, and its new parts' links."""
+        self.note_as_sent(self.as_sent(difference))
+
+    def as_sent(self, difference: Difference) -> Difference:
+        """Call it once the new parts have their links, since the others make up the content."""
+        link = difference.link
+        if not (link.is_closed and link.kind.way is Way.OPEN):
+            return difference
+        then = copy.copy(link)
+        then.attributes, then.items = difference.attributes, difference.items
+        return difference._replace(content=self.content_of(then))
+
+    def note_as_sent(self, difference: Difference) -> None:
         link = difference.link
         link.attributes, link.items = difference.attributes, difference.items
         link.content = difference.content
         unbundle(link)
-        if link.is_closed and link.kind.way is Way.OPEN:
-            link.content = self.content_of(link)
 
-    def _hidden(self, link: Link) -> list[Any]:
+    def _hidden(self, link: Link, linked: dict[int, Link]) -> list[Any]:
         """An instance's parts that did not travel as they are, and so have no links."""
         items = link.items.values() if type(link.items) is dict else link.items
         parts = changeable(
             [*link.attributes.values(), *(items if type(items) is not Mark and items else ())]
         )
-        return [e for e in parts if id(e) not in self.by_id and type(e) is not types.FunctionType]
+        return [e for e in parts if id(e) not in linked and type(e) is not types.FunctionType]
 
-    def content_of(self, link: Link) -> object:
-        if (array := link.kind.array) is not None:
-            found = array.stamp(link.obj)
-            return digest(link.obj, self.by_id) if found is None else found
-        if not link.is_closed:
+    def content_of(self, link: Link, linked: dict[int, Link] | None = None) -> object:
+        """A digest leaves out the parts that are `linked`, which by default are all with links."""
+        if link.kind.array is None and not link.is_closed:
             return None
-        of_parts = link.kind.way is Way.OPEN and digest(self._hidden(link), self.by_id)
-        return of_parts or digest(link.obj, self.by_id)
+        if link.kind.array is not None and (stamp := link.kind.array.stamp(link.obj)) is not None:
+            return stamp
+        linked = self.by_id if linked is None else linked
+        of_parts = link.kind.way is Way.OPEN and digest(self._hidden(link, linked), linked)
+        if (found := of_parts or digest(link.obj, linked)) is not None:
+            found.newest = self._newest
+        return found
+
+    def has_new_values(self, link: Link) -> bool:
+        """Whether its content has changed since it was noted. It errs less than `compare` does."""
+        before, now = link.content, self.content_of(link)
+        if type(before) is Digest and now != before and before.newest != self._newest:
+            # One of its parts may only have got a link since.
+            older = {key: e for key, e in self.by_id.items() if e.number <= before.newest}
+            if self.content_of(link, older) == before:
+                return False
+        if (array := link.kind.array) and array.are_alike(before, now):
+            return False
+        return self._has_new_content(link, now)
 
     def compare(self, link: Link, as_new: bool = False) -> Difference | None:
         """With `as_new`, the difference from nothing, which makes the other copy like this one."""
@@ -185,7 +238,10 @@ class Links:
             values = kind.array.values(obj) if has_content and kind.array else None
             if not assigned and how is None and values is None:
                 return None
-            change = Change(link.number, assigned, how, members, values)
+            move = None
+            if kind.array and values is not None and not as_new:
+                move = kind.array.move_between(link.content, content)
+            change = Change(link.number, assigned, how, members, values, move)
         return Difference(link, change, attributes, items, content)
 
     def has_content(self, link: Link, content: Any) -> bool:
@@ -202,6 +258,8 @@ class Links:
 
     def scan(self) -> list[Difference]:
         """The differences of the watched links."""
+        if self._pinned:
+            self._pinned = {n: e for n, e in self._pinned.items() if weakref.getweakrefcount(e)}
         if len(self._unsorted) >= _BUNDLED // 4:
             self._sort()
         found = []
@@ -267,8 +325,9 @@ class Links:
             if change.content is not None or self.content_of(link) == link.content:
                 settled.append(link)
             try:
-                if change.content is not None and not changes.apply_content(link, change.content):
-                    self._replace(link, change.content, replace)
+                content = change.content
+                if content is not None and not changes.apply_content(link, content, change.move):
+                    self._replace(link, content, replace)
                 changes.apply_parts(link, change)
             except Exception as error:
                 failures.append(f"a {type(link.obj).__name__} cannot be changed in place: {error}")
@@ -330,7 +389,7 @@ class Links:
 
     def lag(self, difference: Difference) -> tuple[int, list[Any], bool | list[str], bool]:
         """A link's number, and which parts differ: attributes by name, the items, the content."""
-        number, attributes, how, items, content = difference.change
+        number, attributes, how, items, content, _ = difference.change
         keys = items[::2] if how == changes.ASSIGN and type(difference.items) is dict else []
         named = keys if all(type(each) is str for each in keys) else []
         return number, list(attributes), named or how is not None, content is not None

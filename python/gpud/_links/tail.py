@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import enum
 import itertools
-import threading
 from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any
 
-from gpud._links import generators, messages
+from gpud._links import generators, kinds, meanwhile, messages
 from gpud._links.client_side import ClientSide, Sent, Sharing
+from gpud._links.digests import Digest, digest
 from gpud._links.kinds import Way
-from gpud._links.link import HAS_GLOBALS, INERT, MODEL, VARIABLE, Link
+from gpud._links.link import HAS_GLOBALS, INERT, MISSING, MODEL, VARIABLE, Link
 from gpud._links.members import SENT
 from gpud._links.messages import Later, NewLinks, References, Tail
 from gpud._links.table import Difference
 from gpud._links.walk import Walk
 from gpud._pickling.functions import copies_by_function
 from gpud._pickling.pickling import Pickler
-
-#: Calls that run side by side may each write their own part of an array of up to this size.
-_MERGED_BYTES = 256 << 20
-_SERVICES = ("ipykernel", "IPython", "tqdm")
 
 
 class TailFinder:
@@ -35,10 +31,34 @@ class TailFinder:
     ) -> None:
         self._side, self._message, self._references = side, message, references
         self._lent, self._differences = lent, list(differences)
-        #: How many of the new links are of globals and changes, and not of the call's arguments.
-        self._eager = 0
         #: The links that globals lead to, if there are models among them.
         self._watched: list[Link] = []
+        #: If other code may write to them: by id, arrays and tables, each with its stamp or digest
+        #: from before it was read.
+        self._early: dict[int, tuple[object, object]] | None = None
+
+    def watch(self, pickler: Pickler, copied: object) -> None:
+        """Call it before the pickling. A write during that would pass for what was sent."""
+        if self._side.sharing is Sharing.NONE or not meanwhile.may_be_interrupted():
+            return
+        early = self._early = {}
+
+        def before_reading(obj: Any) -> None:
+            kind = kinds.of(type(obj))
+            is_new = (kind.array or kind.is_sealed) and id(obj) not in early
+            # The learner's own copy of a model gets no links.
+            if is_new and (copied is None or not kinds.is_model(obj)):
+                early[id(obj)] = obj, _content(obj)
+
+        pickler.before_reading = before_reading
+
+    def _stamp_buffers(self, pickler: Pickler, links: list[Link]) -> None:
+        """The pickler shows no `bytearray` to its hook, so those are read a second time."""
+        if self._early is not None:
+            unseen = [e.obj for e in links if type(e.obj) is bytearray]
+            if unseen := [each for each in unseen if id(each) not in self._early]:
+                self._early |= {id(each): (each, _content(each)) for each in unseen}
+                pickler.second_passes.add(lambda _: True)
 
     def find(
         self, pickler: Pickler, captured: Sequence[Any], given: list[Any], copied: Any
@@ -58,7 +78,6 @@ class TailFinder:
         reseeded = [] if is_lasting else self._reseeded(walk)
         if side.sharing is Sharing.NONE:
             return Tail(message.serial, [], NewLinks(range(0), [], b""), [], [], reseeded, None)
-        self._eager = len(walk.found)
         walk.add(given)
         if copied is not None:
             walk.add_hooks(copied)
@@ -80,6 +99,7 @@ class TailFinder:
                     walk.add(each.change.values(), each.link.role)
                 walk.finish()
             message.links = list(walk.found.values())
+            self._stamp_buffers(pickler, message.links)
             return NewLinks.of(message.links, side.next_number, 1, side.links)
 
         # Links get their numbers only once `late` has been pickled, since it may bring more.
@@ -100,7 +120,7 @@ class TailFinder:
         walk = Walk(side.links, parts)
         walk.add([root])
         walk.finish()
-        message.links, self._eager = list(walk.found.values()), len(walk.found)
+        message.links = list(walk.found.values())
         if side.sharing is Sharing.LASTING:
             # The module's functions may use a model at any call, and not only when it is passed.
             self._watched = [each for each in message.links if each.role & MODEL]
@@ -141,51 +161,51 @@ class TailFinder:
         side.links.add(message.links)
         message.numbers = range(side.next_number, side.next_number + len(message.links))
         side.next_number += len(message.links)
+        # First, since reading a nested tensor changes its parts.
+        for link in filter(_is_array, message.links):
+            self._note_content(link)
         for link in message.links:
             link.note_parts()
             if link.role & HAS_GLOBALS and link.kind.way is Way.FUNCTION:
                 # Its module's variables outlive it here, so the link must last as its copy does.
                 link.original = link.obj
+        for link in itertools.filterfalse(_is_array, message.links):
+            self._note_content(link)
+        message.differences = list(map(side.links.as_sent, message.differences))
         if side.sharing is not Sharing.LASTING:
             side.globals.note(message.globals)
-            for link in message.links if side.sharing is Sharing.BESIDE else ():
-                array = link.kind.array
-                if array and not link.role & (MODEL | INERT) and _size(link.obj) <= _MERGED_BYTES:
-                    link.original = array.copy(link.obj)
+            if side.sharing is Sharing.BESIDE or self._early is not None:
+                side.meanwhile.keep_outlines(message.links)
+        else:
+            message.watched = [e for e in message.links if not e.role & MODEL] + self._watched
+
+    def _note_content(self, link: Link) -> None:
+        _, early = (self._early or {}).get(id(link.obj), (None, None))
+        if link.kind.array and early is not None and type(early) is not Digest:
+            link.content = None if link.role & INERT else early
             return
-        # Most arguments are not kept, and reading a large one would be wasted. But a change that
-        # is made here during the call shows only against what was noted before it.
-        arguments = message.links[self._eager :]
-        may_change = bool(arguments and (self._lent or _has_other_threads()))
-        for at, link in enumerate(message.links):
-            if at < self._eager or (may_change and not link.role & MODEL):
-                side.links.note_content(link)
-            else:
-                message.unnoted.append(link)
-        message.watched = [e for e in message.links if not e.role & MODEL] + self._watched
+        self._side.links.note_content(link)
+        if early is None or link.content in (None, early):
+            return
+        # Its parts with links may make all the difference. Or its pickle is never the same.
+        if (now := _content(link.obj)) != early and now == _content(link.obj):
+            link.content = MISSING
+
+
+def _is_array(link: Link) -> bool:
+    return link.kind.array is not None
+
+
+def _content(obj: Any) -> object:
+    array = kinds.of(type(obj)).array
+    if array is not None and not array.is_followed(obj):
+        return None
+    return digest(obj, {}) if (found := array and array.stamp(obj)) is None else found
 
 
 def _pickled(pickler: Pickler) -> tuple[Container[int], dict[int, list[Any]]]:
     """The ids of the objects that it has written, and of the functions that went by value."""
     return pickler.memo.copy(), copies_by_function(pickler)
-
-
-def _has_other_threads() -> bool:
-    """Whether the program has one. Those of a notebook's kernel and the like do not count."""
-    for thread in threading.enumerate():
-        target = getattr(thread, "_target", None)
-        home = getattr(target, "__module__", None) or type(thread).__module__
-        is_service = home.partition(".")[0] in _SERVICES or home == "gpud._client.idle_output"
-        if thread is not threading.current_thread() and not is_service:
-            return True
-    return False
-
-
-def _size(array: Any) -> int:
-    try:
-        return int(array.nbytes)
-    except (AttributeError, RuntimeError):
-        return 0
 
 
 def _is_code(value: object) -> bool:

@@ -81,11 +81,12 @@ def pickle_write_back(
             [references.whole(d.change) for d in some] for some in (differences, whole)
         )
         tail: Any = Later(lambda: new_links(pickler))
-        return WriteBack(changes, pulled, variables, members, tail, missing)
+        return WriteBack(changes, pulled, variables, members, tail, missing, refused)
 
     differences = [messages.without_transient(each, make_pickler) for each in found.differences]
     whole = [messages.without_transient(each, make_pickler) for each in found.pulled]
     variables, members = found.globals, found.members
+    refused, links.refused = list(links.refused), set()
     try:
         pickler = pickle(message)
     except MemoryError:
@@ -109,4 +110,5 @@ def pickle_write_back(
         pickler = pickle(message)
     payload = pickler.parts.pack()
     objects.hold(obj for obj, _ in proxied.values())
+    links.pin_tables([*new, *(each.link for each in differences)])
     return payload, new

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import operator
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -13,9 +15,18 @@ from typing import Any, ClassVar
 import torch
 
 from gpud._adapters import mapped_files
-from gpud._adapters.contents import SMALL_BYTES, Contents, merge_elements
+from gpud._adapters.contents import SMALL_BYTES, Contents
 from gpud._adapters.protocols import gpus_of_receiver
-from gpud._adapters.torch import backing, crossing, gradients, marks, outdated, tensors
+from gpud._adapters.torch import (
+    backing,
+    crossing,
+    gradients,
+    marks,
+    moves,
+    outdated,
+    tensors,
+    traits,
+)
 from gpud._system import memory, writes
 
 _torch: Any = torch
@@ -34,7 +45,16 @@ _PLAIN_DTYPES = {
         *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
     )
 }
-_outline = operator.attrgetter("_version", "requires_grad", "__class__")
+#: What shows any change to a small tensor but one to its bytes, its strides or its gradient.
+_outline = operator.attrgetter(
+    *("_version", "requires_grad", "__class__", "shape", "dtype", *traits.HOOKS),
+    *(["names"] if hasattr(torch.Tensor, "names") else []),
+)
+#: Only a leaf has these.
+_gradient = operator.attrgetter("grad")
+_gradients_dtype = operator.attrgetter("grad_dtype" if traits.HAS_GRAD_DTYPE else "dtype")
+#: By size, an integer type.
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_model(obj: Any) -> bool:
@@ -87,13 +107,32 @@ def _stamp_on_device(tensor: Any) -> object:
 
 
 def _bytes_of_elements(tensor: Any) -> Any:
-    flat = tensor.detach().resolve_conj().resolve_neg().cpu().reshape(-1).contiguous()
+    flat = (
+        traits.unnamed(tensor.detach()).resolve_conj().resolve_neg().cpu().reshape(-1).contiguous()
+    )
     return flat.view(torch.uint8).view(len(flat), tensor.element_size())
 
 
-def _differs(one: Any, other: Any) -> Any:
-    """By their bytes, so that NaN equals itself."""
-    return (_bytes_of_elements(one) != _bytes_of_elements(other)).any(dim=1).view(one.shape)
+def _bits(tensor: Any) -> Any:
+    """The same memory as integers, so that NaN equals itself. The last axis has each element's."""
+    data = traits.unnamed(tensor.detach()).unsqueeze(-1)
+    return data.view(_BITS[min(data.element_size(), 8)])
+
+
+def _has_plain_bits(tensor: Any) -> bool:
+    if not tensors.is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
+        return False
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    is_expanded = any(size > 1 and not step for size, step in steps)
+    return bool(tensor.numel()) and not (is_expanded or _has_lost_memory(tensor))
+
+
+def _as_numpy(numpy: Any, tensor: Any) -> Any:
+    """`Tensor.numpy` would keep its storage from being resized for good."""
+    size = tensor.element_size()
+    held = memory.view(tensor.data_ptr(), tensors.extent(tensor) * size, tensor)
+    dtype = "?" if tensor.dtype == torch.bool else f"u{size}"
+    return numpy.ndarray(tensor.shape, dtype, held, 0, [step * size for step in tensor.stride()])
 
 
 def _are_alike(*some: Any) -> bool:
@@ -136,6 +175,8 @@ class Tensors(Contents):
                 return None
             if obj.grad is not None or not obj.is_contiguous() or not (nbytes := obj.nbytes):
                 return None
+            if not traits.are_usual(obj) or traits.was_shared_here(obj):
+                return None
             address, storage = obj.data_ptr(), obj.untyped_storage()
             # `_has_lost_memory`, for a contiguous one.
             if address + nbytes > storage.data_ptr() + storage.nbytes():
@@ -143,6 +184,11 @@ class Tensors(Contents):
             if not storage.resizable() and _may_be_mapped(storage, address):
                 return None
             return (dtype, tuple(obj.shape), obj.stride()), address, nbytes
+
+    def fields_of_plain(self, obj: Any) -> dict[str, Any]:
+        with _torch._C.DisableTorchFunction():
+            is_shared = obj.untyped_storage().is_shared()
+        return self.plain_fields | ({traits.SHARED: True} if is_shared else {})
 
     def blank(self, layout: Any) -> tuple[Any, int]:
         dtype, shape, stride = layout
@@ -161,11 +207,18 @@ class Tensors(Contents):
         with _torch._C.DisableTorchFunction():
             try:
                 version = None if obj.is_inference() else obj._version
-                form = version, obj.data_ptr(), obj.shape, obj.stride(), obj.dtype
+                form = version, moves.layout_of(obj), [obj.data_ptr()]
                 is_bare = not (obj.requires_grad or obj.__dict__) and obj.grad is None
+                is_bare = is_bare and traits.are_usual(obj)
             except RuntimeError:  # it has been swapped for another kind of tensor
                 return None, False
             return form, is_bare and type(obj) is torch.Tensor
+
+    def is_in_a_file(self, obj: Any) -> bool:
+        with _torch._C.DisableTorchFunction():
+            if not (tensors.is_dense(obj) and obj.is_cpu and obj.numel()) or marks.gpu_of(obj):
+                return False
+            return not obj.untyped_storage().resizable() and mapped_files.has(obj.data_ptr())
 
     def stamp(self, obj: Any) -> object:
         with _torch._C.DisableTorchFunction():
@@ -181,10 +234,26 @@ class Tensors(Contents):
                 values = _stamp_on_device(obj)
             else:
                 is_gapless = obj.is_contiguous() or tensors.extent(obj) <= obj.numel()
-                dense = obj if is_gapless else obj.detach().contiguous()
+                dense = obj if is_gapless else traits.unnamed(obj.detach()).contiguous()
                 nbytes = obj.nbytes if obj.is_contiguous() else _span(dense).numel()
                 values = writes.stamp(memory.view(dense.data_ptr(), nbytes, dense), is_gapless)
-            return version, obj.shape, obj.stride(), obj.dtype, values
+            return version, moves.layout_of(obj), values
+
+    def are_alike(self, stamp: Any, other: Any) -> bool:
+        # Views of one tensor have one version.
+        return bool(
+            stamp[1:] == other[1:] if type(stamp) is type(other) is tuple else stamp == other
+        )
+
+    def move_between(self, before: Any, now: Any) -> Any:
+        if not (type(before) is type(now) is tuple and before and now):
+            return None
+        return moves.move_between(before[1], now[1], is_written=before[0] != now[0])
+
+    def move(self, target: Any, how: Any) -> None:
+        with _writing(target):
+            if tensors.is_dense(target):
+                moves.move(target, how)
 
     def is_small(self, obj: Any) -> bool:
         with _torch._C.DisableTorchFunction():
@@ -194,30 +263,37 @@ class Tensors(Contents):
 
     def stamp_many(self, small: list[Any], notes: list[Any]) -> object:
         with _torch._C.DisableTorchFunction():
-            outline = list(map(_outline, small)), list(map(_torch.Tensor.data_ptr, small))
+            outline: Any = list(map(_outline, small)), list(map(_torch.Tensor.data_ptr, small))
+            outline += (list(map(_torch.Tensor.stride, small)),)
             if not notes:
                 spans = sorted(map(backing.discount, map(_span, small)), key=_device_name)
                 notes += outline, [list(g) for _, g in itertools.groupby(spans, _device_name)]
             if outline != notes[0] or any(map(vars, small)):
                 return object()
+            if any(map(operator.is_not, map(_gradient, small), itertools.repeat(None))):
+                return object()
+            dtypes = list(map(_gradients_dtype, small))
             joined = [torch.cat(spans).cpu() for spans in notes[1]]
-            return [zlib.crc32(memory.view(each.data_ptr(), len(each), each)) for each in joined]
+            return dtypes, [zlib.crc32(memory.view(e.data_ptr(), len(e), e)) for e in joined]
 
     def outline(self, obj: Any) -> tuple[Any, ...]:
         with _torch._C.DisableTorchFunction():
             if not tensors.is_dense(obj) or obj.is_inference():
                 return 0, type(obj)
             grad = obj.grad if obj.is_leaf else None
-            return obj._version, obj.data_ptr(), obj.requires_grad, id(grad)
+            return obj._version, obj.data_ptr(), obj.requires_grad, id(grad), traits.hook_ids(obj)
 
     def fields(self, obj: Any) -> dict[str, Any]:
         with _torch._C.DisableTorchFunction():
             place = str(obj.device) if obj.is_cuda else marks.gpu_of(obj)
             found: dict[str, Any] = {_PLACE: place}
+            found |= traits.read(obj)
             # A view that autograd has given up on raises.
             with contextlib.suppress(RuntimeError):
                 if obj.is_leaf:
-                    found |= {"requires_grad": obj.requires_grad, "grad": gradients.own(obj.grad)}
+                    found["requires_grad"] = obj.requires_grad
+                if obj.is_leaf or obj.retains_grad:
+                    found["grad"] = gradients.own(obj.grad)
             if obj.__dict__ and isinstance(state := marks.plain_state(obj), dict):
                 found |= {name: each for name, each in state.items() if name in obj.__dict__}
             return found
@@ -230,8 +306,20 @@ class Tensors(Contents):
                 obj.data = obj.data.to(tensors.own_device(value) or "cpu")
             elif name == "grad" and value is not None:
                 obj.grad = value.to(obj.device)
+            elif name in traits.NAMES:
+                traits.assign(obj, name, value)
             else:
                 setattr(obj, name, value)
+
+    def remove_field(self, obj: Any, name: str) -> None:
+        traits.reset(obj, name) if name in traits.NAMES else super().remove_field(obj, name)
+
+    def is_hooks(self, name: str) -> bool:
+        return name in traits.HOOKS
+
+    def hook_ids(self, obj: Any) -> tuple[object, ...]:
+        with _torch._C.DisableTorchFunction():
+            return traits.hook_ids(obj)
 
     def has_gradient(self, obj: Any) -> bool:
         with _torch._C.DisableTorchFunction():
@@ -255,7 +343,7 @@ class Tensors(Contents):
 
     def values(self, obj: Any) -> Any:
         with _torch._C.DisableTorchFunction():
-            return marks.mark(obj.detach(), marks.gpu_of(obj))
+            return marks.mark(traits.unnamed(obj.detach()), marks.gpu_of(obj))
 
     def overwrite(self, target: Any, values: Any) -> None:
         if _torch.nn.parameter.is_lazy(target):
@@ -266,7 +354,7 @@ class Tensors(Contents):
             elif _are_alike(target, values):
                 # An expanded tensor has each element several times.
                 first = tuple(slice(None if step else 1) for step in target.stride())
-                target[first].copy_(values[first])
+                traits.unnamed(target)[first].copy_(values[first])
             elif target.is_meta:
                 _torch.utils.swap_tensors(target, type(target)(values))
             else:
@@ -289,14 +377,37 @@ class Tensors(Contents):
             return old.shape == new.shape and (old.device, old.dtype) != (new.device, new.dtype)
 
     def copy(self, obj: Any) -> Any:
-        with _torch._C.DisableTorchFunction():
-            return obj.detach().clone() if tensors.is_dense(obj) else None
+        with _torch._C.DisableTorchFunction(), _torch._C._DisableTorchDispatch():
+            if not _has_plain_bits(obj):
+                return None
+            if not (obj.is_cpu and obj.is_contiguous()):
+                return _bits(obj).clone().view(obj.dtype).squeeze(-1)
+            # `clone` would start threads.
+            made = torch.empty(obj.shape, dtype=obj.dtype, device=_CPU)
+            ctypes.memmove(made.data_ptr(), obj.data_ptr(), obj.nbytes)
+            return made
 
-    def merge(self, target: Any, original: Any, values: Any) -> bool:
+    def written(self, before: Any, after: Any) -> Any:
+        with _torch._C.DisableTorchFunction():
+            if not (_are_alike(before, after) and all(map(_has_plain_bits, (before, after)))):
+                return None
+            mask = _bits(before) != _bits(after).to(before.device)
+            return mask if mask.shape[-1] == 1 else mask.any(-1, keepdim=True).expand_as(mask)
+
+    def agree_at(self, mask: Any, one: Any, other: Any) -> bool:
+        return (own := self.written(one, other)) is not None and not (own & mask).any()
+
+    def overwrite_at(self, mask: Any, target: Any, values: Any) -> None:
         with _writing(target):
-            if not _are_alike(target, original, values):
-                return False
-            return merge_elements(target, original, values, _differs)
+            old, new = _bits(target), _bits(values).to(target.device)
+            if not target.is_cpu or (numpy := sys.modules.get("numpy")) is None:
+                old[mask] = new[mask]
+                return
+            # numpy takes a quarter of the time.
+            old, new, mask = (_as_numpy(numpy, each) for each in (old, new, mask))
+            numpy.copyto(old, new, where=mask)
+            if not target.is_inference():
+                _torch.autograd.graph.increment_version(target)
 
 
 CONTENTS = Tensors()
