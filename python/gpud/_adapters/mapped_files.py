@@ -45,6 +45,12 @@ def find(owner: Any, address: int, nbytes: int, pickler: Pickler) -> tuple[Recip
     return (pickler.scratch[key], address - mapped.start) if pickler.scratch[key] else None
 
 
+def has(address: int) -> bool:
+    """Whether `find` would send the memory there as a file."""
+    mappings = _shared_mappings() if may_be_a_files(address) else ()
+    return any(each.start <= address < each.end and _recipe(each) for each in mappings)
+
+
 def note_private(owner: Any) -> None:
     _known[owner] = None
 

@@ -32,7 +32,7 @@ def reduce(obj: Any, pickler: Pickler) -> Any:
     # A memmap's attributes describe a file, which a copy does not map.
     state = None if cls is np.memmap else getattr(obj, "__dict__", None)
     plain, make = np.asarray(obj), None
-    if isinstance(owner := _owner(obj), mmap.mmap):
+    if isinstance(owner := owner_of(obj), mmap.mmap):
         start, end = _bounds(plain)
         if found := mapped_files.find(owner, start, end - start, pickler):
             make = _in_buffer(cls, plain, *found)
@@ -60,7 +60,7 @@ def _of_objects(array: Any, pickler: Pickler) -> Any:
     return NotImplemented
 
 
-def _owner(array: Any) -> object:
+def owner_of(array: Any) -> object:
     """What its memory belongs to. None if that is the array itself."""
     owner = array.base
     while isinstance(owner, np.ndarray) and owner.base is not None:
@@ -94,7 +94,10 @@ def _alone(cls: type, plain: Any) -> tuple[Any, ...]:
             return _in_buffer(cls, plain, whole, 0)
         order = sorted(range(core.ndim), key=lambda axis: -abs(core.strides[axis]))
         dense = np.require(core.transpose(order), requirements="C")
-    buffer = pickle.PickleBuffer(dense.reshape(-1).view(np.uint8).data)
+    raw = dense.reshape(-1).view(np.uint8)
+    # A copy on a read-only buffer could never be made writable again.
+    held = raw.data if raw.flags.writeable else memory.view(raw.ctypes.data, len(raw), raw)
+    buffer = pickle.PickleBuffer(held)
     return _array, (
         cls,
         buffer,

@@ -260,7 +260,8 @@ class Learner(Lifetime, Handles):
                 failure = self._context.patches.settle(self.title) or failure
                 if failure is not None and reply is None:
                     self.owe(failure)
-                side.note_arguments()
+                if reply is None:
+                    side.expect_writes()
             self._is_behind = False
             self._context.delivered()
             self.recovery.after_call(self.title)

@@ -106,6 +106,7 @@ class Request:
             or self._pack_direct(arguments)
             or self._outgoing().call(message, arguments, copied, self._pickle_call)
         )
+        side.expect_writes(is_sure=False)
         return ahead
 
     def _pack_direct(self, arguments: list[Any]) -> bytes | None:

@@ -72,7 +72,7 @@ def on_frame(reference: Callable[[], Learner | None], frame: Frame) -> None:
         return
     server = learner.server
     if frame.kind == frames.CALLBACK:
-        learner.context.side.note_arguments()
+        learner.context.side.expect_writes()
         server.answer(learner, frame)
     elif frame.kind in (frames.WRITE_BACK, frames.REPORT):
         learner.context.side.inbox.append(frame)

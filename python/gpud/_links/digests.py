@@ -17,6 +17,8 @@ class Digest:
     sums: list[int]
     #: What makes the next checksum of a large buffer quick.
     keep: list[object] = field(compare=False)
+    #: In a client, the number of the newest link at the time.
+    newest: int = field(default=0, compare=False)
 
 
 class _Digester(Pickler):

@@ -25,6 +25,10 @@ def _seeder(obj: object) -> Any:
     return next(filter(None, map(_SEEDERS.get, names)), None)
 
 
+def is_generator(obj: object) -> bool:
+    return _seeder(obj) is not None
+
+
 def next_seed(obj: Any) -> int | None:
     """None unless it is a generator. Seeds follow from its state, so a seeded program repeats."""
     if _seeder(obj) is None:

@@ -84,6 +84,8 @@ class WriteBack(NamedTuple):
     new: NewLinks
     #: Why a change is missing, for each that is.
     missing: list[str]
+    #: The links whose changes lack values that the client has sent.
+    refused: Sequence[int] = ()
 
 
 class Report(NamedTuple):
@@ -202,10 +204,13 @@ def without_unsendable(difference: Difference, why: Callable[[object], object]) 
         return absent.for_unsendable(value, reason) if reason else value
 
     change, before = difference.change.with_values(convert), difference.link.attributes
+    array = difference.link.kind.array
     attributes = {
         name: value
         for name, value in change.attributes.items()
-        if type(value) is not absent.Absent or before.get(name) is not None
+        if type(value) is not absent.Absent
+        or before.get(name) is not None
+        or (array is not None and array.is_hooks(name))
     }
     return change._replace(attributes=attributes)
 

@@ -173,6 +173,7 @@ class Outgoing:
 
         def make_pickler() -> Pickler:
             picklers.append(messages.weakly(pickler := self._pickler()))
+            tail.watch(pickler, copied)
             return pickler
 
         tail = TailFinder(side, message, self._references, self._lent, differences)

@@ -36,6 +36,8 @@ class Owners:
         self.contested: set[int] = set()
         #: Whether a global that both have changed may be in use.
         self.may_refuse = False
+        #: The class of an array or a table that both have written to, and that is no global.
+        self._rewritten: str | None = None
 
     def tell(self, topic: str, subject: str | int) -> None:
         self.news.setdefault(topic, []).append(subject)
@@ -186,7 +188,22 @@ class Owners:
         held = set().union(*(each for each in self._reached_by_name().values() if each & clashing))
         self.contested |= held.intersection(each.number for each in incoming)
         self.may_refuse |= bool(self.contested)
+        # As when the client writes to an argument of a submitted call that writes to it too.
+        rewritten = [e.number for e in incoming if e.number in clashing and self._is_rewritten(e)]
+        self._links.refused.update(rewritten)
+        if loose := [self._links.by_number[number] for number in rewritten if number not in held]:
+            self._rewritten = type(loose[0].obj).__name__
+        held.update(rewritten)
         return [each for each in incoming if each.number not in held]
+
+    def _is_rewritten(self, change: Change) -> bool:
+        """After a restore, the client sends again what the learner may have had."""
+        link = self._links.by_number[change.number]
+        is_data = change.content is not None and not link.role & MODEL
+        is_data = is_data and (link.kind.array is not None or link.kind.is_sealed)
+        if not is_data or link.content is MISSING or not self._links.has_new_values(link):
+            return False
+        return link.kind.array is None or not link.kind.array.is_in_a_file(link.obj)
 
     def note_function(self, function: types.FunctionType) -> None:
         home = self._home()
@@ -196,6 +213,12 @@ class Owners:
 
     def check(self, cell_uses: Iterable[str] = ()) -> None:
         """Before the user's code runs: raises if it could use a global that both have changed."""
+        if (name := self._rewritten) is not None:
+            self._rewritten = None
+            raise Conflict(
+                f"you and the learner have both written to a {name}, so this call has not run",
+                "give each submitted call a copy of its own, as with batch.clone()",
+            )
         if not (self.may_refuse or cell_uses):
             return
         home, names = self._home(), self._disputed()

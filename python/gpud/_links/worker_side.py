@@ -10,7 +10,7 @@ from gpud._adapters.contents import Contents
 from gpud._links import changes, generators, kinds, namespace
 from gpud._links.changes import Change
 from gpud._links.garbage import Collector
-from gpud._links.link import DATA, GLOBAL, INERT, MISSING, MODEL, TRAINED, Link, children
+from gpud._links.link import DATA, GLOBAL, INERT, MODEL, TRAINED, Link, children
 from gpud._links.members import Members, Owner, Table
 from gpud._links.messages import NewLinks, Report, Tail
 from gpud._links.namespace import Namespace
@@ -175,7 +175,7 @@ class WorkerSide:
                 continue
             (before, *span), (now, is_bare) = call.arrays[id(link.obj)], array.form(link.obj)
             if now != before or not (self.tray and self.tray.has(*span)):
-                written.append(link)
+                written.append((link, before))
             may_drop = may_drop and is_bare and not written
         call.arrays.clear()
         left = self._collector.drop_unheld(links) if may_drop else links
@@ -187,8 +187,8 @@ class WorkerSide:
             # An interrupt may have cut `take_direct` short.
             self.links.add(left)
             self._adopt(left)
-            for link in written:
-                link.content = MISSING
+            for link, before in written:
+                link.content = before
 
     def _converted(self, *lists: list[Change]) -> tuple[list[Change], ...]:
         """The client's changes, naming a model's present buffers and not those that it sent."""
@@ -398,6 +398,7 @@ class WorkerSide:
             self._set_lags(described["lags"])
             self._adopt(new)
             self._adopt_repeats(saved, self.links.by_id)
+            self.links.pin_tables(new)
         self._set_lags(described["lags"])
         self._lagging = {number for number, *_ in described["lags"]}
         self._next_number = described["next"]

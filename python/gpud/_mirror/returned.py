@@ -58,6 +58,7 @@ def take(
         if name in own_modules.unfinished and name not in own_modules.known:
             variables.apply(own_modules.unfinished[name], packed_edits.load(name, packed))
     failure: Error | None = None
+    versions = []
     staying = {
         (n, _private_owner(told[n][1], e.path)) for n, e in loaded if type(e.value) is Unsent
     }
@@ -82,7 +83,9 @@ def take(
         elif not (rivals := [each for each in meanwhile[module] if _overlap(edit, each)]):
             variables.apply(known[module].module, edit)
         elif not all(_may_yield(edit, each, before) for each in rivals):
-            failure = changed_twice(name)
+            if edit.how == "write":
+                versions.append((variables.look_up(known[module].module, edit.path), edit.value))
+            failure = changed_twice(name, versions)
     for module, path in returned.models:
         results.follow_at(sys.modules.get(module), path)
     # Otherwise the worker is sent the outcome, its own changes included.
@@ -117,6 +120,8 @@ def _overlap(one: Edit, other: Edit) -> bool:
     # Calls may use and clear one cache in any order.
     if outer.path != inner.path[: len(outer.path)] or outer.how in ("empty", "order"):
         return False
+    if one.how == other.how == "mark":
+        return bool(one.value.keys() & other.value.keys())
     # Each may make a result. What counts is how they then change it.
     if {one.how, other.how} & {"lack", "offer", "sums"}:
         return False

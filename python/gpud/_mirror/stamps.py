@@ -17,8 +17,8 @@ from gpud import _adapters
 from gpud._adapters import data
 from gpud._links import changes, generators, kinds
 from gpud._links.digests import digest
-from gpud._links.link import DATA, Link
-from gpud._pickling import standard
+from gpud._links.link import DATA, MISSING, Link
+from gpud._pickling import anatomy, standard
 from gpud._system import memory
 
 _MOST_SOURCES = 100
@@ -38,12 +38,7 @@ class Stamp:
     def _read(self, obj: Any) -> tuple[object, dict[str, Any]]:
         if (array := kinds.of(type(obj)).array) is None:
             return digest(obj, {}), {}
-        fields = array.fields(obj)
-        followed = {
-            name: fields[name] for name in (*array.places, "requires_grad") if name in fields
-        }
-        if (grad := fields.get("grad")) is not None:
-            followed["grad"] = [array.stamp(grad) or digest(grad, {})]
+        followed = {name: _follow(array, name, each) for name, each in array.fields(obj).items()}
         return digest(obj, {}) if (found := array.stamp(obj)) is None else found, followed
 
     def has_changed(self) -> bool:
@@ -92,16 +87,31 @@ class Training(Stamp):
         self._weights, self.content = [], []
 
 
-def _writes(array: Any, weight: Any) -> tuple[int, int | None]:
+def _writes(array: Any, weight: Any) -> tuple[object, ...]:
     grad = weight.grad if getattr(weight, "is_leaf", False) else None
-    return array.outline(weight)[0], None if grad is None else array.outline(grad)[0]
+    writes = array.outline(weight)[0], None if grad is None else array.outline(grad)[0]
+    return *writes, array.hook_ids(weight)
+
+
+def _follow(array: Any, name: str, value: Any) -> object:
+    """What differs once a field does."""
+    if array.is_hooks(name):
+        return list(value)
+    if name == "grad" and value is not None:
+        return [array.stamp(value) or digest(value, {})]
+    # No edit is made inside an array's attribute, so one that has changed is sent whole.
+    return value if type(value) in anatomy.ATOMS else [id(value), digest([value], {})]
 
 
 def changed_fields(obj: Any, now: Stamp, before: Stamp) -> dict[str, Any]:
-    found = {name: each for name, each in now.fields.items() if each != before.fields.get(name)}
-    if now.fields.get("grad") != before.fields.get("grad"):
-        found["grad"] = obj.grad
-    return found
+    array = kinds.of(type(obj)).array
+    own = {} if array is None else array.fields(obj)
+    removed = {name: MISSING for name in before.fields if name not in now.fields}
+    return removed | {
+        name: own[name]
+        for name, each in now.fields.items()
+        if name in own and each != before.fields.get(name, MISSING)
+    }
 
 
 def of(obj: Any, cls: type[Stamp] = Stamp) -> Stamp | None:
@@ -162,7 +172,7 @@ def _source(obj: Any) -> Any:
 
 
 def is_generator(obj: object) -> bool:
-    return generators._seeder(_source(obj)) is not None
+    return generators.is_generator(_source(obj))
 
 
 def next_seed(generator: Any) -> int | None:
@@ -192,10 +202,15 @@ def overwrite(obj: Any, content: Any) -> bool:
     return False
 
 
+def is_place(obj: Any, name: str) -> bool:
+    """Whether this field of an array says where it is, which each process chooses for itself."""
+    return (array := kinds.of(type(obj)).array) is not None and name in array.places
+
+
 def set_fields(obj: Any, fields: dict[str, Any]) -> None:
     if (array := kinds.of(type(obj)).array) is not None:
         for name, value in fields.items():
-            array.set_field(obj, name, value)
+            array.remove_field(obj, name) if value is MISSING else array.set_field(obj, name, value)
 
 
 def clear_gradient(obj: Any, how: str) -> None:

@@ -93,6 +93,8 @@ class Pickler(cloudpickle.Pickler):
     define: Callable[[Any, Pickler], Any] | None = None
     #: How to send a cached function whose results both sides will go on sharing.
     share_cache: Callable[[Any, Pickler], Any] | None = None
+    #: Is shown each array and other instance before it is read.
+    before_reading: Callable[[Any], None] | None = None
     #: If the value moves to the receiver, what the sender must then do to give it up.
     after_move: list[Callable[[], object]] | None = None
     #: Whether an exception takes its cause, its context and its traceback's lines along.
@@ -256,6 +258,8 @@ class Pickler(cloudpickle.Pickler):
         if hasattr(cls, "_gpud_reduce_"):
             return obj._gpud_reduce_(self)
         self.seen.append(obj)
+        if self.before_reading is not None:
+            self.before_reading(obj)
         if issubclass(cls, BaseException):
             return self._reduce_exception(obj)
         adapter = _adapters.for_type(cls)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gpud._adapters.torch import tensors
+from gpud._adapters.torch import traits
 from gpud._pickling import instances, scripts
 
 if TYPE_CHECKING:
@@ -25,9 +26,17 @@ def reducer_of(cls: type, general: Reducer) -> Reducer | None:
         return lambda obj, _: (operator.attrgetter(str(obj)), (torch.ops,))
     if issubclass(cls, getattr(torch.jit, "RecursiveScriptModule", ())):
         return _script_module
+    if cls is _torch.utils.hooks.RemovableHandle:
+        return functools.partial(_hook_handle, general)
     if not issubclass(cls, torch.nn.Module | torch.optim.Optimizer):
         return None
     return functools.partial(_with_surroundings, general, hasattr(cls, "_can_record_outputs"))
+
+
+def _hook_handle(general: Reducer, handle: Any, pickler: Pickler) -> Any:
+    reduced = general(handle, pickler)
+    reduced = handle.__reduce_ex__(5) if reduced is NotImplemented else reduced
+    return instances.then(reduced, traits.reconnect, os.getpid())
 
 
 def _script_module(module: Any, pickler: Pickler) -> Any:
@@ -50,7 +59,7 @@ def _with_surroundings(general: Reducer, records: bool, obj: Any, pickler: Pickl
 
 
 def _arrive(obj: Any, hooks: int, records: bool) -> None:
-    tensors.reserve_hook_ids(hooks)
+    traits.reserve_hook_ids(hooks)
     if isinstance(obj, torch.nn.RNNBase):
         # On a GPU, cuDNN wants its weights in one block, as `.cuda()` leaves them.
         obj.flatten_parameters()

@@ -163,7 +163,7 @@ def _pack_all(own: OwnModule, edits: list[Edit], before: Sight) -> list[_Change]
         elif edit.how == "set" and _is_of_the_process(own, edit):
             changes.append(_Change(edit, was, None))
         elif variables.is_plain(edit.value):
-            if edit.how != "mark" or edit.value.keys() <= {"requires_grad", "grad"}:
+            if edit.how != "mark" or not (now and stamps.is_place(now.obj, *edit.value)):
                 changes.append(_Change(edit, was, packed_edits.pack(edit)))
         elif edit.how == "mark" or not (was and now and _has_only_moved(now, was)):
             if places is None:

@@ -62,6 +62,13 @@ class Conflict(Error):
           `gpud.push` or `gpud.pull`.
         - Two calls that ran side by side have changed the same value. The error has the call's
           `result`, or its exception as the cause.
+        - Your callback, thread or signal handler has changed an array, a table, an image or a
+          random generator during a call that changed it too. Yours stays as it is, and the error's
+          `versions` pairs it with the call's copy. Writes to different elements are merged instead
+          for the latest 256 plain arrays and tensors of up to 4 MiB, and 32 MiB in all, unless they
+          are weights or a module's variables, or the write came while the array was being sent.
+        - You have written to an array after submitting a call that writes to it too, and have
+          submitted another before that one ended. The later call does not run.
         - Both sides have changed a figure during one call.
         - A call has written to an array that you sent after a view of it, where the two overlap.
           Send the whole array first.

@@ -62,16 +62,19 @@ def test_only_plain_arguments_take_the_short_way_and_all_arrive_as_they_were():
     look, whole = there(gpud.learner(Box), look), ramp(2000, 4)
     with torch.inference_mode():
         inferred = ramp(3)
+    # As a loader's process sends it.
+    batch = torch.empty(0).set_(torch.UntypedStorage._new_using_fd_cpu(12)).copy_(ramp(3))
     plain = [
         (ramp(64, 384), torch.arange(64), 0.5, "text", None),
         ([ramp(2), {"mask": torch.tensor([True]), "pair": (ramp(1).bfloat16(), 1)}],),
         (whole[8:16], whole[16:20], torch.tensor(2j), inferred),
-        (np.arange(6).reshape(2, 3), torch.from_numpy(np.ones(3)), ramp(3).share_memory_()),
+        (np.arange(6).reshape(2, 3), torch.from_numpy(np.ones(3)), batch),
     ]
     others = [
         *(whole.t(), whole[:0], torch.tensor([1j]).conj(), ramp(3).requires_grad_()),
         *(with_note(), with_gradient(), read_only(), np.arange(3, dtype=">i4"), np.array(["a"])),
         (whole[:8], whole[4:12]),
+        ramp(3).share_memory_(),
     ]
     for args in plain:
         assert look(*args) == (True, state(args))

@@ -19,7 +19,7 @@ import torch
 
 from gpud._adapters import Recipe, mapped_files, overlaps, same
 from gpud._adapters.protocols import Pickler, Snapshot, gpus_of_receiver
-from gpud._adapters.torch import crossing, gradients, graphs, marks, mixing
+from gpud._adapters.torch import crossing, gradients, graphs, marks, mixing, traits
 from gpud._system import memory
 
 # torch's stubs leave most of its low-level constructors untyped, and differ between releases.
@@ -29,7 +29,6 @@ _torch: Any = torch
 _SMALL_BYTES = 64 << 10
 #: Keys in the pickler's scratch: the stretches sent of each storage, and those to send whole.
 _STRETCHES, _SHARED, _COMMON = "stretches", "shared", "common"
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _GENERATOR_STATE = tuple(torch.default_generator.get_state().shape)
 
 #: Until a model has been fetched, a marked weight here is one that the user's own code has moved.
@@ -78,10 +77,23 @@ def reduce(obj: Any, pickler: Pickler) -> Any:
             crossing.note_sent(obj)
             made = made if is_leaf else (crossing.computed, (Recipe(*made),))
         state = None if wraps else marks.plain_state(obj)
-        names = _HOOKS if is_leaf and (requires_grad or snapshot) and not wraps else ()
-        hooks = {name: table for name in names if (table := getattr(obj, name, None)) is not None}
-    extras = (state, grad, hooks) if state or hooks or grad is not None else None
+        others = {} if wraps else _traits(obj, is_leaf, requires_grad, pickler)
+    extras = (state, grad, others) if state or others or grad is not None else None
     return *made, extras, None, None, _fill
+
+
+def _traits(tensor: Any, is_leaf: bool, requires_grad: bool, pickler: Pickler) -> dict[str, Any]:
+    """A worker's result has lost its graph, and with it the use of that graph's hooks."""
+    found: dict[str, Any] = {}
+    is_from_a_client = pickler.keep_devices and not pickler.snapshot
+    with contextlib.suppress(RuntimeError):  # a view that autograd has given up on
+        if is_from_a_client or (is_leaf and (requires_grad or pickler.snapshot)):
+            found |= traits.of_autograd(tensor)
+        found |= traits.of_any_copy(tensor)
+    # So that processes which the call forks can write to it.
+    if is_from_a_client and traits.is_shared(tensor) and traits.was_shared_here(tensor):
+        found[traits.SHARED] = True
+    return found
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -106,7 +118,7 @@ def _without_graph(tensor: Any, snapshot: Snapshot, pickler: Pickler) -> Any:
 
 def _body(tensor: torch.Tensor, gpu: str | None, pickler: Pickler) -> Recipe:
     """An object that pickles as the tensor's values."""
-    data = tensor.detach()
+    data = traits.unnamed(tensor.detach())
     # A snapshot keeps a conjugate view on its base's memory.
     is_view = pickler.snapshot and is_dense(data)
     body = _values(data if is_view else data.resolve_conj().resolve_neg(), gpu, pickler)
@@ -297,18 +309,11 @@ def _marked(tensor: Any, gpu: str | None) -> Any:
     return marks.mark(tensor, gpu) if is_client else tensor
 
 
-def reserve_hook_ids(count: int) -> None:
-    """Hooks are kept by number, so a new one could otherwise replace one that has arrived."""
-    handles = _torch.utils.hooks.RemovableHandle
-    handles.next_id = max(handles.next_id, count)
-
-
 def _fill(tensor: Any, extras: tuple[Any, ...]) -> None:
-    # Shared values of format 1 may have no entry for hooks.
-    state, grad, *hooks = extras
-    for name, table in dict(*hooks).items():
-        setattr(tensor, name, table)
-        reserve_hook_ids(max(table, default=-1) + 1)
+    # Shared values of format 1 may have no entry for traits.
+    state, grad, *others = extras
+    for name, value in dict(*others).items():
+        traits.assign(tensor, name, value)
     if state and type(tensor).__setstate__ is not torch.Tensor.__setstate__:
         tensor.__setstate__(state)
     elif state:
