@@ -11,6 +11,7 @@ from typing import Any
 from gpud._links.digests import Digest, digest
 from gpud._links.link import MISSING, UNKNOWN
 from gpud._links.messages import CHANGED, FIRST
+from gpud._remote import weak_proxies
 from gpud._remote.proxy import Method, Proxy
 from gpud._system import origins
 
@@ -62,7 +63,7 @@ class Globals:
             self._known.discard(name)
             self.agreed[name] = value
             # Holding a proxy would keep its learner alive, and sending one again costs nothing.
-            if issubclass(type(value), Proxy | Method):
+            if issubclass(type(value), Proxy | Method) and not weak_proxies.is_one(value):
                 del self.agreed[name]
 
     def follow_report(

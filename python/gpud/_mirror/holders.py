@@ -13,6 +13,7 @@ from gpud._links.kinds import Way
 from gpud._links.link import changeable, children
 from gpud._mirror import cached, stamps, variables
 from gpud._mirror.watch import Watch, base_of
+from gpud._remote import weak_proxies
 from gpud._system import origins
 
 PLAIN = (dict, list, set)
@@ -69,7 +70,7 @@ def watch_attributes(obj: Any, watch: Watch) -> dict[str, Any]:
 def holds_model(value: object, known: Collection[int] = ()) -> bool:
     pending, seen = changeable([value]), set()
     for obj in pending:
-        if id(obj) not in seen and id(obj) not in known:
+        if id(obj) not in seen and id(obj) not in known and not weak_proxies.is_one(obj):
             if kinds.is_model(obj):
                 return True
             seen.add(id(obj))

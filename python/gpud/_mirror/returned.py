@@ -8,14 +8,23 @@ from typing import NamedTuple
 
 from gpud._links import kinds
 from gpud._links.client_side import changed_twice
-from gpud._mirror import differences, own_modules, packed_edits, results, trained, variables
+from gpud._mirror import (
+    differences,
+    lazy_models,
+    own_modules,
+    packed_edits,
+    results,
+    trained,
+    variables,
+)
 from gpud._mirror.aliases import Aliases
+from gpud._mirror.made_models import Made
 from gpud._mirror.packed_edits import Packed, Unsent
 from gpud._mirror.sights import Sight
 from gpud._mirror.survey import survey
 from gpud._mirror.variables import Edit, Path
 from gpud._mirror.watch import base_of
-from gpud._system.errors import Error, TransferError, warn
+from gpud._system.errors import Error, TransferError
 
 
 class Returned(NamedTuple):
@@ -27,6 +36,8 @@ class Returned(NamedTuple):
     libraries: list[tuple[str, Edit]]
     #: The caller's modules that the worker has imported since it last told.
     imported: list[str]
+    #: The models that it has put where the caller has none.
+    made: list[Made]
 
 
 def take(
@@ -59,6 +70,7 @@ def take(
             variables.apply(own_modules.unfinished[name], packed_edits.load(name, packed))
     failure: Error | None = None
     versions = []
+    put_back = lazy_models.guard(aliases.side)
     staying = {
         (n, _private_owner(told[n][1], e.path)) for n, e in loaded if type(e.value) is Unsent
     }
@@ -86,6 +98,9 @@ def take(
             if edit.how == "write":
                 versions.append((variables.look_up(known[module].module, edit.path), edit.value))
             failure = changed_twice(name, versions)
+    failure = put_back() or failure
+    for made in returned.made:
+        failure = lazy_models.take(made, aliases.side, title) or failure
     for module, path in returned.models:
         results.follow_at(sys.modules.get(module), path)
     # Otherwise the worker is sent the outcome, its own changes included.
@@ -98,11 +113,7 @@ def take(
             continue
         if module in known:
             trained.note(aliases.gradients, known[module], path)
-        name = variables.title_of(module, path)
-        warn(
-            f"{title} has changed the model {name}, which is its own from now on, and yours stays "
-            "as it was; read it from the learner, as with gpud.apply and gpud.fetch"
-        )
+        lazy_models.warn_of_own(title, variables.title_of(module, path))
     return failure
 
 

@@ -6,22 +6,25 @@ import contextlib
 import sys
 import threading
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from gpud._links import absent, kinds
+from gpud._links import absent
 from gpud._links.client_side import Sharing
 from gpud._mirror import (
+    cached,
     differences,
     holders,
-    lazy_models,
+    made_models,
     packed_edits,
     returned,
     stamps,
     variables,
 )
+from gpud._mirror.made_models import Made
 from gpud._mirror.own_modules import OwnModule
 from gpud._mirror.packed_edits import Packed
+from gpud._mirror.places import Place, leads_to
 from gpud._mirror.sights import Sight
 from gpud._mirror.variables import Edit, Path
 from gpud._mirror.watch import Watch
@@ -34,7 +37,7 @@ sharing = Sharing.LASTING
 
 _followed: dict[str, OwnModule] = {}
 _watch = Watch()
-_found = returned.Returned([], [], [], [])
+_found = returned.Returned([], [], [], [], [])
 _told_of: set[str] = set()
 #: The places in models whose new objects have gone back since the caller last changed a module.
 _replaced: set[tuple[str, Path]] = set()
@@ -114,8 +117,14 @@ def report() -> None:
     with _lock:
         _collect()
         if any(_found):
-            found, _found = _found, returned.Returned([], [], [], [])
+            found, _found = _found, returned.Returned([], [], [], [], [])
             notices.send("modules", found)
+
+
+def report_models(caller: Any) -> None:
+    """Call it after `report`, whose edits may make the places that these models are in."""
+    if made := made_models.news(caller):
+        notices.send("modules", returned.Returned([], [], [], [], made))
 
 
 def _collect() -> None:
@@ -129,10 +138,23 @@ def _collect() -> None:
         before = own.now
         _look(own)
         if own.now is not before:
-            edits = [e for e in differences.edits(own.now, before) if _is_first(own, e, done)]
-            changes = _pack_all(own, edits, before)
+            made = made_models.in_module(own.name)
+            edits = (e for e in differences.edits(own.now, before) if not _is_made(own, e, made))
+            changes = _pack_all(own, [e for e in edits if _is_first(own, e, done)], before, made)
             _found.edits.extend((own.name, each) for each in _without_staying(own, changes))
     _watch_all()
+
+
+def _is_made(own: OwnModule, edit: Edit, made: dict[Path, Any]) -> bool:
+    """Whether it changes only what the caller reaches through a proxy."""
+    if is_made := any(leads_to(path, edit.path) for path in made):
+        _stop_watching(own.now.at(edit.path) if edit.how == "write" else None)
+    return is_made
+
+
+def _stop_watching(sight: Sight | None) -> None:
+    if sight is not None and isinstance(sight.stamp, stamps.Training):
+        sight.stamp.stop()
 
 
 def _is_first(own: OwnModule, edit: Edit, done: set[tuple[int, Any, str]]) -> bool:
@@ -144,7 +166,9 @@ def _is_first(own: OwnModule, edit: Edit, done: set[tuple[int, Any, str]]) -> bo
     return len(done) > count
 
 
-def _pack_all(own: OwnModule, edits: list[Edit], before: Sight) -> list[_Change]:
+def _pack_all(
+    own: OwnModule, edits: list[Edit], before: Sight, made: dict[Path, Any]
+) -> list[_Change]:
     changes, places = list[_Change](), None
     for edit in edits:
         was, now = before.at(edit.path), own.now.at(edit.path)
@@ -167,11 +191,35 @@ def _pack_all(own: OwnModule, edits: list[Edit], before: Sight) -> list[_Change]
                 changes.append(_Change(edit, was, packed_edits.pack(edit)))
         elif edit.how == "mark" or not (was and now and _has_only_moved(now, was)):
             if places is None:
-                places = {
-                    id(obj): (own.name, at) for at, obj in differences.lasting(own.now, before)
-                }
-            changes.append(_Change(edit, was, _pack(edit, {} if edit.how == "write" else places)))
+                places = _places(own, before, made)
+            changes += _pack_apart(own, edit, was, {} if edit.how == "write" else places, made)
     return changes
+
+
+def _places(own: OwnModule, before: Sight, made: dict[Path, Any]) -> dict[int, tuple[str, Path]]:
+    """By id, the objects that the caller has too, or has a proxy for."""
+    lasting = differences.lasting(own.now, before)
+    shared = [(at, obj) for at, obj in lasting if not any(leads_to(path, at) for path in made)]
+    return {id(obj): (own.name, at) for at, obj in (*made.items(), *shared)}
+
+
+def _pack_apart(
+    own: OwnModule,
+    edit: Edit,
+    was: Sight | None,
+    places: dict[int, tuple[str, Path]],
+    made: dict[Path, Any],
+) -> list[_Change]:
+    """Each new model gets a change of its own, also in a dict that is followed as a whole."""
+    if edit.how == "set" and any(edit.value is each for each in made.values()):
+        return [_Change(edit, was, None)]
+    packed = _pack(edit, places)
+    if packed is not None or edit.how not in ("extend", "fill") or type(edit.value) is not dict:
+        return [_Change(edit, was, packed)]
+    models = {key: each for key, each in edit.value.items() if holders.holds_model(each, places)}
+    rest = edit._replace(value={k: each for k, each in edit.value.items() if k not in models})
+    apart = (Edit((*edit.path, (key,)), "set", each) for key, each in models.items())
+    return [_Change(rest, was, _pack(rest, places)), *(_Change(e, None, None) for e in apart)]
 
 
 def _differs_from_a_new_one(result: Path, changes: list[_Change]) -> bool:
@@ -240,37 +288,62 @@ def _pickle(value: object, places: dict[int, tuple[str, Path]]) -> bytes | str:
 
 
 def _without_staying(own: OwnModule, changes: list[_Change]) -> Iterator[Packed]:
-    """What is made at first use and stays here, the caller makes for itself.
+    """The caller gets a proxy for a model that stays, and makes anything else for itself.
 
-    So what was assigned along with it, such as a flag that it is ready, stays too, unless it is a
-    number.
+    What was assigned along with either, such as a flag that it is ready, goes the same way.
     """
     staying = [each for each in changes if each.packed is None]
-    owners = {each.edit.path[:-1] for each in staying}
-    variables_staying = {each.edit.path[0] for each in staying}
-    together = [e for e in own.assigned_together if e & variables_staying] if staying else []
-    for edit, before, packed in changes:
-        is_private = edit.path[0].startswith("_")
-        if packed is None:
-            if holders.holds_model(edit.value):
-                was_empty = before is None or before.obj is None
-                if was_empty or edit.how == "extend":
-                    lazy_models.note(own.name, edit)
-                # The caller loads the same for itself, unless this one has been trained.
-                if not (is_private and was_empty) or _has_gradients(edit.value):
-                    _tell_of_model(own, edit.path)
+    made = [each for each in staying if _takes_a_proxy(own, each)]
+    is_with_made, is_with_staying = _along_with(own, made), _along_with(own, staying)
+    along = {e.edit.path: e.packed for e in changes if e.packed and is_with_made(e.edit)}
+    for change in changes:
+        edit, place = change.edit, Place("module", own.name, change.edit.path)
+        if change.packed is not None and not is_with_staying(edit):
+            yield change.packed
+        elif sharing is not Sharing.LASTING and holders.holds_model(edit.value):
+            # It ends with this call, but a learner may have made another there.
+            _found.made.append(Made(place, b"", False, weights=holders.weights(edit.value)))
+            if change.packed is None:
+                _tell_of_model(own, edit.path)
+        elif change.packed is not None:
             continue
+        elif any(change is each for each in made):
+            made_models.note(place, edit.value, along if change is made[0] else {})
+            # `made_models` notices its training at less cost.
+            _stop_watching(own.now.at(edit.path))
+        elif holders.holds_model(edit.value):
+            _tell_of_model(own, edit.path)
+        elif is_with_made(edit) and not _is_of_the_process(own, edit):
+            made_models.note_helper(place, edit.value, made[0].edit.value)
+
+
+def _along_with(own: OwnModule, changes: list[_Change]) -> Callable[[Edit], bool]:
+    """Tells whether an edit assigns beside one of these. A number is taken for a count."""
+    owners, names = {e.edit.path[:-1] for e in changes}, {e.edit.path[0] for e in changes}
+    together = [each for each in own.assigned_together if each & names] if changes else []
+
+    def is_along(edit: Edit) -> bool:
+        if edit.how != "set" or type(edit.value) in (int, float):
+            return False
         if len(edit.path) == 1:
-            is_along = any(edit.path[0] in each for each in together)
-        else:
-            is_along = edit.path[:-1] in owners and (is_private or type(edit.path[-1]) is str)
-        if not (is_along and edit.how == "set") or type(edit.value) in (int, float):
-            yield packed
+            return any(edit.path[0] in each for each in together)
+        is_private = edit.path[0].startswith("_")
+        return edit.path[:-1] in owners and (is_private or type(edit.path[-1]) is str)
+
+    return is_along
 
 
-def _has_gradients(model: object) -> bool:
-    weights = filter(kinds.is_model, holders.parts_of([model]).values())
-    return any(kinds.of(type(each)).array and each.grad is not None for each in weights)
+def _takes_a_proxy(own: OwnModule, change: _Change) -> bool:
+    """Whether a learner has put a model where the caller has none."""
+    edit, before, path = change.edit, change.before, change.edit.path
+    if sharing is not Sharing.LASTING or edit.how != "set" or not holders.holds_model(edit.value):
+        return False
+    owners = (variables.look_up(own.module, path[:at]) for at in range(1, len(path)))
+    if _is_inside_a_model(own, edit) or any(map(cached.is_followed, owners)):
+        return False
+    parts = [before, *(part for _, part in before.walk())] if before else []
+    had_a_model = any(isinstance(each.stamp, stamps.Training) for each in parts)
+    return not had_a_model or Place("module", own.name, path) in made_models.entries
 
 
 def _tell_of_model(own: OwnModule, path: Path) -> None:
