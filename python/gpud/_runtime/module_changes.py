@@ -241,6 +241,10 @@ def _of_a_models_setting(own: OwnModule, edit: Edit, was: Sight | None) -> list[
         return []
     if variables.is_plain(edit.value):
         return [_Change(edit, was, packed_edits.pack(edit))]
+    if edit.how == "set" and (was is None or was.obj is None) and holders.holds_model(edit.value):
+        # A model cannot have a proxy for a layer, so this counts as training it.
+        _tell_of_model(own, edit.path)
+        return []
     # A move to another device replaces each buffer.
     is_state = was is not None and (was.obj is None or type(edit.path[-1]) is str)
     if edit.how != "set" or not is_state or (own.name, edit.path) in _replaced:
