@@ -51,6 +51,7 @@ class Learner(Lifetime, Handles):
         self.server = Server(self)
         with self._session.exchange(op, **fields) as (facts, fds):
             self.facts, self.id = facts, facts["id"]
+            context.side.learner = self.id
             self._parking = Parking(facts, is_connected=bool(fds))
             self.recovery = Recovery(facts, context)
             # No socket means parked or dead. A closed one makes the next call find out which.
@@ -68,6 +69,7 @@ class Learner(Lifetime, Handles):
             self._session.learners.add(self)
 
     def __del__(self) -> None:
+        self._context.side.on_end()
         if self._is_owned and self._finalizer.alive and self.connection.is_open:
             # A worker that is finishing may still log or call back, so live as long as its socket.
             self.connection.on_frame = functools.partial(on_frame, lambda: self)

@@ -19,7 +19,7 @@ from gpud._mirror.context import Context
 from gpud._mirror.patches import Patch
 from gpud._pickling import diagnosis, functions
 from gpud._pickling.pickling import Pickler, pack_plain
-from gpud._remote import twins
+from gpud._remote import twins, weak_proxies
 from gpud._remote.objects import Objects
 from gpud._remote.protocols import READS, is_factory
 from gpud._system import origins
@@ -146,7 +146,10 @@ class Request:
         """Pickles each change apart, so that one that cannot be sent does not block later calls."""
         packed = outgoing.changes(functools.partial(self._pickle, self._named_globals))
         patches = [each._replace(function=None) for each in self._patches]
-        for patch in (*patches, *(Patch("assign", *each) for each in self._members)):
+        for cls, name, value in self._members:
+            sent = weak_proxies.as_sent(cls, name, value, self._context.side)
+            patches.append(Patch("assign", cls, name, sent))
+        for patch in patches:
             pickle = functools.partial(self._pickle, lambda: [(patch.name, patch.value)])  # noqa: B023
             try:
                 packed.append(outgoing.ahead({"patch": patch}, [patch.value], pickle))

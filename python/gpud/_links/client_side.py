@@ -65,6 +65,8 @@ class Sent:
 
 
 _sides: weakref.WeakSet[ClientSide] = weakref.WeakSet()
+#: Set by `_mirror/lazy_models.py`.
+guard: Callable[[ClientSide], Callable[[], Error | None]] = lambda _: lambda: None  # noqa: E731
 #: Held to change the user's objects, and to pickle them for a call that runs beside others.
 turn = threading.RLock()
 os.register_at_fork(after_in_child=turn._at_fork_reinit)  # type: ignore[attr-defined]
@@ -73,6 +75,9 @@ os.register_at_fork(after_in_child=turn._at_fork_reinit)  # type: ignore[attr-de
 class ClientSide:
     def __init__(self, sharing: Sharing) -> None:
         self.sharing = sharing
+        #: The learner's id, and what to do once it has ended or been let go of.
+        self.learner: str | None = None
+        self.on_end: Callable[[], object] = tuple
         self.links, self.globals, self.members = Links(), Globals(), Members()
         self.copies = ReadCopies(self.links.by_id)
         self.gradients = stale.Gradients()
@@ -195,6 +200,7 @@ class ClientSide:
     def close(self) -> None:
         self.sent, self.inbox, self.globals, self._assumed = [], [], Globals(), []
         self._returned = {}
+        self.on_end()
         self.gradients.release_all()
         list(map(self.links.drop, list(self.links.by_number.values())))
         self.meanwhile.let_go()
@@ -340,9 +346,11 @@ class ClientSide:
             # What is here is what the worker gets next.
             link.content = link.content if link.content is None else MISSING
         clashes = [_name(link) for link, _ in clashing]
+        put_back = guard(self)
         clashes += self.globals.assign(back.globals, self.pulled[0])
         for member in back.members:
             self.members.assign(*member)
+        rival = put_back()
         for link in new:
             self.links.note_content(link)
         are_followed = back.globals or any(
@@ -358,7 +366,7 @@ class ClientSide:
         if clashes:
             versions = [(e.obj, c.content) for e, c in clashing if c.content is not None]
             return changed_twice(clashes[0], versions)
-        return _not_back(failures[0]) if failures else overlap
+        return _not_back(failures[0]) if failures else rival or overlap
 
     def _merged(self, back: WriteBack) -> tuple[list[Change], list[tuple[Link, Change]]]:
         """The changes that undo nothing which was done here during the call, and the others."""

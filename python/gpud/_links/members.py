@@ -123,6 +123,12 @@ class Members:
             setattr(cls, name, value)
         elif name in _members(cls):
             delattr(cls, name)
+        self._note_value(cls, name, value)
+
+    def note_one(self, cls: type, name: str) -> None:
+        self._note_value(cls, name, vars(cls).get(name, MISSING))
+
+    def _note_value(self, cls: Owner, name: Any, value: object) -> None:
         if (noted := self._classes.get(cls)) is not None:
             noted.ids[name] = id(value)
             noted.held.append(value)

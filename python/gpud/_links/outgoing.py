@@ -20,6 +20,7 @@ from gpud._links.table import Difference
 from gpud._links.tail import TailFinder
 from gpud._pickling import definitions
 from gpud._pickling.pickling import Pickler
+from gpud._remote import weak_proxies
 from gpud._system import origins
 from gpud._system.errors import Error, without_hint
 from gpud._wire.payload import Payload
@@ -206,6 +207,8 @@ class Outgoing:
             reduced = pickler.reduce_definition(definition)
             if reduced is not NotImplemented and definition not in self._side.members:
                 self._message.classes.append(definition)
+            if any(map(weak_proxies.is_one, vars(definition).values())):
+                reduced = self._without_proxies(definition, reduced)
         else:
             # The functions of a module that the worker has not imported still share its variables.
             if (kin := self._side.links.function_of(definition.__globals__)) is not None:
@@ -222,6 +225,14 @@ class Outgoing:
             token = PROCESS, _numbers.setdefault(definition, next(_next_number))
             make, arguments = definitions.function, (token, make, arguments)
         return make, arguments, (name, offers, fill, contents), None, None, arrivals.define
+
+    def _without_proxies(self, cls: type, reduced: Any) -> Any:
+        """A class, with what this worker is to have in place of a model that a learner made."""
+        if reduced is NotImplemented or type(reduced[2][0]) is not tuple:
+            return reduced
+        make, arguments, (members, *others), *rest = reduced
+        sent = ((name, weak_proxies.as_sent(cls, name, e, self._side)) for name, e in members)
+        return make, arguments, (tuple(e for e in sent if e[1] is not MISSING), *others), *rest
 
     def _offers(self, function: types.FunctionType) -> list[tuple[str, Any, int]]:
         """The globals that a function uses and that the worker lacks."""

@@ -1,7 +1,7 @@
 """Decides, in a worker, whose each global of one client is, and refuses those that both changed.
 
 A global is followed while the two have the same value. It becomes the learner's when a cell
-assigns it, when a call assigns it a model, or when a model in it is trained.
+assigns it, when a call replaces the client's model there, or when that model is trained.
 """
 
 from __future__ import annotations
@@ -38,6 +38,8 @@ class Owners:
         self.may_refuse = False
         #: The class of an array or a table that both have written to, and that is no global.
         self._rewritten: str | None = None
+        #: The models that a call has put in place of none: the class or None, the name, the value.
+        self.made: list[tuple[type | None, str, Any]] = []
 
     def tell(self, topic: str, subject: str | int) -> None:
         self.news.setdefault(topic, []).append(subject)
@@ -90,6 +92,9 @@ class Owners:
                 self.tell("forgotten", name)
             elif is_last or not (name in state.assigned or self.holds_model(value)):
                 found[name] = value
+            elif name not in state.assigned and not self._is_clients_model(clients.get(name)):
+                self.made.append((None, name, value))
+                self.agree(name)
             else:
                 if name not in state.assigned:
                     self.tell("trained", f"`{name}`")
@@ -109,8 +114,9 @@ class Owners:
         """The globals that a snapshot must keep. The client would send the others again."""
         variables = self._home().variables
         used = self._home().in_use(self._links.by_id) | state.given
+        its_own = self.is_trained, self.holds_model
         return self.own | {
-            n for n in self.followed if n in used or self.is_trained(variables.get(n))
+            n for n in self.followed if n in used or any(f(variables.get(n)) for f in its_own)
         }
 
     # Models.
@@ -132,6 +138,9 @@ class Owners:
         """Whether the learner has changed a model of the client's in this value."""
         reached = self._links.reach([value]) if self.models.parts else ()
         return any(link.role & MODEL and self._links.compare(link) for link in reached)
+
+    def _is_clients_model(self, value: object) -> bool:
+        return any(link.role & MODEL for link in self._links.reach([value]))
 
     def holds_model(self, value: object) -> bool:
         """Whether it leads to a model that the client lacks, or has a proxy for."""

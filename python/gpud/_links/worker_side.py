@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
@@ -354,7 +355,12 @@ class WorkerSide:
         """Whether the client gets a class's new attribute. Python keeps notes in special ones."""
         if isinstance(owner, Table):
             return True
-        return not (name.startswith("__") or callable(value) or self.owners.holds_model(value))
+        if name.startswith("__") or type(value) is types.FunctionType:
+            return False
+        if self.owners.holds_model(value):
+            self.owners.made.append((owner, name, value))
+            return False
+        return not callable(value)
 
     def _note(self, differences: list[Difference], new: list[Link]) -> None:
         self.links.add(new)

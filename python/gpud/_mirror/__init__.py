@@ -32,10 +32,11 @@ From the worker to the caller:
     - Changes to variables come back, with gradients, and the results and the clearing of
       `functools.cache`. A model that `__main__` imports by name, or an object that is passed, is
       the same object that the module's functions use.
-    - A model that a learner trains or assigns there is the learner's own. A warning says so, unless
-      it fills an empty private variable such as `_model`. Its plain attributes come back, and the
-      caller's writes and resets arrive. From an isolated call the model comes back, and every later
-      worker is sent it.
+    - A model that a learner trains or replaces there is the learner's own, and a warning says so.
+      Its plain attributes come back, and the caller's writes and resets arrive. From an isolated
+      call the model comes back, and every later worker is sent it.
+    - Where the caller had no model, it gets a proxy: see `lazy_models`. What was assigned along
+      with that model comes back too, and is put back as it was when the learner ends.
     - A value that cannot be sent, such as a connection made at first use, stays in the worker with
       the flags that were assigned along with it. In a list the caller gets a placeholder.
     - Of two objects that calls side by side make at first use, the first stands.

@@ -19,6 +19,7 @@ from gpud._mirror.placed_results import PlacedResults
 from gpud._mirror.sights import Sight
 from gpud._mirror.variables import Edit, Path
 from gpud._mirror.watch import base_of
+from gpud._remote import weak_proxies
 from gpud._system import origins
 
 _MOST_SEARCHED = 100_000
@@ -29,7 +30,7 @@ class Aliases:
 
     def __init__(self, side: ClientSide) -> None:
         self._sent, self.passed, self.gradients = side.globals, Passed(side), side.gradients
-        self.copied, self.results = Copied(side), PlacedResults(side)
+        self.side, self.copied, self.results = side, Copied(side), PlacedResults(side)
         self._homes: dict[str, tuple[OwnModule, Path]] = {}
         #: By name: each model that takes its module's place in the worker, and whether it has.
         self._models: dict[str, tuple[weakref.ref[Any], bool]] = {}
@@ -39,6 +40,8 @@ class Aliases:
     def stand_in(self, name: str, value: object) -> object:
         """What to pickle for a global."""
         self._homes.pop(name, None)
+        if weak_proxies.is_one(value):
+            return weak_proxies.as_sent(None, name, value, self.side)
         if kinds.of(type(value)).way in (Way.OPEN, Way.ARRAY, Way.CLOSED):
             holding = self.passed.holding(value)
             for own in list(own_modules.known.values()):

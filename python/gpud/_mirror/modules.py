@@ -11,6 +11,7 @@ from gpud._links.client_side import overtake
 from gpud._mirror import (
     differences,
     holders,
+    lazy_models,
     misses,  # noqa: F401 (it sees each new result of a cached function)
     own_modules,
     packed_edits,
@@ -157,7 +158,8 @@ class Modules:
                     for each in differences.edits(own.now, before)
                     if own.follows(each, survey.mentions) and not self.aliases.is_linked(own, each)
                 )
-                packed[own.name] = self._pack(own.name, edits, own, before)
+                sent = lazy_models.as_sent(own.name, edits, before, self.aliases.side)
+                packed[own.name] = self._pack(own.name, sent, own, before)
             if self.is_beside and own.watch.others:
                 packed.setdefault(own.name, []).extend(self._pack(own.name, _seeds(own)))
         for module, edit in self._library_edits():

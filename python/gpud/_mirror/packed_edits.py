@@ -59,9 +59,14 @@ def unsent(module: str, edit: Edit, why: object) -> Edit:
 def load(module: str, packed: Packed) -> Edit:
     edit = Edit._make((pickle.loads(packed[0]), packed[1], None))
     try:
-        return edit._replace(value=old_names.loads(packed[2]))
+        value = old_names.loads(packed[2])
     except Exception as error:
         return unsent(module, edit, error)
+    return edit._replace(how="delete") if value is Nothing else edit._replace(value=value)
+
+
+class Nothing:
+    """A value that loads as this class deletes what is in its place."""
 
 
 class Unsent:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from gpud._links.link import MISSING
 from gpud._links.members import Table
-from gpud._mirror import lazy_models, variables
+from gpud._mirror import variables
 from gpud._pickling import definitions
 from gpud._pickling.state import state
 
@@ -49,8 +49,7 @@ class Patch(NamedTuple):
         if self.how == "import":
             importlib.import_module(self.name)
         elif self.how == "edit":
-            module = importlib.import_module(self.name)
-            variables.apply(module, lazy_models.spared(module, self.value))
+            variables.apply(importlib.import_module(self.name), self.value)
         elif self.how == "subclass":
             state.patches[self.key] = self
             abc.ABCMeta.register(self.owner, self.value)

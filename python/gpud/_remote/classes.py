@@ -97,7 +97,7 @@ def _calls_of_isinstance(code: CodeType) -> set[int]:
 
 def find(name: str, proxy_class: type, frame: FrameType | None) -> type:
     """The class itself, or else one of the same name with those of its bases that are here."""
-    found = [_look_up(*address) for address in lineage(name)]
+    found = [look_up(*address) for address in lineage(name)]
     known = tuple(each for each in found if each is not None)
     # torch's native code trusts `isinstance`, and would read the proxy as one of its structures.
     is_native = any(e.__module__ == "torch._C" and not issubclass(proxy_class, e) for e in known)
@@ -108,7 +108,7 @@ def find(name: str, proxy_class: type, frame: FrameType | None) -> type:
     return found[0] or _stand_in(str(name), lineage(name)[0][0], known)
 
 
-def _look_up(module: str, name: str, tracked: str | None) -> type | None:
+def look_up(module: str, name: str, tracked: str | None) -> type | None:
     if tracked and (cls := _tracker._DYNAMIC_CLASS_TRACKER_BY_ID.get(tracked)) is not None:
         return cls  # type: ignore[no-any-return]
     found: Any = sys.modules.get(module)

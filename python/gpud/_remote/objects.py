@@ -60,6 +60,18 @@ def _is_record(value: object) -> bool:
     return is_bundle and not callable(value)
 
 
+@dataclasses.dataclass(eq=False)
+class Box:
+    """Is held in place of its value, which as a result is then still copied if it is data."""
+
+    value: Any
+    token: bytes
+
+
+def _unboxed(held: object) -> Any:
+    return held.value if type(held) is Box else held
+
+
 class Objects:
     """The objects that one caller has proxies for."""
 
@@ -78,7 +90,7 @@ class Objects:
         if key == ROOT:
             return self._root[0]
         try:
-            return self._held[self._ids.get(key, key - self._offset)][0]
+            return _unboxed(self._held[self._ids.get(key, key - self._offset)][0])
         except KeyError:
             message = "this proxy's object is not in the snapshot that its learner has gone back to"
             raise Error(message, "get it from the learner again") from None
@@ -177,7 +189,7 @@ class Objects:
 
     def reference(self, value: object) -> Any:
         """How an object that stays is pickled."""
-        cls = type(value)
+        cls = type(_unboxed(value))
         special = tuple(name for name in SPECIAL_METHODS if _defines(cls, name))
         return pickling.resolve, (
             ROOT if self.is_root(value) else self._key(value),

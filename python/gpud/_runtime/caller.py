@@ -61,6 +61,9 @@ class Caller:
         self.saved_call: int | None = None
         #: Whether the learner has gone back to a snapshot since this client was last connected.
         self.has_lost_work = False
+        #: The modules that it has, and for each of `made_models` whether it knows of a training.
+        self.modules: set[str] = set()
+        self.models: dict[bytes, bool] = {}
 
     def may_return(self) -> bool:
         return self.token is not None and not greeting.has_exited(self.process)
@@ -75,6 +78,7 @@ class Caller:
             "marks": None if self.stream is None else self.stream.marks,
             "last_call": self.last_call,
             "has_lost_work": self.has_lost_work,
+            "made_models": (sorted(self.modules), self.models),
         }
 
     def adopt(self, described: dict[str, Any]) -> None:
@@ -82,6 +86,8 @@ class Caller:
         self.token, self.process = described["token"], described["process"]
         self.operations.home, self.last_call = described["home"], described.get("last_call", 0)
         self.has_lost_work = described.get("has_lost_work", False)
+        modules, models = described.get("made_models", ((), {}))
+        self.modules, self.models = set(modules), dict(models)
         self.operations.objects.adopt(described["objects"])
         if described["marks"] is not None:
             self.stream = randomness.Stream()

@@ -13,7 +13,7 @@ import warnings
 from typing import Any
 
 from gpud._links.client_side import Sharing
-from gpud._mirror import lazy_models, log_files, randomness, settings
+from gpud._mirror import log_files, made_models, randomness, settings
 from gpud._pickling import old_names
 from gpud._pickling.state import state
 from gpud._remote import edits
@@ -61,12 +61,12 @@ def apply(changes: dict[str, Any], caller: Caller) -> None:
     cell = changes.get("cell", cell)
     if "home" in changes:
         caller.meet(changes["home"])
+        made_models.meet(caller)
     if "sharing" in changes:
         module_changes.sharing = Sharing[changes["sharing"]]
     # An import that fails is reported once the rest has been applied, since none is sent again.
     with contextlib.ExitStack() as steps:
         if "modules" in changes or "patch" in changes:
-            steps.callback(lazy_models.check)
             steps.enter_context(module_changes.of_the_caller())
         steps.callback(_apply_after_imports, changes, caller)
         for module, host in reversed(changes.get("plugins", ())):
@@ -74,6 +74,7 @@ def apply(changes: dict[str, Any], caller: Caller) -> None:
         for module in reversed(changes.get("imports", ())):
             steps.callback(_import, module)
         for each in reversed(changes.get("modules", ())):
+            caller.modules.update(each[0])
             steps.callback(modules.take, *each)
 
 
@@ -101,7 +102,10 @@ def _apply_after_imports(changes: dict[str, Any], caller: Caller) -> None:
         for module, value in changes.get(kind, {}).items():
             defer(kind, module, value, caller)
     if "patch" in changes:
-        changes["patch"].apply()
+        (patch := changes["patch"]).apply()
+        if isinstance(patch.owner, type) and patch.owner in caller.side.members:
+            # It must not go back as the learner's own change.
+            caller.side.members.note_one(patch.owner, patch.name)
     for edit in changes.get("edits", ()):
         edits.apply(caller.operations.objects.get(edit.owner), edit)
 

@@ -19,7 +19,7 @@ from typing import Any
 from gpud._adapters.protocols import loading
 from gpud._adapters.standard import STANDARD
 from gpud._links.client_side import Sharing
-from gpud._mirror import entries, key_names, lazy_models, misses, packed_edits, passed, variables
+from gpud._mirror import entries, key_names, made_models, misses, packed_edits, passed, variables
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.variables import ABSENT, Edit
 from gpud._runtime import (
@@ -107,6 +107,7 @@ def _bring_up_to_date(name: str, is_rerun: bool) -> None:
             reloading.reload(module, functools.partial(_repeat, module), kept)
         finally:
             _waiting[name] = late
+    made_models.forget_replaced()
 
 
 def save() -> dict[str, Any]:
@@ -118,7 +119,7 @@ def save() -> dict[str, Any]:
         "given": {name: (tuple(source), start) for name, (source, start) in _given.items()},
         "imported": {name: tuple(each) for name, each in sources.imported.items()},
         "waiting": waiting,
-        "lazy_models": sorted(lazy_models.places),
+        "made_models": made_models.save(),
         "standard": sorted(STANDARD.in_use),
     }
 
@@ -128,7 +129,7 @@ def restore(saved: dict[str, Any]) -> None:
     _given.update({name: (Source(*each), start) for name, (each, start) in saved["given"].items()})
     sources.imported.update({name: Source(*each) for name, each in saved["imported"].items()})
     _waiting.update(saved["waiting"])
-    lazy_models.places.update(saved.get("lazy_models", ()))
+    made_models.restore(saved.get("made_models", ()))
     STANDARD.in_use.update(saved.get("standard", ()))
     for name in saved["waiting"]:
         _edit_when_imported(name)
@@ -281,7 +282,6 @@ def _make_edits(names: list[str]) -> None:
     ]
     for name, place, edit in loaded:
         module = sys.modules[name]
-        edit = lazy_models.spared(module, edit)
         earlier = _made.pop((name, place), None)
         if name in _given and edit.how in ("set", "fill"):
             _made[name, place] = edit, earlier[1] if earlier else _undoing(module, edit)

@@ -80,9 +80,9 @@ class Conflict(Error):
         - A worker has cached a large result, and another process computes one that differs, as when
           a file has changed or a model has random weights. Or a learner has changed a cached model
           that no other process had. Have the worker return its result, or call `cache_clear()`.
-        - A learner has made a module's model at first use, as with `if _model is None`, and the
-          same code has made you a different one. Each side keeps its own, and your next call raises
-          this once, before it runs.
+        - A call has made a model at first use, as with `if _model is None`, whose weights differ
+          from those of the one that another learner, or you, have there. The error has the call's
+          `result`.
         - Another thread of yours has set a flag that a running loop reads, as in
           `while not state.stop:`, or has changed any object that decides when the loop ends. The
           worker would never see that, so the call is interrupted after a few seconds, and a second

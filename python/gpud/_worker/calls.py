@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from gpud import _adapters
 from gpud._memory.watch import Watch
+from gpud._mirror import made_models
 from gpud._pickling import failures
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
@@ -22,6 +23,7 @@ from gpud._runtime import (
     context,
     figures,
     late_threads,
+    module_changes,
     notices,
     streams,
     surroundings,
@@ -191,11 +193,15 @@ def apply_left_changes(client: Caller) -> None:
 def _catch_up(client: Caller) -> None:
     """Applies every change that came with a call, even after one has failed."""
     errors = []
+    if has_models := made_models.are_any():
+        made_models.before_changes()
     while client.changes:
         try:
             context.apply(client.load(client.changes.pop(0)), client)
         except Exception as error:
             errors.append(error)
+    if has_models:
+        made_models.after_changes(client)
     if errors:
         raise errors[0]
 
@@ -207,6 +213,8 @@ def _report_links(client: Caller, operation: str) -> None:
         notices.reply(client.sock, frames.WRITE_BACK, 0, payload)
     if report is not None:
         notices.reply(client.sock, frames.REPORT, 0, Pickler().pickle(report).pack())
+    if client.side.owners.made:
+        module_changes.report_models(client)
 
 
 def _report_effects(client: Caller, has_raised: bool) -> None:
@@ -224,6 +232,7 @@ def _report_effects(client: Caller, has_raised: bool) -> None:
             asking.caller = None
         for action in cleanup.after_call:
             action()
+        module_changes.report_models(client)
         if client.stream is not None and (states := client.stream.news()):
             notices.send("random", states, is_built_in=True)
     except Exception:

@@ -202,47 +202,6 @@ print(text("c"))
     ]
 
 
-@pytest.mark.slow
-def test_a_model_made_at_first_use_is_not_replaced_by_the_callers(tmp_path):
-    lazy = """
-        import torch
-        _model, _by_name, _by_type, make = None, {}, {}, torch.nn.Linear
-        def load():
-            model = make(1, 1)
-            torch.nn.init.ones_(model.weight), torch.nn.init.zeros_(model.bias)
-            return model
-        def plain():
-            global _model
-            _model = _model or load()
-            return _model
-        def named(name="a"): return _by_name.get(name) or _by_name.setdefault(name, load())
-        def typed(): return _by_type.get(torch.half) or _by_type.setdefault(torch.half, load())
-        def bias(_, get): return get().bias.item()
-        def train(_, get): get().bias.data += 1
-    """
-    source = """
-        import copy, lazy, torch
-        learn = gpud.learner(dict)
-        def conflict(get):
-            return "each made" in refused(gpud.apply, learn, lazy.bias, get, kind=gpud.Conflict)
-        for get in lazy.plain, lazy.named, lazy.typed:
-            gpud.apply(learn, lazy.train, get)
-            get is lazy.named and gpud.park(learn)
-            get()
-            print(conflict(get), gpud.apply(learn, lazy.bias, get))
-        lazy._model = copy.deepcopy(lazy._model)
-        print(gpud.apply(learn, lazy.bias, lazy.plain))
-        gpud.apply(learn, lambda own: own.update(kept=lazy.named("b").half()))
-        lazy.named("b")
-        print(gpud.apply(learn, lambda own: own["kept"] is lazy.named("b")))
-        class Net(torch.nn.Linear): pass
-        lazy.make, get = Net, lambda: lazy.named("c")
-        gpud.apply(learn, lazy.train, get), get()
-        print(conflict(get), gpud.apply(learn, lazy.bias, get))
-    """
-    assert run(tmp_path, source, lazy=lazy) == [*["True 1.0"] * 3, "0.0", "True", "True 1.0"]
-
-
 MODELS = """
 import functools, torch
 @functools.cache

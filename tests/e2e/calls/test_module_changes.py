@@ -166,5 +166,5 @@ print(net.look() == before, net._lazy)
 
 def test_a_modules_model_and_libraries_objects(tmp_path):
     done = run(tmp_path, TRAINING, net=NET)
-    assert done.stdout == "True None\n"
+    assert done.stdout == "True Linear(in_features=1, out_features=1, bias=True)\n"
     assert done.stderr.count("has changed the model") == done.stderr.count("net.model,") == 1
