@@ -43,6 +43,15 @@ def test_a_model_that_a_learner_has_trained_is_not_evaluated_or_saved_here(tmp_p
         there(train), gpud.push(learn, "model")
         assert predict(model) == there(predict) == before
 
+        passed, start = copy.deepcopy(model), copy.deepcopy(model)
+        learn["passed"], built = passed, gpud.learner(lambda net: [net], start)
+        while not refused(predict, passed):
+            gpud.apply(learn, lambda own: train(own["passed"]))
+            gpud.apply(built, lambda own: train(own[0]))
+        gpud.apply(learn, lambda *_: None, passed)
+        assert predict(passed) == gpud.apply(learn, lambda own: predict(own["passed"]))
+        assert predict(start) == before
+
         gpud.apply(learn, lambda _: train(nets.net)), there(train), learn.destroy()
         assert all(refused(use, net) for use in uses for net in (model, nets.net))
         train(model), train(nets.net)
