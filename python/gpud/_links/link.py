@@ -27,6 +27,8 @@ GLOBAL, TRAINED = 8, 16
 VARIABLE = 32
 #: It is a function of a module that the other side has not imported, and has copies of its globals.
 HAS_GLOBALS = 64
+#: In a worker: it is part of a model that the learner was built from, as its own copy.
+OWN = 128
 NO_ATTRIBUTES: dict[Any, Any] = {}
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from gpud._links import kinds
 from gpud._links.changes import ASSIGN, Change
 from gpud._links.kinds import CONTAINERS, Way
-from gpud._links.link import GLOBAL, MISSING, MODEL, TRAINED, UNKNOWN, Link
+from gpud._links.link import GLOBAL, MISSING, MODEL, OWN, TRAINED, UNKNOWN, Link
 from gpud._links.table import Difference, Links
 from gpud._pickling.anatomy import ATOMS
 
@@ -136,11 +136,14 @@ class Models:
         passed = [
             link for link in map(self.parts.__getitem__, self.outlines) if not link.role & GLOBAL
         ]
-        found = any(_writes(link) > _writes_in(self.outlines[link.number]) for link in passed)
+        found = [each for each in passed if _writes(each) > _writes_in(self.outlines[each.number])]
+        for link in found:
+            if not link.role & OWN:
+                self._tell("outdated", link.number)
         for link in passed if found else ():
             del self.outlines[link.number]
         self._due = began + (time.perf_counter() - began) / _SHARE_OF_TIME
-        return found
+        return bool(found)
 
 
 def _writes(link: Link) -> int:

@@ -11,7 +11,7 @@ from gpud._adapters.contents import Contents
 from gpud._links import changes, generators, kinds, namespace
 from gpud._links.changes import Change
 from gpud._links.garbage import Collector
-from gpud._links.link import DATA, GLOBAL, INERT, MODEL, TRAINED, Link, children
+from gpud._links.link import DATA, GLOBAL, INERT, MODEL, OWN, TRAINED, Link, children
 from gpud._links.members import Members, Owner, Table
 from gpud._links.messages import NewLinks, Report, Tail
 from gpud._links.namespace import Namespace
@@ -296,6 +296,8 @@ class WorkerSide:
         pulled = self._pulled()
         # A model that a learner is built from is the learner's from the start.
         given = [] if operation == "create" else self.call.given
+        for link in self.call.given if operation == "create" else ():
+            link.role |= OWN
         models = [*owners.models.parts.values()] if is_last else given
         touched = [] if is_last else owners.models.touched()
         if models or pulled or touched:

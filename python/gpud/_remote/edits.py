@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from gpud import _adapters
-from gpud._remote import views
+from gpud._remote import originals, views
 from gpud._system.errors import Error
 
 #: ("attribute", name) or ("item", key).
@@ -18,6 +18,8 @@ class Edit(NamedTuple):
     path: tuple[Step, ...]
     how: str
     what: Any
+    #: Finds a container even if its path now leads to another.
+    ticket: originals.Ticket | None = None
 
 
 class Write(NamedTuple):
@@ -47,7 +49,8 @@ def apply(owner: object, edit: Edit) -> None:
     try:
         _apply(owner, edit)
     except Exception as error:
-        what = describe(edit.path, getattr(edit.what, "value", None))
+        value = originals.find(edit.ticket) if edit.ticket else getattr(edit.what, "value", None)
+        what = describe(edit.path, value)
         raise Error(
             f"your change to {what} could not be made in the worker: {error}",
             "read it again and repeat your changes since the last call, or use gpud.apply; "
@@ -58,7 +61,11 @@ def apply(owner: object, edit: Edit) -> None:
 def _apply(owner: object, edit: Edit) -> None:
     if edit.how == "overwrite":
         return _overwrite(owner, edit.path, edit.what)
-    target = _follow(owner, edit.path)
+    if edit.ticket is not None and (originals.has(edit.ticket) or not edit.path):
+        if (target := originals.find(edit.ticket)) is None:
+            return
+    else:
+        target = _follow(owner, edit.path)
     if edit.how == "extend":
         target.extend(edit.what)
     elif edit.how == "rearrange":
@@ -73,7 +80,12 @@ def _apply(owner: object, edit: Edit) -> None:
         removed, assigned = edit.what
         for key in removed:
             target.discard(key) if isinstance(target, set) else target.pop(key, None)
-        target.update(assigned)
+        if isinstance(target, set):
+            target.update(assigned)
+        else:
+            # A Counter's `update` would add them.
+            for key, value in assigned.items():
+                target[key] = value
 
 
 def _overwrite(owner: object, path: tuple[Step, ...], write: Write) -> None:

@@ -78,6 +78,11 @@ def find(ticket: Ticket) -> Any:
     return None if batch is None else batch[ticket[1]].obj
 
 
+def has(ticket: Ticket) -> bool:
+    """Whether this worker knows the batch, which one that is back from a crash may not."""
+    return ticket[0] in _batches
+
+
 def is_batch(key: int) -> bool:
     return key >= _OF_A_BATCH
 

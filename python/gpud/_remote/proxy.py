@@ -106,9 +106,8 @@ class Proxy:
           would get a proxy for.
 
     Changing a copy:
-        - A change to a list, dict or set that you have read through an attribute or an item is sent
-          ahead of your next call. So is a write to a tensor, array, table or image whose memory the
-          learner still holds. A list, dict or set that a call returns is yours alone.
+        - A change to a list, dict or set that the learner still holds is sent ahead of your next
+          call. So is a write to a tensor, array, table or image whose memory it still holds.
         - If you have made a call between reading and changing, dict writes and list appends apply,
           as does a write to a tensor or array that the worker has not changed. Other changes raise.
         - A change to a tensor's shape raises. An array of over 1 MiB is read-only.

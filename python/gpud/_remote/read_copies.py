@@ -1,6 +1,6 @@
 """Makes `learn.cbs.append(cb)` and `model.state_dict()["bias"].zero_()` reach the worker.
 
-A list, dict or set that is read from a proxy arrives as an ordinary copy, as does data whose memory
+A list, dict or set of the learner's arrives as an ordinary copy, as does data whose memory
 the learner still holds. It is remembered for as long as the user holds it, and a change to it is
 sent ahead of the next call. Beyond a few, the copies are checked in bulk.
 
@@ -41,7 +41,7 @@ _LEARNER = Lease(ROOT, None)
 @dataclass(eq=False)
 class _Copy:
     value: Any
-    #: The object that it was read from, and how. Data that a call has returned has no path.
+    #: The object that it was read from, and how. What a call has returned has no path.
     owner: Lease = _LEARNER
     path: tuple[Step, ...] = ()
     #: For a container: its elements, as the worker has them.
@@ -102,7 +102,6 @@ def _has_changed(copy: _Copy) -> bool:
 
 
 def _edit_of(copy: _Copy) -> tuple[str, Any] | None:
-    """A container that a call has returned has no path, and changes to it stay here."""
     return None if copy.before is None else _difference(_contents(copy.value), copy.before)
 
 
@@ -167,7 +166,8 @@ class ReadCopies:
         self.spans: Spans[_Copy] = Spans(lambda copy: places.layout_of(copy.value))
         #: The memory that the learner still holds. A write to any other would reach no one.
         self._alive: set[views.Token] = set()
-        self._unsent: list[tuple[Edit, Lease]] = []
+        #: Each with the leases that keep its target in the worker.
+        self._unsent: list[tuple[Edit, object]] = []
         #: The first this many copies are checked in bulk, by `_settled`.
         self._settled_count = 0
         self._settled = Settled()
@@ -244,11 +244,15 @@ class ReadCopies:
         self, key: int, containers: list[Any], release: Callable[[int, int], None]
     ) -> None:
         """Notes which of a result's containers the worker keeps in the batch with this key."""
-        batch = Lease(key, release, 1)
+        batch, seen = Lease(key, release, 1), set()
         for at, value in enumerate(containers):
             if id(value) not in self._known and id(value) not in self._linked:
                 self._known[id(value)] = copy = _Copy(value, ticket=(key, at), batch=batch)
                 self._copies.append(copy)
+                # A `UserList` and its `data` have the same elements, and need one edit.
+                if (contents := _contents(value)) is not None and id(contents) not in seen:
+                    seen.add(id(contents))
+                    copy.before = _snapshot(contents)
 
     def follow_views(self, found: list[tuple[Any, views.View]]) -> None:
         """Follows the data of a result, as it arrives."""
@@ -288,7 +292,7 @@ class ReadCopies:
                     (v, (*path, ("item", k))) for k, v in pairs if type(v) not in _SCALARS
                 )
 
-    def take_edits(self) -> list[tuple[Edit, Lease]]:
+    def take_edits(self) -> list[tuple[Edit, object]]:
         """The changes since last time, elements before the containers that may have moved them."""
         if not self._copies and not self._unsent:
             return []
@@ -308,7 +312,7 @@ class ReadCopies:
         found, self._unsent = self._unsent, []
         return found
 
-    def put_back(self, unsent: list[tuple[Edit, Lease]]) -> None:
+    def put_back(self, unsent: list[tuple[Edit, object]]) -> None:
         self._unsent = unsent + self._unsent
 
     def forget_dropped(self) -> None:
@@ -339,9 +343,10 @@ class ReadCopies:
         rearranged = []
         for copy in reversed(self._copies[self._settled_count :]):
             if not self._is_awaited(copy) and (how := _edit_of(copy)):
-                self._unsent.append((Edit(copy.owner.key, copy.path, *how), copy.owner))
+                edit = Edit(copy.owner.key, copy.path, *how, copy.ticket)
+                self._unsent.append((edit, (copy.owner, copy.batch)))
                 copy.before = _snapshot(_contents(copy.value))
-                rearranged += [copy] if how[0] == "rearrange" else []
+                rearranged += [copy] if how[0] == "rearrange" and copy.path else []
         for copy in rearranged:
             self._refollow(copy)
 
@@ -377,7 +382,7 @@ class ReadCopies:
             if each.owner is not owner or each.path[: len(path)] != path:
                 kept.append(each)
             elif each.view is not None or each.ticket is not None:
-                each.owner, each.path, each.before = _LEARNER, (), None
+                each.owner, each.path = _LEARNER, ()
                 kept.append(each)
         self._copies = kept
         self.follow(copy.value, owner, path)
