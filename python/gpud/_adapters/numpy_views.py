@@ -56,6 +56,7 @@ def view(owner: Any, layout: Any) -> Any:
 
 
 def _on(owner: Any, layout: Layout, dtype: Any) -> Any:
+    buffer: Any
     if isinstance(owner, np.ndarray) and owner.flags.c_contiguous and owner.flags.writeable:
         buffer, start = owner, _address(owner)
     else:
@@ -111,8 +112,8 @@ def have_same_values(one: Any, other: Any) -> bool:
     """By their bytes."""
     if (one.dtype, one.shape) != (other.dtype, other.shape):
         return False
-    flat = (np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in (one, other))
-    return np.array_equal(*flat)
+    first, second = (np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in (one, other))
+    return np.array_equal(first, second)
 
 
 def checksum(array: Any) -> int:

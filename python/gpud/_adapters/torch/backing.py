@@ -94,7 +94,7 @@ def _loans() -> list[_Loan]:
     """Those of `torch.frombuffer` and `torch.from_numpy`, as examples of each show them."""
     found = []
     with _plainly():
-        examples = [(data := bytearray(8), torch.frombuffer(data, dtype=torch.uint8))]
+        examples: list[Any] = [(data := bytearray(8), torch.frombuffer(data, dtype=torch.uint8))]
         with contextlib.suppress(RuntimeError, ImportError):  # there is no numpy
             examples.append((array := torch.ones(1, device=_CPU).numpy(), torch.from_numpy(array)))
         for owner, tensor in examples:

@@ -142,7 +142,7 @@ def move_onto(tensor: Any, other: Any) -> Any:
 
 def have_same_fields(one: Any, other: Any) -> bool:
     with _C.DisableTorchFunction():
-        return one.requires_grad == other.requires_grad and vars(one).keys() == vars(other).keys()
+        return (one.requires_grad, vars(one).keys()) == (other.requires_grad, vars(other).keys())
 
 
 def have_same_values(one: Any, other: Any) -> bool:
