@@ -192,6 +192,16 @@ def test_any_view_of_a_kept_array_is_a_view_there(learn):
     assert links(learn) == 0
 
 
+def test_a_view_stays_on_the_old_memory_when_its_tensor_gets_new(learn):
+    def scenario(learn):
+        learn.keep("detach", x := tensor(), True)
+        x.data = x + 10
+        bump(x)
+        return learn.bump("detach"), values(x)
+
+    assert scenario(learn) == scenario(Keeper())
+
+
 def test_slices_of_a_kept_array_leave_no_links(learn):
     learn.keep("slice", data := array(20))
     for at in range(10):

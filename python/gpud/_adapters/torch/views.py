@@ -135,8 +135,8 @@ def host_bytes(tensor: Any) -> Any:
 def move_onto(tensor: Any, other: Any) -> Any:
     """Gives a tensor the other's memory. It keeps its class and attributes."""
     with _C.DisableTorchFunction():
-        if tensor.device == other.device and not other.is_inference():
-            tensor.data = other
+        # Not the other itself, which may have been made in inference mode.
+        tensor.data = view(*_place(other))
     return tensor
 
 
