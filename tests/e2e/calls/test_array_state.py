@@ -111,6 +111,7 @@ def test_each_change_travels_both_ways():
             assert gpud.apply(learn, lambda _, x: repr(state(x)), local) == repr(expected), name
 
 
+@pytest.mark.slow
 def test_a_change_to_one_of_many_small_arrays_shows():
     learn = gpud.learner(Box)
     cases = [each for each in CHANGES.values() if weight(each[0]()) is None]
@@ -155,9 +156,10 @@ def test_a_hook_that_cannot_travel_raises_when_it_is_due():
 
 def test_a_gradient_does_not_skip_what_a_call_did_in_place():
     learn, x = gpud.learner(Box), leaf()
-    learn.run(lambda y: y.mul_(3) is None, y := x * 1)
-    with pytest.raises(gpud.Error, match="gradients do not flow"):
-        y.sum().backward()
+    for change in lambda y: y.mul_(3), lambda y: y.grad_fn.register_hook(print):
+        learn.run(lambda y, change=change: change(y) is None, y := x * 1)
+        with pytest.raises(gpud.Error, match="gradients do not flow"):
+            y.sum().backward()
 
 
 def test_other_views_of_its_memory_end_as_they_would_locally():

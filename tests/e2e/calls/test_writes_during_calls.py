@@ -173,6 +173,7 @@ def test_a_closed_object_that_both_change_raises():
         assert change(obj) == change(local)
 
 
+@pytest.mark.slow
 def test_a_thread_that_never_stops_writing_loses_nothing():
     learn, stop, counts = gpud.learner(Box), threading.Event(), np.zeros((2, 2000))[:, 0]
     done = [0]

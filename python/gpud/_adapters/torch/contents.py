@@ -45,14 +45,13 @@ _PLAIN_DTYPES = {
         *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
     )
 }
-#: What shows any change to a small tensor but one to its bytes, its strides or its gradient.
+#: What shows any change to a small tensor but one to its bytes, its strides or its gradient. Hooks
+#: and `grad_dtype` do nothing until it needs a gradient or has one, and they are seen then.
 _outline = operator.attrgetter(
-    *("_version", "requires_grad", "__class__", "shape", "dtype", *traits.HOOKS),
+    *("_version", "requires_grad", "__class__", "shape", "dtype"),
     *(["names"] if hasattr(torch.Tensor, "names") else []),
 )
-#: Only a leaf has these.
 _gradient = operator.attrgetter("grad")
-_gradients_dtype = operator.attrgetter("grad_dtype" if traits.HAS_GRAD_DTYPE else "dtype")
 #: By size, an integer type.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -272,9 +271,8 @@ class Tensors(Contents):
                 return object()
             if any(map(operator.is_not, map(_gradient, small), itertools.repeat(None))):
                 return object()
-            dtypes = list(map(_gradients_dtype, small))
             joined = [torch.cat(spans).cpu() for spans in notes[1]]
-            return dtypes, [zlib.crc32(memory.view(e.data_ptr(), len(e), e)) for e in joined]
+            return [zlib.crc32(memory.view(each.data_ptr(), len(each), each)) for each in joined]
 
     def outline(self, obj: Any) -> tuple[Any, ...]:
         with _torch._C.DisableTorchFunction():

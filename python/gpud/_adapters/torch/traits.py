@@ -24,10 +24,24 @@ SHARED, _GRAPH, _CLASS, _HOOK_IDS = "its sharing", "its graph", "its class", "it
 NAMES = frozenset(
     {*HOOKS, SHARED, _GRAPH, _CLASS, _HOOK_IDS, "retains_grad", "names", "grad_dtype"}
 )
-_HAS_NAMES, HAS_GRAD_DTYPE = hasattr(_Tensor, "has_names"), hasattr(_Tensor, "grad_dtype")
+_HAS_NAMES, _HAS_GRAD_DTYPE = hasattr(_Tensor, "has_names"), hasattr(_Tensor, "grad_dtype")
 
 #: By another process's pid and a hook's id there, the tensor here that has been given that hook.
 _hooked: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
+
+
+def _noting(name: str) -> Any:
+    def register(node: Any, hook: Any) -> Any:
+        node.is_hooked = True
+        return getattr(_torch._C._FunctionBase, name)(node, hook)
+
+    return register
+
+
+# Nothing can read a node's hooks. So one on an argument's node counts as a change to its graph, and
+# the backward pass that would miss it raises.
+for _name in "register_hook", "register_prehook":
+    setattr(vars(crossing.Crossed)["_backward_cls"], _name, _noting(_name))
 
 
 def read(tensor: Any) -> dict[str, Any]:
@@ -41,6 +55,7 @@ def read(tensor: Any) -> dict[str, Any]:
         if (node := tensor.grad_fn) is not None:
             # An operation in place gives it a new node.
             found[_GRAPH] = f"{type(node).__name__} {node._sequence_nr()}"
+            found[_GRAPH] += " hooked" * getattr(node, "is_hooked", False)
     except RuntimeError:  # a view that autograd has given up on
         return found | {_GRAPH: None}
     found |= of_any_copy(tensor) | of_autograd(tensor)
@@ -61,7 +76,7 @@ def of_any_copy(tensor: Any) -> dict[str, Any]:
     if _HAS_NAMES and tensor.has_names():
         # As text, since an equal tuple would count as a change.
         found["names"] = " ".join(map(str, tensor.names))
-    if HAS_GRAD_DTYPE and tensor.is_leaf and tensor.grad_dtype != tensor.dtype:
+    if _HAS_GRAD_DTYPE and tensor.is_leaf and tensor.grad_dtype != tensor.dtype:
         found["grad_dtype"] = tensor.grad_dtype
     return found
 
