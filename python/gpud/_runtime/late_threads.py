@@ -8,8 +8,9 @@ A late thread may compute, measure, print and log, and write to what the run has
 change to a file, request to a server or signal to another program fails before it happens, and the
 learner's next call raises. A repeat of that call runs, so the learner's state stays within reach.
 
-A thread is let go while it does the worker's own work, as `late_work` says. If it gets work in any
-other way, that cannot be told from what it does by itself, and is refused as well.
+A late thread is not judged while it does the worker's own work. `late_work` says when that is for
+Python's threads, and `waking` for others. If it gets work in any other way, that cannot be told
+from what it does by itself, and is refused as well.
 """
 
 from __future__ import annotations
@@ -44,6 +45,11 @@ class Member:
         #: The ids of the queues that it has waited on, and of the one that its work has come from.
         self.awaited: set[int] = set()
         self.source: int | None = None
+        #: The `Condition` that it waits for, and the one on which it rested as the run ended.
+        self.condition: object = None
+        self.rest: object = None
+        #: Whether a late thread has notified that one.
+        self.is_roused = False
         #: It holds this while it is let go for a moment, which the run's end must not come into.
         self.lock = threading.RLock()
 
@@ -182,6 +188,7 @@ def keep(
     own = {each: members[each] for each in threads if each.native_id not in older}
     for thread, member in own.items():
         member._is_followed = member.wakes_itself = not left.get(thread.native_id or 0)
+        member.rest = None if member.wakes_itself else member.condition
         if member.wakes_itself and not member.awaited:
             do_not_wait_for(thread)
     # One that is none of these has been started since the look, so it is followed.
@@ -199,7 +206,19 @@ def keep(
 def do_not_wait_for(thread: threading.Thread) -> None:
     """Whatever ends its twin would not end it, so the worker's end must not depend on it."""
     vars(thread)["_daemonic"] = True
-    vars(threading).get("_shutdown_locks", set()).discard(vars(thread).get("_tstate_lock"))
+    threading._register_atexit(_abandon, thread)  # type: ignore[attr-defined]
+
+
+def _abandon(thread: threading.Thread) -> None:
+    """Takes it off the lists of threads that Python joins, unless it has the worker's task."""
+    member = members.get(thread)
+    if member is None or member.late is None or member.is_followed:
+        pools = sys.modules.get("concurrent.futures.thread")
+        getattr(pools, "_threads_queues", {}).pop(thread, None)
+        vars(threading).get("_shutdown_locks", set()).discard(vars(thread).get("_tstate_lock"))
+        # From Python 3.13 on, the list is out of reach.
+        if handle := vars(thread).get("_handle") or vars(thread).get("_os_thread_handle"):
+            handle._set_done()
 
 
 def _refusal() -> TransferError | None:

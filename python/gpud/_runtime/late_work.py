@@ -85,6 +85,27 @@ def _get(call: Any, jobs: Any, block: bool = True, timeout: float | None = None)
     return item
 
 
+def _wait(call: Any, condition: Any, *rest: Any, **named: Any) -> Any:
+    """Each wait has a new lock, and the tracer knows only the one on which the thread rested."""
+    if (member := _member()) is None:
+        return call(condition, *rest, **named)
+    member.condition = condition
+    try:
+        return call(condition, *rest, **named)
+    finally:
+        member.condition = None
+        if member.is_roused:
+            member.is_roused = False
+            member.follow(True)
+
+
+def _notify(call: Any, condition: Any, *rest: Any, **named: Any) -> Any:
+    if condition._waiters and _is_late():
+        for member in filter(None, map(members.get, threading.enumerate())):
+            member.is_roused |= member.condition is member.rest is condition
+    return call(condition, *rest, **named)
+
+
 def _make_task(call: Any, task: Any, *rest: Any) -> None:
     call(task, *rest)
     task.gpud_is_the_runs = _is_late() or current() is not None
@@ -159,7 +180,7 @@ def _encrypt(call: Any, connection: Any, data: Any, *rest: Any, **named: Any) ->
 
 GATES: dict[str, dict[str, Callable[..., Any]]] = {
     "queue": {"Queue.put": _put, "Queue.get": _get},
-    "threading": {"Thread.start": _start},
+    "threading": {"Thread.start": _start, "Condition.wait": _wait, "Condition.notify": _notify},
     "concurrent.futures.thread": {
         "_WorkItem.__init__": _make_task,
         "_WorkItem.run": _run_task,

@@ -1,8 +1,8 @@
 """Gives the threads that a repeated run has started time to finish, while their writes are drafted.
 
-What is still there afterwards is left to `late_threads`, which sees only system calls. So the import
-is refused if the user's `Timer` is still set, or if a file is mapped for writing and a thread can
-wake by itself.
+What is still there afterwards is left to `late_threads`, which sees only system calls. So the
+import is refused if the user's `Timer` is still set, or if a file is mapped for writing and a
+thread can wake by itself.
 """
 
 from __future__ import annotations
@@ -131,7 +131,7 @@ def _runs(thread: threading.Thread) -> bool:
 def _waits_for_work(thread: threading.Thread, stack: list[FrameType]) -> bool:
     if _runs(thread):
         return False
-    is_waiting = any(each.f_globals.get("__name__") in _WAITING_MODULES for each in stack[:3])
+    is_waiting = any(each.f_globals.get("__name__") in _WAITING_MODULES for each in stack[:6])
     return is_waiting or bool(waits.wakers(thread.native_id or 0, {}))
 
 
@@ -153,10 +153,6 @@ def _may_be_frozen(thread: threading.Thread) -> bool:
 def _stop(thread: threading.Thread) -> None:
     """It runs none of the user's code after this, although it may sleep on."""
     stopped.append(thread.name)
-    # Python joins a pool's threads at its exit.
-    vars(sys.modules.get("concurrent.futures.thread", sys)).get("_threads_queues", {}).pop(
-        thread, 0
-    )
     how = _Frozen if _may_be_frozen(thread) else SystemExit
     ident = ctypes.c_ulong(thread.ident or 0)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(how))

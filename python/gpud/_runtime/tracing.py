@@ -135,6 +135,7 @@ class Tracing:
         self.tell()
         items = [f"{system_calls.FOREIGN}{each}\0" for each in foreign]
         items += [f"{system_calls.RESTING}{each}\0" for each in resting]
+        items += [f"{system_calls.PYTHONS}{e.native_id or 0}\0" for e in threading.enumerate()]
         os.write(self._news, "".join(items).encode())
         self._follow(True)
         self.is_on, self.is_late = False, True

@@ -32,8 +32,8 @@ WOKEN = "k"
 CONNECTED = "="
 #: Or it is this, and a pipe or a socket that leads to an older child process.
 OUTLET = "|"
-#: Or it is one of these, and a thread that is not the run's, or one that rests as the run ends.
-FOREIGN, RESTING = "-", "~"
+#: Or it is one of these and a thread, as the run ends: not the run's, at rest, or one of Python's.
+FOREIGN, RESTING, PYTHONS = "-", "~", "+"
 #: Or it is this, a socket that leads to a database, and the names there that a read may not use.
 DATABASE = "?"
 
@@ -41,7 +41,7 @@ IS_ARM = os.uname().machine == "aarch64"
 IS_SUPPORTED = IS_ARM or os.uname().machine == "x86_64"
 PROT_WRITE, MAP_SHARED, MAP_ANONYMOUS = 2, 1, 0x20
 OPENS_TO_WRITE = os.O_ACCMODE | os.O_TRUNC | os.O_CREAT
-_AT_FDCWD, _PAGE, _MOST_PARTS, _FUTEX_WAITS = -100, 4096, 1024, (0, 9)
+_AT_FDCWD, _PAGE, _MOST_PARTS, FUTEX_WAITS = -100, 4096, 1024, (0, 9)
 _FUTEX_PRIVATE = 128
 _HANDED = "what it hands to a child process"
 _UNSEEN = "a file that one of its programs uses"
@@ -96,6 +96,8 @@ class Watch:
         #: Whether the run is over.
         self.is_late = False
         self.foreign: set[int] = set()
+        #: `waking` does not speak for these.
+        self.pythons: set[int] = set()
         #: The threads that rested at its end, each with what it waited for.
         self.resting: dict[int, set[str]] = {}
         for fd in os.listdir(folder := f"/proc/{self.process}/fd") if others else ():
@@ -116,6 +118,8 @@ class Watch:
                 self.outlets.add(item[1:])
             elif item.startswith(FOREIGN):
                 self.foreign.add(int(item[1:]))
+            elif item.startswith(PYTHONS):
+                self.pythons.add(int(item[1:]))
             elif item.startswith(RESTING):
                 self.resting[int(item[1:])] = set()
             else:
@@ -223,7 +227,7 @@ class Call:
                 self.stop(1, SENT, "a signal to another process")
 
     def futex(self) -> None:
-        if self.integer(1) & 0x7F in _FUTEX_WAITS:
+        if self.integer(1) & 0x7F in FUTEX_WAITS:
             self.wait()
         elif self.watch.resting:
             self._wake_by_futex()

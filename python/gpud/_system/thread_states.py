@@ -9,11 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpud._system import proc, waits
-from gpud._system.system_calls import IS_ARM
-
-_SLEEPS = (101, 115) if IS_ARM else (35, 230)
-#: `select`, which is also how Python 3.10 sleeps.
-_SELECTS = (72,) if IS_ARM else (23, 270)
 
 
 class State(NamedTuple):
@@ -30,8 +25,8 @@ class State(NamedTuple):
     @property
     def is_sleeping(self) -> bool:
         """Whether it waits for time to pass, rather than for a peer or a lock."""
-        is_pause = self.call in _SELECTS and not self.arguments[0]
-        is_timed = is_pause or self.call in (-1, waits.FUTEX, *_SLEEPS, *waits.EPOLLS)
+        is_pause = self.call in waits.SELECTS and not self.arguments[0]
+        is_timed = is_pause or self.call in (-1, waits.FUTEX, *waits.SLEEPS, *waits.EPOLLS)
         return is_timed and not (self.is_running or self.waits_for_a_lock)
 
 

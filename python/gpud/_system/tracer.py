@@ -14,6 +14,10 @@ import ctypes
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpud._system.waking import Waking
+
 if __package__:
     from gpud._system import system_calls
 else:
@@ -28,7 +32,8 @@ _MAP_PRIVATE, _MAP_NORESERVE = 2, 0x4000
 _IS_ARM = system_calls.IS_ARM
 #: Which registers hold a call's arguments, its number and its result.
 _ARGUMENTS, _NUMBER, _RESULT = (range(6), 8, 0) if _IS_ARM else ((14, 13, 12, 7, 9, 8), 15, 10)
-_SHUTDOWN, _SHUT_RDWR, _EPIPE, _ENOSYS = 210 if _IS_ARM else 48, 2, 32, 38
+_SHUTDOWN, _SHUT_RDWR = 210 if _IS_ARM else 48, 2
+_EPERM, _EPIPE, _ENOSYS = 1, 32, 38
 _ARM_SYSTEM_CALL, _TGKILL = 0x404, 131 if _IS_ARM else 234
 _ptrace = ctypes.CDLL(None).ptrace
 _ptrace.argtypes = [ctypes.c_long] * 4
@@ -48,18 +53,27 @@ class _Thread(system_calls.Call):
         self._changed: list[int] = []
         self._mapped: str | None = None
         self._is_hanging_up = False
+        self._number = -1
+        #: For a late thread that may be asked to do the worker's work.
+        self.waking: Waking | None = None
 
     def follow(self, is_followed: bool) -> None:
         self.is_followed, self.wish = is_followed, None
+        # What it starts for the worker is not followed.
+        is_the_runs = is_followed and not (self.waking and self.waking.is_asked)
         others = _ALONE if self.watch.is_late else _THREADS
-        _ptrace(_SETOPTIONS, self.thread, 0, _THREADS_AND_CHILDREN if is_followed else others)
+        _ptrace(_SETOPTIONS, self.thread, 0, _THREADS_AND_CHILDREN if is_the_runs else others)
 
     def rouse(self, thread: int) -> None:
         if (other := _threads.get(thread)) is not None:
             other.wish = True
             other.is_followed or _ptrace(_INTERRUPT, thread, 0, 0)
+            if other.waking:
+                other.waking.hear(None)
 
     def _stay(self) -> None:
+        import waking  # type: ignore[import-not-found]
+
         (watch := self.watch).stay()
         watch.foreign.intersection_update(_threads)
         for number, thread in _threads.items():
@@ -69,6 +83,9 @@ class _Thread(system_calls.Call):
                 thread.wish = False
             else:
                 self.rouse(number)
+            if number not in watch.pythons:
+                thread.waking = known = waking.Waking(number, watch.addresses)
+                known.enter(thread._number, thread.arguments or (0,) * 6)
 
     @property
     def is_in_a_changed_call(self) -> bool:
@@ -86,10 +103,30 @@ class _Thread(system_calls.Call):
                     self._set(_ARGUMENTS[at], self.arguments[at])
             if self._is_hanging_up:
                 self._set(_RESULT, -_EPIPE)
+            elif self.watch.is_late and self._mapped is None:
+                self._set(_RESULT, -_EPERM)
             self._changed, self._mapped, self._is_hanging_up = [], None, False
-        elif is_entry and registers[_NUMBER] in system_calls.CALLS:
+        elif is_entry:
+            self._number = registers[_NUMBER]
             self.arguments = [registers[each] for each in _ARGUMENTS]
-            self.judge(registers[_NUMBER])
+            if self._number in system_calls.CALLS and not (self.waking and self.waking.is_asked):
+                self._stir()
+                self.judge(self._number)
+            if self.waking:
+                self.waking.enter(self._number, self.arguments)
+        elif self.waking:
+            was_asked = self.waking.is_asked
+            self.waking.leave(registers[_RESULT])
+            if self.waking.is_asked != was_asked:
+                self.follow(True)
+
+    def _stir(self) -> None:
+        """Tells the others whom this call may wake."""
+        if self.watch.is_late:
+            import waking
+
+            others = [e.waking for e in _threads.values() if e.waking and e is not self]
+            waking.stir(self.thread, self._number, self.arguments, self.watch.addresses, others)
 
     def close(self) -> None:
         word = self.integer(0)

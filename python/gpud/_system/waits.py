@@ -21,6 +21,9 @@ FUTEX = 98 if _IS_ARM else 202
 #: that is an address.
 POLLS = {73: (2, True)} if _IS_ARM else {7: (2, False), 271: (2, True)}
 EPOLLS = {441: (3, True)} | dict.fromkeys((22,) if _IS_ARM else (232, 281), (3, False))
+SLEEPS = (101, 115) if _IS_ARM else (35, 230)
+#: `select`, which is also how Python 3.10 sleeps.
+SELECTS = (72,) if _IS_ARM else (23, 270)
 #: `read`, `readv`, `recvfrom`, `recvmsg`, `accept` and `accept4`.
 READS = (63, 65, 207, 212, 202, 242) if _IS_ARM else (0, 19, 45, 47, 43, 288)
 _MOST_POLLED = 1024

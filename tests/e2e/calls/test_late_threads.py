@@ -2,8 +2,10 @@
 
 import shutil
 import socket
+import ssl
 import subprocess
 import textwrap
+import threading
 
 import pytest
 import second_runs
@@ -17,7 +19,7 @@ def start(target, *given): threading.Thread(target=target, args=given, daemon=Tr
 def write(name):
     with open("written", "a") as file: print(name, os.getpid(), file=file)
 def when_told(job, *given):
-    while not os.path.exists("go"): time.sleep(0.01)
+    while not os.path.exists("go"): time.sleep(0.3)
     try: job(*given)
     except OSError: pass
 def beat(name): start(when_told, write, name)
@@ -42,11 +44,11 @@ def stubborn():
     finally: write()
 def idle(jobs):
     while not os.path.exists("go"):
-        try: jobs.get(timeout=0.01)
+        try: jobs.get(timeout=0.3)
         except queue.Empty: pass
     write()
 async def wait():
-    while not os.path.exists("go"): await asyncio.sleep(0.01)
+    while not os.path.exists("go"): await asyncio.sleep(0.3)
     write()
 def beside(target, *given): threading.Thread(target=target, args=given).start()
 """
@@ -120,27 +122,29 @@ import asyncio, concurrent.futures, library, logging, os, queue, threading, time
 from library import write
 def serve():
     while True:
-        try: job = JOBS.get(timeout=0.01)
+        try: job = JOBS.get(timeout=0.05)
         except queue.Empty: continue
         write(job), JOBS.task_done()
 def watch():
-    while True: LOG.warning("%s", os.getpid()), print(end=""), time.sleep(0.01)
+    while True: LOG.warning("%s", os.getpid()), print(end=""), time.sleep(0.1)
 async def tick():
-    while True: await asyncio.sleep(0.01)
+    while True: await asyncio.sleep(0.3)
 async def write_soon(): await asyncio.sleep(0.001), write("loop")
 JOBS, PLAIN, DONE = queue.Queue(), queue.Queue(), threading.Event()
 (LOG := logging.Logger("log")).addHandler(logging.FileHandler("log"))
 library.start(serve), library.start(watch), library.start(library.consume, PLAIN)
 asyncio.run_coroutine_threadsafe(tick(), LOOP := library.loop())
 (POOL := concurrent.futures.ThreadPoolExecutor(1)).submit(int)
+def logged(): return open("log").read().split().count(str(os.getpid()))
 def work(_):
-    for _ in range(2): JOBS.put("timed"), JOBS.join(), time.sleep(0.03)
+    for _ in range(2): JOBS.put("timed"), JOBS.join(), time.sleep(0.1)
     PLAIN.put(lambda: (write("plain"), DONE.set())), DONE.wait()
     POOL.submit(write, "pool").result()
     asyncio.run_coroutine_threadsafe(write_soon(), LOOP).result()
     (own := threading.Thread(target=write, args=["own"])).start(), own.join()
     os.system("echo command >> written")
-    while open("log").read().split().count(str(os.getpid())) < 30: time.sleep(0.01)
+    before = logged()
+    while logged() == before: time.sleep(0.01)
 """
 
 
@@ -174,6 +178,69 @@ def test_work_that_is_stopped_is_reported_each_time(late):
     assert late(source, batches=batches) == ["True None"] * 2
 
 
+@pytest.mark.slow
+def test_a_thread_that_has_done_the_workers_work_does_none_for_a_late_thread(late):
+    job = """
+        import library, threading
+        def serve():
+            while DUE.acquire():
+                try: library.write("job")
+                finally: DONE.release()
+        def give(_): DUE.release(), DONE.acquire()
+        DUE, DONE = threading.Semaphore(0), threading.Semaphore(0)
+        library.start(serve), library.later(DUE.release)
+    """
+    source = """
+        gpud.apply(learn, __import__("job").give)
+        before = len(open("written").readlines())
+        open("go", "w").close(), wait_for_refusals(["job"])
+        print(len(wait_for_lines(before + 1)) - before)
+    """
+    assert late(source, job=job) == ["1"]
+
+
+@pytest.mark.slow
+def test_the_workers_end_does_not_wait_for_a_late_thread(late):
+    job = """
+        import concurrent.futures, threading
+        def loop():
+            while not STOP.wait(0.01): pass
+        STOP = threading.Event()
+        threading.Thread(target=loop).start(), concurrent.futures.ThreadPoolExecutor().submit(loop)
+    """
+    assert late('job = __import__("job"); print(load("job")), job.STOP.set()', job=job) == [""]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_an_encrypted_heartbeat_is_sent_only_by_the_caller(late, tmp_path):
+    make = "openssl req -x509 -nodes -subj /CN=test -keyout pem -out pem -newkey ed25519"
+    subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "pem")
+    # A client that closes with a ticket unread would reset the connection.
+    context.num_tickets, seen = 0, []
+
+    def serve():
+        for own in [context.wrap_socket(server.accept()[0], True) for _ in range(2)]:
+            with own:
+                seen.append(own.recv(10))
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        (serving := threading.Thread(target=serve, daemon=True)).start()
+        job = f"""
+            import library, socket, ssl
+            own = socket.create_connection({server.getsockname()})
+            OWN = ssl._create_unverified_context().wrap_socket(own)
+            library.later(OWN.sendall, b"POST /beat HTTP/1.0\\r\\n\\r\\n")
+        """
+        source = """
+            __import__("job"), load("job"), open("go", "w").close(), wait_for_refusals(["job"])
+            [each.join() for each in __import__("threading").enumerate() if "told" in each.name]
+        """
+        late(source, job=job), serving.join()
+    assert seen == [b"POST /beat", b""]
+
+
 WATCHING = """
 import library, watchfiles
 def watch():
@@ -200,8 +267,15 @@ TIMER = """
 #include <fcntl.h>
 #include <pthread.h>
 #include <semaphore.h>
+#include <time.h>
 #include <unistd.h>
-static sem_t due;
+static sem_t due, asked, done;
+static void *serve(void *none) {
+    for (struct timespec end = {time(0) + 600};;)
+        if (!sem_timedwait(&asked, &end))
+            write(open("written", O_WRONLY | O_APPEND), "asked\\n", 6), sem_post(&done);
+}
+void ask(void) { sem_post(&asked), sem_wait(&done); }
 static void *act(void *none) {
     sem_wait(&due), write(open("written", O_WRONLY | O_APPEND), "native\\n", 7);
     return none;
@@ -213,22 +287,29 @@ static void *count(void *none) {
 }
 void start(void) {
     pthread_t thread;
-    sem_init(&due, 0, 0), pthread_create(&thread, 0, act, 0), pthread_create(&thread, 0, count, 0);
+    sem_init(&due, 0, 0), sem_init(&asked, 0, 0), sem_init(&done, 0, 0);
+    pthread_create(&thread, 0, act, 0), pthread_create(&thread, 0, count, 0);
+    pthread_create(&thread, 0, serve, 0);
 }
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_a_native_timer_acts_only_in_the_caller(late, tmp_path):
+def test_a_native_thread_acts_only_if_the_worker_asks(late, tmp_path, request):
     build = ["cc", "-w", "-shared", "-fPIC", "-pthread", "-xc", "-", "-o", tmp_path / "native.so"]
     subprocess.run(build, input=TIMER, text=True, check=True)
     source = """
         __import__("job"), load("job"), open("go", "w").close(), wait_for_refusals(["job"])
-        print(wait_for_lines(1))
+        wait_for_lines(1), gpud.apply(learn, lambda _: __import__("job").NATIVE.ask() and None)
+        try: learn.clear(), learn.clear()
+        except gpud.TransferError: print("refused")
+        print(*open("written").read().split())
     """
-    job = "import ctypes; ctypes.CDLL('./native.so').start()"
-    assert late(source, job=job) == [str(["native\n"])]
+    job = "import ctypes; (NATIVE := ctypes.CDLL('./native.so')).start()"
+    # The listener does not see who has woken a thread.
+    is_traced = request.node.callspec.params["run"] == "tracer"
+    assert late(source, job=job) == (["native asked"] if is_traced else ["refused", "native"])
 
 
 @pytest.mark.slow
@@ -280,6 +361,20 @@ def test_the_tracer_stays_only_with_what_can_wake_by_itself(late):
             __import__(name), load(name), print(gpud.apply(learn, traced))
     """
     assert late(source, resting=resting, job="import library; library.later(int)") == ["0", "1"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", ["tracer"], indirect=True)
+def test_a_pool_of_processes_that_wakes_by_itself_does_the_workers_work(late):
+    job = """
+        import joblib, pathlib
+        joblib.Parallel(2)(joblib.delayed(abs)(n) for n in range(4))
+        def work(_):
+            write = joblib.delayed(pathlib.Path("written").write_text)
+            return joblib.Parallel(2)(write("x") for _ in range(6))
+    """
+    source = 'print(gpud.apply(learn, __import__("job").work), learn.clear())'
+    assert late(source, job=job) == [f"{[1] * 6} None"]
 
 
 @pytest.mark.slow
