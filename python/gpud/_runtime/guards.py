@@ -91,9 +91,8 @@ def put_up_for_good() -> None:
 def _keep(module: str, rules: dict[str, Rule]) -> None:
     with _lock:
         for place, rule in rules.items():
-            cls, name = place.split(".")
-            if (owner := getattr(sys.modules[module], cls, None)) is None:
-                continue
+            cls, _, name = place.rpartition(".")
+            owner = getattr(sys.modules[module], cls, None) if cls else sys.modules[module]
             # It goes under a guard, which will be taken down.
             if standing := _standing.get(key := (id(owner), name)):
                 guard = standing[1]

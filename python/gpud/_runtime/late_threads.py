@@ -16,22 +16,25 @@ from what it does by itself, and is refused as well.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 
 from gpud._runtime.tracing import Tracing, addresses
 from gpud._system import peers, system_calls, waits
 from gpud._system.errors import TransferError
+from gpud._system.memory import libc
 
 _HINT = 'start it in a function, or under `if __name__ == "__main__":`'
 #: How the names begin of the threads that CUDA's driver and jemalloc keep for themselves.
 #: Assumed: the driver names its threads `cuda-EvtHandlr` and `cuda` with a number, as `top -H`
 #: shows them.
 _HOUSEKEEPERS = ("cuda", "jemalloc")
-_PATIENCE_SECONDS = 2
+_PATIENCE_SECONDS, _SPIN_SECONDS, _POLL_SECONDS = 2, 2, 0.002
 
 
 class Member:
@@ -123,6 +126,7 @@ class Late:
 
 
 _lates: list[Late] = []
+_abandoned: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 #: By who has tried it, the first thing that has been stopped since the last refusal.
 _faults: dict[str, str] = {}
 _has_just_refused = False
@@ -165,15 +169,47 @@ def _is_left(thread: int, tracing: Tracing) -> bool:
 def left_by(tracing: Tracing, older: set[int], own: list[threading.Thread]) -> dict[int, bool]:
     """A run's threads, each with whether it rests. `own` has those that are Python's."""
     others = {each.native_id for each in threading.enumerate() if each not in own}
+    deadline, waking, before = time.monotonic() + _SPIN_SECONDS, set[int](), None
+    while new := [each for each in everything() - older - others if _is_left(each, tracing)]:
+        # A pool's threads spin for a while before they rest, and any may wait for the GIL.
+        calls = {each: waits.call_of(each) for each in new}
+        unsettled = {key for key, call in calls.items() if _is_unsettled(call)}
+        known, waking = addresses(), waking | _held_up(own)
+        now = {each: set[str]() if each in unsettled else waits.wakers(each, known) for each in new}
+        waking |= {e for e in new if not now[e] and calls[e] == waits.call_of(e)} - unsettled
+        now |= {each: set() for each in waking.intersection(new)}
+        # One may wake another that has been looked at already.
+        is_calm = now == before and all(each or key in waking for key, each in now.items())
+        if is_calm or (before is not None and time.monotonic() > deadline):
+            return {key: bool(now[key]) and now[key] == (before or {}).get(key) for key in now}
+        time.sleep(0 if before is None else _POLL_SECONDS)
+        before = now
+    return {}
 
-    def look() -> dict[int, set[str]]:
-        new = [each for each in everything() - older - others if _is_left(each, tracing)]
-        known = addresses() if new else {}
-        return {each: waits.wakers(each, known) for each in new}
 
-    # One may wake another that has been looked at already.
-    second = look() if (first := look()) else {}
-    return {key: bool(each) and each == first.get(key) for key, each in second.items()}
+def _is_unsettled(call: list[int]) -> bool:
+    """Whether a thread that is in this call runs, or is about to."""
+    if not call:
+        # Some sandboxes show no thread's call.
+        return os.path.exists("/proc/self/syscall")
+    return call[0] == waits.FUTEX and (_is_the_gils(call[1]) or waits.is_for_a_mutex(call[1:]))
+
+
+def _is_the_gils(address: int) -> bool:
+    # The third field of a `Dl_info` names the symbol that the address lies in.
+    about = (ctypes.c_char_p * 4)()
+    return bool(libc.dladdr(ctypes.c_void_p(address), about)) and about[2] == b"_PyRuntime"
+
+
+def _held_up(threads: list[threading.Thread]) -> set[int]:
+    """Those that seem to rest, but go on once the import that has started them is over."""
+    tops = sys._current_frames() if threads else {}
+    found = ((each, tops.get(each.ident or 0)) for each in threads)
+    return {
+        thread.native_id or 0
+        for thread, top in found
+        if top is not None and top.f_code.co_filename.startswith("<frozen importlib")
+    }
 
 
 def keep(
@@ -216,9 +252,13 @@ def _abandon(thread: threading.Thread) -> None:
         pools = sys.modules.get("concurrent.futures.thread")
         getattr(pools, "_threads_queues", {}).pop(thread, None)
         vars(threading).get("_shutdown_locks", set()).discard(vars(thread).get("_tstate_lock"))
-        # From Python 3.13 on, the list is out of reach.
-        if handle := vars(thread).get("_handle") or vars(thread).get("_os_thread_handle"):
-            handle._set_done()
+        _abandoned.add(thread)
+
+
+def join_at_exit(thread: threading.Thread) -> None:
+    """In place of Python 3.13 and later, whose list is out of reach."""
+    # These run from last to first, and a pool ends its threads in one of them.
+    vars(threading)["_threading_atexits"].insert(0, lambda: thread in _abandoned or thread.join())
 
 
 def _refusal() -> TransferError | None:

@@ -19,7 +19,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpud._runtime.late_threads import Member, members
+from gpud._runtime.late_threads import Member, join_at_exit, members
 from gpud._runtime.leftovers import twin_of
 from gpud._runtime.second_run import current
 from gpud._system import server_changes
@@ -158,6 +158,13 @@ def _start(call: Any, thread: threading.Thread) -> Any:
     return call(thread)
 
 
+def _start_natively(call: Any, function: Any, *rest: Any, **named: Any) -> Any:
+    if named.get("daemon") is False and (thread := function.__self__) in members:
+        named["daemon"] = True
+        join_at_exit(thread)
+    return call(function, *rest, **named)
+
+
 def _let_go(call: Any, /, *given: Any, **named: Any) -> Any:
     if (member := _member()) is None:
         return call(*given, **named)
@@ -180,7 +187,12 @@ def _encrypt(call: Any, connection: Any, data: Any, *rest: Any, **named: Any) ->
 
 GATES: dict[str, dict[str, Callable[..., Any]]] = {
     "queue": {"Queue.put": _put, "Queue.get": _get},
-    "threading": {"Thread.start": _start, "Condition.wait": _wait, "Condition.notify": _notify},
+    "threading": {
+        "Thread.start": _start,
+        "Condition.wait": _wait,
+        "Condition.notify": _notify,
+        "_start_joinable_thread": _start_natively,
+    },
     "concurrent.futures.thread": {
         "_WorkItem.__init__": _make_task,
         "_WorkItem.run": _run_task,

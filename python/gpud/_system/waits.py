@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 import struct
+from collections.abc import Sequence
 
 if __package__:
     from gpud._system import peers
@@ -69,13 +70,18 @@ def wakers(thread: int, addresses: dict[str, bytes]) -> set[str]:
         return set()
     number, *arguments = call
     if number == FUTEX:
-        return set() if arguments[3] else {futex(arguments[0])}
+        return set() if arguments[3] or is_for_a_mutex(arguments) else {futex(arguments[0])}
     if limit := (POLLS | EPOLLS).get(number):
         at, is_address = limit
         if arguments[at] if is_address else not arguments[at] & 1 << 31:
             return set()
     found = {channel(thread, each, addresses) for each in descriptors(thread, call)}
     return set() if "" in found else found
+
+
+def is_for_a_mutex(arguments: Sequence[int]) -> bool:
+    """Whether glibc makes this `futex` call for one. To get a mutex is not to get work."""
+    return (arguments[1] & 0x7F, arguments[2] & 0xFFFFFFFF, arguments[3]) == (0, 2, 0)
 
 
 def futex(address: int) -> str:

@@ -20,8 +20,6 @@ else:
 
 _WRITES = ("write_bytes", "write_parts", "send_to", "send_message")
 _POLLS = (*waits.POLLS, *waits.EPOLLS, *waits.SELECTS)
-#: The value on which glibc and Rust wait for a mutex. To get one is not to get work.
-_CONTENDED = 2
 
 
 class Waking:
@@ -44,9 +42,9 @@ class Waking:
             self._number, self._arguments = number, tuple(arguments)
 
     def leave(self, result: int) -> None:
-        number, (place, operation, value, *_) = self._number, self._arguments
+        number, (place, operation, *_) = self._number, self._arguments
         if number == waits.FUTEX and operation & 0x7F in system_calls.FUTEX_WAITS:
-            is_mutex = value & 0xFFFFFFFF == _CONTENDED and not self._arguments[3]
+            is_mutex = waits.is_for_a_mutex(self._arguments)
             if result == -errno.ETIMEDOUT or (result in (0, -errno.EAGAIN) and not is_mutex):
                 self._end_wait(has_run_out := result == -errno.ETIMEDOUT)
                 self.is_asked |= not (has_run_out or self._was_stirred)

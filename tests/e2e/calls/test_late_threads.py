@@ -70,6 +70,7 @@ MORE_JOBS = {
     "simple": "library.start(library.consume, Q := queue.SimpleQueue())\n"
     "library.later(Q.put, write)",
     "looped": "library.later(library.loop().call_soon_threadsafe, write)",
+    "held_up": "library.start(lambda: __import__(__name__).stubborn())",
     "started": "library.later(library.start, write)",
     "commanded": "library.later(os.system, f'echo {__name__} $PPID >> written')",
     "kept_open": "library.later(os.write, os.open('written', os.O_WRONLY | os.O_APPEND),"
@@ -200,15 +201,20 @@ def test_a_thread_that_has_done_the_workers_work_does_none_for_a_late_thread(lat
 
 
 @pytest.mark.slow
-def test_the_workers_end_does_not_wait_for_a_late_thread(late):
+def test_the_workers_end_waits_only_for_its_own_work(late, tmp_path):
     job = """
-        import concurrent.futures, threading
+        import concurrent.futures, library, queue, threading, time
         def loop():
             while not STOP.wait(0.01): pass
-        STOP = threading.Event()
+        STOP, JOBS = threading.Event(), queue.Queue()
         threading.Thread(target=loop).start(), concurrent.futures.ThreadPoolExecutor().submit(loop)
+        def finish(): JOBS.get() and (time.sleep(0.5), library.write("last"))
+        threading.Thread(target=finish).start()
+        def give(_): JOBS.put(True)
     """
-    assert late('job = __import__("job"); print(load("job")), job.STOP.set()', job=job) == [""]
+    source = 'gpud.apply(learn, (job := __import__("job")).give), job.STOP.set(), job.JOBS.put(0)'
+    late(source, job=job)
+    assert (tmp_path / "written").read_text().startswith("last")
 
 
 @pytest.mark.slow
@@ -349,7 +355,8 @@ def test_a_thread_that_may_write_to_a_mapped_file_is_refused(late):
 @pytest.mark.parametrize("run", ["tracer"], indirect=True)
 def test_the_tracer_stays_only_with_what_can_wake_by_itself(late):
     resting = """
-        import concurrent.futures, library, queue
+        import concurrent.futures, library, queue, numpy as np
+        np.ones((300, 300)) @ np.ones((300, 300))
         library.start(library.consume, queue.Queue()), library.loop()
         (POOL := concurrent.futures.ThreadPoolExecutor(1)).submit(int)
     """
