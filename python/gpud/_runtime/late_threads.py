@@ -187,6 +187,12 @@ def left_by(tracing: Tracing, older: set[int], own: list[threading.Thread]) -> d
     return {}
 
 
+def rests(thread: int) -> bool:
+    call = waits.call_of(thread)
+    is_resting = not _is_unsettled(call) and bool(waits.wakers(thread, {}))
+    return is_resting and call == waits.call_of(thread)
+
+
 def _is_unsettled(call: list[int]) -> bool:
     """Whether a thread that is in this call runs, or is about to."""
     if not call:
