@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpud._runtime import late_threads, settling
+from gpud._runtime import late_threads, remains, settling
 from gpud._runtime.tracing import Tracing
 from gpud._system import peers, proc, thread_states
 
@@ -82,7 +82,7 @@ class Leftovers:
         """The tracer stays if anything that is left can wake by itself."""
         own, self.started = list(self.started.threads), settling.Started()
         try:
-            left = late_threads.left_by(tracing, self.older, own) if tracing.is_on else {}
+            left = remains.left_by(tracing, self.older, own) if tracing.is_on else {}
             if not all(left.values()):
                 late_threads.keep(tracing, left, self.older, own, self.module)
         finally:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from gpud._runtime import late_threads
+from gpud._runtime import remains
 from gpud._runtime.drafts import Drafts
 from gpud._runtime.leftovers import Leftovers
 from gpud._runtime.tracing import Tracing
@@ -60,7 +60,7 @@ class Run:
         """Raises if the system has no way to follow it."""
         if self.tracing is None:
             self.tracing = as_part_of(None, Tracing, self.made, self.outlets)
-            self.leftovers.older = as_part_of(None, late_threads.everything)
+            self.leftovers.older = as_part_of(None, remains.everything)
         self.leftovers.module = self.leftovers.module or self.module
         if not self.tracing.is_on:
             raise refusal("cannot be watched, since ptrace and seccomp are forbidden", self.module)

@@ -16,7 +16,7 @@ import traceback
 from types import FrameType
 from typing import cast
 
-from gpud._runtime import late_threads
+from gpud._runtime import late_threads, remains
 from gpud._system import origins, thread_states
 
 #: How long an import waits for the user's threads while they sleep, and while they work.
@@ -132,7 +132,7 @@ def _waits_for_work(thread: threading.Thread, stack: list[FrameType]) -> bool:
     if _runs(thread):
         return False
     is_waiting = any(each.f_globals.get("__name__") in _WAITING_MODULES for each in stack[:6])
-    return is_waiting or late_threads.rests(thread.native_id or 0)
+    return is_waiting or remains.rests(thread.native_id or 0)
 
 
 def _package(frame: FrameType) -> str:
