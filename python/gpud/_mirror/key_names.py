@@ -2,6 +2,7 @@
 
 A name is made of built-in values, so it travels with no import. A key that is made of those is its
 own name. An object that is equal only to itself is named by a tag, which the client gives out.
+One that a worker has made has none until it leaves that worker.
 """
 
 from __future__ import annotations
@@ -13,14 +14,15 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, KeysView
 from typing import Any
 
 from gpud._adapters import Recipe
 from gpud._adapters.protocols import loading
 from gpud._links import kinds
 from gpud._links.kinds import Way
-from gpud._mirror import cached, checksums, variables
+from gpud._links.members import Table
+from gpud._mirror import cached, checksums, holders, variables
 from gpud._mirror.variables import ABSENT, Path
 from gpud._pickling import anatomy, caches, classes
 from gpud._system import sources
@@ -36,10 +38,12 @@ find_caller: Callable[[], Any] = lambda: None  # noqa: E731
 agreed_sights: Callable[[], dict[str, Any]] = dict
 #: By id, each object's tag, and what keeps the id its own.
 _tags: dict[int, tuple[bytes, object]] = {}
+#: The same for the objects that have been keys in this worker, and have no tag.
+_untagged: dict[int, object] = {}
 
 
 class Nameless(Exception):
-    """The key has an object that no other process has."""
+    """The key has an object that no other process has. The argument is its id."""
 
 
 class Unasked(Nameless):
@@ -97,13 +101,62 @@ def _tag(obj: object) -> bytes:
         ledgers = (each.ledger for each in cached.all_caches() if each.ledger is not None)
         tag = tag or next(filter(None, (each.tag_of(obj) for each in ledgers)), None)
         if tag is None and cached.is_in_worker():
-            raise Nameless
-        tag = tag or os.urandom(8)
-        at, pop = id(obj), _tags.pop
-        is_weak = type(obj).__weakrefoffset__
-        holder = weakref.ref(obj, lambda _: pop(at, None)) if is_weak else obj
-        known = _tags.setdefault(at, (tag, holder))
+            _untagged[id(obj)] = _holder(obj, _untagged)
+            raise Nameless(id(obj))
+        return _give(obj, tag or os.urandom(8))
     return known[0]
+
+
+def _give(obj: object, tag: bytes) -> bytes:
+    _untagged.pop(id(obj), None)
+    return _tags.setdefault(id(obj), (tag, _holder(obj, _tags)))[0]
+
+
+def _holder(obj: object, table: dict[int, Any]) -> object:
+    """What keeps an id in the table from passing to another object."""
+    at = id(obj)
+    return weakref.ref(obj, lambda _: table.pop(at, None)) if type(obj).__weakrefoffset__ else obj
+
+
+def with_tags(value: object) -> object:
+    """What to pickle for a value that leaves a worker, so that its copy is the same key."""
+    tags = _tags_within([value])
+    return Recipe(_tagged, (value, tags)) if tags else value
+
+
+def _tags_within(values: list[Any]) -> list[tuple[object, bytes]]:
+    parts = holders.parts_of(values) if _untagged else {}
+    leaving = [parts[at] for at in parts.keys() & _untagged.keys()]
+    return [(each, _give(each, os.urandom(8))) for each in leaving]
+
+
+def _tagged(value: object, tags: list[tuple[object, bytes]]) -> object:
+    for each in tags:
+        _give(*each)
+    return value
+
+
+class _TagsOfTheSent:
+    """Follows a call's changes in their pickle, and tags those objects that have really gone."""
+
+    def __init__(self, tags: list[tuple[object, bytes]]) -> None:
+        self._tags = tags
+
+    def _gpud_reduce_(self, pickler: Any) -> Any:
+        sent = pickler.memo.copy()
+        return _tagged, (None, [each for each in self._tags if id(each[0]) in sent])
+
+
+def members_with_tags(changed: list[Any]) -> list[tuple[Table, str, object]]:
+    """The same for what a call has put in the client's objects, as a member of no table."""
+    tags = _tags_within(changed)
+    return [(Table(), "tags", _TagsOfTheSent(tags))] if tags else []
+
+
+def shared_among(ids: KeysView[int]) -> set[int]:
+    """Of objects that had no name, those that the client has by now."""
+    linked = caller.side.links.by_id if (caller := find_caller()) else {}
+    return (ids & _tags.keys()) | (ids & linked.keys())
 
 
 def _clients_tag(obj: object) -> bytes | None:

@@ -84,6 +84,8 @@ class Ledger:
         self._by_result: dict[int, Any] = {}
         #: The results that the client lacks, and to which a worker has made new changes.
         self._changed: set[Key] = set()
+        #: By the id of an object that only this worker has, the keys that have it.
+        self._nameless: dict[int, set[Any]] = {}
         self._has_flags = False
         #: Whether any result can change.
         self.has_objects = False
@@ -159,6 +161,8 @@ class Ledger:
             elif self._keys.pop(name, None) is not None and name in self._facts:
                 self.theirs[name] = None
                 self._cache.stand_between()
+        kept = ((at, keys & table.keys()) for at, keys in self._nameless.items())
+        self._nameless = {at: keys for at, keys in kept if keys}
         self._by_result = {at: e for at, e in self._by_result.items() if e in self._keys}
 
     def _are_plain(self, keys: list[Any], results: list[Any]) -> bool:
@@ -177,6 +181,8 @@ class Ledger:
                 if self._names and (self._most is not None or not _goes_on(before, now)):
                     self._drop_missing()
                 self._sort(*self._without_odd(*self._entries(before, now)))
+            if shared := self.newly_shared():
+                self._name_again(shared)
             while self._changed:
                 self._tell_of_changes(self._changed.pop())
             self._is_new = False
@@ -196,7 +202,28 @@ class Ledger:
             return
         # What a worker has from the start, other than by an import, is from a snapshot or a client.
         is_given = self._is_new and cached.is_in_worker() and sources.repeating.modules is None
-        self._note(keys[0], key_names.or_none(keys[0]), results[0], is_own=not is_given)
+        self._note(keys[0], self._name(keys[0]), results[0], is_own=not is_given)
+
+    def _name(self, key: Any) -> Any:
+        try:
+            return key_names.of(key)
+        except key_names.Nameless as error:
+            for at in error.args:
+                self._nameless.setdefault(at, set()).add(key)
+        except RecursionError:
+            pass
+        return None
+
+    def newly_shared(self) -> set[int]:
+        return key_names.shared_among(self._nameless.keys()) if self._nameless else set()
+
+    def has_name(self, key: Any) -> bool:
+        return self._names.get(key) is not None
+
+    def _name_again(self, ids: set[int]) -> None:
+        table = caches.table_of(self._function)
+        for key in table.keys() & set().union(*map(self._nameless.pop, ids)):
+            self._note(key, self._name(key), table[key], is_own=True)
 
     def _tell_of_changes(self, key: Key) -> None:
         lacking, name = self._cache.lacking.get(key), None

@@ -107,6 +107,16 @@ class Births:
                 watched = (each for each in self._fresh.values() if each.look)
                 self.follow([each.result for each in watched if each.look.watch.has_changed()])
 
+    def _watch_strangers(self, pairs: list[tuple[Any, Any]]) -> None:
+        """No path leads to such a result, so it cannot be sent for want of a birth."""
+        has_name = ledger.of(self._cache).has_name
+        watched = {at for at, each in (self._fresh | self.followed).items() if each.look}
+        unseen = [(k, e) for k, e in pairs if id(e) not in watched and has_name(k)]
+        for key, (_, _, result) in cached.keyed(self._cache.function, unseen):
+            if cached.has_stranger(key) and any_can_change([result]):
+                self._fresh.pop(id(result), None)
+                self.add(result, Again.ALIKE)
+
     def chosen(self) -> dict[Key, Any]:
         """The results that are followed, from the least recently used on."""
         function = self._cache.function
@@ -115,6 +125,7 @@ class Births:
             if is_table and not ledger.of(self._cache).has_objects:
                 return {}
             pairs = ledger.of(self._cache).odd_pairs()
+            self._watch_strangers(pairs)
             if self._fresh or self.followed:
                 self._keep({id(result) for _, result in pairs})
                 self.follow([e.result for e in self._fresh.values() if e.again and e.look])
@@ -238,4 +249,4 @@ class History:
 
     def has_changed(self) -> bool:
         self._births.find_changed()
-        return self._read() != self._marks
+        return self._read() != self._marks or bool(self._ledger.newly_shared())

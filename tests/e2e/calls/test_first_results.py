@@ -77,6 +77,12 @@ for n, calls in enumerate(turns):
     show(lambda: (of(n, 1), mine[-n - 1]), calls[0])
     show(lambda: (of(n, 1.0), other[-n - 1]), calls[1])
     n or (there(lambda: connection.cache_clear()), park())
+def used():
+    made = Loader()
+    return made[0] and made
+moved, kept = alone(used), []
+there(lambda: kept.append(used())), tick(), alone(lambda: LOADERS.update(b=used())), tick()
+show(lambda: (moved[0], kept[0][0], LOADERS["b"][0]), here, there)
 chain(0), tick()
 show(lambda: chain(280)[0], there, here)
 """
