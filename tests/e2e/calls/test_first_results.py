@@ -170,7 +170,7 @@ def test_a_model_that_a_learner_has_made_is_matched_or_refused(tmp_path, start):
 learn = gpud.learner(dict)
 def there(f): return gpud.apply(learn, lambda _: f() and None)
 def conflict(f): return "cache_clear" in refused(f, kind=gpud.Conflict)
-def both(f): return conflict(lambda: gpud.isolated(lambda: f() and None)()), conflict(f)
+def both(f): return conflict(lambda: gpud.isolated(lambda: [f()] and None)()), conflict(f)
 there(lambda: (fresh("a"), loaded("a"), train("trained")))
 torch.manual_seed(0), (expected := torch.rand(1)), torch.manual_seed(0)
 print(both(lambda: loaded("a")), bool(torch.rand(1) == expected))
