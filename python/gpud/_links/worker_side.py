@@ -67,6 +67,8 @@ class WorkerSide:
         )
         #: The worker's own links count down, and the client's up.
         self._next_number = -1
+        #: Gives any members that must go back along with the changes to these objects.
+        self.about: Callable[[list[Any]], list[Any]] = lambda changed: []
         #: Why a change of the client's could not be made.
         self._failure: str | None = None
         self._lagging: set[int] = set()
@@ -314,12 +316,11 @@ class WorkerSide:
             for link in models
             if link.number not in is_whole and (each := self.links.compare(link))
         ]
-        found = Found(
-            [*owners.without_training(scanned), *map(_without_moves, passed)],
-            whole,
-            owners.take_assigned(is_last) | pulled,
-            [each for each in self.members.take_changes() if self._goes_back(*each)],
-        )
+        differences = [*owners.without_training(scanned), *map(_without_moves, passed)]
+        assigned = owners.take_assigned(is_last) | pulled
+        members = self.about([*(e.link.obj for e in (*differences, *whole)), *assigned.values()])
+        members += [each for each in self.members.take_changes() if self._goes_back(*each)]
+        found = Found(differences, whole, assigned, members)
         owners.models.agree(link for link in (*given, *reached) if link.role & TRAINED)
         if not any(found):
             return None

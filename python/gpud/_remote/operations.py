@@ -47,6 +47,8 @@ class Operations:
         self.refer_back: Callable[[Pickler], None] = lambda _: None
         #: By id, the caller's objects of which this process has copies, and how to refer to one.
         self.linked: tuple[Container[int], Callable[[object], int | None]] = (), lambda _: None
+        #: Gives what to pickle for a value that moves to the caller.
+        self.moving: Callable[[object], object] = lambda value: value
         #: Handles in the last result, kept until the client has had time to open them.
         self._handles: list[object] = []
 
@@ -78,7 +80,7 @@ class Operations:
             self.refer_back(pickler)
             return pickler
 
-        pickler = self._pickle(result, "result", make_pickler)
+        pickler = self._pickle(result, "result", make_pickler, self.moving(result))
         payload = pickler.parts.pack()
         for give_up in pickler.after_move or ():
             give_up()

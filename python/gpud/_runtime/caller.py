@@ -12,7 +12,7 @@ from typing import Any
 from gpud import _adapters
 from gpud._links import messages
 from gpud._links.worker_side import WorkerSide
-from gpud._mirror import randomness
+from gpud._mirror import key_names, randomness
 from gpud._pickling import diagnosis, failures, pickling
 from gpud._pickling.pickling import Pickler
 from gpud._pickling.state import state
@@ -48,6 +48,7 @@ class Caller:
         self.handles: dict[str, Fd] = {}
         self.side = WorkerSide(self.operations.objects)
         self.operations.refer_back = messages.References(self.side.links).install
+        self.operations.moving, self.side.about = key_names.with_tags, key_names.members_with_tags
         self.operations.linked = self.side.links.by_id, self.side.number_in_result
         #: The keys of the client's objects whose proxies have been dropped since the last call.
         self.released: list[int] = []

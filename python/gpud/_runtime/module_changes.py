@@ -15,6 +15,7 @@ from gpud._mirror import (
     cached,
     differences,
     holders,
+    key_names,
     made_models,
     packed_edits,
     returned,
@@ -117,6 +118,8 @@ def report() -> None:
     with _lock:
         _collect()
         if any(_found):
+            # An object among them may be a cached function's key, whose results can now be named.
+            _collect()
             found, _found = _found, returned.Returned([], [], [], [], [])
             notices.send("modules", found)
 
@@ -286,7 +289,7 @@ def _pickle(value: object, places: dict[int, tuple[str, Path]]) -> bytes | str:
     if sharing is Sharing.LASTING and holders.holds_model(value, places):
         return "a model is its learner's own"
     try:
-        return b"".join(packed_edits.make_pickler(places).pickle(value).stream)
+        return b"".join(packed_edits.make_pickler(places).pickle(key_names.with_tags(value)).stream)
     except Exception as error:
         return str(error) or repr(error)
 
