@@ -28,6 +28,8 @@ _Places = dict[str, tuple[Any, str]]
 
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
 _MAPPINGS = {"dict": dict, "OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
+#: Among the fingerprints, the number of hooks. It is no attribute's path.
+_HOOKS = "hooks"
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
 
 
@@ -54,7 +56,7 @@ class Missing:
 def fingerprints(model: torch.nn.Module) -> dict[str, str]:
     """Of each attribute, by its path. Take them when the model has just been built."""
     saved = _saved_anyway(model)
-    return {
+    return {_HOOKS: str(_count_hooks(model))} | {
         path: _Encoded(table[name], saved).fingerprint()
         for path, (table, name) in _places(model).items()
     }
@@ -66,7 +68,11 @@ def changed(
     """The JSON form of each attribute that is not as it was built, and the tensors in those."""
     saved, found = _saved_anyway(model), {}
     tensors: list[torch.Tensor] = []
+    has_new_hooks = _count_hooks(model) > int(built[_HOOKS])
     for path, (table, name) in _places(model, built).items():
+        # Hooks are not saved, and such a flag may say that they have been installed.
+        if has_new_hooks and table[name] is True and name.startswith("_"):
+            continue
         value = _Encoded(table[name], saved, len(tensors))
         if value.fingerprint() == built.get(path) or _is_made_again(table[name]):
             continue
@@ -89,7 +95,7 @@ def restore(
             continue
         if name in table.get("_non_persistent_buffers_set", ()):
             table = table["_buffers"]
-        present = table.get(name)
+        present: Any = table.get(name)
         match form:
             case {"generator": state} if generator := generators.behind(present):
                 generators.restore([generator], [state])
@@ -99,6 +105,10 @@ def restore(
                 value = _decoded(form, tensors, device)
                 # In place, since others may hold the same tensor.
                 table[name] = present.copy_(value) if _fits(present, value) else value
+
+
+def _count_hooks(model: torch.nn.Module) -> int:
+    return sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in model.modules())
 
 
 def _is_made_again(value: object) -> bool:

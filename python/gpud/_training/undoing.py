@@ -24,7 +24,9 @@ def save(model: torch.nn.Module) -> list[Step]:
     """The steps that put the attributes back as they are now."""
     tables = [table for _, table in tables_of(model)]
     parts = _parts([v for table in tables for k, v in table.items() if k not in TORCHS_OWN])
-    return [*_of_containers([*tables, *parts]), *_of_arrays(parts), *_of_generators(parts)]
+    # Hooks go with the flag that says that they have been installed.
+    hooks = [v for table in tables for k, v in table.items() if k in TORCHS_OWN and "hook" in k]
+    return [*_of_containers([*tables, *hooks, *parts]), *_of_arrays(parts), *_of_generators(parts)]
 
 
 def _parts(values: list[Any]) -> list[Any]:

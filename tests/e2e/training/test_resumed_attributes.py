@@ -18,7 +18,7 @@ class Config:
     mode = None
 
 class Net(nn.Module):
-    steps = 0
+    steps, _is_hooked = 0, False
 
     def __init__(self, reads_last=False):
         super().__init__()
@@ -30,6 +30,9 @@ class Net(nn.Module):
         self.bias, self.last, self.reads_last = self.head.bias.detach(), None, reads_last
 
     def forward(self, x):
+        if not self._is_hooked:
+            self._is_hooked = True
+            self.head.register_forward_hook(lambda layer, x, y: y + 1)
         self.steps += 1
         self.config.mode = self.config.mode or float(x.sum())
         self.mean += x.mean() / 8
