@@ -193,3 +193,46 @@ def test_the_model_outlasts_a_parking_and_a_client_and_not_a_crash(tmp_path):
         *("{1.0} {1.0} True", "0.0", "1.0 True", "True", "True", "None None None", "1.0 1.0"),
         *("{1.0} {1.0}", "None None None", "[None, None]", "1.0 1.0"),
     ]
+
+
+@pytest.mark.slow
+def test_a_reset_frees_the_model_and_a_recovered_learner_makes_it_again(tmp_path):
+    more = """
+        import torch, lazy
+        _scale = _table = None
+        def scale():
+            global _scale
+            if _scale is None: _scale = torch.nn.Parameter(torch.ones(2))
+            return _scale
+        def entry():
+            if "a" not in _table: _table["a"] = lazy.load()
+            return _table["a"]
+        class Outer(torch.nn.Module):
+            head = None
+        outer = Outer()
+        def grow(_): outer.head = lazy.load()
+    """
+    source = """
+        import more, weakref
+        def check_freed(learn, get, reset, home):
+            gpud.apply(learn, lambda own, get: own.update(made=weakref.ref(get())), get)
+            exec(reset, home)
+            assert gpud.apply(learn, lambda own: own.pop("made")() is None), reset
+        with gpud.learner(dict) as learn:
+            [check_freed(learn, *way) for way in ways]
+        check_freed(learn := gpud.learner(dict, recover="1h"), *ways[0])
+        for get in lazy.plain, lazy.named, plain:
+            gpud.apply(learn, bias, get)
+            refused(gpud.apply, learn, lambda _: os._exit(1), kind=gpud.WorkerDied)
+            assert gpud.apply(learn, bias, get) == bias(None, get) == 0
+
+        gpud.apply(learn, lambda _: bool(more.scale().sum()))
+        print((more.scale() * 2).tolist())
+        more._table = {}
+        gpud.apply(learn, bias, more.entry)
+        print(gpud.apply(gpud.learner(dict), bias, more.entry), bias(None, more.entry))
+        warnings.simplefilter("error")
+        print("has changed the model" in refused(gpud.apply, learn, more.grow, kind=Warning))
+    """
+    found = run(tmp_path, WAYS + source, lazy=LAZY, more=more)
+    assert found == ["[2.0, 2.0]", "0.0 0.0", "True"]
