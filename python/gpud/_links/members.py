@@ -127,6 +127,10 @@ class Members:
 
     def note_one(self, cls: type, name: str) -> None:
         self._note_value(cls, name, vars(cls).get(name, MISSING))
+        # What it has replaced may be a model, whose memory the call needs.
+        noted = self._classes[cls]
+        ids = set(noted.ids.values())
+        noted.held = [each for each in noted.held if type(each) is weakref.ref or id(each) in ids]
 
     def _note_value(self, cls: Owner, name: Any, value: object) -> None:
         if (noted := self._classes.get(cls)) is not None:

@@ -14,8 +14,9 @@ from typing import Any
 
 from gpud._pickling import anatomy
 
-#: A batch is released as a proxy's object is. This bit tells its key from those of proxies.
-_OF_A_BATCH = 1 << 63
+#: A batch is released as a proxy's object is. The top two bits tell its key from those of proxies,
+#: which have 0b00, or with `lasting_keys` 0b11.
+_OF_A_BATCH = 0b10
 #: Up to this many are looked at after every call. With more, that takes this share of the time.
 _FEW, _SHARE_OF_TIME = 256, 0.02
 
@@ -59,7 +60,7 @@ def keep(containers: list[Any]) -> int | None:
         return None
     for each in [each for each in containers if type(each) not in anatomy.CONTAINERS]:
         containers += (v for v in anatomy.attributes(each).values() if type(v) in (list, dict))
-    key = _OF_A_BATCH | int.from_bytes(os.urandom(8), "little")
+    key = _OF_A_BATCH << 62 | int.from_bytes(os.urandom(8), "little") >> 2
     _batches[key] = list(map(_enter, containers))
     return key
 
@@ -84,7 +85,7 @@ def has(ticket: Ticket) -> bool:
 
 
 def is_batch(key: int) -> bool:
-    return key >= _OF_A_BATCH
+    return key >> 62 == _OF_A_BATCH
 
 
 def release(key: int) -> None:
