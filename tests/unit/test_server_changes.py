@@ -179,6 +179,7 @@ DEFINITIONS = [
         ('TABLE "public"."hidden"', True),
         ("SELECT * FROM t, über", True),
         ("SELECT a === b FROM t", True),
+        ("SELECT a ===-1", True),
         ("SELECT 'hidden' FROM plain JOIN loop ON a = b", False),
     ],
 )

@@ -53,6 +53,10 @@ _PURE = """
 """.split()  # noqa: SIM905
 #: A statement that names no table after one of these can reach no view.
 _OF_TABLES = r"\b(from|table|copy)\b"
+#: What may use an operator or a cast, which in PostgreSQL can be anyone's function.
+_COMPUTING = r"^(?!set\b).*([-+*/<>=~!@#%^&|?:]|\b(cast|in|i?like|between|similar)\b|\([^)]*\d)"
+#: Among the doubtful names, it says that a read can have an effect whatever it names.
+ANY_READ = "gpudanyread"
 
 
 def doubt(text: str, dialect: str, doubtful: frozenset[str] | None) -> str | None:
@@ -72,8 +76,12 @@ def doubt(text: str, dialect: str, doubtful: frozenset[str] | None) -> str | Non
                 return f"a statement that calls {name}()"
         if found := re.search(_CHANGES, statement):
             return f"a statement with {found[0].split()[0].upper()}"
-        if doubtful is None and re.search(_OF_TABLES, statement):
-            return "a read on a connection whose views gpud could not check"
+        if doubtful is None:
+            is_computing = dialect == "PostgreSQL" and re.search(_COMPUTING, statement)
+            if is_computing or re.search(_OF_TABLES, statement):
+                return "a read on a connection whose views gpud could not check"
+        elif ANY_READ in doubtful and re.search(r"\b(select|values|table)\b", statement):
+            return "a read from a database whose casts or operators may have an effect"
         for word in _words(statement) if doubtful else ():
             if _key(word) in (doubtful or ()):
                 return f"a statement that uses {word.rstrip('_')}, which may have an effect"
@@ -113,8 +121,9 @@ def _code(text: str, dialect: str) -> str | None:
 
 
 def _words(code: str) -> list[str]:
-    """Its names and its operators."""
-    return re.findall(r"[\w$\x80-\U0010ffff]+|[-+*/<>=~!@#%^&|?]+", code)
+    """Its names and its operators. The end of one of those may be the next number's sign."""
+    words = re.findall(r"[\w$\x80-\U0010ffff]+|[-+*/<>=~!@#%^&|?]+", code)
+    return words + [each.rstrip("+-") for each in words if each[-1] in "+-" and each.strip("+-")]
 
 
 def _key(word: str) -> str:

@@ -85,3 +85,63 @@ def test_a_read_is_repeated_only_if_no_view_gives_it_an_effect(run, driver, fold
     for name, table in ("older", "plain"), ("newer", "newer"):
         modules[name] = f"import db; db.ask(db.LINE, 'SELECT * FROM {table}')"
     assert run(source, db=database, **modules) == ["True"] * 3 + ["", "1", "True", "4 2"]
+
+
+HIDDEN = """
+    CREATE EXTENSION citext; CREATE EXTENSION hstore; CREATE EXTENSION earthdistance CASCADE;
+    CREATE FUNCTION spelt(int) RETURNS text IMMUTABLE AS 'SELECT textin(int4out($1))' LANGUAGE sql;
+    CREATE CAST (int AS text) WITH FUNCTION spelt AS IMPLICIT;
+    CREATE TYPE job AS (n int); CREATE TABLE queue (next job); INSERT INTO queue VALUES (ROW(1));
+    CREATE TYPE pair AS (n int); CREATE TABLE pairs (p pair); INSERT INTO pairs VALUES (ROW(1));
+    CREATE FUNCTION text_of(job) RETURNS text STABLE RETURN note()::text;
+    CREATE CAST (job AS text) WITH FUNCTION text_of AS IMPLICIT;
+    CREATE FUNCTION near(int, int) RETURNS bool STABLE AS 'SELECT note()' LANGUAGE sql;
+    CREATE OPERATOR <=> (LEFTARG = int, RIGHTARG = int, FUNCTION = near);
+    CREATE FUNCTION same(pair, int) RETURNS bool IMMUTABLE AS 'SELECT $1.n = $2' LANGUAGE sql;
+    CREATE OPERATOR = (LEFTARG = pair, RIGHTARG = int, FUNCTION = same);
+"""
+EVERYWHERE = """
+    CREATE FUNCTION is_(text, int) RETURNS bool AS 'SELECT note()' LANGUAGE sql;
+    CREATE OPERATOR ~~ (LEFTARG = text, RIGHTARG = int, FUNCTION = is_);
+"""
+
+
+def connector(folder):
+    pytest.importorskip("psycopg2")
+    return f"""
+        import psycopg2
+        def connect(): return psycopg2.connect(host={folder!r}, user="postgres")
+        def ask(text):
+            with connect() as line: (cursor := line.cursor()).execute(text)
+            return cursor.description and cursor.fetchone()[0]
+    """
+
+
+def test_a_read_that_calls_a_function_through_a_cast_or_an_operator(run, folder_of_postgres):
+    texts = {
+        "cast": "SELECT upper(next) FROM queue",
+        "operator_": "SELECT 1<=>-1",
+        "harmless": "SELECT p = 1, citext 'a' LIKE 'A', upper(1) FROM pairs",
+        "keyword_": "SELECT text 'a' LIKE 1",
+    }
+    source = f"""
+        import db
+        db.ask({HIDDEN!r})
+        for name in {list(texts)}:
+            name == "keyword_" and db.ask({EVERYWHERE!r})
+            __import__(name), print("may have an effect" in (said := load(name)) or said)
+        print(db.ask("SELECT count(*) FROM runs"))
+    """
+    modules = {name: f"import db; db.ask({text!r})" for name, text in texts.items()}
+    found = run(source, db=connector(folder_of_postgres), **modules)
+    assert found == ["True", "True", "", "True", "3"]
+
+
+def test_a_table_that_the_client_has_locked(run, folder_of_postgres):
+    source = """
+        import db, reader
+        (line := db.connect()).cursor().execute("TRUNCATE runs")
+        print("could not check" in load("reader"))
+    """
+    reader = "import db; db.ask('SELECT 1 FROM pg_class')"
+    assert run(source, db=connector(folder_of_postgres), reader=reader) == ["True"]
