@@ -7,18 +7,20 @@ one of the user's modules is being imported, Python's sockets note what is asked
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import hashlib
 import os
 import sys
 import tempfile
 import threading
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from gpud._system import http_messages, import_hooks
+from gpud._system import http_messages, import_hooks, sources
 
 #: The most that is kept of one module's answers. A longer request gets no answer either.
 _MOST_BYTES, _MOST_ANSWERS, LONGEST_REQUEST = 256 << 20, 10_000, 1 << 20
@@ -48,7 +50,7 @@ def key_of(request: bytes) -> bytes | None:
 class _Exchange:
     def __init__(self, record: _Record) -> None:
         self.record, self.request, self.key = record, b"", b""
-        #: Where the answer is in the record's file. None if it is not kept.
+        #: Where each piece of the answer begins and ends in the record. None if it is not kept.
         self.pieces: list[tuple[int, int]] | None = []
         self.ending: OSError | bool = False
         self.checksum = hashlib.sha256()
@@ -83,10 +85,13 @@ class _Exchange:
                 self.checksum.update(head.partition(b"\r\n")[0])
         self.checksum.update(body)
         self.ending = not data
-        if (place := self.record.write(data, size)) is None:
+        if (start := self.record.write(data, size)) is None:
+            self.record.free(self.pieces)
             self.pieces = None
+        elif self.pieces and self.pieces[-1][1] == start:
+            self.pieces[-1] = self.pieces[-1][0], start + len(data)
         else:
-            self.pieces.append((place, len(data)))
+            self.pieces.append((start, start + len(data)))
 
 
 class _Record:
@@ -95,29 +100,50 @@ class _Record:
     def __init__(self) -> None:
         self.exchanges: list[_Exchange] = []
         self.thread = threading.get_ident()
-        self._file: Any = None
+        #: For an import that began before gpud's, since only this shows when that has ended.
+        self.spec: Any = None
+        #: The first bytes, until there is a file. A forked child shares that, so nothing seeks.
+        self._memory = bytearray()
+        self._file: IO[bytes] | None = None
         self._size = 0
 
     def write(self, data: bytes, expected: int) -> int | None:
         """Gives the data's place, unless there is no room for all that is expected."""
         with _lock, contextlib.suppress(OSError):
-            if self._file is None:
-                # With a buffer, a forked child would write that again.
-                self._file = tempfile.SpooledTemporaryFile(_SMALL_BYTES, buffering=0)  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
-            place = self._file.seek(self._size)
-            if place + expected <= _MOST_BYTES and self._file.write(data) == len(data):
-                self._size += len(data)
-                return int(place)
+            if (start := self._size) + expected > _MOST_BYTES:
+                return None
+            if self._file is None and start + len(data) <= _SMALL_BYTES:
+                self._memory[start:] = data
+            elif os.pwrite(self._opened(), data, start) < len(data):
+                return None
+            self._size += len(data)
+            return start
         return None
 
+    def _opened(self) -> int:
+        if self._file is None:
+            # Without a folder, `tempfile` would settle on one before the program has chosen it.
+            folder = tempfile.tempdir or os.environ.get("TMPDIR") or "/tmp"
+            file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+            weakref.finalize(self, file.close).atexit = False
+            if file.write(self._memory) != len(self._memory):
+                raise OSError("the disk is full")
+            self._file, self._memory = file, bytearray()
+        return self._file.fileno()
+
+    def free(self, pieces: list[tuple[int, int]]) -> None:
+        """Gives back the room of an answer that is not kept, unless another comes after it."""
+        with _lock, contextlib.suppress(OSError):
+            if pieces and pieces[-1][1] == self._size:
+                self._size = pieces[-1][0]
+                if self._file is not None:
+                    self._file.truncate(self._size)
+
     def read(self, pieces: list[tuple[int, int]]) -> bytes:
-        found = []
         with _lock:
-            for place, size in pieces:
-                self._file.seek(place)
-                found.append(self._file.read(size))
-        return b"".join(found)
+            if (file := self._file) is None:
+                return b"".join(self._memory[start:end] for start, end in pieces)
+        return b"".join(os.pread(file.fileno(), end - start, start) for start, end in pieces)
 
 
 _lock = threading.RLock()
@@ -131,6 +157,7 @@ _latest: weakref.WeakKeyDictionary[Any, _Exchange] = weakref.WeakKeyDictionary()
 
 def of(module: str) -> list[Answer] | None:
     """In the order of the requests. None if gpud has not seen the import."""
+    _end()
     if (record := _records.get(module)) is None:
         return None
     found, lost, room = [], set(), _SMALL_BYTES
@@ -139,7 +166,7 @@ def of(module: str) -> list[Answer] | None:
         if each.pieces is None or each.key in lost:
             lost.add(each.key)
             continue
-        size = sum(size for _, size in each.pieces)
+        size = sum(end - start for start, end in each.pieces)
         data, room = (record.read(each.pieces), room - size) if size <= room else (None, room)
         found.append(Answer(each.key, data, number, each.checksum.digest(), each.ending))
     return found
@@ -156,6 +183,7 @@ def data_of(module: str, number: int, checksum: bytes) -> bytes | None:
 
 def _sending(call: Any, connection: Any, data: Any, *rest: Any, **named: Any) -> Any:
     count = call(connection, data, *rest, **named)
+    _end()
     if (running := _running[:]) and memoryview(data).nbytes:
         with memoryview(data) as view, view.cast("B") as flat, flat[:count] as sent:
             exchange = _latest.get(connection)
@@ -229,20 +257,50 @@ def _take_down() -> None:
 @contextlib.contextmanager
 def recording(module: types.ModuleType) -> Iterator[None]:
     """Runs around the import of one of the user's modules."""
-    record = _Record()
-    if sys.modules.get(module.__name__) is module:
-        _records[module.__name__] = record
+    name, record = module.__name__, _Record()
+    earlier = _records.get(name)
+    if sys.modules.get(name) is module:
+        _records[name] = record
     try:
-        with _lock:
-            _running.append(record)
-        for place in _TAPS:
-            import_hooks.when_imported(place[0], functools.partial(_put_up, *place), place)
+        _begin(record)
         yield
+    except BaseException:
+        # After a reload that fails, a worker still runs the earlier code.
+        _records.pop(name, None)
+        if earlier is not None:
+            _records[name] = earlier
+        raise
     finally:
-        with _lock:
-            _running[:] = [each for each in _running if each is not record]
-            if not _running:
-                _take_down()
+        _end(record)
+
+
+def record_importers() -> None:
+    """Covers the modules that are importing gpud, where they can have asked nothing so far."""
+    for frame, _ in reversed(list(traceback.walk_stack(sys._getframe()))):
+        name, spec = str(frame.f_globals.get("__name__")), frame.f_globals.get("__spec__")
+        is_running = frame.f_code.co_name == "<module>" and getattr(spec, "_initializing", False)
+        if is_running and sources.is_users(name, sys.modules.get(name)):
+            done = (e for e in dis.get_instructions(frame.f_code) if e.offset < frame.f_lasti)
+            if not any("CALL" in each.opname and "INTRINSIC" not in each.opname for each in done):
+                _records[name] = record = _Record()
+                record.spec = spec
+                _begin(record)
+
+
+def _begin(record: _Record) -> None:
+    with _lock:
+        _running.append(record)
+    for place in _TAPS:
+        import_hooks.when_imported(place[0], functools.partial(_put_up, *place), place)
+
+
+def _end(record: _Record | None = None) -> None:
+    """Ends this recording, and any whose import is found to be over."""
+    with _lock:
+        others = (each for each in _running if each is not record)
+        _running[:] = [each for each in others if getattr(each.spec, "_initializing", True)]
+        if not _running:
+            _take_down()
 
 
 def _forget() -> None:

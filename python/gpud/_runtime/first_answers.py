@@ -41,6 +41,10 @@ class _Answers:
             self.by_key[each.key].append(each)
         #: By key, the name of each request that has been made.
         self.asked = collections.defaultdict[bytes, list[str]](list)
+        #: By number, the data that has been given.
+        self.used: dict[int, bytes] = {}
+        #: How many connections have been tried and have carried no request.
+        self.in_vain = 0
         self.lock = threading.Lock()
 
     def next(self, run: Run, key: bytes, name: str) -> tuple[bytes, OSError | bool]:
@@ -49,9 +53,9 @@ class _Answers:
                 raise Unanswered(name)
             self.asked[key].append(name)
             answer = self.by_key[key][turn]
-            return self._fetch(
-                run, answer, name
-            ) if answer.data is None else answer.data, answer.ending
+            data = self._fetch(run, answer, name) if answer.data is None else answer.data
+            self.used[answer.number] = data
+            return data, answer.ending
 
     def _fetch(self, run: Run, answer: Answer, name: str) -> bytes:
         data, question = None, (first_answers.data_of, self.module, answer.number, answer.checksum)
@@ -69,6 +73,11 @@ class _Answers:
             if 0 < len(names) < len(answers) and len({each.checksum for each in answers}) > 1:
                 raise Stopped(f"{names[0]}, which has had several answers")
 
+    def check_reach(self) -> None:
+        """It may have caught the error of a connection, and gone on without an answer."""
+        if self.in_vain > 0 and len(self.used) < sum(map(len, self.by_key.values())):
+            raise Stopped("a request to a server that it cannot reach now")
+
 
 class _Exchange:
     def __init__(self, answers: _Answers, name: str) -> None:
@@ -85,6 +94,8 @@ class _Exchange:
 
 #: By the file of each module that is running.
 _answers: dict[str | None, _Answers] = {}
+#: By module: what its latest run here was given, with the data only of what it used.
+of_last_run: dict[str, list[Answer] | None] = {}
 #: By connection, its latest exchange, if that was not sent.
 _latest: weakref.WeakKeyDictionary[Any, _Exchange] = weakref.WeakKeyDictionary()
 
@@ -95,6 +106,7 @@ def given(module: str, file: str, answers: list[Answer] | None) -> Iterator[None
     _answers[file] = own = _Answers(module, answers)
     try:
         yield
+        of_last_run[module] = answers and [e._replace(data=own.used.get(e.number)) for e in answers]
     finally:
         _answers.pop(file, None)
         for connection, exchange in list(_latest.items()):
@@ -107,6 +119,7 @@ def check(file: str) -> None:
     if (own := _answers.get(file)) is None:
         return
     own.check_turns()
+    own.check_reach()
     for connection, exchange in list(_latest.items()):
         # A later read would wait for a server that has not been asked.
         is_open = not hasattr(connection, "fileno") or connection.fileno() >= 0
@@ -117,6 +130,13 @@ def check(file: str) -> None:
 def were_missed(run: Run) -> bool:
     """Whether the caller had imported the running module before gpud."""
     return run.module in _answers and not _answers[run.module].was_seen
+
+
+def count_in_vain(run: Run, change: int) -> None:
+    """One more when a connection is tried, and one fewer when it carries its first request."""
+    if own := _answers.get(run.module):
+        with own.lock:
+            own.in_vain += change
 
 
 def is_asking(connection: Any) -> bool:

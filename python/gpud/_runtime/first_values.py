@@ -70,6 +70,17 @@ def answers(start: bytes) -> list[Answer] | None:
     return None if found is None else [Answer(*each) for each in pickle.loads(found)]
 
 
+def for_snapshot(start: bytes, used: list[Answer] | None) -> bytes:
+    """The same with the answers that this worker has used, so that a restore needs no client.
+
+    The others may hold a secret, and are left for the client to give.
+    """
+    if not (kept := used or [each._replace(data=None) for each in answers(start) or ()]):
+        return start
+    edits = [each for each in pickle.loads(start) if each[1] != "answers"]
+    return pickle.dumps([*edits, ((), "answers", pickle.dumps(list(map(tuple, kept))))])
+
+
 def _pickled(members: Any) -> bytes | None:
     with contextlib.suppress(Exception):
         return pickle.dumps(list(members))

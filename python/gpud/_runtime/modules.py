@@ -115,8 +115,12 @@ def save() -> dict[str, Any]:
     waiting = {name: dict(each) for name, each in _waiting.items() if each}
     for name, edit in library_changes.to_restore():
         waiting.setdefault(name, {})[packed_edits.place_of(name, edit)] = packed_edits.pack(edit)
+    given = {
+        name: (tuple(source), first_values.for_snapshot(start, first_answers.of_last_run.get(name)))
+        for name, (source, start) in _given.items()
+    }
     return {
-        "given": {name: (tuple(source), start) for name, (source, start) in _given.items()},
+        "given": given,
         "imported": {name: tuple(each) for name, each in sources.imported.items()},
         "waiting": waiting,
         "made_models": made_models.save(),

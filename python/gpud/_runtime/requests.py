@@ -18,6 +18,30 @@ from gpud._system import origins, peers, server_changes
 _INTERNET = AF_INET, AF_INET6
 #: The connections that lead to no server.
 _own: weakref.WeakSet[Any] = weakref.WeakSet()
+#: The sockets that a run has connected, by their names in /proc, until they carry a request.
+_unused: set[str | None] = set()
+#: The addresses that are tried only when an earlier one of the same host has failed.
+_fallbacks: set[Any] = set()
+
+
+def look_up(run: Run, call: Any, *given: Any, **named: Any) -> Any:
+    try:
+        found = call(*given, **named)
+    except OSError:
+        first_answers.count_in_vain(run, 1)
+        raise
+    addresses = [each[4][:2] for each in found]
+    _fallbacks.update(addresses)
+    _fallbacks.difference_update(addresses[:1])
+    return found
+
+
+def connect(run: Run, call: Any, connection: Any, address: Any) -> Any:
+    is_fallback = type(address) is tuple and address[:2] in _fallbacks
+    if connection.type == SOCK_STREAM:
+        _unused.add(_socket_of(connection))
+        first_answers.count_in_vain(run, 0 if is_fallback else 1)
+    return call(connection, address)
 
 
 def send(run: Run, call: Any, connection: Any, data: Any, *rest: Any, **named: Any) -> Any:
@@ -94,17 +118,37 @@ def _top_level() -> FrameType | None:
     return next((each for each in frames() if each.f_code.co_name == "<module>"), None)
 
 
+def _is_a_librarys_import() -> bool:
+    """The code of `exec` and `eval` looks like a top level too, and belongs to whoever runs it."""
+    for each in frames():
+        file = each.f_code.co_filename
+        if each.f_code.co_name == "<module>" and origins.is_users(each.f_globals):
+            return False
+        if each.f_code.co_name == "<module>" and each.f_globals.get("__file__") == file:
+            return origins.is_library(file)
+    return False
+
+
+def _note_use(run: Run, connection: Any) -> None:
+    socket = _socket_of(connection)
+    if socket in _unused or (socket is None and connection not in run.conversations):
+        _unused.discard(socket)
+        first_answers.count_in_vain(run, -1)
+
+
 def _judge(run: Run, connection: Any, data: Any, to: Any) -> None:
     hand_offs.check_write(run, connection)
     first_answers.forget(connection)
     with memoryview(data) as view, view.cast("B") as flat:
         start, size = flat[: server_changes.BYTES_READ].tobytes(), len(flat)
     is_from_memory = run.encrypts and server_changes.is_encrypted(start)
+    if not (server_changes.is_encrypted(start) or start.startswith(b"CONNECT ")):
+        _note_use(run, connection)
     if (
         run.module
         and not is_from_memory
         and (request := _request(run, connection, start, size, to))
-        and ((top := _top_level()) is None or origins.is_users(top.f_globals))
+        and not _is_a_librarys_import()
     ):
         if to is not None or not server_changes.is_http(request):
             raise Unanswered(request)
@@ -165,6 +209,8 @@ def _socket_of(connection: Any) -> str | None:
 GATES: dict[str, dict[str, Any]] = {
     "socket": {
         **dict.fromkeys(("socket.send", "socket.sendall"), send),
+        "getaddrinfo": look_up,
+        "socket.connect": connect,
         "socket.sendto": send_to,
         "socket.recv": receive,
         "socket.recv_into": receive_into,

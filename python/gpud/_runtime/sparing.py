@@ -15,9 +15,9 @@ In detail:
 - A change to a file's contents that cannot be drafted is refused: one from native code, a library's
   subprocess or SQLite, or in a file over 64 MiB that is not mapped. So is a mapped file that has
   shrunk. A write to another module's memmap goes to private memory.
-- A command runs again, but its changes to existing files and to servers fail. The import is
-  refused if it reads the output of such a request. If a command still runs 2 s after the import, it
-  is ended and the import is refused.
+- A command runs again, but its changes to existing files fail. The import is then refused if it
+  takes the result of a command that fails. It is also refused if a command sends a request, or
+  still runs 2 s after the import, which ends it.
 - An HTTP/1 request gets the answer that the first run got, as `first_answers` says, or is refused.
   Only a download from a host of files, such as S3 or Hugging Face's Hub, is sent again.
 - Reading is allowed from PostgreSQL, MySQL, Redis and MongoDB, also through Python's `ssl`. SQL may
@@ -172,19 +172,22 @@ def _names_a_module(names: set[str]) -> bool:
 
 @contextlib.contextmanager
 def _traced(run: Run, module: str) -> Iterator[None]:
-    tracing, faults = run.traced(), list[str]()
+    tracing, faults, of_commands = run.traced(), list[str](), list[str]()
 
     def look() -> None:
         for how, what in tracing.stopped():
-            # The user's own command fails, and the module can see that.
-            is_seen = how.isupper() and run.leftovers.has_commands and not run.has_librarys_command
+            # The user's own command just fails, which is harmless unless the module notices.
+            is_own = how.isupper() and run.leftovers.has_commands and not run.has_librarys_command
             is_sent = how.lower() == system_calls.SENT
-            # But it may take the output for the server's answer.
-            is_seen &= not (is_sent and run.reads_a_command)
             run.hindered.append(what if is_sent else f"a change to {what}")
+            fault = f"would {'repeat' if is_sent else 'change'} {what}"
+            # The listener gives a program /dev/null to write to, so that does not make it fail.
+            if how.isupper() and (how.lower() == system_calls.REMOVED or not tracing.is_listening):
+                of_commands.append(fault)
             # A library may hide the failure, and go on without its file.
-            if how.lower() != system_calls.REMOVED and not is_seen:
-                faults.append(f"would {'repeat' if is_sent else 'change'} {what}")
+            # And an answer that a command lacks may be looked for in a pipe or in any new file.
+            if is_sent or (how.lower() != system_calls.REMOVED and not is_own):
+                faults.append(fault)
 
     def give_up(*_: object) -> None:
         """A child, a thread or a write has been stopped, so the import might wait without end."""
@@ -206,6 +209,8 @@ def _traced(run: Run, module: str) -> Iterator[None]:
         look()
         if faults:
             raise refusal(faults[0], module)
+    if of_commands and run.commands.has_any_failed():
+        raise refusal(of_commands[-1], module)
 
 
 def _calls(code: types.CodeType) -> bool:

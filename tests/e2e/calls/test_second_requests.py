@@ -138,7 +138,7 @@ def with_itself():
             own.send(b"?"), by_libc(own, b"?"), other.send(b"!"), by_libc(other, b"!")
 def command():
     code = f"import urllib.request as r; r.urlopen('{URL}/{__name__}')"
-    subprocess.run([sys.executable, "-c", code], capture_output=True)
+    return [sys.executable, "-ISc", code]
 """
 #: By module, what it makes of its answers.
 ANSWERED = {
@@ -150,6 +150,7 @@ ANSWERED = {
     "pooled": "list(concurrent.futures.ThreadPoolExecutor().map(ask, '123'))",
     "looping": "by_asyncio('/chunked'), 'https' in URL or by_asyncio('/endless')",
     "nesting": "ask(), __import__('nested').got(), ask()",
+    "evaluated": "eval('ask()', {'ask': ask})",
 }
 
 
@@ -192,7 +193,7 @@ PLAIN = {
     "buffered": "buffered()",
     "in_parts": "unknown(lambda own, line: own.sendmsg([line[:2], line[2:]]))",
     "from_a_file": "unknown(by_sendfile)",
-    "commanding": "command()",
+    "commanding": "subprocess.call(command(), stderr=subprocess.DEVNULL)",
 }
 ENCRYPTED = {"encrypting": "encrypted()", "looping": "by_asyncio(f'?{os.getpid()}')"}
 
@@ -220,15 +221,18 @@ def test_a_module_that_was_imported_before_gpud(no_torch, tmp_path, server, monk
     start = f"URL = {server.url!r}{REQUESTS}"
     (tmp_path / "early.py").write_text(f"{start}ask()")
     (tmp_path / "hub.py").write_text(f"{start}ask('/model/resolve/main/config.json')")
-    source = """import early, hub, gpud
+    (tmp_path / "first.py").write_text(f"import os, gpud\n{start}keep(ask())")
+    source = """import early, hub, first, gpud, socket
 learn = gpud.learner(dict)
+print(gpud.apply(learn, lambda _: first.got()), "recv" in vars(socket.socket))
 gpud.apply(learn, lambda _: bool(hub.URL))
 gpud.apply(learn, lambda _: bool(early.URL))
 """
     ended = subprocess.run([sys.executable, "-c", source], cwd=tmp_path, capture_output=True)
     assert b"early.py again would repeat a GET to /early" in ended.stderr
     assert b"write `import gpud` above" in ended.stderr
-    assert [each.split("/")[1] for each in server.seen] == ["early", "hub", "hub"]
+    assert [each.split("/")[1] for each in server.seen] == ["early", "hub", "first", "hub"]
+    assert ended.stdout == b"1 False\n"
 
 
 @pytest.mark.parametrize("scheme", ["http"])
@@ -247,6 +251,73 @@ if not os.path.exists("made"):
     """
     assert run(source, maker=start + maker, again=start) == ["1", "1", "2"]
     assert server.seen == ["/maker", *["/again"] * 3]
+
+
+@pytest.mark.parametrize("scheme", ["http"])
+def test_a_snapshot_has_the_answers_that_the_worker_has_used(run, server, tmp_path):
+    start = f"URL = {server.url!r}{REQUESTS}"
+    source = """
+        __import__("large"), __import__("unused")
+        look = lambda _: __import__("large").got()
+        gpud.apply(learn, look), gpud.checkpoint(learn, "saved"), gpud.park(learn)
+        print(gpud.apply(learn, look), gpud.apply(learn, lambda _: __import__("unused").got()))
+    """
+    found = run(source, large=start + "keep(len(ask()))", unused=start + "keep(ask())")
+    assert (found, server.seen) == (["300000 1"], ["/large", "/unused"])
+    saved = (tmp_path / "saved").read_bytes()
+    assert (b"user=/large" in saved, b"user=/unused" in saved) == (True, False)
+
+
+@pytest.mark.parametrize("scheme", ["http"])
+def test_a_failed_reload_leaves_the_answers(run, server):
+    source = """
+        import importlib, again
+        os.environ["FAILS"] = "1"
+        try: importlib.reload(again)
+        except ZeroDivisionError: del os.environ["FAILS"]
+        print(again.got(), gpud.apply(learn, lambda _: again.got()))
+    """
+    last = "keep((ask(), 1 / ('FAILS' not in os.environ))[0])"
+    assert run(source, again=f"URL = {server.url!r}{REQUESTS}{last}") == ["1 1"]
+
+
+@pytest.mark.parametrize("scheme", ["http"])
+def test_a_server_that_has_gone_since(run, server):
+    start = f"URL = {server.url!r}{REQUESTS}"
+    gone = f"""{start}
+def serve():
+    with listener, listener.accept()[0] as peer:
+        peer.recv(9999), peer.send(b"HTTP/1.0 200 OK\\r\\n\\r\\nup")
+listener = socket.create_server(("127.0.0.1", 0))
+URL = f"http://127.0.0.1:{{listener.getsockname()[1]}}"
+(thread := threading.Thread(target=serve)).start()
+open("url", "w").write(URL)
+"""
+    source = """
+        exec(open("gone.py").read(), serving := {})
+        import asker, once
+        serving["thread"].join()
+        print("cannot reach" in load("asker"), repr(load("once")))
+    """
+    asker = f"{start}URL = open('url').read()\nkeep(or_else())"
+    once = f"{start}first_time() and ask('/file'), ask()"
+    assert run(source, gone=gone, asker=asker, once=once) == ["True ''"]
+
+
+def test_a_module_that_looks_at_a_stopped_commands_status(run):
+    lines = {
+        "testing": "if os.system('rm results 2>&-'): pass",
+        "catching": "try: subprocess.check_call(['rm', 'results'], stderr=-3)\nexcept: pass",
+        "ignoring": "os.system('(echo > results) 2>&-')\nOK = os.system('true')",
+        "probing": "HAS_IT = os.system('false > /dev/null') == 0",
+    }
+    source = f"""
+        for name in {list(lines)}:
+            open("results", "w").close(), __import__(name), open("results", "w").close()
+            print(name + ".py again" in load(name), os.path.exists("results"))
+    """
+    found = run(source, **{name: f"import os, subprocess\n{e}" for name, e in lines.items()})
+    assert found == ["True True", "True True", "False True", "False True"]
 
 
 LIBRARIES = """
@@ -365,7 +436,7 @@ def ask(text):
 
 @pytest.mark.parametrize("run", ["tracer", "listener"], indirect=True)
 def test_a_select_is_repeated_only_if_it_is_known_to_be_pure(run):
-    texts = {"counting": b"SELECT abs(1)", "drawing": b"SELECT nextval('runs')"}
+    texts = {"counting": b"SELECT version()", "drawing": b"SELECT nextval('runs')"}
     with socket.create_server(("127.0.0.1", 0)) as server:
         start = f"ADDRESS = {server.getsockname()}{STATEMENTS}"
         source = """
