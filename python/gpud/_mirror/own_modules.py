@@ -255,6 +255,7 @@ sources.after_import.append(_note)
 sources.install()
 if "gpud._worker.entry" not in sys.modules:
     sources.around_import = first_answers.recording
+    first_answers.record_importers()
     # What the program changes from now on shows against this first sight.
     with contextlib.suppress(RuntimeError):
         refresh()

@@ -131,10 +131,11 @@ def _command(at: int, run: Run, call: Any, /, *given: Any, **named: Any) -> Any:
     if not is_users_call():
         run.has_librarys_command |= run.tracing is not None and run.tracing.follows()
         return call(*given, **named)
-    run.reads_a_command |= bool(given) and getattr(given[0], "stdout", None) is not None
     run.hindered += map(repr, given[at : at + 1])
     with run.traced().following(True), run.leftovers.commanding():
-        return call(*given, **named)
+        status = call(*given, **named)
+    run.commands.note(given[0] if at else status, frames())
+    return status
 
 
 def _untraced(run: Run, call: Any, /, *given: Any, **named: Any) -> Any:

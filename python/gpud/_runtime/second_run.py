@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from gpud._runtime import remains
+from gpud._runtime.commands import Commands
 from gpud._runtime.drafts import Drafts
 from gpud._runtime.leftovers import Leftovers
 from gpud._runtime.tracing import Tracing
@@ -46,8 +47,7 @@ class Run:
         self.leftovers = Leftovers()
         #: Whether a library has started a program, whose failure it may hide.
         self.has_librarys_command = False
-        #: Whether the user's code takes a command's output, which may lack a server's answer.
-        self.reads_a_command = False
+        self.commands = Commands()
         #: How to name what it would have handed to an older thread.
         self.handed: str | None = None
         #: By their names in /proc, the pipes and sockets that lead to older children.
