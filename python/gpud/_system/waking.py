@@ -28,7 +28,8 @@ class Waking:
     def __init__(self, thread: int, addresses: dict[str, bytes]) -> None:
         self._thread, self._addresses, self.is_asked = thread, addresses, False
         #: The call that it is in.
-        self._number, self._arguments = -1, (0,) * 6
+        self._number = -1
+        self._arguments: tuple[int, ...] = (0,) * 6
         #: Whether an unasked thread has woken it, or may have: since its last wait, and in that.
         self._is_stirred = self._was_stirred = False
         #: Those to which an unasked thread has written. What comes through them is no order.
