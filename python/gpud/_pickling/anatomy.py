@@ -73,10 +73,6 @@ def is_written_in_python(cls: type) -> bool:
     return is_mutable and getattr(own_new, "__self__", None) is not cls
 
 
-def is_on_the_heap(cls: type) -> bool:
-    return bool(cls.__flags__ & _HEAP_TYPE)
-
-
 def is_transparent(cls: type) -> bool:
     """Whether this module sees all of an instance's state."""
     base, _, dictionary = layout(cls)

@@ -1,9 +1,11 @@
-"""Refuses the `id` of a copy whose original's `id` has come along, as a number or in a text.
+"""Deals with an object's `id` that is in the same pickle as the object.
 
-Such a number may be a mere name, as in `learn.cache(id(batch), batch)`, and then it must not
-change. Or it may be compared with the copy's `id`, which is another. Only the receiver's code shows
-which. So the number stays as it is, and what raises is the user's `id(copy)`. A number that equals
-an `id` by chance, as it can in a Python whose heap is low, is therefore never changed either.
+A list, set or dict that begins with such a number is a table of ids, as in
+`{id(p) for p in head.parameters()}`. It gets the ids of the copies.
+
+Any other such number may be a mere name, as in `learn.cache(id(batch), batch)`, and then it must
+not change. Or it may be compared with the copy's `id`, which is another. Only the receiver's code
+shows which. So the number stays as it is, and what raises is the user's `id(copy)`.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ import pickle
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import TYPE_CHECKING, Any
 
 from gpud._adapters import Recipe
@@ -27,14 +29,10 @@ if TYPE_CHECKING:
     from gpud._pickling.pickling import Pickler
 
 #: How pickle writes a number of 48 bits. Matches may overlap, since other data can look the same.
-_NUMBER = re.compile(rb"\x8a(?=[\x06\x07](.{5}[\x10-\xff]))", re.DOTALL)
-#: As `hex` writes one. The "at 0x..." of a `repr` is only for people to read.
-_HEX = re.compile(rb"0x(?<!at 0x)([0-9a-f]{12})")
-#: Once every digit is a 0: a whole run of 14 to 16, which is not a fraction.
-_RUN_OF_ZEROS = re.compile(b"0" * 14 + rb"(?<!0{15})(?<!0\.0{14})0{0,2}(?!0)")
-_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_NUMBER = re.compile(rb"\x8a(?=(?:\x06|\x07(?=.{6}\x00))(.{5}[\x10-\xff]))", re.DOTALL)
 #: A longer piece of a stream is a single text or buffer.
 _LONGEST_FRAME = 256 << 10
+_TABLES = (set, *anatomy.MAPPINGS, *anatomy.SEQUENCES)
 #: These use an `id` for their own purpose, and never compare it with one that has been kept.
 _HARMLESS = frozenset({"__hash__", "__repr__", "__str__", "__deepcopy__"})
 
@@ -45,52 +43,50 @@ _is_listening = False
 
 def addresses_in(stream: Iterable[Bytes]) -> list[int]:
     """The numbers in a pickle that look like addresses, each as often as it is there."""
-    found: list[int] = []
-    for frame in _frames(stream):
-        found += (int.from_bytes(n, "little") for n in _NUMBER.findall(frame) if not n[0] % 8)
-        found += _in_text(frame)
-    return found
+    return [
+        int.from_bytes(number, "little")
+        for frame in stream
+        if len(frame) <= _LONGEST_FRAME
+        for number in _NUMBER.findall(frame)
+        if not number[0] % 8
+    ]
 
 
-def addresses_in_text(stream: Iterable[Bytes]) -> list[int]:
-    return [each for frame in _frames(stream) for each in _in_text(frame)]
+def add_repairs(pickler: Pickler) -> None:
+    """Makes the pickle that has just been written translate its tables and watch its other ids."""
+    stream = pickler.parts.stream
+    numbers = addresses_in(stream)
+    # A megabyte of floats has such a number by chance, and the memo is dear to copy.
+    if not any(map(memory.is_mapped, numbers)):
+        return
+    memo, find = pickler.memo.copy(), pickler.find_linked
+    found = {n: memo[n][1] if n in memo else find and find(n) for n in set(numbers)}
+    if not (objects := {n: each for n, each in found.items() if each is not None}):
+        return
+    others = (each for _, each in memo.values()) if pickler.translates_ids else ()
+    tables = [each for each in others if _begins_with_one_of(objects, each)]
+    in_tables = [n for each in tables for n in anatomy.members(each) if _is_one_of(objects, n)]
+    # An id that is also elsewhere stays in the tables too, or the two would no longer be equal.
+    elsewhere = collections.Counter(numbers) - collections.Counter(in_tables)
+    if copies := {n: objects[n] for n in in_tables if n not in elsewhere}:
+        _append(pickler, stream, Recipe(translate, (tables, copies)))
+    add_watch(pickler, stream, [objects[n] for n in elsewhere if n in objects])
 
 
-def _frames(stream: Iterable[Bytes]) -> list[bytes]:
-    return [bytes(each) for each in stream if len(each) <= _LONGEST_FRAME]
+def _is_one_of(ids: Container[int], value: object) -> bool:
+    return type(value) is int and value in ids
 
 
-def _in_text(frame: bytes) -> list[int]:
-    found = [int(each, 16) for each in _HEX.findall(frame)]
-    # A pattern for digits would take longer than the pickling, unless it begins with a constant.
-    for run in _RUN_OF_ZEROS.finditer(frame.translate(_DIGITS_TO_ZEROS)):
-        # The byte before a text is its length, which may look like a digit.
-        found += (int(frame[run.start() : run.end()][-length:]) for length in (14, 15))
-    return found and [each for each in found if anatomy.is_address(each) and memory.is_mapped(each)]
-
-
-def named_in(pickler: Pickler) -> list[Any]:
-    """The objects that the receiver will have, and whose `id` is in the pickle too."""
-    stream, found = pickler.parts.stream, {}
-    if numbers := addresses_in(stream):
-        memo, find = pickler.memo.copy(), pickler.find_linked
-        left = collections.Counter(numbers) - collections.Counter(pickler.translated)
-        found = {n: memo[n][1] if n in memo else find and find(n) for n in left}
-    for cls in pickler.low_classes:
-        forms = pickle.dumps(id(cls), 2)[2:-1], b"%d" % id(cls), b"%#x" % id(cls)
-        if any(form in frame for frame in _frames(stream) for form in forms):
-            found[id(cls)] = cls
-    return list(found.values())
+def _begins_with_one_of(ids: Container[int], obj: Any) -> bool:
+    base = anatomy.layout(type(obj)).base
+    return base in _TABLES and _is_one_of(ids, next(base.__iter__(obj), None))
 
 
 def add_watch(pickler: pickle.Pickler, stream: list[Bytes], objects: Iterable[Any]) -> None:
     """Makes the pickle that has just been written end with a `watch` of these objects' copies."""
     # As text, since a snapshot would translate the numbers.
     if found := {str(id(each)): each for each in objects if _can_be_watched(type(each))}:
-        # Two pickles become one, which gives the first one's value.
-        stream[-1] = bytes(stream[-1])[:-1] + pickle.NONE
-        pickler.dump(Recipe(watch, (found,)))
-        stream[-1] = bytes(stream[-1])[:-1] + pickle.POP * 2 + pickle.STOP
+        _append(pickler, stream, Recipe(watch, (found,)))
 
 
 def _can_be_watched(cls: type) -> bool:
@@ -98,9 +94,18 @@ def _can_be_watched(cls: type) -> bool:
     return bool(cls.__weakrefoffset__) and not str(cls.__module__).startswith("matplotlib.")
 
 
-def is_low(cls: type) -> bool:
-    """Whether a class is on a low heap, where its `id` looks like any number."""
-    return not anatomy.is_address(id(cls)) and anatomy.is_on_the_heap(cls)
+def _append(pickler: pickle.Pickler, stream: list[Bytes], step: Recipe) -> None:
+    """Two pickles become one, which gives the first one's value."""
+    stream[-1] = bytes(stream[-1])[:-1] + pickle.NONE
+    pickler.dump(step)
+    stream[-1] = bytes(stream[-1])[:-1] + pickle.POP * 2 + pickle.STOP
+
+
+def translate(tables: list[Any], copies: dict[int, Any]) -> None:
+    """Takes the copies by their originals' ids."""
+    for table in tables:
+        old = anatomy.members(table)
+        anatomy.set_members(table, [id(copies[e]) if _is_one_of(copies, e) else e for e in old])
 
 
 def watch(copies: dict[str, Any]) -> None:

@@ -68,11 +68,26 @@ CALLS = """
     check("later key", lambda _, x, table: id(x) in table, c, {"first": 0, id(c): 1})
     check("tuple key", lambda _, x, table: (id(x), 0) in table, d, {(id(d), 0): 1})
     check("both", lambda _, x, table, key: id(x) == key, e, [id(e)], id(e))
-    for write in str, hex:
-        check(write.__name__, lambda _, x, key: write(id(x)) == key, g := Thing(), write(id(g)))
-    check("repr", lambda _, x, text: id(x) > 0, h := Thing(), repr(h))
-    Kind = type("Kind", (), {})
-    check("class", lambda _, x, table: id(type(x)) in table, Kind(), {id(Kind): 1})
+    check("text", lambda _, x, text: id(x) > 0, g := Thing(), f"{g} {id(g)} {id(g):#x}")
+
+    # A table is translated however it is sent, so parameter groups work.
+    def grouped():
+        parts = [Thing(), [], Thing()]
+        return Thing(parts=parts, head={id(each) for each in parts[:2]})
+
+    def groups(_, x):
+        return [id(each) in x.head for each in x.parts] == [True, True, False]
+
+    print("created", gpud.apply(gpud.learner(grouped()), lambda x: groups(None, x)))
+    print("fetched table", groups(None, gpud.fetch(learn.run(lambda _: grouped()))))
+    print("shared table", learn.run(groups, gpud.share(grouped())))
+    print("executor", gpud.Executor().submit(groups, None, grouped()).result())
+
+    # Keys stay as they are if something else has them too, or if they may be passed back.
+    graph = gpud.learner(Thing(nodes={id(a): a, id(b): b}, edges=[(id(a), id(b))]))
+    print("graph", graph.run(lambda self: all(n in self.nodes for n in self.edges[0])))
+    keys = learn.run(lambda self: vars(self).setdefault("sets", {id(s := {1}): s}))
+    print("key", learn.run(lambda self, key: key in self.sets, *keys))
 
     # As a mere name, an id is the same in every call.
     learn.run(lambda self, key, x: setattr(self, "cache", {key: x, x: 1}), id(f), f)
@@ -93,17 +108,18 @@ CALLS = """
     learn.held = Thing(part=(part := Thing()), key=id(part))
     learn.run(lambda self: vars(self).update(named=(x := Thing()), name=f"part {id(x)}"))
     gpud.park(learn)
-    print("parked text", outcome(learn.run, lambda self: self.name == f"part {id(self.named)}"))
+    print("logged", outcome(learn.run, lambda self: id(self.named) > 0))
     print("parked", outcome(learn.run, lambda self: self.held.key == id(self.held.part)))
 """
 
 
 def test_an_id_in_a_call_is_right_or_refused(python):
     found = dict(line.rsplit(" ", 1) for line in script(CALLS, python=python).splitlines())
-    refused = ["attribute", "later key", "tuple key", "both", "str", "hex", "class", "later call"]
-    refused += ["fetched", "shared", "parked", "parked text"]
-    right = {"table": "True", "repr": "True", "name": "1", "proxy": "True"}
-    assert found == right | dict.fromkeys(refused, "refused")
+    refused = ["attribute", "later key", "tuple key", "both", "later call"]
+    refused += ["fetched", "shared", "parked"]
+    right = ["table", "text", "proxy", "logged", "created", "fetched table", "shared table"]
+    expected = {"name": "1"} | dict.fromkeys([*right, "executor", "graph", "key"], "True")
+    assert found == expected | dict.fromkeys(refused, "refused")
 
 
 NATIVE = """
@@ -150,10 +166,15 @@ PARKING = """
             import ctypes, os, resource
 
             (sbrk := ctypes.CDLL(None).sbrk).restype = ctypes.c_size_t
+            # Sizing sets such a limit. If the heap could not grow, malloc would return no memory.
+            limits = resource.getrlimit(resource.RLIMIT_DATA)
+            resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, limits[1]))
             before, blocks = sbrk(0), [bytes(10_000) for _ in range(2000)]
+            resource.setrlimit(resource.RLIMIT_DATA, limits)
+            assert not any("DATA_LIMIT" in name for name in os.environ)
             low = [c for c in object.__subclasses__() if c.__flags__ & 512 and id(c) < 1 << 44]
             is_python = os.path.samefile("/proc/self/exe", sys.executable)
-            return sbrk(0) > before, low, resource.getrlimit(resource.RLIMIT_DATA), is_python
+            return sbrk(0) > before, low, limits, is_python
 
     learn = gpud.learner(Keeper)
     numbers = learn.check()
@@ -171,7 +192,7 @@ def park(python, tmp_path, **options):
 
 def test_ids_and_pointers_are_right_after_a_parking(debians, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_DATA)
-    assert park(debians, tmp_path) == f"(True, [], {limits}, {limits == (-1, -1)})\n"
+    assert park(debians, tmp_path) == f"(True, [], {limits}, True)\n"
 
 
 @pytest.mark.slow
@@ -181,8 +202,8 @@ def test_and_in_this_python(no_torch, tmp_path):
 
 @pytest.mark.slow
 def test_and_under_a_limit_on_data(debians, tmp_path):
-    limits = 8 << 30, 8 << 30
+    limits = 6 << 30, 8 << 30
     found = park(
         debians, tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, limits)
     )
-    assert found == f"(True, [], {limits}, False)\n"
+    assert found == f"(True, [], {limits}, True)\n"
