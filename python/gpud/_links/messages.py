@@ -31,19 +31,17 @@ class NewLinks(NamedTuple):
     numbers: range
     objects: list[Any]
     roles: bytes
-    tables: Sequence[Any] = ()
 
     @classmethod
-    def of(cls, links: list[Link], first: int, step: int, older: Links) -> NewLinks:
+    def of(cls, links: list[Link], first: int, step: int) -> NewLinks:
         numbers = range(first, first + step * len(links), step)
         for number, link in zip(numbers, links, strict=True):
             link.number = number
         objects, roles = [each.obj for each in links], bytes(each.role for each in links)
-        return cls(numbers, objects, roles, addresses.tables(links, older.by_id))
+        return cls(numbers, objects, roles)
 
     def adopt(self, table: Links) -> list[Link]:
         found = []
-        list(map(addresses.translate, self.tables))
         for number, obj, role in zip(self.numbers, self.objects, self.roles, strict=True):
             # Such as a logger, which pickles by name and so is not copied each time.
             if id(obj) not in table.by_id:

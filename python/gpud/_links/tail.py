@@ -100,7 +100,7 @@ class TailFinder:
                 walk.finish()
             message.links = list(walk.found.values())
             self._stamp_buffers(pickler, message.links)
-            return NewLinks.of(message.links, side.next_number, 1, side.links)
+            return NewLinks.of(message.links, side.next_number, 1)
 
         # Links get their numbers only once `late` has been pickled, since it may bring more.
         whole = [
@@ -127,7 +127,7 @@ class TailFinder:
             side.has_models |= bool(self._watched)
             for link in message.links[:1] if self._watched else ():
                 link.role |= VARIABLE
-        new = NewLinks.of(message.links, side.next_number, 1, side.links)
+        new = NewLinks.of(message.links, side.next_number, 1)
         new = NewLinks(new.numbers, finding(new.objects), new.roles)
         followed = [link.number for link in self._watched]
         return Tail(message.serial, [], new, [], followed, [], ([], False))

@@ -74,7 +74,7 @@ def pickle_write_back(
             walk.add([*variables.values(), *(each[2] for each in members)], DATA)
             walk.finish()
             new[:] = walk.found.values()
-        return NewLinks.of(new, first, -1, links)
+        return NewLinks.of(new, first, -1)
 
     def message(pickler: Pickler) -> WriteBack:
         changes, pulled = (

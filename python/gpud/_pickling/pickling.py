@@ -105,6 +105,8 @@ class Pickler(cloudpickle.Pickler):
     copies_locks = False
     #: Gives the object with an id, if the receiver has a copy of it already.
     find_linked: Callable[[int], Any] | None = None
+    #: Whether a table of ids gets those of the copies. See `stale_ids`.
+    translates_ids = True
     #: Whether the pickle will be loaded, and not only compared.
     is_loaded = True
     #: The bytes that are left for what classes have chosen to drop.
@@ -129,9 +131,6 @@ class Pickler(cloudpickle.Pickler):
         self.second_passes: set[Callable[[Any], bool]] = set()
         #: The ids of the closures' cells, which are sent empty and filled by their functions.
         self.cells: set[int] = set()
-        #: For `stale_ids`: the ids that the receiver will replace, and the classes with low ones.
-        self.translated: list[int] = []
-        self.low_classes: list[type] = []
         #: The optional values that cannot be sent, by id.
         self._refused: dict[int, object] = {}
 
@@ -152,11 +151,11 @@ class Pickler(cloudpickle.Pickler):
                 self.clear_memo()
                 self.parts.stream.clear()
                 self.parts.buffers.clear()
-                self.seen, self.translated, self._room = [], [], _DROPPED_BYTES
+                self.seen, self._room = [], _DROPPED_BYTES
                 self.scratch.pop(Index, None)
                 self.dump(value)  # type: ignore[no-untyped-call]
             if self.is_loaded:
-                stale_ids.add_watch(self, self.parts.stream, stale_ids.named_in(self))
+                stale_ids.add_repairs(self)
         finally:
             # It would keep the classes alive.
             anatomy.layouts.clear()
@@ -224,8 +223,6 @@ class Pickler(cloudpickle.Pickler):
         if cls is Recipe:
             return obj.reduced
         if cls is types.FunctionType or issubclass(cls, type):
-            if cls is not types.FunctionType and stale_ids.is_low(obj):
-                self.low_classes.append(obj)
             if self.define is not None and (defined := self.define(obj, self)) is not None:
                 return defined
             reduced = self.reduce_definition(obj)

@@ -149,6 +149,8 @@ class Operations:
         def make_pickler() -> Pickler:
             pickler = self.pickler()
             pickler.referenced, pickler.refer = staying, refer
+            # The caller may pass an id back, as the name of something that stays here.
+            pickler.translates_ids = False
             if numbers:
                 pickler.persistent_id = lambda each: numbers.get(id(each))  # type: ignore[method-assign]
             return pickler

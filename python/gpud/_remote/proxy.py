@@ -140,13 +140,11 @@ class Proxy:
           back. Left out are those that cannot be sent, open files, those past 4 MiB in all, and
           what a library's class replaces, such as Lightning's `trainer`.
         - A set may have another order, and a pid, a descriptor or a pointer is only a number.
-        - A list, set or dict that begins with the `id` of one of a call's arguments or globals has
-          the `id`s of their copies. Any other `id` that travels with its object keeps its value,
-          and your code's `id` of that copy raises `TransferError`.
-        - Nothing is raised for an `id` that a library's code takes, or for that of an object which
-          allows no weak references, such as a list, a dict or a string. In a text, gpud sees an
-          `id` only as `str` or `hex` writes it, and not as a fraction's digits, in a parked
-          notebook, or in a text of over 256 KiB.
+        - So is an `id`, with two exceptions where it is sent as a number along with its object. A
+          list, set or dict that begins with it, and is not in a result, has the `id`s of the
+          copies. Otherwise your own code's `id` of that copy raises `TransferError`, if the copy
+          allows weak references. In Debian's and Ubuntu's Python, gpud does not recognise the `id`
+          of one of your process's classes.
     """
 
     # Subclasses have the slots, since that of a tensor's proxy must have a tensor's layout.

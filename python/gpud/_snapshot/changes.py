@@ -104,7 +104,9 @@ class Changes:
             yield from self._patches(pair, different) if len(lineage) == 1 else ()
             return
         library: Any = pair.parent and pair.parent.obj
-        is_native = issubclass(type(library), ctypes.CDLL)
+        if is_native := issubclass(type(library), ctypes.CDLL):
+            # A pointer, though on a machine without high addresses too low to look like one.
+            different = {name: each for name, each in different.items() if name != "_handle"}
         is_users = modules.is_users(pair)
         theirs = self._fresh[pair.number][1] or {}
         if STATE in different:

@@ -11,7 +11,7 @@ from typing import Any
 from gpud._adapters import Recipe
 from gpud._pickling import anatomy, classes, old_names, stale_ids, weak
 from gpud._pickling.pickling import Parts
-from gpud._snapshot import archive, definitions, graph, notebook, paths, plain
+from gpud._snapshot import archive, definitions, graph, paths, plain
 from gpud._snapshot.graph import Node, Step
 from gpud._system.memfds import Bytes
 
@@ -120,13 +120,11 @@ def dump(
 
 
 def _watch_stale_ids(pickler: _Pickler) -> None:
-    """Those that have come from another process, and those in texts, which are not translated."""
-    stream = pickler.parts.stream
-    # A notebook's history has the text of every `id` that a cell has shown.
-    in_text = stale_ids.addresses_in_text(stream) if notebook.current is None else ()
-    if stale := {*stale_ids.watched, *in_text}:
+    """A copy whose `id` is refused stays so, since the number that came with it is still stale."""
+    if stale := list(stale_ids.watched):
         memo = pickler.memo.copy()
-        stale_ids.add_watch(pickler, stream, [memo[each][1] for each in stale if each in memo])
+        saved = [memo[each][1] for each in stale if each in memo]
+        stale_ids.add_watch(pickler, pickler.parts.stream, saved)
 
 
 def _done(obj: Any, fill: Any = None, *arguments: Any) -> None:

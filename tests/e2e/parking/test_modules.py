@@ -230,6 +230,20 @@ def test_one_that_is_imported_again_keeps_its_state(no_torch, tmp_path):
     assert run_with_library_in(tmp_path / "project", tmp_path, source) == [EXPECTED, refusal]
 
 
+def test_a_native_library_keeps_its_own_handle_however_low_that_is(no_torch, tmp_path):
+    (folder := tmp_path / "site-packages").mkdir()
+    source = "import ctypes, os\nC = ctypes.CDLL(None)\nC._handle = 16 * os.getpid()\n"
+    (folder / "native.py").write_text(source)
+    output = script(f"""
+        import os
+        sys.path.append({str(folder)!r})
+        learn = gpud.learner(lambda: [__import__("native").__name__])
+        gpud.park(learn)
+        print(gpud.apply(learn, lambda _: __import__("native").C._handle == 16 * os.getpid()))
+    """)
+    assert output == "True\n"
+
+
 def test_a_modules_exit_hook_runs_once_however_the_module_comes_back(no_torch, tmp_path):
     hook = "import atexit\natexit.register(lambda: print('ended', file=open('notes', 'a')))\n"
     (tmp_path / "hooked.py").write_text(hook)
