@@ -3,9 +3,9 @@
 It is run as a script, so that its globals and definitions travel as a notebook's do.
 """
 
+import argparse
 import collections
 import random
-import sys
 
 import gpud
 import numpy as np
@@ -15,7 +15,6 @@ class Record:
     __slots__ = ("__dict__", "slot")
 
 
-NAMES = "a", "b", "c"
 a = b = c = None
 count = 0
 rng = None
@@ -27,6 +26,18 @@ KINDS = (
     lambda: [[n] for n in range(40)],
     lambda: [np.zeros(2) for _ in range(40)],
 )
+
+
+def is_array(value):
+    return hasattr(value, "nonzero")
+
+
+def view_of(array, dice):
+    """Another object on the same memory."""
+    ways = [lambda: array[:], lambda: array[len(array) // 2 :], lambda: array[::2]]
+    if not isinstance(array, np.ndarray):
+        ways += [array.detach, array.numpy]
+    return dice.choice(ways)()
 
 
 def parts(value):
@@ -54,8 +65,12 @@ def picture(*roots):
     numbers = {id(each): f"#{at}" for at, each in enumerate(every)}
 
     def own(each):
-        if isinstance(each, np.ndarray):
-            return [(int(at), each[at].item()) for at in each.nonzero()[0]]
+        if is_array(each):
+            return (
+                [(int(at), each[at].item()) for at in each.nonzero()[0]]
+                if isinstance(each, np.ndarray)
+                else each.tolist()
+            )
         if isinstance(each, set):
             return sorted(each)
         return list(each) if isinstance(each, dict | bytearray) else []
@@ -70,7 +85,7 @@ def change(target, dice, every):
     number = dice.randrange(1, 100)
     value = dice.choice([number, dice.choice(KINDS)(), dice.choice(every)])
     key, remove = dice.choice("wxyz"), dice.random() < 0.3
-    if isinstance(target, np.ndarray):
+    if is_array(target):
         target[dice.randrange(len(target))] += number
     elif isinstance(target, bytearray):
         target.append(number)
@@ -100,7 +115,10 @@ def step(kept, seed, *arguments):
     for _ in range(dice.randrange(4)):
         every = objects(a, b, c, *kept, *arguments)
         what = dice.random()
-        if what < 0.6:
+        if what < 0.1 and (arrays := list(filter(is_array, every))):
+            view = view_of(dice.choice(arrays), dice)
+            kept.append(view) if dice.random() < 0.5 else (c := view)
+        elif what < 0.6:
             change(dice.choice(every[: dice.choice([6, 1000])]), dice, every)
         elif what < 0.7:
             count += int(rng.integers(100))
@@ -115,8 +133,9 @@ def step(kept, seed, *arguments):
 
 
 def run(seed, is_spread):
+    """Yields what it sees after each step."""
     global a, b, c, count, rng
-    dice, seen = random.Random(seed), []
+    dice = random.Random(seed)
     a, b, c, count, rng = [], {}, Record(), 0, np.random.default_rng(seed)
     learners = [gpud.learner(list) if is_spread else [] for _ in range(2)]
     held = [dice.choice(KINDS)() for _ in range(3)]
@@ -124,28 +143,45 @@ def run(seed, is_spread):
         where, learner, own = dice.random(), dice.choice(learners), dice.getrandbits(32)
         arguments = dice.sample(held, dice.randrange(3))
         if where < 0.35:
-            seen.append(step([], own, *arguments))
+            yield step([], own, *arguments)
         elif where < 0.4:
-            seen.append((gpud.isolated(step) if is_spread else step)([], own, *arguments))
+            yield (gpud.isolated(step) if is_spread else step)([], own, *arguments)
         elif where < 0.43:
             if is_spread:
                 gpud.park(learner)
         elif where < 0.5:
             held.append(dice.choice(KINDS)())
         else:
-            seen.append(
+            yield (
                 gpud.apply(learner, step, own, *arguments)
                 if is_spread
                 else step(learner, own, *arguments)
             )
-        seen.append(picture(a, b, c, count, *held))
-    return seen
+        yield picture(a, b, c, count, *held)
+
+
+def is_run_whole(seed):
+    """False if it is refused, as it may be for a view that has travelled before its array."""
+    local = list(run(seed, False))
+    try:
+        for at, (one, other) in enumerate(zip(local, run(seed, True), strict=True)):
+            assert one == other, (seed, at, one, other)
+    except gpud.Conflict as error:
+        assert "overlaps another" in str(error), seed
+        return False
+    return True
 
 
 STEPS = 40
 if __name__ == "__main__":
-    for seed in range(*map(int, sys.argv[1:])):
-        local, spread = run(seed, False), run(seed, True)
-        for at, (one, other) in enumerate(zip(local, spread, strict=True)):
-            assert one == other, (seed, at, one, other)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("seeds", type=int, nargs="+", help="the arguments of a range")
+    parser.add_argument("--tensors", action="store_true")
+    options = parser.parse_args()
+    if options.tensors:
+        import torch
+
+        KINDS += (lambda: torch.zeros(6),) * 6
+    whole = list(map(is_run_whole, range(*options.seeds)))
+    assert sum(whole) >= 0.75 * len(whole), whole
     print("alike")

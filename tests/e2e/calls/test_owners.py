@@ -16,10 +16,19 @@ REFUSED = """
 """
 
 
+def random_programs(*options):
+    command = [sys.executable, HERE / "random_programs.py", *options]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=4 * PATIENCE)
+    return done.stdout, done.stderr
+
+
 def test_random_programs_do_in_workers_what_they_do_here(no_torch):
-    command = [sys.executable, HERE / "random_programs.py", "8"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
-    assert (done.stdout, done.stderr) == ("alike\n", "")
+    assert random_programs("8") == ("alike\n", "")
+
+
+@pytest.mark.slow
+def test_random_programs_with_tensors_do_too():
+    assert random_programs("20", "--tensors") == ("alike\n", "")
 
 
 def test_a_trained_model_is_the_learners_until_you_choose():
