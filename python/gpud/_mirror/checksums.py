@@ -6,11 +6,14 @@ connections.
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import gc
 import hashlib
 import logging
 import pickle
 import types
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +28,7 @@ _DEFINITIONS = type, types.ModuleType, types.BuiltinFunctionType
 
 
 def of(value: object) -> bytes | None:
-    """None if a part's content cannot be read."""
+    """None if a part's content cannot be read, as a generator's cannot."""
     try:
         return _Sum().of(value)
     except Exception:  # an odd object must not fail the user's call
@@ -62,7 +65,7 @@ class _Sum:
         if _is_array(obj):
             return (_content(obj), getattr(obj, "requires_grad", None) is True), []
         if cls is types.FunctionType:
-            cells = [each.cell_contents for each in obj.__closure__ or ()]
+            cells = gc.get_referents(*obj.__closure__ or ())
             return sources.digest(obj.__code__), [obj.__defaults__, obj.__kwdefaults__, *cells]
         if issubclass(cls, _DEFINITIONS):
             return obj.__name__, []
@@ -70,8 +73,13 @@ class _Sum:
             return obj.name, []
         if cls is types.MethodType:
             return None, [obj.__func__, obj.__self__]
+        if kind.way is Way.STAND_IN:
+            return stamps.checksum(obj), []
         if kind.way not in (Way.OPEN, Way.FRAME):
-            return None if cls.__name__ == "device" else _pickled(obj), []
+            own = None if cls.__name__ == "device" else _pickled(obj)
+            if own is None and holders.is_only_an_iterator(cls):
+                raise TypeError("no other can stand for it, since it gives each item once")
+            return own, []
         members = anatomy.attributes(obj) if kind.way is Way.OPEN else {}
         addresses = {id(obj), *map(id, members.values())}
         members = {k: v for k, v in members.items() if type(v) is not int or v not in addresses}
@@ -142,15 +150,34 @@ def _content(array: Any) -> object:
     """The same on any device."""
     if getattr(array, "is_meta", False) is True:
         return str(array.dtype), tuple(array.shape)
-    if getattr(array, "is_sparse", False) is True:
-        array = array.detach().coalesce()
+    if hasattr(array, "to_sparse_coo") and "sparse" in str(array.layout):
+        array = array.detach().to_sparse_coo().coalesce()
         return tuple(array.shape), _content(array.indices()), _content(array.values())
     return stamps.Stamp(array).fingerprint or stamps.checksum(array)
 
 
+class _Summer(pickle.Pickler):
+    def __init__(self, has_cycles: bool) -> None:
+        self.total = 0
+        super().__init__(self, 5)
+        # Without a memo, it does not matter which parts are one object.
+        self.fast = not has_cycles
+
+    def write(self, part: Any) -> None:
+        raw = part.raw() if type(part) is pickle.PickleBuffer else part
+        self.total = zlib.crc32(raw, self.total)
+
+    def reducer_override(self, obj: Any) -> Any:
+        """A tensor's pickle has its address."""
+        is_tensor = kinds.of(type(obj)).array is not None and hasattr(obj, "detach")
+        return (tuple, (_content(obj),)) if is_tensor else NotImplemented
+
+
 def _pickled(obj: object) -> int | None:
     """None for what has no pickle, as a connection has not."""
-    try:
-        return stamps.checksum(obj)
-    except (TypeError, ValueError, AttributeError, RuntimeError, pickle.PicklingError):
-        return None
+    for has_cycles in False, True:
+        # Libraries refuse with all kinds of errors.
+        with contextlib.suppress(Exception):
+            (summer := _Summer(has_cycles)).dump(obj)
+            return summer.total
+    return None

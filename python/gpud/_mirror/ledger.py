@@ -66,6 +66,7 @@ class Ledger:
     def __init__(self, cache: Cache) -> None:
         self._cache, self._function = cache, cache.function
         self._most: int | None = cache.function.cache_info().maxsize
+        self.evicts = self._most is not None
         #: Goes up with each change to the facts.
         self.version = 0
         self._replaced = 0
@@ -117,9 +118,15 @@ class Ledger:
         """For a result that the function has just returned, before anything changes it."""
         if name in self.theirs or not self._are_plain([key], [result]):
             with cached.lock:
-                if self._most is not None and len(self._names) > 2 * self._most + FEW:
+                if self._most is not None and len(self._names) > 1.1 * self._most:
                     self._drop_missing()
                 self._note(key, name, result, is_own=True)
+
+    def note_taken(self, key: Any, name: Any) -> None:
+        """The same for another process's plain result."""
+        with cached.lock:
+            self._names[key], self._keys[name] = name, key
+            self.theirs.pop(name, None)
 
     def note_changed(self, key: Key) -> None:
         self._changed.add(key)
@@ -186,13 +193,14 @@ class Ledger:
             while self._changed:
                 self._tell_of_changes(self._changed.pop())
             self._is_new = False
-            is_evicting = self._most is not None
-            facts = dict(self._facts) if is_evicting else (self._replaced, len(self._facts))
+            facts = dict(self._facts) if self.evicts else (self._replaced, len(self._facts))
             self._scanned = now._replace(facts=facts)
             return self._scanned
 
     def _sort(self, keys: list[Any], results: list[Any]) -> None:
         if self._are_plain(keys, results):
+            return
+        if len(keys) > FEW and self._sort_a_methods(keys, results):
             return
         if len(keys) > 1:
             # By parts, so that most of a table is sorted in loops that run in C.
@@ -200,19 +208,48 @@ class Ledger:
             for at in range(0, len(keys), step):
                 self._sort(keys[at : at + step], results[at : at + step])
             return
-        # What a worker has from the start, other than by an import, is from a snapshot or a client.
-        is_given = self._is_new and cached.is_in_worker() and sources.repeating.modules is None
-        self._note(keys[0], self._name(keys[0]), results[0], is_own=not is_given)
+        self._note(keys[0], self._name(keys[0]), results[0], is_own=not self._is_given())
+
+    def _is_given(self) -> bool:
+        """What a worker starts with, other than by an import, is from a snapshot or a client."""
+        return self._is_new and cached.is_in_worker() and sources.repeating.modules is None
+
+    def _sort_a_methods(self, keys: list[Any], results: list[Any]) -> bool:
+        """Takes them all at once, if only their first argument is not plain, and is the same."""
+        if set(map(type, keys)) != {tuple} or not all(keys) or not are_constants(results):
+            return False
+        owner, rests = keys[0][0], [each[1:] for each in keys]
+        if not all(each[0] is owner for each in keys) or are_constants([owner], is_key=True):
+            return False
+        if not are_constants(rests, is_key=True):
+            return False
+        try:
+            start = (key_names.of(owner),)
+        except (key_names.Nameless, RecursionError) as error:
+            self._note_nameless(error, keys)
+            self._names.update(dict.fromkeys(keys))
+            return True
+        names = [start + each for each in rests]
+        self._names.update(zip(keys, names, strict=True))
+        self._keys.update(zip(names, keys, strict=True))
+        for name in self.theirs.keys() & names:
+            del self.theirs[name]
+        if not self._is_given():
+            pairs = zip(names, results, strict=True)
+            self._facts |= {k: Fact((v,)) for k, v in pairs if k not in self._facts}
+            self.version += 1
+        return True
 
     def _name(self, key: Any) -> Any:
         try:
             return key_names.of(key)
-        except key_names.Nameless as error:
-            for at in error.args:
-                self._nameless.setdefault(at, set()).add(key)
-        except RecursionError:
-            pass
+        except (key_names.Nameless, RecursionError) as error:
+            self._note_nameless(error, [key])
         return None
+
+    def _note_nameless(self, error: Exception, keys: list[Any]) -> None:
+        for at in error.args if isinstance(error, key_names.Nameless) else ():
+            self._nameless.setdefault(at, set()).update(keys)
 
     def newly_shared(self) -> set[int]:
         return key_names.shared_among(self._nameless.keys()) if self._nameless else set()
@@ -275,7 +312,7 @@ class Ledger:
                 keys, results = _only_plain(keys, results)
             facts, gone = self._facts_between(old, new)
         news = keys, results, [(name, *fact) for name, fact in facts], gone
-        return dumps(news) if any(news) else b""
+        return dumps((*news, key_names.proxies.are_keys)) if any(news) else b""
 
     def _facts_between(self, old: Mark | None, new: Mark) -> tuple[list[Any], list[Any]]:
         """The new facts with their names, and the names of those that have been evicted."""
@@ -291,7 +328,9 @@ class Ledger:
 
         If the cache evicts, the later one does, since the first may have gone by then.
         """
-        keys, results, facts, gone = news
+        keys, results, facts, gone, are_proxies_keys = news
+        if are_proxies_keys:
+            key_names.proxies.note_keys()
         yields = cached.is_in_worker() or self._most is not None
         with cached.lock:
             self.scan()

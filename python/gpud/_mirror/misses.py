@@ -107,8 +107,12 @@ def _result(cache: Cache, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
     if births is not None:
         births.forget_evicted()
     own_key = caches.key_for(cache.function, given, named)
+    has_proxy = not cached.is_in_worker() and key_names.proxies.introduce((*given, *named.values()))
     name = _name_of_key(cache, own_key, given, named)
     fact = None if name is None else book.fact(name)
+    if fact and fact.value and not (ledger.is_flag(*fact.value) or cache.lacking or book.evicts):
+        book.note_taken(own_key, name)
+        return fact.value[0]
     key = cached.key_of(given, named) if cache.lacking else None
     lacking = cache.lacking.get(key) if key else None
     again, edits = Again.ALIKE, list[Edit]()
@@ -131,11 +135,16 @@ def _result(cache: Cache, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         result, edits = _changed(result, edits), []
     if not ledger.any_can_change([result]):
         # A hot table runs at full speed from here on.
-        if cache.function.cache_info().currsize >= FEW and not (cache.lacking or book.theirs):
+        is_hot = cache.function.cache_info().currsize >= FEW
+        if is_hot and not (cache.lacking or book.theirs or has_proxy):
             cache.stand_between(False)
     elif births is not None:
         cache.stand_between()
-        _watch(cache, cached.key_of(given, named), result, again, is_shared=name is not None)
+        if name is None:
+            # No one else can ask for it if only this worker has the object, such as its data set.
+            births.add(result, Again.ALIKE, is_watched=False)
+        else:
+            _watch(cache, cached.key_of(given, named), result, again)
     return _changed(result, edits)
 
 
@@ -183,8 +192,8 @@ def _differs(call: str, is_changed: bool) -> Conflict:
     function = call.partition("(")[0]
     return Conflict(
         f"another process has cached {call}, which {how}, and gpud cannot get that one",
-        f"have that process return it, as with `gpud.fetch(gpud.apply(learn, lambda _: {call}))`, "
-        f"or run `{function}.cache_clear()` to compute it anew",
+        f"run `{function}.cache_clear()` and then `{call}` in your own process, whose result "
+        "workers take; to give each learner its own, keep it in the learner and not in a cache",
     )
 
 
@@ -212,10 +221,9 @@ def _marks() -> list[object]:
     return [each.mark() for each in randomness.generators().values()]
 
 
-def _watch(cache: Cache, key: Key, result: Any, again: Again, is_shared: bool) -> None:
+def _watch(cache: Cache, key: Key, result: Any, again: Again) -> None:
     if cached.has_stranger(key):
-        # No one else can ask for it if only this worker has the object, such as its data set.
-        cache.births.add(result, Again.ALIKE, is_watched=is_shared)
+        cache.births.add(result, Again.ALIKE)
     elif cache.function.cache_info().currsize >= FEW or not results.is_sent_at_once(
         cache.function, key, result
     ):

@@ -121,9 +121,9 @@ def test_a_large_result_that_only_a_worker_has_had_is_compared_whole(no_torch, t
         pathlib.Path("now").write_text("2")
         print(gpud.isolated(each)(0), each(0), sep="\\n")
         files.load.cache_clear()
-        print(any(each(0)))
+        print(any(each(0)), pathlib.Path("now").write_text("3"), any(gpud.isolated(each)(0)))
     """
-    assert run(tmp_path, source, files=files) == [*[str([True] * 6 + [False])] * 2, "False"]
+    assert run(tmp_path, source, files=files) == [*[str([True] * 6 + [False])] * 2, "False 1 False"]
 
 
 def test_calls_side_by_side_go_on_with_one_result(no_torch, tmp_path):
@@ -147,11 +147,12 @@ def test_calls_side_by_side_go_on_with_one_result(no_torch, tmp_path):
 
 MODELS = """
 import functools, pathlib, torch
+SPARSE = lambda: torch.eye(3).to_sparse_csr()
 @functools.cache
 def fresh(name): return torch.nn.Linear(2, 1)
 @functools.cache
 def loaded(name):
-    if name == "a": return torch.compile(loaded("base"))
+    if name == "a": return torch.compile(loaded("base")), torch.Generator(), SPARSE()
     model = torch.nn.Linear(2, 1)
     model.load_state_dict({"weight": torch.ones(1, 2), "bias": torch.ones(1)})
     return model
@@ -184,3 +185,74 @@ print(gpud.apply(learn, lambda _: table("mine").dtype), both(lambda: [table("the
         "(True, True) (True, True)",
         "torch.float16 (True, True)",
     ]
+
+
+KEYS = """
+import functools, pathlib, weakref
+def now(): return int(pathlib.Path("now").read_text())
+@functools.cache
+def of(*objects): return now()
+class Item:
+    @functools.cache
+    def at(self, n): return now() + n
+class Word:
+    def __init__(self, text): self.text, self.made = text, now()
+    def __eq__(self, other): return self.text == other.text
+    def __hash__(self): return hash(self.text)
+class Owner:
+    def __init__(self): self.parts, self.word = [Item() for _ in range(3)], Word("own")
+ITEMS = [Item() for _ in range(1200)]
+RECORDS = {n: {"item": Item()} for n in range(1200)}
+"""
+ODD_KEYS = """
+from keys import *
+import keys
+owner = Owner() if learn is None else gpud.learner(Owner)
+def apply(obj, f, *more): return f(obj, *more) if learn is None else gpud.apply(obj, f, *more)
+def inside(f): return apply(owner, f)
+def outside(f): return f(owner)
+for n, calls in enumerate([(inside, outside), (outside, inside)]):
+    show(lambda it: (of(it, n), of(it.parts[n]), of((it.parts[2], n)), of(it.word, n)), *calls)
+learn is None or gpud.park(owner)
+show(lambda it: (of(it, 2), of(it.parts[0])), outside, inside)
+mine = Item()
+lent = mine if learn is None else gpud.ref(mine)
+print(of(mine), tick(), apply(owner, lambda _, it: (of(it), of(it, 1)), lent), tick(), of(mine, 1))
+for n, calls in enumerate(turns):
+    def table(): return sum(map(keys.ITEMS[n].at, range(300)))
+    show(lambda: (table(), of(keys.RECORDS[n]["item"]), of(Word(str(n)))), *calls)
+there(lambda: (keys.ITEMS.reverse(), of(keys.ITEMS[0]))), tick()
+show(lambda: (of(keys.ITEMS[0]), keys.ITEMS[-1].at(0)), here, there)
+"""
+
+
+def test_an_argument_is_one_key_behind_a_proxy_and_in_a_large_value(no_torch, tmp_path):
+    compare(tmp_path, START + IN_TURNS + ODD_KEYS, keys=KEYS)
+
+
+def test_what_has_no_pickle_is_refused_only_if_it_gives_each_item_once(no_torch, tmp_path):
+    odd = """
+        import functools, sqlite3, weakref
+        @functools.cache
+        def numbers(): return (n for n in range(9))
+        @functools.cache
+        def tools():
+            if False: unset = 1
+            return sqlite3.connect(":memory:"), lambda: unset
+        class Part: pass
+        class Slotted: __slots__ = ("part",)
+        @functools.lru_cache(1)
+        def size(obj): return [0]
+        def alive():
+            found = []
+            for _ in range(30):
+                (obj := Slotted()).part = Part()
+                found.append(weakref.ref(obj.part)), size(obj)
+            return sum(each() is not None for each in found)
+    """
+    source = """
+        import odd
+        print(gpud.isolated(lambda: (next(odd.numbers()), len(odd.tools()), odd.alive() <= 4))())
+        print("cache_clear" in refused(odd.numbers, kind=gpud.Conflict), len(odd.tools()))
+    """
+    assert run(tmp_path, source, odd=odd) == ["(0, 2, True)", "True 2"]
