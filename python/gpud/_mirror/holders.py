@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import sys
+import types
 from collections.abc import Collection
 from typing import Any
 
@@ -57,6 +58,13 @@ def has_content(obj: Any) -> bool:
     # An SQLite connection can be called.
     is_code = callable(obj) and not hasattr(type(obj), "close")
     return kind.way is Way.ARRAY or (kind.way is Way.CLOSED and (kind.is_sealed or not is_code))
+
+
+def is_only_an_iterator(cls: type) -> bool:
+    """A cursor or a file is more than that."""
+    return hasattr(cls, "__next__") and all(
+        name.startswith("_") or hasattr(types.GeneratorType, name) for name in dir(cls)
+    )
 
 
 def watch_attributes(obj: Any, watch: Watch) -> dict[str, Any]:

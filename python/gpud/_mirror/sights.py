@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import functools
 import itertools
-import types
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,6 +16,7 @@ from gpud._mirror.holders import (
     PLAIN,
     has_content,
     is_librarys,
+    is_only_an_iterator,
     is_open,
     is_temporary,
     items_of,
@@ -108,11 +108,7 @@ def is_stream(sight: Sight) -> bool:
     """Whether it is a generator or another iterator whose progress cannot be copied."""
     cls = type(sight.obj)
     is_opaque = sight.is_foreign or (kinds.of(cls).way is Way.CLOSED and sight.stamp is None)
-    # A cursor or a file is more than an iterator.
-    is_iterator = hasattr(cls, "__next__") and all(
-        name.startswith("_") or hasattr(types.GeneratorType, name) for name in dir(cls)
-    )
-    return is_iterator and is_opaque and not sight.is_skipped
+    return is_only_an_iterator(cls) and is_opaque and not sight.is_skipped
 
 
 class _Foreign(Exception):

@@ -42,6 +42,8 @@ class Whole:
 
     def __init__(self, obj: Any, skips_models: bool) -> None:
         self._obj, self._top, self.inside = obj, Watch(), Watch()
+        #: The ids of its parts' types, other than those of plain values.
+        self.types: set[int] = set()
         base = base_of(obj)
         #: What it holds, if it is a container that can change.
         self.items = None if base in (None, tuple) else items_of(obj)
@@ -60,6 +62,7 @@ class Whole:
             self.inside.add_many(plain)
             level = anatomy.referents(*plain)
             for each in (each for each in fresh.values() if type(each) not in PLAIN):
+                self.types.add(id(type(each)))
                 if issubclass(type(each), tuple):
                     level += tuple.__iter__(each)
                 elif skips_models and kinds.is_model(each):

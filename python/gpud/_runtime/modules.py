@@ -19,7 +19,7 @@ from typing import Any
 from gpud._adapters.protocols import loading
 from gpud._adapters.standard import STANDARD
 from gpud._links.client_side import Sharing
-from gpud._mirror import entries, key_names, made_models, misses, packed_edits, passed, variables
+from gpud._mirror import entries, key_places, made_models, misses, packed_edits, passed, variables
 from gpud._mirror.packed_edits import Packed
 from gpud._mirror.variables import ABSENT, Edit
 from gpud._runtime import (
@@ -42,7 +42,7 @@ _given: dict[str, tuple[Source, bytes]] = {}
 module_changes.names = _given.keys()
 passed.of_the_caller = module_changes.of_the_caller
 misses.find_caller = lambda: asking.caller
-key_names.agreed_sights = module_changes.agreed_sights
+key_places.agreed_sights = module_changes.agreed_sights
 entries.is_in_learner = lambda: module_changes.sharing is Sharing.LASTING
 #: By module and variable: the edits that wait for its import.
 _waiting: dict[str, dict[str, Packed]] = {}
