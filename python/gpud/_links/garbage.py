@@ -23,7 +23,7 @@ from gpud._links import lodgers, placing
 from gpud._links.link import INERT, UNKNOWN, Link, changeable, children
 from gpud._links.table import Links
 from gpud._pickling import anatomy
-from gpud._remote import originals
+from gpud._remote import cycles, originals
 
 #: These lead to the whole process.
 _NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.CodeType)
@@ -56,6 +56,8 @@ class Collector:
         self._anchors: list[Link] = []
         self._anchor_counts: list[int] = []
         self._suspects: list[Link] = []
+        #: Those in a cycle that is held by one of its tuples, so no link's count shows its end.
+        self._unanchored: set[Link] = set()
         self._lodgers = lodgers.Lodgers(links.by_number, is_original)
 
     def suspect(self, new: list[Link]) -> None:
@@ -101,6 +103,8 @@ class Collector:
     def collect(self, may_drop: Callable[[Link], bool] = lambda _: True) -> list[int]:
         """Drops the links that are not needed, and returns their numbers."""
         dropped, spared = [], []
+        self._suspects += self._unanchored
+        self._unanchored = set()
         while suspects := self._take_suspects():
             # Holders come first, so a tree that no one holds goes without a search.
             rest, is_everything = [], len(set(suspects)) == len(self._links.by_id)
@@ -181,6 +185,9 @@ class Collector:
             k for k, count in zip(objects, counts, strict=True) if count - _ALONE > explained[k]
         ]
         links, held, alive = self._links.by_id, set(used), set(used)
+        if tuples := {k for k in used if explained[k] and issubclass(type(objects[k]), tuple)}:
+            for group in itertools.filterfalse(tuples.isdisjoint, cycles.groups(parts)):
+                self._unanchored.update(filter(None, map(links.get, group)))
         for key in used:
             fresh = set(parts[key]) - alive
             alive |= fresh

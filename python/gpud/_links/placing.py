@@ -33,17 +33,17 @@ _derived: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class _ByValue:
-    """Pickles as the object itself does, and not as what stands for it."""
+    """Pickles as a list of the objects themselves, and not of what stands for them."""
 
-    def __init__(self, obj: object, open_ids: set[int], is_end: bool = False) -> None:
-        self._obj, self._open, self._is_end = obj, open_ids, is_end
+    def __init__(self, objects: list[Any], open_ids: set[int], is_end: bool = False) -> None:
+        self._objects, self._open, self._is_end = objects, open_ids, is_end
 
     def _gpud_reduce_(self, pickler: Pickler) -> tuple[Any, ...]:
         if self._is_end:
-            self._open.discard(id(self._obj))
+            self._open.difference_update(map(id, self._objects))
             return tuple, ()
-        self._open.add(id(self._obj))
-        return operator.getitem, ((self._obj, _ByValue(self._obj, self._open, True)), 0)
+        self._open.update(map(id, self._objects))
+        return operator.getitem, ((self._objects, _ByValue(self._objects, self._open, True)), 0)
 
 
 class Placer:
@@ -63,8 +63,14 @@ class Placer:
         if (found := self._found.get(id(obj))) is not None:
             return None if id(obj) in self._open else found[1]
         recipe = None
+        if self._copies is not None and (cycle := self._copies.cycle_of(obj)):
+            offers = list(map(self._copies.offer, cycle))
+            whole = Recipe(_cycle_passed_back, (_ByValue(cycle, self._open), offers))
+            for at, each in enumerate(cycle):
+                self._found[id(each)] = each, Recipe(operator.getitem, (whole, at))
+            return self._found[id(obj)][1]
         if self._copies is not None and (offer := self._copies.offer(obj)) is not None:
-            recipe = Recipe(_passed_back, (_ByValue(obj, self._open), True, *offer))
+            recipe = Recipe(_passed_back, (self._by_value(obj), True, *offer))
         elif kinds.of(type(obj)).array is None:
             return None
         elif (layout := places.layout_of(obj)) is not None:
@@ -72,8 +78,11 @@ class Placer:
         self._found[id(obj)] = obj, recipe
         return recipe
 
+    def _by_value(self, obj: object) -> Recipe:
+        return Recipe(operator.getitem, (_ByValue([obj], self._open), 0))
+
     def _as_view(self, obj: Any, start: int, end: int) -> Recipe | None:
-        links, values = self._links, _ByValue(obj, self._open)
+        links, values = self._links, self._by_value(obj)
         # It may have been given other memory since it was linked.
         for each in backing.of(obj).beneath(obj):
             if (link := links.by_id.get(id(each))) is not None and link.kind.array is not None:
@@ -112,7 +121,7 @@ def _in_place_of(copy: Any, view: Any) -> Any:
 def _passed_back(copy: Any, is_whole: bool, serial: int, origin: Any, place: Place | None) -> Any:
     """In a worker: what a call gets for a copy that was read from here, or for a view of one."""
     find = views.find_object if type(origin) is views.View else originals.find
-    if is_whole and (own := find(origin)) is not None and _are_alike(copy, own):
+    if is_whole and (own := find(origin)) is not None and _are_alike(copy, own, {}):
         outcome, value = views.OWN, own
     elif place is not None and (view := _current_view(copy, origin, place)) is not None:
         outcome, value = views.SHARED, _in_place_of(copy, view)
@@ -121,6 +130,18 @@ def _passed_back(copy: Any, is_whole: bool, serial: int, origin: Any, place: Pla
     receiver: Any = loading.receiver
     receiver.side.call.passed_back[serial] = outcome, value
     return value
+
+
+def _cycle_passed_back(copies: list[Any], offers: list[Any]) -> list[Any]:
+    """The same for containers that lead to each other. The call gets all originals, or none."""
+    own = [originals.find(ticket) for _, ticket, _ in offers]
+    by_copy = dict(zip(map(id, copies), own, strict=True))
+    is_own = all(_are_alike(each, by_copy[id(each)], by_copy) for each in copies)
+    outcome, values = (views.OWN, own) if is_own else (views.SEPARATE, copies)
+    receiver: Any = loading.receiver
+    for (serial, *_), value in zip(offers, values, strict=True):
+        receiver.side.call.passed_back[serial] = outcome, value
+    return values
 
 
 def _current_view(copy: Any, origin: views.View, place: Place) -> Any:
@@ -134,21 +155,24 @@ def _current_view(copy: Any, origin: views.View, place: Place) -> Any:
     return view if is_current else None
 
 
-def _are_alike(copy: Any, own: Any) -> bool:
-    """The parts of the copy that can change have been replaced by the learner's, if they could."""
+def _are_alike(copy: Any, own: Any, by_copy: dict[int, Any]) -> bool:
+    """The parts of the copy that can change have been replaced by the learner's, if they could.
+
+    `by_copy` has the originals of those in its cycle, by the id of each copy.
+    """
+    kind, adapter = kinds.of(type(own)), _adapters.for_type(type(own))
     if type(copy) is not type(own):
-        return False
-    if (kind := kinds.of(type(own))).way is Way.OPEN:
+        return adapter is not None and adapter.is_sent_as(own, copy)
+    if kind.way in (Way.OPEN, Way.FRAME):
         if kind.base is set:
-            return bool(set.__eq__(copy, own))
+            return bool(set.__eq__({by_copy.get(id(e), e) for e in set.__iter__(copy)}, own))
         mine, theirs = anatomy.attributes(copy), anatomy.attributes(own)
         return (
             mine.keys() == theirs.keys()
-            and all(_are_same(each, theirs[name]) for name, each in mine.items())
-            and _are_all_same(anatomy.members(copy), anatomy.members(own))
+            and all(_are_same(each, theirs[name], by_copy) for name, each in mine.items())
+            and _are_all_same(_members(copy), _members(own), by_copy)
         )
     if kind.array is None:
-        adapter = _adapters.for_type(type(own))
         if adapter is not None and (before := adapter.snapshot(copy)) is not None:
             return adapter.edit_since(own, before) is None
     elif places.layout_of(own) and places.layout_of(copy):
@@ -157,12 +181,18 @@ def _are_alike(copy: Any, own: Any) -> bool:
     return digest(copy, {}) == digest(own, {}) is not None
 
 
-def _are_all_same(some: Any, others: Any) -> bool:
-    return len(some) == len(others) and all(map(_are_same, some, others))
+def _members(obj: Any) -> list[Any]:
+    return list(tuple.__iter__(obj)) if isinstance(obj, tuple) else anatomy.members(obj)
 
 
-def _are_same(one: Any, other: Any) -> bool:
+def _are_all_same(some: Any, others: Any, by_copy: dict[int, Any]) -> bool:
+    pairs = zip(some, others, strict=True)
+    return len(some) == len(others) and all(_are_same(*pair, by_copy) for pair in pairs)
+
+
+def _are_same(one: Any, other: Any, by_copy: dict[int, Any]) -> bool:
     """Whether no program could tell one from the other, but by `is` on a constant."""
+    one = by_copy.get(id(one), one)
     if one is other or type(one) is not type(other):
         return one is other
     if type(one) is int or type(one) is str or (type(one) is float and one and one == other):
@@ -170,5 +200,5 @@ def _are_same(one: Any, other: Any) -> bool:
     if isinstance(one, frozenset):
         return bool(one == other)
     if (way := kinds.of(type(one)).way) is Way.FRAME:
-        return _are_all_same(anatomy.referents(one), anatomy.referents(other))
+        return _are_all_same(anatomy.referents(one), anatomy.referents(other), by_copy)
     return way is Way.CONSTANT and dumps(one) == dumps(other)

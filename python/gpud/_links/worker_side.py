@@ -135,7 +135,8 @@ class WorkerSide:
         self.call.new += self._adopt_repeats(new, own)
         linked = set(map(id, new.objects))
         for serial, (outcome, each) in passed_back.items():
-            told = outcome if id(each) in linked else views.SEPARATE
+            # A tuple of a cycle needs no link.
+            told = outcome if id(each) in linked or isinstance(each, tuple) else views.SEPARATE
             self._objects.views.note_passed_back(serial, told)
 
     def _adopt_repeats(self, new: NewLinks, ids: Container[int]) -> list[Link]:

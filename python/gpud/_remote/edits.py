@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import collections
+import types
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from gpud import _adapters
+from gpud._pickling import anatomy
 from gpud._remote import originals, views
 from gpud._system.errors import Error
 
@@ -20,6 +24,8 @@ class Edit(NamedTuple):
     what: Any
     #: Finds a container even if its path now leads to another.
     ticket: originals.Ticket | None = None
+    #: It is sent once the worker has made the edits of earlier rounds.
+    round: int = 0
 
 
 class Write(NamedTuple):
@@ -37,6 +43,51 @@ def describe(path: tuple[Step, ...], value: object) -> str:
     if not path:
         return f"the learner's {type(value).__name__} that a call returned"
     return "".join(f".{key}" if kind == "attribute" else f"[{key!r}]" for kind, key in path)
+
+
+def rounds(changes: list[tuple[Any, Any]], linked: Container[int]) -> list[int | None]:
+    """For each changed copy and what has been put in it: the round in which to send that.
+
+    A copy in an edit arrives as its original only if the two are equal, so its own edits go first.
+    None if no order does that.
+    """
+    by_target = collections.defaultdict(list)
+    for at, (target, _) in enumerate(changes):
+        by_target[id(target)].append(at)
+    waiting = {
+        at: {other for key in _inside(what, linked) for other in by_target.get(key, ())}
+        for at, (_, what) in enumerate(changes)
+    }
+    found: list[int | None] = [None] * len(changes)
+    number = 0
+    while ready := [at for at, needs in waiting.items() if waiting.keys().isdisjoint(needs)]:
+        for at in ready:
+            found[at] = number
+            del waiting[at]
+        number += 1
+    return found
+
+
+def _inside(value: object, linked: Container[int]) -> Iterator[int]:
+    """The ids of the containers and instances that travel with it."""
+    pending, seen = [value], set()
+    for each in pending:
+        cls = type(each)
+        if cls in anatomy.ATOMS or id(each) in seen or id(each) in linked:
+            continue
+        seen.add(id(each))
+        yield id(each)
+        if cls in (*anatomy.CONTAINERS, types.MethodType):
+            pending += anatomy.referents(each)
+        elif anatomy.is_transparent(cls) and not hasattr(cls, "_gpud_reduce_"):
+            pending += (*anatomy.attributes(each).values(), *anatomy.members(each))
+
+
+def put_inside_itself(path: tuple[Step, ...], value: object) -> Error:
+    return Error(
+        f"you put a copy of {describe(path, value)} inside itself",
+        "the worker's value is as it was; make that change with gpud.apply, and read it again",
+    )
 
 
 def _follow(value: Any, path: tuple[Step, ...]) -> Any:
@@ -66,7 +117,9 @@ def _apply(owner: object, edit: Edit) -> None:
             return
     else:
         target = _follow(owner, edit.path)
-    if edit.how == "extend":
+    if edit.how == "fields":
+        _set_fields(target, *edit.what)
+    elif edit.how == "extend":
         target.extend(edit.what)
     elif edit.how == "rearrange":
         length, recipe = edit.what
@@ -86,6 +139,14 @@ def _apply(owner: object, edit: Edit) -> None:
             # A Counter's `update` would add them.
             for key, value in assigned.items():
                 target[key] = value
+
+
+def _set_fields(target: object, removed: list[str], assigned: dict[str, Any]) -> None:
+    """The class's own `__setattr__` has run on the copy."""
+    for name in anatomy.attributes(target).keys() & removed:
+        object.__delattr__(target, name)
+    for name, value in assigned.items():
+        anatomy.set_attribute(target, name, value)
 
 
 def _overwrite(owner: object, path: tuple[Step, ...], write: Write) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpud._pickling import anatomy
+from gpud._remote import cycles
 
 #: A batch is released as a proxy's object is. The top two bits tell its key from those of proxies,
 #: which have 0b00, or with `lasting_keys` 0b11.
@@ -25,10 +26,11 @@ Ticket = tuple[int, int]
 
 
 class _Kept:
-    __slots__ = ("batches", "obj")
+    __slots__ = ("obj", "tickets")
 
     def __init__(self, obj: Any) -> None:
-        self.obj, self.batches = obj, 0
+        self.obj = obj
+        self.tickets: set[Ticket] = set()
 
     def references(self) -> int:
         return sys.getrefcount(self.obj)
@@ -39,37 +41,44 @@ _ALONE = _Kept([]).references()
 _kept: dict[int, _Kept] = {}
 #: The containers of each result.
 _batches: dict[int, list[_Kept]] = {}
+#: The ids of those that are in a cycle, and of those that no sweep has looked at.
+_cyclic: set[int] = set()
+_fresh: list[int] = []
+#: By batch, the places of those that the learner has dropped, until its client is told.
+_lost: dict[int, list[int]] = {}
 _due = 0.0
 
 
-def _count_when_held_twice() -> int:
-    both = [[]] * 2  # type: ignore[var-annotated]
-    return max(map(sys.getrefcount, both))
+def keep(containers: list[Any]) -> tuple[int, list[list[Any]]]:
+    """The key of a batch of a result's containers, and their cycles.
 
-
-#: For a container that only the list of a result's containers holds, and its place in the result.
-_TEMPORARY = _count_when_held_twice()
-
-
-def keep(containers: list[Any]) -> int | None:
-    """The key of a batch of a result's containers. None if all of them end with the call.
-
-    It adds those that hold the elements of another, as a `UserDict`'s `data` does.
+    It adds those that hold the elements of another, as a `UserDict`'s `data` does, and the tuples
+    in a cycle.
     """
-    if not containers or max(map(sys.getrefcount, containers)) <= _TEMPORARY:
-        return None
     for each in [each for each in containers if type(each) not in anatomy.CONTAINERS]:
         containers += (v for v in anatomy.attributes(each).values() if type(v) in (list, dict))
     key = _OF_A_BATCH << 62 | int.from_bytes(os.urandom(8), "little") >> 2
-    _batches[key] = list(map(_enter, containers))
-    return key
+    return key, _begin(key, containers)
 
 
-def _enter(obj: Any) -> _Kept:
+def _begin(key: int, containers: list[Any]) -> list[list[Any]]:
+    known = set(map(id, containers))
+    groups = [
+        [each for each in group if id(each) in known or issubclass(type(each), tuple)]
+        for group in cycles.among(containers)
+    ]
+    containers += (each for group in groups for each in group if id(each) not in known)
+    _batches[key] = [_enter(each, (key, at)) for at, each in enumerate(containers)]
+    _cyclic.update(id(each) for group in groups for each in group)
+    _fresh.extend(map(id, containers))
+    return groups
+
+
+def _enter(obj: Any, ticket: Ticket) -> _Kept:
     if obj is None:
         return _Kept(None)
     kept = _kept.get(id(obj)) or _kept.setdefault(id(obj), _Kept(obj))
-    kept.batches += 1
+    kept.tickets.add(ticket)
     return kept
 
 
@@ -89,31 +98,55 @@ def is_batch(key: int) -> bool:
 
 
 def release(key: int) -> None:
-    for kept in _batches.pop(key, ()):
-        kept.batches -= 1
-        if not kept.batches:
+    _lost.pop(key, None)
+    for at, kept in enumerate(_batches.pop(key, ())):
+        kept.tickets.discard((key, at))
+        if not kept.tickets:
             _forget(kept)
 
 
 def _forget(kept: _Kept) -> None:
     if kept.obj is not None:
         del _kept[id(kept.obj)]
+        _cyclic.discard(id(kept.obj))
         kept.obj = None
+        for key, at in kept.tickets:
+            _lost.setdefault(key, []).append(at)
+
+
+def take_lost(keys: set[int]) -> dict[int, list[int]]:
+    """For each of these batches, the places of the containers that have gone since last time."""
+    return {key: _lost.pop(key) for key in _lost.keys() & keys} if _lost else {}
+
+
+def size(key: int) -> int:
+    return len(_batches[key])
 
 
 def sweep() -> None:
-    """Lets go of those that the learner has."""
+    """Lets go of those that the learner has dropped."""
     global _due
-    if not _kept or ((began := time.perf_counter()) < _due and len(_kept) > _FEW):
+    fresh, _fresh[:] = _fresh.copy(), ()
+    if not _kept:
         return
+    if (began := time.perf_counter()) < _due and len(_kept) > _FEW:
+        # What only a result held goes at once, since it may hold a GPU's memory.
+        return _sweep(fresh)
+    _sweep(list(_kept))
+    _due = began + (time.perf_counter() - began) / _SHARE_OF_TIME
+
+
+def _sweep(keys: list[int]) -> None:
     count = -1
     # One that is freed may have held another.
     while len(_kept) != count:
         count = len(_kept)
-        for kept in list(_kept.values()):
+        for kept in filter(None, map(_kept.get, keys)):
             if kept.references() <= _ALONE:
                 _forget(kept)
-    _due = began + (time.perf_counter() - began) / _SHARE_OF_TIME
+    if cyclic := _cyclic and _cyclic.intersection(keys):
+        for key in cyclic & cycles.unheld((_kept[key].obj for key in cyclic), _kept):
+            _forget(_kept[key])
 
 
 def held(keys: Iterable[int]) -> Iterable[int]:
@@ -127,4 +160,4 @@ def batches() -> dict[int, list[Any]]:
 
 
 def inherit(key: int, containers: list[Any]) -> None:
-    _batches[key] = list(map(_enter, containers))
+    _begin(key, containers)

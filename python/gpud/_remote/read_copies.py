@@ -1,6 +1,6 @@
 """Makes `learn.cbs.append(cb)` and `model.state_dict()["bias"].zero_()` reach the worker.
 
-A list, dict or set of the learner's arrives as an ordinary copy, as does data whose memory
+A list, dict, set or record of the learner's arrives as an ordinary copy, as does data whose memory
 the learner still holds. It is remembered for as long as the user holds it, and a change to it is
 sent ahead of the next call. Beyond a few, the copies are checked in bulk.
 
@@ -22,7 +22,8 @@ from typing import Any
 
 from gpud import _adapters
 from gpud._adapters import watches
-from gpud._remote import edits, originals, places, views
+from gpud._pickling import anatomy
+from gpud._remote import cycles, edits, originals, places, views
 from gpud._remote.edits import Edit, Step, Write
 from gpud._remote.places import Place, Spans
 from gpud._remote.protocols import ROOT
@@ -39,6 +40,15 @@ _LEARNER = Lease(ROOT, None)
 
 
 @dataclass(eq=False)
+class _Batch:
+    """The containers of one result."""
+
+    lease: Lease
+    #: The places of those that the learner does not hold. A change to one would reach no one.
+    lost: set[int]
+
+
+@dataclass(eq=False)
 class _Copy:
     value: Any
     #: The object that it was read from, and how. What a call has returned has no path.
@@ -46,6 +56,10 @@ class _Copy:
     path: tuple[Step, ...] = ()
     #: For a container: its elements, as the worker has them.
     before: Any = None
+    #: The same for its attributes, if it is a record or of a container's subclass.
+    fields: dict[str, Any] | None = None
+    #: The ids of the containers that it leads to and that lead to it.
+    cycle: tuple[int, ...] = ()
     #: For data: its place in the worker, and what notices a write.
     view: views.View | None = None
     watch: watches.Watch | None = None
@@ -53,7 +67,7 @@ class _Copy:
     is_fresh: bool = True
     #: For a container that the learner holds: how the worker finds it, and what keeps it there.
     ticket: originals.Ticket | None = None
-    batch: Lease | None = None
+    batch: _Batch | None = None
     #: Whether it has been passed back, and the worker has yet to say what became of it.
     is_offered: bool = False
     #: The ids of its views, or its own, that have been linked to views of the learner's memory.
@@ -98,11 +112,20 @@ def _difference(now: Any, before: Any) -> tuple[str, Any] | None:
 def _has_changed(copy: _Copy) -> bool:
     if copy.watch is not None:
         return copy.watch.has_changed(copy.value)
-    return _edit_of(copy) is not None
+    return bool(_edit_of(copy) or _edit_of_fields(copy))
 
 
 def _edit_of(copy: _Copy) -> tuple[str, Any] | None:
     return None if copy.before is None else _difference(_contents(copy.value), copy.before)
+
+
+def _edit_of_fields(copy: _Copy) -> tuple[str, Any] | None:
+    found = copy.fields is not None and _difference(anatomy.attributes(copy.value), copy.fields)
+    return ("fields", found[1]) if found else None
+
+
+def _have_new_fields(copies: list[_Copy]) -> list[bool]:
+    return [_edit_of_fields(each) is not None for each in copies]
 
 
 def _is_held(copy: _Copy, is_linked: bool) -> bool:
@@ -166,6 +189,9 @@ class ReadCopies:
         self.spans: Spans[_Copy] = Spans(lambda copy: places.layout_of(copy.value))
         #: The memory that the learner still holds. A write to any other would reach no one.
         self._alive: set[views.Token] = set()
+        self._batches: weakref.WeakValueDictionary[int, _Batch] = weakref.WeakValueDictionary()
+        #: From the last news, which comes before its call's result.
+        self._lost: dict[int, list[int]] = {}
         #: Each with the leases that keep its target in the worker.
         self._unsent: list[tuple[Edit, object]] = []
         #: The first this many copies are checked in bulk, by `_settled`.
@@ -180,6 +206,10 @@ class ReadCopies:
     def take_news(self, news: views.News) -> None:
         self._alive.update(news[0])
         self._alive.difference_update(news[1])
+        self._lost = news[3]
+        for key, lost in self._lost.items():
+            if (batch := self._batches.get(key)) is not None:
+                batch.lost.update(lost)
         linked = set()
         for serial, outcome in news[2].items():
             reference, key = self._offered.pop(serial, (lambda: None, 0))
@@ -219,6 +249,14 @@ class ReadCopies:
         copy.is_offered, place = True, self._place(value, copy) if copy.view else None
         return self._serial(value, copy), copy.view or copy.ticket, place
 
+    def cycle_of(self, value: object) -> list[Any]:
+        """The copies that this one leads to and that lead to it."""
+        copy = self._known.get(id(value))
+        if copy is None or self._is_orphan(copy):
+            return []
+        found = (e for e in map(self._known.get, copy.cycle) if e and e.cycle is copy.cycle)
+        return [each.value for each in found if not self._is_orphan(each)]
+
     def offer_view(self, view: Any, start: int, end: int) -> tuple[int, object, Place] | None:
         """The same for an array with these bounds, if it lies on a copy."""
         copy = self.spans.around(start, end)
@@ -241,18 +279,33 @@ class ReadCopies:
         return copy.is_offered and id(copy.value) in self._linked
 
     def follow_containers(
-        self, key: int, containers: list[Any], release: Callable[[int, int], None]
+        self,
+        release: Callable[[int, int], None],
+        key: int,
+        containers: list[Any],
+        groups: list[list[Any]],
     ) -> None:
-        """Notes which of a result's containers the worker keeps in the batch with this key."""
-        batch, seen = Lease(key, release, 1), set()
+        """Notes which of a result's containers the worker keeps in the batch with this key.
+
+        Each of the `groups` is a cycle of them.
+        """
+        if len(lost := set(self._lost.pop(key, ()))) == len(containers):
+            return
+        self._batches[key] = batch = _Batch(Lease(key, release, 1), lost)
+        seen = set()
         for at, value in enumerate(containers):
-            if id(value) not in self._known and id(value) not in self._linked:
+            if not (at in lost or id(value) in self._known or id(value) in self._linked):
                 self._known[id(value)] = copy = _Copy(value, ticket=(key, at), batch=batch)
                 self._copies.append(copy)
                 # A `UserList` and its `data` have the same elements, and need one edit.
                 if (contents := _contents(value)) is not None and id(contents) not in seen:
                     seen.add(id(contents))
                     copy.before = _snapshot(contents)
+                if type(value) not in anatomy.CONTAINERS:
+                    copy.fields = anatomy.attributes(value)
+        for cycle in (tuple(map(id, group)) for group in groups):
+            for copy in filter(None, map(self._known.get, cycle)):
+                copy.cycle = cycle
 
     def follow_views(self, found: list[tuple[Any, views.View]]) -> None:
         """Follows the data of a result, as it arrives."""
@@ -269,7 +322,7 @@ class ReadCopies:
                     self._copies.append(copy)
 
     def follow(self, value: object, owner: Lease, path: tuple[Step, ...]) -> None:
-        """Follows the containers of a value that was read by this path."""
+        """Notes the path to each part of a value, for a worker that does not know its ticket."""
         pending = collections.deque([(value, path)])
         seen: set[int] = set()
         while pending:
@@ -283,8 +336,6 @@ class ReadCopies:
                     copy.before = _snapshot(contents)
             elif id(each) in self._linked:
                 continue
-            elif (contents := _contents(each)) is not None:
-                self._copies.append(_Copy(each, owner, path, _snapshot(contents)))
             members = each if isinstance(each, tuple) else _contents(each)
             if members is not None and not isinstance(members, set):
                 pairs = members.items() if isinstance(members, dict) else enumerate(members)
@@ -301,7 +352,7 @@ class ReadCopies:
             self._unsettle()
         is_thorough = not self._settled_count
         refusals = self._collect_writes()
-        self._collect_edits()
+        refusals += self._collect_edits()
         self._forget_from(self._settled_count)
         if len(self._copies) > _FEW_COPIES:
             self._settle()
@@ -323,6 +374,8 @@ class ReadCopies:
         self._offered = {key: each for key, each in self._offered.items() if each[0]()}
 
     def _is_orphan(self, copy: _Copy) -> bool:
+        if copy.batch is not None and copy.ticket is not None:
+            return copy.ticket[1] in copy.batch.lost
         return copy.view is not None and copy.view.token not in self._alive
 
     def _collect_writes(self) -> list[Error]:
@@ -339,24 +392,51 @@ class ReadCopies:
             copy.is_fresh = False
         return refusals
 
-    def _collect_edits(self) -> None:
+    def _collect_edits(self) -> list[Error]:
+        found: list[tuple[_Copy, tuple[str, Any]]] = []
         rearranged = []
         for copy in reversed(self._copies[self._settled_count :]):
-            if not self._is_awaited(copy) and (how := _edit_of(copy)):
-                edit = Edit(copy.owner.key, copy.path, *how, copy.ticket)
-                self._unsent.append((edit, (copy.owner, copy.batch)))
+            if self._is_awaited(copy) or self._is_orphan(copy):
+                continue
+            if how := _edit_of_fields(copy):
+                found.append((copy, how))
+                copy.fields = anatomy.attributes(copy.value)
+            if how := _edit_of(copy):
+                found.append((copy, how))
                 copy.before = _snapshot(_contents(copy.value))
                 rearranged += [copy] if how[0] == "rearrange" and copy.path else []
+        refusals = []
+        rounds = edits.rounds([(copy.value, how[1]) for copy, how in found], self._linked)
+        for (copy, how), number in zip(found, rounds, strict=True):
+            if number is None:
+                refusals.append(edits.put_inside_itself(copy.path, copy.value))
+            else:
+                edit = Edit(copy.owner.key, copy.path, *how, copy.ticket, number)
+                self._unsent.append((edit, (copy.owner, copy.batch)))
         for copy in rearranged:
             self._refollow(copy)
+        return refusals
+
+    def _dropped_cycles(self, copies: Iterable[_Copy]) -> set[int]:
+        """The ids of the values that only their cycles hold."""
+        by_id = {id(each.value): each for each in copies if each.cycle}
+
+        def holders(value: object) -> tuple[object, ...]:
+            copy = by_id.get(id(value))
+            return (value,) if copy is None else (value, copy.before, copy.fields)
+
+        values = (each.value for each in by_id.values())
+        return by_id.keys() & cycles.unheld(values, by_id, holders) if by_id else set()
 
     def _forget_from(self, start: int) -> None:
         # Containers first, since one that has been dropped still holds its data.
         pending = collections.deque(sorted(self._copies[start:], key=lambda c: c.view is not None))
         del self._copies[start:]
+        dropped = self._dropped_cycles(pending)
         while pending:
             copy = pending.popleft()
-            is_held = _is_held(copy, id(copy.value) in self._linked)
+            key = id(copy.value)
+            is_held = key not in dropped and _is_held(copy, key in self._linked)
             if not self._is_orphan(copy) and (is_held or _has_changed(copy)):
                 self._copies.append(copy)
             else:
@@ -368,6 +448,8 @@ class ReadCopies:
                 self._settled.add_probe(copy.watch.probe(copy.value))
             elif copy.before is not None:
                 self._settled.add(_contents(copy.value), copy.before)
+            if copy.fields is not None:
+                self._settled.add_probe((_have_new_fields, copy, False))
         self._settled_count = len(self._copies)
 
     def _unsettle(self) -> None:
@@ -377,12 +459,8 @@ class ReadCopies:
     def _refollow(self, copy: _Copy) -> None:
         """Follows a list anew once its elements have moved."""
         self._unsettle()
-        owner, path, kept = copy.owner, copy.path, []
+        owner, path = copy.owner, copy.path
         for each in self._copies:
-            if each.owner is not owner or each.path[: len(path)] != path:
-                kept.append(each)
-            elif each.view is not None or each.ticket is not None:
+            if each.owner is owner and each.path[: len(path)] == path:
                 each.owner, each.path = _LEARNER, ()
-                kept.append(each)
-        self._copies = kept
         self.follow(copy.value, owner, path)

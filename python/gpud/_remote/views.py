@@ -30,7 +30,8 @@ from gpud._remote import originals
 Token = tuple[bytes, int]
 #: The owners that have outlived their call since the last news, and those that have been freed.
 #: And by its serial, what has become of each copy that was passed back.
-News = tuple[list[Token], list[Token], dict[int, int]]
+#: And by batch, the places of the containers that the learner does not hold.
+News = tuple[list[Token], list[Token], dict[int, int], dict[int, list[int]]]
 #: The call has got a separate value, a view of the learner's memory, or the learner's own object.
 SEPARATE, SHARED, OWN = range(3)
 
@@ -99,9 +100,10 @@ class Views:
                 # What takes no weak reference, such as a date, cannot be changed either.
                 with contextlib.suppress(TypeError):
                     found.append((value, *self._view(value, library, *place)))
-        if (batch := originals.keep(containers)) is not None:
+        if containers:
+            batch, cycles = originals.keep(containers)
             self._batches.add(batch)
-            return _adapters.Recipe(_deliver, (result, found, batch, containers))
+            return _adapters.Recipe(_deliver, (result, found, batch, containers, cycles))
         return _adapters.Recipe(_deliver, (result, found)) if found else result
 
     def pack_plain(self, result: Any) -> bytes | None:
@@ -118,11 +120,14 @@ class Views:
 
     def news(self) -> News | None:
         """Call it after each call, once its result has been dropped."""
-        if not (self._new or self._freed or self._passed_back):
+        for batch, places in (lost := originals.take_lost(self._batches)).items():
+            if len(places) == originals.size(batch):
+                self.release(batch)
+        if not (self._new or self._freed or self._passed_back or lost):
             return None
         new, freed, self._new, self._freed = self._new, self._freed, set(), []
         passed_back, self._passed_back = self._passed_back, {}
-        return list(new), freed, passed_back
+        return list(new), freed, passed_back, lost
 
     def _view(self, value: object, library: str | None, owner: object, layout: Any) -> Any:
         """The fields of a `View`."""

@@ -2,6 +2,10 @@
 
 import collections
 import dataclasses
+import gc
+import importlib
+import threading
+import types
 import weakref
 
 import gpud
@@ -345,3 +349,185 @@ def test_a_copy_of_a_container_keeps_nothing_alive(learn):
         learn.clear()
         assert learn.freed()
         assert rows[0]["x"].tolist() == values(tensor())
+
+
+def test_a_list_that_the_learner_holds_only_through_a_tuple_is_followed(learn):
+    learn.run(lambda keeper: keeper.kept.update(pair=([1], [2])))
+    first, second = learn.get("pair")
+    first.append(3)
+    assert learn.run(lambda keeper, x: x is keeper.kept["pair"][1], second)
+    assert learn.get("pair") == ([1, 3], [2])
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    rate: float
+
+
+class Settings(dict):
+    pass
+
+
+@pytest.mark.parametrize("others", [0, 100])
+def test_a_write_to_a_field_of_a_returned_record_reaches_the_learner(learn, others):
+    def make(keeper):
+        records = [Record([1]), Slotted(1), types.SimpleNamespace(rate=1, old=2), Settings()]
+        keeper.kept = {"records": records, "others": [[each] for each in range(others)]}
+
+    def scenario(learn):
+        learn.run(make)
+        records, _others, seen = learn.get("records"), learn.get("others"), []
+        del records[2].old
+        for rate in (2, 3):
+            learn.freed()
+            for each in records:
+                each.rate = rate
+            records[0].rows = [rate]
+            seen.append(learn.run(lambda k: repr([k.kept, [e.rate for e in k.kept["records"]]])))
+        return seen, learn.run(lambda keeper, x: x is keeper.kept["records"], records)
+
+    assert scenario(learn) == scenario(Keeper())
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    parent: object
+    children: list
+
+
+Pair = collections.namedtuple("Pair", ["parent", "children"])
+
+
+def looped(leaf):
+    rows = [leaf]
+    rows.append(rows)
+    return rows
+
+
+def tree(make, children):
+    def grow(leaf):
+        root = make(None, [leaf])
+        children(root).extend(make(root, []) for _ in range(2))
+        return root
+
+    return grow, children
+
+
+#: How to make a cycle around a value, and to find a list in it.
+CYCLES = {
+    "list": (looped, lambda x: x),
+    "dicts": tree(lambda parent, rows: {"up": parent, "down": rows}, lambda x: x["down"]),
+    "records": tree(Node, lambda x: x.children),
+    "tuples": tree(Pair, lambda x: x.children),
+}
+
+
+def make_cycle(keeper, name):
+    keeper.keep(name, leaf := tensor())
+    keeper.kept[name] = CYCLES[name][0](leaf)
+    return keeper.kept[name]
+
+
+def grow_cycle(keeper, name, x):
+    given, own = map(CYCLES[name][1], (x, keeper.kept[name]))
+    given.append(0)
+    return given is own, len(own)
+
+
+@pytest.mark.parametrize("between", [id, pytest.param(park, marks=pytest.mark.slow)])
+def test_a_container_that_holds_itself_is_the_learners_when_passed_back(learn, between):
+    def scenario(learn):
+        seen = []
+        for name, (_, children) in CYCLES.items():
+            x = learn.run(make_cycle, name)
+            between(learn)
+            for _ in range(2):
+                children(x).append(1)
+                seen += learn.run(grow_cycle, name, x), len(children(x))
+        return seen
+
+    assert scenario(learn) == scenario(Keeper())
+    assert links(learn) == 0
+
+
+def test_a_cycle_that_is_out_of_date_goes_as_it_is(learn):
+    x = learn.run(make_cycle, "dicts")
+    learn.run(lambda keeper: keeper.kept["dicts"]["down"][1]["down"].append(5))
+    assert learn.run(grow_cycle, "dicts", x) == (False, 3)
+
+
+def test_a_returned_cycle_is_freed_on_either_side(learn):
+    def read_all():
+        return {name: learn.run(make_cycle, name) for name in CYCLES}
+
+    _held = read_all()
+    learn.clear()
+    assert learn.run(lambda keeper: (gc.collect(), keeper.freed())[1])
+    leaves = [weakref.ref(CYCLES[name][1](x)[0]) for name, x in read_all().items()]
+    learn.freed(), gc.collect(), learn.freed()
+    assert [each() for each in leaves] == [None] * len(CYCLES)
+
+
+def test_a_results_own_containers_are_freed_at_once_however_many_others_are_held(learn):
+    def step(keeper):
+        was_freed = keeper.freed()
+        keeper.gone.append(weakref.ref((x := tensor()).untyped_storage()))
+        return {"x": x, "names": keeper.kept["log"][0], "was_freed": was_freed}
+
+    learn.run(lambda keeper: keeper.kept.update(log=[[each] for each in range(5000)]))
+    _log = learn.get("log")
+    assert all(each["was_freed"] for each in [learn.run(step) for _ in range(10)])
+
+
+@pytest.mark.slow
+def test_a_jax_array_is_the_learners_when_passed_back(learn):
+    def make(keeper):
+        keeper.kept["weights"] = {"w": importlib.import_module("jax.numpy").ones(3), "n": [1]}
+
+    def look(keeper, weights):
+        weights["n"].append(2)
+        return weights is keeper.kept["weights"], float(weights["w"].at[0].set(5).sum())
+
+    learn.run(make)
+    weights = learn.get("weights")
+    assert learn.run(look, weights) == learn.run(look, weights) == (True, 7)
+    assert weights["n"] == [1, 2, 2]
+    learn.run(lambda keeper: keeper.kept["weights"].update(w=keeper.kept["weights"]["w"] * 2))
+    assert weights["w"].tolist() == [2, 2, 2]
+    learn.clear()
+    assert links(learn) == 0
+
+
+def test_a_change_to_a_result_that_the_learner_does_not_hold_stays_here(learn):
+    learn.run(make_all)
+    result = learn.run(lambda keeper: {"record": Record(keeper.kept["list"])})
+    result["lock"] = result["record"].lock = threading.Lock()
+    result["record"].rows.append(4)
+    rows = learn.get("list")
+    assert rows[-1] == 4
+    learn.clear()
+    rows.append(threading.Lock())
+    assert learn.run(lambda keeper: len(keeper.kept)) == 0
+
+
+def test_a_changed_copy_that_is_put_in_another_is_the_learners_own_there(learn):
+    def look(keeper):
+        a, b, c = keeper.kept.values()
+        return b[0] is a, c[0]["b"] is b, repr(keeper.kept)
+
+    def scenario(learn):
+        learn.run(lambda keeper: keeper.kept.update(a={"x": [1]}, b=[], c=[]))
+        a, b, c = map(learn.get, "abc")
+        a["x"].append(2), a.update(y=3), b.append(a), c.append({"b": b})
+        return learn.run(look), learn.run(look), repr([a, b, c])
+
+    assert scenario(learn) == scenario(Keeper())
+
+
+def test_putting_a_copy_inside_itself_is_refused(learn):
+    learn.run(make_all)
+    record = learn.get("record")
+    record.rows.append(Node(record, []))
+    with pytest.raises(gpud.Error, match="inside itself"):
+        learn.freed()
+    assert learn.get("record").rows == [1]
