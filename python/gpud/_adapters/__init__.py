@@ -84,6 +84,10 @@ class Adapter:
         """Describes an array alike on any device. If `is_exact`, that covers its values too."""
         return None
 
+    def is_sent_as(self, obj: Any, copy: Any) -> bool:
+        """For one that cannot change and arrives as another type: whether this equals its copy."""
+        return False
+
     def snapshot(self, obj: Any) -> object:
         """Records a copy of a worker's mutable data for `edit_since`. None if that is not done."""
         return None

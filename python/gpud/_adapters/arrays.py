@@ -23,6 +23,13 @@ class DeviceArrays(Adapter):
         numpy = sys.modules["numpy"]
         return numpy.asarray, (obj.get() if type(obj).__name__ == "ndarray" else numpy.array(obj),)
 
+    def is_sent_as(self, obj: Any, copy: Any) -> bool:
+        numpy = sys.modules["numpy"]
+        if type(obj).__name__ != "ArrayImpl" or type(copy) is not numpy.ndarray:
+            return False
+        is_alike = not obj.is_deleted() and (obj.dtype, obj.shape) == (copy.dtype, copy.shape)
+        return is_alike and numpy.asarray(obj).tobytes() == copy.tobytes()
+
     def remember(self, saved: Iterable[Any]) -> object:
         return dict(sys.modules["jax"].config.values) if "jax" in sys.modules else None
 

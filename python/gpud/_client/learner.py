@@ -153,10 +153,10 @@ class Learner(Lifetime, Handles):
                 self.tidy_when_idle()
         return value
 
-    def follow_views(self, found: list[Any], batch: int = 0, containers: Any = ()) -> None:
+    def follow_views(self, found: list[Any], *batch: Any) -> None:
         with self.connection.lock:
             if batch:
-                self._context.copies.follow_containers(batch, containers, self.connection.release)
+                self._context.copies.follow_containers(self.connection.release, *batch)
             self._context.copies.follow_views(found)
             if self._context.copies:
                 self.tidy_when_idle()

@@ -157,9 +157,9 @@ class Request:
                 why = without_hint(error)
                 stand_in = patch.with_value(absent.for_unsendable(patch.value, why, patch.name))
                 packed.append(outgoing.ahead({"patch": stand_in}, [], pickle))
-        if self._edits:
-            edits = [edit for edit, _ in self._edits]
-            pickle = functools.partial(self._pickle, lambda: [("your change", edits[0].what)])
+        for number in sorted({edit.round for edit, _ in self._edits}):
+            edits = [edit for edit, _ in self._edits if edit.round == number]
+            pickle = functools.partial(self._pickle, lambda: [("your change", edits[0].what)])  # noqa: B023
             try:
                 packed.append(outgoing.ahead({"edits": edits}, [e.what for e in edits], pickle))
             except TransferError:

@@ -106,11 +106,13 @@ class Proxy:
           would get a proxy for.
 
     Changing a copy:
-        - A change to a list, dict or set that the learner still holds is sent ahead of your next
-          call. So is a write to a tensor, array, table or image whose memory it still holds.
-        - If you have made a call between reading and changing, dict writes and list appends apply,
-          as does a write to a tensor or array that the worker has not changed. Other changes raise.
-        - A change to a tensor's shape raises. An array of over 1 MiB is read-only.
+        - A change to a list, dict, set or record that the learner still holds is sent ahead of your
+          next call. So is a write to a tensor, array, table or image whose memory it still holds.
+        - If you have made a call between reading and changing, writes to a dict or a field and list
+          appends apply, as does a write to a tensor or array that the worker has not changed. Other
+          changes raise.
+        - A change to a tensor's shape raises, and so does putting a copy inside itself. An array of
+          over 1 MiB is read-only.
         - A copy does not show the worker's later changes, so read it again.
         - If you pass back a copy that still equals what the learner holds, the call gets the
           learner's own object, and from then on changes travel both ways. A view of such a copy, or

@@ -157,10 +157,12 @@ def test_a_write_to_an_older_copy_is_made_if_it_is_safe_and_refused_if_not():
     assert (len(learn.cbs), learn.scale.tolist()) == (3, [2, 2, 2])
 
 
-def test_a_calls_result_is_the_callers_own():
+def test_a_change_to_a_calls_result_reaches_the_learner_if_it_holds_that():
     learn = gpud.learner(make_optimiser)
-    gpud.apply(learn, lambda box: box.opt.hypers).clear()
+    gpud.apply(learn, lambda box: list(box.opt.hypers)).clear()
     assert len(learn.opt.hypers) == 2
+    gpud.apply(learn, lambda box: box.opt.hypers).clear()
+    assert learn.opt.hypers == []
 
 
 def test_a_list_of_proxies_that_was_read_does_not_keep_its_learner(watch):
