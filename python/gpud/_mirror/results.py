@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from gpud._links import kinds
 from gpud._links.kinds import Way
 from gpud._links.link import changeable, children
-from gpud._mirror import cached, ledger, stamps, variables
+from gpud._mirror import cached, key_names, ledger, stamps, variables
 from gpud._mirror.cached import FEW, Again, Cache, Key
 from gpud._mirror.ledger import any_can_change
 from gpud._mirror.variables import ABSENT, MOST_PARTS, Edit, Path
@@ -132,10 +132,17 @@ class Births:
                 self.find_changed()
                 pairs = [each for each in pairs if id(each[1]) not in self._fresh]
             found = {}
-            for key, (_, _, result) in cached.keyed(function, pairs):
+            for (own_key, result), (key, _) in zip(
+                pairs, cached.keyed(function, pairs), strict=True
+            ):
                 if any_can_change([result]):
                     if not cached.has_stranger(key):
                         found[key] = result
+                    elif id(result) in self.followed and key_names.has_proxy(own_key):
+                        # The learner's other results, and other learners', must go on as they are.
+                        ledger.of(self._cache).outdate_others(own_key)
+                        del self.followed[id(result)]
+                        self.add(result, Again.ALIKE)
                     elif id(result) in self.followed:
                         self._cache.strays.add(key)
                 elif not is_table and is_sent_at_once(function, key, result):
@@ -218,6 +225,8 @@ class History:
         self._births.look = look
         #: The results to follow. `Look` takes them, so that they are not kept alive from here.
         self.chosen = self._births.chosen()
+        if self._ledger.version != version:
+            self.mark, version = self._ledger.scan(), self._ledger.version
         followed = self._births.followed
         #: For those of them that were not followed from the start: the first sight of each, what
         #: the function would give again, and the earlier changes.

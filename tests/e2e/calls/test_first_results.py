@@ -256,3 +256,23 @@ def test_what_has_no_pickle_is_refused_only_if_it_gives_each_item_once(no_torch,
         print("cache_clear" in refused(odd.numbers, kind=gpud.Conflict), len(odd.tools()))
     """
     assert run(tmp_path, source, odd=odd) == ["(0, 2, True)", "True 2"]
+
+
+def test_a_changed_result_for_a_proxy_is_fetched_or_refused_and_spares_others(no_torch, tmp_path):
+    counting = """
+        import functools
+        class Counter:
+            @functools.cache
+            def seen(self): return []
+            def add(self): return self.seen().append(1) or len(self.seen())
+    """
+    source = """
+        from counting import Counter
+        one, other = gpud.learner(Counter), gpud.learner(Counter)
+        for _ in range(2):
+            Counter.seen(one).append(1)
+            print(gpud.apply(one, lambda it: len(it.seen())))
+        print(one.add(), other.add(), one.add(), other.add(), Counter().add())
+        print("has been changed" in refused(Counter.seen, one, kind=gpud.Conflict))
+    """
+    assert run(tmp_path, source, counting=counting) == ["1", "2", "3 1 4 2 1", "True"]
