@@ -71,8 +71,6 @@ class Cache(caches.Between):
         self.function, self.compute = function, caches.callee(function)
         self.clears = self.refills = 0
         self.lacking: dict[Key, Lacking] = {}
-        #: The keys with strangers under which a result has been changed, here or elsewhere.
-        self.strays: set[Key] = set()
         #: The module and the path of the function, once another process has told of it.
         self.home: tuple[str, tuple[Any, ...]] = "", ()
         #: For `ledger`, which is told when the cache is cleared.
@@ -101,7 +99,7 @@ class Cache(caches.Between):
     def clear(self) -> None:
         with lock:
             self.clears += 1
-            self.lacking, self.strays, self._index = {}, set(), None
+            self.lacking, self._index = {}, None
             caches.CachedFunction.cache_clear(self.function)
             if self.ledger is not None:
                 self.ledger.clear()
@@ -136,7 +134,7 @@ class Cache(caches.Between):
     def remove(self, key: Key) -> None:
         with lock:
             self.lacking.pop(key, None)
-            if has_stranger(key) or key in self.results():
+            if key in self.results():
                 self._refill([entry for each, entry in self._entries() if each != key])
 
     def update(self, entries: dict[Any, Any]) -> None:
@@ -174,12 +172,9 @@ class Cache(caches.Between):
                 self.births.add(result, Again.ANOTHER, lacking.edits.values() if lacking else ())
 
     def note_lacking(self, key: Key, module: str, path: tuple[Any, ...], again: Again) -> Lacking:
-        if has_stranger(key):
-            self.remove(key)
-            self.strays.add(key)
         found = self.lacking.setdefault(key, Lacking(module, path))
         found.again = max(found.again, again)
-        if self.ledger is not None and not (has_stranger(key) or is_in_worker()):
+        if self.ledger is not None and not is_in_worker():
             self.ledger.note_changed(key)
         self.stand_between()
         return found

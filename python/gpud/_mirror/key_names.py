@@ -32,8 +32,6 @@ from gpud._system.errors import Error
 
 #: It begins the name of what is not a built-in value.
 _OTHER = ...
-#: It begins the tag of an object that the client knows only by its proxy.
-_OF_A_PROXY = b"proxy of "
 _VALUES = int, float, str, bytes
 #: In a worker: the client that is calling, or that called last.
 find_caller: Callable[[], Any] = lambda: None  # noqa: E731
@@ -129,20 +127,9 @@ def _tag(obj: object) -> bytes:
         if tag is None and cached.is_in_worker():
             _untagged[id(obj)] = _holder(obj, _untagged)
             raise Nameless(id(obj))
-        is_proxy = issubclass(type(obj), Proxy) and not cached.is_in_worker()
-        proxies.are_keys |= is_proxy
-        return _give(obj, tag or _new_tag(is_proxy))
+        proxies.are_keys |= issubclass(type(obj), Proxy) and not cached.is_in_worker()
+        return _give(obj, tag or os.urandom(8))
     return known[0]
-
-
-def _new_tag(is_for_a_proxy: bool) -> bytes:
-    return _OF_A_PROXY * is_for_a_proxy + os.urandom(8)
-
-
-def has_proxy(key: Any) -> bool:
-    """Whether it has a proxy, or in the learner that proxy's object."""
-    tags = (_tags[id(each)][0] for each in _unpacked([key]) if id(each) in _tags)
-    return any(each.startswith(_OF_A_PROXY) for each in tags)
 
 
 def _give(obj: object, tag: bytes) -> bytes:
@@ -319,7 +306,7 @@ def _name_for_a_client(obj: object) -> bytes:
     """Its tag if it is named by one, and its name."""
     proxies.note_keys()
     if (name := or_none(obj)) is None:
-        _give(obj, _new_tag(is_for_a_proxy=True))
+        _give(obj, os.urandom(8))
     return pickle.dumps((_tags[id(obj)][0] if id(obj) in _tags else None, name))
 
 

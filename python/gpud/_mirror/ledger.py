@@ -41,14 +41,13 @@ class Fact(NamedTuple):
     tag: bytes = b""
     #: The pickled changes that have been made to it since, while the client lacks it.
     changes: bytes = b""
+    #: Whether it tells of a change that cannot travel, after which even the client's must go.
+    outdates: bool = False
 
     def agrees(self, other: Fact) -> bool:
         if self.value or other.value:
             return variables.is_same(self.value, other.value)
         return self.checksum == other.checksum and (bool(self.checksum) or self.tag == other.tag)
-
-    def is_unmatched(self) -> bool:
-        return not (self.value or self.checksum)
 
     def edits(self) -> list[Edit]:
         return list(map(Edit._make, old_names.loads(self.changes))) if self.changes else []
@@ -139,7 +138,7 @@ class Ledger:
     def outdate_others(self, key: Any) -> None:
         """For a result that has changed here: no other process's stands for it any more."""
         if (name := self._names.get(key)) is not None:
-            self._set(name, Fact(tag=os.urandom(8)))
+            self._set(name, Fact(tag=os.urandom(8), outdates=True))
 
     def _note(self, key: Any, name: Any, result: Any, is_own: bool) -> None:
         is_plain = are_constants([result])
@@ -355,7 +354,7 @@ class Ledger:
                 if own is not None and own.agrees(fact):
                     if cached.is_in_worker() and not is_plain and own != fact:
                         self._set(name, fact)
-                elif own is None or yields or (fact.is_unmatched() and key_names.has_proxy(key)):
+                elif own is None or yields or fact.outdates:
                     self._set(name, fact)
                     if own and is_here and not self._is_a_variables(table[key]):
                         rivals.append(key)

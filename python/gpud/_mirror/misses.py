@@ -233,12 +233,6 @@ def _watch(cache: Cache, key: Key, result: Any, again: Again) -> None:
 def _theirs(key: Key, lacking: Lacking) -> Any:
     """The client's result, or ABSENT if this process may compute one."""
     call = _name(key, lacking)
-    if cached.has_stranger(key):
-        raise Conflict(
-            f"a result of {call} has been changed in another process, and gpud cannot tell "
-            "whether it was the one for this object",
-            "keep the value in the object, as with `@functools.cached_property`",
-        )
     found = ABSENT
     if cached.is_in_worker():
         found = _ask(call, lacking.module, _pack, lacking.module, (*lacking.path, (key,)))

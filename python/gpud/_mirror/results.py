@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from gpud._links import kinds
 from gpud._links.kinds import Way
 from gpud._links.link import changeable, children
-from gpud._mirror import cached, key_names, ledger, stamps, variables
+from gpud._mirror import cached, ledger, stamps, variables
 from gpud._mirror.cached import FEW, Again, Cache, Key
 from gpud._mirror.ledger import any_can_change
 from gpud._mirror.variables import ABSENT, MOST_PARTS, Edit, Path
@@ -138,13 +138,11 @@ class Births:
                 if any_can_change([result]):
                     if not cached.has_stranger(key):
                         found[key] = result
-                    elif id(result) in self.followed and key_names.has_proxy(own_key):
-                        # The learner's other results, and other learners', must go on as they are.
+                    elif id(result) in self.followed:
+                        # No path leads to it, so its changes cannot travel as edits.
                         ledger.of(self._cache).outdate_others(own_key)
                         del self.followed[id(result)]
                         self.add(result, Again.ALIKE)
-                    elif id(result) in self.followed:
-                        self._cache.strays.add(key)
                 elif not is_table and is_sent_at_once(function, key, result):
                     found[key] = result
             return found
@@ -235,7 +233,7 @@ class History:
             for key, result in self.chosen.items()
             if (birth := followed.get(id(result)))
         }
-        self.clears, self.strays = cache.clears, frozenset(cache.strays)
+        self.clears = cache.clears
         _, _, most, size = function.cache_info()
         self.is_table = size > FEW
         is_ordered = most is not None and most <= FEW
@@ -254,7 +252,7 @@ class History:
     def _read(self) -> tuple[object, ...]:
         ids = [id(e) for _, e in caches.pairs_in(self._cache.function)] if self.order else None
         cache = self._cache
-        return cache.counts(), self._ledger.version, self._births.count, len(cache.strays), ids
+        return cache.counts(), self._ledger.version, self._births.count, ids
 
     def has_changed(self) -> bool:
         self._births.find_changed()

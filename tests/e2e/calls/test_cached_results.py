@@ -103,7 +103,7 @@ def test_a_notebooks_cache_and_a_result_that_is_also_a_global_or_an_argument(tmp
     compare(tmp_path, NOTEBOOK, store=STORE)
 
 
-def test_a_result_for_an_object_that_has_no_name_is_refused_once_it_changes(no_torch, tmp_path):
+def test_a_result_for_an_object_is_fetched_or_refused_once_it_changes(no_torch, tmp_path):
     loader = """
         import functools
         class Loader:
@@ -114,16 +114,16 @@ def test_a_result_for_an_object_that_has_no_name_is_refused_once_it_changes(no_t
     """
     source = """
         from loader import Loader, add, count
-        def advice(*call): return "cached_property" in refused(*call, kind=gpud.Conflict)
+        def advice(*call): return "has been changed" in refused(*call, kind=gpud.Conflict)
         learn, one = gpud.learner(dict), Loader()
         gpud.apply(learn, add)
         print(count(None, one), gpud.apply(learn, count, one))
         gpud.apply(learn, add, one)
         print(gpud.apply(learn, count, one), advice(one.seen), advice(gpud.isolated(count), 0, one))
         Loader.seen.cache_clear(), add(None, one)
-        print(advice(gpud.apply, learn, count, one))
+        print(gpud.apply(learn, count, one), count(None, Loader()))
     """
-    assert run(tmp_path, source, loader=loader) == ["0 0", "1 True True", "True"]
+    assert run(tmp_path, source, loader=loader) == ["0 0", "1 True True", "1 0"]
 
 
 def test_an_unchanged_result_goes_nowhere_and_an_evicted_one_is_freed(no_torch, tmp_path):

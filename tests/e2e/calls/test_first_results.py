@@ -272,7 +272,7 @@ def test_a_changed_result_for_a_proxy_is_fetched_or_refused_and_spares_others(no
         for _ in range(2):
             Counter.seen(one).append(1)
             print(gpud.apply(one, lambda it: len(it.seen())))
-        print(one.add(), other.add(), one.add(), other.add(), Counter().add())
+        print(one.add(), other.add(), Counter().add(), one.add(), other.add())
         print("has been changed" in refused(Counter.seen, one, kind=gpud.Conflict))
     """
-    assert run(tmp_path, source, counting=counting) == ["1", "2", "3 1 4 2 1", "True"]
+    assert run(tmp_path, source, counting=counting) == ["1", "2", "3 1 1 4 2", "True"]
