@@ -67,8 +67,6 @@ def _of_cache(now: Sight, before: Sight, path: Path) -> Iterator[Edit]:
             or changeable([before.parts[step].obj])
         ):
             yield Edit((*path, step), "delete")
-    for key in new.strays - (old.strays if new.clears == old.clears else set()):
-        yield Edit((*path, (key,)), "lack", int(cached.Again.UNCHANGED))
     if len(new.order) > 1 and new.order != old.order:
         yield Edit(path, "order", new.order)
 

@@ -65,7 +65,7 @@ class Entries(Table):
                 found |= {k: v for k, v in self._members.items() if _is_constant(k, v)}
             chosen, new.chosen = new.chosen, {}
             found |= {key: self._member(result) for key, result in chosen.items()}
-            self._members = found | dict.fromkeys(new.strays, Again.UNCHANGED)
+            self._members = found
         return self._members
 
     def _member(self, result: object) -> object:
@@ -103,8 +103,7 @@ class Entries(Table):
     def _note_lacking(self, key: Key, again: Again) -> None:
         title = self._function.__qualname__
         if (own := self._cache.results().get(key, MISSING)) is MISSING:
-            if key not in self._cache.strays:
-                self._cache.note_lacking(key, "__main__", (title,), again)
+            self._cache.note_lacking(key, "__main__", (title,), again)
         elif holders.holds_model(own):
             warn(
                 f"a learner has changed the model {title}{cached.text_of(key)}, which is its own "

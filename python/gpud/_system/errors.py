@@ -75,11 +75,11 @@ class Conflict(Error):
         - A call has changed a module's variable of which a lambda took a copy before the worker
           imported that module. Use a `def` at the module's top level.
         - A `functools.cache` function takes an object that is not a module's variable, as a cached
-          method takes `self`. One side has changed such a result in place, and the other then calls
-          the function for such an object. Use `functools.cached_property`.
+          method takes `self`. A worker has changed such a result in place, and another process
+          then calls the function for that object. Use `functools.cached_property`.
         - A worker has cached a large result, and another process computes one that differs, as when
           a file has changed or a model has random weights. Or a learner has changed a cached model
-          that no other process had. Have the worker return its result, or call `cache_clear()`.
+          that no other process had. Call `cache_clear()`, and then the function, yourself.
         - A call has made a model at first use, as with `if _model is None`, whose weights differ
           from those of the one that another learner, or you, have there. The error has the call's
           `result`.
