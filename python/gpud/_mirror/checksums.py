@@ -76,10 +76,10 @@ class _Sum:
         if kind.way is Way.STAND_IN:
             return stamps.checksum(obj), []
         if kind.way not in (Way.OPEN, Way.FRAME):
-            own = None if cls.__name__ == "device" else _pickled(obj)
-            if own is None and holders.is_only_an_iterator(cls):
+            total = None if cls.__name__ == "device" else _pickled(obj)
+            if total is None and holders.is_only_an_iterator(cls):
                 raise TypeError("no other can stand for it, since it gives each item once")
-            return own, []
+            return total, []
         members = anatomy.attributes(obj) if kind.way is Way.OPEN else {}
         addresses = {id(obj), *map(id, members.values())}
         members = {k: v for k, v in members.items() if type(v) is not int or v not in addresses}
