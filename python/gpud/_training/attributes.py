@@ -12,8 +12,9 @@ import contextlib
 import hashlib
 import json
 import re
+import secrets
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,15 +22,19 @@ import torch
 
 from gpud._system.errors import InvalidRequest
 from gpud._training import generators, safetensors
-from gpud._training.tables import TORCHS_OWN, tables_of
+from gpud._training.tables import TORCHS_OWN, Search, Table
 
 #: Where an attribute is: the table that has it, and its name there.
-_Places = dict[str, tuple[Any, str]]
+_Places = dict[str, tuple[Table, str]]
 
-_SEQUENCES = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
+_SEQUENCES: dict[str, Any] = {e.__name__: e for e in (list, tuple, set, frozenset, torch.Size)}
 _MAPPINGS = {"dict": dict, "OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
+_FACTORIES = {each.__name__: each for each in (int, float, list, set, dict)}
+_MUTABLE = (list, set, dict, collections.deque, torch.Tensor, np.ndarray)
 #: Among the fingerprints, the number of hooks. It is no attribute's path.
 _HOOKS = "hooks"
+#: There, it ends the path of an object that was searched.
+_VISITED = "/"
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
 
 
@@ -51,15 +56,16 @@ class Missing:
         self._refuse()
 
     __bool__ = __call__ = __contains__ = __getitem__ = __setitem__ = __iter__ = __len__ = _refuse
+    __next__ = _refuse
 
 
 def fingerprints(model: torch.nn.Module) -> dict[str, str]:
     """Of each attribute, by its path. Take them when the model has just been built."""
-    saved = _saved_anyway(model)
-    return {_HOOKS: str(_count_hooks(model))} | {
-        path: _Encoded(table[name], saved).fingerprint()
-        for path, (table, name) in _places(model).items()
-    }
+    saved, search = _saved_anyway(model), Search(model)
+    found = {path + _VISITED: "" for path in search.paths} | {_HOOKS: str(_count_hooks(model))}
+    for path, (table, name) in _places(search).items():
+        found[path] = _Encoded(table[name], saved).fingerprint()
+    return found
 
 
 def changed(
@@ -69,15 +75,23 @@ def changed(
     saved, found = _saved_anyway(model), {}
     tensors: list[torch.Tensor] = []
     has_new_hooks = _count_hooks(model) > int(built[_HOOKS])
-    for path, (table, name) in _places(model, built).items():
+    first_paths: dict[int, str] = {}
+    known = {path.removesuffix(_VISITED) for path in built if path.endswith(_VISITED)}
+    for path, (table, name) in _places(Search(model, known)).items():
         # Hooks are not saved, and such a flag may say that they have been installed.
         if has_new_hooks and table[name] is True and name.startswith("_"):
             continue
         value = _Encoded(table[name], saved, len(tensors))
         if value.fingerprint() == built.get(path) or _is_made_again(table[name]):
             continue
-        found[path] = value.form if value.is_whole else {"missing": None}
-        tensors += value.tensors if value.is_whole else []
+        first = first_paths.setdefault(id(table[name]), path)
+        if first != path and issubclass(type(table[name]), _MUTABLE):
+            found[path] = {"same": first}
+        elif value.is_whole:
+            found[path] = value.form
+            tensors += value.tensors
+        else:
+            found[path] = {"missing": None}
     return found, tensors
 
 
@@ -88,23 +102,58 @@ def restore(
     device: torch.device,
 ) -> None:
     """Takes what `changed` gave, with each tensor under its position."""
-    tables = dict(tables_of(model))
+    search, values = Search(model), dict[str, Any]()
+    places = _places(search)
+    # An object is filled in place, since others may hold it, unless one of them needs it as it is.
+    taken = {id(table[name]) for path, (table, name) in places.items() if path not in forms}
+    weights = set(map(_memory_of, model.state_dict().values()))
     for path, form in forms.items():
         owner, _, name = path.rpartition(".")
-        if (table := tables.get(owner)) is None:
-            continue
-        if name in table.get("_non_persistent_buffers_set", ()):
-            table = table["_buffers"]
+        table, name = places.get(path, (search.tables.get(owner, {}), name))
         present: Any = table.get(name)
         match form:
             case {"generator": state} if generator := generators.behind(present):
                 generators.restore([generator], [state])
+                value = present
             case {"generator": _} | {"missing": _}:
-                table[name] = Missing(path)
+                value = Missing(path)
+            case {"same": first}:
+                value = values[first]
             case _:
                 value = _decoded(form, tensors, device)
-                # In place, since others may hold the same tensor.
-                table[name] = present.copy_(value) if _fits(present, value) else value
+                if id(present) not in taken and _fill(present, value, weights):
+                    taken.add(id(value := present))
+        table[name] = values[path] = value
+
+
+def _fill(present: Any, value: Any, weights: set[int | None]) -> bool:
+    """Gives an object another's contents, if it can take them."""
+    if type(present) is not type(value) or not isinstance(value, _MUTABLE):
+        return False
+    if isinstance(value, torch.Tensor | np.ndarray):
+        if (present.shape, present.dtype) != (value.shape, value.dtype):
+            return False
+        if isinstance(value, np.ndarray):
+            is_writable = present.flags.writeable
+        elif _memory_of(present) in weights:
+            # A view of a weight has been loaded with it, unless training has replaced the view.
+            return bool(present.device == value.device and torch.equal(present, value))
+        else:
+            is_writable = _memory_of(present) and present.is_contiguous()
+            is_writable = is_writable and not present.requires_grad
+        if is_writable:
+            present[...] = value
+        return bool(is_writable)
+    if getattr(present, "maxlen", None) != getattr(value, "maxlen", None):
+        return False
+    present.clear()
+    (present.update if isinstance(present, dict | set) else present.extend)(value)
+    return True
+
+
+def _memory_of(tensor: object) -> int | None:
+    is_plain = type(tensor) is torch.Tensor and safetensors.is_dense(tensor)
+    return tensor.untyped_storage().data_ptr() if is_plain else None  # type: ignore[attr-defined]
 
 
 def _count_hooks(model: torch.nn.Module) -> int:
@@ -117,20 +166,17 @@ def _is_made_again(value: object) -> bool:
     return is_code or (isinstance(value, str) and bool(_DEVICE.fullmatch(value)))
 
 
-def _fits(present: Any, value: object) -> bool:
-    if not (isinstance(present, torch.Tensor) and isinstance(value, torch.Tensor)):
-        return False
-    is_writable = not present.requires_grad and present.is_contiguous()
-    return is_writable and (present.shape, present.dtype) == (value.shape, value.dtype)
-
-
 def _saved_anyway(model: torch.nn.Module) -> set[int]:
     return set(map(id, model.state_dict(keep_vars=True).values()))
 
 
-def _places(model: torch.nn.Module, built: Mapping[str, str] | None = None) -> _Places:
+def _places(search: Search) -> _Places:
     found: _Places = {}
-    for path, table in tables_of(model, built):
+    # A generator is restored in place, so one in a list needs no table.
+    for path, value in search.paths.items():
+        if generators.behind(value):
+            found[path] = {"": value}, ""
+    for path, table in search.tables.items():
         names = [name for name in table if name not in TORCHS_OWN and "." not in str(name)]
         found |= {f"{path}.{name}": (table, name) for name in names}
         for name in table.get("_non_persistent_buffers_set", ()):
@@ -170,9 +216,18 @@ class _Encoded:
             kind = "array" if cls is np.ndarray else "scalar"
             kind = tensor.device.type if isinstance(value, torch.Tensor) else kind
             return {"tensor": self._first_number + len(self.tensors) - 1, "as": kind}
+        if cls in (torch.dtype, torch.device):
+            self._digest.update(str(value).encode())
+            return {name: str(value)}
+        if cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator):
+            # Its position does not show, so it always counts as changed.
+            self._digest.update(secrets.token_bytes())
         is_known = cls in (_SEQUENCES.get(name), _MAPPINGS.get(name), collections.deque)
+        extras: dict[str, Any] = {"most": value.maxlen} if cls is collections.deque else {}
+        if cls is collections.defaultdict and value.default_factory in _FACTORIES.values():
+            is_known, extras = True, {"factory": value.default_factory.__name__}
         self.is_whole &= is_known and id(value) not in self._open
-        is_container = isinstance(value, list | tuple | set | dict | collections.deque)
+        is_container = isinstance(value, list | tuple | set | frozenset | dict | collections.deque)
         if not is_container or id(value) in self._open:
             return None
         self._open.add(id(value))
@@ -180,7 +235,7 @@ class _Encoded:
         form = {"kind": name, "parts": list(map(self._encode, parts))}
         self._open.remove(id(value))
         self._digest.update(b")")
-        return form | ({"most": value.maxlen} if cls is collections.deque else {})
+        return form | extras
 
     def _as_tensor(self, value: Any) -> torch.Tensor | None:
         if type(value) is np.ndarray or isinstance(value, np.generic):
@@ -200,9 +255,17 @@ def _decoded(form: Any, tensors: Mapping[str, torch.Tensor], device: torch.devic
         if form["as"] in ("array", "scalar"):
             return tensor.numpy() if form["as"] == "array" else tensor.numpy()[()]
         return tensor if form["as"] == "cpu" else tensor.to(device)
+    if "dtype" in form:
+        return {str(e): e for e in vars(torch).values() if type(e) is torch.dtype}[form["dtype"]]
+    if "device" in form:
+        return (
+            torch.device("cpu") if form["device"] == "cpu" else torch.empty(0, device=device).device
+        )
     parts = [_decoded(each, tensors, device) for each in form["parts"]]
     if form["kind"] == "deque":
         return collections.deque(parts, form["most"])
+    if form["kind"] == "defaultdict":
+        return collections.defaultdict(_FACTORIES[form["factory"]], dict(parts))
     if form["kind"] in _MAPPINGS:
         return _MAPPINGS[form["kind"]](dict(parts))
     return _SEQUENCES[form["kind"]](parts)

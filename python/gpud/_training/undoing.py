@@ -1,4 +1,4 @@
-"""Undoes what a trial does to a model's attributes, in place or by assignment."""
+"""Undoes what a trial does to a model's attributes and variables, in place or by assignment."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from gpud._system.errors import InvalidRequest
 from gpud._training import safetensors
-from gpud._training.tables import TORCHS_OWN, tables_of
+from gpud._training.tables import TORCHS_OWN, Search, Table
 
 Step = Callable[[], None]
 
@@ -22,11 +23,20 @@ _MOST_BYTES = 64 << 20
 
 def save(model: torch.nn.Module) -> list[Step]:
     """The steps that put the attributes back as they are now."""
-    tables = [table for _, table in tables_of(model)]
+    tables = list(Search(model).tables.values())
     parts = _parts([v for table in tables for k, v in table.items() if k not in TORCHS_OWN])
     # Hooks go with the flag that says that they have been installed.
     hooks = [v for table in tables for k, v in table.items() if k in TORCHS_OWN and "hook" in k]
-    return [*_of_containers([*tables, *hooks, *parts]), *_of_arrays(parts), *_of_generators(parts)]
+    steps: list[Step] = [functools.partial(_reassign, each, dict(each)) for each in tables]
+    return [*steps, *_of_containers([*hooks, *parts]), *_of_generators(parts), *_of_arrays(parts)]
+
+
+def _reassign(table: Table, saved: dict[str, Any]) -> None:
+    for name in table.keys() - saved.keys():
+        del table[name]
+    for name, value in saved.items():
+        if name not in table or table[name] is not value:
+            table[name] = value
 
 
 def _parts(values: list[Any]) -> list[Any]:
@@ -62,6 +72,17 @@ def _of_arrays(parts: list[Any]) -> Iterator[Step]:
         if (room := room - each.nbytes) >= 0:
             copy = each.clone() if type(each) is torch.Tensor else each.copy()
             yield functools.partial(_overwrite, each, copy)
+        elif type(each) is torch.Tensor and not each.is_inference():
+            yield functools.partial(_check_unwritten, each, each._version)
+
+
+def _check_unwritten(tensor: torch.Tensor, version: int) -> None:
+    if tensor._version != version:
+        raise InvalidRequest(
+            f"a trial of the model wrote to a tensor of shape {tuple(tensor.shape)}, which is too "
+            "large to put back",
+            'create the learner again, with self.register_buffer("name", tensor) in the model',
+        )
 
 
 def _is_writable_array(value: Any) -> bool:

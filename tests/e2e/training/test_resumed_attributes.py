@@ -6,16 +6,53 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 from support import cli
 from training import daemon, losses, module_daemon
 
 SOURCE = """\
-import collections, types
+import collections, dataclasses, types
 import numpy as np, torch
 from torch import nn
 
 class Config:
     mode = None
+
+STEP, RNG = 0, np.random.default_rng(1)
+
+@dataclasses.dataclass(slots=True)
+class Tally:
+    total: float = 0
+
+def counter():
+    count = 0
+    def tick():
+        nonlocal count
+        count += 1
+        return count
+    return tick
+
+class Elsewhere(nn.Module):
+    calls = 0
+
+    def __init__(self, weight):
+        super().__init__()
+        self.tick, self.inner = counter(), types.SimpleNamespace(tallies=[Tally()])
+        self.draws, self.cache = [np.random.default_rng(2)], {}
+        self.seen, self.previous = collections.defaultdict(list), weight.detach()
+        self.log = self.same_log = []
+
+    def forward(self, x):
+        global STEP
+        STEP += 1
+        Elsewhere.calls += 1
+        self.inner.tallies[0].total += RNG.random() + self.draws[0].random()
+        self.seen["x"].append(1), self.log.append(1)
+        self.previous = self.previous * 0 + STEP
+        ones = self.cache.setdefault((x.dtype, x.device), torch.ones(1))
+        counts = STEP, self.calls, self.tick(), len(self.seen["x"]), len(self.same_log)
+        return x + ones * (sum(counts) + self.inner.tallies[0].total) / 9
 
 class Net(nn.Module):
     steps, _is_hooked = 0, False
@@ -28,6 +65,7 @@ class Net(nn.Module):
         self.rng, self.noise = np.random.default_rng(0), torch.Generator().manual_seed(0)
         self.config, self.scale = Config(), np.ones(1, "f4")
         self.bias, self.last, self.reads_last = self.head.bias.detach(), None, reads_last
+        self.elsewhere = Elsewhere(self.rnn.bias_ih_l0)
 
     def forward(self, x):
         if not self._is_hooked:
@@ -44,7 +82,7 @@ class Net(nn.Module):
         if self.reads_last and self.last is not None:
             outputs = outputs + self.last.mean.detach().mean()
         self.last = torch.distributions.Normal(outputs, 1)
-        return self.head(outputs) + self.steps / self.config.mode + self.bias
+        return self.elsewhere(self.head(outputs)) + self.steps / self.config.mode + self.bias
 """
 DATA = "--data", "data.npz", "--batch-size", 2, "--steps"
 
@@ -60,6 +98,7 @@ def create(name, *flags):
     cli("create", name, "--model", "net.py:Net", "--seed", 0, "--loss", "mse", *flags)
 
 
+@pytest.mark.slow
 def test_a_models_attributes_resume_exactly_or_are_refused():
     create("first")
     losses("first", *DATA, 3, "--checkpoint", "one.safetensors")
@@ -67,7 +106,12 @@ def test_a_models_attributes_resume_exactly_or_are_refused():
     create("second", "--weights", "one.safetensors")
     resumed = losses("second", *DATA, 2, "--checkpoint", "two.pt")
     create("third", "--weights", "two.pt")
-    assert resumed + losses("third", *DATA, 2) == unbroken
+    cli("park", "third")
+    resumed += losses("third", *DATA, 1, "--checkpoint", "three.pt")
+    create("fourth", "--weights", "three.pt")
+    assert resumed + losses("fourth", *DATA, 1) == unbroken
+    assert "head.bias" in load_file("one.safetensors")
+    assert "head.bias" in torch.load("two.pt", weights_only=True)
 
     create("reader", "--weights", "two.pt", "--arg", "reads_last=true")
     error = cli("train", "reader", *DATA, 1, check=False).stderr
