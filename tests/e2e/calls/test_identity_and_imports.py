@@ -33,3 +33,24 @@ assert all(isinstance(each, gpud.Proxy) for each in new)
 def test_sentinels_and_side_effects_are_as_in_local_code(no_torch, tmp_path):
     (tmp_path / "plugin.py").write_text(MODULE)
     script(SOURCE, cwd=tmp_path)
+
+
+def test_an_import_with_an_alias_or_by_importlib_has_its_side_effect(no_torch, tmp_path):
+    names = "own", "kit/inner", "site-packages/small", "named", "plugins/found"
+    for name in names:
+        (path := tmp_path / f"{name}.py").parent.mkdir(exist_ok=True)
+        path.write_text(f"import mimetypes; mimetypes.add_type({name!r}, '.{path.stem}')")
+    source = """
+        import importlib, mimetypes, os
+        sys.path.append(os.path.abspath("site-packages"))
+        import own as a, kit.inner as b, small as c
+        importlib.import_module("named")
+        for file in os.listdir("plugins")[:1]:
+            stem = file[:-3]
+            importlib.import_module(f"plugins.{stem}")
+        def kinds(_):
+            suffixes = "own inner small named found".split()
+            return [mimetypes.guess_type(f"a.{each}")[0] for each in suffixes]
+        assert gpud.apply(gpud.learner(dict), kinds) == kinds(None) and all(kinds(None))
+    """
+    script(source, cwd=tmp_path)

@@ -2,6 +2,7 @@
 
 import textwrap
 
+import pytest
 from support import script
 
 REFUSED = """
@@ -45,9 +46,9 @@ def test_a_model_that_a_learner_has_trained_is_not_evaluated_or_saved_here(tmp_p
 
         passed, start = copy.deepcopy(model), copy.deepcopy(model)
         learn["passed"], built = passed, gpud.learner(lambda net: [net], start)
-        while not refused(predict, passed):
-            gpud.apply(learn, lambda own: train(own["passed"]))
-            gpud.apply(built, lambda own: train(own[0]))
+        gpud.apply(built, lambda own: train(own[0]))
+        gpud.apply(learn, len), gpud.apply(learn, lambda own: train(own["passed"]))
+        assert refused(predict, passed)
         gpud.apply(learn, lambda *_: None, passed)
         assert predict(passed) == gpud.apply(learn, lambda own: predict(own["passed"]))
         assert predict(start) == before
@@ -60,6 +61,7 @@ def test_a_model_that_a_learner_has_trained_is_not_evaluated_or_saved_here(tmp_p
     run(tmp_path, source)
 
 
+@pytest.mark.slow
 def test_calls_side_by_side_do_not_undo_each_others_changes_to_a_librarys_data(no_torch, tmp_path):
     source = """
         import numpy as np, os, time

@@ -45,6 +45,7 @@ def test_an_idle_worker_flushes_each_plain_file_and_no_compressed_one():
     assert Path("packed").read_bytes().partition(b"packed\0")[2] in Path("local").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_stopped_worker_does_not_hold_up_its_destroy():
     learn = writer("log")
     os.kill(gpud.apply(learn, lambda _: os.getpid()), signal.SIGSTOP)

@@ -44,6 +44,13 @@ def forget(key: int) -> None:
         _forward_hooks.pop(__name__, None)
 
 
+def weights() -> list[Any]:
+    """Those that are outdated now."""
+    noted = [(find(), version) for find, version in list(_weights.values())]
+    with _torch._C.DisableTorchFunction():
+        return [each for each, version in noted if each is not None and each._version == version]
+
+
 @functools.cache
 def _watch_saving() -> None:
     torch.nn.Module._save_to_state_dict = _checked_state_dict  # type: ignore[method-assign,assignment]
@@ -77,9 +84,8 @@ def _checked_state_dict(module: Any, *args: Any, **kwargs: Any) -> None:
 
 def _before_saving(storage: Any) -> None:
     """A pickled model shows only as the storages of its weights."""
-    weights = [each for find, _ in list(_weights.values()) if (each := find()) is not None]
     with _torch._C.DisableTorchFunction():
-        dense = [each for each in weights if each.layout == torch.strided]
+        dense = [each for each in weights() if each.layout == torch.strided]
         _check(each for each in dense if each.untyped_storage()._cdata == storage._cdata)
 
 
