@@ -80,8 +80,8 @@ pub enum Event {
         id: String,
         disk: Option<pb::Disk>,
     },
-    /// This learner's owner has been told that it has lost work.
-    ToldOfSetback(String),
+    /// What this learner has lost. `None` once its owner has been told.
+    Setback(String, Option<String>),
     Create {
         learner: pb::Learner,
         terms: Terms,

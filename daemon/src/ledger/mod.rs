@@ -97,8 +97,8 @@ impl Ledger {
             }
             Event::AdoptHandle(handle) => self.adopt_handle(handle)?,
             Event::OnDisk { id, disk } => self.on_disk(&id, disk),
-            Event::ToldOfSetback(id) => {
-                self.live.entry(id).and_modify(|learner| learner.info.setback = None);
+            Event::Setback(id, setback) => {
+                self.live.entry(id).and_modify(|learner| learner.info.setback = setback);
             }
             Event::ReleaseHandle(id) => self.release(&id),
             Event::Create { learner, terms } => self.create(learner, terms)?,

@@ -93,6 +93,10 @@ class Contents:
         """What shows most changes without reading its values. It begins with a count of writes."""
         return 0, self.stamp(obj)
 
+    def writes(self, obj: Any) -> int:
+        """The count with which its `outline` begins."""
+        return 0
+
     def fields(self, obj: Any) -> dict[str, Any]:
         """Its state other than its values."""
         return {}

@@ -140,8 +140,7 @@ class LearnerInfo:
         not_parked_reason: Why it was not parked, although it had been idle for long enough.
         recovery: Its `Recovery`, if it was made with `recover`.
         disk: Its `Disk`, if it is kept or its snapshot has been moved to the disk.
-        setback: What it has lost by coming back from an older snapshot, until a use has been told
-            of that.
+        setback: What it has lost in a power cut or a shutdown, until a use has been told of that.
         finishing: Why it is ending, while it finishes its work first.
         cause, receipt: Why it has ended, and what that freed.
     """

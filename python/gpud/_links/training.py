@@ -18,8 +18,9 @@ from gpud._links.link import GLOBAL, MISSING, MODEL, OWN, TRAINED, UNKNOWN, Link
 from gpud._links.table import Difference, Links
 from gpud._pickling.anatomy import ATOMS
 
-#: Looking for training that the user has not been told of takes at most this share of the time.
-_SHARE_OF_TIME = 0.02
+#: The least time between looks for training, for each array. A step of training takes longer, and
+#: a look far less.
+_SECONDS_PER_ARRAY = 2e-5
 
 
 class Models:
@@ -142,13 +143,13 @@ class Models:
                 self._tell("outdated", link.number)
         for link in passed if found else ():
             del self.outlines[link.number]
-        self._due = began + (time.perf_counter() - began) / _SHARE_OF_TIME
+        self._due = began + len(self.outlines) * _SECONDS_PER_ARRAY
         return bool(found)
 
 
 def _writes(link: Link) -> int:
     assert link.kind.array is not None
-    return _writes_in(link.kind.array.outline(link.obj))
+    return link.kind.array.writes(link.obj)
 
 
 def _writes_in(outline: object) -> int:

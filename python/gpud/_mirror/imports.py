@@ -95,7 +95,12 @@ class Imports:
             return []
         self._seen = loaded.heavy, survey.imports
         patching = (name for name in loaded.heavy if name.startswith(_PATCHING))
-        wanted = [*notebook.worker_modules(), *patching, *filter(_may_act, survey.imports)]
+        acting = list(filter(_may_act, survey.imports))
+        if others := set(filter(_is_own_or_small, survey.mentions.other_unused_imports())):
+            # In the order of their imports here, since the last to register a name wins.
+            others.update(acting)
+            acting = [name for name in list(sys.modules) if name in others] + acting
+        wanted = [*notebook.worker_modules(), *patching, *acting]
         news = [name for name in dict.fromkeys(wanted) if name not in self._told]
         self._told.update(news)
         return news
@@ -115,15 +120,28 @@ def _hosts(package: str) -> list[str]:
     """The other libraries that a small one uses. Without them, its import can change nothing."""
     if not _is_third_party(package):
         return []
-    own = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] == package]
     used = {
         str(attributes(each).get("__name__" if type(each) is types.ModuleType else "__module__"))
-        for module in (own if len(own) <= _PLUGIN_MODULES else ())
+        for module in _modules_if_small(package)
         for each in list(attributes(module).values())
     }
     # Every worker has those that are always preloaded.
     packages = {name.partition(".")[0] for name in used} - {package, *_ALWAYS}
     return sorted(filter(_is_third_party, packages))
+
+
+def _modules_if_small(package: str) -> list[types.ModuleType]:
+    own = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] == package]
+    return own if len(own) <= _PLUGIN_MODULES else []
+
+
+@functools.cache
+def _is_own_or_small(module: str) -> bool:
+    if module != "__main__" and origins.is_users(attributes(sys.modules.get(module))):
+        return True
+    package = module.partition(".")[0]
+    # One with hosts is imported after those.
+    return _is_third_party(package) and bool(_modules_if_small(package)) and not _hosts(package)
 
 
 def _is_third_party(package: str) -> bool:

@@ -47,6 +47,19 @@ def _assignments(steps: list[dis.Instruction]) -> Iterator[list[str]]:
             names.append(name if type(name) is str else "")
 
 
+def _imports_by_text(steps: list[dis.Instruction]) -> bool:
+    """Whether a statement does nothing but call `import_module` or `__import__`."""
+    is_called = False
+    for step, after in itertools.pairwise(steps):
+        if step.opname.startswith("CALL"):
+            if is_called and after.opname == "POP_TOP":
+                return True
+            is_called = False
+        elif step.opname.startswith("LOAD_") and step.argval in ("import_module", "__import__"):
+            is_called = True
+    return False
+
+
 class Mentions:
     def __init__(self) -> None:
         #: Variables, attributes and modules, and text that could name them, as for `setattr`.
@@ -61,6 +74,10 @@ class Mentions:
         self.assigned_by_main: set[str] = set()
         #: What `__main__` imports without an alias: by module, the variable that this binds.
         self._imports: dict[str, str] = {}
+        #: The same for those with an alias.
+        self._aliases: dict[str, str] = {}
+        #: The text in code that calls `import_module` and drops the result.
+        self._by_text: dict[str, None] = {}
         #: Every module that it imports, however.
         self.imported: dict[str, None] = {}
         self._loaded: set[str] = set()
@@ -114,6 +131,7 @@ class Mentions:
                 self.written.update(*targets)
                 if is_main:
                     self._read_imports(steps, code.co_name == "<module>")
+                    self._by_text |= dict.fromkeys(texts if _imports_by_text(steps) else ())
 
     def _read_imports(self, steps: list[dis.Instruction], is_top: bool) -> None:
         module = ""
@@ -136,6 +154,10 @@ class Mentions:
                     self._imports[module] = "" if "." in module else after.argval
                 elif step.opname == "IMPORT_FROM" and after.argval in (step.argval, "_"):
                     self._imports[f"{module}.{step.argval}"] = after.argval
+                elif step.opname == "IMPORT_FROM" and not module.endswith(f".{step.argval}"):
+                    self._aliases[f"{module}.{step.argval}"] = after.argval
+                elif step.opname in ("IMPORT_NAME", "IMPORT_FROM"):
+                    self._aliases[module] = after.argval
             elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 self._loaded.add(f".{step.argval}")
 
@@ -147,3 +169,13 @@ class Mentions:
             if module in sys.modules
             and (name == "_" or (name or f".{module.rpartition('.')[2]}") not in self._loaded)
         ]
+
+    def other_unused_imports(self) -> list[str]:
+        """The same for imports with an alias, which are more often forgotten, or by `importlib`."""
+        found = [module for module, name in self._aliases.items() if name not in self._loaded]
+        # As from `import_module(f"plugins.{name}")`.
+        packages = tuple(text for text in self._by_text if text.endswith("."))
+        found += (
+            [name for name in list(sys.modules) if name.startswith(packages)] if packages else []
+        )
+        return [module for module in (*found, *self._by_text) if module in sys.modules]

@@ -85,6 +85,10 @@ def adopt(reader: Reader, loaded: Any) -> list[Caller]:
         from gpud._snapshot import torch_objects
 
         torch_objects.adopt_state(torch_state)
+    for kept in filter(None, contents.get("outdated", ())):
+        from gpud._adapters.torch import outdated
+
+        outdated.note(kept[0])
     # Last, since any of the above may draw numbers.
     for module, saved in contents["random"].items():
         importlib.import_module(module)

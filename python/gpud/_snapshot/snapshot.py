@@ -125,9 +125,16 @@ def _gather(callers: Sequence[Caller], form: Form) -> dict[str, Any]:
         # Without its end, a compressed file cannot be read. So these count even if not reached.
         "unfinished": [f for f in cleanup.open_files() if type(f).__module__ in _COMPRESSORS],
         "signals": _signal_handlers(),
+        "outdated": _outdated_weights(),
         "standard_settings": settings.read(),
         "settings": {a.module: found for a in _adapters.active() if (found := a.settings())},
     }
+
+
+def _outdated_weights() -> list[Optional]:
+    """A notebook or a learner may have had a learner of its own, which trained these."""
+    outdated = sys.modules.get("gpud._adapters.torch.outdated")
+    return [Optional(each) for each in outdated.weights()] if outdated else []
 
 
 def _signal_handlers() -> dict[int, Any]:

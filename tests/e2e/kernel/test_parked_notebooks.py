@@ -263,6 +263,29 @@ def test_a_learner_of_a_magic_keeps_the_process(kernel):
     assert "verified" in kernel("%gpud park")
 
 
+OUTDATED = """
+import copy, gpud, torch
+model, x = torch.nn.Linear(1, 1), torch.ones(1)
+baseline = copy.deepcopy(model)
+def train(_):
+    model(x).backward(), torch.optim.SGD(model.parameters(), 1).step(), model.zero_grad()
+with gpud.learner(dict) as learn:
+    gpud.apply(learn, train)
+del learn
+"""
+
+
+@pytest.mark.slow
+def test_a_model_that_a_learner_has_trained_stays_outdated(kernel):
+    kernel(OUTDATED)
+    for _ in range(2):
+        kernel.park()
+        for use in "model.eval()(x)", "model.state_dict()":
+            assert "a learner has trained this model" in str(kernel.run(use).error)
+        kernel("baseline.eval()(x), baseline.state_dict()")
+    kernel("model.load_state_dict(baseline.state_dict()); model(x)")
+
+
 def test_what_has_been_closed_does_not_keep_the_process(kernel):
     uses = ["pool.map(abs, [1])", "gz.add('db')", "xz.fileobj.write(b'')", "cursor.execute('')"]
     kernel(LEFT_OVER)

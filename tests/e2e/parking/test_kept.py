@@ -161,7 +161,8 @@ def test_a_shutdown_parks_the_idle_and_a_restart_does_not(serve, fifo, backgroun
 
     shut_down(daemon, *workers)
     daemon.start()
-    assert "with loss allowed" in learner("threaded")["parking"]["message"]
+    with pytest.raises(gpud.DaemonError, match=r"parking would lose .*thread"):
+        gpud.attach("threaded")[0]
     assert "which cancelled" in learner("submitted")["parking"]["message"]
     assert first_item("submitted") == "cancelled"
     assert (first_item("idle"), first_item("threaded")) == ("kept", "kept too")

@@ -77,7 +77,7 @@ impl SupervisorHandle {
         stream::iter(views.await.unwrap_or_default()).for_each_concurrent(AT_A_TIME, each).await;
     }
 
-    /// Whatever a parking would lose, the shutdown would lose too.
+    /// Whatever a parking would lose, the shutdown would lose too. The next use is refused once.
     async fn park_by_any_means(
         &self,
         mut view: watch::Receiver<pb::Learner>,
@@ -89,9 +89,12 @@ impl SupervisorHandle {
         loop {
             let is_settled =
                 |now: &pb::Learner| !matches!(now.state(), State::Starting | State::Parking);
-            let Ok(id) = view.wait_for(is_settled).await.map(|now| now.id.clone()) else {
+            let settled = view.wait_for(is_settled).await.map(|now| (now.id.clone(), now.state()));
+            let Ok((id, state)) = settled else { return Ok(()) };
+            if loss == Loss::Anything && state == State::Parked {
+                self.tell(move |s| s.set_setback(&id, Some(message)));
                 return Ok(());
-            };
+            }
             let theirs = id.clone();
             if let Ok(Some(worker)) = self.ask(move |s| Ok(s.worker(&theirs))).await
                 && loss == Loss::Unreached

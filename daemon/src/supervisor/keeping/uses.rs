@@ -29,15 +29,20 @@ impl Supervisor {
         let pb::Learner { name, setback: Some(setback), .. } = slot.view.borrow().clone() else {
             return Ok(());
         };
-        slot.view.send_modify(|view| view.setback = None);
-        self.report(Event::ToldOfSetback(id.into()));
-        self.record_snapshot(id);
-        self.keep(id);
+        self.set_setback(id, None);
         let title = name.map_or(id.into(), |name| format!("{name:?}"));
         let hint =
             "this is said only once; use it again to go on from that snapshot, or destroy it";
         Err(Fault::precondition(format!("learner {title}: {setback}"), hint)
             .because(Reason::SetBack))
+    }
+
+    pub(super) fn set_setback(&mut self, id: &str, setback: Option<String>) {
+        let Some(slot) = self.slots.get(id) else { return };
+        slot.view.send_modify(|view| view.setback.clone_from(&setback));
+        self.report(Event::Setback(id.into(), setback));
+        self.record_snapshot(id);
+        self.keep(id);
     }
 
     /// Why this kept learner's files cannot be changed, if they are in a folder that is not open.

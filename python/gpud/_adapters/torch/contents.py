@@ -281,6 +281,10 @@ class Tensors(Contents):
             grad = obj.grad if obj.is_leaf else None
             return obj._version, obj.data_ptr(), obj.requires_grad, id(grad), traits.hook_ids(obj)
 
+    def writes(self, obj: Any) -> int:
+        with _torch._C.DisableTorchFunction():
+            return obj._version if tensors.is_dense(obj) and not obj.is_inference() else 0
+
     def fields(self, obj: Any) -> dict[str, Any]:
         with _torch._C.DisableTorchFunction():
             place = str(obj.device) if obj.is_cuda else marks.gpu_of(obj)
