@@ -145,7 +145,7 @@ def _place(copy: _Copy) -> object:
     """The same for the copies of tied weights, which change together and need one write."""
     library = views.library_of(copy.value)
     owner = copy.value if library is None else views.module(library).locate(copy.value)[0]
-    return id(owner), copy.view
+    return id(owner), copy.view and (copy.view.token, copy.view.layout)
 
 
 def _write(copy: _Copy, is_linked: bool) -> Write | Error:
