@@ -72,7 +72,8 @@ def changed(
     model: torch.nn.Module, built: Mapping[str, str]
 ) -> tuple[dict[str, Any], list[torch.Tensor]]:
     """The JSON form of each attribute that is not as it was built, and the tensors in those."""
-    saved, found = _saved_anyway(model), {}
+    saved = _saved_anyway(model)
+    found: dict[str, Any] = {}
     tensors: list[torch.Tensor] = []
     has_new_hooks = _count_hooks(model) > int(built[_HOOKS])
     first_paths: dict[int, str] = {}
