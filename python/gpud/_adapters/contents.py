@@ -73,6 +73,10 @@ class Contents:
         """By two stamps: how its elements have been given other places in memory, or None."""
         return None
 
+    def converts(self, how: Any) -> bool:
+        """Whether what `move_between` has found gives its elements another type."""
+        return False
+
     def move(self, target: Any, how: Any) -> None:
         """Does the same to a copy, whose values are to be overwritten next."""
         raise NotImplementedError

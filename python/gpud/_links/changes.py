@@ -69,7 +69,7 @@ def of_items(base: type, now: Any, before: Any) -> tuple[int | None, list[Any]]:
         return None, []
     if type(now) is dict:
         if before is UNKNOWN or not _keeps_order(now, before):
-            return REPLACE, _flat(now)
+            return REPLACE, flat(now)
         found = assignments(now, before)
     elif before is UNKNOWN:
         return REPLACE, list(now)
@@ -81,26 +81,26 @@ def of_items(base: type, now: Any, before: Any) -> tuple[int | None, list[Any]]:
         return APPEND, now[len(before) :]
     else:
         return REPLACE, list(now)
-    return (ASSIGN, _flat(found)) if found else (None, [])
+    return (ASSIGN, flat(found)) if found else (None, [])
 
 
 def _keeps_order(now: dict[Any, Any], before: dict[Any, Any]) -> bool:
     return all(map(operator.is_, now, filter(now.__contains__, before)))
 
 
-def _flat(pairs: dict[Any, Any]) -> list[Any]:
-    return [each for pair in pairs.items() for each in pair]
+def flat(entries: dict[Any, Any]) -> list[Any]:
+    return [each for pair in entries.items() for each in pair]
 
 
-def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
-    return zip(flat[::2], flat[1::2], strict=True)
+def pairs(items: list[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(items[::2], items[1::2], strict=True)
 
 
 def without_nones(change: Change) -> Change:
     attributes = {name: each for name, each in change.attributes.items() if each is not None}
     if change.how != ASSIGN:
         return change._replace(attributes=attributes)
-    items = _flat({key: each for key, each in _pairs(change.items) if each is not None})
+    items = flat({key: each for key, each in pairs(change.items) if each is not None})
     return change._replace(attributes=attributes, how=ASSIGN if items else None, items=items)
 
 
@@ -117,7 +117,7 @@ def _items_clash(one: Change, other: Change) -> bool:
     if one.how is None or other.how is None:
         return False
     if one.how == other.how == ASSIGN:
-        return overlap(dict(_pairs(one.items)), dict(_pairs(other.items)))
+        return overlap(dict(pairs(one.items)), dict(pairs(other.items)))
     return REPLACE in (one.how, other.how)
 
 
@@ -178,7 +178,7 @@ def _change_items(obj: Any, base: Any, change: Change) -> None:
     elif change.how == APPEND:
         base.extend(obj, change.items)
     else:
-        for key, value in _pairs(change.items):
+        for key, value in pairs(change.items):
             if base is set:
                 (set.discard if value is MISSING else set.add)(obj, key)
             elif value is not MISSING:

@@ -17,9 +17,10 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from gpud import _adapters
-from gpud._links import changes, generators, kinds
+from gpud._links import changes, generators
 from gpud._links.changes import Change, Elements
 from gpud._links.link import INERT, LIBRARYS, MISSING, MODEL, Link, attributes_of, items_of
+from gpud._links.rivals import Rivals
 from gpud._links.table import Links
 
 
@@ -48,7 +49,7 @@ class _Copy(NamedTuple):
 
 class Meanwhile:
     def __init__(self, links: Links) -> None:
-        self._links = links
+        self._links, self._rivals = links, Rivals(links)
         self._copies: dict[Link, _Copy] = {}
         #: The closed objects that have changed here, each with a copy if it is a generator.
         self._written: dict[Link, Any] = {}
@@ -113,17 +114,18 @@ class Meanwhile:
         """
         is_overtaken = link.number in overtaken
         if link.kind.array is not None:
-            if not (is_overtaken or self._keeps_fields(change, link)):
+            if not self._keeps_fields(change, link):
                 return None
             return change if change.content is None else self._of_values(change, link)
         if change.content is not None:
             return self._of_whole(change, link, is_overtaken)
-        if link.kind.is_librarys and not link.role & MODEL and (arrays := _public_arrays(change)):
-            here = self._links.compare(link)
-            if here and not arrays.isdisjoint(here.change.attributes):
-                return None
-        own = not link.role & (LIBRARYS | INERT) and self._links.compare(link)
-        return None if own and changes.clash(change, own.change, link) else change
+        # A model may have changes here that wait until it is passed again.
+        is_waiting = link.role & MODEL and not is_overtaken
+        if is_waiting or (own := self._links.compare(link)) is None:
+            return change
+        if link.role & LIBRARYS:
+            return self._rivals.joined(change, own.change, link)
+        return None if changes.clash(change, own.change, link) else change
 
     def _keeps_fields(self, change: Change, link: Link) -> bool:
         own = changes.assignments(attributes_of(link), link.attributes)
@@ -143,6 +145,10 @@ class Meanwhile:
         if is_racing and old is None and change.move is None:
             mask = array.written(link.obj, change.content)
         is_written = self._links.has_new_values(link)
+        # Each of the calls side by side may begin with `model.half()`.
+        if is_written and array.converts(change.move):
+            is_done = array.have_same_values(link.obj, change.content)
+            return change._replace(content=None, move=None) if is_done else None
         if is_written and array.is_in_a_file(link.obj):
             return change if change.move else change._replace(content=None)
         if (is_written or is_racing) and old is not None and change.move is None:
@@ -168,14 +174,15 @@ class Meanwhile:
             if adapter.edit_since(change.content, link.original) is None:
                 return change._replace(content=None)
             return None if adapter.edit_since(link.obj, link.original) else change
-        if link.role & LIBRARYS and (is_overtaken or not is_written):
-            # It keeps caches and settings. The last call's stand.
-            return change
         if (generator := self._written.get(link)) is not None:
             changes.apply_content(link, generator)
             return None
         if link.role & LIBRARYS:
-            return change if self._links.has_content(link, change.content) else None
+            if not (is_written or (is_overtaken and _has_new_parts(link))):
+                return change
+            is_alike = self._links.has_content(link, change.content)
+            may_stand = self._rivals.may_replace(link, change.content, is_alike)
+            return change if may_stand or (is_alike and not is_overtaken) else None
         return None if is_overtaken or is_written or _has_new_parts(link) else change
 
     def after_writing(self) -> None:
@@ -189,12 +196,6 @@ class Meanwhile:
                 self._links.set_lag(link, names, False, False)
         self._written, self._in_part, self._unsent = {}, [], []
         self.let_go()
-
-
-def _public_arrays(change: Change) -> set[str]:
-    """In a library's object these are results, such as an estimator's `coef_`, and no caches."""
-    found = ((name, kinds.of(type(each))) for name, each in change.attributes.items())
-    return {n for n, kind in found if (kind.array or kind.is_sealed) and str(n)[:1] != "_"}
 
 
 def _has_new_parts(link: Link) -> bool:

@@ -249,6 +249,9 @@ class Tensors(Contents):
             return None
         return moves.move_between(before[1], now[1], is_written=before[0] != now[0])
 
+    def converts(self, how: Any) -> bool:
+        return how is not None and how.old.dtype != how.new.dtype
+
     def move(self, target: Any, how: Any) -> None:
         with _writing(target):
             if tensors.is_dense(target):

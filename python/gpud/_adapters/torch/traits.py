@@ -7,13 +7,15 @@ out, so most tensors have none.
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import weakref
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from gpud._adapters.torch import crossing, marks
+from gpud._system.errors import TransferError
 
 _torch: Any = torch
 _Tensor: Any = torch.Tensor
@@ -21,9 +23,11 @@ _Tensor: Any = torch.Tensor
 HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 #: These are no valid attributes, so they hide none.
 SHARED, _GRAPH, _CLASS, _HOOK_IDS = "its sharing", "its graph", "its class", "its hooks' ids"
+_ACCUMULATOR = "its accumulator's hooks"
 NAMES = frozenset(
-    {*HOOKS, SHARED, _GRAPH, _CLASS, _HOOK_IDS, "retains_grad", "names", "grad_dtype"}
+    {*HOOKS, SHARED, _GRAPH, _CLASS, _HOOK_IDS, _ACCUMULATOR, "retains_grad", "names", "grad_dtype"}
 )
+_HOOK_THE_WEIGHT = "use weight.register_post_accumulate_grad_hook(hook), which travels"
 _HAS_NAMES, _HAS_GRAD_DTYPE = hasattr(_Tensor, "has_names"), hasattr(_Tensor, "grad_dtype")
 
 #: By another process's pid and a hook's id there, the tensor here that has been given that hook.
@@ -59,6 +63,8 @@ def read(tensor: Any) -> dict[str, Any]:
     except RuntimeError:  # a view that autograd has given up on
         return found | {_GRAPH: None}
     found |= of_any_copy(tensor) | of_autograd(tensor)
+    if count := accumulator_hooks(tensor):
+        found[_ACCUMULATOR] = str(count)
     if ids := [each for name in HOOKS for each in found.get(name, ())]:
         found[_HOOK_IDS] = " ".join(map(str, (os.getpid(), *ids)))
     return found
@@ -84,6 +90,44 @@ def of_any_copy(tensor: Any) -> dict[str, Any]:
 def of_autograd(tensor: Any) -> dict[str, Any]:
     found = {name: table for name in HOOKS if (table := getattr(tensor, name)) is not None}
     return found | {"retains_grad": True} if tensor.retains_grad else found
+
+
+def accumulator_hooks(tensor: Any) -> int:
+    """How many hooks a weight's `AccumulateGrad` node has. Turn `__torch_function__` off first."""
+    # The node holds the tensor, and exists only while something else holds the node.
+    if not (tensor.requires_grad and tensor._use_count() > 1 and tensor.is_leaf):
+        return 0
+    handles = _torch.utils.hooks.RemovableHandle
+    next_id, count = handles.next_id, 0
+    with (
+        contextlib.suppress(RuntimeError),  # it is sparse, say
+        _torch._C._DisableTorchDispatch(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        node = tensor.view_as(tensor).grad_fn.next_functions[0][0]
+        for register in node.register_hook, node.register_prehook:
+            # Only a new hook's handle leads to the others.
+            with register(lambda *_: None) as handle:
+                count += len(handle.hooks_dict_ref()) - 1
+    if handles.next_id == next_id + 2:
+        handles.next_id = next_id
+    return count
+
+
+def for_a_worker(tensor: Any) -> dict[str, Any]:
+    """`of_autograd`, with a refusal in place of the hooks that cannot travel."""
+    found = of_autograd(tensor)
+    if accumulator_hooks(tensor):
+        found[HOOKS[1]] = collections.OrderedDict({**found.get(HOOKS[1], {}), -3: miss_hooks})
+    return found
+
+
+def miss_hooks(_: object) -> NoReturn:
+    raise TransferError(
+        "this weight has hooks on its AccumulateGrad node in your process, which cannot be sent",
+        _HOOK_THE_WEIGHT,
+    )
 
 
 def is_shared(tensor: Any) -> bool:
@@ -117,6 +161,8 @@ def assign(tensor: Any, name: str, value: Any) -> None:
             _hooked.update({(pid, each): tensor for each in ids})
         elif name == _GRAPH and value is not None:
             _join_a_graph_elsewhere(tensor)
+        elif name == _ACCUMULATOR:
+            raise ValueError(f"its AccumulateGrad node has been hooked; {_HOOK_THE_WEIGHT}")
         elif name == _CLASS:
             _set_class(tensor, value)
         elif name == SHARED:
