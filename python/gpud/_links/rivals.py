@@ -34,9 +34,8 @@ class Rivals:
         """The call's change, without what would undo `own`. None if the two clash."""
         if own.content is not None:
             return None
-        attributes = self._joined(
-            change.attributes, own.attributes, link.attributes, type(link.obj)
-        )
+        ours = _lasting(own.attributes, link)
+        attributes = self._joined(change.attributes, ours, link.attributes, type(link.obj))
         if attributes is None:
             return None
         change = change._replace(attributes=attributes)
@@ -59,7 +58,7 @@ class Rivals:
         if not is_alike or link.kind.way is not kinds.Way.OPEN:
             return False
         # The two are alike, so what has changed here has changed there too.
-        own = changes.assignments(attributes_of(link), link.attributes)
+        own = _lasting(changes.assignments(attributes_of(link), link.attributes), link)
         is_filled = self._joined(own, own, link.attributes, type(link.obj)) is not None
         return is_filled and changes.of_items(link.kind.base, items_of(link), link.items)[0] is None
 
@@ -90,6 +89,14 @@ class Rivals:
         if (array := kinds.of(type(one)).array) is not None:
             return array.have_same_values(one, other)
         return digest([one], self) == digest([other], self) is not None
+
+
+def _lasting(attributes: dict[Any, Any], link: Link) -> dict[Any, Any]:
+    if (adapter := link.kind.adapter) is None:
+        return attributes
+    return {
+        name: each for name, each in attributes.items() if not adapter.is_scratch(link.obj, name)
+    }
 
 
 def _is_no_count(value: object, old: object) -> bool:

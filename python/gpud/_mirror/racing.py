@@ -57,16 +57,27 @@ class Writer:
 
     def explains(self, found: Iterable[Edit], are_alike: Callable[[Any, Any], bool]) -> bool:
         """Whether these, the differences that the module now shows, are all the call's doing."""
-        for each in found if self._is_racing else ():
-            if each.how in _WRITES:
-                made = self._made.get(each.path)
-                if not (made and made.how == each.how and _is_outcome(each, made, are_alike)):
+        if not self._is_racing:
+            return True
+        # Several variables may hold one object.
+        by_target = {self._target(each): each for each in self._made.values()}
+        holders = {path[:at] for path in self._made for at in range(1, len(path))}
+        for each in (each for each in found if each.how in _WRITES):
+            if (made := by_target.get(self._target(each))) is None:
+                if not (self._has_reached(each) or each.path in holders):
                     return False
+            elif made.how == each.how and not _is_outcome(each, made, are_alike):
+                return False
         return True
+
+    def _target(self, edit: Edit) -> tuple[int, Any]:
+        is_of_place = edit.how in ("set", "delete")
+        path, step = (edit.path[:-1], edit.path[-1]) if is_of_place else (edit.path, None)
+        return id(variables.look_up(self._module, path)), step
 
 
 def _is_outcome(found: Edit, made: Edit, are_alike: Callable[[Any, Any], bool]) -> bool:
-    if found.value is made.value:
+    if found.value is made.value or found.how == "mark":
         return True
     array = kinds.of(type(found.value)).array
     if array is not None and array is kinds.of(type(made.value)).array:

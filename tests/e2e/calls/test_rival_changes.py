@@ -144,3 +144,18 @@ def test_a_write_to_a_module_while_a_calls_changes_are_made(tallies):
     assert learn.run(tallies.look) == tallies.look()
     assert sorted(tallies.log) == ["call"] * 4 + ["callback", "thread"]
     assert np.array_equal(tallies.seen, [7, 5])
+
+
+@pytest.mark.slow
+def test_calls_may_each_evaluate_one_fastai_learner(side_by_side):
+    from fastai.metrics import mae
+    from fastai.test_utils import synth_learner
+
+    side_by_side(lambda learn, turn: learn.validate(ds_idx=turn), synth_learner(metrics=mae))
+
+
+def test_undoing_a_calls_change_to_a_module_that_both_have_changed(tallies):
+    learn = gpud.learner(Box)
+    learn.run(tallies.step, gpud.ref(lambda: setattr(tallies, "other", 7)))
+    tallies.count = 0
+    assert learn.run(tallies.look) == tallies.look() == (0, 7, ["call"], [0, 5])
