@@ -72,6 +72,10 @@ class Adapter:
     def expose_resets(self, obj: Any) -> None:
         """Changes a stale optimiser, to no effect, so that a reset of it would be a change."""
 
+    def is_scratch(self, obj: Any, name: str) -> bool:
+        """Whether the library sets this attribute anew at each use, so that any call's will do."""
+        return False
+
     def has_twins(self, cls: type) -> bool:
         """Whether `_remote/twins.py` keeps its instances alike on both sides, so links must not."""
         return False

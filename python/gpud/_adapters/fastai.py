@@ -9,6 +9,14 @@ from typing import Any
 from gpud._adapters import Adapter
 from gpud._adapters.protocols import Pickler
 
+#: What a `Learner` notes during a pass over its data.
+_OF_A_PASS = frozenset(
+    {"epoch", "n_epoch", "iter", "n_iter", "train_iter", "pct_train", "final_record"}
+    | {"dl", "xb", "yb", "pred", "loss", "loss_grad"}
+)
+#: fastai's own kinds of these begin each pass afresh.
+_RESETTING = frozenset({"Callback", "Metric", "DataLoader", "RandTransform"})
+
 
 def _is_exactly(obj: object, module: str, name: str) -> bool:
     return type(obj) is getattr(sys.modules.get(module), name, None)
@@ -22,6 +30,13 @@ class Fastai(Adapter):
         if _is_exactly(obj, "fastcore.foundation", "L") and isinstance(obj.items, list):
             return obj.items
         return None
+
+    def is_scratch(self, obj: Any, name: str) -> bool:
+        own = [each for each in type(obj).__mro__ if each.__module__.startswith("fastai.")]
+        names = {each.__name__ for each in own}
+        if "Learner" in names:
+            return name in _OF_A_PASS
+        return not names.isdisjoint(_RESETTING) and (own[0] is type(obj) or "Metric" in names)
 
     def reduce(self, obj: Any, pickler: Pickler) -> Any:
         loaders = getattr(sys.modules.get("fastai.data.core"), "DataLoaders", None)

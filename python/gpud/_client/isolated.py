@@ -161,8 +161,8 @@ def isolated(
     Calls may run side by side from threads. If they draw from a random generator in a global
     variable, each gets a stream of its own, and your generator stays as it was. Their appends, and
     their writes to different keys or elements, all arrive. If two change the same value, `Conflict`
-    is raised. In a library's object, other than its arrays, tables and images, the last change
-    stands.
+    is raised. That includes a gradient, and the state of a model or of a library's object. But
+    both may make the same setting, such as `model.eval().half()`, or fill a cache alike.
 
     Args:
         function: The function to isolate.

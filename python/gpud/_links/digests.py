@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Mapping
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpud._links.link import Link
 from gpud._pickling.pickling import Pickler
 from gpud._system import writes
 
@@ -25,7 +24,7 @@ class _Digester(Pickler):
     keep_devices = copies_locks = True
     is_loaded = False
 
-    def __init__(self, obj: object, links: Mapping[int, Link]) -> None:
+    def __init__(self, obj: object, links: Container[int]) -> None:
         self._obj, self._links = obj, links
         super().__init__()
         self.lend = lambda each: (int, (id(each),))
@@ -41,7 +40,7 @@ class _Digester(Pickler):
         return None
 
 
-def digest(obj: object, links: Mapping[int, Link]) -> Digest | None:
+def digest(obj: object, links: Container[int]) -> Digest | None:
     """None if it cannot be pickled."""
     try:
         parts = _Digester(obj, links).pickle(obj)

@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpud._links.client_side import overtake
+from gpud._links.client_side import Sharing, overtake
 from gpud._mirror import (
     differences,
     holders,
@@ -93,7 +93,7 @@ class Modules:
 
     def settle(self, title: str) -> Error | None:
         """Makes the changes that the last call has made. Returns what could not be done."""
-        failure = None
+        failure, edited = None, set[str]()
         while self.inbox:
             self.copied.imported.update(self.inbox[0].imported)
             overtake({name for name, _ in self.inbox[0].edits})
@@ -101,11 +101,25 @@ class Modules:
                 self._take_settings(self.inbox[0].libraries)
                 taken = self.inbox.pop(0), self._own, self.aliases, self.is_beside, title
                 failure = returned.take(*taken) or failure
+                edited |= {name for name, _ in taken[0].edits}
+        if edited and self.aliases.side.sharing is Sharing.LASTING:
+            self._note_outcome(edited)
         if self.aliases.gradients.in_modules:
             trained.hold(self.aliases.gradients)
             for name, optimizer in trained.without_state(self.aliases.gradients):
                 self._expose(name, optimizer)
         return (self.copied.after_call() if self.copied.functions else None) or failure
+
+    def _note_outcome(self, names: set[str]) -> None:
+        """Where both sides have made changes, undoing the call's would show no difference later."""
+        with survey.lock:
+            modules = list(filter(None, map(own_modules.known.get, names & self._own.keys())))
+            for each in modules:
+                each.look()
+            if any(self._own[each.name] != (each.number, each.now) for each in modules):
+                count = len(self._latest)
+                self._compare()
+                self._again = self._again + self._latest[count:]
 
     def _expose(self, name: str, optimizer: object) -> None:
         """The worker counts as told, or a reset before the next call would leave no difference."""

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from gpud._links import kinds
 from gpud._links.client_side import changed_twice
+from gpud._links.meanwhile import may_be_interrupted
 from gpud._mirror import (
     differences,
     lazy_models,
     own_modules,
     packed_edits,
+    racing,
     results,
     trained,
     variables,
@@ -51,8 +53,16 @@ def take(
     known = {
         n: own for n, own in own_modules.known.items() if told.get(n, (None,))[0] == own.number
     }
+    # All are loaded first, since a value may refer to a place that another edit changes.
+    loaded = [(n, packed_edits.load(n, packed)) for n, packed in returned.edits if n in known]
+    is_racing = may_be_interrupted()
+    writers = {
+        name: racing.Writer(own.module, (e for n, e in loaded if n == name), is_racing)
+        for name, own in known.items()
+    }
     for own in known.values():
         own.look()
+    seen = {name: own.now for name, own in known.items()}
 
     def is_ours(module: str, edit: Edit) -> bool:
         own = known[module]
@@ -62,8 +72,6 @@ def take(
         n: [each for each in differences.edits(own.now, told[n][1]) if is_ours(n, each)]
         for n, own in known.items()
     }
-    # All are loaded first, since a value may refer to a place that another edit changes.
-    loaded = [(n, packed_edits.load(n, packed)) for n, packed in returned.edits if n in known]
     for name, packed in returned.edits:
         # No sight of it has been taken yet, so the first will include these.
         if name in own_modules.unfinished and name not in own_modules.known:
@@ -93,7 +101,8 @@ def take(
         ):
             continue
         elif not (rivals := [each for each in meanwhile[module] if _overlap(edit, each)]):
-            variables.apply(known[module].module, edit)
+            if not writers[module].apply(edit):
+                failure = changed_twice(name)
         elif not all(_may_yield(edit, each, before) for each in rivals):
             if edit.how == "write":
                 versions.append((variables.look_up(known[module].module, edit.path), edit.value))
@@ -107,7 +116,9 @@ def take(
     if failure is None and not any(meanwhile.values()):
         for module, own in known.items():
             own.look()
-            told[module] = own.number, own.now
+            found = (e for e in differences.edits(own.now, seen[module]) if is_ours(module, e))
+            if own.now is seen[module] or writers[module].explains(found, _are_alike):
+                told[module] = own.number, own.now
     for module, path in returned.models:
         if module in known and not is_ours(module, Edit(path, "write")):
             continue

@@ -87,7 +87,9 @@ def _traits(tensor: Any, is_leaf: bool, requires_grad: bool, pickler: Pickler) -
     found: dict[str, Any] = {}
     is_from_a_client = pickler.keep_devices and not pickler.snapshot
     with contextlib.suppress(RuntimeError):  # a view that autograd has given up on
-        if is_from_a_client or (is_leaf and (requires_grad or pickler.snapshot)):
+        if is_from_a_client:
+            found |= traits.for_a_worker(tensor)
+        elif is_leaf and (requires_grad or pickler.snapshot):
             found |= traits.of_autograd(tensor)
         found |= traits.of_any_copy(tensor)
     # So that processes which the call forks can write to it.
