@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from gpud._system.errors import InvalidRequest
 from gpud._training import safetensors
@@ -28,6 +29,9 @@ def save(model: torch.nn.Module) -> list[Step]:
     # Hooks go with the flag that says that they have been installed.
     hooks = [v for table in tables for k, v in table.items() if k in TORCHS_OWN and "hook" in k]
     steps: list[Step] = [functools.partial(_reassign, each, dict(each)) for each in tables]
+    # A lazy layer drops its hooks and changes its class at its first call, even if it has weights.
+    lazy = [each for each in model.modules() if isinstance(each, LazyModuleMixin)]
+    steps += [functools.partial(setattr, each, "__class__", type(each)) for each in lazy]
     return [*steps, *_of_containers([*hooks, *parts]), *_of_generators(parts), *_of_arrays(parts)]
 
 
