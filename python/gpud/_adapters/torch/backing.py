@@ -8,13 +8,13 @@ import ctypes
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from gpud._adapters.backing import Backing
-from gpud._adapters.torch import tensors
+from gpud._adapters.torch import references, tensors
 
 _torch: Any = torch
 _C: Any = torch._C
@@ -37,14 +37,6 @@ def _recount(key: int, watch: object, counts: Any = _discounted, watches: Any = 
     del watches[id(watch)]
     counts[key] -= 1
     counts[key] or counts.pop(key)
-
-
-def _read_use_count(tensor: Any) -> int:
-    """torch 2.3 has no method for it. The count follows the pointer to the class's methods."""
-    return ctypes.c_uint32.from_address(tensor._cdata + ctypes.sizeof(ctypes.c_void_p)).value
-
-
-_use_count: Callable[[Any], int] = getattr(torch.Tensor, "_use_count", _read_use_count)
 
 
 @contextlib.contextmanager
@@ -116,7 +108,7 @@ class _Tensors(Backing):
 
     def native_references(self, obj: Any) -> int:
         with _C.DisableTorchFunction():
-            others = _use_count(obj) - 1
+            others = references.count(obj) - 1
         return others and others - _pins()[0]
 
     def is_owner(self, obj: Any) -> bool:
@@ -128,7 +120,7 @@ class _Tensors(Backing):
                 storage = obj.untyped_storage()
             except (RuntimeError, ValueError):  # it is sparse or lazy
                 return False
-            if _use_count(obj) > 1 or not storage.resizable():
+            if references.count(obj) > 1 or not storage.resizable():
                 return False
         # The tensor and the storage's own Python object make two.
         is_used = _C._storage_Use_Count(storage._cdata) > 2

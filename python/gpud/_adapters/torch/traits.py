@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from gpud._adapters.torch import crossing, marks
+from gpud._adapters.torch import crossing, marks, references
 from gpud._system.errors import TransferError
 
 _torch: Any = torch
@@ -95,7 +95,7 @@ def of_autograd(tensor: Any) -> dict[str, Any]:
 def accumulator_hooks(tensor: Any) -> int:
     """How many hooks a weight's `AccumulateGrad` node has. Turn `__torch_function__` off first."""
     # The node holds the tensor, and exists only while something else holds the node.
-    if not (tensor.requires_grad and tensor._use_count() > 1 and tensor.is_leaf):
+    if not (tensor.requires_grad and references.count(tensor) > 1 and tensor.is_leaf):
         return 0
     handles = _torch.utils.hooks.RemovableHandle
     next_id, count = handles.next_id, 0
