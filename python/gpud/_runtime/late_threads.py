@@ -5,8 +5,9 @@ and they are let go. Otherwise the tracer stays, and follows each that can wake 
 one of those starts, and each that one of those wakes from its rest. These are the *late threads*.
 
 A late thread may compute, measure, print and log, and write to what the run has made. Any other
-change to a file, request to a server or signal to another program fails before it happens, and the
-learner's next call raises. A repeat of that call runs, so the learner's state stays within reach.
+change to a file, request to a server or signal to another program fails before it happens, as does
+what `late_counting` describes, and the learner's next call raises. A repeat of that call runs, so
+the learner's state stays within reach.
 
 A late thread is not judged while it does the worker's own work. `late_work` says when that is for
 Python's threads, and `waking` for others. If it gets work in any other way, that cannot be told
@@ -19,6 +20,7 @@ import contextlib
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Iterator
 
@@ -39,6 +41,8 @@ class Member:
         #: Whether what it does now is the run's doing, rather than the worker's.
         self._is_followed = True
         self.wakes_itself = True
+        #: Whether `late` and `wakes_itself` are final, as they are once the run has ended.
+        self.is_settled = late is not None
         #: The ids of the queues that it has waited on, and of the one that its work has come from.
         self.awaited: set[int] = set()
         self.source: int | None = None
@@ -86,6 +90,16 @@ class Late:
         self.tracing, self._module = tracing, module
         self.is_over = False
         self._lock = threading.RLock()
+        #: The modules that its threads have called by themselves.
+        self.called: set[object] = set()
+
+    def note_call(self, module: object) -> None:
+        """Its package may pass the work to a native thread, which the tracer cannot always see."""
+        package = sys.modules.get(str(module).partition(".")[0])
+        with self._lock:
+            for folder in () if self.is_over else getattr(package, "__path__", ()):
+                self.tracing.tell_of_call(os.path.realpath(folder))
+            self.called.add(module)
 
     def hear(self) -> None:
         """Takes what the tracer has said since this was last called."""
@@ -146,6 +160,9 @@ def keep(
         member.rest = None if member.wakes_itself else member.condition
         if member.wakes_itself and not member.awaited:
             do_not_wait_for(thread)
+        top = sys._current_frames().get(thread.ident or 0) if member.wakes_itself else None
+        for frame, _ in traceback.walk_stack(top) if top else ():
+            late.note_call(frame.f_globals.get("__name__"))
     # One that is none of these has been started since the look, so it is followed.
     foreign = older | {e.native_id or 0 for e in pythons if e not in own}
     foreign |= {e for e in remains.everything() - left.keys() if not remains.is_left(e, tracing)}

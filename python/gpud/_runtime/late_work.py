@@ -19,6 +19,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from gpud._runtime import late_counting
 from gpud._runtime.late_threads import Member, join_at_exit, members
 from gpud._runtime.leftovers import twin_of
 from gpud._runtime.second_run import current
@@ -153,6 +154,7 @@ def _run_handle(call: Any, handle: Any) -> Any:
 def _start(call: Any, thread: threading.Thread) -> Any:
     if (member := _member()) is not None and member.is_followed:
         members[thread] = Member(member.module, member.late)
+        late_counting.watch(thread, members[thread])
         if not thread.daemon and not thread.name.startswith("ThreadPoolExecutor"):
             thread.daemon = True
     return call(thread)

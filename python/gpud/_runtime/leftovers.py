@@ -86,6 +86,8 @@ class Leftovers:
             if not all(left.values()):
                 late_threads.keep(tracing, left, self.older, own, self.module)
         finally:
+            for member in filter(None, map(late_threads.members.get, own)):
+                member.is_settled = True
             if not tracing.is_late:
                 tracing.end()
 

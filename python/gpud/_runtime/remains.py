@@ -10,13 +10,12 @@ import threading
 import time
 
 from gpud._runtime.tracing import Tracing, addresses
-from gpud._system import peers, waits
+from gpud._system import peers, thread_owners, waits
 from gpud._system.memory import libc
 
-#: How the names begin of the threads that CUDA's driver and jemalloc keep for themselves.
-#: Assumed: the driver names its threads `cuda-EvtHandlr` and `cuda` with a number, as `top -H`
-#: shows them.
-_HOUSEKEEPERS = ("cuda", "jemalloc")
+#: How the names begin of the driver's files, and of the threads that it and jemalloc keep for
+#: themselves. One that neither gives away is followed, which only slows its system calls.
+_DRIVERS, _HOUSEKEEPERS = ("libcuda.", "libnvidia-"), ("cuda", "jemalloc")
 _SPIN_SECONDS, _POLL_SECONDS = 2, 0.002
 
 
@@ -44,9 +43,18 @@ def is_left(thread: int, tracing: Tracing) -> bool:
     except OSError:
         return False
     is_followed = tracing.is_listening or fields["TracerPid"] == str(tracing.pid)
-    is_helper = fields["Name"].startswith(_HOUSEKEEPERS) and fields["Tgid"] != str(thread)
-    is_alive = not fields["State"].startswith(("Z", "X"))
-    return is_followed and is_alive and not (is_helper or peers.is_bridge(thread))
+    if not is_followed or fields["State"].startswith(("Z", "X")) or peers.is_bridge(thread):
+        return False
+    return fields["Tgid"] == str(thread) or not _is_a_helper(thread, fields["Name"])
+
+
+def _is_a_helper(thread: int, name: str) -> bool:
+    if name.startswith(_HOUSEKEEPERS):
+        return True
+    # Reading a thread's stack takes a few milliseconds, and a pool may have hundreds that rest.
+    if rests(thread) or not waits.call_of(thread):
+        return False
+    return os.path.basename(thread_owners.library_of(thread)).startswith(_DRIVERS)
 
 
 def left_by(tracing: Tracing, older: set[int], own: list[threading.Thread]) -> dict[int, bool]:

@@ -152,6 +152,10 @@ class Tracing:
         if self.is_on:
             os.write(self._news, f"{system_calls.DATABASE}{socket} {' '.join(doubtful)}\0".encode())
 
+    def tell_of_call(self, folder: str) -> None:
+        """A late thread is about to call the package in this folder."""
+        os.write(self._news, os.fsencode(f"{system_calls.CALLED}{folder}\0"))
+
     def stopped(self) -> list[tuple[str, str]]:
         """What the tracer has stopped since this was last asked: how, and the path."""
         if self._is_over:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from gpud._system.server_changes import Conversation
+    from gpud._system.waking import Libraries
 
 #: A thread closes these descriptors to be let go for a while, to end the tracing, and to be
 #: followed by the listener.
@@ -36,6 +37,8 @@ OUTLET = "|"
 FOREIGN, RESTING, PYTHONS = "-", "~", "+"
 #: Or it is this, a socket that leads to a database, and the names there that a read may not use.
 DATABASE = "?"
+#: Or it is this, and the folder of a package that a late thread of Python's calls.
+CALLED = "!"
 
 IS_ARM = os.uname().machine == "aarch64"
 IS_SUPPORTED = IS_ARM or os.uname().machine == "x86_64"
@@ -100,6 +103,9 @@ class Watch:
         self.pythons: set[int] = set()
         #: The threads that rested at its end, each with what it waited for.
         self.resting: dict[int, set[str]] = {}
+        #: Only the tracer knows these, once it has stayed.
+        self.libraries: Libraries | None = None
+        self.called: set[str] = set()
         for fd in os.listdir(folder := f"/proc/{self.process}/fd") if others else ():
             self.older.add(os.path.basename(os.path.realpath(f"{folder}/{fd}")))
 
@@ -114,6 +120,8 @@ class Watch:
             elif item.startswith(DATABASE):
                 socket, *names = item[1:].split()
                 self.doubtful[socket] = frozenset(names)
+            elif item.startswith(CALLED):
+                self.called.add(item[1:])
             elif item.startswith(OUTLET):
                 self.outlets.add(item[1:])
             elif item.startswith(FOREIGN):
@@ -394,6 +402,12 @@ class Call:
             return
         # Python tells of databases, and of the sockets that it has judged before encrypting.
         watch.take_news()
+        if watch.libraries:
+            # Only the worker's own threads connect unseen.
+            if not to and socket not in watch.addresses:
+                watch.libraries.note_asked(self.thread)
+            if watch.libraries.may_send(self.thread, watch.called):
+                return
         request, address = server_changes.UNKNOWN, b"?" * bool(to)
         try:
             address = self.read(to, to_size) if to else b""
@@ -409,15 +423,16 @@ class Call:
         if request in (server_changes.UNKNOWN, server_changes.ENCRYPTED):
             if socket in watch.made:
                 return
-            if not self._is_to_a_server(socket, address):
+            if not self._is_to_a_server(at, address):
                 return None if to else watch.made.add(socket)
         if request:
             self.tell(SENT, request)
             self.hang_up(at)
 
-    def _is_to_a_server(self, socket: str, to: bytes) -> bool:
+    def _is_to_a_server(self, at: int, to: bytes) -> bool:
         import peers
 
+        socket = self._file(at)
         address = to or self.watch.addresses.get(socket, b"")
         if peers.is_bridge(self.thread):
             return False
@@ -425,7 +440,8 @@ class Call:
             return True
         peer = peers.named_by(address)
         if not to and not isinstance(peer, str):
-            return bool(peers.leads_to_a_server(self.thread, socket, peer))
+            is_unix = peers.is_unix(self.thread, self.integer(at))
+            return not is_unix and bool(peers.leads_to_a_server(self.thread, socket, peer))
         if isinstance(peer, str) and peers.is_daemon(peer):
             return not self.is_of_the_process()
         return bool(peers.is_server(self.watch.process, peer))

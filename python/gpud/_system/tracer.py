@@ -75,6 +75,7 @@ class _Thread(system_calls.Call):
         import waking  # type: ignore[import-not-found]
 
         (watch := self.watch).stay()
+        watch.libraries = waking.Libraries(watch.process)
         watch.foreign.intersection_update(_threads)
         for number, thread in _threads.items():
             if number in watch.foreign:
@@ -119,14 +120,18 @@ class _Thread(system_calls.Call):
             self.waking.leave(registers[_RESULT])
             if self.waking.is_asked != was_asked:
                 self.follow(True)
+            if self.waking.is_asked and self.watch.libraries:
+                self.watch.libraries.note_asked(self.thread)
 
     def _stir(self) -> None:
         """Tells the others whom this call may wake."""
-        if self.watch.is_late:
+        if libraries := self.watch.libraries:
             import waking
 
             others = [e.waking for e in _threads.values() if e.waking and e is not self]
-            waking.stir(self.thread, self._number, self.arguments, self.watch.addresses, others)
+            known = self.watch.addresses
+            if name := waking.stir(self.thread, self._number, self.arguments, known, others):
+                libraries.note_stir(self.thread, name, others)
 
     def close(self) -> None:
         word = self.integer(0)
@@ -214,6 +219,8 @@ def main() -> None:
         if not os.WIFSTOPPED(status):
             _threads.pop(number, None)
             watch.resting.pop(number, None)
+            if watch.libraries:
+                watch.libraries.forget(number)
             continue
         if (thread := _threads.get(number)) is None:
             thread = _threads[number] = _Thread(watch, number)

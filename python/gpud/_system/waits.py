@@ -31,6 +31,8 @@ _MOST_POLLED = 1024
 _EVENTFD = "anon_inode:[eventfd]"
 #: Nothing shows where a socket's other end is, so all have this one name.
 SOCKETS = "sockets"
+#: The sockets that are known to lead to a server.
+_far: set[str] = set()
 
 
 def call_of(thread: int) -> list[int]:
@@ -96,7 +98,13 @@ def channel(thread: int, fd: int, addresses: dict[str, bytes]) -> str:
         if name.startswith("socket:"):
             if isinstance(peer := peers.named_by(addresses.get(name, b"")), str):
                 return "" if peers.is_server(thread, peer) else SOCKETS
-            return "" if peers.leads_to_a_server(thread, name, peer) else SOCKETS
+            return SOCKETS if peers.is_unix(thread, fd) or not _is_far(thread, name, peer) else ""
     except OSError:
         return ""
     return name if name.startswith("pipe:") else f"eventfd {fd}" if name == _EVENTFD else ""
+
+
+def _is_far(thread: int, socket: str, port: int | None) -> bool:
+    if socket not in _far and peers.leads_to_a_server(thread, socket, port):
+        _far.add(socket)
+    return socket in _far

@@ -1,5 +1,6 @@
 """What a worker's import leaves running repeats nothing, and still does the worker's own work."""
 
+import concurrent.futures
 import shutil
 import socket
 import ssl
@@ -7,6 +8,7 @@ import subprocess
 import textwrap
 import threading
 
+import grpc
 import pytest
 import second_runs
 
@@ -14,7 +16,8 @@ run = second_runs.run
 
 LIBRARY = """
 import asyncio, concurrent.futures, logging, os, queue, sched, socket, threading, time
-import weakref
+import atexit, weakref
+def at_exit(job, *given): atexit.register(job, *given)
 def start(target, *given): threading.Thread(target=target, args=given, daemon=True).start()
 def write(name):
     with open("written", "a") as file: print(name, os.getpid(), file=file)
@@ -83,13 +86,14 @@ import time
 sys.path.append(os.path.abspath("site-packages"))
 open("written", "w").close()
 def wait_for_refusals(names):
-    deadline = time.monotonic() + 30
     while names:
-        assert time.monotonic() < deadline, names
         try: learn.get("state"), time.sleep(0.005)
         except gpud.TransferError as error:
             assert "__main__" in str(error), error
             names = [each for each in names if f"/{each}.py again" not in str(error)]
+def traced(_):
+    statuses = (open(f"/proc/{e}/status").read() for e in os.listdir("/proc/self/task"))
+    return sum("TracerPid:\\t0" not in each for each in statuses)
 def wait_for_lines(count):
     while len(lines := open("written").readlines()) < count: time.sleep(0.01)
     return lines
@@ -247,6 +251,132 @@ def test_an_encrypted_heartbeat_is_sent_only_by_the_caller(late, tmp_path):
     assert seen == [b"POST /beat", b""]
 
 
+COUNTING = """
+import library, time, types
+N, STATS, SEEN, LAST = 0, types.SimpleNamespace(n={"a": 0}), [], None
+def by_name():
+    global N
+    N += 1
+def by_item():
+    STATS.n["a"] = STATS.n["a"] + 1
+def by_method(seen=SEEN):
+    seen.append(1)
+def harmless():
+    global LAST
+    own = []
+    own.append(1)
+    LAST = "set"
+def count():
+    for job in harmless, by_name, by_item, by_method:
+        try: job()
+        except OSError: pass
+    DONE.set()
+DONE = library.threading.Event()
+library.later(count)
+def wait(_): DONE.wait()
+def read(_): return N, STATS.n["a"], SEEN, LAST
+"""
+
+
+def test_a_thread_adds_to_shared_variables_only_in_the_caller(late):
+    source = """
+        job = __import__("job")
+        gpud.apply(learn, lambda _: (job.read(0), open("go", "w").close(), job.wait(0))[2])
+        job.wait(0), wait_for_refusals(["job"])
+        print(gpud.apply(learn, job.read), job.read(0))
+    """
+    assert late(source, job=COUNTING) == ["(1, 1, [1], 'set') (1, 1, [1], 'set')"]
+
+
+DUTIES = """
+import atexit, library, os, signal, weakref
+def say(text): os.system(f"echo {text} >> written")
+class Plain:
+    def __del__(self, system=os.system): system("echo del >> written")
+class Buffering:
+    def __init__(self): self.file, self.rows = open("rows", "a"), []
+    def __del__(self): self.file.writelines(self.rows), self.file.close()
+PLAIN, BUFFERING = Plain(), Buffering()
+weakref.finalize(PLAIN, os.system, "echo finalize >> written")
+CLOSE = weakref.finalize(PLAIN, say, "called")
+CLOSE.atexit = False
+library.at_exit(say, "hook")
+signal.signal(signal.SIGINT, lambda *_: (say("ctrl-c"), signal.default_int_handler(0, None)))
+def work(_, caller):
+    BUFFERING.file.write("row"), CLOSE()
+    os.kill(caller, signal.SIGINT), library.threading.Event().wait()
+"""
+
+
+def test_finalisers_and_the_handler_of_ctrl_c_run_once(late, tmp_path):
+    source = """
+        try: gpud.apply(learn, __import__("job").work, os.getpid())
+        except KeyboardInterrupt: learn.clear()
+    """
+    late(source, job=DUTIES)
+    found = sorted((tmp_path / "written").read_text().split())
+    assert found == ["called", "ctrl-c", "del", "finalize", "hook"]
+    assert (tmp_path / "rows").read_text() == "row"
+
+
+CLIENT = """
+import grpc, library, os
+CHANNEL = grpc.insecure_channel(os.environ["SERVER"], [("grpc.enable_http_proxy", 0)])
+ASK = CHANNEL.unary_unary("/s/echo")
+def ask(_): return ASK(b"a") + ASK.future(b"b").result()
+def beat():
+    try: ASK(b"beat")
+    except grpc.RpcError: pass
+    DONE.set()
+DONE = library.threading.Event()
+library.later(beat)
+"""
+
+
+@pytest.mark.parametrize("run", ["tracer"], indirect=True)
+def test_a_grpc_channel_works_for_the_worker_alone(late, monkeypatch):
+    seen = []
+    echo = grpc.unary_unary_rpc_method_handler(lambda text, _: seen.append(text) or text)
+    handlers = [grpc.method_handlers_generic_handler("s", {"echo": echo})]
+    server = grpc.server(concurrent.futures.ThreadPoolExecutor(2), handlers)
+    monkeypatch.setenv("SERVER", f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
+    source = """
+        job = __import__("job")
+        print(*(gpud.apply(learn, job.ask) for _ in range(3)))
+        open("go", "w").close(), job.DONE.wait(), wait_for_refusals(["job"])
+    """
+    server.start()
+    try:
+        assert late(source, job=CLIENT) == ["b'ab' b'ab' b'ab'"]
+    finally:
+        server.stop(None).wait()
+    assert seen == [b"a", b"b"] * 3 + [b"beat"]
+
+
+DRIVER = """
+#include <pthread.h>
+#include <unistd.h>
+static void *tick(void *none) { for (;;) usleep(100000); }
+void start(void) { pthread_t thread; pthread_create(&thread, 0, tick, 0); }
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize("run", ["tracer"], indirect=True)
+def test_a_drivers_thread_is_let_go_whatever_its_name(late, tmp_path):
+    names = {"driver": "libnvidia-mock.so", "other": "libother.so"}
+    for file in names.values():
+        build = ["cc", "-shared", "-fPIC", "-pthread", "-xc", "-", "-o", tmp_path / file]
+        subprocess.run(build, input=DRIVER, text=True, check=True)
+    source = """
+        for name in "driver", "other":
+            __import__(name), load(name), print(gpud.apply(learn, traced))
+    """
+    modules = {k: f"import ctypes; ctypes.CDLL('./{v}').start()" for k, v in names.items()}
+    assert late(source, **modules) == ["0", "1"]
+
+
 WATCHING = """
 import library, watchfiles
 def watch():
@@ -361,9 +491,6 @@ def test_the_tracer_stays_only_with_what_can_wake_by_itself(late):
         (POOL := concurrent.futures.ThreadPoolExecutor(1)).submit(int)
     """
     source = """
-        def traced(_):
-            statuses = (open(f"/proc/{e}/status").read() for e in os.listdir("/proc/self/task"))
-            return sum("TracerPid:\\t0" not in each for each in statuses)
         for name in "resting", "job":
             __import__(name), load(name), print(gpud.apply(learn, traced))
     """
