@@ -57,7 +57,8 @@ def register(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> A
     caller = sys._getframe(1)
     file = caller.f_code.co_filename
     # The client's own import has registered this hook, and it is to run only once.
-    if sources.repeating.modules is not None and not origins.is_library(file):
+    is_users = not origins.is_library(file) or origins.is_users_function(function)
+    if sources.repeating.modules is not None and is_users:
         return function
     _register(function, *args, **kwargs)
     if not _is_importing(caller):

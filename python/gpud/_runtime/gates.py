@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpud._runtime import databases, hand_offs, late_threads, requests
+from gpud._runtime import databases, exit_duties, hand_offs, late_threads, requests
 from gpud._runtime.second_run import (
     Run,
     as_part_of,
@@ -92,10 +92,11 @@ def _thread(run: Run, call: Any, thread: threading.Thread) -> Any:
         run.threads.add(thread)
     # A library may start one as it is imported, and be given a job afterwards.
     if run.module is not None and run.tracing and not thread.name.startswith("gpud"):
-        from gpud._runtime import guards
+        from gpud._runtime import guards, late_counting
 
         guards.put_up_for_good()
-        late_threads.members[thread] = late_threads.Member(run.module)
+        late_threads.members[thread] = member = late_threads.Member(run.module)
+        late_counting.watch(thread, member)
         # A pool of processes has threads for its housekeeping.
         modules = (str(each.f_globals.get("__name__")) for each in frames())
         starter = next((each for each in modules if not each.startswith("gpud.")), "")
@@ -230,6 +231,7 @@ GATES: dict[str, dict[str, Rule]] = {
     "sqlite3": dict.fromkeys(("connect", "dbapi2.connect"), _database),
     **requests.GATES,
     **databases.GATES,
+    **exit_duties.GATES,
     "torch": {
         "serialization._open_zipfile_writer": functools.partial(_saver, 0, "name_or_buffer"),
         "jit.RecursiveScriptModule.save": functools.partial(_saver, 1, "f"),

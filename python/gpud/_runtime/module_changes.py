@@ -91,6 +91,11 @@ def agreed_sights() -> dict[str, Sight]:
     return {name: own.now for name, own in _followed.items()}
 
 
+def latest_sights() -> list[Sight]:
+    """As `agreed_sights`, for another thread."""
+    return [own.now for own in list(_followed.values())]
+
+
 def note_import(name: str) -> None:
     _found.imported.append(name)
 

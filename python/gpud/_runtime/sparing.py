@@ -26,6 +26,7 @@ In detail:
 - A thread that outlasts it stays watched, as `late_threads` says. A process of `multiprocessing`
   must finish or wait for work within 2 s. Logging and printing may use older threads, and a
   `ThreadPoolExecutor`'s tasks run on new ones. No alarm or `Timer` may stay set.
+- Its finalisers and its Ctrl-C handler are left to the caller, as `exit_duties` says.
 - A learner that the run makes or attaches to is a placeholder. Using it, or making an isolated
   call, is refused.
 - Libraries' imports and caches are exempt. So are name lookups, NTP, logs, drivers, displays,
@@ -45,7 +46,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpud._runtime import databases, first_answers, guards, hand_offs
+from gpud._runtime import databases, exit_duties, first_answers, guards, hand_offs
 from gpud._runtime.gates import GATES
 from gpud._runtime.second_run import Run, Stopped, active, as_part_of, current, refusal, runs
 from gpud._system import sources, system_calls
@@ -113,6 +114,7 @@ def files(code: types.CodeType) -> Iterator[None]:
             if is_active:
                 as_part_of(None, databases.look_again, run)
             with (
+                exit_duties.left_to_the_caller(code.co_filename, names, outer is None),
                 hand_offs.refused(run, names, is_active),
                 _traced(run, code.co_filename) if is_active else contextlib.nullcontext(),
                 _without_late_threads(run, outer is None),

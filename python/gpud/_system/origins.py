@@ -66,3 +66,10 @@ def is_users(namespace: dict[str, Any]) -> bool:
     """Whether these are the globals of a module in the user's project."""
     file = namespace.get("__file__")
     return isinstance(file, str) and os.path.isabs(file) and not is_library(file)
+
+
+def is_users_function(function: object) -> bool:
+    """Whether a function, a method or a `partial` is from a module in the user's project."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return is_users(getattr(function, "__globals__", {}))

@@ -69,6 +69,14 @@ def is_bridge(process: int) -> bool:
         return False
 
 
+def is_unix(process: int, fd: int) -> bool:
+    """Spares `leads_to_a_server` its tables, which take many milliseconds to read."""
+    try:
+        return os.getxattr(f"/proc/{process}/fd/{fd}", "system.sockprotoname").startswith(b"UNIX")
+    except OSError:
+        return False
+
+
 def leads_to_a_server(process: int, socket: str, port: int | None) -> bool:
     """For a connected socket of TCP or UDP, as /proc names it. `port` is its peer's, if known."""
     rows = _rows(process, "tcp", "tcp6")

@@ -6,8 +6,8 @@ The order is:
    hooks run after this step, unless the learner is busy. Those from before `import gpud` run after
    the learner has ended.
 2. It runs `atexit` hooks and `weakref.finalize` callbacks, and waits for `multiprocessing`'s
-   children. A hook that a user's module registers as it is imported runs in each worker that has
-   imported the module.
+   children. A hook that a user's module registers as it is imported runs in the client, or if
+   that has not imported the module, in each worker that has.
 3. It frees the learner and the user's globals, and runs each object's `__del__` before that of what
    it holds. What a daemon thread is using is not freed.
 4. It closes Python's files, and flushes C's.
