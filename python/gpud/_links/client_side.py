@@ -347,7 +347,8 @@ class ClientSide:
             link.content = link.content if link.content is None else MISSING
         clashes = [_name(link) for link, _ in clashing]
         put_back = guard(self)
-        clashes += self.globals.assign(back.globals, self.pulled[0])
+        is_beside = self.sharing is Sharing.BESIDE
+        clashes += self.globals.assign(back.globals, self.pulled[0], is_beside)
         for member in back.members:
             self.members.assign(*member)
         rival = put_back()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import traceback
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from gpud._links.digests import Digest, digest
@@ -14,6 +14,10 @@ from gpud._links.messages import CHANGED, FIRST
 from gpud._remote import weak_proxies
 from gpud._remote.proxy import Method, Proxy
 from gpud._system import origins
+
+#: Given a name, its value and another call's: what it is to hold, or MISSING if the two conflict.
+#: Set by `_mirror/rival_models.py`.
+outcome: Callable[[str, object, object], object] = lambda *_: MISSING  # noqa: E731
 
 
 class Globals:
@@ -93,7 +97,7 @@ class Globals:
             if value is not MISSING and main.get(name, MISSING) is not value:
                 self.agreed[name] = UNKNOWN
 
-    def assign(self, values: dict[str, Any], pulled: Container[str]) -> list[str]:
+    def assign(self, values: dict[str, Any], pulled: Container[str], is_beside: bool) -> list[str]:
         """Binds what a call has assigned. Returns the names that were bound here meanwhile."""
         main, clashes = origins.main(), []
         for name, value in values.items():
@@ -101,6 +105,8 @@ class Globals:
             if name in pulled or current is self.agreed.get(name, current):
                 main[name] = value
                 self.note({name: value})
+            elif is_beside and (kept := outcome(name, current, value)) is not MISSING:
+                main[name] = kept
             else:
                 clashes.append(f"`{name}`")
         return clashes

@@ -39,7 +39,9 @@ From the worker to the caller:
       with that model comes back too, and is put back as it was when the learner ends.
     - A value that cannot be sent, such as a connection made at first use, stays in the worker with
       the flags that were assigned along with it. In a list the caller gets a placeholder.
-    - Of two objects that calls side by side make at first use, the first stands.
+    - Of two objects that calls side by side make at first use, the first stands. For models, see
+      `rival_models`.
+    - A function's attributes, closure and defaults count as variables.
 
 Each call checks the modules' variables on both sides. An array of 512 KiB or more is not read again
 on Linux 6.7 and later. A native object, such as a fast tokenizer, is pickled for the check.

@@ -96,6 +96,23 @@ def parts_of(roots: list[Any], most: float = math.inf) -> dict[int, Any]:
     return found
 
 
+def summary(model: Any) -> list[object]:
+    """Its `weights`, its layers' classes, and the buffers that it would save. Empty with no weight.
+
+    Other attributes are left out, since calls set those as they go.
+    """
+    if not (found := weights(model)):
+        return found
+    for layer in filter(kinds.is_model, parts_of([model]).values()):
+        if "_buffers" in (own := variables.attributes(layer)):
+            caches = own.get("_non_persistent_buffers_set", ())
+            saved = (
+                e for name, e in own["_buffers"].items() if name not in caches and e is not None
+            )
+            found += type(layer).__name__, *(e and e.fingerprint for e in map(stamps.of, saved))
+    return found
+
+
 def weights(model: Any) -> list[object]:
     """Checksums of them, which are alike in any process and on any device."""
     arrays = (each for each in parts_of([model]).values() if kinds.of(type(each)).array)

@@ -5,12 +5,13 @@ So the client's own use reaches that model, and emptying the place is a change l
 | A worker that | Finds there |
 |---|---|
 | has made that model, or one with the same weights | Its own |
-| has made none, while the model is untrained | What was there before, so it makes its own |
+| has assigned one outright, as with `model = Net()` | Its own |
+| has none, while a model made at first use is untrained | What was there, so it makes its own |
 | is any other | A placeholder that raises |
 
-A worker that makes one with other weights gets `Conflict`. One that assigns in spite of the
-placeholder means to replace the model. When the last learner that has one ends, the place is as it
-was. `made_models` is the learner's part.
+A worker that makes one at first use with other weights gets `Conflict`. One that assigns outright,
+or in spite of the placeholder, means to replace the model, and the proxy is then for that one. When
+the last learner that has one ends, the place is as it was. `made_models` is the learner's part.
 """
 
 from __future__ import annotations
@@ -23,9 +24,9 @@ from typing import Any
 from gpud._adapters import Recipe
 from gpud._links import client_side
 from gpud._links.absent import Absent
-from gpud._links.client_side import ClientSide
+from gpud._links.client_side import ClientSide, Sharing
 from gpud._links.link import MISSING
-from gpud._mirror import holders, made_models, packed_edits, variables
+from gpud._mirror import first_use, holders, made_models, packed_edits, variables
 from gpud._mirror.made_models import Made
 from gpud._mirror.packed_edits import Unsent
 from gpud._mirror.places import Place, leads_to
@@ -48,6 +49,20 @@ class Copy:
         self.token, self.weights, self.is_trained = made.token, made.weights, made.is_trained
         edits = (packed_edits.load(made.place.owner, each) for each in made.along)
         self.along = {each.path: each.value for each in edits if type(each.value) is not Unsent}
+        tested, place = first_use.tested_first(made.place), made.place
+        #: Whether local code would have made it whatever was in the place.
+        self.is_outright = not tested
+        #: Whether its code makes one if it finds none. In a module, a flag's test counts too.
+        self.fills_a_gap = bool(tested) if place.kind == "module" else place.path[-1] in tested
+        #: The values of the others that decide whether one is made.
+        self.flags = {at: each for at, each in self.along.items() if at[-1] in tested}
+        if place.kind != "module":
+            self.flags = {(n,): place.beside((n,)).get() for n in tested - {place.path[-1]}}
+
+    def is_another_choice(self, other: Copy) -> bool:
+        """As with `if _name != name: _model, _name = load(name), name`, for two names."""
+        pairs = ((each, other.flags.get(at, each)) for at, each in self.flags.items())
+        return any(variables.is_plain(a) and not variables.is_same(a, b) for a, b in pairs)
 
     def is_like(self, other: Copy) -> bool:
         is_trained = self.is_trained or other.is_trained
@@ -122,8 +137,10 @@ class Claim:
 
     def compare(self, weights: object, side: ClientSide) -> Error | None:
         """For the model that an isolated call has made."""
-        is_alike = not self.copies[0].is_trained and weights == self.copies[0].weights
-        return None if is_alike or side in self.refused else self.conflict("this call")
+        first = self.copies[0]
+        is_alike = not first.is_trained and weights == first.weights
+        is_meant = first.is_outright or side in self.refused
+        return None if is_alike or is_meant else self.conflict("this call")
 
     # What workers are sent.
 
@@ -146,21 +163,36 @@ class Claim:
     def for_worker(self, side: ClientSide) -> dict[Path, Any]:
         """What it is to have in the place, and in those beside it."""
         first, own, path = self.copies[0], self.copy_in(side), self.place.path
-        if own is not None and own.is_like(first):
+        if own is not None and (own.is_outright or own.is_like(first)):
             along = own.along if side in self.refused else {}
             self.refused.discard(side)
             # A learner that has gone back to a snapshot may not have it any more.
-            return along | {
-                path: Recipe(made_models.find, ([own.token], self._empty(), self.place))
-            }
-        if own is None and not first.is_trained:
+            load = made_models.keep if own.is_outright and own is not first else made_models.find
+            return along | {path: Recipe(load, ([own.token], self._empty(), self.place))}
+        if own is None and first.fills_a_gap and not first.is_trained:
             self.refused.discard(side)
-            return {at: self.before[at] for at in (*self.along(), path)}
+            empty = {at: self.before[at] for at in (*self.along(), path)}
+            return empty | (self._for_a_task() if side.sharing is Sharing.NONE else {})
         self.refused.add(side)
-        what = "trained" if first.is_trained else "made with other weights"
+        what = "made" if own is None else "made with other weights"
+        what = "trained" if first.is_trained else what
         subject = f"{self.place.name} {'is' if first.weights else 'belongs with'} a model"
         why = f"{subject} that {first.title} has {what}, and it is not here"
         return self.along() | {path: Absent(why, self.hint())}
+
+    def _for_a_task(self) -> dict[Path, Any]:
+        first, empty = self.copies[0], self.before[self.place.path]
+        if (
+            first.is_outright
+            or not first.weights
+            or (empty is ABSENT and self.place.kind == "class")
+        ):
+            return {}
+        empty = packed_edits.Nothing if empty is ABSENT else empty
+        why = self._difference("this task"), self.hint()
+        return {
+            self.place.path: Recipe(made_models.expect, (self.place, first.weights, why, empty))
+        }
 
     def _empty(self) -> object:
         if variables.is_plain(before := self.before[self.place.path]):
@@ -180,10 +212,12 @@ class Claim:
         return f"{shared}, and {reset} starts afresh. {own}"
 
     def conflict(self, maker: str) -> Error:
-        return Conflict(
+        return Conflict(self._difference(maker), self.hint())
+
+    def _difference(self, maker: str) -> str:
+        return (
             f"{maker} has made a model for {self.place.name}, where local code would have found "
-            f"that of {self.copies[0].title}, and the two differ",
-            self.hint(),
+            f"that of {self.copies[0].title}, and the two differ"
         )
 
 
@@ -204,7 +238,7 @@ def take(made: Made, side: ClientSide, title: str) -> Error | None:
     if holders.holds_model(now):
         if made.proxy is None:
             warn_of_own(title, place.name)
-        elif made.is_trained or holders.weights(now) != made.weights:
+        elif made.is_trained or holders.summary(now) != made.weights:
             return _both_have_made(place.name)
         return None
     if made.proxy is None:
@@ -218,15 +252,20 @@ def take(made: Made, side: ClientSide, title: str) -> Error | None:
 
 def _add(copy: Copy, claim: Claim | None, place: Place, side: ClientSide) -> Error | None:
     side.on_end = functools.partial(_end, copy.side)
-    own = claim and claim.copy_in(side)
-    if claim and (own.token == copy.token if own else side not in claim.refused):
+    if claim and (own := claim.copy_in(side)) and side not in claim.refused:
+        # What it has assigned again with the same value has shown no change.
+        copy.along = own.along | copy.along
+    elif claim and side in claim.refused:
+        copy.along = claim.along() | copy.along
+    if claim and not _replaces(copy, claim, side):
         claim.copies.append(copy)
-        if copy.is_like(claim.copies[0]):
+        if copy.is_outright or copy.is_like(claim.copies[0]):
             return None
         claim.show()
         return claim.conflict(copy.title)
-    # The others' trained models are kept, for when this learner ends.
-    kept = [e for e in claim.copies if e.is_trained and e.id != copy.id] if claim else []
+    # An untrained model that was made at first use can be made again.
+    others = [each for each in claim.copies if each.id != copy.id] if claim else []
+    kept = [each for each in others if each.is_trained or each.is_outright]
     before = dict(claim.before) if claim else {place.path: place.get()}
     _claims.add(new := Claim(place, [copy, *kept], before))
     new._shown = claim._shown if claim else {}
@@ -236,12 +275,26 @@ def _add(copy: Copy, claim: Claim | None, place: Place, side: ClientSide) -> Err
     return None
 
 
+def _replaces(copy: Copy, claim: Claim, side: ClientSide) -> bool:
+    """Whether local code would have put this model in the place of the claim's."""
+    first, own = claim.copies[0], claim.copy_in(side)
+    if any(each.token == copy.token for each in claim.copies):
+        return False
+    is_chosen = copy.is_another_choice(first)
+    if is_chosen and claim.place.kind == "module":
+        # Each worker has its own flags there, so each can keep its model.
+        copy.is_outright = first.is_outright = True
+    return is_chosen or not copy.fills_a_gap or own is not None or side in claim.refused
+
+
 def _note_training(token: bytes) -> Error | None:
     for claim in list(_claims):
         if own := [each for each in claim.copies if each.token == token and not each.is_trained]:
             is_the_model = own[0].is_like(claim.copies[0])
             for each in own:
                 each.is_trained = True
+            if own[0].is_outright and own[0].token != claim.copies[0].token:
+                continue
             if not is_the_model:
                 return claim.conflict(own[0].title) if claim.stands else None
             claim.copies.sort(key=lambda each: each.token != token)
@@ -312,7 +365,7 @@ def _put_back(side: ClientSide, noted: list[tuple[Claim, Any, dict[Path, Any]]])
             if side in claim.refused or not (is_empty or holders.holds_model(now)):
                 continue
             if not is_empty:
-                failure = claim.compare(holders.weights(now), side) or failure
+                failure = claim.compare(holders.summary(now), side) or failure
         for path, value in (*along.items(), (claim.place.path, proxy)):
             claim.place.beside(path).put(value)
     return failure

@@ -23,6 +23,7 @@ from gpud._pickling import old_names
 from gpud._pickling.pickling import dumps
 from gpud._pickling.state import state
 from gpud._remote.objects import Box
+from gpud._system.errors import Conflict
 
 _version, _gradient = operator.attrgetter("_version"), operator.attrgetter("grad")
 
@@ -69,6 +70,8 @@ class _Entry:
 entries: dict[Place, _Entry] = {}
 #: Those of a snapshot, until its modules are there. A path may hold one of their classes.
 _restored: list[tuple[Any, ...]] = []
+#: In a pool's task: the summary of each model that a learner has made, and the error for another.
+_expected: dict[Place, tuple[object, tuple[str, str]]] = {}
 
 
 def note(place: Place, value: object, along: dict[Path, Packed]) -> None:
@@ -159,7 +162,7 @@ def _has(caller: Any, place: Place) -> bool:
 
 def _describe(caller: Any, place: Place, entry: _Entry) -> Made:
     objects, box = caller.operations.objects, Box(entry.value, entry.token)
-    proxy, weights = Recipe(*objects.reference(box)), holders.weights(entry.value)
+    proxy, weights = Recipe(*objects.reference(box)), holders.summary(entry.value)
     objects.hold([box])
     if place.kind == "global":
         caller.side.owners.agree(place.name)
@@ -190,6 +193,23 @@ def find(tokens: list[bytes], otherwise: object, place: Place | None = None) -> 
                 caller.models.setdefault(box.token, False)
             return box.value
     return otherwise
+
+
+def keep(tokens: list[bytes], otherwise: object, place: Place) -> object:
+    """The same, unless a submitted call has assigned another model since the client last heard."""
+    return entries[place].value if place in entries else find(tokens, otherwise, place)
+
+
+def expect(place: Place, summary: object, why: tuple[str, str], empty: object) -> object:
+    """Loads the empty place for a pool's task, which tells the client nothing of what it makes."""
+    _expected[place] = summary, why
+    return empty
+
+
+def check_expected() -> None:
+    for place, (summary, why) in _expected.items():
+        if holders.holds_model(made := place.get()) and holders.summary(made) != summary:
+            raise Conflict(*why)
 
 
 def save() -> list[tuple[Any, ...]]:

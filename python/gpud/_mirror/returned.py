@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpud._links import kinds
 from gpud._links.client_side import changed_twice
+from gpud._links.link import MISSING
 from gpud._links.meanwhile import may_be_interrupted
 from gpud._mirror import (
     differences,
@@ -16,12 +17,14 @@ from gpud._mirror import (
     packed_edits,
     racing,
     results,
+    rival_models,
     trained,
     variables,
 )
 from gpud._mirror.aliases import Aliases
 from gpud._mirror.made_models import Made
 from gpud._mirror.packed_edits import Packed, Unsent
+from gpud._mirror.places import Place
 from gpud._mirror.sights import Sight
 from gpud._mirror.survey import survey
 from gpud._mirror.variables import Edit, Path
@@ -103,6 +106,11 @@ def take(
         elif not (rivals := [each for each in meanwhile[module] if _overlap(edit, each)]):
             if not writers[module].apply(edit):
                 failure = changed_twice(name)
+        elif is_beside and _are_rival_models(place := Place("module", module, edit.path), edit):
+            if (kept := rival_models.outcome(place, place.get(), edit.value)) is MISSING:
+                failure = changed_twice(name)
+            else:
+                place.put(kept)
         elif not all(_may_yield(edit, each, before) for each in rivals):
             if edit.how == "write":
                 versions.append((variables.look_up(known[module].module, edit.path), edit.value))
@@ -126,6 +134,10 @@ def take(
             trained.note(aliases.gradients, known[module], path)
         lazy_models.warn_of_own(title, variables.title_of(module, path))
     return failure
+
+
+def _are_rival_models(place: Place, edit: Edit) -> bool:
+    return edit.how == "set" and rival_models.are_rivals(place.get(), edit.value)
 
 
 def _private_owner(sight: Sight, path: Path) -> Path | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpud._links import kinds
 from gpud._links.kinds import Way
-from gpud._mirror import cached, results, stamps, variables
+from gpud._mirror import cached, function_state, results, stamps, variables
 from gpud._mirror.holders import (
     PLAIN,
     has_content,
@@ -146,8 +146,10 @@ class Look:
                 raise _Foreign
         elif cached.is_followed(obj):
             self._see_results(sight, obj, depth)
-        elif inner := cached.within(obj):
+        elif (inner := cached.within(obj)) or function_state.leads_to_one(obj):
             sight.parts = {way: self._see(each, depth + 1) for way, each in inner.items()}
+            if not self._is_in_library and depth < _DEEPEST:
+                self._see_function(sight, obj, depth)
         elif is_temporary(obj):
             sight.parts["name"] = Sight(variables.attributes(obj).get("name"))
         elif is_open(obj, self._module):
@@ -157,6 +159,23 @@ class Look:
         elif base_of(obj):
             self._see_parts(sight, obj, depth, has_attributes=False)
         return sight
+
+    def _see_function(self, sight: Sight, obj: Any, depth: int) -> None:
+        held = function_state.parts(obj)
+        cells = function_state.cells(obj) if function_state.is_followed(obj) else {}
+        for step, each in list(held.items()):
+            if step not in cells:
+                if variables.is_atom(each):
+                    del held[step]
+            elif variables.is_atom(each) and variables.is_per_process(cells[step][0], each):
+                del held[step]
+            else:
+                self.watch.add_attribute(cells[step][1], "cell_contents")
+        if function_state.is_followed(obj):
+            held |= watch_attributes(obj, self.watch)
+        for step, each in held.items():
+            if step not in sight.parts:
+                sight.parts[step] = self._see(each, depth + 1)
 
     def _see_results(self, sight: Sight, function: Any, depth: int) -> None:
         look = functools.partial(Look, module=self._module, skips_models=self.skips_models)

@@ -11,7 +11,7 @@ import sys
 import types
 from typing import Any, Literal, NamedTuple
 
-from gpud._mirror import cached, stamps
+from gpud._mirror import cached, function_state, stamps
 from gpud._mirror.watch import base_of, dict_of
 from gpud._pickling import anatomy
 from gpud._system import sources
@@ -98,7 +98,9 @@ def look_up(obj: Any, path: Path) -> Any:
     for step in path:
         if type(step) is not tuple:
             members = members_of(obj)
-            obj = members[step] if step in members else cached.within(obj).get(step, ABSENT)
+            if step not in members:
+                members = cached.within(obj) | function_state.parts(obj)
+            obj = members.get(step, ABSENT)
         elif cached.is_followed(obj):
             obj = cached.of(obj).results().get(step[0], ABSENT)
         elif issubclass(type(obj), dict):
@@ -161,6 +163,11 @@ def apply(module: types.ModuleType, edit: Edit) -> None:
         stamps.reseed(now, edit.value)
     elif owner is ABSENT or (now is ABSENT if edit.how == "delete" else is_same(now, edit.value)):
         return
+    elif function_state.is_step(step):
+        is_set = edit.how == "set"
+        function_state.put(owner, step, edit.value) if is_set else function_state.remove(
+            owner, step
+        )
     elif type(step) is not tuple and issubclass(type(owner), type):
         is_set = edit.how == "set"
         type.__setattr__(owner, step, edit.value) if is_set else type.__delattr__(owner, step)

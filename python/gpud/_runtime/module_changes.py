@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from gpud._links import absent
+from gpud._links import absent, kinds
 from gpud._links.client_side import Sharing
 from gpud._mirror import (
     cached,
@@ -250,8 +250,10 @@ def _of_a_models_setting(own: OwnModule, edit: Edit, was: Sight | None) -> list[
     if variables.is_plain(edit.value):
         return [_Change(edit, was, packed_edits.pack(edit))]
     if edit.how == "set" and (was is None or was.obj is None) and holders.holds_model(edit.value):
-        # A model cannot have a proxy for a layer, so this counts as training it.
-        _tell_of_model(own, edit.path)
+        # A model cannot have a proxy for a layer, so this counts as training all of it.
+        above = (edit.path[:at] for at in range(1, len(edit.path)))
+        models = (at for at in above if kinds.is_model(variables.look_up(own.module, at)))
+        _tell_of_model(own, next(models, edit.path))
         return []
     # A move to another device replaces each buffer.
     is_state = was is not None and (was.obj is None or type(edit.path[-1]) is str)
@@ -314,7 +316,7 @@ def _without_staying(own: OwnModule, changes: list[_Change]) -> Iterator[Packed]
             yield change.packed
         elif sharing is not Sharing.LASTING and holders.holds_model(edit.value):
             # It ends with this call, but a learner may have made another there.
-            _found.made.append(Made(place, b"", False, weights=holders.weights(edit.value)))
+            _found.made.append(Made(place, b"", False, weights=holders.summary(edit.value)))
             if change.packed is None:
                 _tell_of_model(own, edit.path)
         elif change.packed is not None:

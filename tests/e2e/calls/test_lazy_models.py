@@ -46,6 +46,17 @@ class Service:
         return self.model
 service = Service()
 def single(): return service.get()
+def attribute():
+    if not hasattr(attribute, "model"): attribute.model = load()
+    return attribute.model
+def once(f, model=None):
+    def get():
+        nonlocal model
+        if model is None: model = f()
+        return model
+    return get
+_once = once(load)
+def enclosed(): return _once()
 def bias(_, get): return get().bias.item()
 def train(_, get):
     with torch.no_grad(): get().bias.add_(1)
@@ -59,7 +70,8 @@ WAYS = """
         IN_MODULES = {
             "named": "_by_name.clear()", "typed": "_by_type.clear()", "marked": "_marked = _UNSET",
             "flagged": "_is_ready, _flagged, _words = False, None, None",
-            "single": "del service.model",
+            "single": "del service.model", "attribute": "del attribute.model",
+            "enclosed": "_once.__closure__[1].cell_contents = None",
         }
         import lazy
         exec(open(lazy.__file__).read())
@@ -236,3 +248,152 @@ def test_a_reset_frees_the_model_and_a_recovered_learner_makes_it_again(tmp_path
     """
     found = run(tmp_path, WAYS + source, lazy=LAZY, more=more)
     assert found == ["[2.0, 2.0]", "0.0 0.0", "True"]
+
+
+OUTRIGHT = """
+import torch
+model = optimizer = chosen = _name = _late = state = None
+MODELS = {}
+class Holder: net = None
+def setup(_, width):
+    global model, optimizer, state
+    if model is not None: del model
+    model = torch.nn.Linear(width, 1) if width else None
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    Holder.net, state = torch.nn.Linear(width, 1), "ready"
+def store(_, width): MODELS["a"] = torch.nn.Linear(width, 1)
+def step(_):
+    if model is None or not state: raise RuntimeError("call setup")
+    model(torch.ones(model.in_features)).backward(), optimizer.step()
+    return model.in_features + Holder.net.in_features
+def choose(_, width):
+    global chosen, _name
+    if chosen is None or _name != str(width): chosen, _name = torch.nn.Linear(width, 1), str(width)
+    return chosen.in_features
+def make_late():
+    global _late
+    _late = torch.nn.Linear(1, 1)
+def is_made(): return _late is not None
+def late(_):
+    if not is_made(): make_late()
+"""
+
+
+def test_learners_that_assign_a_model_outright_each_have_their_own(tmp_path):
+    source = """
+        import own, sys, warnings
+        warnings.simplefilter("ignore")
+        exec(open(own.__file__).read())
+        a, b = gpud.learner(dict), gpud.learner(dict)
+        for home in sys.modules["__main__"], own:
+            def steps(): return [gpud.apply(each, home.step) for each in (a, b, a)]
+            gpud.apply(a, home.setup, 1), gpud.apply(b, home.setup, 2)
+            print(steps(), home.model.in_features)
+            gpud.apply(a, home.setup, 3)
+            print(steps(), home.model.in_features)
+            gpud.apply(a, home.late)
+            assert "two differ" in refused(gpud.apply, b, home.late, kind=gpud.Conflict)
+            home._late = None
+        gpud.apply(a, own.store, 1), gpud.apply(b, own.store, 2)
+        print([gpud.apply(each, lambda _: own.MODELS["a"].in_features) for each in (a, b)])
+        for f in own.choose, choose:
+            print([gpud.apply(*each) for each in [(a, f, 1), (b, f, 2)] * 2])
+        assert "two differ" in refused(gpud.apply, a, choose, 2, kind=gpud.Conflict)
+    """
+    assert run(tmp_path, source, own=OUTRIGHT) == [
+        *["[2, 4, 2] 2", "[6, 4, 6] 3"] * 2,
+        *("[1, 2]", "[1, 2, 1, 2]", "[1, 2, 1, 2]"),
+    ]
+
+
+@pytest.mark.slow
+def test_folds_assign_their_models_side_by_side(tmp_path):
+    source = """
+        import own, sys, warnings
+        warnings.simplefilter("ignore")
+        exec(open(own.__file__).read())
+        for home in sys.modules["__main__"], own:
+            setup_, step_ = home.setup, home.step
+            def fold(width): return setup_(None, width) or step_(None)
+            with gpud.learner(dict) as a, gpud.learner(dict) as b:
+                work = [gpud.submit(lambda _, n: fold(n), *each) for each in [(a, 1), (b, 2)]]
+                print([each.result() for each in work], gpud.apply(a, step_), gpud.apply(b, step_))
+                with gpud.Executor(1) as pool:
+                    print(list(pool.map(fold, [3, 4])))
+            print(home.model, gpud.isolated(fold).map([1, 2], max_workers=1, progress=False))
+    """
+    assert run(tmp_path, source, own=OUTRIGHT) == ["[2, 4] 2 4", "[6, 8]", "None [2, 4]"] * 2
+
+
+@pytest.mark.slow
+def test_other_buffers_a_pools_task_and_a_new_layer_are_refused(tmp_path):
+    more = """
+        import torch
+        _model, _by_name, MEAN = None, {}, [0.0]
+        def load():
+            model = torch.nn.BatchNorm1d(1).eval()
+            model.running_mean += MEAN[0]
+            return model
+        def plain(_=None):
+            global _model
+            if _model is None: _model = load()
+            return _model.running_mean.item()
+        def named(_=None):
+            if "a" not in _by_name: _by_name["a"] = load()
+            return _by_name["a"].running_mean.item()
+        outer = torch.nn.Sequential(torch.nn.Linear(1, 1)).eval()
+        def grow(_): outer.head = torch.nn.Linear(1, 1)
+    """
+    source = """
+        import more, sys, torch, warnings
+        warnings.simplefilter("ignore")
+        exec(open(more.__file__).read())
+        learn, main = gpud.learner(dict), sys.modules["__main__"]
+        def task(get):
+            with gpud.Executor(1) as pool: return pool.submit(get).result()
+        for home, get in (more, more.plain), (more, more.named), (main, plain):
+            assert gpud.apply(learn, get) == task(get) == 0
+            home.MEAN[0] = 1.0
+            assert "two differ" in refused(task, get, kind=gpud.Conflict), get
+            assert "two differ" in refused(gpud.isolated(get), kind=gpud.Conflict), get
+            home.MEAN[0] = 0.0
+        for home in more, main:
+            gpud.apply(learn, home.grow)
+            with torch.no_grad():
+                why = refused(home.outer, torch.ones(1), kind=gpud.Conflict)
+            print(len(home.outer) == 2 or bool(why))
+    """
+    assert run(tmp_path, source, more=more) == ["True", "True"]
+
+
+@pytest.mark.slow
+def test_a_sweeps_calls_each_make_a_model(tmp_path):
+    more = """
+        import os, time, torch
+        model = _model = None
+        def meet(folder, n):
+            os.makedirs(f"{folder}/{n}")
+            while len(os.listdir(folder)) < 2: time.sleep(0.01)
+        def outright(folder, n):
+            global model
+            model = torch.nn.Linear(n, 1)
+            return meet(folder, n) or model.in_features
+        def lazy(folder, is_seeded, n):
+            global _model
+            torch.manual_seed(0 if is_seeded else n)
+            if _model is None: _model = torch.nn.Linear(1, 1)
+            return meet(folder, n) or n
+    """
+    source = """
+        import functools, more, sys, tempfile
+        exec(open(more.__file__).read())
+        def sweep(f, *args):
+            f = functools.partial(f, tempfile.mkdtemp(dir="."), *args)
+            return gpud.isolated(f).map([1, 2], max_workers=2, progress=False)
+        for home in more, sys.modules["__main__"]:
+            print(sweep(home.outright), "side by side" in refused(home.model, 1))
+            assert refused(sweep, home.lazy, False, kind=gpud.Conflict)
+            home._model = None
+            print(sweep(home.lazy, True), type(home._model).__name__)
+    """
+    assert run(tmp_path, source, more=more) == ["[1, 2] True", "[1, 2] Linear"] * 2
