@@ -73,6 +73,9 @@ def _mend(sight: Sight, path: Path, theirs: dict[Path, Any]) -> Iterator[Edit]:
     other, obj = theirs.get(path), sight.obj
     if obj is ABSENT or sight.is_foreign or variables.is_per_process(path[-1], obj):
         return
+    # It is compared where it was first seen.
+    if sight.is_skipped:
+        return
     if ours == other:
         for step, part in sight.indexed():
             yield from () if outlines.is_hook(step, part) else _mend(part, (*path, step), theirs)
