@@ -10,7 +10,7 @@ from typing import Any
 from gpud._links import kinds
 from gpud._links.kinds import Way
 from gpud._links.link import changeable
-from gpud._mirror import cached, stamps, variables
+from gpud._mirror import cached, function_state, stamps, variables
 from gpud._mirror.holders import items_of
 from gpud._mirror.sights import Look, Sight
 from gpud._mirror.variables import ABSENT, ATOMS, Edit, Path
@@ -72,7 +72,11 @@ def _of_cache(now: Sight, before: Sight, path: Path) -> Iterator[Edit]:
 
 
 def _of_parts(now: Sight, before: Sight, path: Path) -> Iterator[Edit]:
-    if (added := _added_members(now, before)) is None:
+    if now.parts and function_state.is_wrapper(now.obj):
+        for step, part in now.parts.items():
+            if step in before.parts and part.is_of(before.parts[step]):
+                yield from edits(part, before.parts[step], (*path, step))
+    elif (added := _added_members(now, before)) is None:
         yield Edit(path, "fill", [each.obj for each in now.members or ()])
     else:
         earlier = dict(before.indexed())

@@ -48,6 +48,11 @@ def leads_to_one(obj: Any) -> bool:
     return is_followed(obj)
 
 
+def is_wrapper(obj: Any) -> bool:
+    """Nothing but a reload replaces the parts of one, and a worker repeats that for itself."""
+    return not is_followed(obj) and leads_to_one(obj)
+
+
 def cells(obj: Any) -> dict[str, tuple[str, types.CellType]]:
     """By step, the name and the cell of each variable of the closure."""
     pairs = zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
