@@ -72,7 +72,7 @@ def _of_cache(now: Sight, before: Sight, path: Path) -> Iterator[Edit]:
 
 
 def _of_parts(now: Sight, before: Sight, path: Path) -> Iterator[Edit]:
-    if now.parts and function_state.is_wrapper(now.obj):
+    if before.parts and function_state.is_wrapper(now.obj):
         for step, part in now.parts.items():
             if step in before.parts and part.is_of(before.parts[step]):
                 yield from edits(part, before.parts[step], (*path, step))

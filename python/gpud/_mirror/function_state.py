@@ -25,8 +25,10 @@ def is_followed(obj: Any) -> bool:
     """Whether a module's file defines it. A notebook's function travels with its state."""
     if type(obj) is not types.FunctionType or obj.__globals__.get("__name__") == "__main__":
         return False
-    file = obj.__code__.co_filename
-    return file == obj.__globals__.get("__file__") and _is_users(file)
+    if type(file := obj.__globals__.get("__file__")) is not str or not _is_users(file):
+        return False
+    # `%autoreload` gives code of another file name. So does a dataclass, to its special methods.
+    return obj.__code__.co_filename == file or not obj.__name__.startswith("__")
 
 
 @functools.cache
@@ -50,7 +52,7 @@ def leads_to_one(obj: Any) -> bool:
 
 def is_wrapper(obj: Any) -> bool:
     """Nothing but a reload replaces the parts of one, and a worker repeats that for itself."""
-    return not is_followed(obj) and leads_to_one(obj)
+    return _way_in(obj) is not None and not is_followed(obj)
 
 
 def cells(obj: Any) -> dict[str, tuple[str, types.CellType]]:
