@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import itertools
+import types
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -115,6 +116,16 @@ class _Foreign(Exception):
     """A library's object holds a connection, a file or the like."""
 
 
+class _Cell:
+    """Watches a variable of a closure without keeping its value alive, which may be a model."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        self._cell, self._value = cell, weakref.ref(cell.cell_contents)
+
+    def has_changed(self) -> bool:
+        return (value := self._value()) is None or self._cell.cell_contents is not value
+
+
 class Look:
     """Goes through one variable of a module, and watches all that can change in it."""
 
@@ -169,6 +180,8 @@ class Look:
                     del held[step]
             elif variables.is_atom(each) and variables.is_per_process(cells[step][0], each):
                 del held[step]
+            elif type(each).__weakrefoffset__ and type(each) is not types.FunctionType:
+                self.watch.others.append(_Cell(cells[step][1]))
             else:
                 self.watch.add_attribute(cells[step][1], "cell_contents")
         if function_state.is_followed(obj):

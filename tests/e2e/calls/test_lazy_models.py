@@ -260,7 +260,7 @@ def setup(_, width):
     if model is not None: del model
     model = torch.nn.Linear(width, 1) if width else None
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    Holder.net, state = torch.nn.Linear(width, 1), "ready"
+    Holder.net, state = torch.nn.Linear(width, 1), True
 def store(_, width): MODELS["a"] = torch.nn.Linear(width, 1)
 def step(_):
     if model is None or not state: raise RuntimeError("call setup")
@@ -313,7 +313,7 @@ def test_folds_assign_their_models_side_by_side(tmp_path):
         warnings.simplefilter("ignore")
         exec(open(own.__file__).read())
         for home in sys.modules["__main__"], own:
-            setup_, step_ = home.setup, home.step
+            setup_, step_, home.state = home.setup, home.step, True
             def fold(width): return setup_(None, width) or step_(None)
             with gpud.learner(dict) as a, gpud.learner(dict) as b:
                 work = [gpud.submit(lambda _, n: fold(n), *each) for each in [(a, 1), (b, 2)]]
