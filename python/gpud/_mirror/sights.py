@@ -117,13 +117,16 @@ class _Foreign(Exception):
 
 
 class _Cell:
-    """Watches a variable of a closure without keeping its value alive, which may be a model."""
+    """Watches a variable of a closure by identity, since `==` on a proxy would be a call."""
 
     def __init__(self, cell: types.CellType) -> None:
-        self._cell, self._value = cell, weakref.ref(cell.cell_contents)
+        self._cell, self._value = cell, Sight(cell.cell_contents)
+        #: It stays so, or undoing a call's change before the next call would not show.
+        self._has_changed = False
 
     def has_changed(self) -> bool:
-        return (value := self._value()) is None or self._cell.cell_contents is not value
+        self._has_changed |= self._cell.cell_contents is not self._value.obj
+        return self._has_changed
 
 
 class Look:
@@ -180,10 +183,8 @@ class Look:
                     del held[step]
             elif variables.is_atom(each) and variables.is_per_process(cells[step][0], each):
                 del held[step]
-            elif type(each).__weakrefoffset__ and type(each) is not types.FunctionType:
-                self.watch.others.append(_Cell(cells[step][1]))
             else:
-                self.watch.add_attribute(cells[step][1], "cell_contents")
+                self.watch.others.append(_Cell(cells[step][1]))
         if function_state.is_followed(obj):
             held |= watch_attributes(obj, self.watch)
         for step, each in held.items():
