@@ -63,8 +63,9 @@ class Lease:
     #: How many times the object has been sent.
     count: int = 0
 
-    def __del__(self) -> None:
-        if self.key != ROOT and self.release is not None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # By then, modules may have lost their variables.
+        if not is_finalizing() and self.key != ROOT and self.release is not None:
             self.release(self.key, self.count)
 
 

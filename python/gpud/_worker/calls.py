@@ -157,6 +157,7 @@ class Calls:
             client.side.check()
             late_threads.check()
         payload: Payload = getattr(client.operations, operation)(*arguments)
+        made_models.check_expected()
         figures.hand_over()
         return payload
 
