@@ -74,3 +74,13 @@ def test_isolated_calls_and_a_parked_learner_do_too(no_torch, tmp_path):
         check(remote, alone, local, lambda f: parked(f)[1], local)
     """
     assert run(tmp_path, PROGRAM + source, here=KEEPERS, there=KEEPERS) == []
+
+
+def test_undoing_a_calls_change_reaches_the_worker(no_torch, tmp_path):
+    log = "LOG = []\ndef add(_): return LOG.append(1) or len(LOG)"
+    source = """
+        import log
+        learn = gpud.learner(dict)
+        print([(gpud.apply(learn, log.add), log.LOG.clear())[0] for _ in range(6)])
+    """
+    assert run(tmp_path, source, log=log) == ["[1, 1, 1, 1, 1, 1]"]
