@@ -115,6 +115,8 @@ def take(
             if edit.how == "write":
                 versions.append((variables.look_up(known[module].module, edit.path), edit.value))
             failure = changed_twice(name, versions)
+    if loaded or returned.made:
+        survey.note_write()
     failure = put_back() or failure
     for made in returned.made:
         failure = lazy_models.take(made, aliases.side, title) or failure

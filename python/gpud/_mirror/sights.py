@@ -121,12 +121,9 @@ class _Cell:
 
     def __init__(self, cell: types.CellType) -> None:
         self._cell, self._value = cell, Sight(cell.cell_contents)
-        #: It stays so, or undoing a call's change before the next call would not show.
-        self._has_changed = False
 
     def has_changed(self) -> bool:
-        self._has_changed |= self._cell.cell_contents is not self._value.obj
-        return self._has_changed
+        return self._cell.cell_contents is not self._value.obj
 
 
 class Look:

@@ -40,6 +40,11 @@ class _Survey:
         self._registrars: set[str] = set()
         self._virtual: list[Patch] = []
         self._main: list[int] = []
+        self._is_written = False
+
+    def note_write(self) -> None:
+        """For a call's changes. If the user undoes them, the watch shows nothing."""
+        self._is_written = True
 
     def refresh(self, cell: object, is_thorough: bool) -> None:
         # A search takes milliseconds, so it waits for a new name, module or cell, or for a write
@@ -47,8 +52,9 @@ class _Survey:
         names = len(origins.main()), abc.get_cache_token()
         occasion = names, len(sys.modules), cell, len(mentions.cells())
         is_new = occasion != self._occasion
-        if not (is_new or is_thorough or self._watch.has_changed()):
+        if not (is_new or is_thorough or self._is_written or self._watch.has_changed()):
             return
+        self._is_written = False
         known, is_new_cell = own_modules.known, occasion[2:] != self._occasion[2:]
         if occasion[1] != self._occasion[1] or not all(map(_is_listed, known.values())):
             own_modules.refresh()
