@@ -53,7 +53,7 @@ $(RELEASED)/gpud:
 OLDEST_PYTHON ?= 3.10
 NEWEST_PYTHON ?= 3.15
 CORE := values marks handles proxies changes globals sending owners never_silent like_local \
-	parking modules memory checkpoints protocol workers training
+	views array_state parking modules memory checkpoints protocol workers training
 test-matrix: test-oldest test-newest
 test-oldest: END_PYTHON = $(OLDEST_PYTHON)
 test-newest: END_PYTHON = $(NEWEST_PYTHON)

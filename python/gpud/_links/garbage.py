@@ -105,7 +105,10 @@ class Collector:
         dropped, spared = [], []
         self._suspects += self._unanchored
         self._unanchored = set()
-        while suspects := self._take_suspects():
+        count = None
+        # Only a drop can free a lodger. One that is evicted may lodge again, and so on for ever.
+        while suspects := self._take_suspects(evicts=count != len(dropped)):
+            count = len(dropped)
             # Holders come first, so a tree that no one holds goes without a search.
             rest, is_everything = [], len(set(suspects)) == len(self._links.by_id)
             arrays = []
@@ -155,9 +158,9 @@ class Collector:
     def _linked(self) -> lodgers.Linked:
         return [each.by_id for each in (self._links, *self._others())]
 
-    def _take_suspects(self) -> list[Link]:
+    def _take_suspects(self, evicts: bool) -> list[Link]:
         suspects, self._suspects = self._suspects, []
-        if self._lodgers:
+        if evicts and self._lodgers:
             suspects += self._lodgers.evict(self._linked())
         if (counts := _counts(self._anchors)) != self._anchor_counts:
             is_same = list(map(operator.eq, counts, self._anchor_counts))
