@@ -117,6 +117,9 @@ def test_a_module_that_is_first_imported_later_is_the_clients_or_an_error(kept, 
     source = f"""{KEPT}
     import drawn as _d, fixed as _f
 
+    # An import that is never used would be repeated at once, for its side effect.
+    assert len(_d.MEAN) == len(_f.MEAN)
+
     def use():
         from fixed import MEAN
 
@@ -124,6 +127,7 @@ def test_a_module_that_is_first_imported_later_is_the_clients_or_an_error(kept, 
             import drawn
         except gpud.TransferError as error:
             return MEAN.tolist(), str(error)
+        return MEAN.tolist(), str(drawn.MEAN)
 
     gpud.submit(learn.fit, "a", sys.argv[1])
     gpud.submit(lambda _: use(), learn)
