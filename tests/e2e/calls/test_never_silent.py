@@ -77,8 +77,9 @@ def test_a_destroy_during_an_import_leaves_no_drafts(no_torch, tmp_path):
     """
     source = """
         import threading, time
-        __import__("job")
+        assert __import__("job")
         learn = gpud.learner(dict)
+        assert not os.path.lexists("draft")
         call = lambda: refused(gpud.apply, learn, lambda _: __import__("job"), kind=gpud.Error)
         (thread := threading.Thread(target=call)).start()
         while thread.is_alive() and not os.path.exists("draft"): time.sleep(0.01)

@@ -37,7 +37,7 @@ MIB = 1 << 20
 def test_what_was_saved_comes_back_and_what_was_not_is_listed(serve, folder, monkeypatch):
     monkeypatch.setenv("TOKEN", "secret")
     daemon = serve()
-    keep("parked", "a week", bytes(8 * MIB))
+    keep("parked", "a week", bytes(32 * MIB))
     keep("destroyed", 1)
     keep("running", 2)
     resumed = keep("resumed", "Monday")
@@ -51,7 +51,8 @@ def test_what_was_saved_comes_back_and_what_was_not_is_listed(serve, folder, mon
     gpud.park(unkept)
 
     assert "parked: parked" in (shown := cli("status").stdout) and " of disk; " in shown
-    eventually(lambda: memfd_bytes(daemon) < 4 * MIB)
+    # A snapshot that is not kept stays, and has the code of every test module that was collected.
+    eventually(lambda: memfd_bytes(daemon) < 24 * MIB)
     assert not learner("resumed")["disk"]["saved"] and learner("unkept")["disk"] is None
     files = [kept_folder(), *kept_folder().iterdir()]
     assert [each for each in files if stat.S_IMODE(each.stat().st_mode) & 0o077] == []
