@@ -118,6 +118,7 @@ def test_fastai_fits_and_predicts_on_cuda(client, count_receipts):
 
 
 @needs("lightning")
+@pytest.mark.slow
 def test_lightning_fits_on_cuda(client, count_receipts):
     output = client("""
         import gpud, lightning, torch

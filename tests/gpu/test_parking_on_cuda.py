@@ -210,6 +210,7 @@ def test_streams_and_events_are_parked_and_moved():
         assert gpud.apply(learn, use) == before
 
 
+@pytest.mark.slow
 def test_libraries_models_give_the_same_bits_when_parked_between_calls(tmp_path):
     for library in "peft", "sentence_transformers", "timm":
         if importlib.util.find_spec(library) is None:

@@ -9,6 +9,7 @@ NEEDED = ("timm", "transformers", "pandas", "sklearn")
 
 
 @pytest.mark.skipif(not all(map(importlib.util.find_spec, NEEDED)), reason=f"needs {NEEDED}")
+@pytest.mark.slow
 def test_the_examples_give_the_weights_of_plain_loops_on_cuda(tmp_path, is_simulated, monkeypatch):
     # On a GPU, transformers would download compiled kernels in place of torch's own.
     monkeypatch.setenv("USE_HUB_KERNELS", "NO")
