@@ -102,7 +102,8 @@ class Collector:
 
     def collect(self, may_drop: Callable[[Link], bool] = lambda _: True) -> list[int]:
         """Drops the links that are not needed, and returns their numbers."""
-        dropped, spared = [], []
+        dropped: list[int] = []
+        spared = []
         self._suspects += self._unanchored
         self._unanchored = set()
         count = None
